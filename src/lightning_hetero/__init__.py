@@ -1,0 +1,12 @@
+"""Train on unequal devices with ``Trainer(strategy="hetero")``. Importing this package registers the name."""
+
+from importlib import import_module
+from importlib.util import find_spec
+
+from lightning_hetero.strategy import HeteroStrategy
+
+__all__ = ["HeteroStrategy"]
+
+# `pytorch_lightning` is a second copy of Lightning with its own registry, and may be imported later.
+if find_spec("pytorch_lightning") is not None:
+    import_module("lightning_hetero.pytorch_lightning")

@@ -1,0 +1,166 @@
+"""What one rank's steps cost, learned from noisy timings.
+
+The model trusts the batch size in use, which is timed at every step. Sizes that were timed earlier
+give the curve its shape, and are rescaled when the rank as a whole speeds up or slows down. Timings
+are kept as logarithms, because their noise is a factor.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lightning_hetero.balance.curve import Curve
+
+_WINDOW = 64  # Timings kept at the size in use.
+_SAME_SIZE = 1.03  # Sizes within this ratio say nothing about a slope.
+_LEAST_SHIFT = 0.04  # A smaller change of speed is left to the window's average.
+_LEAST_SLOPE = 1e-3  # As a fraction of proportional cost. It keeps the curve invertible.
+_EXPONENT_SPREAD = 0.35  # How far below 1 the exponent in seconds = size ** exponent tends to lie.
+_POINTS = 6
+_FIRST_PROBE = 1.5  # How far past the largest size timed its slope is trusted.
+_LATER_PROBE = 1.1
+
+
+class _Point(NamedTuple):
+    size: float
+    level: float
+    timings: int
+
+
+class CostModel:
+    def __init__(self) -> None:
+        self._size = 0.0
+        self._level = 0.0
+        self._window: deque[float] = deque(maxlen=_WINDOW)
+        self._jumps: deque[float] = deque(maxlen=_WINDOW)
+        self._earlier: list[_Point] = []
+
+    @property
+    def timings(self) -> int:
+        """How many timings stand behind the estimate at the size in use."""
+        return len(self._window)
+
+    @property
+    def seconds(self) -> float:
+        """The estimate at the size in use."""
+        return math.exp(self._level)
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of one timing, as a fraction. Outliers and shifts barely move it."""
+        # The difference of two normal draws has a mean magnitude of 1.13 deviations; its middle half, 0.98.
+        return _middle(self._jumps) / 0.98 if self._jumps else 0.0
+
+    def observe(self, size: float, seconds: float) -> None:
+        timing = math.log(max(seconds, 1e-9))
+        if size != self._size:
+            self._move_to(size)
+        if self._window:
+            self._jumps.append(abs(timing - self._window[-1]))
+        self._window.append(timing)
+        self._follow_shift()
+        self._level = _middle(self._window)
+
+    def curve(self, noise: float) -> Curve:
+        """The curve through the size in use, given the standard deviation of a timing."""
+        here = _Point(self._size, self._level, self.timings)
+        earlier = sorted(self._earlier)
+        below = _walk(here, (point for point in reversed(earlier) if point.size < here.size), noise)
+        above = _walk(here, (point for point in earlier if point.size > here.size), noise)
+        points = [(size, math.exp(level)) for size, level, _ in (*reversed(below), here, *above)]
+        if len(points) == 1:
+            return Curve([(0.0, 0.0), *points])
+        # Far past the largest size timed, cost is taken to be proportional, which is the worst case. A
+        # flat curve carried on for ever would draw every sample to a GPU that may be nearly full.
+        points = _with_knee(points)
+        reach = points[-1][0] * (_FIRST_PROBE if len(points) == 2 else _LATER_PROBE)
+        seconds = Curve(points).seconds(reach)
+        return Curve([*points, (reach, seconds), (2 * reach, 2 * seconds)])
+
+    def state_dict(self) -> dict[str, list[list[float]]]:
+        here = [[self._size, self._level, self.timings]] if self._window else []
+        return {"points": [list(point) for point in self._earlier] + here}
+
+    def load_state_dict(self, state: dict[str, list[list[float]]]) -> None:
+        self._earlier = [_Point(size, level, int(timings)) for size, level, timings in state["points"]]
+
+    def _move_to(self, size: float) -> None:
+        stretch = math.log(size / self._size) if self._window else math.inf
+        if abs(stretch) < self.noise / 2:
+            # Starting afresh would cost more accuracy than a wrong guess at the slope can.
+            self._window = deque((timing + stretch for timing in self._window), maxlen=_WINDOW)
+        elif self._window:
+            kept = [point for point in self._earlier if not _near(point.size, self._size)]
+            self._earlier = [*kept, _Point(self._size, self._level, self.timings)][-_POINTS:]
+            self._window.clear()
+        self._size = size
+
+    def _follow_shift(self) -> None:
+        """Drop the older timings once the newest agree on another speed."""
+        timings = list(self._window)
+        noise = self.noise
+        for span in (3, 8, 20):
+            older, newer = timings[:-span], timings[-span:]
+            if len(older) < 2:
+                return
+            before = _middle(older)
+            # Over the shortest span every timing must have moved, or two outliers would pass.
+            after = min(newer, key=lambda timing: abs(timing - before)) if span == 3 else _middle(newer)
+            one_sided = span > 3 or min(newer) > before or max(newer) < before
+            error = noise * math.sqrt(1 / span + 1 / len(older))
+            if one_sided and abs(after - before) > max(4 * error, _LEAST_SHIFT):
+                shift = _middle(newer) - before
+                self._earlier = [point._replace(level=point.level + shift) for point in self._earlier]
+                self._window = deque(newer, maxlen=_WINDOW)
+                return
+
+
+def _middle(values: Iterable[float]) -> float:
+    """The mean of the middle half. Of two values it is the lower, since a disturbance only adds time."""
+    ordered = sorted(values)
+    if len(ordered) < 3:
+        return ordered[0]
+    cut = max(1, len(ordered) // 4)
+    return sum(ordered[cut:-cut]) / (len(ordered) - 2 * cut)
+
+
+def _near(size: float, other: float) -> bool:
+    return max(size, other) < _SAME_SIZE * min(size, other)
+
+
+def _walk(start: _Point, points: Iterable[_Point], noise: float) -> list[_Point]:
+    """Chain ``points`` outwards from ``start``, each costing between the same and proportionally more.
+
+    A slope that noise could explain is drawn towards proportional, which makes for the smallest move.
+    """
+    chain: list[_Point] = []
+    measured = last = start
+    for point in points:
+        if _near(point.size, last.size):
+            continue
+        run = math.log(point.size / last.size)
+        variance = noise**2 * (1 / point.timings + 1 / measured.timings) / run**2
+        trust = _EXPONENT_SPREAD**2 / (_EXPONENT_SPREAD**2 + variance)
+        exponent = 1 - trust * (1 - (point.level - measured.level) / run)
+        measured = point
+        last = point._replace(level=last.level + run * min(max(exponent, _LEAST_SLOPE), 1.0))
+        chain.append(last)
+    return chain
+
+
+def _with_knee(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Bend the first rising segment after a flat one, as a GPU's curve bends once the device is full."""
+    for index in range(1, len(points) - 1):
+        (size0, seconds0), (size1, seconds1), (size2, seconds2) = points[index - 1 : index + 2]
+        flat = math.log(seconds1 / seconds0) < 0.15 * math.log(size1 / size0)
+        if not flat or seconds2 < 1.1 * seconds1:
+            continue
+        size3, seconds3 = points[index + 2] if index + 2 < len(points) else (0.0, 0.0)
+        before, after = (seconds1 - seconds0) / (size1 - size0), (seconds3 - seconds2) / (size3 - size2)
+        if after > before:
+            knee = size1 + (seconds1 - seconds2 + after * (size2 - size1)) / (after - before)
+            if size1 * 1.001 < knee < size2 * 0.999:
+                points.insert(index + 1, (knee, seconds1 + before * (knee - size1)))
+        break
+    return points

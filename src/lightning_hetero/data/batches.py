@@ -1,0 +1,67 @@
+"""What can be told about a batch from the outside."""
+
+import dataclasses
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_DIGESTED_ELEMENTS = 256
+_DIGESTED_LEAVES = 64
+
+
+def leaves(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        batch = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    if isinstance(batch, list | tuple):
+        for item in batch:
+            yield from leaves(item)
+    else:
+        yield batch
+
+
+def leading_size(batch: Any) -> int | None:
+    """The first dimension of the batch's first array, or the length of a list of texts."""
+    for leaf in leaves(batch):
+        if isinstance(leaf, torch.Tensor | np.ndarray):
+            return len(leaf) if leaf.ndim else 1
+    if isinstance(batch, list) and all(isinstance(item, str) for item in batch):
+        return len(batch)
+    return None
+
+
+def surviving(batch: Any, loaded: int) -> int:
+    """How many of the ``loaded`` samples are in a batch whose collate function may have dropped some.
+
+    Fewer rows count as dropped samples only where nothing else explains them.
+    """
+    if batch is None:
+        return 0
+    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    fields = fields if isinstance(fields, list | tuple) else [fields]
+    if not fields or not all(isinstance(field, torch.Tensor) and field.ndim for field in fields):
+        return loaded
+    rows = len(fields[0])
+    if rows >= loaded or any(len(field) != rows for field in fields):
+        return loaded
+    time_major = all(field.shape[1:2] == (loaded,) for field in fields)
+    one_field_a_sample = len(fields) == loaded and len({field.ndim for field in fields}) == 1
+    packed = rows == 1 and all(field.ndim > 1 for field in fields)
+    return loaded if time_major or one_field_a_sample or packed else rows
+
+
+def digest(samples: Any) -> int:
+    """A cheap checksum of the data, the same on every rank that holds the same samples."""
+    checksum = 0
+    for _, leaf in zip(range(_DIGESTED_LEAVES), leaves(samples), strict=False):
+        if (isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided) or isinstance(leaf, np.ndarray):
+            flat = leaf.reshape(-1)
+            leaf = (tuple(leaf.shape), flat[:: 1 + len(flat) // _DIGESTED_ELEMENTS].tolist())
+        elif not isinstance(leaf, str | bytes | int | float | np.generic):
+            leaf = type(leaf).__name__
+        checksum = zlib.crc32(repr(leaf).encode(), checksum)
+    return checksum

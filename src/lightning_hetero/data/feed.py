@@ -1,0 +1,92 @@
+"""What all feeds have in common. A feed turns one loader into this rank's pieces of global batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_hetero.data.loaders import altered, source_of
+from lightning_hetero.data.piece import Cursor, Piece
+from lightning_hetero.devices.rng import derive_seed
+
+
+class Feed(ABC):
+    """Iterated by all ranks together, each getting as many pieces. A step may block for the others."""
+
+    def __init__(self, loader: Any, cursor: Cursor, number: int) -> None:
+        self.loader, self.source, self.cursor = loader, source_of(loader), cursor
+        self.passes = 0
+        self._number = number
+        self._rank = cursor.channel.rank
+        self._inner: DataLoader[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Piece]:
+        # A short loader beside a long one is passed over several times an epoch.
+        self.passes += 1
+        return self._pieces(derive_seed(self.cursor.seed, self._number, self.passes))
+
+    @abstractmethod
+    def _pieces(self, seed: int) -> Iterator[Piece]:
+        """One pass. ``seed`` is the same on every rank."""
+
+    def close(self) -> None:
+        """Stop persistent workers."""
+        if self._inner is not None and (iterator := self._inner._iterator) is not None:
+            if hasattr(iterator, "_shutdown_workers"):
+                iterator._shutdown_workers()
+            self._inner._iterator = None
+
+    def _load(
+        self, requests: Callable[[], Iterator[Any]], seed: int, *, plain: bool = False, **changes: Any
+    ) -> Iterator[Any]:
+        """Iterate a copy of the loader that takes ``requests`` in place of its batch sampler's indices.
+
+        Args:
+            plain: Whether to leave out what a DataLoader subclass adds.
+            changes: Other attributes for the copy.
+        """
+        if self._inner is None:
+            # Its own generator keeps the loader from drawing on the model's random numbers.
+            self._inner = altered(self.source.original, _iterator=None, in_order=True, generator=torch.Generator())
+            vars(self._inner).update(worker_init_fn=self.loader.worker_init_fn)
+            vars(self._inner).update(changes, batch_sampler=Requests(self.source.original.batch_sampler))
+            if plain:
+                self._inner.__class__ = DataLoader
+        inner: Any = self._inner
+        inner.batch_sampler.start = requests
+        inner.generator.manual_seed(seed)
+        return iter(self._inner)
+
+
+class Requests:
+    """A batch sampler whose source can change from pass to pass, under workers that persist."""
+
+    start: Callable[[], Iterator[Any]]
+
+    def __init__(self, replaced: Any) -> None:
+        self._replaced = replaced
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.start()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self._replaced, name)
+
+
+def prefetch_depth(loader: DataLoader[Any]) -> int:
+    return loader.num_workers * (loader.prefetch_factor or 0)
+
+
+def foreign_iteration(loader: Any) -> RuntimeError:
+    return RuntimeError(
+        f"{type(loader).__name__} does not yield one batch for each list of indices from its batch sampler, so "
+        "it cannot be divided between ranks. Use a plain DataLoader, or pass "
+        "Trainer(use_distributed_sampler=False) and give each rank its own data."
+    )

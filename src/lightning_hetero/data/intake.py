@@ -1,0 +1,175 @@
+"""Taking in the user's loaders: their global batch, and whether the ranks agree about them."""
+
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from torch.utils.data import Subset
+
+from lightning_hetero.comm.channel import Channel
+from lightning_hetero.data.loaders import (
+    Kind,
+    Source,
+    StandIn,
+    global_loader,
+    kind_of,
+    length_of,
+    source_of,
+    why_unsliced,
+    with_source,
+)
+
+_TYPICAL_BATCH_A_RANK = 32
+
+
+class GlobalBatch:
+    """The training loaders' global batches.
+
+    The first loader's is the one asked for, or the one that a checkpoint recorded, or its batch size
+    times the world size. Loaders beside it grow by the same factor.
+    """
+
+    def __init__(self, requested: int | None, world_size: int) -> None:
+        self.requested = requested
+        self.size: int | None = None
+        self.loader_batch_size: int | None = None
+        self._factor = Fraction(world_size)
+        self._kept: int | None = None
+        self._first = True
+
+    def keep(self, size: int, loader_batch_size: int, reloading: bool) -> None:
+        """Go on with a checkpoint's global batch. Reloaded loaders may vary it, so those keep the factor."""
+        self._factor = Fraction(size, loader_batch_size)
+        self._kept = None if reloading else size
+
+    def new_loaders(self) -> None:
+        self._first = True
+
+    def for_loader(self, batch_size: int) -> int:
+        if self._first and (fixed := self.requested or self._kept):
+            self._factor = Fraction(fixed, batch_size)
+        total = batch_size * self._factor
+        if total.denominator != 1:
+            raise ValueError(
+                f"The global batch is {self._factor} times the first training loader's batch size, which makes "
+                f"{float(total):g} samples for a loader with batch_size={batch_size}. Choose a "
+                "global_batch_size that is a multiple of the first loader's batch size."
+            )
+        if self._first:
+            self.size, self.loader_batch_size, self._first = int(total), batch_size, False
+        return int(total)
+
+
+class _Summary(NamedTuple):
+    kind: str
+    batch_size: int
+    samples: int | None
+    steps: int | None
+    drop_last: bool | None
+    stream_workers: int | None
+
+
+_REMEDIES = {
+    "kind": "Give every rank the same kind of loader.",
+    "batch_size": "Give every rank the same batch_size, and set the split with HeteroStrategy(shares=...).",
+    "samples": "Give every rank the whole dataset. If each holds its own shard on purpose, pass "
+    "Trainer(use_distributed_sampler=False), or HeteroStrategy(stream='sharded') for an IterableDataset.",
+    "steps": "Give every rank the same sampler, or pass Trainer(use_distributed_sampler=False).",
+    "drop_last": "Give every rank the same drop_last.",
+    "stream_workers": "Workers decide a stream's order, so give every rank the same num_workers.",
+}
+_NOUNS = {"samples": "dataset length", "steps": "sampler length", "stream_workers": "num_workers"}
+
+
+class Intake:
+    """Prepares loaders, on all ranks together.
+
+    Args:
+        say: Shows a message to the user, once.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        global_batch: GlobalBatch,
+        stream: str,
+        use_distributed_sampler: bool,
+        say: Callable[[str], None],
+    ) -> None:
+        self._channel, self._global_batch, self._say = channel, global_batch, say
+        self._stream, self._use_distributed_sampler = stream, use_distributed_sampler
+
+    def prepare(self, loader: Any, stage: str, shuffle_seed: int) -> Any:
+        """The loader for Lightning to hold in place of ``loader``. Its length is the number of steps."""
+        # Lightning writes prepared loaders back into a CombinedLoader, which may be passed again.
+        loader = source_of(loader).original
+        if reason := why_unsliced(loader, self._use_distributed_sampler):
+            return self._leave_alone(loader, stage, reason)
+        source = self._source(loader, stage)
+        prepared = global_loader(source, shuffle_seed, keep_last=stage == "predict")
+        sharded, shared = source.kind is Kind.SHARDED, source.kind is Kind.SHARED
+        self._agree(
+            stage,
+            _Summary(
+                source.kind.value,
+                source.batch_size,
+                None if sharded else length_of(loader.dataset),
+                None if source.kind is Kind.BATCH_SAMPLER else length_of(prepared),
+                loader.drop_last,
+                loader.num_workers if shared else None,
+            ),
+        )
+        self._share_subsets(loader.dataset)
+        return prepared
+
+    def _source(self, loader: Any, stage: str) -> Source:
+        kind = kind_of(loader, self._stream)
+        if kind is not Kind.BATCH_SAMPLER:
+            size = loader.batch_sampler.batch_size
+            total = self._global_batch.for_loader(size) if stage == "train" else size * self._channel.size
+            return Source(loader, kind, size, total)
+        self._refuse_global_batch_size(stage, "each batch from a batch_sampler is one global batch")
+        samples, steps = length_of(loader.dataset), length_of(loader.batch_sampler)
+        typical = round(samples / steps) if samples and steps else _TYPICAL_BATCH_A_RANK * self._channel.size
+        return Source(
+            loader,
+            kind,
+            total=self._channel.broadcast("checking a loader", max(typical, 2 * self._channel.size)),
+        )
+
+    def _leave_alone(self, loader: Any, stage: str, reason: str) -> Any:
+        self._refuse_global_batch_size(stage, f"the loader is left alone ({reason})")
+        length = length_of(loader)
+        summaries = self._agree(stage, _Summary(Kind.UNSLICED.value, 0, None, length, None, None), "steps")
+        if self._channel.size > 1:
+            self._say(
+                f"balancing is off, because {reason}. Each rank reads the loader as it is, and counts by "
+                "the real size of its batch."
+            )
+        lengths = [summary.steps for summary in summaries]
+        if len(set(lengths)) == 1:
+            return loader
+        longest = None if None in lengths else max(length or 0 for length in lengths)
+        return with_source(StandIn(loader, longest), Source(loader, Kind.UNSLICED))
+
+    def _refuse_global_batch_size(self, stage: str, because: str) -> None:
+        if stage == "train" and self._global_batch.requested is not None:
+            raise ValueError(f"global_batch_size cannot be applied, because {because}. Leave it unset.")
+
+    def _agree(self, stage: str, summary: _Summary, *may_differ: str) -> list[_Summary]:
+        summaries = self._channel.exchange("checking a loader", summary)
+        for field, remedy in _REMEDIES.items():
+            values = [getattr(summary, field) for summary in summaries]
+            odd = [rank for rank, value in enumerate(values) if value != values[0]]
+            if odd and field not in may_differ:
+                raise ValueError(
+                    f"The ranks' {stage} loaders differ in {_NOUNS.get(field, field)}: rank 0 has {values[0]} "
+                    f"and rank {odd[0]} has {values[odd[0]]}. {remedy}"
+                )
+        return summaries
+
+    def _share_subsets(self, dataset: Any) -> None:
+        """Take rank 0's ``random_split``. Unseeded, an index would name another sample on each rank."""
+        while isinstance(dataset, Subset):
+            dataset.indices = self._channel.broadcast("checking a loader", dataset.indices)
+            dataset = dataset.dataset

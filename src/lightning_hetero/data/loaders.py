@@ -1,0 +1,121 @@
+"""What kind of loader a user gave, and the loader that one process would use in its place."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeVar
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
+
+T = TypeVar("T")
+
+_SOURCE = "_hetero_source"
+
+
+class Kind(Enum):
+    INDEXED = "a map-style dataset"
+    BATCH_SAMPLER = "a batch sampler"
+    SHARED = "a shared stream"
+    SHARDED = "a sharded stream"
+    UNSLICED = "a loader that is left alone"
+
+
+@dataclass(frozen=True)
+class Source:
+    """How a loader is to be divided."""
+
+    original: Any
+    kind: Kind
+    batch_size: int = 0
+    """What the user asked for on one rank."""
+    total: int = 0
+    """The global batch. Where a batch sampler varies it, a typical one."""
+
+
+class StandIn:
+    """A loader under a length that all ranks agree on, or under none."""
+
+    def __init__(self, loader: Any, length: int | None) -> None:
+        self._loader, self._length = loader, length
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._loader
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError("The number of steps is not known in advance.")
+        return self._length
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+
+def altered(original: T, **attributes: Any) -> T:
+    """A copy with other attributes. No constructor runs, so any subclass works."""
+    duplicate = copy.copy(original)
+    vars(duplicate).update(attributes)
+    return duplicate
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def source_of(loader: Any) -> Source:
+    return getattr(loader, _SOURCE, None) or Source(loader, Kind.UNSLICED)
+
+
+def with_source(loader: T, source: Source) -> T:
+    vars(loader)[_SOURCE] = source
+    return loader
+
+
+def why_unsliced(loader: Any, use_distributed_sampler: bool) -> str | None:
+    """The reason to leave ``loader`` alone, if there is one."""
+    if not use_distributed_sampler:
+        return "use_distributed_sampler=False"
+    if not isinstance(loader, DataLoader):
+        return f"a {type(loader).__name__} is not a DataLoader"
+    if loader.batch_sampler is None:
+        return "the loader has batch_size=None"
+    inner = getattr(loader.batch_sampler, "sampler", None)
+    ours_to_undo = type(loader.batch_sampler) is BatchSampler and type(inner) is DistributedSampler
+    for sampler in () if ours_to_undo else (loader.batch_sampler, inner):
+        if isinstance(sampler, DistributedSampler) or getattr(sampler, "num_replicas", 1) not in (1, None):
+            return f"its {type(sampler).__name__} divides the data between ranks itself"
+    return None
+
+
+def kind_of(loader: DataLoader[Any], stream: str) -> Kind:
+    if isinstance(loader.dataset, IterableDataset):
+        return Kind.SHARED if stream == "shared" else Kind.SHARDED
+    return Kind.INDEXED if type(loader.batch_sampler) is BatchSampler else Kind.BATCH_SAMPLER
+
+
+def global_loader(source: Source, shuffle_seed: int, keep_last: bool) -> Any:
+    """A copy of the user's loader that yields whole global batches. The loops read slices of these."""
+    loader = source.original
+    if source.kind is Kind.BATCH_SAMPLER:
+        return with_source(altered(loader, _iterator=None), source)
+    if source.kind is Kind.SHARDED:
+        return with_source(StandIn(loader, None), source)
+    sampler = _global_sampler(loader.batch_sampler.sampler, shuffle_seed)
+    drop_last = loader.batch_sampler.drop_last and not keep_last
+    # A stream's length comes from `batch_size`. Elsewhere that keeps the meaning it has under "ddp".
+    batch_size = source.total if source.kind is Kind.SHARED else loader.batch_size
+    changes = {"sampler": sampler, "batch_size": batch_size, "drop_last": drop_last, "_iterator": None}
+    return with_source(altered(loader, batch_sampler=BatchSampler(sampler, source.total, drop_last), **changes), source)
+
+
+def _global_sampler(sampler: Any, shuffle_seed: int) -> Any:
+    if type(sampler) is DistributedSampler:
+        return DistributedSampler(sampler.dataset, 1, 0, shuffle=sampler.shuffle, seed=sampler.seed)
+    if type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
+        return DistributedSampler(sampler.data_source, 1, 0, seed=shuffle_seed)  # type: ignore[arg-type]
+    return sampler

@@ -1,0 +1,224 @@
+"""A loop's loaders, as one sequence of steps that every rank walks together."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Protocol
+
+import torch
+from lightning.pytorch.utilities import CombinedLoader
+
+from lightning_hetero.balance.balancer import Balancer
+from lightning_hetero.balance.plan import Plan, apportion
+from lightning_hetero.comm.channel import Channel
+from lightning_hetero.data.feed import Feed
+from lightning_hetero.data.indexed import IndexedFeed
+from lightning_hetero.data.loaders import Kind, Source, length_of, source_of
+from lightning_hetero.data.piece import Cursor, Piece
+from lightning_hetero.data.streams import StreamFeed
+from lightning_hetero.data.unsliced import UnslicedFeed
+from lightning_hetero.devices import rng
+
+
+class BalancerFactory(Protocol):
+    def __call__(self, total: int, minimum: int, sources: Sequence[Source]) -> Balancer: ...
+
+
+@dataclass
+class Step:
+    batches: list[Any]
+    """This rank's batch from each loader; from the current one alone when they run in sequence."""
+    batch_idx: int
+    loader_idx: int
+    count: int
+    """This rank's real samples. At 0 its batches are borrowed."""
+    total: int
+    """The samples of all ranks."""
+    full: bool
+    digest: int
+    indices: list[Any] | None
+    balancer: Balancer | None
+    plan: Plan | None = None
+    last: bool = False
+
+
+class Steps:
+    """The steps of one loop, epoch after epoch.
+
+    Args:
+        loaders: Prepared loaders.
+        mode: How Lightning's ``CombinedLoader`` combines them.
+        minimum: The smallest batch that the model can run.
+    """
+
+    def __init__(
+        self,
+        loaders: Sequence[Any],
+        mode: str,
+        channel: Channel,
+        minimum: int,
+        make_balancer: BalancerFactory,
+    ) -> None:
+        self._mode: Any = mode
+        self._feeds: list[Feed] = []
+        self._cursors: list[Cursor] = []
+        self._units: list[int] = []
+        for group in [[loader] for loader in loaders] if mode == "sequential" else [list(loaders)]:
+            balancer, unit = _balance([source_of(loader) for loader in group], minimum, make_balancer)
+            cursor = Cursor(channel, balancer, minimum)
+            self._cursors.append(cursor)
+            self._units.append(unit)
+            for loader in group:
+                self._feeds.append(_feed(loader, cursor, len(self._feeds), alone=len(group) == 1))
+
+    @property
+    def balancer(self) -> Balancer | None:
+        return self._cursors[0].balancer
+
+    @property
+    def sources(self) -> list[Source]:
+        return [feed.source for feed in self._feeds]
+
+    def plan(self, loader_idx: int = 0) -> Plan | None:
+        balancer = self._cursors[loader_idx].balancer
+        return Plan(tuple(size * self._units[loader_idx] for size in balancer.sizes)) if balancer else None
+
+    def generators(self) -> list[torch.Generator]:
+        """The generators that the samplers carry from one epoch to the next."""
+        samplers = [getattr(feed.loader, "batch_sampler", None) for feed in self._feeds]
+        samplers += [getattr(sampler, "sampler", None) for sampler in samplers]
+        generators = [getattr(sampler, "generator", None) for sampler in samplers]
+        return [generator for generator in generators if isinstance(generator, torch.Generator)]
+
+    def walk(
+        self, limits: list[int | float] | None, seed: int, skip: int, on_skip: Callable[[int, int], None]
+    ) -> Iterator[Step]:
+        """One epoch.
+
+        Args:
+            limits: The most steps to take from each loader.
+            skip: How many steps to pass over, having trained on them before a resume.
+            on_skip: Given the size and the digest of each of those.
+        """
+        for feed in self._feeds:
+            feed.passes = 0
+        for cursor in self._cursors:
+            if cursor.balancer:
+                cursor.balancer.restart()
+            cursor.seed, cursor.step = seed, cursor.balancer.step if cursor.balancer else 0
+        combined = CombinedLoader(self._feeds, self._mode)
+        combined.limits = limits
+        iter(combined)
+        length = length_of(combined)
+        items = islice(_pull(combined), length)
+        self._skip(items, skip, on_skip)
+
+        for step in _with_last((self._step(*item) for item in items), None if length is None else length - skip):
+            step.plan = self.plan(step.loader_idx)
+            yield step
+
+    def close(self) -> None:
+        for feed in self._feeds:
+            feed.close()
+
+    def _skip(self, items: Iterator[Any], skip: int, on_skip: Callable[[int, int], None]) -> None:
+        if not skip:
+            return
+        state = rng.capture()
+        self._cursors[0].skipping = True
+        for pieces, _, _ in islice(items, skip):
+            first = next(piece for piece in pieces if piece is not None)
+            on_skip(sum(first.sizes), first.digest)
+        self._cursors[0].skipping = False
+        rng.restore(state)
+
+    def _step(self, item: Piece | list[Piece | None], batch_idx: int, loader_idx: int) -> Step:
+        cursor = self._cursors[loader_idx]
+        cursor.step += 1
+        pieces = _in_proportion([item] if isinstance(item, Piece) else item, cursor)
+        present = [piece for piece in pieces if piece is not None]
+        first = present[0]
+        return Step(
+            [piece and piece.batch for piece in pieces],
+            batch_idx,
+            loader_idx,
+            first.count,
+            sum(first.sizes),
+            len(present) == len(pieces) and all(piece.full for piece in present),
+            first.digest,
+            first.indices,
+            cursor.balancer,
+        )
+
+
+def _with_last(steps: Iterator[Step], length: int | None) -> Iterator[Step]:
+    """Mark the last step, which Lightning must know as it starts. An unknown length means reading one ahead."""
+    if length is not None:
+        for number, step in enumerate(steps, 1):
+            step.last = number == length
+            yield step
+        return
+    held = next(steps, None)
+    while held is not None:
+        following = next(steps, None)
+        held.last = following is None
+        yield held
+        held = following
+
+
+def _pull(combined: CombinedLoader) -> Iterator[Any]:
+    # A `for` loop would start the loaders again.
+    while (item := next(combined, None)) is not None:
+        yield item
+
+
+def _feed(loader: Any, cursor: Cursor, number: int, alone: bool) -> Feed:
+    kind = source_of(loader).kind
+    if kind in (Kind.SHARED, Kind.SHARDED):
+        return StreamFeed(loader, cursor, number, alone=alone)
+    return (UnslicedFeed if kind is Kind.UNSLICED else IndexedFeed)(loader, cursor, number)
+
+
+def _balance(sources: list[Source], minimum: int, make_balancer: BalancerFactory) -> tuple[Balancer | None, int]:
+    """The balancer for loaders that advance together, and the samples in one of its units.
+
+    One loss holds a mean over each loader's batch and takes one weight, so a rank must get the same
+    fraction of each. The balancer therefore deals in units that divide every global batch.
+    """
+    kinds = {source.kind for source in sources}
+    if len(kinds) > 1 and (odd := kinds & {Kind.UNSLICED, Kind.SHARDED}):
+        raise ValueError(
+            f"One step cannot combine {odd.pop().value} with other kinds of loader, because a rank would not "
+            "get the same fraction of each. Make them all map-style DataLoaders or shared streams, or pass "
+            "Trainer(use_distributed_sampler=False) and give each rank its own data."
+        )
+    if kinds == {Kind.UNSLICED}:
+        return None, 1
+    totals = [source.total for source in sources]
+    units = math.gcd(*totals)
+    return make_balancer(units, math.ceil(minimum * units / min(totals)), sources), sum(totals) // units
+
+
+def _in_proportion(pieces: Sequence[Piece | None], cursor: Cursor) -> Sequence[Piece | None]:
+    """Split a step again if a short batch has left this rank with unlike fractions of the loaders."""
+    splits = [piece.sizes for piece in pieces if piece is not None]
+    totals = [sum(sizes) for sizes in splits]
+    if all(
+        size * totals[0] == first * total
+        for sizes, total in zip(splits[1:], totals[1:], strict=True)
+        for size, first in zip(sizes, splits[0], strict=True)
+    ):
+        return pieces
+    if cursor.balancer is None or not all(piece is None or piece.recut for piece in pieces):
+        raise ValueError(
+            f"The ranks' batches from the combined loaders have the sizes {', '.join(map(str, splits))}. One "
+            "weight a rank cannot be right for all of them. Give each rank the same fraction of every "
+            "loader's batch, for example with drop_last=True and shards of equal length."
+        )
+    units = math.gcd(*totals)
+    shares = apportion(units, cursor.balancer.sizes, math.ceil(cursor.minimum * units / min(totals)))
+    return [
+        piece.recut(tuple(share * sum(piece.sizes) // units for share in shares)) if piece and piece.recut else None
+        for piece in pieces
+    ]

@@ -1,0 +1,98 @@
+"""Loaders that each rank reads for itself, whose batches may differ in size and in number."""
+
+import copy
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, default_collate
+from typing_extensions import override
+
+from lightning_hetero.comm.channel import Channel
+from lightning_hetero.data.batches import digest, leading_size, surviving
+from lightning_hetero.data.feed import Feed
+from lightning_hetero.data.piece import Piece
+from lightning_hetero.devices.rng import PrivateRandomness, derive_seed
+
+
+class UnslicedFeed(Feed):
+    @override
+    def _pieces(self, seed: int) -> Iterator[Piece]:
+        loader = self.source.original
+        # Lightning restores a stateful loader itself.
+        while self.cursor.skipping and hasattr(loader, "load_state_dict"):
+            yield Piece(None, 0, ())
+        plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+        indexed = plain and loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
+        yield from in_step(self._compared(self._indexed(seed) if indexed else self._opaque()), self.cursor.channel)
+
+    def _indexed(self, seed: int) -> Iterator[Piece]:
+        """Count samples by their indices, which is right whatever a batch looks like."""
+        loader = self.source.original
+        asked: deque[list[Any]] = deque()
+        own_seed = derive_seed(seed, self._rank)
+        # A user's sampler may shuffle and then shard, which needs the same draw on every rank.
+        stock = type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) is RandomSampler
+        randomness = PrivateRandomness(own_seed if stock else seed)
+
+        def requests() -> Iterator[Any]:
+            with randomness.in_use():
+                batches = iter(loader.batch_sampler)
+                indices = next(batches, None)
+            while indices is not None:
+                asked.append(list(indices))
+                yield indices
+                indices = next(batches, None)
+
+        for batch in self._load(requests, own_seed):
+            indices = asked.popleft()
+            kept = len(indices) if loader.collate_fn is default_collate else surviving(batch, len(indices))
+            yield Piece(batch, kept, (), indices=indices)
+
+    def _opaque(self) -> Iterator[Piece]:
+        for batch in self.source.original:
+            size = 0 if batch is None else leading_size(batch)
+            if size is None and self.cursor.channel.size > 1:
+                warnings.warn(
+                    f"hetero: the size of a {type(batch).__name__} batch cannot be told, so every rank's counts "
+                    "alike. If they differ, return {'loss': loss, 'loss_weight': size} from training_step.",
+                    stacklevel=1,
+                )
+            yield Piece(batch, 1 if size is None else size, ())
+
+    def _compared(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """Warn if the ranks start on the same batch."""
+        first = next(pieces, None)
+        digests = self.cursor.channel.exchange("starting a pass over the data", first and digest(first.batch))
+        if first is None:
+            return
+        if len(digests) > 1 and len(set(digests)) == 1 and self._rank == 0:
+            warnings.warn(
+                "hetero: every rank read the same first batch from a loader that is left alone, so samples "
+                "may count once for each rank. Give each rank its own part of the data.",
+                stacklevel=1,
+            )
+        yield first
+        yield from pieces
+
+
+def in_step(pieces: Iterator[Piece], channel: Channel) -> Iterator[Piece]:
+    """Go on until every rank's pieces have ended. A rank that has none left runs a borrowed batch."""
+    spare: list[Any] = []
+    while True:
+        piece = next(pieces, None)
+        counts = channel.exchange("reading a batch", piece and piece.count)
+        if all(count is None for count in counts):
+            return
+        sizes = tuple(count or 0 for count in counts)
+        if not any(sizes):
+            continue
+        if not all(sizes) and not spare:
+            lender = min((size, rank) for rank, size in enumerate(sizes) if size)[1]
+            spare.append(copy.deepcopy(channel.broadcast("lending a batch", piece and piece.batch, lender)))
+        if piece is None or not piece.count:
+            # A copy, since hooks may change a batch in place.
+            piece = Piece(copy.deepcopy(spare[0]), 0, sizes)
+        piece.sizes = sizes
+        yield piece

@@ -1,0 +1,66 @@
+"""The global random generators of Python, NumPy and torch, handled as one."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_hetero.devices.base import Device
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 32-bit seed that is the same on every rank and platform for the same ``parts``."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
+
+
+def capture(device: Device | None = None) -> dict[str, Any]:
+    """The generators' states, as values that ``torch.load(weights_only=True)`` accepts."""
+    name, keys, *rest = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": (name, torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest),
+        "torch": torch.get_rng_state(),
+    }
+    if device is not None and (own := device.rng_state()) is not None:
+        state[device.kind] = own
+    return state
+
+
+def restore(state: dict[str, Any], device: Device | None = None) -> None:
+    name, keys, *rest = state["numpy"]
+    random.setstate(state["python"])
+    np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
+    torch.set_rng_state(state["torch"])
+    if device is not None and device.kind in state:
+        device.set_rng_state(state[device.kind])
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+class PrivateRandomness:
+    """A stream of random numbers for code that only knows the global generators."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._state: dict[str, Any] | None = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        outer = capture()
+        if self._state is None:
+            seed_host(self._seed)
+        else:
+            restore(self._state)
+        try:
+            yield
+        finally:
+            self._state = capture()
+            restore(outer)

@@ -1,0 +1,1 @@
+"""Starting ranks, and stopping all of them when one fails."""

@@ -1,0 +1,57 @@
+"""The other ranks on this machine, as processes that rank 0 started."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+
+import psutil
+
+from lightning_hetero.launch.command import Command
+
+
+class Children:
+    """Ranks 1 and up. They share this process's terminal, so that Ctrl-C reaches all of them."""
+
+    def __init__(self, command: Command, size: int, environment: Mapping[str, str]) -> None:
+        self.command = command
+        self._processes = {
+            rank: subprocess.Popen(
+                command.arguments,
+                cwd=command.cwd,
+                env={**os.environ, **environment, "LOCAL_RANK": str(rank)},
+                stdin=subprocess.DEVNULL,
+            )
+            for rank in range(1, size)
+        }
+
+    def exit_codes(self) -> dict[int, int]:
+        """The exit code of each rank that has ended."""
+        codes = {rank: process.poll() for rank, process in self._processes.items()}
+        return {rank: code for rank, code in codes.items() if code is not None}
+
+    def running(self) -> bool:
+        return len(self.exit_codes()) < len(self._processes)
+
+    def kill(self) -> None:
+        for process in self._processes.values():
+            if process.poll() is None:
+                kill_descendants(process.pid)
+                process.kill()
+                process.wait()
+
+
+def kill_descendants(pid: int) -> None:
+    """Kill what ``pid`` started. Loader workers would outlive a killed parent by seconds."""
+    with suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def describe_exit(rank: int, code: int) -> str:
+    if code >= 0:
+        return f"rank {rank} exited with code {code}. Its own error, if it had one, is printed above."
+    hint = " The system does that when it runs out of memory." if -code == signal.SIGKILL else ""
+    return f"rank {rank} was killed by {signal.Signals(-code).name}.{hint}"

@@ -1,0 +1,200 @@
+"""Turning one rank's failure into a prompt stop of all, with the cause.
+
+Ranks meet in the store, which works when collectives no longer do. A rank that fails says so there and
+waits a moment. If every rank fails in the same way (a refused setting, an exception that the script
+means to catch), each raises its own error and the ranks can go on to another run. Anything else is
+fatal: the first cause is published, and a thread on each rank ends its process if the main thread
+does not get there first.
+"""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from lightning_hetero.comm.channel import PeerTimeout
+from lightning_hetero.launch.children import Children, describe_exit, kill_descendants
+
+_POLL = 0.2
+_AGREEMENT = 5.0  # Seconds for the other ranks to fail in the same way.
+_GRACE = 2.0  # Seconds between a fatal failure and the end of ranks 1 and up.
+_LAST_WORDS = 15.0  # Seconds for rank 0 to run its exception hooks, which may save a checkpoint.
+_TERMINATION = 20.0  # Seconds for the ranks to reach the end of a step after SIGTERM.
+_FATAL = "fatal"
+
+
+class RankFailure(RuntimeError):
+    """Another rank failed, so this one cannot go on."""
+
+
+class Watch:
+    """Watches the ranks of a job, from the first run until the process exits."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, children: Children | None) -> None:
+        self._store = dist.PrefixStore("hetero/watch", store)
+        self._rank, self._size, self._children = rank, size, children
+        self._runs = 0
+        self._running = False
+        self._cause: str | None = None
+        self._reported = False
+        self._terminate_by: float | None = None
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="hetero-watch", daemon=True)
+        self._thread.start()
+
+    @property
+    def cause(self) -> str | None:
+        """Why the job has failed, once it has."""
+        if self._cause is None:
+            try:
+                if exits := self._bad_exits():
+                    self._declare(describe_exit(*exits[0]))
+                elif self._store.check([_FATAL]):
+                    self._cause = self._store.get(_FATAL).decode()
+            except RuntimeError:
+                self._cause = "rank 0 has gone: it was killed, or it ended before the others."
+        return self._cause
+
+    @property
+    def failed(self) -> bool:
+        """Whether this rank already knows that the job has failed."""
+        return self._cause is not None
+
+    @property
+    def reported(self) -> bool:
+        """Whether the failure has reached the user's code as an exception."""
+        return self._reported
+
+    def begin(self, timeout: float) -> None:
+        """Block until every rank has reached this run."""
+        self._runs += 1
+        self._running = True
+        deadline = time.monotonic() + timeout
+        if self.cause is None:
+            self._store.set(self._key("here", self._rank), "")
+        while self.cause is None and (absent := self._absent("here")):
+            if self._store.check(["exiting"]):
+                raise RankFailure("rank 0 ended without this call of the Trainer. Make it on every rank.")
+            if time.monotonic() > deadline:
+                raise PeerTimeout(f"{_ranks(absent)} did not reach the Trainer within {timeout:.0f} s")
+            time.sleep(0.01)
+        if self.cause is not None:
+            raise RankFailure(self.cause)
+
+    def end(self) -> None:
+        """Note that this rank has finished the run, and may exit."""
+        self._running, self._terminate_by = False, None
+        self._store.set(self._key("done", self._rank), "")
+
+    def fail(self, error: BaseException) -> BaseException:
+        """Tell the others of ``error``, and return what this rank should raise. Blocks for seconds."""
+        self._terminate_by = None
+        try:
+            if isinstance(error, KeyboardInterrupt):
+                own = self._declare(f"rank {self._rank} was interrupted.")
+                if self._children:
+                    self._children.kill()
+                return error
+            if self.cause is None and self._shared(error):
+                self.end()
+                return error
+            own = self.cause is None and self._declare(self._describe(error))
+        except RuntimeError:
+            own = False
+        finally:
+            self._running = False
+        if own and not isinstance(error, SystemExit | PeerTimeout):
+            error.add_note(f"hetero: this was rank {self._rank}; all ranks are stopping.")
+            return error
+        return error if isinstance(error, RankFailure) else RankFailure(self.cause)
+
+    def acknowledge(self) -> None:
+        """Note that the Trainer has torn down after a failure, which leaves rank 0's fate to its script."""
+        self._reported = self._cause is not None
+
+    def expect_termination(self) -> None:
+        """Stop the job by force unless this run ends soon."""
+        self._terminate_by = self._terminate_by or time.monotonic() + _TERMINATION
+
+    def announce_exit(self) -> None:
+        self._store.set("exiting", "")
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _key(self, what: str, rank: int) -> str:
+        return f"{self._runs}/{what}/{rank}"
+
+    def _absent(self, what: str) -> list[int]:
+        return [rank for rank in range(self._size) if not self._store.check([self._key(what, rank)])]
+
+    def _bad_exits(self) -> list[tuple[int, int]]:
+        codes = self._children.exit_codes() if self._children else {}
+        exits = [
+            (rank, code)
+            for rank, code in codes.items()
+            if code or (self._running and not self._store.check([self._key("done", rank)]))
+        ]
+        return sorted(exits, key=lambda rank_and_code: rank_and_code[1])
+
+    def _shared(self, error: BaseException) -> bool:
+        kind = "lost contact" if _lost_contact(error) else type(error).__name__
+        self._store.set(self._key("failed", self._rank), kind)
+        deadline = time.monotonic() + _AGREEMENT
+        while self._absent("failed"):
+            if self.cause is not None or time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        kinds = {self._store.get(self._key("failed", rank)).decode() for rank in range(self._size)}
+        if kinds != {kind} and kind == "lost contact":
+            time.sleep(_GRACE)  # A rank with an error of its own names the cause.
+        return kinds == {kind} and kind != "lost contact"
+
+    def _describe(self, error: BaseException) -> str:
+        if _lost_contact(error) and (silent := self._absent("failed")):
+            return (
+                f"{_ranks(silent)} stopped responding (rank {self._rank}: {error}). "
+                "If it is only slow, pass a longer HeteroStrategy(timeout=...)."
+            )
+        return f"rank {self._rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+
+    def _declare(self, cause: str) -> bool:
+        """Publish ``cause`` unless another came first, and say whether it was the first."""
+        self._cause = self._store.compare_set(_FATAL, "", cause).decode()
+        return self._cause == cause
+
+    def _watch(self) -> None:
+        while self.cause is None:
+            if self._stop.wait(_POLL):
+                return
+            if self._terminate_by is not None and time.monotonic() > self._terminate_by:
+                self._declare(f"rank {self._rank} received SIGTERM, and the step did not end in time.")
+                self._exit()
+        if self._stop.wait(_GRACE):
+            return
+        if self._rank:
+            self._exit()
+        if self._children:
+            self._children.kill()
+        if not self._stop.wait(_LAST_WORDS) and not self._reported:
+            self._exit()
+
+    def _exit(self) -> NoReturn:
+        print(f"hetero: rank {self._rank} is stopping: {self._cause}", file=sys.stderr, flush=True)
+        kill_descendants(os.getpid())
+        os._exit(1)
+
+
+def _lost_contact(error: BaseException) -> bool:
+    """Whether ``error`` is what a rank sees when another has died or is stuck."""
+    from_gloo = isinstance(error, RuntimeError) and "gloo/" in str(error)
+    return from_gloo or isinstance(error, PeerTimeout | dist.DistError)
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"

@@ -1,0 +1,104 @@
+"""Lightning's launcher hook: every call of fit, validate, test or predict passes through here."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from lightning_hetero import compat
+from lightning_hetero.comm.world import choose_backend
+from lightning_hetero.launch.job import Job, current_job
+from lightning_hetero.run import Run
+
+if TYPE_CHECKING:
+    from lightning_hetero.strategy import Hooks
+
+
+class Launcher:
+    def __init__(self, strategy: "Hooks") -> None:
+        self._strategy = strategy
+
+    @property
+    def is_interactive_compatible(self) -> bool:
+        return self._strategy.world_size == 1
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: compat.Trainer, **kwargs: Any) -> Any:
+        """Run ``function`` on every rank. If it raises on one, it raises on all or the job ends."""
+        strategy = self._strategy
+        strategy.settings.check_world(strategy.world_size)
+        with self._ranks() as job:
+            try:
+                return self._run(partial(function, *args, **kwargs), trainer, job)
+            except BaseException as error:
+                if job is None or (raised := job.watch.fail(error)) is error:
+                    raise
+                raise raised from None
+            finally:
+                strategy.watch = job.watch if job else None
+
+    def _run(self, function: Callable[[], Any], trainer: compat.Trainer, job: Job | None) -> Any:
+        strategy = self._strategy
+        if job:
+            job.meet(self._backend(), strategy.root_device, strategy.settings.timeout)
+        costs = strategy.fit_state["costs"] if strategy.fit_state else None
+        run = strategy.run = Run(trainer, strategy.settings, costs, job.watch.expect_termination if job else _ignore)
+        try:
+            with run.active():
+                result = function()
+        except BaseException as error:
+            terminated = isinstance(error, SystemExit) and run.reports.terminated_by is not None
+            strategy.finish_run(together=terminated)
+            if isinstance(error, SystemExit) and terminated:
+                # Lightning's own exception would exit with 0.
+                error.code = 128 + signal.SIGTERM
+                if strategy.is_global_zero:
+                    print(
+                        f"hetero: rank {run.reports.terminated_by} received SIGTERM; all ranks are stopping.",
+                        file=sys.stderr,
+                    )
+            raise
+        finally:
+            strategy.run = None
+        if job:
+            job.watch.end()
+        return result
+
+    @contextmanager
+    def _ranks(self) -> Iterator[Job | None]:
+        strategy = self._strategy
+        environment, backend = strategy.cluster_environment, self._backend()
+        assert environment is not None
+        assert strategy.accelerator is not None
+        environment.validate_settings(num_devices=strategy.num_processes, num_nodes=strategy.num_nodes)
+        outside = environment.creates_processes_externally
+        if strategy.num_nodes > 1 and not outside:
+            raise ValueError("strategy='hetero' starts ranks on this machine only. For num_nodes > 1, use torchrun.")
+
+        def join_outside() -> None:
+            assert strategy.accelerator is not None
+            strategy.accelerator.setup_device(strategy.root_device)
+            compat.join_group(environment, backend, strategy.settings.timeout)
+
+        job = current_job(strategy.world_size, outside, join_outside)
+        strategy.set_world_ranks()
+        strategy.accelerator.setup_device(strategy.root_device)
+        # Code written for "ddp" calls torch.distributed on one device too.
+        lone = job is None and not dist.is_initialized()
+        if lone:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            yield job
+        finally:
+            if lone and dist.is_initialized():
+                dist.destroy_process_group()
+
+    def _backend(self) -> str:
+        return choose_backend(self._strategy.settings.process_group_backend, self._strategy.parallel_devices or [])
+
+
+def _ignore() -> None:
+    pass

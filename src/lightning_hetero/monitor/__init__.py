@@ -1,0 +1,1 @@
+"""Timing steps and showing the result."""

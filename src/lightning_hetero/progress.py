@@ -1,0 +1,78 @@
+"""How far training has come, in the terms that a resumed run needs to go on exactly."""
+
+import warnings
+import zlib
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from lightning_hetero.data.steps import Step
+
+
+@dataclass
+class Position:
+    epoch: int = 0
+    batches: int = 0
+    samples: int = 0
+    digest: int | None = 0
+    """Of the global batches so far in this epoch, to tell whether a resumed run has the same order."""
+    finished: bool = True
+
+    def advance(self, samples: int, digest: int) -> None:
+        self.batches += 1
+        self.samples += samples
+        self.digest = zlib.crc32(str(digest).encode(), self.digest or 0)
+
+
+class Progress:
+    """The position in the training data, and the state of the samplers' own generators."""
+
+    def __init__(self) -> None:
+        self.position = Position()
+        self._saved: Position | None = None
+        self._generators: list[torch.Generator] = []
+        self._epoch_states: list[torch.Tensor] = []
+        self._saved_states: list[torch.Tensor] | None = None
+
+    def start_epoch(self, epoch: int, generators: list[torch.Generator]) -> None:
+        if self._saved_states is not None and len(self._saved_states) == len(generators):
+            for generator, state in zip(generators, self._saved_states, strict=True):
+                generator.set_state(state)
+        self._generators, self._saved_states = generators, None
+        self._epoch_states = [generator.get_state() for generator in generators]
+        self.position = Position(epoch, finished=False)
+
+    def check_order(self) -> None:
+        """Once a resumed run has passed over what was done, warn if those were other samples."""
+        saved, self._saved = self._saved, None
+        if saved and not saved.finished and saved.digest not in (None, self.position.digest):
+            warnings.warn(
+                "hetero: this epoch's order differs from the one that the checkpoint was saved in, so some of its "
+                "samples will be repeated and others missed. For an exact resume, keep the data the same and make "
+                "its order depend only on `set_epoch`, the global generators or a `generator` attribute.",
+                stacklevel=1,
+            )
+
+    def finish_step(self, step: Step) -> None:
+        self.position.advance(step.total, step.digest)
+        self.position.finished = step.last
+
+    def state_dict(self, unsaved_batches: int = 0) -> dict[str, Any]:
+        """The position, and the generator states that lead to the right order from there.
+
+        Args:
+            unsaved_batches: The latest batches, whose gradients are lost and which must run again.
+        """
+        position = self.position
+        if unsaved_batches and not position.finished:
+            batches = position.batches - unsaved_batches
+            position = replace(
+                position, batches=batches, samples=position.samples * batches // position.batches, digest=None
+            )
+        states = [generator.get_state() for generator in self._generators] if position.finished else self._epoch_states
+        return {"position": asdict(position), "generators": self._saved_states or states}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.position, self._saved = Position(**state["position"]), Position(**state["position"])
+        self._saved_states = state["generators"]

@@ -1,0 +1,110 @@
+"""What a fit saves in a checkpoint, and how the next takes it up."""
+
+import warnings
+from typing import Any
+
+from lightning_hetero import checkpoints, compat
+from lightning_hetero.data.intake import GlobalBatch
+from lightning_hetero.data.loaders import Kind
+from lightning_hetero.data.steps import Steps
+from lightning_hetero.progress import Progress
+from lightning_hetero.randomness import Randomness
+from lightning_hetero.training import Training
+
+
+class Resume:
+    """Gathers a fit's state from its parts, and hands a saved one back to them.
+
+    Args:
+        costs: What an earlier fit of the same Trainer learned.
+    """
+
+    def __init__(
+        self,
+        trainer: compat.Trainer,
+        global_batch: GlobalBatch,
+        randomness: Randomness,
+        costs: dict[str, Any] | None,
+    ) -> None:
+        self.progress = Progress()
+        self.costs = costs
+        self._trainer, self._global_batch, self._randomness = trainer, global_batch, randomness
+        self._loaded: dict[str, Any] | None = None
+
+    def state(self, steps: Steps | None, training: Training | None) -> dict[str, Any]:
+        """The value of our checkpoint key.
+
+        Args:
+            training: Given when all ranks are calling together. After a failure they are not, so the
+                random states are left out and an open accumulation window is set to run again.
+        """
+        trainer, position = self._trainer, self.progress.position
+        unsaved = 0 if training else position.batches % trainer.accumulate_grad_batches
+        state = {
+            "version": checkpoints.VERSION,
+            "world_size": trainer.world_size,
+            "global_batch_size": self._global_batch.size,
+            "loader_batch_size": self._global_batch.loader_batch_size,
+            "shuffle_seed": self._randomness.shuffle_seed,
+            "seed": self._randomness.seed,
+            **self.progress.state_dict(unsaved),
+            "rng": self._randomness.gather() if training else [],
+            "window": training.window_state() if training else None,
+            "scaler": trainer.precision_plugin.state_dict(),
+            "costs": steps.balancer.state_dict() if steps and steps.balancer else self.costs,
+        }
+        # Saved again before its first step, a checkpoint must still lead to the same place.
+        return {**state, **self._loaded, "version": checkpoints.VERSION} if self._loaded else state
+
+    def load(self, loaded: dict[str, Any]) -> None:
+        """Take up a checkpoint, and correct it in memory for Lightning to restore."""
+        state = self._loaded = loaded.get(checkpoints.KEY)
+        inside = None
+        if state is not None:
+            self.progress.load_state_dict(state)
+            self.costs = state["costs"]
+            self._randomness.shuffle_seed, self._randomness.seed = state["shuffle_seed"], state["seed"]
+            if state["global_batch_size"]:
+                reloading = bool(self._trainer.reload_dataloaders_every_n_epochs)
+                self._global_batch.keep(state["global_batch_size"], state["loader_batch_size"], reloading)
+            if state["scaler"]:
+                loaded.setdefault(type(self._trainer.precision_plugin).__qualname__, state["scaler"])
+            position = self.progress.position
+            inside = None if position.finished else (position.epoch, position.batches)
+        if "loops" in loaded:
+            compat.resume_at(loaded, inside)
+
+    def start_training(self, training: Training) -> None:
+        if self._loaded:
+            self._randomness.load(self._loaded["rng"])
+            if self._loaded["window"]:
+                training.load_window_state(self._loaded["window"])
+
+    def start_epoch(self, steps: Steps, skip: int) -> None:
+        """Begin an epoch, of which ``skip`` batches were trained on before."""
+        loaded, self._loaded = self._loaded, None
+        if skip:
+            self._check_mid_epoch(loaded, steps)
+        self.progress.start_epoch(self._trainer.fit_loop.epoch_progress.current.processed, steps.generators())
+
+    def _check_mid_epoch(self, loaded: dict[str, Any] | None, steps: Steps) -> None:
+        size = self._global_batch.size
+        if loaded and loaded["global_batch_size"] != size:
+            raise ValueError(
+                f"The checkpoint was saved inside an epoch with a global batch of {loaded['global_batch_size']}, so "
+                f"it cannot go on with {size}. Leave global_batch_size unset, or resume from the end of an epoch."
+            )
+        kinds = {source.kind for source in steps.sources}
+        if loaded is None:
+            doubt = "comes from another strategy. That is exact only if its global batch and order were the same"
+        elif Kind.SHARDED in kinds:
+            doubt = "holds no position in each shard. That is exact only with the same pinned shares"
+        elif Kind.UNSLICED in kinds and loaded["world_size"] != self._trainer.world_size:
+            doubt = "had another number of ranks. Each rank's own data has changed, so that is not exact"
+        else:
+            return
+        if self._trainer.is_global_zero:
+            warnings.warn(
+                f"hetero: resuming inside an epoch by passing over the steps done, from a checkpoint that {doubt}.",
+                stacklevel=1,
+            )

@@ -1,0 +1,297 @@
+"""One call of fit, validate, test or predict: its parts, and the order in which they are called."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_hetero import compat
+from lightning_hetero.balance.balancer import Balancer
+from lightning_hetero.balance.plan import Plan
+from lightning_hetero.comm.world import World
+from lightning_hetero.data.intake import GlobalBatch, Intake
+from lightning_hetero.data.loaders import Kind, Source
+from lightning_hetero.data.steps import Step, Steps
+from lightning_hetero.devices import device_for, rng
+from lightning_hetero.display import Display
+from lightning_hetero.loop import Lap, Loop
+from lightning_hetero.monitor.clock import Clock
+from lightning_hetero.randomness import Randomness
+from lightning_hetero.reports import Reports
+from lightning_hetero.resume import Resume
+from lightning_hetero.settings import Settings
+from lightning_hetero.sync import batchnorm, replicas
+from lightning_hetero.sync.collectives import Collectives
+from lightning_hetero.sync.metrics import Metrics
+from lightning_hetero.sync.predictions import Predictions
+from lightning_hetero.sync.weights import Stake, stake_in
+from lightning_hetero.training import Outcome, Training
+
+_STAGES = ("train", "validation", "test", "predict")
+_BATCH_ENDS = {f"on_{stage}_batch_end" for stage in _STAGES}
+_EPOCH_ENDS = {f"on_{stage}_epoch_end" for stage in _STAGES}
+# The hooks outside steps in which values can be logged, or a stop asked for.
+_MEETINGS = (
+    _EPOCH_ENDS
+    | {f"on_{stage}_{when}" for stage in _STAGES[:3] for when in ("start", "epoch_start")}
+    | {"on_validation_end"}
+)
+
+
+class Run:
+    """Made on all ranks together, once the default group exists. It is `compat.intercept`'s listener.
+
+    Args:
+        costs: What an earlier fit of the same Trainer learned.
+        on_sigterm: Called from the signal handler.
+    """
+
+    def __init__(
+        self,
+        trainer: compat.Trainer,
+        settings: Settings,
+        costs: dict[str, Any] | None,
+        on_sigterm: Callable[[], None],
+    ) -> None:
+        self._trainer, self._settings, self._on_sigterm = trainer, settings, on_sigterm
+        self._device = device_for(trainer.strategy.root_device)
+        self._device.prepare()
+        self._clock = Clock(self._device.synchronize)
+        self.world = World(trainer.strategy.root_device, settings.timeout, self._clock.waiting)
+        channel = self.world.channel
+        settings.check_agreement(channel.exchange("starting", settings))
+        self.step: Step | None = None
+        self.training: Training | None = None
+        self.collectives = Collectives(self.world, self._borrowed)
+        self._metrics = Metrics(channel)
+        self.reports = Reports(trainer, channel, self._metrics, settings.loss_reduction == "sum", self._whereabouts)
+        self._display = Display(trainer, self.world)
+        self._randomness = Randomness(channel, self._device)
+        self._global_batch = GlobalBatch(settings.global_batch_size, self.world.size)
+        self._intake = Intake(
+            channel,
+            self._global_batch,
+            settings.stream,
+            compat.uses_distributed_sampler(trainer),
+            self._display.say,
+        )
+        self.resume = Resume(trainer, self._global_batch, self._randomness, costs)
+        self._loops = {stage: Loop(stage, trainer.lightning_module, self._clock, self.reports) for stage in _STAGES}
+        self._loops["train"].on_laps = self._show_laps
+        self._predictions = Predictions(channel)
+        self._patches = ExitStack()
+        self._smallest_batch = 1
+        self._evaluation_stake: Stake | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """After an exception the groups are left open, since closing one waits for its pending work."""
+        with self._patches:
+            self._patches.callback(self._release)
+            self._patches.enter_context(compat.intercept(self._trainer, self))
+            if self.world.size > 1:
+                self._patches.enter_context(compat.intercept_logging(self._trainer, self.reports.log))
+                self._patches.enter_context(self._metrics.installed())
+            self._randomness.align()
+            yield
+            self._randomness.align()
+        self.world.close()
+
+    def take_model(self, sync_batchnorm: bool, fitting: bool) -> None:
+        """Make the replicas equal, once the model is on its device."""
+        module = self._trainer.lightning_module
+        replicas.copy_from_first(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
+        synchronised = self.world.size > 1 and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
+        if synchronised:
+            self._patches.enter_context(batchnorm.synchronised(self.collectives, lambda: self.step is not None))
+        elif self.world.size > 1 and batchnorm.has_batchnorm(module):
+            self._smallest_batch = 2
+        if fitting:
+            summed = self._settings.loss_reduction == "sum"
+            self.training = Training(
+                self._trainer,
+                self.world,
+                self.collectives,
+                self._report_training,
+                summed=summed,
+                sync_batchnorm=synchronised,
+            )
+        self._randomness.diverge()
+
+    @property
+    def plan(self) -> Plan | None:
+        """The running loop's plan, and outside any loop the one for training."""
+        steps = self._loop.steps or self._loops["train"].steps
+        if self.step is not None:
+            return self.step.plan
+        return steps.plan() if steps else None
+
+    @property
+    def validation_is_due(self) -> bool:
+        return self.reports.validation_is_due
+
+    def checkpoint_state(self, together: bool) -> dict[str, Any]:
+        """Our part of a checkpoint. If the ranks call it ``together``, it is complete and the call blocks."""
+        return self.resume.state(self._loops["train"].steps, self.training if together else None)
+
+    def request_loaders(self, request: Callable[[], Any]) -> Any:
+        if self._loop.stage == "train":
+            self._global_batch.new_loaders()
+        with self._randomness.aligned():
+            return request()
+
+    def prepare_loader(self, loader: Any) -> Any:
+        return self._intake.prepare(loader, self._loop.stage, self._randomness.shuffle_seed)
+
+    def open_loaders(self, loaders: Sequence[Any], mode: str) -> None:
+        loop = self._loop
+        if loop.loaders is loaders:
+            return
+        if loop.steps:
+            loop.steps.close()
+            if loop.stage == "train" and loop.steps.balancer:
+                self.resume.costs = loop.steps.balancer.state_dict()
+        minimum = self._smallest_batch if loop.stage == "train" else 1
+        loop.loaders = loaders
+        loop.steps = Steps(loaders, mode, self.world.channel, minimum, partial(self._make_balancer, loop.stage))
+
+    def walk(self, limits: list[int | float] | None) -> Generator[Step]:
+        loop, progress, skip = self._loop, self.resume.progress, 0
+        steps = loop.steps
+        assert steps is not None
+        if loop.stage == "train":
+            skip = compat.batches_done(self._trainer)
+            self.resume.start_epoch(steps, skip)
+            self._display.start(steps.plan())
+        loop.seen = 0
+        seed = rng.derive_seed(
+            self._randomness.seed, loop.stage, self._trainer.fit_loop.epoch_progress.current.processed
+        )
+        for number, step in enumerate(steps.walk(limits, seed, skip, progress.position.advance)):
+            if number == 0:
+                # The first fetch starts the loader's workers, which says nothing about a step.
+                loop.timer.start()
+                if loop.stage == "train":
+                    progress.check_order()
+            self._start_step(loop, step)
+            yield step
+            loop.timer.start()
+        if loop.stage == "train":
+            progress.position.finished = True
+
+    def before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None:
+        if hook == "on_train_batch_end" and self.training and self.step:
+            self.training.finish(args[0])
+            self.resume.progress.finish_step(self.step)
+        elif hook in ("on_validation_batch_end", "on_test_batch_end") and self.step:
+            self._evaluation_stake = _evaluation_stake(args[0], self.step.count)
+        elif hook == "on_train_epoch_end":
+            if self.step is not None:
+                # `on_train_batch_start` returned -1.
+                self._end_step(self._loop, self.step)
+                self.resume.progress.position.finished = True
+            self._meet(hook)
+        if hook in ("on_train_epoch_end", "on_validation_start") and self.training:
+            self.training.buffers.align()
+
+    def after_callbacks(self, hook: str) -> None:
+        if hook in _EPOCH_ENDS:
+            self._meet(hook)
+
+    def after_module(self, hook: str) -> None:
+        if hook in _BATCH_ENDS and (step := self.step):
+            self._finish_step(self._loop, step)
+        if hook == "on_train_start" and self.training:
+            self.resume.start_training(self.training)
+        if hook in _MEETINGS:
+            self._meet(hook)
+        if hook in _EPOCH_ENDS:
+            self._loop.lists.take_back()
+        if hook == "on_predict_epoch_end" and (outputs := compat.predictions(self._trainer)) is not None:
+            outputs[:] = self._predictions.gather(outputs)
+
+    def on_sigterm(self) -> None:
+        self.reports.sigterm = True
+        self._on_sigterm()
+
+    @property
+    def _loop(self) -> Loop:
+        return self._loops[compat.stage_of(self._trainer)]
+
+    def _borrowed(self) -> bool:
+        return not self.step.count if self.step else self._loop.lists.holds_placeholder
+
+    def _whereabouts(self) -> tuple[int, bool]:
+        return (self.step.count, True) if self.step else (self._loop.seen, False)
+
+    def _start_step(self, loop: Loop, step: Step) -> None:
+        self.step = step
+        loop.lists.start_step(borrowed=not step.count)
+        self._metrics.start_step(borrowed=not step.count)
+        if loop.stage == "train" and self.training:
+            self.training.start(step)
+
+    def _finish_step(self, loop: Loop, step: Step) -> None:
+        if loop.stage == "train":
+            self.reports.close_step()
+            self._display.end_step()
+        else:
+            loop.report(step, None, self._evaluation_stake)
+        if loop.stage == "predict" and step.count:
+            self._predictions.note(step.loader_idx, step.batch_idx)
+        self._end_step(loop, step)
+
+    def _end_step(self, loop: Loop, step: Step) -> None:
+        self._metrics.end_step()
+        loop.end_step(step)
+        self.step = self._evaluation_stake = None
+
+    def _report_training(self, outcome: Outcome) -> list[Outcome]:
+        assert self.step is not None
+        return self._loops["train"].report(self.step, outcome, outcome.stake)
+
+    def _show_laps(self, step: Step, laps: Sequence[Lap]) -> None:
+        self._display.record(step.plan, laps)
+
+    def _meet(self, hook: str) -> None:
+        self.reports.exchange(f"in {hook}", None)
+        if hook in _EPOCH_ENDS:
+            # Metrics are computed on first use, which for a progress bar would be on rank 0 alone.
+            _ = self._trainer.callback_metrics
+
+    def _make_balancer(self, stage: str, total: int, minimum: int, sources: Sequence[Source]) -> Balancer:
+        shares, size = self._settings.shares, self.world.size
+        chosen = stage == "train" and (shares is not None or self._settings.global_batch_size is not None)
+        if total == size and not chosen and any(source.batch_size == 1 for source in sources):
+            # Code written for one sample at a time may be unable to collate two.
+            return Balancer(total, [1] * size, pinned=True)
+        training = self._loops["train"].steps
+        if shares is not None:
+            balancer = Balancer(total, shares, pinned=True, minimum=minimum)
+        elif stage != "train" and training and training.balancer and sources[0].kind is not Kind.SHARDED:
+            balancer = Balancer(total, training.balancer.sizes, minimum=minimum)
+        else:
+            balancer = Balancer(total, [1] * size, minimum=minimum)
+        if stage == "train" and self.resume.costs:
+            balancer.load_state_dict(self.resume.costs)
+        if sources[0].kind is Kind.SHARDED and not all(balancer.sizes):
+            raise ValueError(
+                f"With stream='sharded' every rank must read its shard, but the split is {list(balancer.sizes)}. "
+                "Raise the global batch, or give every rank a share."
+            )
+        return balancer
+
+    def _release(self) -> None:
+        for loop in self._loops.values():
+            loop.close()
+        if self.training:
+            self.training.close()
+
+
+def _evaluation_stake(output: Any, count: int) -> Stake | None:
+    loss = output.get("loss") if isinstance(output, dict) else output
+    if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+        return stake_in(output, count)._replace(loss=loss.item())
+    return None

@@ -1,0 +1,61 @@
+"""The strategy's arguments, checked."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from numbers import Integral, Real
+
+from lightning_hetero.comm.world import BACKENDS
+
+
+@dataclass(frozen=True)
+class Settings:
+    global_batch_size: int | None
+    shares: tuple[float, ...] | None
+    loss_reduction: str
+    stream: str
+    timeout: timedelta
+    process_group_backend: str | None
+
+    def __post_init__(self) -> None:
+        size = self.global_batch_size
+        if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or size < 1):
+            raise ValueError(f"global_batch_size must be a whole number, 1 or more, but it is {size!r}.")
+        if not isinstance(self.timeout, timedelta) or self.timeout <= timedelta(0):
+            raise ValueError(
+                f"timeout must be a positive timedelta, such as timedelta(minutes=5), but it is {self.timeout!r}."
+            )
+        _check_choice("loss_reduction", self.loss_reduction, ("mean", "sum"))
+        _check_choice("stream", self.stream, ("shared", "sharded"))
+        _check_choice("process_group_backend", self.process_group_backend, (None, *BACKENDS))
+
+    def check_world(self, size: int) -> None:
+        if self.shares is not None and len(self.shares) != size:
+            raise ValueError(
+                f"There are {len(self.shares)} shares for {size} rank(s). Pass one share a rank, or leave "
+                "shares unset to have them measured."
+            )
+
+    def check_agreement(self, everyone: Sequence["Settings"]) -> None:
+        for rank, theirs in enumerate(everyone):
+            for name, value in vars(theirs).items():
+                if value != (first := getattr(everyone[0], name)):
+                    raise ValueError(
+                        f"{name} is {first!r} on rank 0 but {value!r} on rank {rank}. Pass the same on all."
+                    )
+
+
+def checked_shares(shares: Sequence[float] | None) -> tuple[float, ...] | None:
+    if shares is None:
+        return None
+    if not hasattr(shares, "__len__") or not all(isinstance(share, Real) and 0 <= share < math.inf for share in shares):
+        raise ValueError(f"shares must be a list of numbers, none negative, such as [3, 1], but it is {shares!r}.")
+    if not any(shares):
+        raise ValueError(f"shares is {shares!r}, which leaves no rank to train. Make at least one positive.")
+    return tuple(map(float, shares))
+
+
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but it is {value!r}.")

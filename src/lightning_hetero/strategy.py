@@ -1,0 +1,228 @@
+"""Lightning's strategy hooks, handed on to the run in progress."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_hetero import checkpoints, compat
+from lightning_hetero.balance.plan import Plan
+from lightning_hetero.data.batches import leaves
+from lightning_hetero.launch.watch import Watch
+from lightning_hetero.launcher import Launcher
+from lightning_hetero.run import Run
+from lightning_hetero.settings import Settings, checked_shares
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+    _Base = DDPStrategy
+else:
+    _Base = object
+
+
+class Hooks(compat.StrategyInternals, _Base):
+    """The strategy, to be mixed with the ``DDPStrategy`` of either Lightning package."""
+
+    def __init__(
+        self,
+        *,
+        global_batch_size: int | None = None,
+        shares: Sequence[float] | None = None,
+        loss_reduction: Literal["mean", "sum"] = "mean",
+        stream: Literal["shared", "sharded"] = "shared",
+        timeout: timedelta = timedelta(minutes=30),
+        process_group_backend: Literal["gloo", "nccl"] | None = None,
+    ) -> None:
+        """Data-parallel training in which each rank's batch is sized by its measured speed.
+
+        Args:
+            global_batch_size: The samples in a training step, over all ranks. By default the loader's
+                ``batch_size`` times the starting number of ranks, as under "ddp". A resumed run keeps it.
+            shares: Relative shares, one a rank, such as ``[3, 1]``. They pin the split, so that a run
+                repeats exactly. By default the split follows the ranks' speeds.
+            loss_reduction: "sum" if ``training_step`` sums its loss over samples.
+            stream: "shared" if an ``IterableDataset`` gives every rank the same samples, which are then
+                divided. "sharded" if it divides itself.
+            timeout: How long a live rank may keep the others waiting. A dead one is noticed sooner.
+            process_group_backend: By default NCCL where each rank has a CUDA device, and otherwise Gloo.
+        """
+        self.settings = Settings(
+            global_batch_size, checked_shares(shares), loss_reduction, stream, timeout, process_group_backend
+        )
+        super().__init__(timeout=timeout, process_group_backend=process_group_backend)
+        self.run: Run | None = None
+        self.watch: Watch | None = None
+        self.fit_state: dict[str, Any] | None = None
+        self._finished = False
+        self._plan: Plan | None = None
+        self._compiled = False
+
+    @property
+    def plan(self) -> Plan | None:
+        """The split in force, or after a run the last one. ``None`` until then, and while balancing is off."""
+        return self.run.plan if self.run and not self._finished else self._plan
+
+    @property
+    def batch_is_borrowed(self) -> bool:
+        """Whether this rank has no share of the current step, and runs other ranks' samples at weight zero."""
+        return bool(self.run and self.run.step and not self.run.step.count)
+
+    @override
+    def make_launcher(self) -> Launcher:
+        return Launcher(self)
+
+    @override
+    def setup_distributed(self) -> None:
+        """The launcher has connected the ranks."""
+        self._finished = False
+
+    @override
+    def setup(self, trainer: compat.Trainer) -> None:
+        assert self.run is not None
+        assert self.accelerator is not None
+        assert self.model is not None
+        self.accelerator.setup(trainer)
+        self.model = self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        fitting = trainer.state.fn == "fit"
+        self.run.take_model(self.sync_batchnorm, fitting)
+        if fitting:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        self._compiled = compat.is_compiled(self.lightning_module)
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        batch = super().batch_to_device(batch, device, dataloader_idx)
+        if self._compiled and self.world_size > 1:
+            # One compiled graph then serves every split.
+            for leaf in leaves(batch):
+                if isinstance(leaf, Tensor) and leaf.ndim:
+                    torch._dynamo.maybe_mark_dynamic(leaf, 0)
+        return batch
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.run is not None
+        assert self.run.training is not None
+        return self.run.training.training_step(partial(super().training_step, *args, **kwargs))
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        if not (self.run and self.run.training and self.run.training.in_step):
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        plugin, module = self.precision_plugin, self.lightning_module
+        assert module is not None
+        closure_loss = plugin.pre_backward(closure_loss, module)
+        self.run.training.backward(closure_loss, lambda loss: plugin.backward(loss, module, optimizer, *args, **kwargs))
+        loss: Tensor = plugin.post_backward(closure_loss, module)
+        return loss
+
+    @override
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with self.run.training.accumulating() if self.run and self.run.training else nullcontext():
+            yield
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        if self.run and self.run.training:
+            closure = partial(self.run.training.closure, closure)
+        return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if self.run:
+            self.run.world.channel.exchange("at a barrier", None)
+        elif self._connected:
+            super().barrier(*args, **kwargs)
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        if self.run:
+            return self.run.world.channel.broadcast("broadcasting", obj, src)
+        return super().broadcast(obj, src) if self._connected else obj
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if self.world_size == 1:
+            return tensor
+        with self.run.world.waiting() if self.run else nullcontext():
+            return super().reduce(tensor, group, reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """Every rank's real rows. ``flatten(0, 1)`` puts them in the order of the global batch."""
+        if self.world_size == 1:
+            return (tensor if sync_grads else tensor.detach()).unsqueeze(0)
+        if self.run and group in (None, torch.distributed.group.WORLD):
+            gathered: Tensor = torch.compiler.disable(self.run.collectives.gather)(tensor, sync_grads)
+            return gathered
+        return super().all_gather(tensor, group, sync_grads)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        fitting = self.run is not None and self.run.training is not None and not self._finished
+        state = self.run.checkpoint_state(together=True) if self.run and fitting else self.fit_state
+        if state is not None and "optimizer_states" in checkpoint:
+            checkpoint[checkpoints.KEY] = state
+        save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
+        # Lightning writes to the temporary folder and then copies, if that is another file system.
+        if (
+            self.is_global_zero
+            and type(self.checkpoint_io).__name__ == "TorchCheckpointIO"
+            and "://" not in str(filepath)
+        ):
+            checkpoints.write_whole(filepath, save)
+        else:
+            save(filepath)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        loaded = checkpoints.read(checkpoint_path, partial(super().load_checkpoint, checkpoint_path, *args, **kwargs))
+        if self.run and self.lightning_module and self.lightning_module.trainer.state.fn == "fit":
+            self.run.resume.load(loaded)
+        return loaded
+
+    @override
+    def teardown(self) -> None:
+        self.finish_run(together=True)
+        super().teardown()
+        if self.watch:
+            self.watch.acknowledge()
+
+    def finish_run(self, together: bool) -> None:
+        """Keep what a checkpoint saved after the run will need."""
+        if self.run and not self._finished:
+            self._plan, self._finished = self.run.plan, True
+            if self.run.training:
+                self.fit_state = self.run.checkpoint_state(together)
+
+    @property
+    def _connected(self) -> bool:
+        """After a failure there is nobody to wait for, and exception hooks may still want to save."""
+        return self.world_size > 1 and not (self.watch and self.watch.failed)
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "run": None, "watch": None}
+
+
+class HeteroStrategy(Hooks, DDPStrategy):
+    """Data-parallel training in which each rank's batch is sized by its measured speed."""
+
+
+def register(registry: Any, strategy: type) -> None:
+    registry.register("hetero", strategy, description="Batches sized by each rank's speed", override=True)
+
+
+register(StrategyRegistry, HeteroStrategy)

@@ -1,0 +1,1 @@
+"""Combining what ranks computed into what one process would have."""

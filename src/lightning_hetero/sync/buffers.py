@@ -1,0 +1,101 @@
+"""Keeping buffers equal across ranks as training steps change them."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from lightning_hetero.comm.world import World
+from lightning_hetero.sync.replicas import persistent_buffers
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+Changes = dict[str, tuple[int, ...]]
+"""The shape of each buffer that a rank has written to, by name."""
+
+
+class Buffers:
+    """Running statistics are averaged by sample count. Any other buffer is copied from one rank, as under "ddp".
+
+    Args:
+        synchronised: Whether batch normalisation keeps its statistics equal by itself.
+    """
+
+    def __init__(self, world: World, module: nn.Module, synchronised: bool) -> None:
+        self._world, self._module, self._synchronised = world, module, synchronised
+        self._statistics: list[Tensor] = []
+        self._before = torch.empty(0)
+        self._versions: dict[str, tuple[Tensor, int]] = {}
+        self._leader = 0
+        self._sum: tuple[Tensor, dist.Work] | None = None
+
+    def mark(self) -> None:
+        """Note the buffers as they are before a step."""
+        if self._world.size == 1:
+            return
+        self._statistics, self._versions = [], {}
+        for owner, name, buffer in persistent_buffers(self._module):
+            if not (isinstance(owner, _NormBase) and name.rpartition(".")[2] in _STATISTICS):
+                self._versions[name] = (buffer, _version(buffer))
+            elif not (self._synchronised and isinstance(owner, nn.modules.batchnorm._BatchNorm)):
+                self._statistics.append(buffer)
+        if self._statistics:
+            self._before = self._flat_statistics()
+
+    def start(self, count: int) -> Changes:
+        """Start combining what a step of ``count`` real samples changed. All ranks call it, then `finish`."""
+        if self._statistics:
+            # Summing changes, not values, leaves frozen statistics exactly as they were.
+            change = (self._flat_statistics() - self._before) * count if count else torch.zeros_like(self._before)
+            flat = torch.cat([change, change.new_full((1,), count)])
+            self._sum = (flat, self._world.start_sum(flat))
+        changes = {}
+        for name, (marked, version) in self._versions.items():
+            buffer = self._module.get_buffer(name)
+            if buffer is not marked or _version(buffer) != version:
+                changes[name] = tuple(buffer.shape)
+        return changes
+
+    def finish(self, changes: Sequence[Changes], counts: Sequence[int]) -> None:
+        if self._sum is not None:
+            (flat, work), self._sum = self._sum, None
+            self._world.finish(work)
+            self._before = self._before + flat[:-1] / flat[-1].clamp(min=1)
+            parts = self._before.split([buffer.numel() for buffer in self._statistics])
+            for buffer, part in zip(self._statistics, parts, strict=True):
+                # A count of batches goes up if any rank ran the layer.
+                value = part if buffer.is_floating_point() else (part - 1e-4).ceil()
+                buffer.data.copy_(value.view(buffer.shape))
+        real = [rank for rank, count in enumerate(counts) if count] or [0]
+        self._leader = real[0]
+        for name in sorted({name for changed in changes for name in changed}):
+            source = next((rank for rank in real if name in changes[rank]), real[0])
+            self._copy([name], source)
+
+    def align(self) -> None:
+        """Copy every buffer from a rank that had real samples, which catches writes through ``.data``. Blocks."""
+        if self._world.size > 1:
+            self._copy([name for _, name, _ in persistent_buffers(self._module)], self._leader)
+
+    def _copy(self, names: list[str], source: int) -> None:
+        if not names:
+            return
+        buffers = [self._module.get_buffer(name) for name in names]
+        shapes = self._world.channel.broadcast("copying buffers", [tuple(each.shape) for each in buffers], source)
+        for buffer, shape in zip(buffers, shapes, strict=True):
+            if buffer.shape != shape:
+                buffer.data = buffer.new_empty(shape)
+        self._world.copy_from(source, buffers)
+        self._versions.update(
+            {name: (each, _version(each)) for name, each in zip(names, buffers, strict=True) if name in self._versions}
+        )
+
+    def _flat_statistics(self) -> Tensor:
+        dtype = torch.float64 if self._statistics[0].dtype == torch.float64 else torch.float32
+        return torch.cat([buffer.detach().reshape(-1).to(self._world.device, dtype) for buffer in self._statistics])
+
+
+def _version(buffer: Tensor) -> int:
+    return 0 if buffer.is_inference() else buffer._version

@@ -1,0 +1,221 @@
+"""Summing gradients over the ranks, while backward is still running.
+
+Between reductions, the true gradient of a parameter is the sum of every rank's ``grad``. A reduction
+gives each rank that sum. If another backward follows with no ``zero_grad``, only rank 0 keeps it, which
+makes the first sentence true again.
+
+Buckets start in a fixed order, each as soon as its gradients and all earlier buckets are ready. Those
+held back by an unused parameter start when backward ends. Ranks then swap a `Usage`, to learn which
+parameters nobody used, and which have gradients that missed their bucket: sparse ones, and those that
+backward reached twice. These are summed in a second round.
+"""
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from lightning_hetero.comm.world import World
+from lightning_hetero.sync.buckets import assign_buckets, pack, unpack
+
+
+class Usage(NamedTuple):
+    """What one rank contributed. The masks have a bit for each parameter of the layout."""
+
+    layout: int
+    bucketed: int
+    late_dense: int
+    late_sparse: int
+
+
+class _Layout:
+    def __init__(self, parameters: list[Tensor], names: dict[Tensor, str], sparse: set[Tensor]) -> None:
+        self.parameters = parameters
+        self.names = [names[parameter] for parameter in parameters]
+        self.digest = zlib.crc32("\n".join(self.names).encode())
+        self.bits = {parameter: 1 << index for index, parameter in enumerate(parameters)}
+        self.buckets = assign_buckets([parameter for parameter in parameters if parameter not in sparse])
+        self.bucket_of = {parameter: index for index, bucket in enumerate(self.buckets) for parameter in bucket}
+
+
+class Reducer:
+    """All ranks call each method together, except `check_strays`."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._names: dict[Tensor, str] = {}
+        self._sparse: set[Tensor] = set()
+        self._hooks: dict[Tensor, RemovableHandle] = {}
+        self._layouts: dict[tuple[int, ...], _Layout] = {}
+        self._layout = _Layout([], {}, set())
+        self._unreduced: set[Tensor] = set()
+        self._strays: set[Tensor] = set()
+        self._in_backward = False
+        self._awaited: list[set[Tensor]] | None = None
+        self._started: list[tuple[Tensor, dist.Work]] = []
+        self._bucketed = 0
+
+    @property
+    def unreduced(self) -> bool:
+        """Whether ranks hold gradients that have not been summed."""
+        return bool(self._unreduced)
+
+    def track(self, names: dict[Tensor, str], sparse: Iterable[Tensor]) -> None:
+        """Take the model's parameters, and those of them that are known to get sparse gradients."""
+        self._names, self._sparse = names, set(sparse)
+        self._layouts.clear()
+        self._choose_layout()
+
+    def backward(self, run: Callable[[], None], *, overlap: bool, discard: bool) -> None:
+        """Run a backward pass.
+
+        Args:
+            overlap: Whether a reduction follows, so that buckets may start now.
+            discard: Whether to throw away what this pass adds. Weighting it by zero would keep NaNs.
+        """
+        if self._world.size > 1:
+            self.check_strays()
+            self._choose_layout()
+            self._take_over(self._layout.parameters)
+        kept = {parameter: parameter.grad for parameter in self._names} if discard else {}
+        for parameter in kept:
+            parameter.grad = None
+        if overlap and not discard:
+            self._awaited = [set(bucket) for bucket in self._layout.buckets]
+        self._in_backward = True
+        try:
+            run()
+        finally:
+            self._in_backward, self._awaited = False, None
+        for parameter, gradient in kept.items():
+            parameter.grad = gradient
+
+    def start(self) -> Usage:
+        """Start the buckets that are left. Does not block. `finish` must follow."""
+        while self._world.size > 1 and len(self._started) < len(self._layout.buckets):
+            self._start_bucket()
+        late = {True: 0, False: 0}
+        for parameter, bit in self._layout.bits.items():
+            if parameter.grad is not None:
+                late[parameter.grad.is_sparse] |= bit
+        return Usage(self._layout.digest, self._bucketed, late[False], late[True])
+
+    def finish(self, usages: Sequence[Usage]) -> None:
+        """Block until every parameter has the summed gradient, or ``None`` if no rank gave it one."""
+        if self._world.size == 1:
+            return
+        if any(usage.layout != self._layout.digest for usage in usages):
+            self._agree(self._layout)
+        bucketed, dense, sparse = (reduce(or_, masks) for masks in list(zip(*usages, strict=True))[1:])
+        bits = self._layout.bits
+        late = {
+            parameter: self._sum_late(parameter, bool(bit & dense))
+            for parameter, bit in bits.items()
+            if bit & (dense | sparse)
+        }
+        for bucket, (flat, work) in zip(self._layout.buckets, self._started, strict=True):
+            self._world.finish(work)
+            for parameter, gradient in zip(bucket, unpack(bucket, flat), strict=True):
+                parameter.grad = gradient if bits[parameter] & bucketed else None
+        for parameter, gradient in late.items():
+            parameter.grad = (
+                parameter.grad.add_(gradient) if bits[parameter] & bucketed and parameter.grad is not None else gradient
+            )
+        self._started, self._bucketed = [], 0
+        self._unreduced.clear()
+
+    def reduce_now(self) -> None:
+        """Sum whatever has accumulated. Blocks."""
+        if self._unreduced:
+            self.finish(self._world.channel.exchange("summing gradients", self.start()))
+
+    def scale(self, factor: float) -> None:
+        gradients = [parameter.grad for parameter in self._names if parameter.grad is not None]
+        if gradients and factor != 1:
+            with torch.no_grad():
+                torch._foreach_mul_(gradients, factor)
+
+    def clear(self) -> None:
+        for parameter in self._names:
+            parameter.grad = None
+
+    def check_strays(self) -> None:
+        """Refuse gradients from a backward pass that went around the strategy, and so had no weight."""
+        strays, self._strays = self._strays, set()
+        for parameter in strays:
+            if parameter.grad is not None and (parameter.grad.is_sparse or parameter.grad.any()):
+                raise RuntimeError(
+                    f"{self._names[parameter]} has a gradient from a direct call of `backward()`, which is not "
+                    "shared between ranks. Call `self.manual_backward(loss)` instead, or use "
+                    "`torch.autograd.grad` for a gradient that the optimizer should not see."
+                )
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def _choose_layout(self) -> None:
+        if self._world.size == 1:
+            return
+        parameters = [each for each in self._names if each.requires_grad or each in self._unreduced]
+        key = tuple(map(id, parameters))
+        if key not in self._layouts:
+            self._layouts[key] = layout = _Layout(parameters, self._names, self._sparse)
+            self._agree(layout)
+            for parameter in parameters:
+                if parameter.requires_grad and parameter not in self._hooks:
+                    self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        self._layout = self._layouts[key]
+
+    def _agree(self, layout: _Layout) -> None:
+        everyone = self._world.channel.exchange("freezing or unfreezing parameters", layout.names)
+        for rank, names in enumerate(everyone):
+            if odd := sorted(set(names) ^ set(everyone[0])):
+                raise ValueError(
+                    f"Ranks 0 and {rank} disagree on whether {odd[0]} requires a gradient. Freeze and "
+                    "unfreeze the same parameters on every rank, at the same step."
+                )
+
+    def _take_over(self, parameters: list[Tensor]) -> None:
+        if self._world.rank:
+            for parameter in parameters:
+                if parameter not in self._unreduced:
+                    parameter.grad = None
+        self._unreduced.update(parameters)
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        if not self._in_backward:
+            self._strays.add(parameter)
+        elif self._awaited is not None and (index := self._layout.bucket_of.get(parameter)) is not None:
+            self._awaited[index].discard(parameter)
+            while len(self._started) < len(self._awaited) and not self._awaited[len(self._started)]:
+                self._start_bucket()
+
+    def _start_bucket(self) -> None:
+        bucket = self._layout.buckets[len(self._started)]
+        gradients = [None if each.grad is None or each.grad.is_sparse else each.grad for each in bucket]
+        flat = pack(bucket, gradients, self._world.device)
+        for parameter, gradient in zip(bucket, gradients, strict=True):
+            if gradient is not None:
+                parameter.grad = None
+                self._bucketed |= self._layout.bits[parameter]
+        self._started.append((flat, self._world.start_sum(flat)))
+
+    @torch.no_grad()
+    def _sum_late(self, parameter: Tensor, dense: bool) -> Tensor:
+        gradient = parameter.grad
+        if dense:
+            flat = pack([parameter], [None if gradient is None else gradient.to_dense()], self._world.device)
+            self._world.finish(self._world.start_sum(flat))
+            return unpack([parameter], flat)[0]
+        own = None if gradient is None else ((gradient := gradient.coalesce()).indices(), gradient.values())
+        parts = [part for part in self._world.channel.exchange("summing sparse gradients", own) if part]
+        indices, values = torch.cat([part[0] for part in parts], 1), torch.cat([part[1] for part in parts])
+        summed = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+        return summed.coalesce().to(parameter.device)

@@ -1,0 +1,168 @@
+"""torchmetrics across ranks that hold unequal amounts, or nothing but borrowed samples."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities.data import dim_zero_cat
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+from lightning_hetero.comm.channel import Channel
+from lightning_hetero.patching import wrapped
+
+State = dict[str, Any]
+
+
+class Metrics:
+    """Applies to every metric in the process, wherever the user keeps it."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._forwarding: set[int] = set()
+        self._batch_states: dict[int, State] = {}
+        self._unmasked: dict[int, tuple[Metric, State, int]] = {}
+        self._mask: ExitStack | None = None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            wrapped(Metric, "forward", torch.compiler.disable(self._forward)),
+            wrapped(Metric, "sync", self._sync),
+            wrapped(Metric, "_sync_dist", self._sync_dist),
+            # Collections merge metrics whose states are equal after one batch. On a slice of a sample
+            # or two, unlike metrics often are.
+            wrapped(MetricCollection, "_merge_compute_groups", lambda *_: None),
+        ):
+            try:
+                yield
+            finally:
+                self.end_step()
+
+    def start_step(self, borrowed: bool) -> None:
+        if borrowed:
+            self._mask = ExitStack()
+            self._mask.enter_context(wrapped(Metric, "__setattr__", self._before_change))
+            self._mask.enter_context(wrapped(Metric, "reset", self._reset))
+
+    def end_step(self) -> None:
+        """Undo what borrowed samples did to any metric."""
+        self._batch_states.clear()
+        if self._mask is not None:
+            self._mask.close()
+            self._mask = None
+        while self._unmasked:
+            metric, state, updates = self._unmasked.popitem()[1]
+            _set_state(metric, state)
+            metric._update_count, metric._computed = updates, None
+
+    def batch_state(self, metric: Metric) -> State | None:
+        """The state that the latest call of ``metric`` in this step built from its batch alone."""
+        return self._batch_states.get(id(metric))
+
+    def _forward(self, forward: Callable[..., Any], metric: Metric, *args: Any, **kwargs: Any) -> Any:
+        self._keep(metric)
+        self._forwarding.add(id(metric))
+        try:
+            return forward(metric, *args, **kwargs)
+        finally:
+            self._forwarding.discard(id(metric))
+
+    def _sync(self, sync: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
+        if id(metric) in self._forwarding and metric._defaults:
+            self._batch_states[id(metric)] = _state(metric)
+        sync(metric, *args, **kwargs)
+
+    def _sync_dist(
+        self,
+        stock: Callable[..., None],
+        metric: Metric,
+        dist_sync_fn: Any = gather_all_tensors,
+        process_group: Any = None,
+    ) -> None:
+        """Gather whole states at once. torchmetrics gathers tensor by tensor, which hangs on unequal lists."""
+        if dist_sync_fn is not gather_all_tensors or process_group or metric.process_group:
+            return stock(metric, dist_sync_fn, process_group=process_group)
+        _, state, updates = self._unmasked.get(id(metric)) or (metric, _state(metric), metric._update_count)
+        if self._mask is not None and id(metric) in self._forwarding:
+            updates = 0
+        if type(metric)._sync_dist is not Metric._sync_dist:
+            # Such a subclass gathers its lists of other objects itself.
+            state = {name: value for name, value in state.items() if _holds_tensors(value)}
+        for name, value in state.items():
+            if (
+                isinstance(value, list)
+                and len(value) > 1
+                and metric._reductions[name] is dim_zero_cat
+                and _holds_tensors(value)
+            ):
+                state = {**state, name: [dim_zero_cat(value)]}
+        everyone = self._channel.exchange(f"computing {type(metric).__name__}", (bool(updates), state))
+        states = [state for updated, state in everyone if updated] or [everyone[0][1]]
+        _set_state(metric, _merged(metric, states))
+        return None
+
+    def _before_change(self, set_attribute: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
+        # `update` is wrapped on each instance, and this is the first thing that it does.
+        if name == "_computed" and vars(metric).get("_defaults"):
+            self._keep(metric)
+        set_attribute(metric, name, value)
+
+    def _keep(self, metric: Metric) -> None:
+        # Lightning's logged values are metrics too, and hold global values.
+        if self._mask is not None and id(metric) not in self._unmasked and not hasattr(metric, "meta"):
+            self._unmasked[id(metric)] = (metric, _state(metric, clone=True), metric._update_count)
+
+    def _reset(self, reset: Callable[[Metric], None], metric: Metric) -> None:
+        reset(metric)
+        if id(metric) not in self._forwarding:
+            self._unmasked.pop(id(metric), None)
+
+
+def value_on(metric: Metric, states: Sequence[State]) -> Any:
+    """What ``metric`` gives for the union of ``states``. Local, and leaves the metric as it was."""
+    before = _state(metric)
+    flags = {name: vars(metric)[name] for name in ("_computed", "_to_sync", "_update_count")}
+    try:
+        _set_state(metric, _merged(metric, states))
+        vars(metric).update(_computed=None, _to_sync=False, _update_count=1)
+        return metric.compute()
+    finally:
+        _set_state(metric, before)
+        vars(metric).update(flags)
+
+
+def _state(metric: Metric, clone: bool = False) -> State:
+    values = {name: getattr(metric, name) for name in metric._defaults}
+    return {
+        name: list(value) if isinstance(value, list) else value.detach().clone() if clone else value.detach()
+        for name, value in values.items()
+    }
+
+
+def _set_state(metric: Metric, state: State) -> None:
+    vars(metric).update(state)
+
+
+def _holds_tensors(value: Any) -> bool:
+    return not isinstance(value, list) or all(isinstance(item, Tensor) for item in value)
+
+
+def _merged(metric: Metric, states: Sequence[State]) -> State:
+    states = apply_to_collection(list(states), Tensor, lambda tensor: tensor.to(metric.device))
+    merged = {}
+    for name in set.intersection(*map(set, states)):
+        reduction: Any = metric._reductions[name]
+        values = [state[name] for state in states]
+        if isinstance(values[0], list):
+            items = [item for value in values for item in value]
+            merged[name] = reduction(items) if reduction and items and _holds_tensors(items) else items
+        elif reduction is dim_zero_cat:
+            merged[name] = dim_zero_cat(values)
+        else:
+            stacked = torch.stack(torch.broadcast_tensors(*values))
+            merged[name] = reduction(stacked) if reduction else stacked
+    return merged

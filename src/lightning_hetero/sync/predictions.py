@@ -1,0 +1,26 @@
+"""Putting every rank's predictions back in the order of the data."""
+
+from collections import defaultdict
+from typing import Any
+
+from lightning_hetero.comm.channel import Channel
+
+
+class Predictions:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._steps: defaultdict[int, list[int]] = defaultdict(list)
+
+    def note(self, loader_idx: int, batch_idx: int) -> None:
+        """Note that this rank has an output for this step."""
+        self._steps[loader_idx].append(batch_idx)
+
+    def gather(self, outputs: list[list[Any]]) -> list[list[Any]]:
+        """All ranks' outputs for each loader, by step and then by rank. Called on all ranks."""
+        gathered = []
+        for loader_idx, own in enumerate(outputs):
+            numbered = list(zip(self._steps[loader_idx], own, strict=True))
+            everyone = self._channel.exchange("gathering predictions", numbered)
+            ordered = sorted((item for items in everyone for item in items), key=lambda item: item[0])
+            gathered.append([output for _, output in ordered])
+        return gathered

@@ -1,0 +1,209 @@
+"""A training step: weight the loss, run backward, sum the gradients, keep the replicas equal."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_hetero import compat
+from lightning_hetero.comm.world import World
+from lightning_hetero.data.steps import Step
+from lightning_hetero.sync import replicas
+from lightning_hetero.sync.buffers import Buffers, Changes
+from lightning_hetero.sync.collectives import Collectives
+from lightning_hetero.sync.gradients import Reducer, Usage
+from lightning_hetero.sync.weights import Stake, Weights, stake_in
+
+
+class Outcome(NamedTuple):
+    """What a rank tells the others after its backward."""
+
+    stake: Stake
+    usage: Usage | None
+    buffers: Changes
+    samples: int
+
+
+class Training:
+    """Every method is called on all ranks together, and may block for the others.
+
+    Args:
+        report: Swaps this rank's outcome for everyone's.
+    """
+
+    def __init__(
+        self,
+        trainer: compat.Trainer,
+        world: World,
+        collectives: Collectives,
+        report: Callable[[Outcome], list[Outcome]],
+        *,
+        summed: bool,
+        sync_batchnorm: bool,
+    ) -> None:
+        self._trainer, self._world, self._collectives, self._report = trainer, world, collectives, report
+        self._module = trainer.lightning_module
+        self._summed = summed
+        self._reducer = Reducer(world)
+        self._weights = Weights(summed)
+        self.buffers = Buffers(world, self._module, sync_batchnorm)
+        self._names: dict[Tensor, str] = {}
+        self._reducing = True
+        self._mid_window = False
+        self._step: Step | None = None
+        self._stake = Stake(0.0, None)
+        self._own_loss: Tensor | None = None
+        self._loss: float | None = None
+        self._manual_factor = 0.0
+        self._reported = False
+
+    @property
+    def in_step(self) -> bool:
+        return self._step is not None
+
+    def start(self, step: Step) -> None:
+        self._step, self._stake, self._own_loss, self._loss = step, Stake(0.0, None), None, None
+        self._reported = False
+        self._track_parameters()
+        self.buffers.mark()
+
+    def training_step(self, run: Callable[[], Any]) -> Any:
+        step = self._step
+        assert step is not None
+        if not self._module.automatic_optimization:
+            return self._manual_step(run, step)
+        if self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0:
+            self._weights.open_window()
+        self._collectives.record()
+        output = run()
+        self._stake, self._own_loss = stake_in(output, step.count), _loss_in(output)
+        # Lightning refuses None from one of several ranks, and would skip the collectives if it did not.
+        return torch.zeros((), device=self._world.device, requires_grad=True) if output is None else output
+
+    def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
+        """Run backward on ``loss`` at this rank's weight. Unless accumulating, gradients are then the global ones."""
+        step = self._step
+        assert step is not None
+        if not self._module.automatic_optimization:
+            weighted = loss * self._manual_factor
+            self._reducer.backward(lambda: run(weighted), overlap=self._reducing, discard=not step.count)
+            if self._reducing:
+                self._reducer.reduce_now()
+            return
+
+        accumulation, stakes = self._trainer.accumulate_grad_batches, None
+        if self._weights.needs_stakes(accumulation):
+            stakes = self._world.channel.exchange("weighting a training step", self._stake)
+        factor = self._weights.factor(self._stake, stakes, step.total, accumulation)
+        anchor = self._collectives.anchor()
+        # Samples of no weight still pass other ranks' gradients on, through the statistics they joined.
+        relay = not factor and anchor is not None and (step.count > 0 or self._own_loss is None)
+        root = anchor if relay and anchor is not None else loss * factor
+        discard = not factor and not (relay and step.count)
+        self._reducer.backward(lambda: run(root), overlap=self._reducing, discard=discard)
+        self._exchange(reduce=self._reducing)
+        self._mid_window = not self._reducing
+        if self._reducing and self._weights.empty:
+            self._reducer.clear()
+        elif self._reducing:
+            self._reducer.scale(self._weights.correction(step.total if stakes is None else None))
+
+    def closure(self, closure: Callable[[], Any]) -> Any:
+        """Run an optimizer's closure, and return the global loss, by which LBFGS steers."""
+        loss = closure()
+        if self._world.size > 1:
+            self._reducer.check_strays()
+            self._reducer.reduce_now()
+        if not isinstance(loss, Tensor) or self._step is None:
+            return loss
+        if self._module.automatic_optimization:
+            return self._global_loss(loss)
+        own = loss.detach() * self._manual_factor if self._step.count else torch.zeros_like(loss)
+        return torch.stack(self._world.channel.exchange("sharing a closure's loss", own)).sum(0).to(loss.device)
+
+    def finish(self, outputs: Any) -> None:
+        """End the step before any callback sees it, and put the global loss in its ``outputs``."""
+        if not self._reported:
+            self._exchange(reduce=False)
+        if isinstance(outputs, dict) and isinstance(outputs.get("loss"), Tensor):
+            if (loss := self._global_loss(outputs["loss"])) is not None:
+                outputs["loss"] = loss
+            elif self._module.automatic_optimization:
+                outputs.clear()
+        self._step = self._own_loss = None
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        before, self._reducing = self._reducing, False
+        try:
+            yield
+        finally:
+            self._reducing = before
+
+    def window_state(self) -> dict[str, Any] | None:
+        """The gradients of an accumulation window that is still open."""
+        if not (self._mid_window and self._module.automatic_optimization):
+            return None
+        self._reducer.reduce_now()
+        gradients = {name: each.grad.cpu().clone() for each, name in self._names.items() if each.grad is not None}
+        return {"gradients": gradients, "weights": self._weights.state_dict()}
+
+    def load_window_state(self, state: dict[str, Any]) -> None:
+        self._track_parameters()
+        for parameter, name in self._names.items():
+            if name in state["gradients"]:
+                parameter.grad = state["gradients"][name].to(parameter.device, copy=True)
+        self._weights.load_state_dict(state["weights"])
+        self._mid_window = True
+
+    def close(self) -> None:
+        self._reducer.close()
+
+    def _manual_step(self, run: Callable[[], Any], step: Step) -> Any:
+        total = sum(self._world.channel.exchange("weighting a training step", step.count))
+        self._manual_factor = float(step.count > 0) if self._summed else step.count / max(total, 1)
+        output = run()
+        self._own_loss = _loss_in(output)
+        self._stake = stake_in(output if self._own_loss is not None else None, step.count)
+        if isinstance(output, Mapping) and "loss_weight" in output:
+            raise ValueError(
+                "loss_weight needs automatic optimization: under manual optimization it arrives after backward. "
+                "Use HeteroStrategy(loss_reduction='sum') and divide the summed loss by a global count."
+            )
+        self._weights.open_window()
+        return output
+
+    def _exchange(self, reduce: bool) -> None:
+        step = self._step
+        assert step is not None
+        usage = self._reducer.start() if reduce else None
+        changes = self.buffers.start(step.count)
+        stake = self._stake if self._own_loss is None else self._stake._replace(loss=self._own_loss.item())
+        outcomes = self._report(Outcome(stake, usage, changes, step.count))
+        self._reported = True
+        if reduce:
+            self._reducer.finish([each.usage for each in outcomes if each.usage])
+        self.buffers.finish([each.buffers for each in outcomes], [each.samples for each in outcomes])
+        self._loss = self._weights.add([each.stake for each in outcomes])
+
+    def _global_loss(self, like: Tensor) -> Tensor | None:
+        if self._loss is None:
+            return None
+        accumulation = self._trainer.accumulate_grad_batches if self._module.automatic_optimization else 1
+        return torch.full_like(like, self._loss / accumulation)
+
+    def _track_parameters(self) -> None:
+        names = replicas.named_parameters(self._module, self._trainer.optimizers)
+        if names.keys() != self._names.keys():
+            # Each rank has its own random numbers, so a layer made mid-run starts unequal.
+            own = set(self._module.parameters()) if not self._names else self._names
+            replicas.copy_from_first(self._world, {each: name for each, name in names.items() if each not in own})
+            self._names = names
+            self._reducer.track(names, replicas.sparse_parameters(self._module))
+
+
+def _loss_in(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss.detach() if isinstance(loss, Tensor) and loss.numel() == 1 else None

@@ -1,0 +1,57 @@
+import os
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support.pool import Pool, Ranks
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator",
+        default="cpu",
+        choices=["cpu", "cuda"],
+        help="where the shared ranks and the reference compute; with cuda they all use the first GPU",
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _no_leaks():
+    with mock.patch.dict(os.environ):
+        yield
+    assert not torch.distributed.is_initialized(), "a process group was left open"
+
+
+@pytest.fixture(scope="session")
+def pools():
+    pools = {size: Pool(size) for size in (2, 3)}
+    yield pools
+    try:
+        pools[2].close()
+    finally:
+        pools[3].close()
+
+
+@pytest.fixture(params=[2, 3], ids="{}-ranks".format)
+def ranks(request, pools, tmp_path):
+    return Ranks(pools[request.param], tmp_path, request.config.getoption("--accelerator"))
+
+
+@pytest.fixture
+def two_ranks(request, pools, tmp_path):
+    return Ranks(pools[2], tmp_path, request.config.getoption("--accelerator"))
+
+
+@pytest.fixture
+def three_ranks(request, pools, tmp_path):
+    return Ranks(pools[3], tmp_path, request.config.getoption("--accelerator"))

@@ -1,0 +1,78 @@
+"""Running programs under a time limit, and making sure that they leave nothing behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class Program:
+    """A command in a session of its own, so that everything it starts can be found."""
+
+    def __init__(self, *command, cwd, env=None):
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [str(part) for part in command],
+            cwd=cwd,
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._log.close()
+
+    @property
+    def output(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def members(self):
+        alive = []
+        for process in psutil.process_iter():
+            with suppress(ProcessLookupError, psutil.Error):
+                if os.getsid(process.pid) == self.process.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
+        return alive
+
+    def wait_for(self, text, timeout=120):
+        deadline = time.monotonic() + timeout
+        while text not in self.output:
+            assert self.process.poll() is None or text in self.output, self.output
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.05)
+
+    def finish(self, timeout=200):
+        """The exit code, once every process of the program has ended."""
+        deadline = time.monotonic() + timeout
+        while self.process.poll() is None or self.members():
+            assert time.monotonic() < deadline, f"still running: {self.members()}\n{self.output}"
+            time.sleep(0.1)
+        return self.process.returncode
+
+
+def run(*command, cwd, env=None, timeout=200):
+    """The output of a command that must succeed."""
+    with Program(*command, cwd=cwd, env=env) as program:
+        assert program.finish(timeout) == 0, program.output
+        return program.output
+
+
+def run_python(*arguments, **options):
+    return run(sys.executable, *arguments, **options)

@@ -1,0 +1,37 @@
+"""A script whose ranks stay up and run whatever a test sends them. Rank 0 starts the others, as any script does."""
+
+import os
+import sys
+import traceback
+from multiprocessing.connection import Client
+from pathlib import Path
+
+import cloudpickle
+import torch
+
+TESTS = Path(__file__).resolve().parents[1]
+sys.path[:1] = [str(TESTS), str(TESTS.parent)]
+
+from support.models import Net, samples  # noqa: E402
+from support.rig import Rig  # noqa: E402
+
+
+def main(address, size):
+    rig = Rig(size, Path.cwd())
+    rig.trainer("equal", max_steps=1).fit(Net(), rig.loader(samples(8), 2))
+    with Client(address) as test:
+        test.send(torch.distributed.get_rank())
+        while task := test.recv_bytes():
+            scenario, rig = cloudpickle.loads(task)
+            environment = dict(os.environ)
+            try:
+                reply = (rig.play(scenario), None)
+            except BaseException as error:
+                reply = (None, (type(error).__name__, str(error), traceback.format_exc()))
+            os.environ.clear()
+            os.environ.update(environment)
+            test.send_bytes(cloudpickle.dumps(reply))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

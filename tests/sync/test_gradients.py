@@ -1,0 +1,216 @@
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_hetero.comm.world import World
+from support.models import CLASSES, FEATURES, Net, fitted, global_batches, samples, weights
+
+
+@pytest.mark.parametrize("split", ["moving", "lopsided", "idle first"])
+@pytest.mark.parametrize("count", [48, 53, 49], ids=["even", "ragged", "one sample left"])
+def test_weights_match_the_reference(ranks, split, count):
+    ranks.match_reference(lambda rig: fitted(rig.trainer(split), Net(), rig.loader(samples(count), 4, shuffle=True)))
+
+
+def test_the_moving_split_of_these_tests_does_move(ranks):
+    def scenario(rig):
+        model = Net()
+        rig.trainer().fit(model, rig.loader(samples(48), 4))
+        return model.seen
+
+    seen = ranks.run(scenario)
+    assert len({len(indices) for _, _, indices in seen[0]}) >= 3
+    assert any(len(own) < len(global_batches(seen)) for own in seen), "no rank was ever empty"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"accumulate_grad_batches": 3},
+        {"gradient_clip_val": 0.1},
+        {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value", "accumulate_grad_batches": 2},
+        {"precision": "64-true"},
+    ],
+    ids=str,
+)
+def test_trainer_options(ranks, options):
+    ranks.match_reference(lambda rig: fitted(rig.trainer(**options), Net(), rig.loader(samples(49), 4)))
+
+
+@pytest.mark.parametrize("interval", ["step", "epoch"])
+def test_schedulers(ranks, interval):
+    class Scheduled(Net):
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+            scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, self.trainer.estimated_stepping_batches)
+            return [optimizer], [{"scheduler": scheduler, "interval": interval}]
+
+    ranks.match_reference(
+        lambda rig: fitted(
+            rig.trainer(max_epochs=3, accumulate_grad_batches=2), Scheduled(), rig.loader(samples(53), 4, shuffle=True)
+        )
+    )
+
+
+def test_tied_and_frozen_weights(ranks):
+    def scenario(rig):
+        first, second, frozen = (nn.Linear(8, 8) for _ in range(3))
+        second.weight = first.weight
+        model = Net(first, frozen.requires_grad_(False), second)
+        return fitted(rig.trainer(), model, rig.loader(samples(53), 4))
+
+    ranks.match_reference(scenario)
+
+
+def test_parameters_used_on_some_ranks_or_none(ranks):
+    class Routed(Net):
+        def __init__(self):
+            super().__init__()
+            self.rare, self.never = nn.Linear(FEATURES, CLASSES), nn.Linear(2, 2)
+            self.without_gradient = torch.zeros(2, dtype=torch.long)
+
+        def loss(self, batch):
+            features, labels, indices = batch
+            logits = self(features)
+            if (routed := indices % 17 == 0).any():
+                logits = logits + routed[:, None] * self.rare(features)
+            return nn.functional.cross_entropy(logits, labels)
+
+        def on_before_optimizer_step(self, optimizer):
+            self.without_gradient += torch.tensor([self.rare.weight.grad is None, self.never.weight.grad is None])
+
+    def scenario(rig):
+        model, trainer = Routed(), rig.trainer()
+        trainer.fit(model, rig.loader(samples(60), 4))
+        return weights(model), model.without_gradient, trainer.global_step
+
+    _, (rare, never), steps = ranks.match_reference(scenario)
+    assert 0 < rare < steps
+    assert never == steps
+
+
+def test_a_borrowed_sample_leaks_no_nan(ranks):
+    class Poisoned(Net):
+        def forward(self, features):
+            borrowed = getattr(self.trainer.strategy, "batch_is_borrowed", False)
+            return super().forward(features * torch.nan if borrowed else features)
+
+    ranks.match_reference(
+        lambda rig: fitted(rig.trainer("idle first", accumulate_grad_batches=2), Poisoned(), rig.loader(samples(49), 4))
+    )
+
+
+def test_buckets_start_before_backward_ends(two_ranks):
+    def scenario(rig):
+        model, events = Net(nn.Linear(8, 600), nn.Linear(600, 600), nn.Linear(600, 600), nn.Linear(600, 8)), []
+        model.layers[0].weight.register_hook(lambda _: events.append("first layer"))
+        with pytest.MonkeyPatch.context() as patch:
+            start_sum = World.start_sum
+            patch.setattr(World, "start_sum", lambda *args: events.append("bucket") or start_sum(*args))
+            rig.trainer("lopsided", max_steps=1).fit(model, rig.loader(samples(8), 4))
+        return events
+
+    for events in two_ranks.run(scenario):
+        assert events == ["bucket", "bucket", "first layer", "bucket"]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing_of_a_layer_used_twice(ranks, reentrant):
+    class Checkpointed(Net):
+        def __init__(self):
+            super().__init__()
+            self.block = nn.Sequential(nn.Linear(8, 520), nn.Linear(520, 520), nn.Tanh(), nn.Linear(520, 8))
+
+        def forward(self, features):
+            hidden = self.layers[0](features)
+            for _ in range(2):
+                hidden = checkpoint(self.block, hidden, use_reentrant=reentrant)
+            return self.layers[1:](hidden)
+
+    ranks.match_reference(lambda rig: fitted(rig.trainer(max_epochs=1), Checkpointed(), rig.loader(samples(33), 4)))
+
+
+@pytest.mark.parametrize("declared", [True, False], ids=["module", "functional"])
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_sparse_gradients(ranks, declared, accumulation):
+    class Sparse(Net):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(20, FEATURES, sparse=declared)
+
+        def training_step(self, batch, batch_idx):
+            looked_up = nn.functional.embedding(batch[2] % 20, self.table.weight, sparse=True)
+            return {"loss": self.loss((batch[0] + looked_up, batch[1])), "loss_weight": len(looked_up)}
+
+        def on_before_optimizer_step(self, optimizer):
+            assert self.table.weight.grad.is_sparse
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    ranks.match_reference(
+        lambda rig: fitted(rig.trainer(accumulate_grad_batches=accumulation), Sparse(), rig.loader(samples(48), 4))
+    )
+
+
+def test_layers_unfrozen_mid_run(ranks):
+    class Unfreeze(L.pytorch.callbacks.BaseFinetuning):
+        def freeze_before_training(self, model):
+            self.freeze(model.layers[0])
+
+        def finetune_function(self, model, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(model.layers[0], optimizer, initial_denom_lr=1)
+
+    class Partial(Net):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.layers[-1].parameters(), lr=0.1, momentum=0.9)
+
+    ranks.match_reference(
+        lambda rig: fitted(rig.trainer(callbacks=Unfreeze(), max_epochs=3), Partial(), rig.loader(samples(29), 4))
+    )
+
+
+def test_a_parameter_outside_the_module_is_reduced_too(two_ranks):
+    def scenario(rig):
+        scale = nn.Parameter(torch.tensor(1.0 + rig.rank, device=rig.accelerator))
+
+        class Scaled(Net):
+            def forward(self, features):
+                return super().forward(features) * scale
+
+            def configure_optimizers(self):
+                return torch.optim.SGD([*self.parameters(), scale], lr=0.1)
+
+        return fitted(rig.trainer(), Scaled(), rig.loader(samples(29), 4)), scale.detach().cpu()
+
+    two_ranks.match_reference(scenario)
+
+
+def test_channels_last_and_kept_gradient_buffers(two_ranks):
+    class Conv(Net):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(3, 3, (2, 1)).to(memory_format=torch.channels_last)
+
+        def forward(self, features):
+            return self.conv(features.view(-1, 3, 2, 1)).flatten(1) + super().forward(features)
+
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            optimizer.zero_grad(set_to_none=False)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9, fused=True)
+
+    two_ranks.match_reference(lambda rig: fitted(rig.trainer(), Conv(), rig.loader(samples(29), 4)))
+
+
+def test_ranks_that_freeze_different_layers_are_refused(ranks):
+    def scenario(rig):
+        model = Net()
+        model.layers[0].bias.requires_grad_(rig.rank == 0)
+        rig.trainer().fit(model, rig.loader(samples(29), 4))
+
+    ranks.refuse(scenario, "layers.0.bias requires a gradient")
