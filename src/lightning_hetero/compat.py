@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from importlib import import_module
 from typing import Any, Protocol
 
@@ -79,11 +80,11 @@ class StrategyInternals:
 class Listener(Protocol):
     """What `intercept` hands Lightning's calls to."""
 
-    def request_loaders(self, request: Callable[[], Any]) -> Any: ...
+    def request_loaders(self, stage: str, request: Callable[[], Any]) -> Any: ...
 
-    def prepare_loader(self, loader: Any) -> Any: ...
+    def prepare_loader(self, stage: str, loader: Any) -> Any: ...
 
-    def open_loaders(self, loaders: Sequence[Any], mode: str) -> None: ...
+    def open_loaders(self, stage: str, loaders: Sequence[Any], mode: str) -> None: ...
 
     def walk(self, limits: list[int | float] | None) -> Generator[Step]: ...
 
@@ -120,7 +121,7 @@ def intercept(trainer: Trainer, listener: Listener) -> Iterator[None]:
             if name != "_broadcast_sigterm_tensor" or hasattr(owner, name):
                 stack.enter_context(wrapped(owner, name, ours_only))
 
-        _intercept_data(wrap, listener)
+        _intercept_data(wrap, trainer, listener)
         _intercept_hooks(wrap, listener)
         _intercept_flags(wrap, listener)
         _intercept_predictions(wrap, listener)
@@ -148,27 +149,30 @@ def _is_source_of(trainer: Trainer, source: object) -> bool:
     return any(loop._data_source is source for loop in loops)
 
 
-def _intercept_data(wrap: _Wrap, listener: Listener) -> None:
-    def select_fetcher(stock: Callable[..., Any], trainer: Trainer, stage: Any) -> "_Fetcher":
-        if type(stock(trainer, stage)).__name__ == "_DataLoaderIterDataFetcher":
+def _intercept_data(wrap: _Wrap, trainer: Trainer, listener: Listener) -> None:
+    # One loop may set up another's loaders, so the trainer's own stage says nothing about whose they are.
+    def stage_in(loop: str) -> str:
+        evaluation = "test" if trainer.state.fn == "test" else "validation"
+        return {"fit_loop": "train", "prediction_loop": "predict"}.get(loop, evaluation)
+
+    def select_fetcher(loop: str, stock: Callable[..., Any], *args: Any) -> "_Fetcher":
+        if type(stock(*args)).__name__ == "_DataLoaderIterDataFetcher":
             raise ValueError(
                 "strategy='hetero' cannot weight a step that takes `dataloader_iter`, since it does not see "
                 "the batches. Take `batch` instead."
             )
-        return _Fetcher(trainer, listener)
+        return _Fetcher(trainer, listener, stage_in(loop))
+
+    def request(loop: str, stock: Callable[..., Any], source: Any) -> Any:
+        return listener.request_loaders(stage_in(loop), partial(stock, source))
+
+    def prepare(_: Any, connector: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
+        return listener.prepare_loader(_STAGES[mode.value], loader)
 
     for loop in ("fit_loop", "evaluation_loop", "prediction_loop"):
-        wrap(f"loops.{loop}", "_select_data_fetcher", select_fetcher)
-        wrap(
-            f"loops.{loop}",
-            "_request_dataloader",
-            lambda stock, source: listener.request_loaders(lambda: stock(source)),
-        )
-    wrap(
-        "trainer.connectors.data_connector:_DataConnector",
-        "_prepare_dataloader",
-        lambda stock, connector, loader, *_, **__: listener.prepare_loader(loader),
-    )
+        wrap(f"loops.{loop}", "_select_data_fetcher", partial(select_fetcher, loop))
+        wrap(f"loops.{loop}", "_request_dataloader", partial(request, loop))
+    wrap("trainer.connectors.data_connector:_DataConnector", "_prepare_dataloader", prepare)
 
 
 def _intercept_hooks(wrap: _Wrap, listener: Listener) -> None:
@@ -234,8 +238,8 @@ def _intercept_predictions(wrap: _Wrap, listener: Listener) -> None:
 class _Fetcher:
     """Stands in for Lightning's data fetcher. It starts at the first batch, when the epoch is known."""
 
-    def __init__(self, trainer: Trainer, listener: Listener) -> None:
-        self.done, self.fetched = False, 0
+    def __init__(self, trainer: Trainer, listener: Listener, stage: str) -> None:
+        self.done, self.fetched, self._stage = False, 0, stage
         self._modes = module(trainer, "utilities.combined_loader")._SUPPORTED_MODES
         self._listener: Listener | None = listener
         self._steps: Generator[Step] | None = None
@@ -244,7 +248,7 @@ class _Fetcher:
     def setup(self, combined: Any) -> None:
         assert self._listener is not None
         self._combined = combined
-        self._listener.open_loaders(combined.flattened, combined._mode)
+        self._listener.open_loaders(self._stage, combined.flattened, combined._mode)
 
     def __iter__(self) -> "_Fetcher":
         self._stop()

@@ -136,17 +136,17 @@ class Run:
         """Our part of a checkpoint. If the ranks call it ``together``, it is complete and the call blocks."""
         return self.resume.state(self._loops["train"].steps, self.training if together else None)
 
-    def request_loaders(self, request: Callable[[], Any]) -> Any:
-        if self._loop.stage == "train":
+    def request_loaders(self, stage: str, request: Callable[[], Any]) -> Any:
+        if stage == "train":
             self._global_batch.new_loaders()
         with self._randomness.aligned():
             return request()
 
-    def prepare_loader(self, loader: Any) -> Any:
-        return self._intake.prepare(loader, self._loop.stage, self._randomness.shuffle_seed)
+    def prepare_loader(self, stage: str, loader: Any) -> Any:
+        return self._intake.prepare(loader, stage, self._randomness.shuffle_seed)
 
-    def open_loaders(self, loaders: Sequence[Any], mode: str) -> None:
-        loop = self._loop
+    def open_loaders(self, stage: str, loaders: Sequence[Any], mode: str) -> None:
+        loop = self._loops[stage]
         if loop.loaders is loaders:
             return
         if loop.steps:

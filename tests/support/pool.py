@@ -59,7 +59,9 @@ class Pool:
             listener = stack.enter_context(Listener(f"{folder}/socket"))
             listener._listener._socket.settimeout(1)
             worker = Path(__file__).with_name("worker.py")
-            self._program = stack.enter_context(Program(sys.executable, worker, listener.address, self.size, cwd=folder))
+            self._program = stack.enter_context(
+                Program(sys.executable, worker, listener.address, self.size, cwd=folder)
+            )
             connections = {}
             while len(connections) < self.size:
                 assert self._program.process.poll() is None, self._program.output

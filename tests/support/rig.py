@@ -59,7 +59,9 @@ class Rig:
             return package.Trainer(devices=1, **options)
         if "strategy" not in options:
             shares = split if isinstance(split, list) else SPLITS.get(split, {}).get(self.size)
-            options["strategy"] = HeteroStrategy(**{"shares": shares, "timeout": timedelta(seconds=60), **(hetero or {})})
+            options["strategy"] = HeteroStrategy(
+                **{"shares": shares, "timeout": timedelta(seconds=60), **(hetero or {})}
+            )
         if split == "moving":
             self._stack.enter_context(mock.patch.object(Balancer, "_better_sizes", _random_sizes))
         if self.accelerator == "cuda":

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from support.models import Net, Recorder, fitted, samples, weights
+from support.rig import Rig
 
 
 class Summed(Net):
@@ -58,8 +59,6 @@ def test_loss_weight_spans_the_accumulation_window(ranks):
 
 
 def test_loss_weight_spans_the_window_on_one_rank_too(tmp_path):
-    from support.rig import Rig
-
     def scenario(rig):
         accumulation, batch_size = (1, 24) if rig.reference else (3, 8)
         return fitted(rig.trainer(accumulate_grad_batches=accumulation), Tokens(), rig.loader(samples(90), batch_size))

@@ -1,0 +1,120 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from support.models import FEATURES, Net, fitted, samples, weights
+
+
+class Activated(nn.BatchNorm2d):
+    def forward(self, input):
+        return super().forward(input).tanh()
+
+
+def normalised():
+    image = [nn.Unflatten(1, (2, 2, 2)), Activated(2, momentum=None), nn.Flatten()]
+    return Net(nn.BatchNorm1d(8), nn.Linear(8, 8), *image)
+
+
+@pytest.mark.parametrize("split", ["moving", "idle first"])
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_sync_batchnorm_is_exact(ranks, split, accumulation):
+    def scenario(rig):
+        trainer = rig.trainer(split, sync_batchnorm=not rig.reference, accumulate_grad_batches=accumulation)
+        return fitted(trainer, normalised(), rig.loader(samples(53), 4))
+
+    ranks.match_reference(scenario)
+
+
+def test_layers_that_the_user_converted_are_exact(two_ranks):
+    def scenario(rig):
+        layer = nn.BatchNorm1d(8) if rig.reference else nn.SyncBatchNorm(8)
+        return fitted(rig.trainer(), Net(layer), rig.loader(samples(53), 4))
+
+    two_ranks.match_reference(scenario)
+
+
+def test_sync_batchnorm_under_activation_checkpointing(two_ranks):
+    class Checkpointed(Net):
+        def forward(self, features):
+            return checkpoint(self.layers, features, use_reentrant=False)
+
+    def scenario(rig):
+        trainer = rig.trainer(sync_batchnorm=not rig.reference)
+        return fitted(trainer, Checkpointed(nn.BatchNorm1d(8)), rig.loader(samples(53), 4))
+
+    two_ranks.match_reference(scenario)
+
+
+@pytest.mark.parametrize("way", ["NaN at weight 0", "None"])
+def test_a_rank_with_no_loss_still_counts_in_the_statistics(ranks, way):
+    def scenario(rig):
+        class Unlabelled(Net):
+            def training_step(self, batch):
+                losses = nn.functional.cross_entropy(self(batch[0]), batch[1], reduction="none")
+                labelled = batch[2] % (4 * rig.size) >= 4
+                if way == "None" and not labelled.any():
+                    return None
+                return {"loss": (losses * labelled).sum() / labelled.sum(), "loss_weight": labelled.sum()}
+
+        trainer = rig.trainer("equal", sync_batchnorm=not rig.reference)
+        return fitted(trainer, Unlabelled(nn.BatchNorm1d(8)), rig.loader(samples(48), 4))
+
+    ranks.match_reference(scenario)
+
+
+def test_a_borrowed_nan_stays_out_of_the_statistics(two_ranks):
+    class Poisoned(Net):
+        def forward(self, features):
+            borrowed = getattr(self.trainer.strategy, "batch_is_borrowed", False)
+            return super().forward(features * torch.nan if borrowed else features)
+
+    def scenario(rig):
+        model = Poisoned(nn.BatchNorm1d(8), nn.Tanh(), nn.BatchNorm1d(8))
+        return fitted(rig.trainer("idle first", sync_batchnorm=not rig.reference), model, rig.loader(samples(32), 4))
+
+    two_ranks.match_reference(scenario)
+
+
+@pytest.mark.parametrize("split", ["moving", "idle first"])
+def test_unsynchronised_statistics_are_combined_by_sample_count(ranks, split):
+    class InputNorm(Net):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.frozen = nn.BatchNorm1d(FEATURES), nn.BatchNorm1d(FEATURES).eval()
+
+        def forward(self, features):
+            assert len(features) >= 2
+            return super().forward(self.frozen(self.norm(features)))
+
+    def scenario(rig):
+        final = fitted(rig.trainer(split), InputNorm(), rig.loader(samples(75), 6))
+        return final, {
+            name: final[name] for name in final if name.startswith(("norm.running_mean", "norm.num", "frozen.r"))
+        }
+
+    results = ranks.run(scenario)
+    torch.testing.assert_close(results[0][1], ranks.reference(scenario)[1])
+    torch.testing.assert_close(results[-1][0], results[0][0], rtol=0, atol=0)
+
+
+def test_other_buffers_come_from_a_rank_with_real_samples(two_ranks):
+    class Remembering(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("latest", torch.zeros(1))
+            self.register_buffer("hidden", torch.zeros(1))
+            self.register_buffer("cache", torch.zeros(1), persistent=False)
+
+        def training_step(self, batch):
+            loss = self.loss(batch) * (1 + self.latest.item() / 100)
+            self.latest.fill_(batch[2][-1])
+            self.hidden.data.fill_(batch[2][-1])
+            self.cache = batch[0]
+            return loss
+
+    def scenario(rig):
+        rig.trainer("idle first").fit(model := Remembering(), rig.loader(samples(29), 4))
+        return weights(model)
+
+    two_ranks.match_reference(scenario)
