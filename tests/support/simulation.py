@@ -61,8 +61,8 @@ def best_time(costs, total):
 class Simulation:
     """Steps a balancer. The first step of each plan takes five times as long, as warm-up."""
 
-    def __init__(self, costs, total, noise=0.0, seed=0, prefetch=0):
-        self.costs, self.noise, self.prefetch = list(costs), noise, prefetch
+    def __init__(self, costs, total, noise=0.0, seed=0):
+        self.costs, self.noise = list(costs), noise
         self.balancer = Balancer(total, [1] * len(costs))
         self.rng = random.Random(seed)
         self.changes = 0
@@ -78,7 +78,7 @@ class Simulation:
                 cost(max(size, 1)) * warm_up * self.rng.lognormvariate(0, self.noise)
                 for cost, size in zip(self.costs, sizes, strict=True)
             ]
-            balancer.advance(seconds, balancer.step + 1 + self.prefetch)
+            balancer.advance(seconds, balancer.step + 1)
             self.changes += balancer.sizes != sizes
         return self
 

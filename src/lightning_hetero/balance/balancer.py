@@ -13,6 +13,8 @@ from lightning_hetero.balance.planner import best_split, finish
 
 _LEAST_GAIN = 0.02
 _LEAST_TIMINGS = 2
+_DOUBT = 1.5  # Standard errors by which the slowest rank may be faster than it looks.
+_SHIFT = 4.5  # Standard errors that mark a new speed. It is tested at every step, so it must be rare by chance.
 
 
 class Balancer:
@@ -36,6 +38,8 @@ class Balancer:
         self._sizes = apportion(total, shares, 1 if pinned else minimum)
         self._coming: tuple[int, tuple[int, ...]] | None = None
         self._models = [CostModel() for _ in shares]
+        # Among many ranks one always looks slow by chance: by about this many standard errors.
+        self._luck = math.sqrt(2 * math.log(len(shares)))
         self._timed = -1
         self._frontier = 0
         self._lock = threading.RLock()
@@ -98,24 +102,34 @@ class Balancer:
         # A plan's first step pays for kernel selection, compilation and new allocations.
         self._timed += 1
         if self._timed > 0:
+            usual, deviations = median(model.noise for model in self._models), math.hypot(_SHIFT, self._luck)
             for model, size, spent in zip(self._models, self._sizes, seconds, strict=True):
-                model.observe(max(size, self.minimum), spent)
+                model.observe(max(size, self.minimum), spent, usual, deviations)
 
     def _better_sizes(self) -> tuple[int, ...] | None:
         if self._timed < _LEAST_TIMINGS:
             return None
-        own_noises = [model.noise for model in self._models]
-        usual = median(own_noises)
-        noises = [max(noise, usual) for noise in own_noises]
-        # Among many ranks one always looks slow by chance, so the margin grows with their number.
-        margin = 1.5 + math.sqrt(2 * math.log(len(self._models)))
+        models = self._models
+        usual = median(model.noise for model in models)
+        noises = [max(model.noise, usual) for model in models]
+        errors = [noise / math.sqrt(model.timings) for model, noise in zip(models, noises, strict=True)]
         surely = max(
-            model.seconds * math.exp(-margin * noise / math.sqrt(model.timings))
-            for model, noise in zip(self._models, noises, strict=True)
+            model.seconds * math.exp(-(_DOUBT + self._luck) * error)
+            for model, error in zip(models, errors, strict=True)
         )
         to_beat = surely * (1 - _LEAST_GAIN)
-        if min(model.seconds for model in self._models) >= to_beat:
+        if min(model.seconds for model in models) >= to_beat:
             return None
-        curves = [model.curve(noise) for model, noise in zip(self._models, noises, strict=True)]
+        common = sum(size * model.seconds for size, model in zip(self._sizes, models, strict=True)) / self.total
+        curves = [
+            model.curve(noise, _drawn_towards(common, model.seconds, self._luck * error))
+            for model, noise, error in zip(models, noises, errors, strict=True)
+        ]
         sizes = best_split(curves, self.total, self.minimum)
         return sizes if finish(curves, sizes, self.minimum) < to_beat else None
+
+
+def _drawn_towards(common: float, seconds: float, chance: float) -> float:
+    """Discount the part of a rank's gap that ``chance`` explains, so that a plan does not build in noise."""
+    gap = math.log(seconds / common)
+    return common * math.exp(gap - chance**2 / gap) if abs(gap) > chance else common

@@ -8,6 +8,7 @@ are kept as logarithms, because their noise is a factor.
 import math
 from collections import deque
 from collections.abc import Iterable
+from statistics import median
 from typing import NamedTuple
 
 from lightning_hetero.balance.curve import Curve
@@ -19,7 +20,9 @@ _LEAST_SLOPE = 1e-3  # As a fraction of proportional cost. It keeps the curve in
 _EXPONENT_SPREAD = 0.35  # How far below 1 the exponent in seconds = size ** exponent tends to lie.
 _POINTS = 6
 _FIRST_PROBE = 1.5  # How far past the largest size timed its slope is trusted.
-_LATER_PROBE = 1.1
+_LATER_PROBE = 1.04  # A knee just past the largest size costs this much, so it stays under 5%.
+_FIRST_JUMPS = 16  # Until there are this many, the noise comes from their median. Then it is a running mean.
+_NOISE_MEMORY = 200
 
 
 class _Point(NamedTuple):
@@ -33,7 +36,9 @@ class CostModel:
         self._size = 0.0
         self._level = 0.0
         self._window: deque[float] = deque(maxlen=_WINDOW)
-        self._jumps: deque[float] = deque(maxlen=_WINDOW)
+        self._first_jumps: list[float] = []
+        self._jumps = 0
+        self._noise = 0.0
         self._earlier: list[_Point] = []
 
     @property
@@ -49,34 +54,34 @@ class CostModel:
     @property
     def noise(self) -> float:
         """The standard deviation of one timing, as a fraction. Outliers and shifts barely move it."""
-        # The difference of two normal draws has a mean magnitude of 1.13 deviations; its middle half, 0.98.
-        return _middle(self._jumps) / 0.98 if self._jumps else 0.0
+        return self._noise
 
-    def observe(self, size: float, seconds: float) -> None:
+    def observe(self, size: float, seconds: float, noise: float, deviations: float) -> None:
+        """Add a timing. One that differs from the rest by ``deviations`` times ``noise`` may mean a new speed."""
         timing = math.log(max(seconds, 1e-9))
         if size != self._size:
             self._move_to(size)
         if self._window:
-            self._jumps.append(abs(timing - self._window[-1]))
+            self._note_jump(abs(timing - self._window[-1]))
         self._window.append(timing)
-        self._follow_shift()
+        self._follow_shift(max(noise, self._noise), deviations)
         self._level = _middle(self._window)
 
-    def curve(self, noise: float) -> Curve:
-        """The curve through the size in use, given the standard deviation of a timing."""
+    def curve(self, noise: float, seconds: float) -> Curve:
+        """The curve on which the size in use takes ``seconds``, given the standard deviation of a timing."""
         here = _Point(self._size, self._level, self.timings)
         earlier = sorted(self._earlier)
         below = _walk(here, (point for point in reversed(earlier) if point.size < here.size), noise)
         above = _walk(here, (point for point in earlier if point.size > here.size), noise)
-        points = [(size, math.exp(level)) for size, level, _ in (*reversed(below), here, *above)]
+        points = [(size, seconds * math.exp(level - here.level)) for size, level, _ in (*reversed(below), here, *above)]
         if len(points) == 1:
             return Curve([(0.0, 0.0), *points])
         # Far past the largest size timed, cost is taken to be proportional, which is the worst case. A
         # flat curve carried on for ever would draw every sample to a GPU that may be nearly full.
         points = _with_knee(points)
         reach = points[-1][0] * (_FIRST_PROBE if len(points) == 2 else _LATER_PROBE)
-        seconds = Curve(points).seconds(reach)
-        return Curve([*points, (reach, seconds), (2 * reach, 2 * seconds)])
+        at_reach = Curve(points).seconds(reach)
+        return Curve([*points, (reach, at_reach), (2 * reach, 2 * at_reach)])
 
     def state_dict(self) -> dict[str, list[list[float]]]:
         here = [[self._size, self._level, self.timings]] if self._window else []
@@ -96,10 +101,18 @@ class CostModel:
             self._window.clear()
         self._size = size
 
-    def _follow_shift(self) -> None:
+    def _note_jump(self, jump: float) -> None:
+        # The difference of two normal draws has a mean magnitude of 1.13 deviations, and a median of 0.95.
+        self._jumps += 1
+        if self._jumps <= _FIRST_JUMPS:
+            self._first_jumps.append(jump)
+            self._noise = median(self._first_jumps) / 0.95
+        else:
+            self._noise += (min(jump / 1.13, 3 * self._noise + 0.01) - self._noise) / min(self._jumps, _NOISE_MEMORY)
+
+    def _follow_shift(self, noise: float, deviations: float) -> None:
         """Drop the older timings once the newest agree on another speed."""
         timings = list(self._window)
-        noise = self.noise
         for span in (3, 8, 20):
             older, newer = timings[:-span], timings[-span:]
             if len(older) < 2:
@@ -109,7 +122,7 @@ class CostModel:
             after = min(newer, key=lambda timing: abs(timing - before)) if span == 3 else _middle(newer)
             one_sided = span > 3 or min(newer) > before or max(newer) < before
             error = noise * math.sqrt(1 / span + 1 / len(older))
-            if one_sided and abs(after - before) > max(4 * error, _LEAST_SHIFT):
+            if one_sided and abs(after - before) > max(deviations * error, _LEAST_SHIFT):
                 shift = _middle(newer) - before
                 self._earlier = [point._replace(level=point.level + shift) for point in self._earlier]
                 self._window = deque(newer, maxlen=_WINDOW)
@@ -121,7 +134,7 @@ def _middle(values: Iterable[float]) -> float:
     ordered = sorted(values)
     if len(ordered) < 3:
         return ordered[0]
-    cut = max(1, len(ordered) // 4)
+    cut = math.ceil(len(ordered) / 4)
     return sum(ordered[cut:-cut]) / (len(ordered) - 2 * cut)
 
 

@@ -1,0 +1,105 @@
+import random
+
+import pytest
+
+from lightning_hetero.balance.balancer import Balancer
+from support.simulation import Simulation, cpu, gpu, random_costs, slowed
+
+KINDS = [cpu(1, fixed=2), gpu(0.02, full_at=200, fixed=1), cpu(0.3, fixed=1), gpu(0.1, full_at=64, fixed=1)]
+WORLDS = {
+    "3:1": ([cpu(1, fixed=3), cpu(3, fixed=9)], 128),
+    "100:1": ([cpu(0.01), cpu(1)], 1024),
+    "a GPU that never fills": ([gpu(0.02, full_at=500), cpu(1, fixed=2)], 128),
+    "a GPU that fills": ([gpu(0.05, full_at=300, fixed=1), cpu(0.2, fixed=1)], 512),
+    "two GPUs and a CPU": ([gpu(0.01, full_at=512), gpu(0.04, full_at=128), cpu(1)], 1536),
+    "64 ranks of four kinds": (KINDS * 16, 64 * 128),
+    "1,024 ranks of four kinds": (KINDS * 256, 1024 * 128),
+}
+
+
+@pytest.mark.parametrize("name", WORLDS)
+def test_three_changes_and_ten_steps_come_within_5_percent(name):
+    simulation = Simulation(*WORLDS[name]).run(10)
+    assert simulation.changes <= 3
+    assert simulation.excess() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("ranks", "worlds", "stragglers"), [(2, 100, 0), (3, 100, 0), (8, 100, 2), (64, 20, 1), (1024, 1, 0)]
+)
+def test_random_worlds(ranks, worlds, stragglers):
+    """The stragglers hold a GPU whose floor is nearly the whole step, and whose spare room takes more probes."""
+    late = 0
+    for seed in range(worlds):
+        simulation = Simulation(random_costs(random.Random(seed), ranks, 128), 128 * ranks).run(10)
+        assert simulation.changes <= 3
+        if simulation.excess() >= 0.05:
+            late += 1
+            assert simulation.run(3).excess() < 0.05
+    assert late <= stragglers
+
+
+@pytest.mark.parametrize("name", WORLDS)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_slows_down_and_recovers_is_followed_as_quickly(name, rank):
+    simulation = Simulation(*WORLDS[name]).run(16)
+    healthy = simulation.costs[rank]
+    for cost in (slowed(healthy, 3), healthy):
+        simulation.costs[rank], simulation.changes = cost, 0
+        assert simulation.run(10).excess() < 0.05
+        assert simulation.changes <= 3
+        simulation.run(6)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_slowdown_is_followed_through_noise(seed):
+    simulation = Simulation([cpu(1), cpu(1)], 128, noise=0.2, seed=seed).run(40)
+    simulation.costs[1] = cpu(3)
+    assert simulation.run(10).balancer.sizes[0] >= 86
+
+
+@pytest.mark.parametrize("name", list(WORLDS)[:5])
+@pytest.mark.parametrize("seed", range(4))
+def test_20_percent_noise_does_not_make_the_plan_flap(name, seed):
+    simulation = Simulation(*WORLDS[name], noise=0.2, seed=seed).run(100)
+    simulation.changes = 0
+    assert simulation.run(300).changes <= 1
+    assert simulation.excess() < 0.1
+
+
+@pytest.mark.parametrize(("ranks", "steps"), [(2, 1000), (64, 200), (1024, 40)])
+def test_equal_ranks_stay_equal_under_noise(ranks, steps):
+    simulation = Simulation([cpu(1, fixed=5)] * ranks, 64 * ranks, noise=0.2).run(steps)
+    assert simulation.changes == 0
+
+
+def test_outliers_are_ignored():
+    balancer = Balancer(128, [1, 1])
+    for step in range(100):
+        balancer.advance([1.0, 20.0 if step % 10 in (4, 5) else 1.0], step + 1)
+        assert balancer.sizes == (64, 64)
+
+
+def test_a_rank_that_was_squeezed_out_wins_its_share_back():
+    simulation = Simulation([cpu(1), cpu(1000)], 64).run(10)
+    assert simulation.balancer.sizes == (63, 1)
+    simulation.costs[1] = cpu(1)
+    assert simulation.run(10).excess() < 0.05
+
+
+def test_a_plan_starts_past_what_has_been_fetched():
+    balancer, fetched = Balancer(8, [1, 1]), {}
+    for step in range(20):
+        for ahead in range(step, step + 5):
+            fetched.setdefault(ahead, balancer.split(ahead, 8))
+        assert balancer.sizes == fetched[step]
+        with balancer.frontier() as frontier:
+            balancer.advance([balancer.sizes[0], 3 * balancer.sizes[1]], frontier)
+    assert (fetched[6], fetched[7]) == ((4, 4), (6, 2))
+
+
+def test_pinned_shares_never_move():
+    balancer = Balancer(8, [1, 3], pinned=True)
+    for step in range(20):
+        balancer.advance([1.0, 50.0], step + 1)
+    assert balancer.sizes == (2, 6)
