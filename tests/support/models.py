@@ -3,7 +3,7 @@
 import lightning as L
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset, TensorDataset, get_worker_info
+from torch.utils.data import IterableDataset, TensorDataset, default_collate, get_worker_info
 
 FEATURES, CLASSES = 6, 3
 
@@ -24,6 +24,23 @@ class Stream(IterableDataset):
         worker = get_worker_info()
         indices = self.parts[worker.id] if worker and self.parts else range(len(self.dataset))
         return (self.dataset[index] for index in indices)
+
+
+class Spawning(L.LightningDataModule):
+    """Its loader's worker gets a pickle of the collate method, and so of this object and its Trainer."""
+
+    def __init__(self, rig):
+        super().__init__()
+        self.loader = rig.loader(
+            samples(16), 4, collate_fn=self.collate, num_workers=1, multiprocessing_context="spawn"
+        )
+
+    def train_dataloader(self):
+        return self.loader
+
+    def collate(self, items):
+        assert self.trainer.state.fn == "fit"
+        return default_collate(items)
 
 
 def mlp(*middle):

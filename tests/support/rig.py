@@ -9,6 +9,7 @@ from unittest import mock
 
 import lightning as L
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_hetero import HeteroStrategy
@@ -66,6 +67,8 @@ class Rig:
             self._stack.enter_context(mock.patch.object(Balancer, "_better_sizes", _random_sizes))
         if self.accelerator == "cuda":
             # One GPU serves every rank.
+            if options["strategy"] == "ddp":
+                options["strategy"] = DDPStrategy(process_group_backend="gloo")
             options["strategy"].parallel_devices = [torch.device("cuda", 0)] * self.size
             return package.Trainer(devices=1, **options)
         return package.Trainer(devices=self.size, **options)

@@ -51,7 +51,12 @@ def kill_descendants(pid: int) -> None:
 
 
 def describe_exit(rank: int, code: int) -> str:
-    if code >= 0:
+    if code == 0:
+        return (
+            f"rank {rank} exited with code 0 while the others were still in the Trainer. "
+            "Make each call of the Trainer on every rank."
+        )
+    if code > 0:
         return f"rank {rank} exited with code {code}. Its own error, if it had one, is printed above."
     hint = " The system does that when it runs out of memory." if -code == signal.SIGKILL else ""
     return f"rank {rank} was killed by {signal.Signals(-code).name}.{hint}"

@@ -1,0 +1,74 @@
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+import torch
+
+from support.models import Net, fitted, samples
+from support.processes import ROOT, Program
+
+FAULTY = ROOT / "tests/support/faulty.py"
+PROMISE = 30
+
+
+@pytest.mark.parametrize(
+    ("fault", "rank", "phrases"),
+    [
+        ("exception", 1, ["RankFailure: rank 1 failed", "KeyError: 'the original cause'"]),
+        ("exception", 0, ["this was rank 0", "KeyError: 'the original cause'"]),
+        ("SIGKILL", 1, ["rank 1 was killed by SIGKILL"]),
+        ("SIGKILL", 0, ["rank 0 has gone"]),
+        ("exit", 1, ["rank 1 exited with code 0"]),
+        ("hang", 1, ["rank 1 stopped responding", "timeout="]),
+        ("hang", 0, ["rank 0 stopped responding"]),
+        ("SIGSTOP", 1, ["rank 1 stopped responding"]),
+        ("import", 1, ["rank 1 exited with code 1", "no such module on this rank"]),
+        ("afterwards", 1, ["rank 1 exited with code 7"]),
+        ("alone", 0, ["rank 1 exited with code 0", "on every rank"]),
+    ],
+)
+def test_a_fault_on_one_rank_ends_the_job_and_is_named(tmp_path, fault, rank, phrases):
+    with Program(sys.executable, FAULTY, fault, rank, cwd=tmp_path) as program:
+        program.wait_for("fault fired")
+        assert program.finish(PROMISE) != 0
+        assert all(phrase in program.output for phrase in phrases), program.output
+
+
+def test_sigterm_on_one_rank_stops_all_at_one_step_with_a_whole_checkpoint(tmp_path):
+    with Program(sys.executable, FAULTY, "SIGTERM", 1, cwd=tmp_path) as program:
+        program.wait_for("fault fired")
+        assert program.finish(PROMISE) == 128 + signal.SIGTERM, program.output
+        assert "rank 1 received SIGTERM" in program.output
+    checkpoint = torch.load(tmp_path / "on_exception.ckpt")
+    assert (checkpoint["global_step"], len(checkpoint["hetero"]["rng"])) == (4, 2)
+
+
+@pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["to the terminal", "to rank 0 alone"])
+def test_ctrl_c_leaves_no_process_even_while_a_rank_is_stuck(tmp_path, send):
+    with Program(sys.executable, FAULTY, "wait", 1, cwd=tmp_path) as program:
+        program.wait_for("fault fired")
+        members = program.members()
+        assert len(members) == 4
+        listening = [
+            each for member in members for each in member.net_connections() if each.status == psutil.CONN_LISTEN
+        ]
+        assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+        send(program.process.pid, signal.SIGINT)
+        assert program.finish(PROMISE) != 0
+        assert "Detected KeyboardInterrupt" in program.output
+
+
+def test_an_error_on_every_rank_can_be_caught_and_the_ranks_go_on(ranks):
+    class Pruned(Net):
+        def on_train_batch_end(self, *_):
+            raise StopAsyncIteration
+
+    def scenario(rig):
+        with pytest.raises(StopAsyncIteration):
+            rig.trainer().fit(Pruned(), rig.loader(samples(29), 4))
+        torch.manual_seed(1)
+        return fitted(rig.trainer(), Net(), rig.loader(samples(29), 4))
+
+    ranks.match_reference(scenario)

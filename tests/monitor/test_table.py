@@ -1,0 +1,26 @@
+from lightning_hetero.monitor.clock import Timing
+from lightning_hetero.monitor.table import Scoreboard, Seat
+
+TIMINGS = [Timing(0.075, 0.025), Timing(0.1, 0.0)]
+
+
+def tables(board, sizes, steps):
+    return [table for _ in range(steps) if (table := board.record(sizes, sizes, TIMINGS))]
+
+
+def test_a_table_is_due_when_the_split_settles_and_when_it_has_moved_a_lot():
+    board = Scoreboard([Seat("tower", "cuda:0"), Seat("laptop", "cpu")])
+    assert "global batch of 100" in board.start((50, 50))
+    assert tables(board, (50, 50), 3) == []
+    assert tables(board, (75, 25), 50) == [
+        "hetero: the split has settled\n"
+        "  rank  host    device  batch  samples/s  waiting\n"
+        "     0  tower   cuda:0     75      750.0      25%\n"
+        "     1  laptop  cpu        25      250.0       0%"
+    ]
+    assert tables(board, (72, 28), 50) == []
+    assert ["has moved" in table for table in tables(board, (50, 50), 50)] == [True]
+
+
+def test_a_large_world_is_cut_short():
+    assert Scoreboard([Seat("host", "cpu")] * 100).start((1,) * 100).endswith("and 84 more ranks")

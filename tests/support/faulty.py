@@ -1,0 +1,56 @@
+"""A training script in which one rank suffers a fault at step 3:  faulty.py FAULT RANK"""
+
+import os
+import signal
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+FAULT, RANK = sys.argv[1], int(sys.argv[2])
+STRICKEN = int(os.environ.get("LOCAL_RANK", 0)) == RANK
+if STRICKEN and FAULT == "import":
+    print("fault fired")
+    raise ImportError("no such module on this rank")
+
+import lightning as L  # noqa: E402
+from lightning.pytorch.callbacks import OnExceptionCheckpoint  # noqa: E402
+from torch.utils.data import DataLoader  # noqa: E402
+
+from lightning_hetero import HeteroStrategy  # noqa: E402
+
+sys.path[0] = str(Path(__file__).parents[1])
+from support.models import Net, samples  # noqa: E402
+
+
+class Faulty(Net):
+    def training_step(self, batch):
+        if STRICKEN and self.global_step == 3:
+            print("fault fired")
+            match FAULT:
+                case "exception":
+                    raise KeyError("the original cause")
+                case "SIGKILL" | "SIGTERM" | "SIGSTOP":
+                    os.kill(os.getpid(), getattr(signal, FAULT))
+                case "exit":
+                    os._exit(0)
+                case "hang" | "wait":
+                    time.sleep(1000)
+        return self.loss(batch)
+
+
+trainer = L.Trainer(
+    strategy=HeteroStrategy(timeout=timedelta(seconds=5 if FAULT in ("hang", "SIGSTOP") else 600)),
+    accelerator="cpu",
+    devices=2,
+    max_steps=4 if FAULT in ("afterwards", "alone") else 100_000,
+    logger=False,
+    enable_progress_bar=False,
+    callbacks=OnExceptionCheckpoint("."),
+)
+trainer.fit(Faulty(), DataLoader(samples(800), 4, num_workers=1))
+if STRICKEN and FAULT == "afterwards":
+    time.sleep(1)
+    sys.exit(7)
+if STRICKEN and FAULT == "alone":
+    trainer.fit(Faulty(), DataLoader(samples(8), 4))
