@@ -78,9 +78,8 @@ def report(workload, rounds):
     over_fast = median(each["hetero"] / each["fast core alone"] for each in rounds)
     gap = median(each["fast core alone"] / each["slow core alone"] for each in rounds)
     met = over_ddp >= OVER_DDP and over_fast > 1
-    print(
-        f"\nThe slow core is {gap:.1f} times slower. A hetero step takes {median(each['step'] for each in rounds) * 1e3:.0f} ms."
-    )
+    step = median(each["step"] for each in rounds)
+    print(f"\nThe slow core is {gap:.1f} times slower. A hetero step takes {step * 1e3:.0f} ms.")
     print(f"hetero is {over_ddp:.2f} times ddp and {over_fast:.2f} times the fast core alone.")
     print(f"Target, {OVER_DDP} times ddp and faster than the fast core alone: {'met' if met else 'MISSED'}.")
     return met

@@ -58,7 +58,7 @@ def train(workload, steps, seconds=None):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for name in ("lightning.pytorch", "lightning.fabric"):
+    for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.ERROR)
     # The first fit starts the other rank.
     train(next(iter(WORKLOADS)), 1)

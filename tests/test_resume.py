@@ -221,7 +221,7 @@ import os, shutil, signal, sys
 import lightning as L, lightning_hetero, torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 
-trainer = L.Trainer(strategy="hetero", accelerator="cpu", devices=1, max_steps=2, logger=False, enable_checkpointing=False)
+trainer = L.Trainer(strategy="hetero", accelerator="cpu", devices=1, max_steps=2, barebones=True)
 trainer.fit(BoringModel())
 trainer.save_checkpoint("last.ckpt")
 

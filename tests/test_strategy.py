@@ -10,6 +10,7 @@ import torchmetrics
 from lightning.pytorch.loops import fit_loop
 from lightning.pytorch.trainer import call
 from torch import nn
+from torch.utils.data import default_collate
 
 from lightning_hetero import HeteroStrategy
 from lightning_hetero import pytorch_lightning as legacy
@@ -204,3 +205,21 @@ def test_settings_that_differ_between_ranks_are_refused(two_ranks):
 )
 def test_models_that_cannot_be_made_equal_are_refused(ranks, make_layer, phrase):
     ranks.refuse(lambda rig: rig.trainer().fit(Net(make_layer(rig.rank)), rig.loader(samples(8), 2)), phrase)
+
+
+@pytest.mark.cuda
+def test_a_forked_worker_survives_the_garbage_of_an_earlier_fit(two_ranks):
+    def collecting(items):
+        gc.collect()
+        return default_collate(items)
+
+    def scenario(rig):
+        rig.accelerator = "cuda"
+        gc.disable()
+        try:
+            rig.trainer().fit(Net(), rig.loader(samples(16), 4))
+            return fitted(rig.trainer(), Net(), rig.loader(samples(16), 4, num_workers=1, collate_fn=collecting))
+        finally:
+            gc.enable()
+
+    torch.testing.assert_close(*two_ranks.run(scenario))

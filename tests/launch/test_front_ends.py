@@ -54,7 +54,7 @@ from support.models import Net, samples, weights
 
 def train(devices, epochs, path):
     torch.manual_seed(0)
-    trainer = L.Trainer(strategy="hetero", accelerator="cpu", devices=devices, max_epochs=epochs, logger=False, enable_checkpointing=False)
+    trainer = L.Trainer(strategy="hetero", accelerator="cpu", devices=devices, max_epochs=epochs, barebones=True)
     trainer.fit(model := Net(), DataLoader(samples(53), 12 // devices, shuffle=True))
     torch.save(weights(model), path.format(rank=trainer.global_rank))
 """.format(tests=str(ROOT / "tests"))

@@ -1,5 +1,9 @@
 """Devices that queue their work, such as CUDA."""
 
+import gc
+import os
+from functools import cache
+
 import torch
 
 
@@ -10,7 +14,7 @@ class Queued:
         self._module = torch.get_device_module(device.type)
 
     def prepare(self) -> None:
-        """Lightning's accelerator has done all that is needed."""
+        _keep_garbage_in_forks()
 
     def synchronize(self) -> None:
         # Only the compute stream: the whole device would include reductions that wait for other ranks.
@@ -25,3 +29,9 @@ class Queued:
 
     def set_rng_state(self, state: torch.Tensor) -> None:
         self._module.set_rng_state(state, self._device)
+
+
+@cache
+def _keep_garbage_in_forks() -> None:
+    """A forked loader worker aborts if it collects an earlier model: freeing a reduced gradient calls the device."""
+    os.register_at_fork(after_in_child=gc.freeze)
