@@ -18,6 +18,11 @@ def pytest_addoption(parser):
         choices=["cpu", "cuda"],
         help="where the shared ranks and the reference compute; with cuda they all use the first GPU",
     )
+    parser.addoption(
+        "--backend",
+        choices=["gloo", "bridge"],
+        help="for all shared ranks; by default the pool of 2 is on Gloo and the pool of 3 on the bridge",
+    )
 
 
 def pytest_runtest_setup(item):
@@ -33,8 +38,9 @@ def _no_leaks():
 
 
 @pytest.fixture(scope="session")
-def pools():
-    pools = {size: Pool(size) for size in (2, 3)}
+def pools(request):
+    chosen = request.config.getoption("--backend")
+    pools = {2: Pool(2, chosen or "gloo"), 3: Pool(3, chosen or "bridge")}
     yield pools
     try:
         pools[2].close()

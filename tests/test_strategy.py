@@ -131,8 +131,8 @@ def test_pytorch_lightning(ranks):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
     def scenario(rig):
-        options = {} if rig.reference else {"strategy": legacy.HeteroStrategy(shares=[5, 1, 0][: rig.size])}
-        trainer = rig.trainer(package=pl, **options)
+        strategy = legacy.HeteroStrategy(shares=[5, 1, 0][: rig.size], process_group_backend=rig.backend)
+        trainer = rig.trainer(package=pl, **{} if rig.reference else {"strategy": strategy})
         final = fitted(trainer, Legacy(), rig.loader(samples(29), 4, shuffle=True), rig.loader(samples(9), 4))
         return final, trainer.callback_metrics["loss"].cpu()
 

@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import Any, Protocol
 
 import torch
-from lightning.fabric.utilities.distributed import _init_dist_connection
+import torch.distributed as dist
 from torch.utils._pytree import tree_unflatten
 from torchmetrics import Metric
 
@@ -37,11 +37,6 @@ def module(owner: object, name: str) -> Any:
     """The module ``name`` of the copy of Lightning that ``owner`` belongs to."""
     legacy = any(cls.__module__.startswith("pytorch_lightning.") for cls in type(owner).__mro__)
     return import_module(f"{'pytorch_lightning' if legacy else 'lightning.pytorch'}.{name}")
-
-
-def join_group(environment: object, backend: str, timeout: timedelta) -> None:
-    """Make the default group as an outside launcher's environment directs, unless it exists."""
-    _init_dist_connection(environment, backend, timeout=timeout)  # type: ignore[arg-type]
 
 
 def stage_of(trainer: Trainer) -> str:
@@ -132,7 +127,19 @@ def intercept(trainer: Trainer, listener: Listener) -> Iterator[None]:
                 stock(*args, **kwargs)
 
         stack.enter_context(wrapped(writer, "on_predict_batch_end", write_real))
+        if dist.get_backend() == "bridge":
+            connector = module(trainer, "trainer.connectors.data_connector")
+            stack.enter_context(wrapped(connector, "_InfiniteBarrier", lambda _: _patient_barrier()))
         yield
+
+
+@contextmanager
+def _patient_barrier() -> Iterator[None]:
+    """Wait for ``prepare_data`` for as long as it takes. Lightning's own barrier would open a Gloo group."""
+    group = dist.new_group(timeout=timedelta(days=365))
+    yield
+    dist.barrier(group)
+    dist.destroy_process_group(group)
 
 
 _Wrap = Callable[[str, str, Callable[..., Any]], None]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lightning_hetero import compat
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.comm.world import World
+from lightning_hetero.devices import choice
 from lightning_hetero.loop import Lap
 from lightning_hetero.monitor.table import Scoreboard, Seat
 
@@ -13,9 +14,13 @@ from lightning_hetero.monitor.table import Scoreboard, Seat
 class Display:
     """Made on all ranks together. Only rank 0 shows anything."""
 
-    def __init__(self, trainer: compat.Trainer, world: World) -> None:
+    def __init__(self, trainer: compat.Trainer, world: World, precision: str) -> None:
         self._trainer, self._active = trainer, world.rank == 0
-        self._board = Scoreboard(world.channel.exchange("starting", Seat(socket.gethostname(), str(world.device))))
+        seat = Seat(socket.gethostname(), str(world.device), precision)
+        self._board = Scoreboard(world.channel.exchange("starting", seat))
+        self._connection = f", over {world.backend}" if world.size > 1 else ""
+        for team in world.teams:
+            self._connection += f"; ranks {', '.join(map(str, team))} sum among themselves first"
         self._said: set[str] = set()
         self._started = False
         self._table_shown = False
@@ -34,9 +39,18 @@ class Display:
                 self._table_shown = True
 
     def start(self, plan: Plan | None) -> None:
-        if self._active and plan is not None and not self._started:
+        if plan is None:
+            self.say(f"starting{self._connection}")
+        elif self._active and not self._started:
             self._started = True
-            self._print(self._board.start(plan.batch_sizes))
+            self._print(self._board.start(plan.batch_sizes, self._connection))
+
+    def name_unused_devices(self) -> None:
+        used = self._trainer.strategy.parallel_devices
+        if self._active and (unused := [str(device) for device in choice.present() if device not in used]):
+            self.say(
+                f"not using {', '.join(unused)}. Trainer(accelerator='hetero', devices='auto') uses every device here."
+            )
 
     def end_step(self) -> None:
         shown, self._table_shown = self._table_shown, False

@@ -1,5 +1,6 @@
 """Lightning's launcher hook: every call of fit, validate, test or predict passes through here."""
 
+import platform
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -10,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from lightning_hetero import compat
-from lightning_hetero.comm.world import choose_backend
-from lightning_hetero.launch.job import Job, current_job
+from lightning_hetero.comm.backends import Place, choose_backend, own_place
+from lightning_hetero.launch.job import Job, Outside, current_job
 from lightning_hetero.run import Run
 
 if TYPE_CHECKING:
@@ -42,10 +43,15 @@ class Launcher:
 
     def _run(self, function: Callable[[], Any], trainer: compat.Trainer, job: Job | None) -> Any:
         strategy = self._strategy
+        settings, places = strategy.settings, [self._places()[strategy.local_rank]]
         if job:
-            job.meet(self._backend(), strategy.root_device, strategy.settings.timeout)
+            places = job.meet(places[0], settings.timeout)
+        backend = choose_backend(settings.process_group_backend, places)
+        if job:
+            job.connect(backend, strategy.root_device, settings.timeout)
         costs = strategy.fit_state["costs"] if strategy.fit_state else None
-        run = strategy.run = Run(trainer, strategy.settings, costs, job.watch.expect_termination if job else _ignore)
+        on_sigterm = job.watch.expect_termination if job else _ignore
+        run = strategy.run = Run(trainer, settings, backend, places, costs, on_sigterm)
         try:
             with run.active():
                 result = function()
@@ -70,20 +76,20 @@ class Launcher:
     @contextmanager
     def _ranks(self) -> Iterator[Job | None]:
         strategy = self._strategy
-        environment, backend = strategy.cluster_environment, self._backend()
+        environment = strategy.cluster_environment
+        # What cannot join this machine's ranks is refused before any is started.
+        backend = choose_backend(strategy.settings.process_group_backend, self._places())
         assert environment is not None
         assert strategy.accelerator is not None
         environment.validate_settings(num_devices=strategy.num_processes, num_nodes=strategy.num_nodes)
-        outside = environment.creates_processes_externally
-        if strategy.num_nodes > 1 and not outside:
+        outside = None
+        if environment.creates_processes_externally and strategy.world_size > 1:
+            outside = Outside(
+                environment.main_address, environment.main_port, environment.global_rank(), strategy.num_nodes == 1
+            )
+        elif strategy.num_nodes > 1:
             raise ValueError("strategy='hetero' starts ranks on this machine only. For num_nodes > 1, use torchrun.")
-
-        def join_outside() -> None:
-            assert strategy.accelerator is not None
-            strategy.accelerator.setup_device(strategy.root_device)
-            compat.join_group(environment, backend, strategy.settings.timeout)
-
-        job = current_job(strategy.world_size, outside, join_outside)
+        job = current_job(strategy.world_size, [device.type for device in strategy.parallel_devices or []], outside)
         strategy.set_world_ranks()
         strategy.accelerator.setup_device(strategy.root_device)
         # Code written for "ddp" calls torch.distributed on one device too.
@@ -96,8 +102,10 @@ class Launcher:
             if lone and dist.is_initialized():
                 dist.destroy_process_group()
 
-    def _backend(self) -> str:
-        return choose_backend(self._strategy.settings.process_group_backend, self._strategy.parallel_devices or [])
+    def _places(self) -> list[Place]:
+        """Those of this machine's ranks."""
+        strategy = self._strategy
+        return [own_place(strategy.node_rank, platform.system(), each) for each in strategy.parallel_devices or []]
 
 
 def _ignore() -> None:

@@ -42,7 +42,7 @@ class Loop:
             return self._reports.exchange(purpose, extra, stake)
         self._timed = step
         with step.balancer.frontier() if step.balancer else nullcontext(0) as frontier:
-            own = Lap(step.count, self.timer.lap(), step.full, frontier)
+            own = Lap(step.count, self.timer.lap()(), step.full, frontier)
             everyone = self._reports.exchange(purpose, (own, extra), stake)
             laps = [lap for lap, _ in everyone]
             self.on_laps(step, laps)

@@ -1,14 +1,21 @@
 """The same classes, for projects that import `pytorch_lightning` and not `lightning`."""
 
+from pytorch_lightning.accelerators import Accelerator, AcceleratorRegistry
 from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 
+from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.strategy import Hooks, register
 
-__all__ = ["HeteroStrategy"]
+__all__ = ["HeteroAccelerator", "HeteroStrategy"]
 
 
 class HeteroStrategy(Hooks, DDPStrategy):  # type: ignore[misc]
     """Data-parallel training in which each rank's batch is sized by its measured speed."""
 
 
+class HeteroAccelerator(AnyDevice, Accelerator):  # type: ignore[misc]
+    """CUDA, XPU, MPS and CPU ranks in one run, as in ``Trainer(devices="cuda:0,cuda:1,cpu")``."""
+
+
 register(StrategyRegistry, HeteroStrategy)
+HeteroAccelerator.register_accelerators(AcceleratorRegistry)

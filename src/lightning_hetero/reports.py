@@ -8,6 +8,7 @@ from torchmetrics import Metric
 
 from lightning_hetero import compat
 from lightning_hetero.comm.channel import Channel, Pending
+from lightning_hetero.devices import device_for
 from lightning_hetero.sync.logs import Entry, Logs
 from lightning_hetero.sync.metrics import Metrics
 from lightning_hetero.sync.weights import Stake
@@ -119,9 +120,9 @@ class Reports:
         device = self._trainer.lightning_module.device
         for entry, value, batch_size in merged:
             if value is not None and not isinstance(value, torch.Tensor | dict):
-                value = torch.tensor(
-                    value, dtype=torch.float64 if entry.options["double"] else torch.float32, device=device
-                )
+                double = entry.options["double"] and device_for(device).has(torch.float64)
+                # `torch.tensor` would wait for the device's queue.
+                value = torch.full((), value, dtype=torch.float64 if double else torch.float32, device=device)
             if attribute := entry.options["metric_attribute"]:
                 metric = self._find_metric(attribute)
                 metric._forward_cache, value = value, metric

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from lightning_hetero import compat
+from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import Plan
+from lightning_hetero.comm.backends import Place
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.intake import GlobalBatch, Intake
 from lightning_hetero.data.loaders import Kind, Source
@@ -18,12 +20,15 @@ from lightning_hetero.devices import device_for, rng
 from lightning_hetero.display import Display
 from lightning_hetero.loop import Lap, Loop
 from lightning_hetero.monitor.clock import Clock
+from lightning_hetero.patching import wrapped
+from lightning_hetero.precision import Precision
 from lightning_hetero.randomness import Randomness
 from lightning_hetero.reports import Reports
 from lightning_hetero.resume import Resume
 from lightning_hetero.settings import Settings
 from lightning_hetero.sync import batchnorm, replicas
 from lightning_hetero.sync.collectives import Collectives
+from lightning_hetero.sync.drift import Drift
 from lightning_hetero.sync.metrics import Metrics
 from lightning_hetero.sync.predictions import Predictions
 from lightning_hetero.sync.weights import Stake, stake_in
@@ -52,14 +57,16 @@ class Run:
         self,
         trainer: compat.Trainer,
         settings: Settings,
+        backend: str,
+        places: Sequence[Place],
         costs: dict[str, Any] | None,
         on_sigterm: Callable[[], None],
     ) -> None:
         self._trainer, self._settings, self._on_sigterm = trainer, settings, on_sigterm
         self._device = device_for(trainer.strategy.root_device)
         self._device.prepare()
-        self._clock = Clock(self._device.synchronize)
-        self.world = World(trainer.strategy.root_device, settings.timeout, self._clock.waiting)
+        self._clock = Clock(self._device)
+        self.world = World(self._device, backend, places, settings.timeout, self._clock.waiting)
         channel = self.world.channel
         settings.check_agreement(channel.exchange("starting", settings))
         self.step: Step | None = None
@@ -67,7 +74,9 @@ class Run:
         self.collectives = Collectives(self.world, self._borrowed)
         self._metrics = Metrics(channel)
         self.reports = Reports(trainer, channel, self._metrics, settings.loss_reduction == "sum", self._whereabouts)
-        self._display = Display(trainer, self.world)
+        self.precision = Precision(trainer, self._device, channel)
+        self._display = Display(trainer, self.world, self.precision.name)
+        self._drift = Drift(self.world, trainer.lightning_module, self._display.say)
         self._randomness = Randomness(channel, self._device)
         self._global_batch = GlobalBatch(settings.global_batch_size, self.world.size)
         self._intake = Intake(
@@ -91,6 +100,12 @@ class Run:
         with self._patches:
             self._patches.callback(self._release)
             self._patches.enter_context(compat.intercept(self._trainer, self))
+            self._patches.enter_context(self.precision.applied())
+            if not isinstance(self._trainer.accelerator, AnyDevice):
+                self._display.name_unused_devices()
+            elif self._device.kind == "cpu":
+                # Lightning, optimizers and loaders each open a CUDA context if they see that they can.
+                self._patches.enter_context(wrapped(torch.cuda, "is_available", lambda _: False))
             if self.world.size > 1:
                 self._patches.enter_context(compat.intercept_logging(self._trainer, self.reports.log))
                 self._patches.enter_context(self._metrics.installed())
@@ -185,6 +200,9 @@ class Run:
         if hook == "on_train_batch_end" and self.training and self.step:
             self.training.finish(args[0])
             self.resume.progress.finish_step(self.step)
+            self._drift.after_step(self._trainer.global_step, self._trainer.optimizers)
+        elif hook == "on_train_end":
+            self._drift.repair(self._trainer.optimizers)
         elif hook in ("on_validation_batch_end", "on_test_batch_end") and self.step:
             self._evaluation_stake = _evaluation_stake(args[0], self.step.count)
         elif hook == "on_train_epoch_end":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Integral, Real
 
-from lightning_hetero.comm.world import BACKENDS
+from lightning_hetero.comm.backends import BACKENDS
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hetero import checkpoints, compat
+from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.data.batches import leaves
 from lightning_hetero.launch.watch import Watch
@@ -40,7 +41,7 @@ class Hooks(compat.StrategyInternals, _Base):
         loss_reduction: Literal["mean", "sum"] = "mean",
         stream: Literal["shared", "sharded"] = "shared",
         timeout: timedelta = timedelta(minutes=30),
-        process_group_backend: Literal["gloo", "nccl"] | None = None,
+        process_group_backend: Literal["gloo", "nccl", "bridge"] | None = None,
     ) -> None:
         """Data-parallel training in which each rank's batch is sized by its measured speed.
 
@@ -53,7 +54,8 @@ class Hooks(compat.StrategyInternals, _Base):
             stream: "shared" if an ``IterableDataset`` gives every rank the same samples, which are then
                 divided. "sharded" if it divides itself.
             timeout: How long a live rank may keep the others waiting. A dead one is noticed sooner.
-            process_group_backend: By default NCCL where each rank has a CUDA device, and otherwise Gloo.
+            process_group_backend: By default NCCL where each rank has a CUDA device, Gloo for other CPU and
+                CUDA ranks on one machine, and otherwise the bridge.
         """
         self.settings = Settings(
             global_batch_size, checked_shares(shares), loss_reduction, stream, timeout, process_group_backend
@@ -78,6 +80,8 @@ class Hooks(compat.StrategyInternals, _Base):
 
     @override
     def make_launcher(self) -> Launcher:
+        if isinstance(self.accelerator, AnyDevice):
+            self.accelerator.has_strategy = True
         return Launcher(self)
 
     @override
@@ -92,6 +96,7 @@ class Hooks(compat.StrategyInternals, _Base):
         assert self.model is not None
         self.accelerator.setup(trainer)
         self.model = self.precision_plugin.convert_module(self.model)
+        self.run.precision.check_dtypes(self.model)
         self.model_to_device()
         fitting = trainer.state.fn == "fit"
         self.run.take_model(self.sync_batchnorm, fitting)

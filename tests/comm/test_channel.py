@@ -5,11 +5,12 @@ from datetime import timedelta
 import torch
 
 from lightning_hetero.comm.world import World
+from lightning_hetero.devices import device_for
 
 
 def in_world(function):
     def scenario(rig):
-        world = World(torch.device("cpu"), timedelta(seconds=30), nullcontext)
+        world = World(device_for(torch.device("cpu")), rig.backend, [], timedelta(seconds=30), nullcontext)
         result = function(world)
         world.close()
         return result

@@ -53,13 +53,13 @@ def test_every_global_batch_is_the_references(ranks, name):
         assert sorted(epoch(batches, 2)) == list(range(151))
 
 
-def test_global_batches_hold_the_same_samples_as_under_ddp(ranks):
+def test_global_batches_hold_the_same_samples_as_under_ddp(two_ranks):
     def with_strategy(**options):
         def scenario(rig):
             L.seed_everything(7)
             return order_of(lambda rig: rig.loader(samples(48), 4, shuffle=True), **options)(rig)
 
-        return {step: sorted(indices) for step, indices in global_batches(ranks.run(scenario)).items()}
+        return {step: sorted(indices) for step, indices in global_batches(two_ranks.run(scenario)).items()}
 
     assert with_strategy() == with_strategy(strategy="ddp")
 

@@ -9,18 +9,18 @@ def tables(board, sizes, steps):
 
 
 def test_a_table_is_due_when_the_split_settles_and_when_it_has_moved_a_lot():
-    board = Scoreboard([Seat("tower", "cuda:0"), Seat("laptop", "cpu")])
-    assert "global batch of 100" in board.start((50, 50))
+    board = Scoreboard([Seat("tower", "cuda:0", "16-mixed"), Seat("laptop", "cpu", "32-true")])
+    assert "global batch of 100" in board.start((50, 50), "")
     assert tables(board, (50, 50), 3) == []
     assert tables(board, (75, 25), 50) == [
         "hetero: the split has settled\n"
-        "  rank  host    device  batch  samples/s  waiting\n"
-        "     0  tower   cuda:0     75      750.0      25%\n"
-        "     1  laptop  cpu        25      250.0       0%"
+        "  rank  host    device  precision  batch  samples/s  waiting\n"
+        "     0  tower   cuda:0  16-mixed      75      750.0      25%\n"
+        "     1  laptop  cpu     32-true       25      250.0       0%"
     ]
     assert tables(board, (72, 28), 50) == []
     assert ["has moved" in table for table in tables(board, (50, 50), 50)] == [True]
 
 
 def test_a_large_world_is_cut_short():
-    assert Scoreboard([Seat("host", "cpu")] * 100).start((1,) * 100).endswith("and 84 more ranks")
+    assert Scoreboard([Seat("host", "cpu", "32-true")] * 100).start((1,) * 100, "").endswith("and 84 more ranks")

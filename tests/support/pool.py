@@ -17,8 +17,8 @@ TIMEOUT = 150
 
 
 class Pool:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, backend):
+        self.size, self.backend = size, backend
         self._stack = None
 
     def ask(self, scenario, rig):
@@ -60,7 +60,7 @@ class Pool:
             listener._listener._socket.settimeout(1)
             worker = Path(__file__).with_name("worker.py")
             self._program = stack.enter_context(
-                Program(sys.executable, worker, listener.address, self.size, cwd=folder)
+                Program(sys.executable, worker, listener.address, self.size, self.backend, cwd=folder)
             )
             connections = {}
             while len(connections) < self.size:
@@ -109,4 +109,6 @@ class Ranks:
             assert all(phrase in error[1] for phrase in phrases), error[2]
 
     def _ask(self, scenario):
-        return self._pool.ask(scenario, Rig(self.size, self.folder, accelerator=self._accelerator))
+        return self._pool.ask(
+            scenario, Rig(self.size, self.folder, accelerator=self._accelerator, backend=self._pool.backend)
+        )

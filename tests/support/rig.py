@@ -24,8 +24,9 @@ SPLITS = {
 
 
 class Rig:
-    def __init__(self, size, folder, reference=False, accelerator="cpu"):
+    def __init__(self, size, folder, reference=False, accelerator="cpu", backend=None):
         self.size, self.folder, self.reference, self.accelerator = size, folder, reference, accelerator
+        self.backend = backend
 
     @property
     def rank(self):
@@ -60,9 +61,8 @@ class Rig:
             return package.Trainer(devices=1, **options)
         if "strategy" not in options:
             shares = split if isinstance(split, list) else SPLITS.get(split, {}).get(self.size)
-            options["strategy"] = HeteroStrategy(
-                **{"shares": shares, "timeout": timedelta(seconds=60), **(hetero or {})}
-            )
+            arguments = {"shares": shares, "timeout": timedelta(seconds=60), "process_group_backend": self.backend}
+            options["strategy"] = HeteroStrategy(**arguments | (hetero or {}))
         if split == "moving":
             self._stack.enter_context(mock.patch.object(Balancer, "_better_sizes", _random_sizes))
         if self.accelerator == "cuda":

@@ -16,8 +16,14 @@ from support.models import Net, samples  # noqa: E402
 from support.rig import Rig  # noqa: E402
 
 
-def main(address, size):
-    rig = Rig(size, Path.cwd())
+def no_gloo(*args, **kwargs):
+    raise AssertionError("A run on the bridge opened a Gloo group.")
+
+
+def main(address, size, backend):
+    if backend == "bridge":
+        torch.distributed.distributed_c10d.ProcessGroupGloo = no_gloo
+    rig = Rig(size, Path.cwd(), backend=backend)
     rig.trainer("equal", max_steps=1).fit(Net(), rig.loader(samples(8), 2))
     with Client(address) as test:
         test.send(torch.distributed.get_rank())
@@ -34,4 +40,4 @@ def main(address, size):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])

@@ -4,10 +4,17 @@ import torch
 
 from lightning_hetero.devices.base import Device
 from lightning_hetero.devices.cpu import Cpu
-from lightning_hetero.devices.queued import Queued
+from lightning_hetero.devices.cuda import Cuda
+from lightning_hetero.devices.mps import Mps
+from lightning_hetero.devices.xpu import Xpu
 
-__all__ = ["Device", "device_for"]
+__all__ = ["KINDS", "Device", "device_for"]
+
+KINDS: dict[str, type[Device]] = {"cuda": Cuda, "xpu": Xpu, "mps": Mps, "cpu": Cpu}
+"""Fastest first."""
 
 
 def device_for(device: torch.device) -> Device:
-    return Cpu() if device.type == "cpu" else Queued(device)
+    if device.type not in KINDS:
+        raise ValueError(f"strategy='hetero' runs on {', '.join(KINDS)} devices, but a rank is on {device}.")
+    return KINDS[device.type](device)

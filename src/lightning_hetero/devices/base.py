@@ -1,20 +1,81 @@
 """The device protocol."""
 
-from typing import Protocol
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 
-class Device(Protocol):
-    kind: str
+class Device(ABC):
+    """One device. The defaults suit one that has finished its work when a call returns."""
 
+    backends: ClassVar[tuple[str, ...]] = ("bridge",)
+    """The backends that carry its tensors."""
+    team_backend: ClassVar[str | None] = None
+    """A faster backend between devices of this kind on one node."""
+    pins_memory: ClassVar[bool] = False
+    has_scaler_kernels: ClassVar[bool] = True
+    """Whether torch's own loss scaler runs on it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.kind = device, device.type
+
+    @classmethod
+    @abstractmethod
+    def count(cls) -> int:
+        """How many are present. It opens none of them."""
+
+    @abstractmethod
     def prepare(self) -> None:
-        """Tune this process for training on the device."""
+        """Make this the process's device, and tune the process for it."""
 
-    def synchronize(self) -> None:
-        """Block until the computation queued so far has run."""
+    @abstractmethod
+    def release(self) -> None:
+        """Give cached memory back. It may be called again, and the device may be used afterwards."""
 
-    def rng_state(self) -> torch.Tensor | None:
+    @abstractmethod
+    def stats(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def has(self, dtype: torch.dtype) -> bool: ...
+
+    @abstractmethod
+    def is_fast_in(self, dtype: torch.dtype) -> bool:
+        """Whether it has hardware for this 16-bit float."""
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        """Whether this device, or the host that feeds it, ran out."""
+        on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+        return on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+    def mark(self) -> Any:
+        """The moment at which the work queued so far has run."""
+        return time.perf_counter()
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """Blocks until the later mark has passed."""
+        return float(end - start)
+
+    def copy_to_host(self, source: Tensor, target: Tensor) -> Callable[[], None]:
+        """Start a copy. Any thread may call the result, which blocks until the copy has arrived."""
+        target.copy_(source)
+        return lambda: None
+
+    def read_later(self, scalar: Tensor) -> Callable[[], float]:
+        """A reader for ``scalar`` as it is now, which need not wait for work that is queued after this call."""
+        return scalar.detach().clone().item
+
+    def aside(self) -> AbstractContextManager[Any]:
+        """A context whose work follows what is queued so far, but does not hold up what is queued later."""
+        return nullcontext()
+
+    def rng_state(self) -> Tensor | None:
         """The state of the device's own generator, if it has one besides the CPU's."""
+        return None
 
-    def set_rng_state(self, state: torch.Tensor) -> None: ...
+    def set_rng_state(self, state: Tensor) -> None:
+        raise TypeError(f"{self.kind} has no generator of its own.")

@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import psutil
@@ -14,7 +14,7 @@ from lightning_hetero.launch.command import Command
 class Children:
     """Ranks 1 and up. They share this process's terminal, so that Ctrl-C reaches all of them."""
 
-    def __init__(self, command: Command, size: int, environment: Mapping[str, str]) -> None:
+    def __init__(self, command: Command, environments: Sequence[Mapping[str, str]]) -> None:
         self.command = command
         self._processes = {
             rank: subprocess.Popen(
@@ -23,7 +23,7 @@ class Children:
                 env={**os.environ, **environment, "LOCAL_RANK": str(rank)},
                 stdin=subprocess.DEVNULL,
             )
-            for rank in range(1, size)
+            for rank, environment in enumerate(environments, 1)
         }
 
     def exit_codes(self) -> dict[int, int]:

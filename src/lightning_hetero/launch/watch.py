@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from lightning_hetero.comm.channel import PeerTimeout
+from lightning_hetero.comm.errors import PeerTimeout
 from lightning_hetero.launch.children import Children, describe_exit, kill_descendants
 
 _POLL = 0.2
@@ -25,6 +25,7 @@ _GRACE = 2.0  # Seconds between a fatal failure and the end of ranks 1 and up.
 _LAST_WORDS = 15.0  # Seconds for rank 0 to run its exception hooks, which may save a checkpoint.
 _TERMINATION = 20.0  # Seconds for the ranks to reach the end of a step after SIGTERM.
 _FATAL = "fatal"
+_GONE = "rank 0 has gone: it was killed, or it ended before the others."
 
 
 class RankFailure(RuntimeError):
@@ -32,9 +33,14 @@ class RankFailure(RuntimeError):
 
 
 class Watch:
-    """Watches the ranks of a job, from the first run until the process exits."""
+    """Watches the ranks of a job, from the first run until the process exits.
 
-    def __init__(self, store: dist.Store, rank: int, size: int, children: Children | None) -> None:
+    Args:
+        outside: Whether another launcher started the ranks, so that rank 0 may end before the others.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, children: Children | None, outside: bool) -> None:
+        self._outside = outside
         self._store = dist.PrefixStore("hetero/watch", store)
         self._rank, self._size, self._children = rank, size, children
         self._runs = 0
@@ -56,7 +62,7 @@ class Watch:
                 elif self._store.check([_FATAL]):
                     self._cause = self._store.get(_FATAL).decode()
             except RuntimeError:
-                self._cause = "rank 0 has gone: it was killed, or it ended before the others."
+                self._cause = _GONE
         return self._cause
 
     @property
@@ -69,13 +75,13 @@ class Watch:
         """Whether the failure has reached the user's code as an exception."""
         return self._reported
 
-    def begin(self, timeout: float) -> None:
-        """Block until every rank has reached this run."""
+    def begin(self, timeout: float, note: str) -> list[str]:
+        """Block until every rank has reached this run, and return each one's ``note``."""
         self._runs += 1
         self._running = True
         deadline = time.monotonic() + timeout
         if self.cause is None:
-            self._store.set(self._key("here", self._rank), "")
+            self._store.set(self._key("here", self._rank), note)
         while self.cause is None and (absent := self._absent("here")):
             if self._store.check(["exiting"]):
                 raise RankFailure("rank 0 ended without this call of the Trainer. Make it on every rank.")
@@ -84,6 +90,7 @@ class Watch:
             time.sleep(0.01)
         if self.cause is not None:
             raise RankFailure(self.cause)
+        return [self._store.get(self._key("here", rank)).decode() for rank in range(self._size)]
 
     def end(self) -> None:
         """Note that this rank has finished the run, and may exit."""
@@ -175,7 +182,7 @@ class Watch:
             if self._terminate_by is not None and time.monotonic() > self._terminate_by:
                 self._declare(f"rank {self._rank} received SIGTERM, and the step did not end in time.")
                 self._exit()
-        if self._stop.wait(_GRACE):
+        if (self._outside and self._cause == _GONE and not self._running) or self._stop.wait(_GRACE):
             return
         if self._rank:
             self._exit()

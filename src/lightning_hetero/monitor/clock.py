@@ -1,9 +1,14 @@
-"""A stopwatch that tells a rank's working time from its waiting time."""
+"""A stopwatch that tells a rank's working time from its waiting time.
 
-import time
+Times are marks in the device's queue, read later. So work that is still queued when a wait begins counts
+as work, and taking a time stalls nothing.
+"""
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from lightning_hetero.devices import Device
 
 
 class Timing(NamedTuple):
@@ -11,37 +16,34 @@ class Timing(NamedTuple):
 
     working: float
     waiting: float
+    once: float = 0.0
+    """The part of ``working`` that came after the gradients, which micro-batches do not repeat."""
+
+
+class _Span(NamedTuple):
+    start: Any
+    end: Any
+    waits: list[tuple[Any, Any]]
 
 
 class Clock:
-    """Counts the seconds that this rank has spent waiting for others.
+    """Notes when this rank waits for others."""
 
-    Args:
-        synchronize: Blocks until the device has finished its queued work, which is work and not waiting.
-    """
-
-    def __init__(self, synchronize: Callable[[], None]) -> None:
-        self._synchronize = synchronize
-        self._waited = 0.0
-        self._depth = 0
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.waits: list[tuple[Any, Any]] | None = None
+        """Where waits are noted, while a step is being timed."""
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        if not self._depth:
-            self._synchronize()
-        start = time.perf_counter()
-        self._depth += 1
+        waits, self.waits = self.waits, None
+        start = None if waits is None else self.device.mark()
         try:
             yield
         finally:
-            self._depth -= 1
-            if not self._depth:
-                self._waited += time.perf_counter() - start
-
-    def read(self) -> Timing:
-        """Running totals from an arbitrary start. Only differences mean anything."""
-        self._synchronize()
-        return Timing(time.perf_counter() - self._waited, self._waited)
+            self.waits = waits
+        if waits is not None:
+            waits.append((start, self.device.mark()))
 
 
 class StepTimer:
@@ -52,23 +54,28 @@ class StepTimer:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._since: Timing | None = None
-        self._lap = Timing(0.0, 0.0)
+        self._open: _Span | None = None
+        self._spans: list[_Span] = []
 
     def start(self) -> None:
-        self._since = self._clock.read()
+        self._open = _Span(self._clock.device.mark(), None, [])
+        self._clock.waits = self._open.waits
 
     def stop(self) -> None:
-        if self._since is not None:
-            now = self._clock.read()
-            self._lap = Timing(
-                self._lap.working + now.working - self._since.working,
-                self._lap.waiting + now.waiting - self._since.waiting,
-            )
-        self._since = None
+        if self._open is not None:
+            self._spans.append(self._open._replace(end=self._clock.device.mark()))
+        self._open = self._clock.waits = None
 
-    def lap(self) -> Timing:
+    def lap(self) -> Callable[[], Timing]:
+        """End a lap. The result reads it, and blocks until the device has got that far."""
         self.stop()
-        lap, self._lap = self._lap, Timing(0.0, 0.0)
+        spans, self._spans = self._spans, []
         self.start()
-        return lap
+        between = self._clock.device.seconds_between
+
+        def read() -> Timing:
+            waiting = [sum(between(*wait) for wait in span.waits) for span in spans]
+            working = [between(span.start, span.end) - waited for span, waited in zip(spans, waiting, strict=True)]
+            return Timing(sum(working), sum(waiting), sum(working[:-1]))
+
+        return read

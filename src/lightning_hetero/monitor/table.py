@@ -17,6 +17,7 @@ class Seat(NamedTuple):
 
     host: str
     device: str
+    precision: str
 
 
 class _Speed(NamedTuple):
@@ -34,9 +35,9 @@ class Scoreboard:
         self._steady = 0
         self._steps: deque[tuple[Sequence[int], Sequence[Timing]]] = deque(maxlen=_AVERAGED_STEPS)
 
-    def start(self, sizes: tuple[int, ...]) -> str:
+    def start(self, sizes: tuple[int, ...], connection: str) -> str:
         self._sizes = sizes
-        return self._table(f"starting with a global batch of {sum(sizes)}")
+        return self._table(f"starting with a global batch of {sum(sizes)}{connection}")
 
     def record(self, sizes: tuple[int, ...], counts: Sequence[int], timings: Sequence[Timing]) -> str | None:
         """Add a step that ran under the plan ``sizes``. Returns a table when one is due."""
@@ -76,7 +77,7 @@ class Scoreboard:
 
     def _table(self, title: str) -> str:
         speeds = self._speeds()
-        rows = [["rank", "host", "device", "batch", "samples/s", "waiting"]]
+        rows = [["rank", "host", "device", "precision", "batch", "samples/s", "waiting"]]
         for rank, seat in enumerate(self._seats[:_MOST_ROWS]):
             measured = ["-", "-"]
             if speeds:
@@ -85,7 +86,7 @@ class Scoreboard:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"hetero: {title}"]
         for row in rows:
-            cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, "><<>>>", widths, strict=True))
+            cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, "><<<>>>", widths, strict=True))
             lines.append("  " + "  ".join(cells))
         if len(self._seats) > _MOST_ROWS:
             lines.append(f"  and {len(self._seats) - _MOST_ROWS} more ranks")

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from lightning_hetero.comm.world import World
+from lightning_hetero.comm.world import Wait, World
 from lightning_hetero.sync.replicas import persistent_buffers
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -29,7 +28,7 @@ class Buffers:
         self._before = torch.empty(0)
         self._versions: dict[str, tuple[Tensor, int]] = {}
         self._leader = 0
-        self._sum: tuple[Tensor, dist.Work] | None = None
+        self._sum: tuple[Tensor, Wait] | None = None
 
     def mark(self) -> None:
         """Note the buffers as they are before a step."""

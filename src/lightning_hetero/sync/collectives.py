@@ -1,6 +1,7 @@
 """Collectives inside a step: they carry gradients, take unequal batches, and leave borrowed samples out."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -47,13 +48,14 @@ class Collectives:
         everyone = self.world.channel.exchange("gathering a tensor", own)
         shapes = [each[0] for each in everyone if each]
         filled = [each for each in everyone if each and 0 not in each[0]] or [each for each in everyone if each]
-        if len({(shape[1:], len(shape), dtype) for shape, dtype in filled}) != 1:
+        if len({(shape[1:], len(shape), dtype.is_floating_point or dtype) for shape, dtype in filled}) != 1:
             raise ValueError(
                 f"all_gather was given {', '.join(f'{dtype} of shape {shape}' for shape, dtype in filled)}. Only "
                 "the first dimension may differ between ranks, so pad the others to one size."
             )
         lengths = [torch.Size(each[0]).numel() if each else 0 for each in everyone]
-        rank, (shape, dtype) = self.world.rank, filled[0]
+        # Under mixed precision, each rank computes in the float that suits its device.
+        rank, shape, dtype = self.world.rank, filled[0][0], reduce(torch.promote_types, [each[1] for each in filled])
         wire = torch.int32 if dtype in (torch.bool, torch.int16) else dtype
         with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
             flat = tensor.reshape(-1)[: lengths[rank]].to(self.world.device, wire)
@@ -74,7 +76,7 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, world: World, borrowed: bool) -> Tensor:
         ctx.world, ctx.borrowed = world, borrowed
         total = tensor.clone(memory_format=torch.contiguous_format)
-        world.finish(dist.all_reduce(total, async_op=True))
+        world.finish(dist.all_reduce(total, async_op=True).wait)
         return total
 
     @staticmethod

@@ -17,11 +17,10 @@ from operator import or_
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from lightning_hetero.comm.world import World
+from lightning_hetero.comm.world import Wait, World
 from lightning_hetero.sync.buckets import assign_buckets, pack, unpack
 
 
@@ -58,7 +57,7 @@ class Reducer:
         self._strays: set[Tensor] = set()
         self._in_backward = False
         self._awaited: list[set[Tensor]] | None = None
-        self._started: list[tuple[Tensor, dist.Work]] = []
+        self._started: list[tuple[Tensor, Wait]] = []
         self._bucketed = 0
 
     @property

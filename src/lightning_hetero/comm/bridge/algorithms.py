@@ -1,0 +1,119 @@
+"""Collectives on bytes, as rounds. Every function is called on all ranks together, and blocks."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from lightning_hetero.comm.bridge import wire
+from lightning_hetero.comm.bridge.arithmetic import Fold
+from lightning_hetero.comm.bridge.links import COPIED_BELOW, Bytes, Links, Message
+from lightning_hetero.comm.errors import ProtocolError
+
+_ROUND_BYTES = 8 << 20  # The most that a rank receives in a round. At most four rounds are held at once.
+_ALIGNMENT = 16  # The widest element.
+
+
+def all_reduce(links: Links, call: str, data: Bytes, fold: Fold) -> None:
+    """Reduce ``data`` in place, to the same bits on every rank."""
+    if len(data) < min(COPIED_BELOW, _chunk(links)):
+        # One hop: every rank reduces everything, in the same order.
+        links.post(call, dict.fromkeys(links.peers, data))
+        parts = _payloads(links.collect(call), dict.fromkeys(links.peers, len(data))) | {links.rank: data.copy()}
+        fold([parts[rank] for rank in range(links.size)], data)
+    elif links.peers:
+        _reduce_by_owners(links, call, data, fold)
+
+
+def deal(links: Links, call: str, outgoing: Mapping[int, Bytes], incoming: Mapping[int, Bytes]) -> None:
+    """Send ``outgoing[rank]`` to each rank, and fill ``incoming[rank]`` from each."""
+    for part, payloads in _rounds(links, call, outgoing, {rank: len(each) for rank, each in incoming.items()}):
+        for rank, target in incoming.items():
+            target[part] = payloads[rank]
+
+
+def deal_and_reduce(links: Links, call: str, outgoing: Mapping[int, Bytes], output: Bytes | None, fold: Fold) -> None:
+    """Send ``outgoing[rank]`` to each rank, and reduce what all send to this one into ``output``."""
+    expected = {} if output is None else dict.fromkeys(range(links.size), len(output))
+    for part, payloads in _rounds(links, call, outgoing, expected):
+        if output is not None:
+            fold([payloads[rank] for rank in (links.rank, *links.peers)], output[part])
+
+
+def share(links: Links, call: str, data: bytes) -> list[bytes]:
+    """Every rank's ``data``, whatever their lengths."""
+    own = np.frombuffer(data, np.uint8)
+    rounds = [payloads for _, payloads in _rounds(links, call, dict.fromkeys(range(links.size), own), None)]
+    return [b"".join(payloads[rank].data for payloads in rounds) for rank in range(links.size)]
+
+
+def _rounds(
+    links: Links, call: str, outgoing: Mapping[int, Bytes], expected: Mapping[int, int] | None
+) -> Iterator[tuple[slice, dict[int, Bytes]]]:
+    """Each round's range of bytes, and that range of what every rank has for this one."""
+    chunk, start, more = _chunk(links), 0, True
+    totals = {rank: len(each) for rank, each in outgoing.items()}
+    longest = max(totals.values(), default=0)
+    if expected is not None:
+        _check_total(call, links.rank, totals.get(links.rank, 0), expected)
+    while more:
+        part = slice(start, start := start + chunk)
+        sent = {rank: each[part] for rank, each in outgoing.items()}
+        # After a payload that was not copied, one more round shows that it has arrived.
+        more = longest - part.start >= min(COPIED_BELOW, chunk + 1)
+        links.post(call, sent, totals, more)
+        messages = links.collect(call)
+        lengths = {}
+        for peer, (header, _) in messages.items():
+            if expected is not None:
+                _check_total(call, peer, header.total, expected)
+            lengths[peer] = max(0, min(chunk, header.total - part.start))
+            more |= header.kind is wire.Kind.MORE
+        if not more and (short := [peer for peer, each in messages.items() if each.header.total > start]):
+            raise wire.malformed(short[0], "it ends before the length that it states")
+        yield part, sent | _payloads(messages, lengths)
+
+
+def _reduce_by_owners(links: Links, call: str, data: Bytes, fold: Fold) -> None:
+    """Each rank reduces one part of each segment and sends it back, so each sends under twice the data."""
+    count = -(-len(data) // (links.size * _chunk(links)))
+    width = -(-len(data) // (links.size * count * _ALIGNMENT)) * _ALIGNMENT
+    starts = range(0, count * links.size * width, links.size * width)
+    segments = [[data[start + rank * width :][:width] for rank in range(links.size)] for start in starts]
+
+    def take_results(parts: list[Bytes]) -> None:
+        for peer, payload in _payloads(links.collect(call), {peer: len(parts[peer]) for peer in links.peers}).items():
+            parts[peer][:] = payload
+
+    # The next segment is on its way while this one is reduced.
+    links.post(call, dict(enumerate(segments[0])))
+    for number, parts in enumerate(segments):
+        if number + 1 < count:
+            links.post(call, dict(enumerate(segments[number + 1])))
+        own = parts[links.rank]
+        fold([own, *_payloads(links.collect(call), dict.fromkeys(links.peers, len(own))).values()], own)
+        links.post(call, dict.fromkeys(links.peers, own))
+        if number:
+            take_results(segments[number - 1])
+    take_results(segments[-1])
+    if width >= COPIED_BELOW:
+        links.post(call, {})
+        links.collect(call)
+
+
+def _chunk(links: Links) -> int:
+    return min(wire.LARGEST_PAYLOAD, _ROUND_BYTES // links.size // _ALIGNMENT * _ALIGNMENT)
+
+
+def _payloads(messages: Mapping[int, Message], lengths: Mapping[int, int]) -> dict[int, Bytes]:
+    for peer, (_, payload) in messages.items():
+        if len(payload) != lengths[peer]:
+            raise wire.malformed(peer, f"it holds {len(payload)} bytes where {lengths[peer]} were due")
+    return {peer: payload for peer, (_, payload) in messages.items()}
+
+
+def _check_total(call: str, sender: int, total: int, expected: Mapping[int, int]) -> None:
+    if total != expected.get(sender, 0):
+        raise ProtocolError(
+            f"In {call}, rank {sender} gave {total} bytes for a tensor of {expected.get(sender, 0)} bytes on this "
+            "rank. Give matching shapes on every rank."
+        )

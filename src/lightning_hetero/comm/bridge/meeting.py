@@ -1,0 +1,159 @@
+"""Connecting every pair of ranks, such that only holders of the run's secret get in.
+
+Anyone may be able to write to the store, so what ranks put there is JSON, signed with the secret. The
+lower rank of a pair listens. Each listener has credentials of its own, derived from the secret and a nonce.
+"""
+
+import hmac
+import json
+import os
+import secrets
+import socket
+import sys
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import torch.distributed as dist
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils import z85
+
+from lightning_hetero.comm.bridge import wire
+from lightning_hetero.comm.bridge.links import Link, Links
+from lightning_hetero.comm.errors import PeerTimeout, ProtocolError
+
+TOKEN = "HETERO_TOKEN"
+_ENCRYPT = "HETERO_ENCRYPT"
+_LOOPBACK = "127.0.0.1"
+_HANDSHAKE = 25.0  # Seconds to connect to a rank that is known to be listening.
+
+
+def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Links:
+    """Called on all ranks together. Blocks until all are connected."""
+    with ExitStack() as stack:
+        links = {}
+        if size > 1:
+            links = _Meeting(stack, _Board(store, rank, size, timeout)).connect()
+        connected = Links(rank, size, links, timeout, stack.pop_all())
+    try:
+        connected.greet(min(timeout, _HANDSHAKE))
+    except BaseException:
+        connected.close()
+        raise
+    return connected
+
+
+class _Board:
+    """Signed notes in the store."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        if not os.environ.get(TOKEN):
+            raise ValueError(
+                f"The bridge admits only ranks that hold the run's secret, and {TOKEN} is not set. Set it to the "
+                "same random text for every rank, such as the output of `openssl rand -hex 32`."
+            )
+        if sys.byteorder != "little":
+            raise ValueError("The bridge needs a little-endian machine.")
+        self.rank, self.size = rank, size
+        self._store, self._timeout, self._secret = store, timeout, os.environ[TOKEN].encode()
+
+    def derive(self, *parts: object) -> bytes:
+        return hmac.digest(self._secret, json.dumps(parts).encode(), "sha256")
+
+    def swap(self, topic: str, note: dict[str, Any]) -> list[dict[str, Any]]:
+        signed = {"version": wire.VERSION, "note": note, "signature": self.derive(topic, self.rank, note).hex()}
+        self._store.set(f"{topic}/{self.rank}", json.dumps(signed))
+        deadline, pause = time.monotonic() + self._timeout, 0.001
+        for peer in range(self.size):
+            while not self._store.check([f"{topic}/{peer}"]):
+                if time.monotonic() > deadline:
+                    raise PeerTimeout(f"rank {peer} did not join the bridge within {self._timeout:.0f} s")
+                time.sleep(pause := min(1.2 * pause, 0.2))
+        return [self._read(topic, peer) for peer in range(self.size)]
+
+    def _read(self, topic: str, peer: int) -> dict[str, Any]:
+        try:
+            signed = json.loads(self._store.get(f"{topic}/{peer}"))
+            wire.check_version(signed["version"], peer)
+            note: dict[str, Any] = signed["note"]
+            genuine = hmac.compare_digest(signed["signature"], self.derive(topic, peer, note).hex())
+        except (ValueError, TypeError, KeyError):
+            genuine = False
+        if not genuine:
+            raise ProtocolError(f"rank {peer} does not hold this rank's secret. Set the same {TOKEN} on every rank.")
+        return note
+
+
+class _Meeting:
+    def __init__(self, stack: ExitStack, board: _Board) -> None:
+        self._stack, self._board = stack, board
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        stack.callback(self._context.term)
+        self._guard = ThreadAuthenticator(self._context)
+        self._guard.start()
+        stack.callback(self._guard.stop)
+
+    def connect(self) -> dict[int, Link]:
+        rank, size = self._board.rank, self._board.size
+        own = {"address": _route_to(os.environ.get("MASTER_ADDR", _LOOPBACK)), "plain": os.environ.get(_ENCRYPT) == "0"}
+        cards = self._board.swap("card", own)
+
+        def encrypted(peer: int) -> bool:
+            return own["address"] != cards[peer]["address"] and not (own["plain"] and cards[peer]["plain"])
+
+        links, doors = {}, {}
+        for peer in range(rank + 1, size):
+            nonce = secrets.token_hex(16)
+            links[peer] = self._link(nonce, encrypted(peer), listening=True)
+            doors[str(peer)] = [links[peer].listen(_facing(cards[rank]["address"], cards[peer]["address"])), nonce]
+        everyone = self._board.swap("doors", doors)
+        for peer in range(rank):
+            endpoint, nonce = everyone[peer][str(rank)]
+            links[peer] = self._link(nonce, encrypted(peer), listening=False)
+            links[peer].connect(endpoint)
+        return dict(sorted(links.items()))
+
+    def _link(self, nonce: str, encrypted: bool, listening: bool) -> Link:
+        link = Link(self._context)
+        self._stack.callback(link.close)
+        server, client = (z85.encode(self._board.derive(role, nonce)) for role in ("server", "client"))
+        end = link.socket
+        if listening:
+            end.zap_domain = nonce.encode()
+        if encrypted and listening:
+            self._guard.configure_curve_callback(nonce, _OneKey(zmq.curve_public(client)))
+            end.curve_secretkey, end.curve_server = server, True
+        elif encrypted:
+            end.curve_secretkey, end.curve_publickey = client, zmq.curve_public(client)
+            end.curve_serverkey = zmq.curve_public(server)
+        elif listening:
+            self._guard.configure_plain(nonce, {"rank": client.decode()})
+            end.plain_server = True
+        else:
+            end.plain_username, end.plain_password = b"rank", client
+        return link
+
+
+class _OneKey:
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return hmac.compare_digest(key, self._key)
+
+
+def _route_to(host: str) -> str:
+    """This machine's address on the way to ``host``. No packet is sent."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((host, 1))
+        except OSError as error:
+            raise ValueError(f"The bridge has no IPv4 route to {host} ({error}). Check MASTER_ADDR.") from None
+        address: str = probe.getsockname()[0]
+        return address
+
+
+def _facing(own: str, theirs: str) -> str:
+    """Where to listen for a rank. The first machine's name often resolves to loopback on that machine."""
+    return _LOOPBACK if own == theirs else _route_to(theirs) if own.startswith("127.") else own

@@ -1,0 +1,34 @@
+"""NVIDIA GPUs, and AMD's under ROCm, which torch also calls "cuda"."""
+
+import torch
+from typing_extensions import override
+
+from lightning_hetero.devices.streamed import Streamed
+
+
+class Cuda(Streamed):
+    backends = ("nccl", "gloo", "bridge")
+    team_backend = "nccl"
+
+    @classmethod
+    @override
+    def count(cls) -> int:
+        return torch.cuda.device_count()
+
+    @override
+    def has(self, dtype: torch.dtype) -> bool:
+        return True
+
+    @override
+    def is_fast_in(self, dtype: torch.dtype) -> bool:
+        properties = torch.cuda.get_device_properties(self.device)
+        if torch.version.hip:
+            # The generations before MI100 and RDNA 3 emulate bfloat16.
+            return dtype != torch.bfloat16 or not properties.gcnArchName.startswith(("gfx900", "gfx906", "gfx10"))
+        return bool(properties.major >= (8 if dtype == torch.bfloat16 else 7))
+
+    @override
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        # cuBLAS and cuDNN allocate for themselves.
+        in_library = isinstance(error, RuntimeError) and "_STATUS_ALLOC_FAILED" in str(error)
+        return in_library or super().is_out_of_memory(error)

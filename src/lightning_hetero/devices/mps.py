@@ -1,0 +1,70 @@
+"""Apple GPUs."""
+
+import os
+import platform
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_hetero.devices.base import Device
+
+
+class Mps(Device):
+    has_scaler_kernels = False
+
+    @property
+    def _api(self) -> Any:
+        return torch.get_device_module(self.kind)
+
+    @classmethod
+    @override
+    def count(cls) -> int:
+        # Lightning's own conditions.
+        wanted = os.environ.get("DISABLE_MPS") != "1" and platform.machine() == "arm64"
+        return int(wanted and torch.backends.mps.is_available())
+
+    @override
+    def prepare(self) -> None:
+        """There is only one."""
+
+    @override
+    def release(self) -> None:
+        self._api.empty_cache()
+
+    @override
+    def stats(self) -> dict[str, Any]:
+        names = ("current_allocated_memory", "driver_allocated_memory", "recommended_max_memory")
+        return {name: getattr(self._api, name)() for name in names}
+
+    @override
+    def has(self, dtype: torch.dtype) -> bool:
+        if dtype == torch.bfloat16:
+            return bool(getattr(torch.backends, self.kind).is_macos_or_newer(14, 0))
+        return dtype not in (torch.float64, torch.complex128)
+
+    @override
+    def is_fast_in(self, dtype: torch.dtype) -> bool:
+        return self.has(dtype)
+
+    @override
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        own = isinstance(error, RuntimeError) and str(error).startswith(("MPS backend out of", "Invalid buffer size"))
+        return own or super().is_out_of_memory(error)
+
+    @override
+    def mark(self) -> float:
+        # Timing with its events can hang.
+        self._api.synchronize()
+        return time.perf_counter()
+
+    @override
+    def rng_state(self) -> Tensor:
+        state: Tensor = self._api.get_rng_state()
+        return state
+
+    @override
+    def set_rng_state(self, state: Tensor) -> None:
+        self._api.set_rng_state(state)

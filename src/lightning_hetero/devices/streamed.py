@@ -1,0 +1,92 @@
+"""What CUDA and XPU devices share: streams, and events that time them without stalling them."""
+
+import gc
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_hetero.devices.base import Device
+
+
+class Streamed(Device):
+    pins_memory = True
+
+    @cached_property
+    def _api(self) -> Any:
+        return torch.get_device_module(self.kind)
+
+    @override
+    def prepare(self) -> None:
+        self._api.set_device(self.device)
+        _keep_garbage_in_forks()
+
+    @override
+    def release(self) -> None:
+        self._api.empty_cache()
+
+    @override
+    def stats(self) -> dict[str, Any]:
+        return dict(self._api.memory_stats(self.device))
+
+    @override
+    def mark(self) -> Any:
+        return self._event(enable_timing=True)
+
+    @override
+    def seconds_between(self, start: Any, end: Any) -> float:
+        start.synchronize()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+    @override
+    def copy_to_host(self, source: Tensor, target: Tensor) -> Callable[[], None]:
+        target.copy_(source, non_blocking=True)
+        arrived: Callable[[], None] = self._event().synchronize
+        return arrived
+
+    @override
+    def read_later(self, scalar: Tensor) -> Callable[[], float]:
+        host = torch.empty(scalar.shape, dtype=scalar.dtype, device="cpu", pin_memory=True)
+        arrived = self.copy_to_host(scalar.detach(), host)
+
+        def read() -> float:
+            arrived()
+            return host.item()
+
+        return read
+
+    @override
+    def aside(self) -> AbstractContextManager[Any]:
+        self._side_stream.wait_stream(self._api.current_stream(self.device))
+        context: AbstractContextManager[Any] = self._api.stream(self._side_stream)
+        return context
+
+    @override
+    def rng_state(self) -> Tensor:
+        state: Tensor = self._api.get_rng_state(self.device)
+        return state
+
+    @override
+    def set_rng_state(self, state: Tensor) -> None:
+        self._api.set_rng_state(state, self.device)
+
+    @cached_property
+    def _side_stream(self) -> Any:
+        return self._api.Stream(self.device)
+
+    def _event(self, **options: bool) -> Any:
+        event = self._api.Event(**options)
+        event.record(self._api.current_stream(self.device))
+        return event
+
+
+@cache
+def _keep_garbage_in_forks() -> None:
+    """A forked loader worker aborts if it collects an earlier model: freeing a reduced gradient calls the device."""
+    os.register_at_fork(after_in_child=gc.freeze)

@@ -1,0 +1,116 @@
+"""Fitting the Trainer's precision to each rank's device.
+
+Lightning's plugin is adjusted and not replaced, because checkpoints key its state by its class name.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from lightning_hetero import compat
+from lightning_hetero.comm.channel import Channel
+from lightning_hetero.devices import Device
+from lightning_hetero.patching import wrapped
+
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_TRUE = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
+
+
+class Precision:
+    """Made on all ranks together, which all refuse what any cannot do.
+
+    Every rank scales its loss if any does. They see the same summed gradients, so they find the same
+    overflows, skip the same steps and keep the same scale.
+    """
+
+    def __init__(self, trainer: compat.Trainer, device: Device, channel: Channel) -> None:
+        self._plugin, self._device, self._channel = trainer.precision_plugin, device, channel
+        self.name = asked = str(self._plugin.precision)
+        """The precision that this rank computes in."""
+        if isinstance(self._plugin, compat.module(trainer, "plugins").MixedPrecision):
+            self._plugin.device = device.kind
+            self._plugin.scaler = _fitted_scaler(self._plugin.scaler, device)
+            # float16 needs the scaler, so it is never a substitute.
+            fast = [name for name in (asked, "bf16-mixed") if device.is_fast_in(_AUTOCAST[name])]
+            self.name = fast[0] if fast else "32-true"
+        scaler = getattr(self._plugin, "scaler", None)
+        own = asked if scaler is None or not scaler.is_enabled() else f"{asked} with a loss scaler"
+        for rank, theirs in enumerate(everyone := channel.exchange("starting", own)):
+            if theirs != everyone[0]:
+                raise ValueError(f"precision is {everyone[0]} on rank 0 but {theirs} on rank {rank}. Pass one to all.")
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        def autocast(stock: Callable[[Any], Any], plugin: Any) -> Any:
+            if plugin is not self._plugin:
+                return stock(plugin)
+            if self.name not in _AUTOCAST:
+                return nullcontext()
+            return torch.autocast(self._device.kind, _AUTOCAST[self.name], cache_enabled=False)
+
+        replaced = self.name != self._plugin.precision
+        with wrapped(type(self._plugin), "autocast_context_manager", autocast) if replaced else nullcontext():
+            yield
+
+    def check_dtypes(self, module: nn.Module) -> None:
+        """Refuse a model that some rank's device cannot hold. Called on all ranks, before it is moved."""
+        wanted = {f"precision={self.name!r}": _TRUE[self.name]} if self.name in _TRUE else {}
+        tensors = chain(module.named_parameters(), module.named_buffers(), _metric_states(module))
+        wanted |= {name: tensor.dtype for name, tensor in tensors}
+        lacking = {dtype for dtype in set(wanted.values()) if not self._device.has(dtype)}
+        own = next(((name, str(dtype)) for name, dtype in wanted.items() if dtype in lacking), None)
+        for rank, (device, problem) in enumerate(self._channel.exchange("starting", (str(self._device.device), own))):
+            if problem:
+                raise ValueError(
+                    f"{problem[0]} needs {problem[1]}, which rank {rank}'s device, {device}, does not have. "
+                    "Use float32 for it, or leave that device out of `devices`."
+                )
+
+
+def _metric_states(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, metric in module.named_modules():
+        if isinstance(metric, Metric):
+            yield from (
+                (f"{prefix}.{name}", each) for name, each in metric._defaults.items() if isinstance(each, Tensor)
+            )
+
+
+def _fitted_scaler(scaler: GradScaler | None, device: Device) -> GradScaler | None:
+    if scaler is None or isinstance(scaler, _HostScaler):
+        return scaler
+    # Lightning builds one for CUDA under any accelerator that it does not know, and torch then turns it off.
+    turned_off = not scaler.is_enabled() and scaler._device == "cuda" and not torch.cuda.is_available()
+    if not turned_off and (device.has_scaler_kernels or not scaler.is_enabled()):
+        return scaler
+    fitted = GradScaler(device.kind) if device.has_scaler_kernels else _HostScaler("cpu")
+    if scaler.is_enabled():
+        fitted.load_state_dict(scaler.state_dict())
+    return fitted
+
+
+class _HostScaler(GradScaler):
+    """Keeps its scale on the CPU, and unscales with ordinary operations."""
+
+    def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
+        super()._lazy_init_scale_growth_tracker(torch.device("cpu"))
+
+    @torch.no_grad()
+    def _unscale_grads_(
+        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        gradients = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        values = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
+        if not allow_fp16 and any(each.dtype == torch.float16 for each in values):
+            raise ValueError("float16 gradients cannot be unscaled. Keep the weights in float32 under '16-mixed'.")
+        if values:
+            found_inf.fill_(not torch.stack([each.isfinite().all().to(values[0].device) for each in values]).all())
+        for each in values:
+            each.mul_(inv_scale.item())
+        return {found_inf.device: found_inf}
