@@ -28,6 +28,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("mps") and not torch.backends.mps.is_available():
+        pytest.skip("needs an Apple GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -61,3 +63,28 @@ def two_ranks(request, pools, tmp_path):
 @pytest.fixture
 def three_ranks(request, pools, tmp_path):
     return Ranks(pools[3], tmp_path, request.config.getoption("--accelerator"))
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        ("standin", None),
+        pytest.param(("cuda", None), marks=pytest.mark.cuda),
+        pytest.param(("cuda", "bridge"), marks=pytest.mark.cuda),
+        pytest.param(("mps", None), marks=pytest.mark.mps),
+    ],
+    ids=lambda param: "-".join(filter(None, param)),
+)
+def mixed_pool(request):
+    kind, backend = request.param
+    yield (pool := Pool(2, backend, [kind, "cpu"]))
+    pool.close()
+
+
+@pytest.fixture
+def mixed(mixed_pool, tmp_path):
+    """A GPU rank and then a CPU rank."""
+    ranks = Ranks(mixed_pool, tmp_path)
+    ranks.kind = mixed_pool.devices[0]
+    ranks.backend = mixed_pool.backend or ("gloo" if ranks.kind == "cuda" else "bridge")
+    return ranks

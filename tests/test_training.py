@@ -1,5 +1,7 @@
 """Optimisation beyond one loss and one optimizer step a batch."""
 
+from unittest import mock
+
 import lightning as L
 import pytest
 import torch
@@ -8,6 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 
+from lightning_hetero.devices.cpu import Cpu
 from support.models import FEATURES, Net, fitted, mlp, samples, weights
 
 
@@ -166,7 +169,8 @@ def test_a_loss_scaler_skips_an_overflow_on_every_rank(two_ranks):
     def scenario(rig):
         scaler = torch.amp.GradScaler(rig.accelerator, init_scale=256)
         trainer = rig.trainer("lopsided", plugins=MixedPrecision("16-mixed", rig.accelerator, scaler))
-        return fitted(trainer, Overflowing(), rig.loader(samples(32), 4)), scaler.get_scale()
+        with mock.patch.object(Cpu, "is_fast_in", return_value=True):
+            return fitted(trainer, Overflowing(), rig.loader(samples(32), 4)), scaler.get_scale()
 
     assert two_ranks.match_reference(scenario, tolerance=5e-3)[1] == 64
 

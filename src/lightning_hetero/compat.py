@@ -39,6 +39,10 @@ def module(owner: object, name: str) -> Any:
     return import_module(f"{'pytorch_lightning' if legacy else 'lightning.pytorch'}.{name}")
 
 
+def is_stock(callback: object) -> bool:
+    return type(callback).__module__.startswith(("lightning.", "pytorch_lightning."))
+
+
 def stage_of(trainer: Trainer) -> str:
     """The loop that is running, by the word in its hooks' names."""
     return _STAGES[trainer.state.stage.value] if trainer.state.stage else "train"
@@ -91,6 +95,10 @@ class Listener(Protocol):
 
     def on_sigterm(self) -> None: ...
 
+    def on_plateau_step(self) -> None: ...
+
+    def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any: ...
+
     @property
     def step(self) -> Step | None: ...
 
@@ -122,11 +130,21 @@ def intercept(trainer: Trainer, listener: Listener) -> Iterator[None]:
         _intercept_predictions(wrap, listener)
         writer = module(trainer, "callbacks").BasePredictionWriter
 
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def all_gather(
+            stock: Callable[..., Any], model: Any, data: Any, group: Any = None, sync_grads: bool = False
+        ) -> Any:
+            gather = partial(stock, model, group=group, sync_grads=sync_grads)
+            ours = model._trainer is trainer and group in (None, dist.group.WORLD)
+            return listener.gather_collection(data, gather, sync_grads) if ours else gather(data)
+
         def write_real(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             if listener.step is None or listener.step.count:
                 stock(*args, **kwargs)
 
-        stack.enter_context(wrapped(writer, "on_predict_batch_end", write_real))
+        for kind in {type(each) for each in trainer.callbacks if isinstance(each, writer)}:
+            stack.enter_context(wrapped(kind, "on_predict_batch_end", write_real))
+        stack.enter_context(wrapped(module(trainer, "core").LightningModule, "all_gather", all_gather))
         if dist.get_backend() == "bridge":
             connector = module(trainer, "trainer.connectors.data_connector")
             stack.enter_context(wrapped(connector, "_InfiniteBarrier", lambda _: _patient_barrier()))
@@ -208,8 +226,16 @@ def _intercept_flags(wrap: _Wrap, listener: Listener) -> None:
         finally:
             loop.trainer._last_val_time = last
 
+    def update_schedulers(
+        stock: Callable[..., None], loop: Any, interval: str, update_plateau_schedulers: bool
+    ) -> None:
+        stock(loop, interval, update_plateau_schedulers)
+        if interval == "epoch" and update_plateau_schedulers:
+            listener.on_plateau_step()
+
     epoch_loop = "loops.training_epoch_loop:_TrainingEpochLoop"
     wrap(epoch_loop, "_should_check_val_fx", should_validate)
+    wrap(epoch_loop, "update_lr_schedulers", update_schedulers)
     # Both of these broadcast on the default group at moments that differ between ranks.
     wrap(epoch_loop, "_broadcast_sigterm_tensor", lambda *_: None)
     wrap(
@@ -302,8 +328,12 @@ LogHandler = Callable[[str, str, Any, int | None, dict[str, Any]], None]
 
 
 @contextmanager
-def intercept_logging(trainer: Trainer, handle: LogHandler) -> Iterator[None]:
-    """Send ``self.log`` calls to ``handle(hook, name, value, batch_size, options)``."""
+def intercept_logging(
+    trainer: Trainer, handle: LogHandler, read_back: Callable[[Callable[[], Any]], Any]
+) -> Iterator[None]:
+    """Send ``self.log`` calls to ``handle(hook, name, value, batch_size, options)``, and pass reads of
+    ``callback_metrics`` through ``read_back``.
+    """
     results_module = module(trainer, "trainer.connectors.logger_connector.result")
 
     def log(stock: Callable[..., None], results: Any, hook: str, name: str, value: Any, **kwargs: Any) -> None:
@@ -318,12 +348,19 @@ def intercept_logging(trainer: Trainer, handle: LogHandler) -> Iterator[None]:
             on_epoch=options["on_epoch"],
             reduce_fx=kwargs["reduce_fx"],
         )
+        options["rank_zero_only"] = kwargs["rank_zero_only"]
         options.update(reduce_fx=meta.reduce_fx.__name__, double=getattr(value, "dtype", None) == torch.float64)
         if not isinstance(value, Metric):
             options["metric_attribute"] = None
         return handle(hook, name, value, kwargs["batch_size"], options)
 
-    with wrapped(results_module._ResultCollection, "log", torch.compiler.disable(log)):
+    def read(stock: Callable[[Trainer], Any], owner: Trainer) -> Any:
+        return read_back(partial(stock, owner)) if owner is trainer else stock(owner)
+
+    with (
+        wrapped(results_module._ResultCollection, "log", torch.compiler.disable(log)),
+        wrapped(module(trainer, "trainer").Trainer, "callback_metrics", read),
+    ):
         yield
 
 
@@ -351,6 +388,33 @@ def write_log(results: Any, hook: str, name: str, value: Any, batch_size: int, o
 
 def forget_log(results: Any, hook: str, name: str) -> None:
     results.pop(f"{hook}.{name}", None)
+
+
+def known_metrics(trainer: Trainer) -> dict[str, Any]:
+    """``callback_metrics`` as last read, which involves no other rank."""
+    return dict(trainer._logger_connector._callback_metrics)
+
+
+def step_plateau_schedulers(trainer: Trainer, monitored: dict[str, float]) -> None:
+    trainer._logger_connector._callback_metrics.update({name: torch.tensor(each) for name, each in monitored.items()})
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
+def restore_accumulation(trainer: Trainer) -> None:
+    """The stock scheduler acts at an epoch's start, which a run that resumes inside the epoch never reaches."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, module(trainer, "callbacks").GradientAccumulationScheduler):
+            callback.on_train_epoch_start(trainer)
+
+
+@contextmanager
+def in_hook(model: Any, name: str) -> Iterator[None]:
+    """Have ``self.log`` file its values under this hook."""
+    before, model._current_fx_name = model._current_fx_name, name
+    try:
+        yield
+    finally:
+        model._current_fx_name = before
 
 
 def writes_logs_now(trainer: Trainer) -> bool:

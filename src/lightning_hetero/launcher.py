@@ -1,11 +1,13 @@
 """Lightning's launcher hook: every call of fit, validate, test or predict passes through here."""
 
+import gc
+import os
 import platform
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -31,6 +33,7 @@ class Launcher:
         """Run ``function`` on every rank. If it raises on one, it raises on all or the job ends."""
         strategy = self._strategy
         strategy.settings.check_world(strategy.world_size)
+        _keep_garbage_in_forks()
         with self._ranks() as job:
             try:
                 return self._run(partial(function, *args, **kwargs), trainer, job)
@@ -106,6 +109,12 @@ class Launcher:
         """Those of this machine's ranks."""
         strategy = self._strategy
         return [own_place(strategy.node_rank, platform.system(), each) for each in strategy.parallel_devices or []]
+
+
+@cache
+def _keep_garbage_in_forks() -> None:
+    """A forked loader worker crashes if it collects an earlier run: groups and reduced gradients need their threads."""
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 def _ignore() -> None:

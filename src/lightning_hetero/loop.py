@@ -5,7 +5,8 @@ from contextlib import nullcontext
 from typing import NamedTuple, TypeVar
 
 from lightning_hetero.data.steps import Step, Steps
-from lightning_hetero.monitor.clock import Clock, StepTimer, Timing
+from lightning_hetero.monitor.clock import StepTimer, Timing
+from lightning_hetero.passes import Passes
 from lightning_hetero.reports import Reports
 from lightning_hetero.sync.lists import OutputLists
 from lightning_hetero.sync.weights import Stake
@@ -19,46 +20,81 @@ class Lap(NamedTuple):
     samples: int
     timing: Timing
     full: bool
+
+
+class _Status(NamedTuple):
+    lap: Lap | None
     frontier: int
+    cap: int | None
+    can_split: bool
+
+
+class _Timed(NamedTuple):
+    step: Step
+    full: bool
+    read: Callable[[], Timing]
 
 
 class Loop:
-    def __init__(self, stage: str, module: object, clock: Clock, reports: Reports) -> None:
-        self.stage = stage
-        self.timer = StepTimer(clock)
-        self.lists = OutputLists(module)
+    """Every rank has one for each stage.
+
+    Args:
+        lagging: Whether to report each step's timing with the next step. By then the device has finished
+            it, so that reading it does not drain the device's queue.
+    """
+
+    def __init__(
+        self, stage: str, timer: StepTimer, lists: OutputLists, passes: Passes, reports: Reports, lagging: bool
+    ) -> None:
+        self.stage, self.timer, self.lists, self.passes = stage, timer, lists, passes
         self.seen = 0
         """This rank's real samples in this epoch."""
         self.on_laps: Callable[[Step, Sequence[Lap]], None] = lambda *_: None
         self.loaders: Sequence[object] = ()
         self.steps: Steps | None = None
-        self._reports = reports
-        self._timed: Step | None = None
+        self._reports, self._lagging = reports, lagging
+        self._reported: Step | None = None
+        self._unread: _Timed | None = None
 
-    def report(self, step: Step, extra: T, stake: Stake | None = None) -> list[T]:
-        """Swap ``extra`` with every rank. A step's first report also carries its timing, and may change the plan."""
+    def report(self, step: Step, extra: T, stakes: Sequence[Stake]) -> list[T]:
+        """Swap ``extra`` with every rank. A step's first report also carries a timing, and may change the plan."""
         purpose = f"ending a {self.stage} step's computation"
-        if step is self._timed:
-            return self._reports.exchange(purpose, extra, stake)
-        self._timed = step
-        with step.balancer.frontier() if step.balancer else nullcontext(0) as frontier:
-            own = Lap(step.count, self.timer.lap()(), step.full, frontier)
-            everyone = self._reports.exchange(purpose, (own, extra), stake)
-            laps = [lap for lap, _ in everyone]
-            self.on_laps(step, laps)
-            if step.balancer:
-                seconds = [lap.timing.working for lap in laps] if all(lap.full for lap in laps) else None
-                step.balancer.advance(seconds, max(lap.frontier for lap in laps))
+        if step is self._reported:
+            return self._reports.exchange(purpose, extra, stakes)
+        self._reported, passes, balancer = step, self.passes, step.balancer
+        timed: _Timed | None = _Timed(step.without_data(), step.full and not passes.disturbed, self.timer.lap())
+        if self._lagging:
+            timed, self._unread = self._unread, timed
+        with balancer.frontier() if balancer else nullcontext(0) as frontier:
+            lap = timed and Lap(timed.step.count, timed.read(), timed.full)
+            everyone = self._reports.exchange(
+                purpose, (_Status(lap, frontier, passes.cap, not passes.obstacle), extra), stakes
+            )
+            statuses = [status for status, _ in everyone]
+            laps = [status.lap for status in statuses if status.lap]
+            if timed:
+                self.on_laps(timed.step, laps)
+            if balancer:
+                same_plan = timed and timed.step.balancer is balancer and timed.step.plan == step.plan
+                timings = [lap.timing for lap in laps] if same_plan and all(lap.full for lap in laps) else []
+                balancer.set_caps([each.cap for each in statuses], all(each.can_split for each in statuses))
+                balancer.advance(
+                    [each.working for each in timings] or None,
+                    max(each.frontier for each in statuses),
+                    [each.once for each in timings],
+                )
         return [extra for _, extra in everyone]
 
     def end_step(self, step: Step) -> None:
         self.timer.stop()
-        self._timed = None
+        self.passes.end()
+        self._reported = None
         self.seen += step.count
         if not step.count:
             self.lists.end_borrowed_step(keep=not self.seen)
 
     def close(self) -> None:
         self.lists.take_back()
+        self.passes.end()
         if self.steps:
             self.steps.close()

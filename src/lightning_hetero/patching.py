@@ -1,23 +1,26 @@
 """Replacing attributes for the length of a run."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 
-@contextmanager
-def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Make calls of ``owner.name(...)`` into ``wrapper(original, ...)``.
-
-    ``owner`` is a class or a module, never an instance, so that trainers and models stay picklable.
-    """
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Make calls of ``owner.name(...)``, or reads of such a property, into ``wrapper(original, ...)``."""
     original = getattr(owner, name)
-    inherited = name not in vars(owner)
+    function = original.fget if isinstance(original, property) else original
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+        return wrapper(function, *args, **kwargs)
 
-    setattr(owner, name, call)
+    return replaced(owner, name, original.getter(call) if isinstance(original, property) else call)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """``owner`` is a class or a module, never an instance, so that trainers and models stay picklable."""
+    inherited, original = name not in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
     try:
         yield
     finally:

@@ -12,11 +12,11 @@ from lightning_hetero.devices import Device, rng
 
 
 class Randomness:
-    """Rank 0's generators are never disturbed. Every method is called on all ranks together."""
+    """Every method is called on all ranks together."""
 
     def __init__(self, channel: Channel, device: Device) -> None:
         self._channel, self._device = channel, device
-        own = (int(os.environ.get("PL_GLOBAL_SEED", 0)), rng.derive_seed(torch.initial_seed()))
+        own = (int(os.environ.get("PL_GLOBAL_SEED", 0)), rng.derive_seed(int(torch.randint(1 << 62, (), device="cpu"))))
         self.shuffle_seed, self.seed = channel.broadcast("starting", own)
 
     def align(self) -> None:

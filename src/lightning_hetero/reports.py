@@ -1,6 +1,6 @@
 """The exchange that carries logged values and flags, along with whatever a step has to say."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -18,19 +18,24 @@ T = TypeVar("T")
 
 class _Report(NamedTuple, Generic[T]):
     entries: list[Entry]
-    stake: Stake | None
+    stakes: Sequence[Stake]
     stop: bool
     sigterm: bool
     validate: bool
     extra: T
 
 
-class Reports:
-    """Any rank may log or ask to stop at any time. All ranks act on it together, at the next exchange.
+class Whereabouts(NamedTuple):
+    """What stands behind a value that is logged now."""
 
-    Args:
-        whereabouts: Gives the real samples behind a value logged now, and whether a step is running.
-    """
+    samples: int
+    in_step: bool = False
+    loader: int = 0
+    part: int = 0
+
+
+class Reports:
+    """Any rank may log or ask to stop at any time. All ranks act on it together, at the next exchange."""
 
     def __init__(
         self,
@@ -38,7 +43,7 @@ class Reports:
         channel: Channel,
         metrics: Metrics,
         summed: bool,
-        whereabouts: Callable[[], tuple[int, bool]],
+        whereabouts: Callable[[], Whereabouts],
     ) -> None:
         self.validation_is_due = False
         self.sigterm = False
@@ -57,29 +62,57 @@ class Reports:
         self._closing: tuple[Pending[tuple[list[Entry], bool]], Any] | None = None
 
     def log(self, hook: str, name: str, value: Any, batch_size: int | None, options: dict[str, Any]) -> None:
-        samples, in_step = self._whereabouts()
+        where = self._whereabouts()
+        if options.pop("rank_zero_only") and not isinstance(value, Metric):
+            if self._channel.rank:
+                return
+            where, options["sync_dist"] = where._replace(samples=where.samples or 1), False
         batch_size = None if batch_size is None else int(batch_size)
         state = None
         if isinstance(value, Metric):
             self._logged_metrics[options["metric_attribute"]] = value
             state = self._metrics.batch_state(value) if options["on_step"] else None
             value = value._forward_cache if options["on_step"] else None
-        elif not in_step:
+        elif not where.in_step:
             # This rank's own value stands in until the exchange, for a hook that reads back what it logs.
             compat.write_log(compat.current_results(self._trainer), hook, name, value.detach(), 1, options)
-        self._logs.hold(Entry(hook, name, options, value, batch_size, samples, in_step, state))
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            value = device_for(value.device).read_later(value)
+        self._logs.held.append(Entry(hook, name, options, value, batch_size, *where, state))
 
-    def exchange(self, purpose: str, extra: T, stake: Stake | None = None) -> list[T]:
+    def read_back(self, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Read ``callback_metrics``, which must show what has just been logged.
+
+        As under "ddp", that is a collective if it was logged with ``sync_dist``, and otherwise this rank's own value.
+        """
+        training = self._trainer.training
+        shown = [each for each in self._logs.held if not each.in_step or (training and each.options["on_step"])]
+        if any(each.options["sync_dist"] and not each.options["metric_attribute"] for each in shown):
+            self.exchange("reading callback_metrics after a value was logged with sync_dist", None)
+            return read()
+        metrics = read()
+        for entry in shown:
+            if entry.in_step and callable(entry.value):
+                names = [entry.name, f"{entry.name}_step"] if entry.options["on_epoch"] else [entry.name]
+                metrics.update(dict.fromkeys(names, self._as_tensor(entry.value(), entry)))
+        return metrics
+
+    def savepoint(self) -> Callable[[], None]:
+        """The result drops what has been logged since this call."""
+        held, count = self._logs.held, len(self._logs.held)
+        return lambda: held.__delitem__(slice(count, None))
+
+    def exchange(self, purpose: str, extra: T, stakes: Sequence[Stake] = ()) -> list[T]:
         """Swap ``extra`` with every rank, and act on what all have logged or asked for. Blocks."""
         self._finish_closing()
         trainer = self._trainer
         stop = trainer.should_stop or self._stop_wanted
-        own = _Report(self._logs.take(), stake, stop, self.sigterm, compat.validation_time_has_come(trainer), extra)
+        own = _Report(self._logs.take(), stakes, stop, self.sigterm, compat.validation_time_has_come(trainer), extra)
         reports = self._channel.exchange(purpose, own)
         self._write(
             compat.current_results(trainer),
             [each.entries for each in reports],
-            [each.stake for each in reports],
+            [each.stakes for each in reports],
         )
         trainer.should_stop = self._stop_agreed = any(each.stop for each in reports)
         self._stop_wanted = False
@@ -110,23 +143,26 @@ class Reports:
         if self._closing is not None:
             (pending, results), self._closing = self._closing, None
             entries = [entries for entries, _ in pending.result()]
-            self._write(results, entries, [None] * len(entries))
+            self._write(results, entries, [()] * len(entries))
 
-    def _write(self, results: Any, entries: list[list[Entry]], stakes: list[Stake | None]) -> None:
+    def _write(self, results: Any, entries: list[list[Entry]], stakes: Sequence[Sequence[Stake]]) -> None:
         merged = self._logs.merge(entries, stakes)
         for entry, _, _ in merged:
             if not entry.in_step:
                 compat.forget_log(results, entry.hook, entry.name)
-        device = self._trainer.lightning_module.device
         for entry, value, batch_size in merged:
             if value is not None and not isinstance(value, torch.Tensor | dict):
-                double = entry.options["double"] and device_for(device).has(torch.float64)
-                # `torch.tensor` would wait for the device's queue.
-                value = torch.full((), value, dtype=torch.float64 if double else torch.float32, device=device)
+                value = self._as_tensor(value, entry)
             if attribute := entry.options["metric_attribute"]:
                 metric = self._find_metric(attribute)
                 metric._forward_cache, value = value, metric
             compat.write_log(results, entry.hook, entry.name, value, batch_size, entry.options)
+
+    def _as_tensor(self, value: float, entry: Entry) -> torch.Tensor:
+        device = self._trainer.strategy.root_device
+        double = entry.options["double"] and device_for(device).has(torch.float64)
+        # `torch.tensor` would wait for the device's queue.
+        return torch.full((), value, dtype=torch.float64 if double else torch.float32, device=device)
 
     def _find_metric(self, attribute: str) -> Metric:
         metric = self._logged_metrics.get(attribute)

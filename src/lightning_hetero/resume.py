@@ -7,6 +7,7 @@ from lightning_hetero import checkpoints, compat
 from lightning_hetero.data.intake import GlobalBatch
 from lightning_hetero.data.loaders import Kind
 from lightning_hetero.data.steps import Steps
+from lightning_hetero.plateau import Plateau
 from lightning_hetero.progress import Progress
 from lightning_hetero.randomness import Randomness
 from lightning_hetero.training import Training
@@ -27,6 +28,7 @@ class Resume:
         costs: dict[str, Any] | None,
     ) -> None:
         self.progress = Progress()
+        self.plateau = Plateau(trainer)
         self.costs = costs
         self._trainer, self._global_batch, self._randomness = trainer, global_batch, randomness
         self._loaded: dict[str, Any] | None = None
@@ -50,6 +52,7 @@ class Resume:
             **self.progress.state_dict(unsaved),
             "rng": self._randomness.gather() if training else [],
             "window": training.window_state() if training else None,
+            "plateau": self.plateau.state_dict(),
             "scaler": trainer.precision_plugin.state_dict(),
             "costs": steps.balancer.state_dict() if steps and steps.balancer else self.costs,
         }
@@ -63,6 +66,7 @@ class Resume:
         if state is not None:
             self.progress.load_state_dict(state)
             self.costs = state["costs"]
+            self.plateau.load_state_dict(state["plateau"])
             self._randomness.shuffle_seed, self._randomness.seed = state["shuffle_seed"], state["seed"]
             if state["global_batch_size"]:
                 reloading = bool(self._trainer.reload_dataloaders_every_n_epochs)
@@ -76,6 +80,7 @@ class Resume:
 
     def start_training(self, training: Training) -> None:
         if self._loaded:
+            compat.restore_accumulation(self._trainer)
             self._randomness.load(self._loaded["rng"])
             if self._loaded["window"]:
                 training.load_window_state(self._loaded["window"])
@@ -85,6 +90,8 @@ class Resume:
         loaded, self._loaded = self._loaded, None
         if skip:
             self._check_mid_epoch(loaded, steps)
+        else:
+            self.plateau.catch_up()
         self.progress.start_epoch(self._trainer.fit_loop.epoch_progress.current.processed, steps.generators())
 
     def _check_mid_epoch(self, loaded: dict[str, Any] | None, steps: Steps) -> None:

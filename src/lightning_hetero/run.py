@@ -2,36 +2,37 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 
 from lightning_hetero import compat
 from lightning_hetero.accelerator import AnyDevice
-from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.comm.backends import Place
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.intake import GlobalBatch, Intake
-from lightning_hetero.data.loaders import Kind, Source
+from lightning_hetero.data.loaders import Kind
 from lightning_hetero.data.steps import Step, Steps
 from lightning_hetero.devices import device_for, rng
 from lightning_hetero.display import Display
 from lightning_hetero.loop import Lap, Loop
-from lightning_hetero.monitor.clock import Clock
+from lightning_hetero.monitor.clock import Clock, StepTimer
+from lightning_hetero.passes import Passes
 from lightning_hetero.patching import wrapped
+from lightning_hetero.planning import Planning
 from lightning_hetero.precision import Precision
 from lightning_hetero.randomness import Randomness
-from lightning_hetero.reports import Reports
+from lightning_hetero.reports import Reports, Whereabouts
 from lightning_hetero.resume import Resume
 from lightning_hetero.settings import Settings
 from lightning_hetero.sync import batchnorm, replicas
 from lightning_hetero.sync.collectives import Collectives
 from lightning_hetero.sync.drift import Drift
+from lightning_hetero.sync.lists import OutputLists
 from lightning_hetero.sync.metrics import Metrics
 from lightning_hetero.sync.predictions import Predictions
-from lightning_hetero.sync.weights import Stake, stake_in
+from lightning_hetero.sync.weights import Stake
 from lightning_hetero.training import Outcome, Training
 
 _STAGES = ("train", "validation", "test", "predict")
@@ -43,6 +44,8 @@ _MEETINGS = (
     | {f"on_{stage}_{when}" for stage in _STAGES[:3] for when in ("start", "epoch_start")}
     | {"on_validation_end"}
 )
+# Over any other backend, each step's gradients pass through the host, which drains the device's queue anyway.
+LAGGING_BACKENDS = ("nccl",)
 
 
 class Run:
@@ -71,9 +74,10 @@ class Run:
         settings.check_agreement(channel.exchange("starting", settings))
         self.step: Step | None = None
         self.training: Training | None = None
-        self.collectives = Collectives(self.world, self._borrowed)
-        self._metrics = Metrics(channel)
-        self.reports = Reports(trainer, channel, self._metrics, settings.loss_reduction == "sum", self._whereabouts)
+        self.collectives = Collectives(self.world, self._borrowed, self._warn_of_unequal_gather)
+        self._metrics = Metrics(channel, self._fraction)
+        self._summed = settings.loss_reduction == "sum"
+        self.reports = Reports(trainer, channel, self._metrics, self._summed, self._whereabouts)
         self.precision = Precision(trainer, self._device, channel)
         self._display = Display(trainer, self.world, self.precision.name)
         self._drift = Drift(self.world, trainer.lightning_module, self._display.say)
@@ -87,12 +91,11 @@ class Run:
             self._display.say,
         )
         self.resume = Resume(trainer, self._global_batch, self._randomness, costs)
-        self._loops = {stage: Loop(stage, trainer.lightning_module, self._clock, self.reports) for stage in _STAGES}
+        self._loops = {stage: self._make_loop(stage) for stage in _STAGES}
         self._loops["train"].on_laps = self._show_laps
         self._predictions = Predictions(channel)
         self._patches = ExitStack()
-        self._smallest_batch = 1
-        self._evaluation_stake: Stake | None = None
+        self._normalises = False
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -106,9 +109,10 @@ class Run:
             elif self._device.kind == "cpu":
                 # Lightning, optimizers and loaders each open a CUDA context if they see that they can.
                 self._patches.enter_context(wrapped(torch.cuda, "is_available", lambda _: False))
-            if self.world.size > 1:
-                self._patches.enter_context(compat.intercept_logging(self._trainer, self.reports.log))
-                self._patches.enter_context(self._metrics.installed())
+            self._patches.enter_context(
+                compat.intercept_logging(self._trainer, self.reports.log, self.reports.read_back)
+            )
+            self._patches.enter_context(self._metrics.installed())
             self._randomness.align()
             yield
             self._randomness.align()
@@ -117,20 +121,26 @@ class Run:
     def take_model(self, sync_batchnorm: bool, fitting: bool) -> None:
         """Make the replicas equal, once the model is on its device."""
         module = self._trainer.lightning_module
+        replicas.refuse_ignored_parameters(module)
         replicas.copy_from_first(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
+        replicas.copy_unsaved_buffers(self.world, module)
         synchronised = self.world.size > 1 and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
         if synchronised:
             self._patches.enter_context(batchnorm.synchronised(self.collectives, lambda: self.step is not None))
-        elif self.world.size > 1 and batchnorm.has_batchnorm(module):
-            self._smallest_batch = 2
+        self._normalises = not synchronised and batchnorm.has_batchnorm(module)
+        passes = self._loops["train"].passes
+        if not module.automatic_optimization:
+            passes.obstacle = "optimization is manual"
+        elif (sync_batchnorm and batchnorm.has_batchnorm(module)) or batchnorm.has_sync_batchnorm(module):
+            passes.obstacle = "batch normalisation is synchronised"
         if fitting:
-            summed = self._settings.loss_reduction == "sum"
             self.training = Training(
                 self._trainer,
                 self.world,
                 self.collectives,
+                passes,
                 self._report_training,
-                summed=summed,
+                summed=self._summed,
                 sync_batchnorm=synchronised,
             )
         self._randomness.diverge()
@@ -168,9 +178,27 @@ class Run:
             loop.steps.close()
             if loop.stage == "train" and loop.steps.balancer:
                 self.resume.costs = loop.steps.balancer.state_dict()
-        minimum = self._smallest_batch if loop.stage == "train" else 1
-        loop.loaders = loaders
-        loop.steps = Steps(loaders, mode, self.world.channel, minimum, partial(self._make_balancer, loop.stage))
+        training, learned = stage == "train", self._loops["train"].steps
+        planning = Planning(
+            self._settings,
+            self.world.size,
+            stage,
+            self._display.say,
+            start=learned.balancer.sizes if not training and learned and learned.balancer else None,
+            costs=self.resume.costs if training else None,
+            normalises=training and self._normalises,
+            obstacle=self.world.channel.broadcast("opening loaders", loop.passes.obstacle),
+        )
+        loop.loaders, loop.steps = loaders, Steps(loaders, mode, self.world.channel, planning)
+
+    def evaluate(self, batch: Any, run: Callable[[Any], Any]) -> Any:
+        """Run a validation, test or predict step."""
+        assert self.step is not None
+        passes = self._loop.passes
+        passes.begin(self.step, batch, run)
+        while passes.forward():
+            pass
+        return passes.output(self._summed)
 
     def walk(self, limits: list[int | float] | None) -> Generator[Step]:
         loop, progress, skip = self._loop, self.resume.progress, 0
@@ -181,8 +209,9 @@ class Run:
             self.resume.start_epoch(steps, skip)
             self._display.start(steps.plan())
         loop.seen = 0
+        epoch = self._trainer.fit_loop.epoch_progress.current.processed
         seed = rng.derive_seed(
-            self._randomness.seed, loop.stage, self._trainer.fit_loop.epoch_progress.current.processed
+            self._randomness.seed, loop.stage, epoch, 0 if loop.stage == "train" else self._trainer.global_step
         )
         for number, step in enumerate(steps.walk(limits, seed, skip, progress.position.advance)):
             if number == 0:
@@ -201,10 +230,11 @@ class Run:
             self.training.finish(args[0])
             self.resume.progress.finish_step(self.step)
             self._drift.after_step(self._trainer.global_step, self._trainer.optimizers)
+        elif hook == "on_train_epoch_start":
+            self.resume.plateau.catch_up()
         elif hook == "on_train_end":
+            self.resume.plateau.catch_up()
             self._drift.repair(self._trainer.optimizers)
-        elif hook in ("on_validation_batch_end", "on_test_batch_end") and self.step:
-            self._evaluation_stake = _evaluation_stake(args[0], self.step.count)
         elif hook == "on_train_epoch_end":
             if self.step is not None:
                 # `on_train_batch_start` returned -1.
@@ -213,6 +243,8 @@ class Run:
             self._meet(hook)
         if hook in ("on_train_epoch_end", "on_validation_start") and self.training:
             self.training.buffers.align()
+        if hook in ("on_train_epoch_end", "on_validation_end") and self.training and not self._trainer.sanity_checking:
+            self.resume.plateau.due = self.resume.progress.position.finished
 
     def after_callbacks(self, hook: str) -> None:
         if hook in _EPOCH_ENDS:
@@ -228,11 +260,20 @@ class Run:
         if hook in _EPOCH_ENDS:
             self._loop.lists.take_back()
         if hook == "on_predict_epoch_end" and (outputs := compat.predictions(self._trainer)) is not None:
-            outputs[:] = self._predictions.gather(outputs)
+            sources = self._loop.steps.sources if self._loop.steps else []
+            for index, source in enumerate(sources):
+                if source.kind is not Kind.UNSLICED:
+                    outputs[index] = self._predictions.gather(index, outputs[index])
 
     def on_sigterm(self) -> None:
         self.reports.sigterm = True
         self._on_sigterm()
+
+    def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any:
+        return self.collectives.gather_collection(data, gather, sync_grads)
+
+    def on_plateau_step(self) -> None:
+        self.resume.plateau.done()
 
     @property
     def _loop(self) -> Loop:
@@ -241,8 +282,53 @@ class Run:
     def _borrowed(self) -> bool:
         return not self.step.count if self.step else self._loop.lists.holds_placeholder
 
-    def _whereabouts(self) -> tuple[int, bool]:
-        return (self.step.count, True) if self.step else (self._loop.seen, False)
+    def _whereabouts(self) -> Whereabouts:
+        if self.step is None:
+            return Whereabouts(self._loop.seen)
+        part, samples = self._loop.passes.running or (0, self.step.count)
+        return Whereabouts(samples, True, self.step.loader_idx, part)
+
+    def _fraction(self) -> float | None:
+        samples = self._whereabouts().samples
+        return samples / self.step.total if self.step and samples else None
+
+    def _make_loop(self, stage: str) -> Loop:
+        trainer = self._trainer
+
+        def owners() -> list[object]:
+            # In training, callbacks' lists tend to hold figures about the step and not about samples.
+            callbacks = [] if stage == "train" else [each for each in trainer.callbacks if not compat.is_stock(each)]
+            return [trainer.lightning_module, *callbacks]
+
+        cap = self._settings.caps(self.world.size)[self.world.rank]
+        passes = Passes(self.world, self._savepoint, cap)
+        return Loop(
+            stage,
+            StepTimer(self._clock),
+            OutputLists(owners),
+            passes,
+            self.reports,
+            self.world.backend in LAGGING_BACKENDS,
+        )
+
+    def _savepoint(self) -> Callable[[], None]:
+        loop = self._loop
+        parts = [self.reports.savepoint(), self._metrics.savepoint(), loop.lists.savepoint()]
+        if loop.stage == "train" and self.training:
+            parts.append(self.training.buffers.savepoint())
+
+        def take_back() -> None:
+            for part in parts:
+                part()
+
+        return take_back
+
+    def _warn_of_unequal_gather(self) -> None:
+        if self.step and self._loop.stage == "train":
+            self._display.say(
+                "all_gather has joined unequal batches, so an offset such as rank * batch_size is wrong. "
+                "Gather the labels too, or both sides of a contrastive loss, and use flatten(0, 1)."
+            )
 
     def _start_step(self, loop: Loop, step: Step) -> None:
         self.step = step
@@ -256,7 +342,7 @@ class Run:
             self.reports.close_step()
             self._display.end_step()
         else:
-            loop.report(step, None, self._evaluation_stake)
+            loop.report(step, None, loop.passes.stakes(self._summed))
         if loop.stage == "predict" and step.count:
             self._predictions.note(step.loader_idx, step.batch_idx)
         self._end_step(loop, step)
@@ -264,11 +350,11 @@ class Run:
     def _end_step(self, loop: Loop, step: Step) -> None:
         self._metrics.end_step()
         loop.end_step(step)
-        self.step = self._evaluation_stake = None
+        self.step = None
 
-    def _report_training(self, outcome: Outcome) -> list[Outcome]:
+    def _report_training(self, outcome: Outcome, stakes: Sequence[Stake]) -> list[Outcome]:
         assert self.step is not None
-        return self._loops["train"].report(self.step, outcome, outcome.stake)
+        return self._loops["train"].report(self.step, outcome, stakes)
 
     def _show_laps(self, step: Step, laps: Sequence[Lap]) -> None:
         self._display.record(step.plan, laps)
@@ -279,37 +365,8 @@ class Run:
             # Metrics are computed on first use, which for a progress bar would be on rank 0 alone.
             _ = self._trainer.callback_metrics
 
-    def _make_balancer(self, stage: str, total: int, minimum: int, sources: Sequence[Source]) -> Balancer:
-        shares, size = self._settings.shares, self.world.size
-        chosen = stage == "train" and (shares is not None or self._settings.global_batch_size is not None)
-        if total == size and not chosen and any(source.batch_size == 1 for source in sources):
-            # Code written for one sample at a time may be unable to collate two.
-            return Balancer(total, [1] * size, pinned=True)
-        training = self._loops["train"].steps
-        if shares is not None:
-            balancer = Balancer(total, shares, pinned=True, minimum=minimum)
-        elif stage != "train" and training and training.balancer and sources[0].kind is not Kind.SHARDED:
-            balancer = Balancer(total, training.balancer.sizes, minimum=minimum)
-        else:
-            balancer = Balancer(total, [1] * size, minimum=minimum)
-        if stage == "train" and self.resume.costs:
-            balancer.load_state_dict(self.resume.costs)
-        if sources[0].kind is Kind.SHARDED and not all(balancer.sizes):
-            raise ValueError(
-                f"With stream='sharded' every rank must read its shard, but the split is {list(balancer.sizes)}. "
-                "Raise the global batch, or give every rank a share."
-            )
-        return balancer
-
     def _release(self) -> None:
         for loop in self._loops.values():
             loop.close()
         if self.training:
             self.training.close()
-
-
-def _evaluation_stake(output: Any, count: int) -> Stake | None:
-    loss = output.get("loss") if isinstance(output, dict) else output
-    if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-        return stake_in(output, count)._replace(loss=loss.item())
-    return None

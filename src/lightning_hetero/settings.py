@@ -13,6 +13,7 @@ from lightning_hetero.comm.backends import BACKENDS
 class Settings:
     global_batch_size: int | None
     shares: tuple[float, ...] | None
+    max_batch_size: int | tuple[int | None, ...] | None
     loss_reduction: str
     stream: str
     timeout: timedelta
@@ -20,8 +21,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         size = self.global_batch_size
-        if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or size < 1):
+        if not _is_size(size):
             raise ValueError(f"global_batch_size must be a whole number, 1 or more, but it is {size!r}.")
+        if not all(map(_is_size, self.caps(1))):
+            raise ValueError(
+                "max_batch_size must be a whole number, 1 or more, or a list with one of those or None for each "
+                f"rank, but it is {self.max_batch_size!r}."
+            )
         if not isinstance(self.timeout, timedelta) or self.timeout <= timedelta(0):
             raise ValueError(
                 f"timeout must be a positive timedelta, such as timedelta(minutes=5), but it is {self.timeout!r}."
@@ -30,7 +36,13 @@ class Settings:
         _check_choice("stream", self.stream, ("shared", "sharded"))
         _check_choice("process_group_backend", self.process_group_backend, (None, *BACKENDS))
 
+    def caps(self, size: int) -> tuple[int | None, ...]:
+        """The most samples that each of ``size`` ranks may hold at once."""
+        return self.max_batch_size if isinstance(self.max_batch_size, tuple) else (self.max_batch_size,) * size
+
     def check_world(self, size: int) -> None:
+        if len(caps := self.caps(size)) != size:
+            raise ValueError(f"max_batch_size has {len(caps)} numbers for {size} rank(s). Pass one, or one a rank.")
         if self.shares is not None and len(self.shares) != size:
             raise ValueError(
                 f"There are {len(self.shares)} shares for {size} rank(s). Pass one share a rank, or leave "
@@ -54,6 +66,10 @@ def checked_shares(shares: Sequence[float] | None) -> tuple[float, ...] | None:
     if not any(shares):
         raise ValueError(f"shares is {shares!r}, which leaves no rank to train. Make at least one positive.")
     return tuple(map(float, shares))
+
+
+def _is_size(value: object) -> bool:
+    return value is None or (isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1)
 
 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

@@ -38,6 +38,7 @@ class Hooks(compat.StrategyInternals, _Base):
         *,
         global_batch_size: int | None = None,
         shares: Sequence[float] | None = None,
+        max_batch_size: int | Sequence[int | None] | None = None,
         loss_reduction: Literal["mean", "sum"] = "mean",
         stream: Literal["shared", "sharded"] = "shared",
         timeout: timedelta = timedelta(minutes=30),
@@ -50,6 +51,8 @@ class Hooks(compat.StrategyInternals, _Base):
                 ``batch_size`` times the starting number of ranks, as under "ddp". A resumed run keeps it.
             shares: Relative shares, one a rank, such as ``[3, 1]``. They pin the split, so that a run
                 repeats exactly. By default the split follows the ranks' speeds.
+            max_batch_size: The most samples that a rank holds at once: one number, or one a rank. A larger
+                share runs as micro-batches. Running out of memory lowers it.
             loss_reduction: "sum" if ``training_step`` sums its loss over samples.
             stream: "shared" if an ``IterableDataset`` gives every rank the same samples, which are then
                 divided. "sharded" if it divides itself.
@@ -57,8 +60,9 @@ class Hooks(compat.StrategyInternals, _Base):
             process_group_backend: By default NCCL where each rank has a CUDA device, Gloo for other CPU and
                 CUDA ranks on one machine, and otherwise the bridge.
         """
+        caps = tuple(max_batch_size) if isinstance(max_batch_size, Sequence) else max_batch_size
         self.settings = Settings(
-            global_batch_size, checked_shares(shares), loss_reduction, stream, timeout, process_group_backend
+            global_batch_size, checked_shares(shares), caps, loss_reduction, stream, timeout, process_group_backend
         )
         super().__init__(timeout=timeout, process_group_backend=process_group_backend)
         self.run: Run | None = None
@@ -106,20 +110,22 @@ class Hooks(compat.StrategyInternals, _Base):
         self._compiled = compat.is_compiled(self.lightning_module)
 
     @override
-    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        batch = super().batch_to_device(batch, device, dataloader_idx)
-        if self._compiled and self.world_size > 1:
-            # One compiled graph then serves every split.
-            for leaf in leaves(batch):
-                if isinstance(leaf, Tensor) and leaf.ndim:
-                    torch._dynamo.maybe_mark_dynamic(leaf, 0)
-        return batch
-
-    @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self.run is not None
         assert self.run.training is not None
-        return self.run.training.training_step(partial(super().training_step, *args, **kwargs))
+        return self.run.training.training_step(args[0], self._on_batch(super().training_step, args[1:], kwargs))
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().validation_step, args, kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().test_step, args, kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().predict_step, args, kwargs)
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -127,9 +133,11 @@ class Hooks(compat.StrategyInternals, _Base):
             return super().backward(closure_loss, optimizer, *args, **kwargs)
         plugin, module = self.precision_plugin, self.lightning_module
         assert module is not None
-        closure_loss = plugin.pre_backward(closure_loss, module)
-        self.run.training.backward(closure_loss, lambda loss: plugin.backward(loss, module, optimizer, *args, **kwargs))
-        loss: Tensor = plugin.post_backward(closure_loss, module)
+        scaled = plugin.pre_backward(closure_loss, module)
+        self.run.training.backward(
+            scaled, lambda loss: plugin.backward(loss, module, optimizer, *args, **kwargs), closure_loss
+        )
+        loss: Tensor = plugin.post_backward(scaled, module)
         return loss
 
     @override
@@ -194,7 +202,9 @@ class Hooks(compat.StrategyInternals, _Base):
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         loaded = checkpoints.read(checkpoint_path, partial(super().load_checkpoint, checkpoint_path, *args, **kwargs))
-        if self.run and self.lightning_module and self.lightning_module.trainer.state.fn == "fit":
+        trainer = self.lightning_module.trainer if self.run and self.lightning_module else None
+        # A callback may read some other checkpoint.
+        if self.run and trainer and trainer.state.fn == "fit" and str(trainer.ckpt_path) == str(checkpoint_path):
             self.run.resume.load(loaded)
         return loaded
 
@@ -211,6 +221,25 @@ class Hooks(compat.StrategyInternals, _Base):
             self._plan, self._finished = self.run.plan, True
             if self.run.training:
                 self.fit_state = self.run.checkpoint_state(together)
+
+    def _evaluate(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (self.run and self.run.step and args):
+            return step(*args, **kwargs)
+        return self.run.evaluate(args[0], self._on_batch(step, args[1:], kwargs))
+
+    def _on_batch(
+        self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Any], Any]:
+        def run(batch: Any) -> Any:
+            if self._compiled and self.world_size > 1:
+                # One compiled graph then serves every split.
+                for leaf in leaves(batch):
+                    if isinstance(leaf, Tensor) and leaf.ndim:
+                        torch._dynamo.maybe_mark_dynamic(leaf, 0)
+            with compat.in_hook(self.lightning_module, step.__name__):
+                return step(batch, *args, **kwargs)
+
+        return run
 
     @property
     def _connected(self) -> bool:

@@ -1,7 +1,9 @@
 """A training step: weight the loss, run backward, sum the gradients, keep the replicas equal."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +12,12 @@ from torch import Tensor
 from lightning_hetero import compat
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.steps import Step
+from lightning_hetero.passes import Part, Passes
 from lightning_hetero.sync import replicas
 from lightning_hetero.sync.buffers import Buffers, Changes
 from lightning_hetero.sync.collectives import Collectives
 from lightning_hetero.sync.gradients import Reducer, Usage
-from lightning_hetero.sync.weights import Stake, Weights, stake_in
+from lightning_hetero.sync.weights import Stake, Weights, expected
 
 
 class Outcome(NamedTuple):
@@ -30,7 +33,7 @@ class Training:
     """Every method is called on all ranks together, and may block for the others.
 
     Args:
-        report: Swaps this rank's outcome for everyone's.
+        report: Swaps this rank's outcome for everyone's, given the stakes behind its logged values.
     """
 
     def __init__(
@@ -38,14 +41,15 @@ class Training:
         trainer: compat.Trainer,
         world: World,
         collectives: Collectives,
-        report: Callable[[Outcome], list[Outcome]],
+        passes: Passes,
+        report: Callable[[Outcome, Sequence[Stake]], list[Outcome]],
         *,
         summed: bool,
         sync_batchnorm: bool,
     ) -> None:
         self._trainer, self._world, self._collectives, self._report = trainer, world, collectives, report
         self._module = trainer.lightning_module
-        self._summed = summed
+        self._passes, self._summed = passes, summed
         self._reducer = Reducer(world)
         self._weights = Weights(summed)
         self.buffers = Buffers(world, self._module, sync_batchnorm)
@@ -53,8 +57,7 @@ class Training:
         self._reducing = True
         self._mid_window = False
         self._step: Step | None = None
-        self._stake = Stake(0.0, None)
-        self._own_loss: Tensor | None = None
+        self._first: Part | None = None
         self._loss: float | None = None
         self._manual_factor = 0.0
         self._reported = False
@@ -64,25 +67,27 @@ class Training:
         return self._step is not None
 
     def start(self, step: Step) -> None:
-        self._step, self._stake, self._own_loss, self._loss = step, Stake(0.0, None), None, None
+        self._step, self._first, self._loss = step, None, None
         self._reported = False
         self._track_parameters()
         self.buffers.mark()
 
-    def training_step(self, run: Callable[[], Any]) -> Any:
+    def training_step(self, batch: Any, run: Callable[[Any], Any]) -> Any:
+        """Run the first micro-batch. The others follow in `backward`, once Lightning has zeroed the gradients."""
         step = self._step
         assert step is not None
+        self._passes.begin(step, batch, run)
         if not self._module.automatic_optimization:
-            return self._manual_step(run, step)
+            return self._manual_step(step)
         if self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0:
             self._weights.open_window()
         self._collectives.record()
-        output = run()
-        self._stake, self._own_loss = stake_in(output, step.count), _loss_in(output)
+        self._first = self._passes.forward()
+        assert self._first is not None
         # Lightning refuses None from one of several ranks, and would skip the collectives if it did not.
-        return torch.zeros((), device=self._world.device, requires_grad=True) if output is None else output
+        return self._no_loss() if self._first.output is None else self._first.output
 
-    def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
+    def backward(self, loss: Tensor, run: Callable[[Tensor], None], unscaled: Tensor) -> None:
         """Run backward on ``loss`` at this rank's weight. Unless accumulating, gradients are then the global ones."""
         step = self._step
         assert step is not None
@@ -93,22 +98,36 @@ class Training:
                 self._reducer.reduce_now()
             return
 
-        accumulation, stakes = self._trainer.accumulate_grad_batches, None
+        accumulation, stakes, part = self._trainer.accumulate_grad_batches, None, self._first
+        assert part is not None
         if self._weights.needs_stakes(accumulation):
-            stakes = self._world.channel.exchange("weighting a training step", self._stake)
-        factor = self._weights.factor(self._stake, stakes, step.total, accumulation)
-        anchor = self._collectives.anchor()
-        # Samples of no weight still pass other ranks' gradients on, through the statistics they joined.
-        relay = not factor and anchor is not None and (step.count > 0 or self._own_loss is None)
-        root = anchor if relay and anchor is not None else loss * factor
-        discard = not factor and not (relay and step.count)
-        self._reducer.backward(lambda: run(root), overlap=self._reducing, discard=discard)
-        self._exchange(reduce=self._reducing)
+            own = expected(part.stake, part.samples, self._passes.samples_to_come)
+            stakes = self._world.channel.exchange("weighting a training step", own)
+        failures: list[tuple[range, Counter[Tensor]]] = []
+        while part is not None:
+            served: Counter[Tensor] = Counter()
+            for span, reached in failures:
+                served |= reached if part.span.start in span else Counter()
+            factor = self._weights.factor(part.stake, stakes, step.total, accumulation)
+            if not self._backward_part(part, factor, run, served, loss, unscaled):
+                failures.append((part.span, self._reducer.reached))
+            if (part := self._passes.forward()) is not None:
+                loss = unscaled = self._no_loss() if part.output is None else _loss_of(part.output) / accumulation
+                if (scaler := getattr(self._trainer.precision_plugin, "scaler", None)) is not None:
+                    loss = scaler.scale(loss)
+
+        planned = step.total if stakes is None else sum(stake.weight for stake in stakes)
+        outcomes = self._exchange(reduce=self._reducing)
+        if stakes and accumulation > 1 and any(map(_fell_short, (each.stake for each in outcomes), stakes)):
+            raise ValueError(
+                "training_step returned None for a later micro-batch, after the batch had been weighted for "
+                "accumulation. Return {'loss': loss, 'loss_weight': n} instead, with n = 0 for one to skip."
+            )
         self._mid_window = not self._reducing
         if self._reducing and self._weights.empty:
             self._reducer.clear()
         elif self._reducing:
-            self._reducer.scale(self._weights.correction(step.total if stakes is None else None))
+            self._reducer.scale(self._weights.correction(planned if accumulation == 1 else None))
 
     def closure(self, closure: Callable[[], Any]) -> Any:
         """Run an optimizer's closure, and return the global loss, by which LBFGS steers."""
@@ -127,12 +146,15 @@ class Training:
         """End the step before any callback sees it, and put the global loss in its ``outputs``."""
         if not self._reported:
             self._exchange(reduce=False)
+        if isinstance(outputs, dict) and self._passes.is_split:
+            whole = self._passes.output(self._summed)
+            outputs.update({key: whole[key] for key in whole if key != "loss"} if isinstance(whole, Mapping) else {})
         if isinstance(outputs, dict) and isinstance(outputs.get("loss"), Tensor):
             if (loss := self._global_loss(outputs["loss"])) is not None:
                 outputs["loss"] = loss
             elif self._module.automatic_optimization:
                 outputs.clear()
-        self._step = self._own_loss = None
+        self._step = self._first = None
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -161,12 +183,30 @@ class Training:
     def close(self) -> None:
         self._reducer.close()
 
-    def _manual_step(self, run: Callable[[], Any], step: Step) -> Any:
+    def _backward_part(
+        self, part: Part, factor: float, run: Callable[[Tensor], None], served: Counter[Tensor], *losses: Tensor
+    ) -> bool:
+        anchor = self._collectives.anchor()
+        # Samples of no weight still pass other ranks' gradients on, through the statistics they joined.
+        relay = not factor and anchor is not None and (part.samples > 0 or part.output is None)
+        root = anchor if relay and anchor is not None else losses[0] * factor
+        backward = partial(
+            self._reducer.backward,
+            partial(run, root),
+            overlap=self._reducing and not self._passes.samples_to_come,
+            discard=not factor and not (relay and part.samples),
+            served=served,
+        )
+        return self._passes.backward(backward, root, *losses)
+
+    def _no_loss(self) -> Tensor:
+        return torch.zeros((), device=self._world.device, requires_grad=True)
+
+    def _manual_step(self, step: Step) -> Any:
         total = sum(self._world.channel.exchange("weighting a training step", step.count))
         self._manual_factor = float(step.count > 0) if self._summed else step.count / max(total, 1)
-        output = run()
-        self._own_loss = _loss_in(output)
-        self._stake = stake_in(output if self._own_loss is not None else None, step.count)
+        part = self._passes.forward()
+        output = part and part.output
         if isinstance(output, Mapping) and "loss_weight" in output:
             raise ValueError(
                 "loss_weight needs automatic optimization: under manual optimization it arrives after backward. "
@@ -175,18 +215,19 @@ class Training:
         self._weights.open_window()
         return output
 
-    def _exchange(self, reduce: bool) -> None:
+    def _exchange(self, reduce: bool) -> list[Outcome]:
         step = self._step
         assert step is not None
         usage = self._reducer.start() if reduce else None
         changes = self.buffers.start(step.count)
-        stake = self._stake if self._own_loss is None else self._stake._replace(loss=self._own_loss.item())
-        outcomes = self._report(Outcome(stake, usage, changes, step.count))
+        stakes = self._passes.stakes(self._summed)
+        outcomes = self._report(Outcome(stakes[0], usage, changes, step.count), stakes)
         self._reported = True
         if reduce:
             self._reducer.finish([each.usage for each in outcomes if each.usage])
         self.buffers.finish([each.buffers for each in outcomes], [each.samples for each in outcomes])
         self._loss = self._weights.add([each.stake for each in outcomes])
+        return outcomes
 
     def _global_loss(self, like: Tensor) -> Tensor | None:
         if self._loss is None:
@@ -204,6 +245,10 @@ class Training:
             self._reducer.track(names, replicas.sparse_parameters(self._module))
 
 
-def _loss_in(output: Any) -> Tensor | None:
-    loss = output.get("loss") if isinstance(output, Mapping) else output
-    return loss.detach() if isinstance(loss, Tensor) and loss.numel() == 1 else None
+def _loss_of(output: Any) -> Tensor:
+    loss: Tensor = output["loss"] if isinstance(output, Mapping) else output
+    return loss
+
+
+def _fell_short(real: Stake, announced: Stake) -> bool:
+    return not real.explicit and real.weight != announced.weight

@@ -1,5 +1,6 @@
 """Real ranks that tests share, since starting a process costs seconds."""
 
+import json
 import sys
 import tempfile
 import time
@@ -17,8 +18,8 @@ TIMEOUT = 150
 
 
 class Pool:
-    def __init__(self, size, backend):
-        self.size, self.backend = size, backend
+    def __init__(self, size, backend, devices=None):
+        self.size, self.backend, self.devices = size, backend, devices
         self._stack = None
 
     def ask(self, scenario, rig):
@@ -60,7 +61,13 @@ class Pool:
             listener._listener._socket.settimeout(1)
             worker = Path(__file__).with_name("worker.py")
             self._program = stack.enter_context(
-                Program(sys.executable, worker, listener.address, self.size, self.backend, cwd=folder)
+                Program(
+                    sys.executable,
+                    worker,
+                    listener.address,
+                    json.dumps([self.size, self.backend, self.devices]),
+                    cwd=folder,
+                )
             )
             connections = {}
             while len(connections) < self.size:
@@ -79,6 +86,10 @@ class Ranks:
 
     def __init__(self, pool, folder, accelerator="cpu"):
         self.size, self.folder, self._pool, self._accelerator = pool.size, folder, pool, accelerator
+
+    @property
+    def device(self):
+        return "cuda:0" if self._accelerator == "cuda" else "cpu"
 
     @property
     def output(self):
@@ -109,6 +120,5 @@ class Ranks:
             assert all(phrase in error[1] for phrase in phrases), error[2]
 
     def _ask(self, scenario):
-        return self._pool.ask(
-            scenario, Rig(self.size, self.folder, accelerator=self._accelerator, backend=self._pool.backend)
-        )
+        pool = self._pool
+        return pool.ask(scenario, Rig(self.size, self.folder, False, self._accelerator, pool.backend, pool.devices))

@@ -24,9 +24,9 @@ SPLITS = {
 
 
 class Rig:
-    def __init__(self, size, folder, reference=False, accelerator="cpu", backend=None):
+    def __init__(self, size, folder, reference=False, accelerator="cpu", backend=None, devices=None):
         self.size, self.folder, self.reference, self.accelerator = size, folder, reference, accelerator
-        self.backend = backend
+        self.backend, self.devices = backend, devices
 
     @property
     def rank(self):
@@ -48,7 +48,7 @@ class Rig:
             hetero: Further arguments for the strategy.
         """
         options = {
-            "accelerator": self.accelerator,
+            "accelerator": "hetero" if self.devices else self.accelerator,
             "default_root_dir": self.folder,
             "logger": False,
             "enable_checkpointing": False,
@@ -58,20 +58,22 @@ class Rig:
             **options,
         }
         if self.reference:
-            return package.Trainer(devices=1, **options)
+            return package.Trainer(**options | {"devices": 1})
         if "strategy" not in options:
             shares = split if isinstance(split, list) else SPLITS.get(split, {}).get(self.size)
             arguments = {"shares": shares, "timeout": timedelta(seconds=60), "process_group_backend": self.backend}
             options["strategy"] = HeteroStrategy(**arguments | (hetero or {}))
         if split == "moving":
             self._stack.enter_context(mock.patch.object(Balancer, "_better_sizes", _random_sizes))
+        if self.devices:
+            return package.Trainer(**{"devices": self.devices, **options})
         if self.accelerator == "cuda":
             # One GPU serves every rank.
             if options["strategy"] == "ddp":
                 options["strategy"] = DDPStrategy(process_group_backend="gloo")
             options["strategy"].parallel_devices = [torch.device("cuda", 0)] * self.size
             return package.Trainer(devices=1, **options)
-        return package.Trainer(devices=self.size, **options)
+        return package.Trainer(**{"devices": self.size, **options})
 
     def loader(self, dataset, batch_size, shuffle=False, **options):
         """The loader that a user would write, or the reference's."""

@@ -1,5 +1,6 @@
 """A script whose ranks stay up and run whatever a test sends them. Rank 0 starts the others, as any script does."""
 
+import json
 import os
 import sys
 import traceback
@@ -12,6 +13,7 @@ import torch
 TESTS = Path(__file__).resolve().parents[1]
 sys.path[:1] = [str(TESTS), str(TESTS.parent)]
 
+from support import standin  # noqa: E402
 from support.models import Net, samples  # noqa: E402
 from support.rig import Rig  # noqa: E402
 
@@ -20,10 +22,12 @@ def no_gloo(*args, **kwargs):
     raise AssertionError("A run on the bridge opened a Gloo group.")
 
 
-def main(address, size, backend):
-    if backend == "bridge":
+def main(address, size, backend, devices):
+    if devices and "standin" in devices:
+        standin.install(as_a_mac=os.environ.get("LOCAL_RANK", "0") == "0")
+    if backend == "bridge" or (devices and "cuda" not in devices):
         torch.distributed.distributed_c10d.ProcessGroupGloo = no_gloo
-    rig = Rig(size, Path.cwd(), backend=backend)
+    rig = Rig(size, Path.cwd(), backend=backend, devices=devices)
     rig.trainer("equal", max_steps=1).fit(Net(), rig.loader(samples(8), 2))
     with Client(address) as test:
         test.send(torch.distributed.get_rank())
@@ -40,4 +44,4 @@ def main(address, size, backend):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    main(sys.argv[1], *json.loads(sys.argv[2]))

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
+from lightning_hetero.balance.caps import Capped, passes, within
 from lightning_hetero.balance.cost import CostModel
 from lightning_hetero.balance.plan import apportion
-from lightning_hetero.balance.planner import best_split, finish
+from lightning_hetero.balance.planner import Cost, best_split, finish
 
 _LEAST_GAIN = 0.02
 _LEAST_TIMINGS = 2
+_ONCE_MEMORY = 16  # Steps.
 _DOUBT = 1.5  # Standard errors by which the slowest rank may be faster than it looks.
 _SHIFT = 4.5  # Standard errors that mark a new speed. It is tested at every step, so it must be rare by chance.
 
@@ -28,16 +30,22 @@ class Balancer:
         shares: The relative shares to start from, one a rank.
         pinned: Whether to keep those shares for good.
         minimum: The smallest batch that a rank can run.
+        unit: The samples in each of the units that those sizes count.
     """
 
-    def __init__(self, total: int, shares: Sequence[float], *, pinned: bool = False, minimum: int = 1) -> None:
-        self.total = total
+    def __init__(
+        self, total: int, shares: Sequence[float], *, pinned: bool = False, minimum: int = 1, unit: int = 1
+    ) -> None:
+        self.total, self.unit = total, unit
         self.minimum = minimum
         self.step = 0
         self._pinned = tuple(shares) if pinned else None
-        self._sizes = apportion(total, shares, 1 if pinned else minimum)
+        self._sizes = apportion(total, shares, minimum)
         self._coming: tuple[int, tuple[int, ...]] | None = None
         self._models = [CostModel() for _ in shares]
+        self._caps: list[int | None] = [None] * len(shares)
+        self._can_split = True
+        self._once = [0.0] * len(shares)
         # Among many ranks one always looks slow by chance: by about this many standard errors.
         self._luck = math.sqrt(2 * math.log(len(shares)))
         self._timed = -1
@@ -54,7 +62,16 @@ class Balancer:
         with self._lock:
             self._frontier = max(self._frontier, step + 1)
             sizes = self._coming[1] if self._coming and step >= self._coming[0] else self._sizes
-        return sizes if total == self.total else apportion(total, self._pinned or sizes, minimum)
+        return sizes if total == self.total else self._allowed(apportion(total, self._pinned or sizes, minimum))
+
+    def start_within(self, caps: Sequence[int | None], can_split: bool) -> None:
+        self.set_caps(caps, can_split)
+        self._sizes = self._allowed(self._sizes)
+
+    def set_caps(self, caps: Sequence[int | None], can_split: bool) -> None:
+        """Take the most samples that each rank holds at once, and whether it can run a larger share in parts."""
+        self._caps = [None if cap is None else max(1, cap // self.unit) for cap in caps]
+        self._can_split = can_split or sum(cap or self.total for cap in self._caps) < self.total
 
     def restart(self) -> None:
         """Note that batches fetched ahead were thrown away, so that a waiting plan can start now."""
@@ -68,17 +85,18 @@ class Balancer:
         with self._lock:
             yield self._frontier
 
-    def advance(self, seconds: Sequence[float] | None, frontier: int) -> None:
+    def advance(self, seconds: Sequence[float] | None, frontier: int, once: Sequence[float] = ()) -> None:
         """End a step.
 
         Args:
             seconds: Each rank's working time, or ``None`` if the step says nothing about the plan.
             frontier: The furthest frontier of any rank. No plan can start before it.
+            once: The part of each working time that micro-batches do not repeat.
         """
         self.step += 1
         if seconds is not None and self._pinned is None:
-            self._observe(seconds)
-            if self._coming is None and (sizes := self._better_sizes()):
+            self._observe(seconds, once or [0.0] * len(seconds))
+            if self._coming is None and (sizes := self._better_sizes()) and sizes != self._sizes:
                 self._coming = (max(frontier, self.step), sizes)
         if self._coming and self._coming[0] <= self.step:
             self._adopt(self._coming[1])
@@ -98,35 +116,52 @@ class Balancer:
     def _adopt(self, sizes: tuple[int, ...]) -> None:
         self._sizes, self._coming, self._timed = sizes, None, -1
 
-    def _observe(self, seconds: Sequence[float]) -> None:
+    def _allowed(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        if self._can_split:
+            return sizes
+        # A loader beside others is split in samples, and its part of a unit is not known here.
+        return within(sizes, self._caps) if self.unit == 1 or sum(sizes) == self.total else sizes
+
+    def _observe(self, seconds: Sequence[float], once: Sequence[float]) -> None:
+        """Each model learns the cost of a step of one micro-batch."""
         # A plan's first step pays for kernel selection, compilation and new allocations.
         self._timed += 1
         if self._timed > 0:
             usual, deviations = median(model.noise for model in self._models), math.hypot(_SHIFT, self._luck)
-            for model, size, spent in zip(self._models, self._sizes, seconds, strict=True):
-                model.observe(max(size, self.minimum), spent, usual, deviations)
+            for rank, (model, spent) in enumerate(zip(self._models, seconds, strict=True)):
+                size = max(self._sizes[rank], self.minimum)
+                count = passes(size, self._caps[rank])
+                self._once[rank] += (once[rank] - self._once[rank]) / min(self._timed, _ONCE_MEMORY)
+                model.observe(size / count, once[rank] + (spent - once[rank]) / count, usual, deviations)
+
+    def _step_seconds(self, rank: int) -> float:
+        one = self._models[rank].seconds
+        return one + (passes(self._sizes[rank], self._caps[rank]) - 1) * max(one - self._once[rank], 0.0)
+
+    def _cost(self, rank: int, noise: float, scale: float) -> Cost:
+        model, cap = self._models[rank], self._caps[rank]
+        curve = model.curve(noise, model.seconds * scale)
+        if cap is None:
+            return curve
+        return Capped(curve, cap, self._once[rank] * scale, self.total if self._can_split else cap)
 
     def _better_sizes(self) -> tuple[int, ...] | None:
         if self._timed < _LEAST_TIMINGS:
             return None
-        models = self._models
+        models, ranks = self._models, range(len(self._models))
         usual = median(model.noise for model in models)
         noises = [max(model.noise, usual) for model in models]
         errors = [noise / math.sqrt(model.timings) for model, noise in zip(models, noises, strict=True)]
-        surely = max(
-            model.seconds * math.exp(-(_DOUBT + self._luck) * error)
-            for model, error in zip(models, errors, strict=True)
-        )
+        seconds = [self._step_seconds(rank) for rank in ranks]
+        surely = max(seconds[rank] * math.exp(-(_DOUBT + self._luck) * errors[rank]) for rank in ranks)
         to_beat = surely * (1 - _LEAST_GAIN)
-        if min(model.seconds for model in models) >= to_beat:
+        if min(seconds) >= to_beat and not any(self._caps):
             return None
-        common = sum(size * model.seconds for size, model in zip(self._sizes, models, strict=True)) / self.total
-        curves = [
-            model.curve(noise, _drawn_towards(common, model.seconds, self._luck * error))
-            for model, noise, error in zip(models, noises, errors, strict=True)
-        ]
-        sizes = best_split(curves, self.total, self.minimum)
-        return sizes if finish(curves, sizes, self.minimum) < to_beat else None
+        common = sum(self._sizes[rank] * seconds[rank] for rank in ranks) / self.total
+        drawn = [_drawn_towards(common, seconds[rank], self._luck * errors[rank]) for rank in ranks]
+        costs = [self._cost(rank, noises[rank], drawn[rank] / seconds[rank]) for rank in ranks]
+        sizes = best_split(costs, self.total, self.minimum)
+        return sizes if finish(costs, sizes, self.minimum) < to_beat else None
 
 
 def _drawn_towards(common: float, seconds: float, chance: float) -> float:

@@ -1,14 +1,18 @@
 """The split that minimises the slowest rank's finish."""
 
 import heapq
+import math
 from collections.abc import Sequence
 
+from lightning_hetero.balance.caps import Capped
 from lightning_hetero.balance.curve import Curve
+
+Cost = Curve | Capped
 
 _BISECTIONS = 40
 
 
-def best_split(curves: Sequence[Curve], total: int, minimum: int = 1) -> tuple[int, ...]:
+def best_split(curves: Sequence[Cost], total: int, minimum: int = 1) -> tuple[int, ...]:
     """Split ``total`` so that the slowest rank finishes soonest.
 
     A rank with no share still runs ``minimum`` borrowed samples, so that many real ones cost it
@@ -24,16 +28,18 @@ def best_split(curves: Sequence[Curve], total: int, minimum: int = 1) -> tuple[i
     return tuple(sizes)
 
 
-def finish(curves: Sequence[Curve], sizes: Sequence[int], minimum: int = 1) -> float:
+def finish(curves: Sequence[Cost], sizes: Sequence[int], minimum: int = 1) -> float:
     """The seconds that the slowest rank takes."""
     return max(curve.seconds(max(size, minimum)) for curve, size in zip(curves, sizes, strict=True))
 
 
-def _fill(curves: Sequence[Curve], total: int, minimum: int) -> list[int]:
+def _fill(curves: Sequence[Cost], total: int, minimum: int) -> list[int]:
     # Handing each sample to the rank that would finish it soonest is optimal but slow, so a
     # bisection on the deadline first places all but about one sample a rank.
     sizes = [minimum] * len(curves)
     early, late = 0.0, min(curve.seconds(total) for curve in curves)
+    if late == math.inf:
+        late = max(curve.seconds(curve.most) for curve in curves if isinstance(curve, Capped))
     for _ in range(_BISECTIONS):
         if total - sum(sizes) <= len(curves):
             break

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -108,21 +109,29 @@ class Pending(Generic[T]):
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        # torch would pickle a view's whole storage and its device, which the receiver may not have.
-        if (
-            isinstance(obj, torch.Tensor)
-            and obj.layout == torch.strided
-            and (type(obj) is torch.Tensor or not obj.is_cpu)
-        ):
-            flat = obj.detach().cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
-            return _rebuild_tensor, (flat.view(torch.uint8).numpy().tobytes(), obj.dtype, tuple(obj.shape))
-        return NotImplemented
+        return _reduce_tensor(obj) or NotImplemented
+
+
+class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        return _reduce_tensor(obj) or super().reducer_override(obj)
 
 
 def _encode(value: object) -> bytes:
-    buffer = io.BytesIO()
-    _Pickler(buffer, protocol=5).dump(value)
+    try:
+        _Pickler(buffer := io.BytesIO(), protocol=5).dump(value)
+    except (pickle.PicklingError, AttributeError):
+        # For local classes. It is not the default, because it would also copy those of the main script.
+        _CloudPickler(buffer := io.BytesIO(), protocol=5).dump(value)
     return buffer.getvalue()
+
+
+def _reduce_tensor(obj: Any) -> Any:
+    """torch would pickle a view's whole storage and its device, which the receiver may not have."""
+    if isinstance(obj, torch.Tensor) and obj.layout == torch.strided and (type(obj) is torch.Tensor or not obj.is_cpu):
+        flat = obj.detach().cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
+        return _rebuild_tensor, (flat.view(torch.uint8).numpy().tobytes(), obj.dtype, tuple(obj.shape))
+    return None
 
 
 def _rebuild_tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_hetero.data.loaders import altered, source_of
 from lightning_hetero.data.piece import Cursor, Piece
-from lightning_hetero.devices.rng import derive_seed
+from lightning_hetero.devices.rng import derive_seed, seed_host
 
 
 class Feed(ABC):
@@ -21,6 +21,7 @@ class Feed(ABC):
         self._number = number
         self._rank = cursor.channel.rank
         self._inner: DataLoader[Any] | None = None
+        self._as_prepared = dict(getattr(loader, "__dict__", {}))
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -50,17 +51,26 @@ class Feed(ABC):
             plain: Whether to leave out what a DataLoader subclass adds.
             changes: Other attributes for the copy.
         """
-        if self._inner is None:
+        if not self._workers_persist():
             # Its own generator keeps the loader from drawing on the model's random numbers.
-            self._inner = altered(self.source.original, _iterator=None, in_order=True, generator=torch.Generator())
-            vars(self._inner).update(worker_init_fn=self.loader.worker_init_fn)
+            self._inner = altered(self._current(), _iterator=None, in_order=True, generator=torch.Generator())
             vars(self._inner).update(changes, batch_sampler=Requests(self.source.original.batch_sampler))
             if plain:
                 self._inner.__class__ = DataLoader
         inner: Any = self._inner
         inner.batch_sampler.start = requests
         inner.generator.manual_seed(seed)
-        return iter(self._inner)
+        batches: Iterator[Any] = iter(inner)
+        return batches
+
+    def _workers_persist(self) -> bool:
+        return self._inner is not None and self._inner._iterator is not None
+
+    def _current(self) -> Any:
+        """The user's loader, with whatever has been set since on the one that the Trainer holds."""
+        held = vars(self.loader) if isinstance(self.loader, DataLoader) else {}
+        changes = {name: value for name, value in held.items() if value is not self._as_prepared.get(name)}
+        return altered(self.source.original, **{"worker_init_fn": self.loader.worker_init_fn, **changes})
 
 
 class Requests:
@@ -78,6 +88,29 @@ class Requests:
         if name.startswith("_") or name in ("state_dict", "load_state_dict"):
             raise AttributeError(name)
         return getattr(self._replaced, name)
+
+
+class Seeded(list[Any]):
+    """Indices that seed the worker which unpickles them, so that a resumed run augments them alike."""
+
+    def __init__(self, indices: list[Any], seed: int) -> None:
+        super().__init__(indices)
+        self._seed = seed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, (list(self), self._seed)
+
+
+def _seed_worker(indices: list[Any], seed: int) -> list[Any]:
+    if get_worker_info() is not None:
+        seed_host(seed)
+    return indices
+
+
+def seeds_are_ours(loader: DataLoader[Any]) -> bool:
+    """Whether the user has left the workers' seeding to torch or Lightning."""
+    function = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
+    return function is None or getattr(function, "__name__", "") == "pl_worker_init_function"
 
 
 def prefetch_depth(loader: DataLoader[Any]) -> int:

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from typing_extensions import override
 
 from lightning_hetero.data.batches import surviving
-from lightning_hetero.data.feed import Feed, foreign_iteration, prefetch_depth
+from lightning_hetero.data.feed import Feed, Seeded, foreign_iteration, prefetch_depth, seeds_are_ours
 from lightning_hetero.data.loaders import Kind, altered
 from lightning_hetero.data.order import Order
 from lightning_hetero.data.piece import Piece, own_part
@@ -24,7 +24,7 @@ class IndexedFeed(Feed):
     def _pieces(self, seed: int) -> Iterator[Piece]:
         cursor = self.cursor
         lead = max(cursor.channel.exchange("starting a pass over the data", prefetch_depth(self.loader)))
-        order = Order(self.loader.batch_sampler, cursor.channel, seed, lead)
+        order = Order(self.loader.batch_sampler, cursor.channel, seed, lead, cursor.limit)
         position = 0
         order.reach(position)
         while cursor.skipping:
@@ -37,6 +37,7 @@ class IndexedFeed(Feed):
         # Workers fetch ahead, so the split of each batch is noted as it is asked for.
         asked: deque[tuple[list[Any], tuple[int, ...]]] = deque()
         first, first_step = position, cursor.step
+        reseeding = self.loader.num_workers and seeds_are_ours(self.loader)
 
         def requests() -> Iterator[list[Any]]:
             for ahead in count():
@@ -44,20 +45,23 @@ class IndexedFeed(Feed):
                     return
                 sizes = cursor.split(first_step + ahead, len(indices))
                 asked.append((indices, sizes))
-                yield own_part(indices, sizes, self._rank, cursor.minimum)
+                own = own_part(indices, sizes, self._rank, cursor.minimum)
+                yield Seeded(own, derive_seed(seed, self._rank, first + ahead)) if reseeding else own
 
         for batch in self._load(requests, derive_seed(seed, self._rank)):
             if not asked:
                 raise foreign_iteration(self.loader)
-            yield self._piece(batch, *asked.popleft())
+            piece = self._piece(batch, *asked.popleft())
             position += 1
+            piece.final = order.batch(position) is None
+            yield piece
             order.reach(position)
         if order.batch(position) is not None:
             raise foreign_iteration(self.loader)
 
     def _piece(self, batch: Any, indices: list[Any], sizes: tuple[int, ...]) -> Piece:
         own = own_part(indices, sizes, self._rank, self.cursor.minimum)
-        kept = len(own) if self.loader.collate_fn is default_collate else surviving(batch, len(own))
+        kept = len(own) if self._current().collate_fn is default_collate else surviving(batch, len(own))
         if not kept:
             batch = self._load_now(indices)
         return Piece(
@@ -78,7 +82,7 @@ class IndexedFeed(Feed):
 
     def _load_now(self, indices: list[Any]) -> Any:
         settings = {"num_workers": 0, "timeout": 0, "_iterator": None, "generator": torch.Generator()}
-        return next(iter(altered(self.loader, batch_sampler=[indices], **settings)))
+        return next(iter(altered(self._current(), batch_sampler=[indices], **settings)))
 
 
 def _digest(indices: list[Any]) -> int:

@@ -131,11 +131,12 @@ class Intake:
         self._refuse_global_batch_size(stage, "each batch from a batch_sampler is one global batch")
         samples, steps = length_of(loader.dataset), length_of(loader.batch_sampler)
         typical = round(samples / steps) if samples and steps else _TYPICAL_BATCH_A_RANK * self._channel.size
-        return Source(
-            loader,
-            kind,
-            total=self._channel.broadcast("checking a loader", max(typical, 2 * self._channel.size)),
-        )
+        if self._channel.size > 1:
+            self._say(
+                f"each batch from {type(loader.batch_sampler).__name__} is one global batch, divided between the ranks."
+            )
+        total, steps = self._channel.broadcast("checking a loader", (max(typical, 2 * self._channel.size), steps))
+        return Source(loader, kind, total=total, steps=steps)
 
     def _leave_alone(self, loader: Any, stage: str, reason: str) -> Any:
         self._refuse_global_batch_size(stage, f"the loader is left alone ({reason})")

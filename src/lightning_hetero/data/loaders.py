@@ -31,10 +31,12 @@ class Source:
     """What the user asked for on one rank."""
     total: int = 0
     """The global batch. Where a batch sampler varies it, a typical one."""
+    steps: int | None = None
+    """A batch sampler's length on rank 0. It may depend on a random draw, or on the passes made so far."""
 
 
 class StandIn:
-    """A loader under a length that all ranks agree on, or under none."""
+    """A loader or a sampler under a length that all ranks agree on, or under none."""
 
     def __init__(self, loader: Any, length: int | None) -> None:
         self._loader, self._length = loader, length
@@ -51,6 +53,12 @@ class StandIn:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            vars(self)[name] = value
+        else:
+            setattr(self._loader, name, value)
 
 
 def altered(original: T, **attributes: Any) -> T:
@@ -102,7 +110,9 @@ def global_loader(source: Source, shuffle_seed: int, keep_last: bool) -> Any:
     """A copy of the user's loader that yields whole global batches. The loops read slices of these."""
     loader = source.original
     if source.kind is Kind.BATCH_SAMPLER:
-        return with_source(altered(loader, _iterator=None), source)
+        return with_source(
+            altered(loader, _iterator=None, batch_sampler=StandIn(loader.batch_sampler, source.steps)), source
+        )
     if source.kind is Kind.SHARDED:
         return with_source(StandIn(loader, None), source)
     sampler = _global_sampler(loader.batch_sampler.sampler, shuffle_seed)

@@ -17,10 +17,10 @@ class Order:
     global generators are swapped for private ones meanwhile, which makes the draw repeatable on resume.
     """
 
-    def __init__(self, batch_sampler: Iterable[Any], channel: Channel, seed: int, lead: int) -> None:
+    def __init__(self, batch_sampler: Iterable[Any], channel: Channel, seed: int, lead: int, limit: int | None) -> None:
         self._channel = channel
         self._randomness = PrivateRandomness(seed)
-        self._source = _batches(batch_sampler)
+        self._source = islice(_batches(batch_sampler), limit)
         self._lead = max(_CHUNK, 2 * lead)
         self._batches: dict[int, list[Any]] = {}
         self._drawn = 0

@@ -23,6 +23,8 @@ class Piece:
     digest: int = 0
     """Identifies the global batch, where all ranks know it."""
     indices: list[Any] | None = None
+    final: bool = False
+    """Whether the pass is known to end here, which may be short of the loader's stated length."""
     recut: "Callable[[tuple[int, ...]], Piece] | None" = None
     """Loads this rank's part of the same global batch under another split."""
 
@@ -39,6 +41,8 @@ class Cursor:
     """The same on every rank, and different for each epoch."""
     step: int = 0
     """The balancer's number for the step being fetched."""
+    limit: int | None = None
+    """The most steps that this epoch takes."""
     skipping: bool = False
     """Whether that step was trained on before a resume, so that it need not be loaded."""
 

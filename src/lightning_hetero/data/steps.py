@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Protocol
 
 import torch
 from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import default_collate
 
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import Plan, apportion
@@ -21,8 +22,10 @@ from lightning_hetero.data.unsliced import UnslicedFeed
 from lightning_hetero.devices import rng
 
 
-class BalancerFactory(Protocol):
-    def __call__(self, total: int, minimum: int, sources: Sequence[Source]) -> Balancer: ...
+class Planner(Protocol):
+    def smallest_batch(self, sources: Sequence[Source]) -> int: ...
+
+    def make_balancer(self, sources: Sequence[Source], minimum: int) -> Balancer: ...
 
 
 @dataclass
@@ -33,6 +36,9 @@ class Step:
     loader_idx: int
     count: int
     """This rank's real samples. At 0 its batches are borrowed."""
+    counts: tuple[int, ...]
+    """The same for every loader, where ``count`` is for the first."""
+    stock_collate: bool
     total: int
     """The samples of all ranks."""
     full: bool
@@ -42,6 +48,9 @@ class Step:
     plan: Plan | None = None
     last: bool = False
 
+    def without_data(self) -> "Step":
+        return replace(self, batches=[])
+
 
 class Steps:
     """The steps of one loop, epoch after epoch.
@@ -49,7 +58,6 @@ class Steps:
     Args:
         loaders: Prepared loaders.
         mode: How Lightning's ``CombinedLoader`` combines them.
-        minimum: The smallest batch that the model can run.
     """
 
     def __init__(
@@ -57,18 +65,18 @@ class Steps:
         loaders: Sequence[Any],
         mode: str,
         channel: Channel,
-        minimum: int,
-        make_balancer: BalancerFactory,
+        planner: Planner,
     ) -> None:
         self._mode: Any = mode
         self._feeds: list[Feed] = []
         self._cursors: list[Cursor] = []
-        self._units: list[int] = []
         for group in [[loader] for loader in loaders] if mode == "sequential" else [list(loaders)]:
-            balancer, unit = _balance([source_of(loader) for loader in group], minimum, make_balancer)
-            cursor = Cursor(channel, balancer, minimum)
+            sources = [source_of(loader) for loader in group]
+            minimum = planner.smallest_batch(sources)
+            cursor = Cursor(
+                channel, planner.make_balancer(sources, minimum) if _can_balance(sources) else None, minimum
+            )
             self._cursors.append(cursor)
-            self._units.append(unit)
             for loader in group:
                 self._feeds.append(_feed(loader, cursor, len(self._feeds), alone=len(group) == 1))
 
@@ -82,7 +90,7 @@ class Steps:
 
     def plan(self, loader_idx: int = 0) -> Plan | None:
         balancer = self._cursors[loader_idx].balancer
-        return Plan(tuple(size * self._units[loader_idx] for size in balancer.sizes)) if balancer else None
+        return Plan(tuple(size * balancer.unit for size in balancer.sizes)) if balancer else None
 
     def generators(self) -> list[torch.Generator]:
         """The generators that the samplers carry from one epoch to the next."""
@@ -111,6 +119,9 @@ class Steps:
         combined.limits = limits
         iter(combined)
         length = length_of(combined)
+        for number, cursor in enumerate(self._cursors):
+            limit = limits[number] if limits and self._mode == "sequential" else length
+            cursor.limit = None if limit in (None, math.inf) else int(limit or 0)
         items = islice(_pull(combined), length)
         self._skip(items, skip, on_skip)
 
@@ -138,17 +149,20 @@ class Steps:
         cursor.step += 1
         pieces = _in_proportion([item] if isinstance(item, Piece) else item, cursor)
         present = [piece for piece in pieces if piece is not None]
-        first = present[0]
+        first, feeds = present[0], [feed for feed in self._feeds if feed.cursor is cursor]
         return Step(
             [piece and piece.batch for piece in pieces],
             batch_idx,
             loader_idx,
             first.count,
+            tuple(piece.count for piece in present),
+            all(getattr(feed.loader, "collate_fn", None) is default_collate for feed in feeds),
             sum(first.sizes),
             len(present) == len(pieces) and all(piece.full for piece in present),
             first.digest,
             first.indices,
             cursor.balancer,
+            last=first.final and len(self._feeds) == 1,
         )
 
 
@@ -156,7 +170,7 @@ def _with_last(steps: Iterator[Step], length: int | None) -> Iterator[Step]:
     """Mark the last step, which Lightning must know as it starts. An unknown length means reading one ahead."""
     if length is not None:
         for number, step in enumerate(steps, 1):
-            step.last = number == length
+            step.last |= number == length
             yield step
         return
     held = next(steps, None)
@@ -180,12 +194,8 @@ def _feed(loader: Any, cursor: Cursor, number: int, alone: bool) -> Feed:
     return (UnslicedFeed if kind is Kind.UNSLICED else IndexedFeed)(loader, cursor, number)
 
 
-def _balance(sources: list[Source], minimum: int, make_balancer: BalancerFactory) -> tuple[Balancer | None, int]:
-    """The balancer for loaders that advance together, and the samples in one of its units.
-
-    One loss holds a mean over each loader's batch and takes one weight, so a rank must get the same
-    fraction of each. The balancer therefore deals in units that divide every global batch.
-    """
+def _can_balance(sources: list[Source]) -> bool:
+    """Whether loaders that advance together are ours to divide."""
     kinds = {source.kind for source in sources}
     if len(kinds) > 1 and (odd := kinds & {Kind.UNSLICED, Kind.SHARDED}):
         raise ValueError(
@@ -193,11 +203,7 @@ def _balance(sources: list[Source], minimum: int, make_balancer: BalancerFactory
             "get the same fraction of each. Make them all map-style DataLoaders or shared streams, or pass "
             "Trainer(use_distributed_sampler=False) and give each rank its own data."
         )
-    if kinds == {Kind.UNSLICED}:
-        return None, 1
-    totals = [source.total for source in sources]
-    units = math.gcd(*totals)
-    return make_balancer(units, math.ceil(minimum * units / min(totals)), sources), sum(totals) // units
+    return kinds != {Kind.UNSLICED}
 
 
 def _in_proportion(pieces: Sequence[Piece | None], cursor: Cursor) -> Sequence[Piece | None]:

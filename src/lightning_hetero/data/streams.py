@@ -20,7 +20,10 @@ class StreamFeed(Feed):
     def __init__(self, loader: Any, cursor: Cursor, number: int, *, alone: bool) -> None:
         super().__init__(loader, cursor, number)
         self._shared = self.source.kind is Kind.SHARED
-        self._reader = Reader(loader, self._rank, cursor.minimum, shared=self._shared, keep_samples=not alone)
+        self._new_reader = partial(
+            Reader, rank=self._rank, minimum=cursor.minimum, shared=self._shared, keep_samples=not alone
+        )
+        self._reader = self._new_reader(loader)
         self._turn = 0
 
     @override
@@ -80,6 +83,8 @@ class StreamFeed(Feed):
 
     def _read(self, seed: int) -> Iterator[Reply]:
         cursor = self.cursor
+        if not self._workers_persist():
+            self._reader = self._new_reader(self._current())
         self._turn += 1
         turn, unanswered = self._turn, 0
 

@@ -1,10 +1,8 @@
 """What CUDA and XPU devices share: streams, and events that time them without stalling them."""
 
-import gc
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,7 +22,6 @@ class Streamed(Device):
     @override
     def prepare(self) -> None:
         self._api.set_device(self.device)
-        _keep_garbage_in_forks()
 
     @override
     def release(self) -> None:
@@ -84,9 +81,3 @@ class Streamed(Device):
         event = self._api.Event(**options)
         event.record(self._api.current_stream(self.device))
         return event
-
-
-@cache
-def _keep_garbage_in_forks() -> None:
-    """A forked loader worker aborts if it collects an earlier model: freeing a reduced gradient calls the device."""
-    os.register_at_fork(after_in_child=gc.freeze)

@@ -27,6 +27,17 @@ def synchronised(collectives: Collectives, in_step: Callable[[], bool]) -> Itera
     The function is replaced and not the layers, so subclasses keep their behaviour and the model is
     never altered. torch's SyncBatchNorm runs only on GPUs and would count borrowed samples.
     """
+    depth = 0
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def in_layer(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Other callers of the function, such as adaptive instance normalisation, are not about the batch.
+        nonlocal depth
+        depth += 1
+        try:
+            return call(*args, **kwargs)
+        finally:
+            depth -= 1
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def batch_norm(
@@ -40,7 +51,7 @@ def synchronised(collectives: Collectives, in_step: Callable[[], bool]) -> Itera
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        if not (training and in_step()):
+        if not (training and depth and in_step()):
             return local(input, running_mean, running_var, weight, bias, training, momentum, eps)
         precise = input if input.dtype == torch.float64 else input.float()
         count, mean, variance = _global_moments(collectives, precise)
@@ -58,6 +69,8 @@ def synchronised(collectives: Collectives, in_step: Callable[[], bool]) -> Itera
 
     with (
         wrapped(nn.functional, "batch_norm", batch_norm),
+        wrapped(_BatchNorm, "__call__", in_layer),
+        wrapped(_BatchNorm, "forward", in_layer),
         wrapped(nn.SyncBatchNorm, "forward", as_plain_layer),
     ):
         yield

@@ -1,15 +1,16 @@
-"""Keeping buffers equal across ranks as training steps change them."""
+"""Keeping buffers equal across ranks as training changes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from lightning_hetero.comm.world import Wait, World
-from lightning_hetero.sync.replicas import persistent_buffers
+from lightning_hetero.sync.replicas import checksums, persistent_buffers
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_PROBES = 3  # Steps in a row that look for hidden writes.
 
 Changes = dict[str, tuple[int, ...]]
 """The shape of each buffer that a rank has written to, by name."""
@@ -17,6 +18,10 @@ Changes = dict[str, tuple[int, ...]]
 
 class Buffers:
     """Running statistics are averaged by sample count. Any other buffer is copied from one rank, as under "ddp".
+
+    Only buffers that change are sent. A write in the step shows in the buffer's version. One through
+    ``.data`` or in a later hook is found by checksums, at the first steps of each epoch and at `align`,
+    and that buffer is then copied before every step.
 
     Args:
         synchronised: Whether batch normalisation keeps its statistics equal by itself.
@@ -26,25 +31,35 @@ class Buffers:
         self._world, self._module, self._synchronised = world, module, synchronised
         self._statistics: list[Tensor] = []
         self._before = torch.empty(0)
+        self._untouched = False
         self._versions: dict[str, tuple[Tensor, int]] = {}
+        self._checksums: dict[str, tuple[int, ...]] = {}
+        self._hidden: set[str] = set()
+        self._probes = _PROBES
         self._leader = 0
         self._sum: tuple[Tensor, Wait] | None = None
 
     def mark(self) -> None:
-        """Note the buffers as they are before a step."""
-        if self._world.size == 1:
-            return
-        self._statistics, self._versions = [], {}
-        for owner, name, buffer in persistent_buffers(self._module):
-            if not (isinstance(owner, _NormBase) and name.rpartition(".")[2] in _STATISTICS):
-                self._versions[name] = (buffer, _version(buffer))
-            elif not (self._synchronised and isinstance(owner, nn.modules.batchnorm._BatchNorm)):
-                self._statistics.append(buffer)
+        """Note the buffers as they are before a step. Called on all ranks, and may block."""
+        self._collect()
+        if self._probes:
+            self._probes -= 1
+            self._find_hidden_writes()
+        self._copy(sorted(self._hidden & self._versions.keys()), self._leader)
         if self._statistics:
-            self._before = self._flat_statistics()
+            self._before, self._untouched = self._flat_statistics(), True
+
+    def savepoint(self) -> Callable[[], None]:
+        """The result puts the running statistics back as they are now."""
+        if not self._statistics:
+            return lambda: None
+        saved, self._untouched = self._before if self._untouched else self._flat_statistics(), False
+        return lambda: self._set_statistics(saved)
 
     def start(self, count: int) -> Changes:
         """Start combining what a step of ``count`` real samples changed. All ranks call it, then `finish`."""
+        if self._world.size == 1:
+            return {}
         if self._statistics:
             # Summing changes, not values, leaves frozen statistics exactly as they were.
             change = (self._flat_statistics() - self._before) * count if count else torch.zeros_like(self._before)
@@ -59,24 +74,40 @@ class Buffers:
 
     def finish(self, changes: Sequence[Changes], counts: Sequence[int]) -> None:
         if self._sum is not None:
-            (flat, work), self._sum = self._sum, None
-            self._world.finish(work)
+            (flat, wait), self._sum = self._sum, None
+            self._world.finish(wait)
             self._before = self._before + flat[:-1] / flat[-1].clamp(min=1)
-            parts = self._before.split([buffer.numel() for buffer in self._statistics])
-            for buffer, part in zip(self._statistics, parts, strict=True):
-                # A count of batches goes up if any rank ran the layer.
-                value = part if buffer.is_floating_point() else (part - 1e-4).ceil()
-                buffer.data.copy_(value.view(buffer.shape))
+            self._set_statistics(self._before)
         real = [rank for rank, count in enumerate(counts) if count] or [0]
         self._leader = real[0]
         for name in sorted({name for changed in changes for name in changed}):
             source = next((rank for rank in real if name in changes[rank]), real[0])
             self._copy([name], source)
+            self._checksums.pop(name, None)
 
     def align(self) -> None:
-        """Copy every buffer from a rank that had real samples, which catches writes through ``.data``. Blocks."""
+        """Copy every buffer from a rank that had real samples. Blocks."""
         if self._world.size > 1:
+            self._collect()
+            self._find_hidden_writes()
+            self._probes = _PROBES
             self._copy([name for _, name, _ in persistent_buffers(self._module)], self._leader)
+
+    def _collect(self) -> None:
+        self._statistics, self._versions = [], {}
+        for owner, name, buffer in persistent_buffers(self._module):
+            if not (isinstance(owner, _NormBase) and name.rpartition(".")[2] in _STATISTICS):
+                self._versions[name] = (buffer, _version(buffer))
+            elif not (self._synchronised and isinstance(owner, nn.modules.batchnorm._BatchNorm)):
+                self._statistics.append(buffer)
+
+    def _find_hidden_writes(self) -> None:
+        names = [name for name in self._versions if name not in self._hidden]
+        if names and self._world.size > 1:
+            now = dict(zip(names, checksums(self._versions[name][0] for name in names), strict=True))
+            own = [name for name in names if self._checksums.get(name, now[name]) != now[name]]
+            self._checksums = now
+            self._hidden.update(*self._world.channel.exchange("comparing buffers", own))
 
     def _copy(self, names: list[str], source: int) -> None:
         if not names:
@@ -94,6 +125,12 @@ class Buffers:
     def _flat_statistics(self) -> Tensor:
         dtype = torch.float64 if self._statistics[0].dtype == torch.float64 else torch.float32
         return torch.cat([buffer.detach().reshape(-1).to(self._world.device, dtype) for buffer in self._statistics])
+
+    def _set_statistics(self, flat: Tensor) -> None:
+        for buffer, part in zip(self._statistics, flat.split([each.numel() for each in self._statistics]), strict=True):
+            # A count of batches goes up if any rank ran the layer.
+            value = part if buffer.is_floating_point() else (part - 1e-4).ceil()
+            buffer.data.copy_(value.view(buffer.shape))
 
 
 def _version(buffer: Tensor) -> int:

@@ -16,12 +16,15 @@ class Collectives:
 
     Args:
         borrowed: Whether what this rank holds at the moment comes from borrowed samples.
+        on_unequal: Called when a gather is given unequal numbers of rows.
     """
 
-    def __init__(self, world: World, borrowed: Callable[[], bool]) -> None:
+    def __init__(self, world: World, borrowed: Callable[[], bool], on_unequal: Callable[[], None]) -> None:
+        self._on_unequal = on_unequal
         self.world = world
         self.borrowed = borrowed
         self._outputs: list[Tensor] | None = None
+        self._padding = False
 
     def record(self) -> None:
         """Start noting the sums that backward will pass through."""
@@ -39,12 +42,33 @@ class Collectives:
             self._outputs.append(output)
         return output
 
+    def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any:
+        """Apply ``gather`` to ``data``, whose lists may differ in length. An item joins the ranks that have one."""
+        if type(data) is dict:
+            return {key: self.gather_collection(value, gather, sync_grads) for key, value in data.items()}
+        if type(data) is not list:
+            return gather(data)
+        everyone = self.world.channel.exchange("gathering a list", (len(data), self.borrowed()))
+        longest, lender = max((length * (not borrowed), -rank) for rank, (length, borrowed) in enumerate(everyone))
+        if (shortest := min(length for length, _ in everyone)) >= longest:
+            return gather(data[:longest])
+        if sync_grads:
+            raise ValueError(
+                "all_gather cannot pass gradients through lists of unequal length. Concatenate them first."
+            )
+        tail = self.world.channel.broadcast("gathering a list", data[shortest:], -lender)
+        gathered, self._padding = gather(data[:longest]), True
+        try:
+            return gathered + gather(tail[len(data) - shortest :])
+        finally:
+            self._padding = False
+
     def gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
         """Every rank's tensor, such that ``flatten(0, 1)`` gives all rows in the order of the global batch.
 
         Equal tensors are stacked, as under "ddp". Unequal ones are joined into a stack of one.
         """
-        own = None if self.borrowed() else (tuple(tensor.shape), tensor.dtype)
+        own = None if self._padding or self.borrowed() else (tuple(tensor.shape), tensor.dtype)
         everyone = self.world.channel.exchange("gathering a tensor", own)
         shapes = [each[0] for each in everyone if each]
         filled = [each for each in everyone if each and 0 not in each[0]] or [each for each in everyone if each]
@@ -63,6 +87,7 @@ class Collectives:
             joined = self.sum(padded).to(tensor.device, dtype)
             if len(set(shapes)) == 1:
                 return joined.view(len(shapes), *shape)
+            self._on_unequal()
             return joined.view(1, sum(each[0] for each in shapes if each and 0 not in each), *shape[1:])
 
 

@@ -14,7 +14,6 @@ INTERVAL = 500
 """In optimizer steps, so that a pinned run repeats exactly. A repair sends about three steps' gradients."""
 
 _BEYOND_ROUNDING = 0.01
-_WORDS = {1: torch.uint8, 2: torch.int16}
 
 
 class Drift:
@@ -41,7 +40,7 @@ class Drift:
             return
         weights = replicas.named_parameters(self._module, optimizers)
         tensors = weights | _states(optimizers, weights)
-        everyone = self._world.channel.exchange("comparing replicas", _checksums(tensors))
+        everyone = self._world.channel.exchange("comparing replicas", replicas.checksums(tensors))
         if all(each == everyone[0] for each in everyone):
             return
         sizes = _norms(weights)
@@ -65,16 +64,6 @@ def _states(optimizers: Iterable[Optimizer], names: dict[Tensor, str]) -> dict[T
         for leaf in tree_leaves(value)
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided
     }
-
-
-def _checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Sums of the bits as integers, which come out the same on any device."""
-    sums = []
-    for tensor in tensors:
-        words = tensor.detach().contiguous().view(-1).view(_WORDS.get(tensor.dtype.itemsize, torch.int32))
-        # Errors of opposite sign could cancel in one sum.
-        sums += [words.sum(dtype=torch.int32), words[::3].sum(dtype=torch.int32)]
-    return [int(each) for each in sums]
 
 
 def _norms(tensors: Iterable[Tensor]) -> list[float]:

@@ -8,9 +8,13 @@ Buckets start in a fixed order, each as soon as its gradients and all earlier bu
 held back by an unused parameter start when backward ends. Ranks then swap a `Usage`, to learn which
 parameters nobody used, and which have gradients that missed their bucket: sparse ones, and those that
 backward reached twice. These are summed in a second round.
+
+A backward that fails half-way has left some parameters with its whole gradient, perhaps already sent. When
+its samples run again, those parameters sit out.
 """
 
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import or_
@@ -59,6 +63,8 @@ class Reducer:
         self._awaited: list[set[Tensor]] | None = None
         self._started: list[tuple[Tensor, Wait]] = []
         self._bucketed = 0
+        self._reached: Counter[Tensor] = Counter()
+        self._served: Counter[Tensor] = Counter()
 
     @property
     def unreduced(self) -> bool:
@@ -71,36 +77,50 @@ class Reducer:
         self._layouts.clear()
         self._choose_layout()
 
-    def backward(self, run: Callable[[], None], *, overlap: bool, discard: bool) -> None:
+    @property
+    def reached(self) -> Counter[Tensor]:
+        """How often the latest backward added to each parameter's gradient."""
+        return self._reached
+
+    def backward(
+        self, run: Callable[[], None], *, overlap: bool, discard: bool, served: Counter[Tensor] | None = None
+    ) -> None:
         """Run a backward pass.
 
         Args:
             overlap: Whether a reduction follows, so that buckets may start now.
             discard: Whether to throw away what this pass adds. Weighting it by zero would keep NaNs.
+            served: What a failed pass over the same samples `reached`.
         """
+        self._reached, self._served = Counter(), served or Counter()
+        self._choose_layout()
         if self._world.size > 1:
             self.check_strays()
-            self._choose_layout()
             self._take_over(self._layout.parameters)
-        kept = {parameter: parameter.grad for parameter in self._names} if discard else {}
+        kept = {parameter: parameter.grad for parameter in (self._names if discard else self._served)}
         for parameter in kept:
             parameter.grad = None
-        if overlap and not discard:
+        if overlap and not kept and self._world.size > 1:
             self._awaited = [set(bucket) for bucket in self._layout.buckets]
         self._in_backward = True
         try:
             run()
         finally:
             self._in_backward, self._awaited = False, None
-        for parameter, gradient in kept.items():
-            parameter.grad = gradient
+            for parameter, gradient in kept.items():
+                parameter.grad = gradient
+        if twice := [each for each, times in self._served.items() if self._reached[each] > times]:
+            raise MemoryError(
+                f"Backward ran out of memory with only part of the gradient of {self._names[twice[0]]}, which it "
+                "reaches more than once. Pass max_batch_size, or checkpoint with use_reentrant=False."
+            )
 
     def start(self) -> Usage:
         """Start the buckets that are left. Does not block. `finish` must follow."""
         while self._world.size > 1 and len(self._started) < len(self._layout.buckets):
             self._start_bucket()
         late = {True: 0, False: 0}
-        for parameter, bit in self._layout.bits.items():
+        for parameter, bit in self._layout.bits.items() if self._world.size > 1 else ():
             if parameter.grad is not None:
                 late[parameter.grad.is_sparse] |= bit
         return Usage(self._layout.digest, self._bucketed, late[False], late[True])
@@ -160,8 +180,6 @@ class Reducer:
             self._hooks.popitem()[1].remove()
 
     def _choose_layout(self) -> None:
-        if self._world.size == 1:
-            return
         parameters = [each for each in self._names if each.requires_grad or each in self._unreduced]
         key = tuple(map(id, parameters))
         if key not in self._layouts:
@@ -191,6 +209,10 @@ class Reducer:
     def _on_gradient(self, parameter: Tensor) -> None:
         if not self._in_backward:
             self._strays.add(parameter)
+            return
+        self._reached[parameter] += 1
+        if parameter in self._served:
+            parameter.grad = None
         elif self._awaited is not None and (index := self._layout.bucket_of.get(parameter)) is not None:
             self._awaited[index].discard(parameter)
             while len(self._started) < len(self._awaited) and not self._awaited[len(self._started)]:

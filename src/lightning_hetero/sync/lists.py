@@ -1,19 +1,21 @@
-"""Keeping borrowed samples out of the lists in which a module collects its steps' outputs."""
+"""Keeping borrowed samples out of the lists in which users' code collects its steps' outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+_MOST_NESTED = 64  # A longer list of lists holds outputs, and not one list for each loader.
 
 
 class OutputLists:
-    """Takes back what a borrowed step appended to the module's lists, and to the lists in its dicts.
+    """Takes back what a borrowed step appended to the owners' lists, and to those one level down.
 
     A rank that has had no real sample yet keeps one step's entries as a placeholder, because
     ``torch.cat(self.outputs)`` fails on an empty list. It is masked as a whole while it does.
     """
 
-    def __init__(self, module: object) -> None:
-        self._module = module
-        self._lengths: dict[int, int] = {}
+    def __init__(self, owners: Callable[[], Sequence[object]]) -> None:
+        self._owners = owners
+        self._grown: Callable[[], list[tuple[list[Any], int]]] = list
         self._borrowed: list[tuple[list[Any], int, list[Any]]] = []
 
     @property
@@ -23,27 +25,47 @@ class OutputLists:
     def start_step(self, borrowed: bool) -> None:
         self.take_back()
         if borrowed:
-            self._lengths = {id(each): len(each) for each in self._lists()}
+            self._grown = self._watch()
 
     def end_borrowed_step(self, keep: bool) -> None:
-        starts = ((each, self._lengths.get(id(each), 0)) for each in self._lists() if self._collects(each))
-        self._borrowed = [(each, start, each[start:]) for each, start in starts if len(each) > start]
+        self._borrowed, self._grown = [(each, start, each[start:]) for each, start in self._grown()], list
         if not keep:
             self.take_back()
 
     def take_back(self) -> None:
         while self._borrowed:
             entries, start, added = self._borrowed.pop()
-            # The module may have cleared the list since.
+            # The owner may have cleared the list since.
             present = entries[start : start + len(added)]
             if len(present) == len(added) and all(a is b for a, b in zip(present, added, strict=True)):
                 del entries[start : start + len(added)]
 
-    def _collects(self, entries: list[Any]) -> bool:
-        # A list that the step assigned to an attribute is not a collection of outputs.
-        return id(entries) in self._lengths or not any(entries is value for value in vars(self._module).values())
+    def savepoint(self) -> Callable[[], None]:
+        """The result takes back what has been appended since this call."""
+        grown = self._watch()
 
-    def _lists(self) -> Iterator[list[Any]]:
-        for value in vars(self._module).values():
-            inner = value.values() if isinstance(value, dict) else [value]
-            yield from (each for each in inner if type(each) is list)
+        def take_back() -> None:
+            for entries, start in grown():
+                del entries[start:]
+
+        return take_back
+
+    def _watch(self) -> Callable[[], list[tuple[list[Any], int]]]:
+        before = {id(each): (each, len(each)) for each, _ in self._lists()}
+
+        def grown() -> list[tuple[list[Any], int]]:
+            # A new list collects outputs only as the value of a dict, such as a defaultdict.
+            starts = [before.get(id(each), (each, 0 if keyed else len(each))) for each, keyed in self._lists()]
+            return [(each, start) for each, start in starts if len(each) > start]
+
+        return grown
+
+    def _lists(self) -> Iterator[tuple[list[Any], bool]]:
+        for owner in self._owners():
+            for value in getattr(owner, "__dict__", {}).values():
+                if isinstance(value, dict):
+                    yield from ((each, True) for each in value.values() if type(each) is list)
+                elif type(value) is list:
+                    yield value, False
+                    if len(value) <= _MOST_NESTED:
+                        yield from ((each, False) for each in value if type(each) is list)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_hetero.sync.metrics import State, value_on
@@ -25,11 +24,14 @@ class Entry(NamedTuple):
     options: dict[str, Any]
     """Lightning's arguments for it, as plain values."""
     value: Any
-    """A number; for a metric, its value on this rank's batch."""
+    """A number, or while it is held a reader of one. For a metric, its value on this rank's batch."""
     batch_size: int | None
     samples: int
     """The real samples behind the value: the step's, or the epoch's outside a step."""
     in_step: bool
+    loader: int
+    part: int
+    """The number of the micro-batch, from 1, or 0 outside the step's own method."""
     state: State | None = None
     """For a metric that is logged each step, its state on this rank's batch."""
 
@@ -60,30 +62,27 @@ class Logs:
 
     def __init__(self, find_metric: Callable[[str], Metric], summed: bool) -> None:
         self._find_metric, self._summed = find_metric, summed
-        self._held: list[Entry] = []
-        self._sizings: dict[tuple[str, str], _Sizing] = {}
-
-    def hold(self, entry: Entry) -> None:
-        self._held.append(entry)
+        self.held: list[Entry] = []
+        self._sizings: dict[tuple[str, str, int], _Sizing] = {}
 
     def take(self) -> list[Entry]:
-        """The entries for the next exchange. Reading their values waits for the device."""
-        held, self._held = self._held, []
-        return [
-            entry._replace(value=entry.value.item())
-            if isinstance(entry.value, Tensor) and entry.value.numel() == 1
-            else entry
-            for entry in held
-        ]
+        """The entries for the next exchange. Reading their values waits until the device has computed them."""
+        held, self.held = self.held, []
+        return [entry._replace(value=entry.value()) if callable(entry.value) else entry for entry in held]
 
-    def merge(self, entries: Sequence[Sequence[Entry]], stakes: Sequence[Stake | None]) -> list[Merged]:
-        """Merge every rank's entries. The nth value of a name on one rank goes with the nth on the others."""
+    def merge(self, entries: Sequence[Sequence[Entry]], stakes: Sequence[Sequence[Stake]]) -> list[Merged]:
+        """Merge every rank's entries. The nth value of a name in one micro-batch goes with the nth in all others.
+
+        Args:
+            stakes: For each rank, its stake in the step and then each micro-batch's, if they are known.
+        """
         groups: dict[tuple[str, str, int], list[tuple[Entry, Stake | None]]] = {}
-        for own, stake in zip(entries, stakes, strict=True):
-            seen: Counter[tuple[str, str]] = Counter()
+        for own, known in zip(entries, stakes, strict=True):
+            seen: Counter[tuple[str, str, int]] = Counter()
             for entry in own:
-                seen[entry.hook, entry.name] += 1
-                groups.setdefault((entry.hook, entry.name, seen[entry.hook, entry.name]), []).append((entry, stake))
+                seen[key := (entry.hook, entry.name, entry.part)] += 1
+                stake = known[entry.part] if entry.part < len(known) else None
+                groups.setdefault((entry.hook, entry.name, seen[key]), []).append((entry, stake))
         return [merged for group in groups.values() if (merged := self._merge(group))]
 
     def _merge(self, group: list[tuple[Entry, Stake | None]]) -> Merged | None:
@@ -106,7 +105,9 @@ class Logs:
             return Merged(first, _mean(values, sizes) if numbers else None, batch_size)
 
         reduction = first.options["reduce_fx"]
-        stakes = [stake for entry, stake in real if stake and _same(entry.value, stake.loss)]
+        stakes = [
+            stake for entry, stake in real if stake and stake.explicit is not None and _same(entry.value, stake.loss)
+        ]
         is_loss = len(stakes) == len(real) and reduction == "mean"
         if reduction in ("min", "max"):
             value = math.nan if any(map(math.isnan, values)) else min(values) if reduction == "min" else max(values)
@@ -124,7 +125,7 @@ class Logs:
         """
         first = entries[0]
         sizing = self._sizings.setdefault(
-            (first.hook, first.name),
+            (first.hook, first.name, first.loader),
             _Sizing(first.batch_size, first.samples, (first.batch_size or 0) * len(entries)),
         )
         if any(entry.batch_size != sizing.batch_size for entry in entries):

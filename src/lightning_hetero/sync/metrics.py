@@ -1,37 +1,47 @@
 """torchmetrics across ranks that hold unequal amounts, or nothing but borrowed samples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import MeanMetric, Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.patching import wrapped
+from lightning_hetero.patching import replaced, wrapped
 
 State = dict[str, Any]
 
 
 class Metrics:
-    """Applies to every metric in the process, wherever the user keeps it."""
+    """Applies to every metric in the process, wherever the user keeps it.
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    Args:
+        fraction: Gives the part of the global batch that this rank is working on, or ``None`` outside a step.
+    """
+
+    def __init__(self, channel: Channel, fraction: Callable[[], float | None]) -> None:
+        self._channel, self._fraction = channel, fraction
         self._forwarding: set[int] = set()
         self._batch_states: dict[int, State] = {}
         self._unmasked: dict[int, tuple[Metric, State, int]] = {}
-        self._mask: ExitStack | None = None
+        self._masked = False
+        self._saved: dict[int, tuple[Metric, State]] | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with (
             wrapped(Metric, "forward", torch.compiler.disable(self._forward)),
             wrapped(Metric, "sync", self._sync),
+            wrapped(Metric, "__setattr__", torch.compiler.disable(self._before_change)),
+            wrapped(Metric, "reset", self._reset),
+            # Each metric has its own `update`, which only a property can stand in front of.
+            replaced(MeanMetric, "update", _weighted_update(torch.compiler.disable(self._fraction))),
             wrapped(Metric, "_sync_dist", self._sync_dist),
             # Collections merge metrics whose states are equal after one batch. On a slice of a sample
             # or two, unlike metrics often are.
@@ -43,17 +53,22 @@ class Metrics:
                 self.end_step()
 
     def start_step(self, borrowed: bool) -> None:
-        if borrowed:
-            self._mask = ExitStack()
-            self._mask.enter_context(wrapped(Metric, "__setattr__", self._before_change))
-            self._mask.enter_context(wrapped(Metric, "reset", self._reset))
+        self._masked = borrowed
+
+    def savepoint(self) -> Callable[[], None]:
+        """The result undoes what has happened to any metric since this call, even half-way through an update."""
+        saved = self._saved = {}
+
+        def take_back() -> None:
+            while saved:
+                _set_state(*saved.popitem()[1])
+
+        return take_back
 
     def end_step(self) -> None:
         """Undo what borrowed samples did to any metric."""
         self._batch_states.clear()
-        if self._mask is not None:
-            self._mask.close()
-            self._mask = None
+        self._masked, self._saved = False, None
         while self._unmasked:
             metric, state, updates = self._unmasked.popitem()[1]
             _set_state(metric, state)
@@ -87,7 +102,7 @@ class Metrics:
         if dist_sync_fn is not gather_all_tensors or process_group or metric.process_group:
             return stock(metric, dist_sync_fn, process_group=process_group)
         _, state, updates = self._unmasked.get(id(metric)) or (metric, _state(metric), metric._update_count)
-        if self._mask is not None and id(metric) in self._forwarding:
+        if self._masked and id(metric) in self._forwarding:
             updates = 0
         if type(metric)._sync_dist is not Metric._sync_dist:
             # Such a subclass gathers its lists of other objects itself.
@@ -107,19 +122,39 @@ class Metrics:
 
     def _before_change(self, set_attribute: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
         # `update` is wrapped on each instance, and this is the first thing that it does.
-        if name == "_computed" and vars(metric).get("_defaults"):
+        if name == "_computed":
             self._keep(metric)
         set_attribute(metric, name, value)
 
     def _keep(self, metric: Metric) -> None:
         # Lightning's logged values are metrics too, and hold global values.
-        if self._mask is not None and id(metric) not in self._unmasked and not hasattr(metric, "meta"):
+        if hasattr(metric, "meta") or not vars(metric).get("_defaults"):
+            return
+        if self._masked and id(metric) not in self._unmasked:
             self._unmasked[id(metric)] = (metric, _state(metric, clone=True), metric._update_count)
+        if self._saved is not None and id(metric) not in self._saved:
+            self._saved[id(metric)] = (metric, vars(metric) | _state(metric, clone=True))
 
     def _reset(self, reset: Callable[[Metric], None], metric: Metric) -> None:
         reset(metric)
         if id(metric) not in self._forwarding:
             self._unmasked.pop(id(metric), None)
+
+
+def _weighted_update(fraction: Callable[[], float | None]) -> property:
+    """A `MeanMetric` that is given one number a step, such as the loss, weights each slice by its size."""
+    stock = MeanMetric.update
+
+    def get(metric: MeanMetric) -> Callable[..., None]:
+        if (update := vars(metric).get("update")) is None:
+            return partial(stock, metric)
+
+        def weighted(value: Any, weight: Any = None) -> None:
+            update(value, fraction() if weight is None and not getattr(value, "ndim", 0) else weight)
+
+        return weighted
+
+    return property(get, lambda metric, update: vars(metric).update(update=update))
 
 
 def value_on(metric: Metric, states: Sequence[State]) -> Any:

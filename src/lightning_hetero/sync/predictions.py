@@ -15,12 +15,10 @@ class Predictions:
         """Note that this rank has an output for this step."""
         self._steps[loader_idx].append(batch_idx)
 
-    def gather(self, outputs: list[list[Any]]) -> list[list[Any]]:
-        """All ranks' outputs for each loader, by step and then by rank. Called on all ranks."""
-        gathered = []
-        for loader_idx, own in enumerate(outputs):
-            numbered = list(zip(self._steps[loader_idx], own, strict=True))
-            everyone = self._channel.exchange("gathering predictions", numbered)
-            ordered = sorted((item for items in everyone for item in items), key=lambda item: item[0])
-            gathered.append([output for _, output in ordered])
-        return gathered
+    def gather(self, loader_idx: int, own: list[Any]) -> list[Any]:
+        """All ranks' outputs for a loader, by step and then by rank. Called on all ranks."""
+        numbered = list(zip(self._steps[loader_idx], own, strict=True))
+        everyone = self._channel.exchange("gathering predictions", numbered)
+        return [
+            output for _, output in sorted((item for items in everyone for item in items), key=lambda item: item[0])
+        ]

@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_hetero.comm.world import World
+
+_WORDS = {1: torch.uint8, 2: torch.int16}
 
 
 def named_parameters(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[Tensor, str]:
@@ -27,10 +30,24 @@ def named_buffers(module: nn.Module) -> dict[Tensor, str]:
 
 def persistent_buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """Each saved buffer with its owner and name. The others are caches, which may differ between ranks."""
+    ignored = _ignored(module)
     for prefix, owner in module.named_modules():
         for name, buffer in owner._buffers.items():
-            if buffer is not None and name not in owner._non_persistent_buffers_set:
-                yield owner, f"{prefix}.{name}" if prefix else name, buffer
+            path = f"{prefix}.{name}" if prefix else name
+            if buffer is not None and name not in owner._non_persistent_buffers_set and path not in ignored:
+                yield owner, path, buffer
+
+
+def refuse_ignored_parameters(module: nn.Module) -> None:
+    if names := sorted(_ignored(module) & dict(module.named_parameters()).keys()):
+        raise ValueError(
+            f"_ddp_params_and_buffers_to_ignore names the parameter {names[0]}, but strategy='hetero' keeps whole "
+            "replicas. It honours that list for buffers only."
+        )
+
+
+def _ignored(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
 def sparse_parameters(module: nn.Module) -> list[Tensor]:
@@ -57,3 +74,23 @@ def copy_from_first(world: World, names: dict[Tensor, str]) -> None:
     if lazy := [name for tensor, name in names.items() if is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]} is not initialised yet. Run one batch through the model before the Trainer does.")
     world.copy_from(0, list(names))
+
+
+def copy_unsaved_buffers(world: World, module: nn.Module) -> None:
+    """Give every rank rank 0's non-persistent buffers, but for caches whose shapes differ. Called on all ranks."""
+    skipped = _ignored(module) | set(named_buffers(module).values())
+    own = {name: buffer for name, buffer in module.named_buffers() if name not in skipped and not buffer.is_sparse}
+    kinds = {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in own.items()}
+    everyone = world.channel.exchange("comparing models", kinds)
+    world.copy_from(0, [own[name] for name, kind in everyone[0].items() if all(e.get(name) == kind for e in everyone)])
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
+    """Sums of each tensor's bits as integers, which come out the same on any device."""
+    sums = []
+    for tensor in tensors:
+        flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+        words = flat.view(_WORDS.get(tensor.dtype.itemsize, torch.int32))
+        # Changes of opposite sign could cancel in one sum.
+        sums.append(torch.stack([words.sum(dtype=torch.int32), words[::3].sum(dtype=torch.int32)]))
+    return [tuple(each.tolist()) for each in sums]

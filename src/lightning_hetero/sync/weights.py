@@ -29,6 +29,20 @@ def stake_in(output: Any, count: int) -> Stake:
     return Stake(weight, True)
 
 
+def combined(stakes: Sequence[Stake], summed: bool) -> Stake:
+    """One stake for a rank's micro-batches."""
+    if len(stakes) == 1:
+        return stakes[0]
+    total = _total(stakes)
+    loss = sum(stake.loss * (1 if summed else stake.weight / total) for stake in stakes if stake.weight)
+    return Stake(total, _one_kind([stake.explicit for stake in stakes]), loss)
+
+
+def expected(first: Stake, samples: int, to_come: int) -> Stake:
+    """A rank's likely stake, once its first micro-batch of ``samples`` has run and ``to_come`` are left."""
+    return first._replace(weight=first.weight + to_come * (first.weight / samples if first.explicit else 1))
+
+
 class Weights:
     """Weights for one accumulation window after another.
 
@@ -76,12 +90,7 @@ class Weights:
 
     def add(self, stakes: Sequence[Stake]) -> float | None:
         """Count a batch into the window, and return its loss, or ``None`` if no rank had one."""
-        kinds = ({stake.explicit for stake in stakes} | {self._explicit}) - {None}
-        if len(kinds) > 1:
-            raise ValueError(
-                "training_step returned a loss_weight for only some batches or ranks. Return it always or never."
-            )
-        self._explicit = kinds.pop() if kinds else None
+        self._explicit = _one_kind([self._explicit, *(stake.explicit for stake in stakes)])
         if self._explicit and self._summed:
             raise ValueError("loss_weight describes a mean, but loss_reduction is 'sum'. Drop one of the two.")
         total = _total(stakes)
@@ -93,8 +102,8 @@ class Weights:
             return sum(stake.loss for stake in stakes if stake.weight)
         return sum(stake.loss * stake.weight / total for stake in stakes if stake.weight)
 
-    def correction(self, planned: int | None) -> float:
-        """The factor for the window's summed gradients. ``planned`` is given if `factor` divided by it."""
+    def correction(self, planned: float | None) -> float:
+        """The factor for the window's summed gradients. ``planned`` is what `factor` divided a lone batch by."""
         if self._summed or self.empty:
             return 1.0
         if self._explicit:
@@ -111,6 +120,14 @@ class Weights:
             state["total"],
             state["explicit"],
         )
+
+
+def _one_kind(explicit: list[bool | None]) -> bool | None:
+    if len(kinds := set(explicit) - {None}) > 1:
+        raise ValueError(
+            "training_step returned a loss_weight for only some batches or ranks. Return it always or never."
+        )
+    return kinds.pop() if kinds else None
 
 
 def _total(stakes: Sequence[Stake]) -> float:

@@ -1,0 +1,97 @@
+from unittest import mock
+
+import pytest
+import torch
+
+from lightning_hetero.comm import backends, world
+from lightning_hetero.comm.backends import Place, choose_backend, teams
+from lightning_hetero.devices import KINDS
+from support.models import Net, fitted, samples
+
+
+def places(*nodes):
+    """Each node as "system device device ..."."""
+    return [
+        Place(number, system, device, has_nccl=system == "Linux")
+        for number, (system, *devices) in enumerate(node.split() for node in nodes)
+        for device in devices
+    ]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "backend"),
+    [
+        (["Linux cuda:0 cuda:1"], "nccl"),
+        (["Linux cuda:0", "Linux cuda:0"], "nccl"),
+        (["Linux cuda:0 cuda:0"], "gloo"),
+        (["Linux cuda:0 cpu"], "gloo"),
+        (["Darwin cpu cpu"], "gloo"),
+        (["Darwin mps:0 cpu"], "bridge"),
+        (["Linux xpu:0 cpu"], "bridge"),
+        (["Linux cpu", "Darwin cpu"], "bridge"),
+        (["Linux cuda:0", "Linux cpu"], "bridge"),
+    ],
+    ids=str,
+)
+def test_the_default(nodes, backend):
+    assert choose_backend(None, places(*nodes)) == backend
+
+
+@pytest.mark.parametrize(
+    ("nodes", "backend", "why"),
+    [
+        (["Linux cuda:0 cpu"], "nccl", "rank 1 is on cpu"),
+        (["Linux cuda:0 cuda:0"], "nccl", "ranks 0 and 1 share cuda:0"),
+        (["Darwin cpu mps:0"], "gloo", "rank 1 is on mps:0"),
+        (["Linux cpu", "Darwin cpu"], "gloo", "rank 0 runs Linux and rank 1 Darwin"),
+    ],
+)
+def test_an_impossible_choice_is_refused(nodes, backend, why):
+    with pytest.raises(ValueError, match=why):
+        choose_backend(backend, places(*nodes))
+
+
+def test_the_gpus_of_each_node_make_a_team():
+    ranks = places("Linux cuda:0 cpu cuda:1 cuda:1", "Darwin mps:0", "Linux cuda:0", "Linux cuda:0 cuda:1")
+    assert teams("bridge", ranks) == [[0, 2], [6, 7]]
+    assert teams("nccl", places("Linux cuda:0 cuda:1")) == []
+
+
+def test_only_a_teams_leader_crosses_the_slow_hop(three_ranks):
+    def scenario(rig):
+        with (
+            mock.patch.object(world, "teams", return_value=[[1, 2]]),
+            mock.patch.object(KINDS[rig.accelerator], "team_backend", "bridge"),
+            mock.patch.object(backends.dist, "all_reduce", wraps=backends.dist.all_reduce) as all_reduce,
+        ):
+            final = fitted(rig.trainer(), Net(), rig.loader(samples(41), 4))
+        sizes = {call.kwargs["group"].size() for call in all_reduce.call_args_list if call.args[0].numel() > 1}
+        assert rig.reference or sizes == (set() if rig.rank == 2 else {2})
+        return final
+
+    three_ranks.match_reference(scenario)
+    assert "ranks 1, 2 sum among themselves first" in three_ranks.output
+
+
+@pytest.mark.cuda
+def test_a_team_over_real_nccl(mixed):
+    """One GPU makes a team of one, which takes the same path through NCCL and the streams."""
+    if mixed.kind != "cuda":
+        pytest.skip("needs a CUDA rank")
+
+    def scenario(rig):
+        with mock.patch.object(world, "teams", return_value=[] if rig.reference else [[0]]):
+            return fitted(rig.trainer(), Net(torch.nn.Linear(8, 8)), rig.loader(samples(41), 4))
+
+    mixed.match_reference(scenario)
+
+
+def test_a_later_trainer_may_choose_another_backend(two_ranks):
+    def scenario(rig):
+        used = []
+        for backend in ("bridge", rig.backend):
+            rig.trainer(hetero={"process_group_backend": backend}, max_steps=1).fit(Net(), rig.loader(samples(8), 4))
+            used.append(torch.distributed.get_backend())
+        assert used == ["bridge", rig.backend]
+
+    two_ranks.run(scenario)
