@@ -138,6 +138,9 @@ def test_running_out_of_memory_after_buckets_have_been_sent(ranks):
 
 
 def test_the_gpus_own_error_is_recognised(mixed):
+    # torch aborts if a backward on a device written in Python raises.
+    when = "forward" if mixed.kind == "standin" else "backward"
+
     def scenario(rig):
         kind = "cuda" if rig.devices and "cuda" in rig.devices else "mps"
         errors = {
@@ -145,9 +148,7 @@ def test_the_gpus_own_error_is_recognised(mixed):
             "mps": lambda: RuntimeError("MPS backend out of memory"),
         }
         stricken = not rig.reference and rig.rank == 0
-        return run_logging(
-            rig, Logging(fits=6 if stricken else None, when="backward", error=errors[kind]), max_epochs=1
-        )
+        return run_logging(rig, Logging(fits=6 if stricken else None, when=when, error=errors[kind]), max_epochs=1)
 
     mixed.match_reference(scenario)
     assert "now runs at most 6 at once" in mixed.output

@@ -3,7 +3,12 @@ import sys
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    LambdaCallback,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
@@ -239,3 +244,54 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint_whole(tmp_path):
     with Program(sys.executable, "-c", KILLED_WHILE_SAVING, cwd=tmp_path, env={"TMPDIR": str(tmp_path)}) as program:
         assert program.finish() == -9, program.output
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 2
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        features, *rest = samples(32)[index]
+        return features + torch.randn(6), *rest
+
+
+class Plateauing(Net):
+    def validation_step(self, batch):
+        self.log("rising", float(self.current_epoch))
+
+    def configure_optimizers(self):
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer := super().configure_optimizers(), patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "rising"}}
+
+
+@pytest.mark.parametrize("case", ["accumulation scheduler", "augmenting workers", "plateau"])
+@pytest.mark.parametrize(
+    "saving", [{"every_n_train_steps": 5}, {}, {"save_on_train_epoch_end": False}], ids=["step", "epoch", "validation"]
+)
+def test_what_lightning_alone_loses_across_a_resume(two_ranks, case, saving):
+    def scenario(rig):
+        def train(folder, **resume):
+            torch.manual_seed(0)
+            callbacks = [ModelCheckpoint(rig.folder / folder, "{step:02d}", save_top_k=-1, **saving)]
+            callbacks += [GradientAccumulationScheduler({0: 2})] * (case == "accumulation scheduler")
+            trainer = rig.trainer("lopsided", callbacks=callbacks, enable_checkpointing=True, max_epochs=4)
+            workers = {"num_workers": 1, "persistent_workers": True} if case == "augmenting workers" else {}
+            loaders = rig.loader(Noisy() if workers else samples(32), 4, **workers), rig.loader(samples(4), 4)
+            return fitted(trainer, Plateauing() if case == "plateau" else Scheduled(), *loaders, **resume)
+
+        unbroken = train("unbroken")
+        for path in sorted((rig.folder / "unbroken").iterdir())[:2]:
+            torch.testing.assert_close(train("again", ckpt_path=path), unbroken, rtol=0, atol=0, msg=path.name)
+
+    two_ranks.run(scenario)
+
+
+def test_learned_costs_outlive_a_resume(two_ranks):
+    def scenario(rig):
+        path = stop_at(rig, 6, split="measured")
+        (trainer := rig.trainer("measured", max_steps=7)).fit(Net(), rig.loader(samples(48), 4, True), ckpt_path=path)
+        saved = torch.load(path)["hetero"]["costs"]["costs"]
+        assert all(each["points"] for each in saved)
+        assert trainer.strategy.fit_state["costs"]["costs"] == saved
+
+    two_ranks.run(scenario)

@@ -165,6 +165,9 @@ assert "ray" not in sys.modules
         ({"shares": []}, "at least one positive"),
         ({"global_batch_size": 0}, "1 or more"),
         ({"global_batch_size": 2.5}, "whole number"),
+        ({"max_batch_size": 0}, "1 or more"),
+        ({"max_batch_size": "8"}, "whole number"),
+        ({"max_batch_size": [8, 2.5]}, "whole number"),
         ({"timeout": 30}, "timedelta"),
         ({"timeout": timedelta(0)}, "positive"),
         ({"loss_reduction": "average"}, "'mean', 'sum'"),
@@ -180,7 +183,11 @@ def test_bad_arguments(arguments, message):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"shares": [1, 2, 3]}, "3 shares for 2 rank"), ({"process_group_backend": "nccl"}, "CUDA")],
+    [
+        ({"shares": [1, 2, 3]}, "3 shares for 2 rank"),
+        ({"max_batch_size": [1]}, "1 numbers for 2 rank"),
+        ({"process_group_backend": "nccl"}, "CUDA"),
+    ],
 )
 def test_settings_that_do_not_fit_the_ranks_are_refused(tmp_path, arguments, message):
     rig = Rig(2, tmp_path)
@@ -207,14 +214,12 @@ def test_models_that_cannot_be_made_equal_are_refused(ranks, make_layer, phrase)
     ranks.refuse(lambda rig: rig.trainer().fit(Net(make_layer(rig.rank)), rig.loader(samples(8), 2)), phrase)
 
 
-@pytest.mark.cuda
 def test_a_forked_worker_survives_the_garbage_of_an_earlier_fit(two_ranks):
     def collecting(items):
         gc.collect()
         return default_collate(items)
 
     def scenario(rig):
-        rig.accelerator = "cuda"
         gc.disable()
         try:
             rig.trainer().fit(Net(), rig.loader(samples(16), 4))

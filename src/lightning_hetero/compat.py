@@ -400,11 +400,16 @@ def step_plateau_schedulers(trainer: Trainer, monitored: dict[str, float]) -> No
     trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
 
-def restore_accumulation(trainer: Trainer) -> None:
-    """The stock scheduler acts at an epoch's start, which a run that resumes inside the epoch never reaches."""
+def restore_callbacks(trainer: Trainer) -> None:
+    """Put stock callbacks in the state that an unbroken run would have them in."""
+    stock = module(trainer, "callbacks")
     for callback in trainer.callbacks:
-        if isinstance(callback, module(trainer, "callbacks").GradientAccumulationScheduler):
+        if isinstance(callback, stock.GradientAccumulationScheduler):
+            # It acts at an epoch's start, which a run that resumes inside the epoch never reaches.
             callback.on_train_epoch_start(trainer)
+        elif isinstance(callback, stock.ModelCheckpoint) and (every := callback._every_n_train_steps):
+            # It would save this step again inside the next window, which changes the order of that window's sum.
+            callback._last_global_step_saved = trainer.global_step // every * every
 
 
 @contextmanager

@@ -80,7 +80,7 @@ class Resume:
 
     def start_training(self, training: Training) -> None:
         if self._loaded:
-            compat.restore_accumulation(self._trainer)
+            compat.restore_callbacks(self._trainer)
             self._randomness.load(self._loaded["rng"])
             if self._loaded["window"]:
                 training.load_window_state(self._loaded["window"])

@@ -1,5 +1,7 @@
 import os
+import random
 import threading
+from itertools import pairwise
 from queue import Queue
 
 import lightning as L
@@ -289,3 +291,95 @@ def test_global_batch_size_with_a_batch_sampler_is_refused(two_ranks):
         ),
         "global_batch_size cannot be applied",
     )
+
+
+@pytest.mark.parametrize("split", ["moving", "idle first", "lopsided"])
+def test_no_slice_has_one_sample_unless_the_batch_has(ranks, split):
+    class Squeezing(Net):
+        def training_step(self, batch):
+            assert len(batch[0]) > 1
+            return self.loss(batch)
+
+        validation_step = training_step
+
+    def scenario(rig):
+        loader = rig.loader(samples(48 * 3 + 4), 16)
+        return fitted(rig.trainer(split), Squeezing(), loader, loader)
+
+    ranks.match_reference(scenario)
+
+
+def test_batch_size_one_never_collates_two_even_with_batch_norm(three_ranks):
+    def one(items):
+        assert len(items) == 1
+        return [torch.stack([items[0][0], -items[0][0]]), items[0][1].repeat(2), items[0][2]]
+
+    three_ranks.run(
+        lambda rig: rig.trainer("measured").fit(Net(torch.nn.BatchNorm1d(8)), DataLoader(samples(5), 1, collate_fn=one))
+    )
+    assert "balancing is off where batch_size=1" in three_ranks.output
+
+
+def test_each_call_of_the_trainer_draws_anew(two_ranks):
+    def scenario(rig):
+        loader = rig.loader(samples(100), 4, sampler=WeightedRandomSampler([1.0] * 100, 8))
+        model = Net()
+        for _ in range(3):
+            rig.trainer("equal", max_epochs=1).fit(model, loader)
+        return {tuple(indices) for _, _, indices in model.seen}
+
+    assert len(two_ranks.run(scenario)[0]) == 3
+
+
+@pytest.mark.parametrize("length", ["of the last pass", "of a new draw"])
+def test_a_batch_sampler_whose_length_varies(ranks, length):
+    class Budgeted:
+        def __init__(self):
+            self.rng = random.Random(3)
+            self.batches = self.draw(self.rng)
+
+        def draw(self, rng):
+            edges = sorted({0, 60, *rng.sample(range(60), rng.randint(4, 8))})
+            return [list(range(*pair)) for pair in pairwise(edges)]
+
+        def __iter__(self):
+            self.batches = self.draw(self.rng)
+            return iter(self.batches)
+
+        def __len__(self):
+            return len(self.batches) if length == "of the last pass" else 9 + random.SystemRandom().randrange(3)
+
+    def scenario(rig):
+        trainer = rig.trainer("lopsided", max_epochs=6)
+        return fitted(trainer, Net(), DataLoader(samples(60), batch_sampler=Budgeted())), trainer.global_step
+
+    ranks.match_reference(scenario)
+
+
+def test_a_sampler_that_goes_on_across_short_epochs_loses_nothing(two_ranks):
+    class Endless:
+        def __init__(self):
+            self.indices = iter(range(5000))
+
+        def __len__(self):
+            return 5000
+
+        def __iter__(self):
+            return self.indices
+
+    def scenario(rig):
+        trainer = rig.trainer(limit_train_batches=2, max_epochs=3)
+        return fitted(trainer, Net(), rig.loader(samples(5000), 4, sampler=Endless()))
+
+    two_ranks.match_reference(scenario)
+
+
+def test_a_change_to_the_trainers_loader_takes_effect(two_ranks):
+    class Swapping(Net):
+        def on_train_epoch_start(self):
+            if self.current_epoch:
+                self.trainer.train_dataloader.collate_fn = lambda items: default_collate(
+                    [(-x, y, i) for x, y, i in items]
+                )
+
+    two_ranks.match_reference(lambda rig: fitted(rig.trainer(), Swapping(), rig.loader(samples(24), 4)))

@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -13,27 +14,40 @@ FAULTY = ROOT / "tests/support/faulty.py"
 PROMISE = 30
 
 
-@pytest.mark.parametrize(
-    ("fault", "rank", "phrases"),
-    [
-        ("exception", 1, ["RankFailure: rank 1 failed", "KeyError: 'the original cause'"]),
-        ("exception", 0, ["this was rank 0", "KeyError: 'the original cause'"]),
-        ("SIGKILL", 1, ["rank 1 was killed by SIGKILL"]),
-        ("SIGKILL", 0, ["rank 0 has gone"]),
-        ("exit", 1, ["rank 1 exited with code 0"]),
-        ("hang", 1, ["rank 1 stopped responding", "timeout="]),
-        ("hang", 0, ["rank 0 stopped responding"]),
-        ("SIGSTOP", 1, ["rank 1 stopped responding"]),
-        ("import", 1, ["rank 1 exited with code 1", "no such module on this rank"]),
-        ("afterwards", 1, ["rank 1 exited with code 7"]),
-        ("alone", 0, ["rank 1 exited with code 0", "on every rank"]),
-    ],
-)
-def test_a_fault_on_one_rank_ends_the_job_and_is_named(tmp_path, fault, rank, phrases):
-    with Program(sys.executable, FAULTY, fault, rank, cwd=tmp_path) as program:
-        program.wait_for("fault fired")
-        assert program.finish(PROMISE) != 0
-        assert all(phrase in program.output for phrase in phrases), program.output
+FAULTS = {
+    "exception 1": ["RankFailure: rank 1 failed", "KeyError: 'the original cause'"],
+    "exception 0 bridge": ["this was rank 0", "KeyError: 'the original cause'"],
+    "SIGKILL 1 bridge": ["rank 1 was killed by SIGKILL"],
+    "SIGKILL 0": ["rank 0 has gone"],
+    "exit 1": ["rank 1 exited with code 0"],
+    "hang 1 bridge": ["rank 1 stopped responding", "timeout="],
+    "hang 0": ["rank 0 stopped responding"],
+    "SIGSTOP 1": ["rank 1 stopped responding"],
+    "import 1": ["rank 1 exited with code 1", "no such module on this rank"],
+    "afterwards 1": ["rank 1 exited with code 7"],
+    "alone 0": ["rank 1 exited with code 0", "on every rank"],
+}
+
+
+@pytest.fixture(scope="module")
+def endings(tmp_path_factory):
+    """Each fault's exit code and output. Most of a job's time is spent waiting, so two run at once."""
+
+    def end(fault, folder):
+        with Program(sys.executable, FAULTY, *fault.split(), cwd=folder) as program:
+            program.wait_for("fault fired")
+            # A hang becomes a fault only once the script's timeout of 5 s has passed.
+            return program.finish(PROMISE + 5 * fault.startswith(("hang", "SIGSTOP"))), program.output
+
+    with ThreadPoolExecutor(2) as threads:
+        return {fault: threads.submit(end, fault, tmp_path_factory.mktemp("fault")) for fault in FAULTS}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_on_one_rank_ends_the_job_and_is_named(endings, fault):
+    code, output = endings[fault].result()
+    assert code != 0
+    assert all(phrase in output for phrase in FAULTS[fault]), output
 
 
 def test_sigterm_on_one_rank_stops_all_at_one_step_with_a_whole_checkpoint(tmp_path):
@@ -45,9 +59,9 @@ def test_sigterm_on_one_rank_stops_all_at_one_step_with_a_whole_checkpoint(tmp_p
     assert (checkpoint["global_step"], len(checkpoint["hetero"]["rng"])) == (4, 2)
 
 
-@pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["to the terminal", "to rank 0 alone"])
-def test_ctrl_c_leaves_no_process_even_while_a_rank_is_stuck(tmp_path, send):
-    with Program(sys.executable, FAULTY, "wait", 1, cwd=tmp_path) as program:
+@pytest.mark.parametrize(("send", "backend"), [(os.killpg, "gloo"), (os.kill, "bridge")], ids=["terminal", "rank 0"])
+def test_ctrl_c_leaves_no_process_even_while_a_rank_is_stuck(tmp_path, send, backend):
+    with Program(sys.executable, FAULTY, "wait", 1, backend, cwd=tmp_path) as program:
         program.wait_for("fault fired")
         members = program.members()
         assert len(members) == 4

@@ -1,4 +1,4 @@
-"""A training script in which one rank suffers a fault at step 3:  faulty.py FAULT RANK"""
+"""A training script in which one rank suffers a fault at step 3:  faulty.py FAULT RANK [BACKEND]"""
 
 import os
 import signal
@@ -40,7 +40,10 @@ class Faulty(Net):
 
 
 trainer = L.Trainer(
-    strategy=HeteroStrategy(timeout=timedelta(seconds=5 if FAULT in ("hang", "SIGSTOP") else 600)),
+    strategy=HeteroStrategy(
+        timeout=timedelta(seconds=5 if FAULT in ("hang", "SIGSTOP") else 600),
+        process_group_backend=[*sys.argv, None][3],
+    ),
     accelerator="cpu",
     devices=2,
     max_steps=4 if FAULT in ("afterwards", "alone") else 100_000,

@@ -13,12 +13,15 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 
+# Started in the background, a process ignores Ctrl-C, and so would every program that it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 class Program:
     """A command in a session of its own, so that everything it starts can be found."""
 
     def __init__(self, *command, cwd, env=None):
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self.process = subprocess.Popen(
             [str(part) for part in command],
             cwd=cwd,
@@ -26,7 +29,6 @@ class Program:
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
         )
 
     def __enter__(self):

@@ -3,7 +3,6 @@
 import os
 import platform
 import socket
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-sys.path[0] = str(Path(__file__).parents[1])
 from support.models import Net, fitted, samples
 from support.rig import Rig
 

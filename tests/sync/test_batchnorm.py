@@ -118,3 +118,49 @@ def test_other_buffers_come_from_a_rank_with_real_samples(two_ranks):
         return weights(model)
 
     two_ranks.match_reference(scenario)
+
+
+@pytest.mark.parametrize("how", ["through data", "after the step", "not persistent", "ignored"])
+def test_every_step_starts_from_equal_buffers(ranks, how):
+    class Centred(Net):
+        def __init__(self, rank):
+            super().__init__()
+            self.register_buffer("centre", torch.full((6,), float(rank)), persistent=how != "not persistent")
+            self._ddp_params_and_buffers_to_ignore = ["centre"] if how == "ignored" else []
+
+        def training_step(self, batch):
+            self.seen.append(float(self.centre.sum()))
+            if how == "through data":
+                self.centre.data.lerp_(batch[0].mean(0), 0.1)
+            return self.loss(batch)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if how == "after the step":
+                self.centre.lerp_(batch[0].mean(0), 0.1)
+
+    def scenario(rig):
+        rig.trainer("lopsided").fit(model := Centred(rig.rank), rig.loader(samples(144), 8))
+        return model.seen
+
+    first, second = ranks.run(scenario)[:2]
+    assert (first, second) == ([0] * len(first), [6] * len(first)) if how == "ignored" else first == second
+
+
+def test_only_batch_norm_layers_are_synchronised(two_ranks):
+    class PerSample(nn.Module):
+        def forward(self, rows):
+            return nn.functional.batch_norm(rows[None], None, None, training=True)[0]
+
+    def scenario(rig):
+        trainer = rig.trainer("lopsided", sync_batchnorm=not rig.reference)
+        return fitted(trainer, Net(PerSample(), nn.BatchNorm1d(8)), rig.loader(samples(32), 4))
+
+    two_ranks.match_reference(scenario)
+
+
+def test_pinned_shares_give_no_rank_too_few_to_normalise(two_ranks):
+    def scenario(rig):
+        (trainer := rig.trainer([3, 1])).fit(Net(nn.BatchNorm1d(8)), rig.loader(samples(8), 2))
+        return trainer.strategy.plan.batch_sizes
+
+    assert two_ranks.run(scenario) == [(4, 0)] * 2

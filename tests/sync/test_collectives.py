@@ -1,3 +1,5 @@
+from collections import namedtuple
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter
@@ -93,3 +95,65 @@ def test_a_prediction_writer_gets_true_indices_and_nothing_borrowed(ranks):
         return writer.by_batch
 
     assert sorted(index for own in ranks.run(scenario) for index in own) == list(range(61))
+
+
+@pytest.mark.parametrize("split", ["lopsided", "idle first"])
+def test_lists_of_unequal_length_are_gathered_whole(ranks, split):
+    class Listing(Net):
+        def __init__(self):
+            super().__init__()
+            self.steps, self.each = [], []
+
+        def validation_step(self, batch):
+            self.steps.append({"index": batch[2]})
+            self.each.extend(batch[2].tolist())
+
+        def on_validation_epoch_end(self):
+            gathered = self.all_gather({"steps": self.steps, "each": self.each})
+            assert torch.cat([step["index"].flatten() for step in gathered["steps"]]).tolist() == list(range(25))
+            assert sorted(torch.cat(gathered["each"]).tolist()) == list(range(25))
+
+    ranks.run(lambda rig: rig.trainer(split).validate(Listing(), rig.loader(samples(25), 4), verbose=False))
+
+
+def test_an_unequal_gather_in_training_warns_of_offsets(two_ranks):
+    class Gathering(Net):
+        def training_step(self, batch):
+            self.all_gather(batch[0])
+            return self.loss(batch)
+
+    for split, times in [("equal", 0), ("lopsided", 1)]:
+        two_ranks.run(lambda rig, split=split: rig.trainer(split).fit(Gathering(), rig.loader(samples(16), 4)))
+        assert two_ranks.output.count("rank * batch_size is wrong") == times
+
+
+def test_predictions_of_a_local_class_and_a_writer_with_its_own_hook(ranks):
+    class Writer(BasePredictionWriter):
+        written = 0
+
+        def on_predict_batch_end(self, trainer, model, outputs, *_):
+            self.written += len(outputs.indices)
+
+    class Named(Net):
+        def predict_step(self, batch):
+            return namedtuple("Output", "indices")(batch[2])
+
+    def scenario(rig):
+        outputs = rig.trainer("idle first", callbacks=(writer := Writer())).predict(Named(), rig.loader(samples(25), 4))
+        assert torch.cat([each.indices for each in outputs]).tolist() == list(range(25))
+        return writer.written
+
+    assert sum(ranks.run(scenario)) == 25
+
+
+def test_a_loader_that_is_left_alone_gives_each_rank_its_own_predictions(two_ranks):
+    class Indices(Net):
+        def predict_step(self, batch):
+            return batch[2]
+
+    def scenario(rig):
+        return torch.cat(
+            rig.trainer(use_distributed_sampler=False).predict(Indices(), rig.loader(samples(7), 2))
+        ).tolist()
+
+    assert two_ranks.run(scenario) == [list(range(7))] * 2

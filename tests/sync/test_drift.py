@@ -26,7 +26,7 @@ def test_one_flipped_bit_is_repaired_at_the_next_interval_and_at_the_end(ranks, 
     def scenario(rig):
         (model := Perturbed()).states = []
         with mock.patch.object(drift, "INTERVAL", 4):
-            rig.trainer(max_steps=7).fit(model, rig.loader(samples(96), 4))
+            rig.trainer("lopsided", max_steps=7).fit(model, rig.loader(samples(96), 4))
         return [*model.states, state_of(model)]
 
     first, second = ranks.run(scenario)[:2]

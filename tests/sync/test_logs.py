@@ -162,3 +162,61 @@ def test_a_request_to_stop_reaches_every_rank(ranks, askers):
         return trainer.global_step, weights(model)
 
     assert {step for step, _ in ranks.run(scenario)} == {2 if askers == "all" else 3}
+
+
+def test_a_value_can_be_read_back_where_it_is_logged(ranks):
+    class Reading(Net):
+        def training_step(self, batch):
+            self.log("own", own := batch[0].mean())
+            assert self.trainer.callback_metrics["own"] == own
+            self.log("shared", own, sync_dist=True)
+            self.read.append(float(self.trainer.callback_metrics["shared"]))
+            self.seen.append(batch[0])
+            return self.loss(batch)
+
+        def on_train_epoch_end(self):
+            self.log("epoch mean", torch.cat(self.seen).mean(), sync_dist=True)
+            self.read.append(float(self.trainer.callback_metrics["epoch mean"]))
+            self.log("first", 30.0 * self.trainer.is_global_zero, rank_zero_only=True)
+
+    def scenario(rig):
+        (model := Reading()).read = []
+        (trainer := rig.trainer("lopsided")).fit(model, rig.loader(samples(48), 8))
+        return model.read, float(trainer.callback_metrics["first"])
+
+    assert ranks.match_reference(scenario)[1] == 30
+
+
+def test_a_constant_batch_size_for_each_loader(two_ranks):
+    class Sized(Net):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("loss", self.loss(batch), batch_size=4 << dataloader_idx)
+
+    def scenario(rig):
+        loaders = [rig.loader(samples(32), 4), rig.loader(samples(32, seed=1), 8)]
+        return rig.trainer([7, 1]).validate(Sized(), loaders, verbose=False)
+
+    two_ranks.match_reference(scenario)
+
+
+def test_borrowed_samples_stay_out_of_nested_lists_and_callbacks_lists(ranks):
+    class Collecting(L.Callback):
+        def __init__(self):
+            self.rows, self.by_loader = [], [[]]
+
+        def on_test_batch_end(self, trainer, model, outputs, batch, *_):
+            self.rows.append(batch[2])
+            self.by_loader[0].append(batch[2])
+
+        def on_test_epoch_end(self, trainer, model):
+            for name, rows in {"flat": self.rows, "nested": self.by_loader[0]}.items():
+                model.log(name, float(model.all_gather(torch.cat(rows)).numel()))
+
+    class Idle(Net):
+        def test_step(self, batch):
+            pass
+
+    def scenario(rig):
+        return rig.trainer("idle first", callbacks=Collecting()).test(Idle(), rig.loader(samples(33), 4), verbose=False)
+
+    assert ranks.match_reference(scenario) == [{"flat": 33, "nested": 33}]

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torchmetrics as tm
 from lightning.pytorch import Callback
-from torchmetrics import classification
+from torchmetrics import MeanMetric, classification
 
 from support.models import CLASSES, Net, Recorder, samples
 
@@ -98,4 +98,22 @@ def test_a_metric_computed_on_one_rank_is_an_error_and_not_a_hang(two_ranks):
     two_ranks.refuse(
         lambda rig: rig.trainer().fit(OneSided(), rig.loader(samples(16), 4)),
         "rank 0 is computing PearsonCorrCoef while rank 1 is in on_train_epoch_end",
+    )
+
+
+@pytest.mark.parametrize("split", ["lopsided", "idle first"])
+def test_a_mean_metric_of_each_batchs_loss(ranks, split):
+    class Averaging(Net):
+        def __init__(self):
+            super().__init__()
+            self.called, self.updated, self.weighted = (MeanMetric() for _ in range(3))
+
+        def validation_step(self, batch):
+            self.called(loss := self.loss(batch))
+            self.updated.update(float(loss))
+            self.weighted.update(loss, weight=len(batch[0]))
+            self.log_dict({name: getattr(self, name) for name in ("called", "updated", "weighted")})
+
+    ranks.match_reference(
+        lambda rig: rig.trainer(split).validate(Averaging(), rig.loader(samples(53), 8), verbose=False)
     )

@@ -110,7 +110,7 @@ class Reducer:
             for parameter, gradient in kept.items():
                 parameter.grad = gradient
         if twice := [each for each, times in self._served.items() if self._reached[each] > times]:
-            raise MemoryError(
+            raise RuntimeError(
                 f"Backward ran out of memory with only part of the gradient of {self._names[twice[0]]}, which it "
                 "reaches more than once. Pass max_batch_size, or checkpoint with use_reentrant=False."
             )

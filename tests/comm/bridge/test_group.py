@@ -184,7 +184,7 @@ def test_a_frozen_rank_is_named_and_a_busy_one_is_not(five):
             time.sleep(0.2)
             return os.kill(os.getpid(), signal.SIGSTOP)
         try:
-            with pytest.raises(PeerLost, match="connection to rank 1 ended .* went silent"):
+            with pytest.raises(PeerLost, match=r"connection to rank 1 ended .* went silent"):
                 dist.barrier(group)
         finally:
             if rank == 0:

@@ -8,6 +8,7 @@ import socket
 import struct
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -143,8 +144,24 @@ wait $second
 @pytest.mark.skipif(not can_make_namespaces(), reason="needs the right to make network namespaces")
 def test_two_machines_train_over_an_encrypted_link(tmp_path):
     environment = {"LOCAL_RANK": "0", "MASTER_PORT": "29511", "HETERO_TOKEN": "a secret"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), *sys.path])
     script = ROOT / "tests/support/two_hosts.py"
     output = run("unshare", "--net", "sh", "-c", TWO_HOSTS, "sh", sys.executable, script, cwd=tmp_path, env=environment)
     assert "over bridge" in output
     assert output.count("matches the reference") == 2
     assert "readable by default: False, with HETERO_ENCRYPT=0: True" in output
+
+
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_a_ranks_last_message_can_be_read_after_it_has_left(join, leaver):
+    ranks = [future.result() for future in [join(0), join(1)]]
+    ranks[leaver].post("test", {1 - leaver: np.frombuffer(b"last", np.uint8)})
+    ranks[1 - leaver].post("test", {})
+    ranks[leaver].collect("test")
+    ranks[leaver].close()
+    time.sleep(0.3)
+    assert ranks[1 - leaver]._links[leaver].is_cut()
+    assert ranks[1 - leaver]._links[leaver].socket.poll(100)
+    assert ranks[1 - leaver].collect("test")[leaver].payload.tobytes() == b"last"
+    with pytest.raises(PeerLost, match=f"connection to rank {leaver} ended"):
+        algorithms.share(ranks[1 - leaver], "test", b"")

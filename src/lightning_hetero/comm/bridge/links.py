@@ -28,6 +28,7 @@ _POLL_MS = 200
 _HEARTBEAT_MS = 1000
 _SILENCE_MS = 15_000
 _LINGER_MS = 2000
+_NEVER_MS = 1 << 30
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _SNDMORE, _NOBLOCK = int(zmq.SNDMORE), int(zmq.NOBLOCK)
 
@@ -42,7 +43,8 @@ class Link:
 
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
         end = self.socket = context.socket(zmq.DEALER)
-        end.linger, end.reconnect_ivl = _LINGER_MS, -1
+        # With reconnection turned off outright, ZeroMQ drops unread messages when the other side leaves.
+        end.linger, end.reconnect_ivl = _LINGER_MS, _NEVER_MS
         end.rcvtimeo = end.sndtimeo = _POLL_MS
         # ZeroMQ's own thread answers heartbeats, so a rank that is busy does not look dead.
         end.heartbeat_ivl, end.heartbeat_timeout = _HEARTBEAT_MS, _SILENCE_MS
