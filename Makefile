@@ -17,6 +17,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/unequal_cores.py
+	$(BIN)/python benchmarks/bridge.py
 
 # The pin holds for this environment only: the package itself takes torch 2.7 and later.
 $(READY): pyproject.toml
