@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 import lightning_hetero  # noqa: F401
 
-ROUNDS = 15
-CASES = {"4 kB": (4_000, 200, 1.0), "100 MB": (100_000_000, 2, 1.2)}  # Bytes, calls in a round, target ratio.
+ROUNDS = 60
+CASES = {"4 kB": (4_000, 50, 1.0), "100 MB": (100_000_000, 2, 1.2)}  # Bytes, calls in a round, target ratio.
 MOST_BUFFERS = 64e6
 
 

@@ -1,6 +1,8 @@
 """Collectives on bytes, as rounds. Every function is called on all ranks together, and blocks."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
+from itertools import islice
 
 import numpy as np
 
@@ -9,7 +11,8 @@ from lightning_hetero.comm.bridge.arithmetic import Fold
 from lightning_hetero.comm.bridge.links import COPIED_BELOW, Bytes, Links, Message
 from lightning_hetero.comm.errors import ProtocolError
 
-_ROUND_BYTES = 8 << 20  # The most that a rank receives in a round. At most four rounds are held at once.
+_ROUND_BYTES = 8 << 20  # The most that a rank receives in a round.
+_AHEAD_BYTES = 8 << 20  # Sent ahead of what has been reduced. As much again is on its way back.
 _ALIGNMENT = 16  # The widest element.
 
 
@@ -78,23 +81,28 @@ def _reduce_by_owners(links: Links, call: str, data: Bytes, fold: Fold) -> None:
     count = -(-len(data) // (links.size * _chunk(links)))
     width = -(-len(data) // (links.size * count * _ALIGNMENT)) * _ALIGNMENT
     starts = range(0, count * links.size * width, links.size * width)
-    segments = [[data[start + rank * width :][:width] for rank in range(links.size)] for start in starts]
+    segments = ([data[start + rank * width :][:width] for rank in range(links.size)] for start in starts)
+    open_rounds: deque[tuple[list[Bytes], bool]] = deque()
 
-    def take_results(parts: list[Bytes]) -> None:
-        for peer, payload in _payloads(links.collect(call), {peer: len(parts[peer]) for peer in links.peers}).items():
-            parts[peer][:] = payload
+    def scatter(how_many: int) -> None:
+        for parts in islice(segments, how_many):
+            links.post(call, dict(enumerate(parts)))
+            open_rounds.append((parts, False))
 
-    # The next segment is on its way while this one is reduced.
-    links.post(call, dict(enumerate(segments[0])))
-    for number, parts in enumerate(segments):
-        if number + 1 < count:
-            links.post(call, dict(enumerate(segments[number + 1])))
+    # Several segments are under way, so that no rank's thread has to wake for the link to stay busy.
+    scatter(max(2, _AHEAD_BYTES // (width * len(links.peers))))
+    while open_rounds:
+        parts, reduced = open_rounds.popleft()
         own = parts[links.rank]
-        fold([own, *_payloads(links.collect(call), dict.fromkeys(links.peers, len(own))).values()], own)
-        links.post(call, dict.fromkeys(links.peers, own))
-        if number:
-            take_results(segments[number - 1])
-    take_results(segments[-1])
+        payloads = _payloads(links.collect(call), {peer: len(parts[peer] if reduced else own) for peer in links.peers})
+        if reduced:
+            for peer, payload in payloads.items():
+                parts[peer][:] = payload
+        else:
+            fold([own, *payloads.values()], own)
+            links.post(call, dict.fromkeys(links.peers, own))
+            open_rounds.append((parts, True))
+            scatter(1)
     if width >= COPIED_BELOW:
         links.post(call, {})
         links.collect(call)

@@ -14,6 +14,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
@@ -26,6 +27,7 @@ from lightning_hetero.comm.errors import PeerTimeout, ProtocolError
 TOKEN = "HETERO_TOKEN"
 _ENCRYPT = "HETERO_ENCRYPT"
 _LOOPBACK = "127.0.0.1"
+_LARGE_BLOCK = 16 << 20
 _HANDSHAKE = 25.0  # Seconds to connect to a rank that is known to be listening.
 
 
@@ -88,6 +90,8 @@ class _Board:
 class _Meeting:
     def __init__(self, stack: ExitStack, board: _Board) -> None:
         self._stack, self._board = stack, board
+        # Once glibc has seen a block this large freed, it keeps ZeroMQ's frames and does not fault each in anew.
+        np.empty(_LARGE_BLOCK, np.uint8)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         stack.callback(self._context.term)
         self._guard = ThreadAuthenticator(self._context)
