@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
 
 test: $(READY)
 	$(BIN)/python -m pytest
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest -m "cuda or mps" -rs
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -18,6 +21,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/unequal_cores.py
 	$(BIN)/python benchmarks/bridge.py
+	$(BIN)/python benchmarks/drift.py
 
 # The pin holds for this environment only: the package itself takes torch 2.7 and later.
 $(READY): pyproject.toml

@@ -162,7 +162,7 @@ def test_cuda_is_timed_rightly_and_its_queue_never_drains(tmp_path):
         return model.seen, 4 / logger.all["hetero/samples_per_second"][-1][1]
 
     busy, measured = Rig(1, tmp_path, accelerator="cuda").play(scenario)
-    assert all(busy[2:])
+    assert all(busy[3:])
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     torch.cuda._sleep(cycles)

@@ -1,13 +1,17 @@
 """A GPU rank beside a CPU rank: on the stand-in, and on CUDA and MPS where they are present."""
 
+import time
 from unittest import mock
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.utils.data import TensorDataset
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
+from lightning_hetero.devices import device_for
 from lightning_hetero.devices.cpu import Cpu
 from support.models import CLASSES, Net, Recorder, fitted, samples, weights
 
@@ -205,3 +209,58 @@ def test_the_plain_strategy_names_the_devices_that_it_leaves_out(mixed):
     mixed.run(scenario)
     assert mixed.output.count(f"not using {mixed.kind}:0") == 1
     assert "accelerator='hetero'" in mixed.output
+
+
+@pytest.mark.parametrize("narrow", ["inputs", "weights"])
+def test_a_rank_without_fast_16_bit_floats_still_takes_them(mixed, narrow):
+    class Narrow(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("latest", torch.zeros(CLASSES))
+            if narrow == "weights":
+                self.layers[0].requires_grad_(False).bfloat16()
+
+        def training_step(self, batch):
+            output = self(batch[0])
+            self.latest = output[0].detach()
+            self.seen.append(float(self.trainer.strategy.reduce(output.detach().mean())))
+            return nn.functional.cross_entropy(output.float(), batch[1])
+
+    def scenario(rig):
+        features, *rest = samples(16).tensors
+        loader = rig.loader(TensorDataset(features.half() if narrow == "inputs" else features, *rest), 4)
+        with mock.patch.object(Cpu, "is_fast_in", return_value=False):
+            return fitted(rig.trainer("lopsided", precision="bf16-mixed"), model := Narrow(), loader), model.seen
+
+    (first, means), (second, other_means) = mixed.run(scenario)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert means == pytest.approx(other_means, abs=0.01)
+
+
+def test_a_scalers_settings_reach_a_rank_on_which_torch_turned_it_off(mixed):
+    def scenario(rig):
+        with mock.patch.object(torch.cuda, "is_available", return_value=False):
+            scaler = torch.amp.GradScaler("cuda" if rig.rank else "cpu", init_scale=1024)
+            trainer = rig.trainer(plugins=MixedPrecision("16-mixed", "cuda", scaler), max_steps=2)
+        trainer.fit(Net(), rig.loader(samples(16), 4))
+        return trainer.scaler.get_scale()
+
+    assert mixed.run(scenario) == [1024, 1024]
+
+
+def test_a_step_that_cannot_be_split_is_not_planned_past_the_memory_left(mixed):
+    class Gathering(Net):
+        def training_step(self, batch):
+            self.all_gather(batch[2])
+            time.sleep(0.005 * len(batch[0]) * self.global_rank)
+            self.held = len(batch[0])
+            return self.loss(batch)
+
+    def scenario(rig):
+        model, gpu = Gathering(), device_for(torch.device(rig.devices[0], 0))
+        assert rig.rank or gpu.headroom() > 2
+        with mock.patch.object(type(gpu), "headroom", side_effect=lambda: 20.5 / model.held):
+            (trainer := rig.trainer("measured", max_steps=20)).fit(model, rig.loader(samples(640), 16))
+        return trainer.strategy.plan.batch_sizes
+
+    assert mixed.run(scenario) == [(20, 12)] * 2

@@ -239,7 +239,18 @@ class Reducing(Whole):
         return super().training_step(batch)
 
 
+class Averaging(Whole):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Parameter(torch.zeros(CLASSES), requires_grad=False)
+
+    def training_step(self, batch):
+        self.teacher.data.lerp_(self.layers[-1].bias.data, 0.1)
+        return super().training_step(batch)
+
+
 UNSPLITTABLE = {
+    "the step changes parameters": (Averaging, {}, None),
     "optimization is manual": (Manual, {}, None),
     "batch normalisation is synchronised": (lambda: Whole(nn.BatchNorm1d(8)), {"sync_batchnorm": True}, None),
     "the step calls a collective": (Gathering, {}, None),
@@ -266,3 +277,57 @@ def test_where_a_step_cannot_be_split_the_cap_limits_the_share(ranks, why):
 @pytest.mark.parametrize("why", UNSPLITTABLE)
 def test_and_caps_that_total_less_than_the_global_batch_are_an_error(two_ranks, why):
     two_ranks.refuse(unsplittable(why, 4), "max_batch_size", why)
+
+
+@pytest.mark.parametrize("stage", ["fit", "validate"])
+def test_a_batch_that_the_step_changes_in_place_is_never_changed_twice(three_ranks, stage):
+    class Halving(Logging):
+        def training_step(self, batch):
+            batch[0] /= 2
+            return super().training_step(batch)
+
+        validation_step = training_step
+
+    def scenario(rig):
+        trainer, model = rig.trainer("equal"), Halving(fits=None if rig.reference else 4)
+        return getattr(trainer, stage)(model, rig.loader(samples(48), 8))
+
+    if stage == "fit" or three_ranks.backend == "gloo":
+        three_ranks.refuse(scenario, "changed its batch in place")
+    else:
+        three_ranks.match_reference(scenario)
+
+
+def test_ragged_combined_batches_run_whole(two_ranks):
+    class Paired(Net):
+        def training_step(self, batch):
+            return sum(map(self.loss, batch))
+
+    def scenario(rig):
+        loaders = [rig.loader(samples(61), 8), rig.loader(samples(64, seed=1), 8)]
+        return fitted(rig.trainer(hetero={"max_batch_size": 16}), Paired(), loaders)
+
+    two_ranks.match_reference(scenario)
+    assert "drop_last=True" in two_ranks.output
+
+
+@pytest.mark.parametrize("cap", [1, 2, 3])
+def test_predictions_from_tiny_micro_batches(two_ranks, cap):
+    class Squeezing(Net):
+        def predict_step(self, batch):
+            return self(batch[0])[:, 0].squeeze(), [str(int(index)) for index in batch[2]]
+
+    def scenario(rig):
+        outputs = rig.trainer("equal", hetero={"max_batch_size": cap}).predict(Squeezing(), rig.loader(samples(14), 7))
+        return torch.cat([scores for scores, _ in outputs]), [int(name) for _, names in outputs for name in names]
+
+    two_ranks.match_reference(scenario)
+
+
+def test_a_metric_logged_after_the_step_covers_every_micro_batch(two_ranks):
+    class Late(Logging):
+        def on_train_batch_end(self, *_):
+            self.log("late", self.accuracy)
+            self.log("sized", self.layers[0].bias.sum(), on_epoch=True, batch_size=5)
+
+    two_ranks.match_reference(lambda rig: run_logging(rig, Late(), hetero={"max_batch_size": 4}))

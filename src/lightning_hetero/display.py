@@ -12,18 +12,22 @@ from lightning_hetero.monitor.table import Scoreboard, Seat
 
 
 class Display:
-    """Made on all ranks together. Only rank 0 shows anything."""
+    """Only rank 0 shows anything."""
 
-    def __init__(self, trainer: compat.Trainer, world: World, precision: str) -> None:
+    def __init__(self, trainer: compat.Trainer, world: World) -> None:
         self._trainer, self._active = trainer, world.rank == 0
-        seat = Seat(socket.gethostname(), str(world.device), precision)
-        self._board = Scoreboard(world.channel.exchange("starting", seat))
+        self._world, self._board = world, Scoreboard([])
         self._connection = f", over {world.backend}" if world.size > 1 else ""
         for team in world.teams:
             self._connection += f"; ranks {', '.join(map(str, team))} sum among themselves first"
         self._said: set[str] = set()
         self._started = False
         self._table_shown = False
+
+    def seat(self, precision: str) -> None:
+        """Learn where every rank runs. Called on all ranks together."""
+        seat = Seat(socket.gethostname(), str(self._world.device), precision)
+        self._board = Scoreboard(self._world.channel.exchange("starting", seat))
 
     def say(self, message: str) -> None:
         """Show ``message``, unless this run already has."""

@@ -68,7 +68,7 @@ class Loop:
         with balancer.frontier() if balancer else nullcontext(0) as frontier:
             lap = timed and Lap(timed.step.count, timed.read(), timed.full)
             everyone = self._reports.exchange(
-                purpose, (_Status(lap, frontier, passes.cap, not passes.obstacle), extra), stakes
+                purpose, (_Status(lap, frontier, passes.plannable(), not passes.obstacle), extra), stakes
             )
             statuses = [status for status, _ in everyone]
             laps = [status.lap for status in statuses if status.lap]

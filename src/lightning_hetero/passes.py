@@ -3,6 +3,7 @@
 import gc
 import math
 import sys
+import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,6 +19,8 @@ from lightning_hetero.data.cutting import Cut, Cutter, Uncuttable, join
 from lightning_hetero.data.steps import Step
 from lightning_hetero.devices import device_for
 from lightning_hetero.sync.weights import Stake, combined, stake_in
+
+_PROBES = 3  # Steps. A moving average of weights may not move in the first, when both copies are equal.
 
 Savepoint = Callable[[], Callable[[], None]]
 """Notes what has been logged and counted so far. The result takes back all that came after."""
@@ -49,6 +52,11 @@ class Passes:
         """The number and the samples of the micro-batch whose forward is running."""
         self.disturbed = False
         """Whether this step ran out of memory, so that its timing means nothing."""
+        self.fingerprint: Callable[[], object] = _idle
+        """Of what a step must leave alone to be run more than once."""
+        self._probes, self._versions = _PROBES, 0
+        self._fitted, self._times_fitted = 0, 0
+        self._room: int | None = None
         self._world, self._savepoint, self._device = world, savepoint, device_for(world.device)
         self._cutter = Cutter()
         self._parts: list[Part] = []
@@ -68,13 +76,23 @@ class Passes:
     def samples_to_come(self) -> int:
         return sum(map(self._samples_in, self._spans))
 
+    def plannable(self) -> int | None:
+        """The cap for the planner. A step that cannot be split must not be given more than memory allows."""
+        held = self._units * self._unit
+        if self.obstacle and self.cap is None and held >= self._fitted:
+            self._fitted, self._times_fitted = held, self._times_fitted + 1 if held == self._fitted else 1
+            # The optimizer's state appears only after the first step.
+            if self._times_fitted <= _PROBES and (headroom := self._device.headroom()) is not None:
+                self._room = max(held, int(held * headroom), 1)
+        return self.cap or self._room
+
     def begin(self, step: Step, batch: Any, run: Callable[[Any], Any]) -> None:
         """Start on ``batch``. ``run`` is the user's step."""
         self.end()
         self._batch, self._run, self._count = batch, run, step.count
         self._units = math.gcd(*step.counts) if step.count else 1
         self._unit = sum(step.counts) // self._units
-        self._hindrance = self.obstacle
+        self._hindrance, self._probes = self.obstacle, self._probes - 1
         if self._units > 1 and not self.obstacle:
             try:
                 self._cut = self._cutter.look(batch, step.counts, step.stock_collate)
@@ -83,23 +101,29 @@ class Passes:
                 self.obstacle = self._hindrance if error.lasting else None
         self._spans.append(range(self._units))
         if step.count and self.cap is not None and sum(step.counts) > self.cap:
-            if self._hindrance or self._unit > self.cap:
+            if self._hindrance:
                 raise self._refusal()
+            if self._unit > self.cap:
+                warnings.warn(
+                    "hetero: combined loaders' batches have too small a common factor to be cut to max_batch_size, so "
+                    "they run in larger parts. If that is an epoch's last batch, pass drop_last=True.",
+                    stacklevel=1,
+                )
             self._fit_spans(self.cap)
 
     def forward(self) -> Part | None:
         """Run the next micro-batch, if there is one, in smaller ones if it runs out of memory."""
         while self._spans:
-            span, collectives = self._spans[0], self._world.collectives_made()
+            span, before, self._versions = self._spans[0], self._effects(), _versions(self._batch)
             samples, self._take_back = self._samples_in(span), self._savepoint()
             self.running = (len(self._parts) + 1, samples)
             try:
                 output = self._run(self._cut(span.start, span.stop) if self._cut and self.is_split else self._batch)
             except Exception as error:
-                self._note_collectives(collectives)
+                self._note_effects(before)
                 self._shrink_or_raise(error, span)
             else:
-                self._note_collectives(collectives)
+                self._note_effects(before)
                 loss = _loss_in(output)
                 read = None if loss is None else device_for(loss.device).read_later(loss)
                 stake = stake_in(None if loss is None else output, samples)
@@ -134,12 +158,12 @@ class Passes:
         stakes = [part.stake._replace(loss=part.read_loss()) if part.read_loss else part.stake for part in self._parts]
         return [combined(stakes, summed), *stakes]
 
-    def output(self, summed: bool) -> Any:
+    def output(self, summed: bool, predicting: bool = False) -> Any:
         """What the step returned, over all of its micro-batches."""
         if len(self._parts) == 1:
             return self._parts[0].output
         outputs = [part.output for part in self._parts]
-        joined = join(outputs, [part.samples for part in self._parts])
+        joined = join(outputs, [part.samples for part in self._parts], predicting)
         if (loss := _loss_in(joined)) is None or (stake := self.stakes(summed)[0]).explicit is None:
             return joined
         loss = loss.new_full(loss.shape, stake.loss)
@@ -158,13 +182,20 @@ class Passes:
     def _fit_spans(self, cap: int) -> None:
         spans, self._spans = self._spans, deque()
         for span in spans:
-            count = caps.passes(len(span), cap // self._unit)
+            count = caps.passes(len(span), max(1, cap // self._unit))
             edges = [span.start - (-len(span) * index // count) for index in range(count + 1)]
             self._spans.extend(range(*pair) for pair in pairwise(edges))
 
-    def _note_collectives(self, before: int) -> None:
-        if self._world.collectives_made() != before:
-            self.obstacle = self._hindrance = "the step calls a collective"
+    def _effects(self) -> dict[str, object]:
+        probing = self._probes >= 0 and not self.obstacle
+        return {
+            "the step calls a collective": self._world.collectives_made(),
+            "the step changes parameters or buffers": self.fingerprint() if probing else None,
+        }
+
+    def _note_effects(self, before: dict[str, object]) -> None:
+        if not self.obstacle and (changed := [why for why, now in self._effects().items() if now != before[why]]):
+            self.obstacle = self._hindrance = changed[0]
             if self.is_split:
                 raise self._refusal()
 
@@ -175,10 +206,12 @@ class Passes:
         if len(span) == 1:
             size = "one sample" if held <= 1 else f"{held} samples, the fewest that its loaders allow"
             raise MemoryError(f"{where} on {size}. Use a smaller model, or leave that device out.") from error
+        if not self._hindrance and _versions(self._batch) != self._versions:
+            self._hindrance = "the step has changed its batch in place"
         if self._hindrance:
             raise MemoryError(
                 f"{where} on {held} samples, and cannot split them because {self._hindrance}. "
-                "Limit its share with HeteroStrategy(max_batch_size=...)."
+                "Balancing may have raised its share: limit that with HeteroStrategy(max_batch_size=...)."
             ) from error
         self.cap, self.disturbed = (len(span) + 1) // 2 * self._unit, True
         print(f"hetero: {where} on {held} samples, and now runs at most {self.cap} at once.", file=sys.stderr)
@@ -190,10 +223,9 @@ class Passes:
         self._device.release()
 
     def _refusal(self) -> ValueError:
-        why = self._hindrance or f"its loaders' batches divide only into parts of {self._unit}"
         return ValueError(
             f"Rank {self._world.rank} has a share of {self._units * self._unit} and may hold {self.cap} at once, but "
-            f"cannot run micro-batches because {why}. Make max_batch_size total at least the global batch, "
+            f"cannot run micro-batches because {self._hindrance}. Make max_batch_size total at least the global batch, "
             "and keep any pinned shares within it."
         )
 
@@ -201,6 +233,10 @@ class Passes:
 def _loss_in(output: Any) -> Tensor | None:
     loss = output.get("loss") if isinstance(output, Mapping) else output
     return loss if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point() else None
+
+
+def _versions(batch: Any) -> int:
+    return sum(each._version for each in leaves(batch) if isinstance(each, Tensor) and not each.is_inference())
 
 
 def _idle(*_: Any) -> None:

@@ -4,18 +4,21 @@ Lightning's plugin is adjusted and not replaced, because checkpoints key its sta
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_hetero import compat
 from lightning_hetero.comm.channel import Channel
+from lightning_hetero.data.batches import leaves
 from lightning_hetero.devices import Device
 from lightning_hetero.patching import wrapped
 
@@ -34,6 +37,8 @@ class Precision:
         self._plugin, self._device, self._channel = trainer.precision_plugin, device, channel
         self.name = asked = str(self._plugin.precision)
         """The precision that this rank computes in."""
+        given = getattr(self._plugin, "scaler", None)
+        settings = [each for each in channel.exchange("starting", given and given.state_dict()) if each]
         if isinstance(self._plugin, compat.module(trainer, "plugins").MixedPrecision):
             self._plugin.device = device.kind
             self._plugin.scaler = _fitted_scaler(self._plugin.scaler, device)
@@ -41,6 +46,9 @@ class Precision:
             fast = [name for name in (asked, "bf16-mixed") if device.is_fast_in(_AUTOCAST[name])]
             self.name = fast[0] if fast else "32-true"
         scaler = getattr(self._plugin, "scaler", None)
+        if scaler is not None and settings:
+            # Where torch turned a scaler off, it also dropped its settings.
+            scaler.load_state_dict(settings[0])
         own = asked if scaler is None or not scaler.is_enabled() else f"{asked} with a loss scaler"
         for rank, theirs in enumerate(everyone := channel.exchange("starting", own)):
             if theirs != everyone[0]:
@@ -49,18 +57,30 @@ class Precision:
     @contextmanager
     def applied(self) -> Iterator[None]:
         def autocast(stock: Callable[[Any], Any], plugin: Any) -> Any:
-            if plugin is not self._plugin:
+            if plugin is not self._plugin or self.name == plugin.precision:
                 return stock(plugin)
             if self.name not in _AUTOCAST:
                 return nullcontext()
             return torch.autocast(self._device.kind, _AUTOCAST[self.name], cache_enabled=False)
 
-        replaced = self.name != self._plugin.precision
-        with wrapped(type(self._plugin), "autocast_context_manager", autocast) if replaced else nullcontext():
+        def convert_input(stock: Callable[[Any, Any], Any], plugin: Any, data: Any) -> Any:
+            # With autocast off, nothing else would make 16-bit inputs fit the weights.
+            if plugin is self._plugin and self.name not in _AUTOCAST and any(map(_is_narrow, leaves(data))):
+                data = apply_to_collection(data, Tensor, lambda each: each.float() if _is_narrow(each) else each)
+            return stock(plugin, data)
+
+        with ExitStack() as stack:
+            if self.name != self._plugin.precision:
+                stack.enter_context(wrapped(type(self._plugin), "autocast_context_manager", autocast))
+                stack.enter_context(wrapped(type(self._plugin), "convert_input", convert_input))
             yield
 
-    def check_dtypes(self, module: nn.Module) -> None:
+    def take_model(self, module: nn.Module) -> None:
         """Refuse a model that some rank's device cannot hold. Called on all ranks, before it is moved."""
+        asked = str(self._plugin.precision)
+        if asked in _AUTOCAST and any(map(_is_narrow, module.parameters())) and self._device.has(_AUTOCAST[asked]):
+            # A model with weights of two widths runs only under autocast, however slow that is here.
+            self.name = asked
         wanted = {f"precision={self.name!r}": _TRUE[self.name]} if self.name in _TRUE else {}
         tensors = chain(module.named_parameters(), module.named_buffers(), _metric_states(module))
         wanted |= {name: tensor.dtype for name, tensor in tensors}
@@ -72,6 +92,10 @@ class Precision:
                     f"{problem[0]} needs {problem[1]}, which rank {rank}'s device, {device}, does not have. "
                     "Use float32 for it, or leave that device out of `devices`."
                 )
+
+
+def _is_narrow(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in _AUTOCAST.values()
 
 
 def _metric_states(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -89,14 +113,21 @@ def _fitted_scaler(scaler: GradScaler | None, device: Device) -> GradScaler | No
     turned_off = not scaler.is_enabled() and scaler._device == "cuda" and not torch.cuda.is_available()
     if not turned_off and (device.has_scaler_kernels or not scaler.is_enabled()):
         return scaler
-    fitted = GradScaler(device.kind) if device.has_scaler_kernels else _HostScaler("cpu")
-    if scaler.is_enabled():
-        fitted.load_state_dict(scaler.state_dict())
-    return fitted
+    return GradScaler(device.kind) if device.has_scaler_kernels else _HostScaler("cpu")
 
 
 class _HostScaler(GradScaler):
     """Keeps its scale on the CPU, and unscales with ordinary operations."""
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        # torch would leave unscaling and skipping to a fused optimizer, whose kernel here may do neither.
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is OptState.READY:
+            self.unscale_(optimizer)
+        if any(state["found_inf_per_device"].values()):
+            state["stage"] = OptState.STEPPED
+            return None
+        return super().step(optimizer, *args, **kwargs)
 
     def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
         super()._lazy_init_scale_growth_tracker(torch.device("cpu"))

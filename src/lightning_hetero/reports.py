@@ -68,17 +68,17 @@ class Reports:
                 return
             where, options["sync_dist"] = where._replace(samples=where.samples or 1), False
         batch_size = None if batch_size is None else int(batch_size)
-        state = None
+        states = []
         if isinstance(value, Metric):
             self._logged_metrics[options["metric_attribute"]] = value
-            state = self._metrics.batch_state(value) if options["on_step"] else None
+            states = self._metrics.batch_states(value, not where.part) if options["on_step"] else []
             value = value._forward_cache if options["on_step"] else None
         elif not where.in_step:
             # This rank's own value stands in until the exchange, for a hook that reads back what it logs.
             compat.write_log(compat.current_results(self._trainer), hook, name, value.detach(), 1, options)
         if isinstance(value, torch.Tensor) and value.numel() == 1:
             value = device_for(value.device).read_later(value)
-        self._logs.held.append(Entry(hook, name, options, value, batch_size, *where, state))
+        self._logs.held.append(Entry(hook, name, options, value, batch_size, *where, states))
 
     def read_back(self, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Read ``callback_metrics``, which must show what has just been logged.

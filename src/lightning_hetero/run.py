@@ -79,7 +79,7 @@ class Run:
         self._summed = settings.loss_reduction == "sum"
         self.reports = Reports(trainer, channel, self._metrics, self._summed, self._whereabouts)
         self.precision = Precision(trainer, self._device, channel)
-        self._display = Display(trainer, self.world, self.precision.name)
+        self._display = Display(trainer, self.world)
         self._drift = Drift(self.world, trainer.lightning_module, self._display.say)
         self._randomness = Randomness(channel, self._device)
         self._global_batch = GlobalBatch(settings.global_batch_size, self.world.size)
@@ -121,6 +121,7 @@ class Run:
     def take_model(self, sync_batchnorm: bool, fitting: bool) -> None:
         """Make the replicas equal, once the model is on its device."""
         module = self._trainer.lightning_module
+        self._display.seat(self.precision.name)
         replicas.refuse_ignored_parameters(module)
         replicas.copy_from_first(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
         replicas.copy_unsaved_buffers(self.world, module)
@@ -198,7 +199,7 @@ class Run:
         passes.begin(self.step, batch, run)
         while passes.forward():
             pass
-        return passes.output(self._summed)
+        return passes.output(self._summed, self._loop.stage == "predict")
 
     def walk(self, limits: list[int | float] | None) -> Generator[Step]:
         loop, progress, skip = self._loop, self.resume.progress, 0

@@ -100,7 +100,7 @@ class Hooks(compat.StrategyInternals, _Base):
         assert self.model is not None
         self.accelerator.setup(trainer)
         self.model = self.precision_plugin.convert_module(self.model)
-        self.run.precision.check_dtypes(self.model)
+        self.run.precision.take_model(self.model)
         self.model_to_device()
         fitting = trainer.state.fn == "fit"
         self.run.take_model(self.sync_batchnorm, fitting)
@@ -170,6 +170,9 @@ class Hooks(compat.StrategyInternals, _Base):
         if self.world_size == 1:
             return tensor
         with self.run.world.waiting() if self.run else nullcontext():
+            if isinstance(tensor, Tensor) and tensor.dtype in (torch.float16, torch.bfloat16):
+                # Under mixed precision, another rank may hold the same value in float32.
+                return tensor.copy_(super().reduce(tensor.float(), group, reduce_op))
             return super().reduce(tensor, group, reduce_op)
 
     @override

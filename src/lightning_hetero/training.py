@@ -54,6 +54,7 @@ class Training:
         self._weights = Weights(summed)
         self.buffers = Buffers(world, self._module, sync_batchnorm)
         self._names: dict[Tensor, str] = {}
+        passes.fingerprint = lambda: replicas.checksums([*self._names, *self.buffers.others()])
         self._reducing = True
         self._mid_window = False
         self._step: Step | None = None

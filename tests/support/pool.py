@@ -86,6 +86,7 @@ class Ranks:
 
     def __init__(self, pool, folder, accelerator="cpu"):
         self.size, self.folder, self._pool, self._accelerator = pool.size, folder, pool, accelerator
+        self.backend = pool.backend
 
     @property
     def device(self):

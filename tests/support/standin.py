@@ -37,7 +37,10 @@ class Api(_DummyBackendModule):
     def current_allocated_memory(self):
         return 123
 
-    driver_allocated_memory = recommended_max_memory = current_allocated_memory
+    driver_allocated_memory = current_allocated_memory
+
+    def recommended_max_memory(self):
+        return 1 << 30
 
     def manual_seed_all(self, seed):
         self.generator.manual_seed(seed)

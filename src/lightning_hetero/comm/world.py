@@ -49,6 +49,11 @@ class World:
         for team in self.teams:
             group = self._open(places[team[0]].kind.team_backend, self._timeout, team)
             self._team = (group, team[0]) if self.rank in team else self._team
+        if self._team is not None:
+            # NCCL connects on first use and blocks the host meanwhile, which inside backward could deadlock.
+            first_use = torch.zeros(1, device=self.device)
+            dist.reduce(first_use, self._team[1], group=self._team[0])
+            dist.broadcast(first_use, self._team[1], self._team[0])
         if followers := {rank for team in self.teams for rank in team[1:]}:
             self._leaders = self._open(backend, self._timeout, sorted(set(range(self.size)) - followers))
 

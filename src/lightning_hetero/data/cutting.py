@@ -54,7 +54,7 @@ class Cutter:
                 raise Uncuttable(f"{_name(path)} has the shape {tuple(value.shape)}, and not a row for each sample")
             if value.ndim > 1:
                 self._square.append(value.shape[1] == len(value))
-            return self._rows(value)
+            return self._rows(_private(value))
         if (fields := _fields(value)) is None:
             raise Uncuttable(f"{_name(path)} is a {type(value).__name__}")
         listed = type(value) in (list, tuple)
@@ -78,7 +78,7 @@ class Cutter:
         if self._stock:
             return False
         arrays = [item for item in items if isinstance(item, Tensor | np.ndarray)]
-        alike = len({(type(item), getattr(item, "ndim", 0), getattr(item, "dtype", None)) for item in items}) == 1
+        alike = len(set(map(_kind, items))) == 1
         if not alike:
             return False
         if not all(array.ndim and len(array) in self._counts for array in arrays) or np.isscalar(items[0]):
@@ -96,10 +96,10 @@ class Cutter:
 
     def _rows(self, value: Any) -> Cut:
         each = len(value) // self._units
-        return lambda start, stop: value[start * each : stop * each]
+        return lambda start, stop: _private(value[start * each : stop * each])
 
 
-def join(outputs: Sequence[Any], sizes: Sequence[int], path: _Path = ()) -> Any:
+def join(outputs: Sequence[Any], sizes: Sequence[int], predicting: bool = False, path: _Path = ()) -> Any:
     """What one step on the whole batch would have returned, as far as that can be told.
 
     Rows are concatenated. Single floats are averaged over the samples, and single integers summed.
@@ -107,6 +107,7 @@ def join(outputs: Sequence[Any], sizes: Sequence[int], path: _Path = ()) -> Any:
     present = [(output, size) for output, size in zip(outputs, sizes, strict=True) if output is not None]
     if len(present) <= 1:
         return present[0][0] if present else None
+    present = _unsqueezed(present, predicting)
     outputs, sizes = zip(*present, strict=True)
     first = outputs[0]
     if isinstance(first, Tensor | np.ndarray) and first.ndim:
@@ -123,7 +124,9 @@ def join(outputs: Sequence[Any], sizes: Sequence[int], path: _Path = ()) -> Any:
     elif (fields := _fields(first)) is not None:
         records = [_fields(each) or {} for each in outputs]
         if all(record.keys() == fields.keys() for record in records):
-            return _rebuilt(first, {key: join([each[key] for each in records], sizes, (*path, key)) for key in fields})
+            return _rebuilt(
+                first, {key: join([each[key] for each in records], sizes, predicting, (*path, key)) for key in fields}
+            )
     warnings.warn(
         f"hetero: {_name(path, 'output')} of a step has no row for each sample, so under micro-batches it is a "
         "list with an item for each of them.",
@@ -132,8 +135,28 @@ def join(outputs: Sequence[Any], sizes: Sequence[int], path: _Path = ()) -> Any:
     return list(outputs)
 
 
+def _unsqueezed(parts: list[tuple[Any, int]], predicting: bool) -> list[tuple[Any, int]]:
+    """Give back the dimension that ``squeeze()`` took from a micro-batch of one sample."""
+    if not all(isinstance(each, Tensor) for each, _ in parts):
+        return parts
+    ndim = max(each.ndim for each, _ in parts) or int(predicting and all(size == 1 for _, size in parts))
+    return [(each[None] if size == 1 and each.ndim < ndim else each, size) for each, size in parts]
+
+
+def _private(value: Any) -> Any:
+    """Keep a failed step from altering the batch unseen. Changes show in a version, but inference tensors have none."""
+    if not isinstance(value, Tensor) or value.requires_grad:
+        return value
+    return value.clone() if value.is_inference() else value.detach()
+
+
+def _kind(item: Any) -> tuple[object, ...]:
+    inner = type(item[0]) if isinstance(item, list | tuple) and item else None
+    return type(item), getattr(item, "ndim", 0), getattr(item, "dtype", None), inner
+
+
 def _are_samples(lists: Sequence[tuple[Any, int]]) -> bool:
-    if any(len(items) != size for items, size in lists):
+    if any(len(items) != size or len(set(map(_kind, items))) > 1 for items, size in lists):
         return False
     # A pair of batched tensors from micro-batches of two samples is not a list of samples.
     fields = all(getattr(item, "shape", ())[:1] == (size,) for items, size in lists for item in items)

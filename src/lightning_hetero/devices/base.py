@@ -9,6 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+SAFE_FILL = 0.9
+"""The fraction of a device's memory to plan for. Fragmentation takes the rest."""
+
 
 class Device(ABC):
     """One device. The defaults suit one that has finished its work when a call returns."""
@@ -17,6 +20,7 @@ class Device(ABC):
     """The backends that carry its tensors."""
     team_backend: ClassVar[str | None] = None
     """A faster backend between devices of this kind on one node."""
+    out_of_memory_phrases: ClassVar[tuple[str, ...]] = ("DefaultCPUAllocator",)
     pins_memory: ClassVar[bool] = False
     has_scaler_kernels: ClassVar[bool] = True
     """Whether torch's own loss scaler runs on it."""
@@ -49,8 +53,13 @@ class Device(ABC):
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         """Whether this device, or the host that feeds it, ran out."""
-        on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-        return on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+        # As text, because some kinds have no class and `torch.compile` wraps the others.
+        named = isinstance(error, RuntimeError) and any(each in str(error) for each in self.out_of_memory_phrases)
+        return named or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+    def headroom(self) -> float | None:
+        """By what factor the most memory used so far could safely grow, if the device can tell."""
+        return None
 
     def mark(self) -> Any:
         """The moment at which the work queued so far has run."""

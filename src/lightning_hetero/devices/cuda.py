@@ -9,6 +9,7 @@ from lightning_hetero.devices.streamed import Streamed
 class Cuda(Streamed):
     backends = ("nccl", "gloo", "bridge")
     team_backend = "nccl"
+    out_of_memory_phrases = (*Streamed.out_of_memory_phrases, "out of memory", "_STATUS_ALLOC_FAILED")
 
     @classmethod
     @override
@@ -26,9 +27,3 @@ class Cuda(Streamed):
             # The generations before MI100 and RDNA 3 emulate bfloat16.
             return dtype != torch.bfloat16 or not properties.gcnArchName.startswith(("gfx900", "gfx906", "gfx10"))
         return bool(properties.major >= (8 if dtype == torch.bfloat16 else 7))
-
-    @override
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        # cuBLAS and cuDNN allocate for themselves.
-        in_library = isinstance(error, RuntimeError) and "_STATUS_ALLOC_FAILED" in str(error)
-        return in_library or super().is_out_of_memory(error)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_hetero.devices.base import Device
+from lightning_hetero.devices.base import SAFE_FILL, Device
 
 
 class Mps(Device):
     has_scaler_kernels = False
+    out_of_memory_phrases = (*Device.out_of_memory_phrases, "MPS backend out of memory", "Invalid buffer size")
 
     @property
     def _api(self) -> Any:
@@ -50,9 +51,8 @@ class Mps(Device):
         return self.has(dtype)
 
     @override
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        own = isinstance(error, RuntimeError) and str(error).startswith(("MPS backend out of", "Invalid buffer size"))
-        return own or super().is_out_of_memory(error)
+    def headroom(self) -> float:
+        return float(SAFE_FILL * self._api.recommended_max_memory() / max(self._api.driver_allocated_memory(), 1))
 
     @override
     def mark(self) -> float:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_hetero.devices.base import Device
+from lightning_hetero.devices.base import SAFE_FILL, Device
 
 
 class Streamed(Device):
@@ -30,6 +30,12 @@ class Streamed(Device):
     @override
     def stats(self) -> dict[str, Any]:
         return dict(self._api.memory_stats(self.device))
+
+    @override
+    def headroom(self) -> float:
+        free, _ = self._api.mem_get_info(self.device)
+        ours = free + self._api.memory_reserved(self.device)
+        return float(SAFE_FILL * ours / max(self._api.max_memory_allocated(self.device), 1))
 
     @override
     def mark(self) -> Any:

@@ -49,6 +49,10 @@ class Buffers:
         if self._statistics:
             self._before, self._untouched = self._flat_statistics(), True
 
+    def others(self) -> list[Tensor]:
+        """Those that are not running statistics."""
+        return [self._module.get_buffer(name) for name in self._versions]
+
     def savepoint(self) -> Callable[[], None]:
         """The result puts the running statistics back as they are now."""
         if not self._statistics:
@@ -113,10 +117,12 @@ class Buffers:
         if not names:
             return
         buffers = [self._module.get_buffer(name) for name in names]
-        shapes = self._world.channel.broadcast("copying buffers", [tuple(each.shape) for each in buffers], source)
-        for buffer, shape in zip(buffers, shapes, strict=True):
-            if buffer.shape != shape:
-                buffer.data = buffer.new_empty(shape)
+        own = [(tuple(each.shape), each.dtype) for each in buffers]
+        for buffer, (shape, dtype) in zip(
+            buffers, self._world.channel.broadcast("copying buffers", own, source), strict=True
+        ):
+            if (buffer.shape, buffer.dtype) != (shape, dtype):
+                buffer.data = buffer.new_empty(shape, dtype=dtype)
         self._world.copy_from(source, buffers)
         self._versions.update(
             {name: (each, _version(each)) for name, each in zip(names, buffers, strict=True) if name in self._versions}

@@ -32,8 +32,8 @@ class Entry(NamedTuple):
     loader: int
     part: int
     """The number of the micro-batch, from 1, or 0 outside the step's own method."""
-    state: State | None = None
-    """For a metric that is logged each step, its state on this rank's batch."""
+    states: list[State]
+    """For a metric that is logged each step, its state on each batch behind the value."""
 
 
 class Merged(NamedTuple):
@@ -98,8 +98,8 @@ class Logs:
         values = [entry.value for entry in entries]
 
         if attribute := first.options["metric_attribute"]:
-            states = [entry.state for entry in entries if entry.state is not None]
-            if len(states) == len(entries):
+            if all(entry.states for entry in entries):
+                states = [state for entry in entries for state in entry.states]
                 return Merged(first, value_on(self._find_metric(attribute), states), batch_size)
             numbers = all(isinstance(value, int | float) for value in values)
             return Merged(first, _mean(values, sizes) if numbers else None, batch_size)
@@ -131,6 +131,10 @@ class Logs:
         if any(entry.batch_size != sizing.batch_size for entry in entries):
             sizing.batch_size = None
         sizing.slices_varied |= any(entry.samples != sizing.samples for entry in entries)
+        # More or fewer micro-batches of one size.
+        sizing.slices_varied |= first.batch_size not in (None, first.samples) and sizing.weight != len(entries) * (
+            first.batch_size or 0
+        )
         return sizing.weight if sizing.batch_size is not None and sizing.slices_varied else None
 
 

@@ -28,7 +28,8 @@ class Metrics:
     def __init__(self, channel: Channel, fraction: Callable[[], float | None]) -> None:
         self._channel, self._fraction = channel, fraction
         self._forwarding: set[int] = set()
-        self._batch_states: dict[int, State] = {}
+        self._batch_states: list[dict[int, State]] = [{}]
+        """For each micro-batch of the step."""
         self._unmasked: dict[int, tuple[Metric, State, int]] = {}
         self._masked = False
         self._saved: dict[int, tuple[Metric, State]] | None = None
@@ -58,8 +59,11 @@ class Metrics:
     def savepoint(self) -> Callable[[], None]:
         """The result undoes what has happened to any metric since this call, even half-way through an update."""
         saved = self._saved = {}
+        batch_states: dict[int, State] = {}
+        self._batch_states.append(batch_states)
 
         def take_back() -> None:
+            batch_states.clear()
             while saved:
                 _set_state(*saved.popitem()[1])
 
@@ -67,16 +71,17 @@ class Metrics:
 
     def end_step(self) -> None:
         """Undo what borrowed samples did to any metric."""
-        self._batch_states.clear()
+        self._batch_states = [{}]
         self._masked, self._saved = False, None
         while self._unmasked:
             metric, state, updates = self._unmasked.popitem()[1]
             _set_state(metric, state)
             metric._update_count, metric._computed = updates, None
 
-    def batch_state(self, metric: Metric) -> State | None:
-        """The state that the latest call of ``metric`` in this step built from its batch alone."""
-        return self._batch_states.get(id(metric))
+    def batch_states(self, metric: Metric, whole_step: bool) -> list[State]:
+        """What the latest call of ``metric`` built from its batch alone, in this micro-batch or in each."""
+        states = [each[id(metric)] for each in self._batch_states if id(metric) in each]
+        return states if whole_step else states[-1:]
 
     def _forward(self, forward: Callable[..., Any], metric: Metric, *args: Any, **kwargs: Any) -> Any:
         self._keep(metric)
@@ -88,7 +93,7 @@ class Metrics:
 
     def _sync(self, sync: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
         if id(metric) in self._forwarding and metric._defaults:
-            self._batch_states[id(metric)] = _state(metric)
+            self._batch_states[-1][id(metric)] = _state(metric)
         sync(metric, *args, **kwargs)
 
     def _sync_dist(
@@ -187,11 +192,12 @@ def _holds_tensors(value: Any) -> bool:
 
 
 def _merged(metric: Metric, states: Sequence[State]) -> State:
-    states = apply_to_collection(list(states), Tensor, lambda tensor: tensor.to(metric.device))
     merged = {}
     for name in set.intersection(*map(set, states)):
         reduction: Any = metric._reductions[name]
         values = [state[name] for state in states]
+        device = "cpu" if metric.compute_on_cpu and isinstance(values[0], list) else metric.device
+        values = apply_to_collection(values, Tensor, Tensor.to, device)
         if isinstance(values[0], list):
             items = [item for value in values for item in value]
             merged[name] = reduction(items) if reduction and items and _holds_tensors(items) else items

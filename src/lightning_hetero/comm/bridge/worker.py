@@ -104,5 +104,9 @@ class Work(dist.Work):
             else:
                 promise.set_result(result)
 
-        self._future.add_done_callback(settle)
+        if all(each.is_cpu for each in self._outputs):
+            self._future.add_done_callback(settle)
+        else:
+            # The group's thread must not touch a device.
+            settle(None)
         return promise
