@@ -228,3 +228,13 @@ def test_a_forked_worker_survives_the_garbage_of_an_earlier_fit(two_ranks):
             gc.enable()
 
     torch.testing.assert_close(*two_ranks.run(scenario))
+
+
+def test_one_rank_takes_a_sparse_buffer_and_names_a_lazy_layer(tmp_path):
+    def scenario(rig):
+        (model := Net()).register_buffer("edges", torch.eye(3).to_sparse())
+        return fitted(rig.trainer(), model, rig.loader(samples(8), 4))
+
+    torch.testing.assert_close(Rig(1, tmp_path).play(scenario), Rig(1, tmp_path, reference=True).play(scenario))
+    with pytest.raises(ValueError, match="Run one batch through the model"):
+        Rig(1, tmp_path).play(lambda rig: fitted(rig.trainer(), Net(nn.LazyLinear(8)), rig.loader(samples(8), 4)))

@@ -9,7 +9,13 @@ from lightning_hetero.devices.streamed import Streamed
 class Cuda(Streamed):
     backends = ("nccl", "gloo", "bridge")
     team_backend = "nccl"
-    out_of_memory_phrases = (*Streamed.out_of_memory_phrases, "out of memory", "_STATUS_ALLOC_FAILED")
+    out_of_memory_phrases = (
+        *Streamed.out_of_memory_phrases,
+        "CUDA out of memory",
+        "HIP out of memory",
+        "error: out of memory",
+        "_STATUS_ALLOC_FAILED",
+    )
 
     @classmethod
     @override

@@ -50,7 +50,13 @@ class Streamed(Device):
     @override
     def copy_to_host(self, source: Tensor, target: Tensor) -> Callable[[], None]:
         target.copy_(source, non_blocking=True)
-        arrived: Callable[[], None] = self._event().synchronize
+        event = self._event()
+
+        def arrived() -> None:
+            # Another thread starts out on the first device, and would open a context there.
+            with self._api.device(self.device):
+                event.synchronize()
+
         return arrived
 
     @override

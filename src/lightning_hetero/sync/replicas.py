@@ -57,8 +57,6 @@ def sparse_parameters(module: nn.Module) -> list[Tensor]:
 
 def copy_from_first(world: World, names: dict[Tensor, str]) -> None:
     """Give every rank rank 0's values of these tensors. Called on all ranks, which all refuse a mismatch."""
-    if world.size == 1:
-        return
     own = [
         f"{name}, not yet initialised" if is_lazy(tensor) else f"{name}, {tensor.dtype} of shape {tuple(tensor.shape)}"
         for tensor, name in names.items()
@@ -89,7 +87,8 @@ def checksums(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
     """Sums of each tensor's bits as integers, which come out the same on any device."""
     sums = []
     for tensor in tensors:
-        flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+        dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
+        flat = dense.contiguous().as_strided((dense.numel(),), (1,))
         words = flat.view(_WORDS.get(tensor.dtype.itemsize, torch.int32))
         # Changes of opposite sign could cancel in one sum.
         sums.append(torch.stack([words.sum(dtype=torch.int32), words[::3].sum(dtype=torch.int32)]))
