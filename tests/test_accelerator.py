@@ -1,4 +1,4 @@
-import time
+import os
 from unittest import mock
 
 import lightning as L
@@ -12,8 +12,8 @@ from lightning.pytorch.cli import LightningCLI
 
 from lightning_hetero import HeteroAccelerator, HeteroStrategy
 from lightning_hetero.devices import KINDS
-from lightning_hetero.devices.threads import budgets
-from support.models import Net, Recorder, fitted, samples
+from lightning_hetero.devices.threads import budgets, usable_cores
+from support.models import Net, Recorder, SlowSecondRank, fitted, samples
 from support.rig import Rig
 
 
@@ -103,15 +103,15 @@ def test_thread_budgets_are_disjoint_and_leave_cores_for_the_gpus(kinds, cores):
         assert all(count >= 2 for count, kind in zip(threads, kinds, strict=True) if kind != "cpu")
 
 
-def test_timings_that_lag_a_step_still_move_the_split(two_ranks):
-    class Unequal(Net):
-        def training_step(self, batch):
-            time.sleep(len(batch[0]) * (0.001, 0.005)[self.global_rank])
-            return self.loss(batch)
+@pytest.mark.skipif("OMP_NUM_THREADS" in os.environ, reason="a thread count in the environment is left alone")
+def test_each_rank_runs_on_its_thread_budget(two_ranks):
+    assert two_ranks.run(lambda rig: torch.get_num_threads()) == budgets(["cpu", "cpu"], usable_cores())
 
+
+def test_timings_that_lag_a_step_still_move_the_split(two_ranks):
     def scenario(rig):
         with mock.patch("lightning_hetero.run.LAGGING_BACKENDS", [rig.backend]):
-            (trainer := rig.trainer("measured", max_steps=30)).fit(Unequal(), rig.loader(samples(32 * 30), 16))
+            (trainer := rig.trainer("measured", max_steps=30)).fit(SlowSecondRank(), rig.loader(samples(32 * 30), 16))
         return trainer.strategy.plan.batch_sizes
 
     fast, slow = two_ranks.run(scenario)[0]

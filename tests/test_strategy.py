@@ -14,21 +14,16 @@ from torch.utils.data import default_collate
 
 from lightning_hetero import HeteroStrategy
 from lightning_hetero import pytorch_lightning as legacy
-from support.models import Net, Recorder, Spawning, fitted, mlp, samples
+from support.models import Net, Recorder, SlowSecondRank, Spawning, fitted, mlp, samples
 from support.processes import run_python
 from support.rig import Rig
 
 
 def test_the_split_moves_towards_the_faster_rank(two_ranks):
-    class Unequal(Net):
-        def training_step(self, batch):
-            time.sleep(len(batch[0]) * (0.001, 0.005)[self.global_rank])
-            return self.loss(batch)
-
     def scenario(rig):
         logger = Recorder()
         trainer = rig.trainer("measured", logger=logger, log_every_n_steps=10, max_epochs=1)
-        trainer.fit(Unequal(), rig.loader(samples(32 * 80), 16))
+        trainer.fit(SlowSecondRank(), rig.loader(samples(32 * 80), 16))
         return trainer.strategy.plan.batch_sizes, logger.all
 
     (sizes, logged), (other, _) = two_ranks.run(scenario)

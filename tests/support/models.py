@@ -1,5 +1,7 @@
 """Small models and data. A sample is ``(features, label, index)``."""
 
+import time
+
 import lightning as L
 import torch
 from torch import nn
@@ -68,6 +70,12 @@ class Net(L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+class SlowSecondRank(Net):
+    def training_step(self, batch):
+        time.sleep(len(batch[0]) * (0.001, 0.005)[self.global_rank])
+        return self.loss(batch)
 
 
 def weights(model):

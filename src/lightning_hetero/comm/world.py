@@ -63,7 +63,8 @@ class World:
         A team sums among itself first, and only its leader takes part in the sum over the slower backend.
         """
         if self._team is None:
-            return _wait_of(dist.all_reduce(tensor, group=self._leaders, async_op=True))
+            work: dist.Work = dist.all_reduce(tensor, group=self._leaders, async_op=True)
+            return work.wait
         team, leader = self._team
         with self._aside():
             work = dist.reduce(tensor, leader, group=team, async_op=True)
@@ -90,7 +91,7 @@ class World:
             if tensor.numel():
                 # As bytes, since the backends do not know every dtype.
                 flat = tensor.detach().to(via).reshape(-1).clone(memory_format=torch.contiguous_format)
-                self.finish(_wait_of(dist.broadcast(flat.view(torch.uint8), source, self._all, async_op=True)))
+                self.finish(dist.broadcast(flat.view(torch.uint8), source, self._all, async_op=True).wait)
                 tensor.data.copy_(flat.view(tensor.shape))
 
     def collectives_made(self) -> int:
@@ -109,7 +110,3 @@ class World:
         group: dist.ProcessGroup = dist.new_group(ranks, timeout, backend)
         self._groups.append(group)
         return group
-
-
-def _wait_of(work: dist.Work) -> Wait:
-    return work.wait

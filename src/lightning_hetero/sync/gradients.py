@@ -66,11 +66,6 @@ class Reducer:
         self._reached: Counter[Tensor] = Counter()
         self._served: Counter[Tensor] = Counter()
 
-    @property
-    def unreduced(self) -> bool:
-        """Whether ranks hold gradients that have not been summed."""
-        return bool(self._unreduced)
-
     def track(self, names: dict[Tensor, str], sparse: Iterable[Tensor]) -> None:
         """Take the model's parameters, and those of them that are known to get sparse gradients."""
         self._names, self._sparse = names, set(sparse)
