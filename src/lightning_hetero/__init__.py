@@ -4,9 +4,10 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from lightning_hetero.accelerator import HeteroAccelerator
+from lightning_hetero.remote.cluster import RayCluster
 from lightning_hetero.strategy import HeteroStrategy
 
-__all__ = ["HeteroAccelerator", "HeteroStrategy"]
+__all__ = ["HeteroAccelerator", "HeteroStrategy", "RayCluster"]
 
 # `pytorch_lightning` is a second copy of Lightning with its own registry, and may be imported later.
 if find_spec("pytorch_lightning") is not None:

@@ -3,7 +3,8 @@
 import os
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ KEY = "hetero"
 VERSION = 1
 
 
-def write_whole(path: str | Path, write: Callable[[str], None]) -> None:
-    """Have ``write`` make a file that replaces ``path`` only once it is complete."""
+@contextmanager
+def written_whole(path: str | Path) -> Iterator[Path]:
+    """A path to write to, whose file replaces ``path`` only once it is complete."""
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.partial")
     try:
-        write(str(partial))
+        yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(target)
@@ -24,14 +26,15 @@ def write_whole(path: str | Path, write: Callable[[str], None]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read(path: str | Path, load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Load a checkpoint, and refuse one that is cut short or too new."""
+def read(path: str | Path, load: Callable[[], dict[str, Any]], copy: Path | None = None) -> dict[str, Any]:
+    """Load a checkpoint, or a local ``copy`` of it, and refuse one that is cut short or too new."""
+    file = copy or path
     try:
         checkpoint = load()
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-        if os.path.isfile(path) and os.access(path, os.R_OK) and not zipfile.is_zipfile(path):
+        if os.path.isfile(file) and os.access(file, os.R_OK) and not zipfile.is_zipfile(file):
             raise ValueError(
-                f"The checkpoint {path} is truncated or damaged ({os.path.getsize(path)} bytes). "
+                f"The checkpoint {path} is truncated or damaged ({os.path.getsize(file)} bytes). "
                 "Copy it again, or resume from an earlier one."
             ) from error
         raise

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from lightning_hetero import compat
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.comm.world import World
-from lightning_hetero.devices import choice
 from lightning_hetero.loop import Lap
 from lightning_hetero.monitor.table import Scoreboard, Seat
 
@@ -48,13 +47,6 @@ class Display:
         elif self._active and not self._started:
             self._started = True
             self._print(self._board.start(plan.batch_sizes, self._connection))
-
-    def name_unused_devices(self) -> None:
-        used = self._trainer.strategy.parallel_devices
-        if self._active and (unused := [str(device) for device in choice.present() if device not in used]):
-            self.say(
-                f"not using {', '.join(unused)}. Trainer(accelerator='hetero', devices='auto') uses every device here."
-            )
 
     def end_step(self) -> None:
         shown, self._table_shown = self._table_shown, False

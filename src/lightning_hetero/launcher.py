@@ -1,4 +1,4 @@
-"""Lightning's launcher hook: every call of fit, validate, test or predict passes through here."""
+"""Lightning's launcher hook on a rank: every call of fit, validate, test or predict passes through here."""
 
 import gc
 import os
@@ -10,24 +10,65 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 
 from lightning_hetero import compat
-from lightning_hetero.comm.backends import Place, choose_backend, own_place
-from lightning_hetero.launch.job import Job, Outside, current_job
+from lightning_hetero.accelerator import AnyDevice
+from lightning_hetero.comm.backends import Place, choose_backend
+from lightning_hetero.devices import choice
+from lightning_hetero.launch import seating, start
+from lightning_hetero.launch.command import is_interactive
+from lightning_hetero.launch.job import Job
+from lightning_hetero.launch.nodes import Site
+from lightning_hetero.launch.outside import Outside, detect
 from lightning_hetero.run import Run
 
 if TYPE_CHECKING:
     from lightning_hetero.strategy import Hooks
 
+_STOCK_ENVIRONMENTS = ("LightningEnvironment", "TorchElasticEnvironment", "SLURMEnvironment", "MPIEnvironment")
+
+
+def needs_workers(strategy: "Hooks") -> bool:
+    """Whether the Trainer names several devices in a process that cannot be run again, such as a notebook's."""
+    return strategy.num_processes > 1 and is_interactive() and not start.is_rank() and not outside_of(strategy)
+
+
+def outside_of(strategy: "Hooks") -> Outside | None:
+    """What the launcher that started this process has told it, if one did."""
+    environment = strategy.cluster_environment
+    assert environment is not None
+    name, found = type(environment).__name__, None
+    if name in _STOCK_ENVIRONMENTS:
+        # Passing a LightningEnvironment is Lightning's way to ignore SLURM.
+        ignored = name == "LightningEnvironment" and compat.sees_slurm(strategy)
+        found = detect(os.environ, slurm=not ignored)
+    if found and name == "MPIEnvironment" and found.launcher != "torchrun":
+        found = found._replace(size=environment.world_size())
+        if "MASTER_ADDR" not in os.environ:
+            found = found._replace(hosts=(environment.main_address, *found.hosts), port=environment.main_port)
+    if found or not environment.creates_processes_externally or name == "SLURMEnvironment":
+        return found
+    # Some environments count by the Trainer's `devices` and `num_nodes`, and the others ignore these calls.
+    node, local_rank = environment.node_rank(), environment.local_rank()
+    environment.set_global_rank(node * strategy.num_processes + local_rank)
+    environment.set_world_size(strategy.num_nodes * strategy.num_processes)
+    size, hosts = environment.world_size(), (environment.main_address,)
+    nodes = strategy.num_nodes if name == "LightningEnvironment" else None
+    return Outside(name, environment.global_rank(), size, local_rank, None, node, nodes, hosts, environment.main_port)
+
 
 class Launcher:
+    is_interactive_compatible = True
+
     def __init__(self, strategy: "Hooks") -> None:
         self._strategy = strategy
-
-    @property
-    def is_interactive_compatible(self) -> bool:
-        return self._strategy.world_size == 1
+        self._named = list(strategy.parallel_devices or [])
+        self._outside = None if start.has_job() else outside_of(strategy)
+        self._nodes_asked = strategy.num_nodes
+        strategy.role = start.role_for([device.type for device in self._named], self._outside)
+        strategy.set_world_ranks()
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: compat.Trainer, **kwargs: Any) -> Any:
         """Run ``function`` on every rank. If it raises on one, it raises on all or the job ends."""
@@ -46,15 +87,19 @@ class Launcher:
 
     def _run(self, function: Callable[[], Any], trainer: compat.Trainer, job: Job | None) -> Any:
         strategy = self._strategy
-        settings, places = strategy.settings, [self._places()[strategy.local_rank]]
-        if job:
-            places = job.meet(places[0], settings.timeout)
+        settings = strategy.settings
+        places, remarks = self._take_places(job)
         backend = choose_backend(settings.process_group_backend, places)
+        assert strategy.accelerator is not None
+        strategy.accelerator.setup_device(strategy.root_device)
         if job:
             job.connect(backend, strategy.root_device, settings.timeout)
+        elif not dist.is_initialized():
+            # Code written for "ddp" calls torch.distributed on one device too.
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         costs = strategy.fit_state["costs"] if strategy.fit_state else None
         on_sigterm = job.watch.expect_termination if job else _ignore
-        run = strategy.run = Run(trainer, settings, backend, places, costs, on_sigterm)
+        run = strategy.run = Run(trainer, settings, backend, places, costs, on_sigterm, remarks)
         try:
             with run.active():
                 result = function()
@@ -78,37 +123,48 @@ class Launcher:
 
     @contextmanager
     def _ranks(self) -> Iterator[Job | None]:
-        strategy = self._strategy
-        environment = strategy.cluster_environment
-        # What cannot join this machine's ranks is refused before any is started.
-        backend = choose_backend(strategy.settings.process_group_backend, self._places())
-        assert environment is not None
-        assert strategy.accelerator is not None
-        environment.validate_settings(num_devices=strategy.num_processes, num_nodes=strategy.num_nodes)
-        outside = None
-        if environment.creates_processes_externally and strategy.world_size > 1:
-            outside = Outside(
-                environment.main_address, environment.main_port, environment.global_rank(), strategy.num_nodes == 1
-            )
-        elif strategy.num_nodes > 1:
-            raise ValueError("strategy='hetero' starts ranks on this machine only. For num_nodes > 1, use torchrun.")
-        job = current_job(strategy.world_size, [device.type for device in strategy.parallel_devices or []], outside)
-        strategy.set_world_ranks()
-        strategy.accelerator.setup_device(strategy.root_device)
-        # Code written for "ddp" calls torch.distributed on one device too.
+        if not self._outside and not start.is_rank():
+            if self._nodes_asked > 1:
+                raise ValueError(
+                    f"num_nodes is {self._nodes_asked}, but no launcher started this process. Use `hetero launch`, "
+                    "torchrun, srun or mpirun, or pass HeteroStrategy(cluster=RayCluster(...))."
+                )
+            # What cannot join this machine's ranks is refused before any is started.
+            sites = [Site(0, "", "", slot) for slot in range(len(self._named))]
+            places = seating.seat(sites, [self._offer()] * len(sites))
+            choose_backend(self._strategy.settings.process_group_backend, places)
+        job = start.current_job([device.type for device in self._named], self._outside)
         lone = job is None and not dist.is_initialized()
-        if lone:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         try:
             yield job
         finally:
             if lone and dist.is_initialized():
                 dist.destroy_process_group()
 
-    def _places(self) -> list[Place]:
-        """Those of this machine's ranks."""
+    def _take_places(self, job: Job | None) -> tuple[list[Place], list[str]]:
+        """Meet the other ranks. Returns every rank's place, and what to tell the user of unused devices."""
         strategy = self._strategy
-        return [own_place(strategy.node_rank, platform.system(), each) for each in strategy.parallel_devices or []]
+        sites, offers = [Site(0, platform.node(), "", 0)], [self._offer()]
+        if job:
+            offers = [seating.Offer(*each) for each in job.meet(offers[0], strategy.settings.timeout)]
+            sites, strategy.role = job.sites, job.role
+        places = seating.seat(sites, offers)
+        node = places[strategy.global_rank].node
+        strategy.parallel_devices = [torch.device(place.device) for place in places if place.node == node]
+        strategy.num_nodes = len({place.node for place in places})
+        strategy.shares_disk &= strategy.num_nodes == 1
+        strategy.set_world_ranks()
+        if idle := seating.idle_gpus(sites, offers):
+            return places, [f"not using {', '.join(idle)}. Have the launcher start a process for each GPU."]
+        if isinstance(strategy.accelerator, AnyDevice) or (job and not job.local):
+            return places, []
+        unused = ", ".join(str(device) for device in choice.present() if device not in self._named)
+        remark = f"not using {unused}. Trainer(accelerator='hetero', devices='auto') uses every device here."
+        return places, [remark] if unused else []
+
+    def _offer(self) -> seating.Offer:
+        takes_cpu = isinstance(self._strategy.accelerator, AnyDevice) or self._named[0].type == "cpu"
+        return seating.Offer(platform.system(), dist.is_nccl_available(), list(map(str, self._named)), takes_cpu)
 
 
 @cache

@@ -13,6 +13,7 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractConte
     def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(function, *args, **kwargs)
 
+    vars(call)["__wrapped__"] = function
     return replaced(owner, name, original.getter(call) if isinstance(original, property) else call)
 
 

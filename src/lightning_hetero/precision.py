@@ -106,12 +106,21 @@ def _metric_states(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             )
 
 
+def make_portable(plugin: Any) -> None:
+    """Keep loss scaling on for other machines, if torch has turned it off because this one has no GPU."""
+    if (scaler := getattr(plugin, "scaler", None)) is not None and _turned_off(scaler):
+        plugin.scaler = GradScaler("cpu")
+
+
+def _turned_off(scaler: GradScaler) -> bool:
+    # Lightning builds one for CUDA under any accelerator that it does not know, and torch then turns it off.
+    return not scaler.is_enabled() and scaler._device == "cuda" and not torch.cuda.is_available()
+
+
 def _fitted_scaler(scaler: GradScaler | None, device: Device) -> GradScaler | None:
     if scaler is None or isinstance(scaler, _HostScaler):
         return scaler
-    # Lightning builds one for CUDA under any accelerator that it does not know, and torch then turns it off.
-    turned_off = not scaler.is_enabled() and scaler._device == "cuda" and not torch.cuda.is_available()
-    if not turned_off and (device.has_scaler_kernels or not scaler.is_enabled()):
+    if not _turned_off(scaler) and (device.has_scaler_kernels or not scaler.is_enabled()):
         return scaler
     return GradScaler(device.kind) if device.has_scaler_kernels else _HostScaler("cpu")
 

@@ -4,9 +4,10 @@ from pytorch_lightning.accelerators import Accelerator, AcceleratorRegistry
 from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 
 from lightning_hetero.accelerator import AnyDevice
+from lightning_hetero.remote.cluster import RayCluster
 from lightning_hetero.strategy import Hooks, register
 
-__all__ = ["HeteroAccelerator", "HeteroStrategy"]
+__all__ = ["HeteroAccelerator", "HeteroStrategy", "RayCluster"]
 
 
 class HeteroStrategy(Hooks, DDPStrategy):  # type: ignore[misc]

@@ -16,7 +16,9 @@ class Randomness:
 
     def __init__(self, channel: Channel, device: Device) -> None:
         self._channel, self._device = channel, device
-        own = (int(os.environ.get("PL_GLOBAL_SEED", 0)), rng.derive_seed(int(torch.randint(1 << 62, (), device="cpu"))))
+        # Without moving the generator, so that layers made in `setup` start as they do in one process.
+        with torch.random.fork_rng(devices=[]):
+            own = (int(os.environ.get("PL_GLOBAL_SEED", 0)), rng.derive_seed(_draw()))
         self.shuffle_seed, self.seed = channel.broadcast("starting", own)
 
     def align(self) -> None:
@@ -33,8 +35,8 @@ class Randomness:
 
     def diverge(self) -> None:
         """Give each rank its own noise, derived from the state that they share."""
+        seed = rng.derive_seed(_draw(), self._channel.rank)
         if self._channel.rank:
-            seed = rng.derive_seed(int(torch.randint(1 << 62, ())), self._channel.rank)
             rng.seed_host(seed)
             torch.manual_seed(seed)
 
@@ -48,3 +50,7 @@ class Randomness:
             rng.restore(states[rank if rank < len(states) else 0], self._device)
             if rank >= len(states):
                 self.diverge()
+
+
+def _draw() -> int:
+    return int(torch.randint(1 << 62, (), device="cpu"))

@@ -21,6 +21,7 @@ class _Report(NamedTuple, Generic[T]):
     stakes: Sequence[Stake]
     stop: bool
     sigterm: bool
+    requeue: bool
     validate: bool
     extra: T
 
@@ -46,8 +47,9 @@ class Reports:
         whereabouts: Callable[[], Whereabouts],
     ) -> None:
         self.validation_is_due = False
-        self.sigterm = False
-        """Set by this rank's signal handler."""
+        self.sigterm = self.requeue = False
+        """Set by this rank's signal handlers."""
+        self.requeue_is_due = False
         self.terminated_by: int | None = None
         self._trainer, self._channel, self._metrics, self._whereabouts = (
             trainer,
@@ -107,7 +109,8 @@ class Reports:
         self._finish_closing()
         trainer = self._trainer
         stop = trainer.should_stop or self._stop_wanted
-        own = _Report(self._logs.take(), stakes, stop, self.sigterm, compat.validation_time_has_come(trainer), extra)
+        validate = compat.validation_time_has_come(trainer)
+        own = _Report(self._logs.take(), stakes, stop, self.sigterm, self.requeue, validate, extra)
         reports = self._channel.exchange(purpose, own)
         self._write(
             compat.current_results(trainer),
@@ -117,6 +120,7 @@ class Reports:
         trainer.should_stop = self._stop_agreed = any(each.stop for each in reports)
         self._stop_wanted = False
         self.validation_is_due = reports[0].validate
+        self.requeue_is_due = any(each.requeue for each in reports)
         if signalled := [rank for rank, each in enumerate(reports) if each.sigterm]:
             self.terminated_by = signalled[0]
             compat.deliver_sigterm(trainer)

@@ -15,6 +15,7 @@ from lightning_hetero.data.intake import GlobalBatch, Intake
 from lightning_hetero.data.loaders import Kind
 from lightning_hetero.data.steps import Step, Steps
 from lightning_hetero.devices import device_for, rng
+from lightning_hetero.disk import FirstDisk
 from lightning_hetero.display import Display
 from lightning_hetero.loop import Lap, Loop
 from lightning_hetero.monitor.clock import Clock, StepTimer
@@ -54,6 +55,7 @@ class Run:
     Args:
         costs: What an earlier fit of the same Trainer learned.
         on_sigterm: Called from the signal handler.
+        remarks: What to tell the user at the start.
     """
 
     def __init__(
@@ -64,7 +66,9 @@ class Run:
         places: Sequence[Place],
         costs: dict[str, Any] | None,
         on_sigterm: Callable[[], None],
+        remarks: Sequence[str],
     ) -> None:
+        self._remarks = remarks
         self._trainer, self._settings, self._on_sigterm = trainer, settings, on_sigterm
         self._device = device_for(trainer.strategy.root_device)
         self._device.prepare()
@@ -93,6 +97,8 @@ class Run:
         self.resume = Resume(trainer, self._global_batch, self._randomness, costs)
         self._loops = {stage: self._make_loop(stage) for stage in _STAGES}
         self._loops["train"].on_laps = self._show_laps
+        self.first_disk = FirstDisk(self.world, shared=trainer.strategy.shares_disk)
+        self._requeued = False
         self._predictions = Predictions(channel)
         self._patches = ExitStack()
         self._normalises = False
@@ -104,9 +110,9 @@ class Run:
             self._patches.callback(self._release)
             self._patches.enter_context(compat.intercept(self._trainer, self))
             self._patches.enter_context(self.precision.applied())
-            if not isinstance(self._trainer.accelerator, AnyDevice):
-                self._display.name_unused_devices()
-            elif self._device.kind == "cpu":
+            for remark in self._remarks:
+                self._display.say(remark)
+            if isinstance(self._trainer.accelerator, AnyDevice) and self._device.kind == "cpu":
                 # Lightning, optimizers and loaders each open a CUDA context if they see that they can.
                 self._patches.enter_context(wrapped(torch.cuda, "is_available", lambda _: False))
             self._patches.enter_context(
@@ -254,6 +260,9 @@ class Run:
     def after_module(self, hook: str) -> None:
         if hook in _BATCH_ENDS and (step := self.step):
             self._finish_step(self._loop, step)
+        if hook == "on_train_batch_end" and self.reports.requeue_is_due and not self._requeued:
+            self._requeued = True
+            compat.requeue(self._trainer)
         if hook == "on_train_start" and self.training:
             self.resume.start_training(self.training)
         if hook in _MEETINGS:
@@ -269,6 +278,16 @@ class Run:
     def on_sigterm(self) -> None:
         self.reports.sigterm = True
         self._on_sigterm()
+
+    def on_requeue(self) -> None:
+        self.reports.requeue = True
+
+    def find_checkpoint(self, find: Callable[[], Any]) -> Any:
+        return self.first_disk.find(find)
+
+    def restore_checkpoint(self, restore: Callable[[], None]) -> None:
+        with self.first_disk.together():
+            restore()
 
     def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any:
         return self.collectives.gather_collection(data, gather, sync_grads)

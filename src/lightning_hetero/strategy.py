@@ -17,8 +17,11 @@ from lightning_hetero import checkpoints, compat
 from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.data.batches import leaves
+from lightning_hetero.launch.job import Role
 from lightning_hetero.launch.watch import Watch
-from lightning_hetero.launcher import Launcher
+from lightning_hetero.launcher import Launcher, needs_workers
+from lightning_hetero.remote.cluster import RayCluster
+from lightning_hetero.remote.driver import Driver
 from lightning_hetero.run import Run
 from lightning_hetero.settings import Settings, checked_shares
 
@@ -43,6 +46,7 @@ class Hooks(compat.StrategyInternals, _Base):
         stream: Literal["shared", "sharded"] = "shared",
         timeout: timedelta = timedelta(minutes=30),
         process_group_backend: Literal["gloo", "nccl", "bridge"] | None = None,
+        cluster: RayCluster | None = None,
     ) -> None:
         """Data-parallel training in which each rank's batch is sized by its measured speed.
 
@@ -59,34 +63,86 @@ class Hooks(compat.StrategyInternals, _Base):
             timeout: How long a live rank may keep the others waiting. A dead one is noticed sooner.
             process_group_backend: By default NCCL where each rank has a CUDA device, Gloo for other CPU and
                 CUDA ranks on one machine, and otherwise the bridge.
+            cluster: The Ray cluster to train on. By default this machine, or the ranks that a launcher started.
         """
+        if cluster is not None and not isinstance(cluster, RayCluster):
+            raise ValueError(f"cluster must be a RayCluster, such as RayCluster('auto'), but it is {cluster!r}.")
         caps = tuple(max_batch_size) if isinstance(max_batch_size, Sequence) else max_batch_size
         self.settings = Settings(
             global_batch_size, checked_shares(shares), caps, loss_reduction, stream, timeout, process_group_backend
         )
         super().__init__(timeout=timeout, process_group_backend=process_group_backend)
+        self.cluster = cluster
+        self.role = Role(0, 1, 0, 0)
+        self.is_driver = False
+        """Whether this process hands its runs to workers, and is no rank itself."""
+        self.shares_disk = True
+        self.fit_optimizers: Callable[[], dict[str, Any]] | None = None
+        """On a driver, reads the part of a checkpoint that the last fit's optimizers and schedulers left."""
         self.run: Run | None = None
         self.watch: Watch | None = None
         self.fit_state: dict[str, Any] | None = None
         self._finished = False
-        self._plan: Plan | None = None
+        self.last_plan: Plan | None = None
         self._compiled = False
 
     @property
     def plan(self) -> Plan | None:
         """The split in force, or after a run the last one. ``None`` until then, and while balancing is off."""
-        return self.run.plan if self.run and not self._finished else self._plan
+        return self.run.plan if self.run and not self._finished else self.last_plan
 
     @property
     def batch_is_borrowed(self) -> bool:
         """Whether this rank has no share of the current step, and runs other ranks' samples at weight zero."""
         return bool(self.run and self.run.step and not self.run.step.count)
 
+    @property
     @override
-    def make_launcher(self) -> Launcher:
+    def global_rank(self) -> int:
+        return self.role.rank
+
+    @property
+    @override
+    def local_rank(self) -> int:
+        return self.role.local_rank
+
+    @property
+    @override
+    def node_rank(self) -> int:
+        return self.role.node or 0
+
+    @property
+    @override
+    def world_size(self) -> int:
+        return self.role.size
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        # Until the ranks have met, a node may have more of them than the Trainer names devices.
+        return self.parallel_devices[min(self.local_rank, len(self.parallel_devices) - 1)]
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @override
+    def set_world_ranks(self) -> None:
+        compat.announce_rank(self)
+
+    @override
+    def make_launcher(self) -> Launcher | Driver:
         if isinstance(self.accelerator, AnyDevice):
             self.accelerator.has_strategy = True
-        return Launcher(self)
+        self.is_driver = self.cluster is not None or needs_workers(self)
+        return Driver(self) if self.is_driver else Launcher(self)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if isinstance(launcher := self.launcher, Driver):
+            launcher.after_exception()
 
     @override
     def setup_distributed(self) -> None:
@@ -167,7 +223,7 @@ class Hooks(compat.StrategyInternals, _Base):
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        if self.world_size == 1:
+        if self.world_size == 1 or self.is_driver:
             return tensor
         with self.run.world.waiting() if self.run else nullcontext():
             if isinstance(tensor, Tensor) and tensor.dtype in (torch.float16, torch.bfloat16):
@@ -178,7 +234,7 @@ class Hooks(compat.StrategyInternals, _Base):
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """Every rank's real rows. ``flatten(0, 1)`` puts them in the order of the global batch."""
-        if self.world_size == 1:
+        if self.world_size == 1 or self.is_driver:
             return (tensor if sync_grads else tensor.detach()).unsqueeze(0)
         if self.run and group in (None, torch.distributed.group.WORLD):
             gathered: Tensor = torch.compiler.disable(self.run.collectives.gather)(tensor, sync_grads)
@@ -191,6 +247,7 @@ class Hooks(compat.StrategyInternals, _Base):
         state = self.run.checkpoint_state(together=True) if self.run and fitting else self.fit_state
         if state is not None and "optimizer_states" in checkpoint:
             checkpoint[checkpoints.KEY] = state
+            checkpoint |= self.fit_optimizers() if self.fit_optimizers else {}
         save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
         # Lightning writes to the temporary folder and then copies, if that is another file system.
         if (
@@ -198,13 +255,16 @@ class Hooks(compat.StrategyInternals, _Base):
             and type(self.checkpoint_io).__name__ == "TorchCheckpointIO"
             and "://" not in str(filepath)
         ):
-            checkpoints.write_whole(filepath, save)
+            with checkpoints.written_whole(filepath) as unfinished:
+                save(str(unfinished))
         else:
             save(filepath)
 
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        loaded = checkpoints.read(checkpoint_path, partial(super().load_checkpoint, checkpoint_path, *args, **kwargs))
+        load = partial(super().load_checkpoint, checkpoint_path, *args, **kwargs)
+        read = partial(checkpoints.read, checkpoint_path, load)
+        loaded = self.run.first_disk.read(read) if self.run else read()
         trainer = self.lightning_module.trainer if self.run and self.lightning_module else None
         # A callback may read some other checkpoint.
         if self.run and trainer and trainer.state.fn == "fit" and str(trainer.ckpt_path) == str(checkpoint_path):
@@ -213,6 +273,8 @@ class Hooks(compat.StrategyInternals, _Base):
 
     @override
     def teardown(self) -> None:
+        if self.is_driver:
+            return
         self.finish_run(together=True)
         super().teardown()
         if self.watch:
@@ -221,7 +283,7 @@ class Hooks(compat.StrategyInternals, _Base):
     def finish_run(self, together: bool) -> None:
         """Keep what a checkpoint saved after the run will need."""
         if self.run and not self._finished:
-            self._plan, self._finished = self.run.plan, True
+            self.last_plan, self._finished = self.run.plan, True
             if self.run.training:
                 self.fit_state = self.run.checkpoint_state(together)
 
@@ -247,11 +309,11 @@ class Hooks(compat.StrategyInternals, _Base):
     @property
     def _connected(self) -> bool:
         """After a failure there is nobody to wait for, and exception hooks may still want to save."""
-        return self.world_size > 1 and not (self.watch and self.watch.failed)
+        return self.world_size > 1 and not self.is_driver and not (self.watch and self.watch.failed)
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "run": None, "watch": None}
+        return {**super().__getstate__(), "run": None, "watch": None, "fit_optimizers": None}
 
 
 class HeteroStrategy(Hooks, DDPStrategy):
@@ -260,6 +322,7 @@ class HeteroStrategy(Hooks, DDPStrategy):
 
 def register(registry: Any, strategy: type) -> None:
     registry.register("hetero", strategy, description="Batches sized by each rank's speed", override=True)
+    compat.admit_unequal_slurm_jobs(strategy)
 
 
 register(StrategyRegistry, HeteroStrategy)

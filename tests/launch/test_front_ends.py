@@ -101,9 +101,3 @@ def test_torchrun(tmp_path):
         cwd=tmp_path,
     )
     assert_reference(tmp_path / "weights1.pt", 2)
-
-
-def test_several_ranks_need_a_script_file(tmp_path):
-    with Program(sys.executable, "-c", SCRIPT + "train(2, 1, 'weights.pt')", cwd=tmp_path) as program:
-        assert program.finish() == 1
-        assert "Put the code in a file" in program.output

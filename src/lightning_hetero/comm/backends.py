@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from lightning_hetero.devices import Device, device_for
 
@@ -19,6 +18,8 @@ class Place(NamedTuple):
     system: str
     device: str
     has_nccl: bool
+    view: str = ""
+    """Which GPUs the rank sees. A launcher may make each rank's own GPU its first."""
 
     @property
     def kind(self) -> Device:
@@ -47,17 +48,13 @@ def teams(backend: str, places: Sequence[Place]) -> list[list[int]]:
         faster = place.kind.team_backend
         if faster and backend != "nccl" and (faster != "nccl" or place.has_nccl):
             team = members[place.node, faster]
-            if all(places[other].device != place.device for other in team):
+            if all(places[other] != place for other in team):
                 team.append(rank)
     return [team for team in members.values() if len(team) > 1]
 
 
-def own_place(node: int, system: str, device: torch.device) -> Place:
-    return Place(node, system, str(device), dist.is_nccl_available())
-
-
 def _obstacle(backend: str, places: Sequence[Place]) -> str | None:
-    seated: dict[tuple[int, str], int] = {}
+    seated: dict[Place, int] = {}
     for rank, place in enumerate(places):
         if backend not in place.kind.backends:
             needs = "needs a CUDA device for each rank" if backend == "nccl" else "cannot carry its tensors"
@@ -66,6 +63,6 @@ def _obstacle(backend: str, places: Sequence[Place]) -> str | None:
             return f"rank 0 runs {places[0].system} and rank {rank} {place.system}"
         if backend == "nccl" and not place.has_nccl:
             return f"the torch of rank {rank} was built without it"
-        if backend == "nccl" and (first := seated.setdefault((place.node, place.device), rank)) != rank:
+        if backend == "nccl" and (first := seated.setdefault(place, rank)) != rank:
             return f"ranks {first} and {rank} share {place.device}"
     return None

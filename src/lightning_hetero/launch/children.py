@@ -1,9 +1,9 @@
-"""The other ranks on this machine, as processes that rank 0 started."""
+"""The other ranks on this machine, as processes that its first rank started."""
 
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 
 import psutil
@@ -12,18 +12,18 @@ from lightning_hetero.launch.command import Command
 
 
 class Children:
-    """Ranks 1 and up. They share this process's terminal, so that Ctrl-C reaches all of them."""
+    """They share this process's terminal, so that Ctrl-C reaches all of them."""
 
-    def __init__(self, command: Command, environments: Sequence[Mapping[str, str]]) -> None:
+    def __init__(self, command: Command, environments: Mapping[int, Mapping[str, str]]) -> None:
         self.command = command
         self._processes = {
             rank: subprocess.Popen(
                 command.arguments,
                 cwd=command.cwd,
-                env={**os.environ, **environment, "LOCAL_RANK": str(rank)},
+                env={**os.environ, **environment},
                 stdin=subprocess.DEVNULL,
             )
-            for rank, environment in enumerate(environments, 1)
+            for rank, environment in environments.items()
         }
 
     def exit_codes(self) -> dict[int, int]:

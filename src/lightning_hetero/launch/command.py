@@ -1,8 +1,12 @@
 """The command line that starts another rank: the one that started this process."""
 
+import json
 import os
 import sys
 from typing import NamedTuple
+
+RUNNER = "HETERO_RUNNER"
+"""Set by `hetero launch`: as JSON, the arguments of Python that come before the script's own."""
 
 
 class Command(NamedTuple):
@@ -10,20 +14,24 @@ class Command(NamedTuple):
     cwd: str | None
 
 
+def is_interactive() -> bool:
+    """Whether this process runs what it is given piece by piece, so that no other can run the same."""
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive) or not _program()
+
+
 def current_command() -> Command:
     """How to run the program that this process is running, up to the same call of the Trainer."""
-    main = sys.modules["__main__"]
-    if getattr(main, "__spec__", None) is not None and main.__spec__ is not None:
-        program = ["-m", main.__spec__.name]
-    elif os.path.isfile(script := getattr(main, "__file__", "")):
-        program = [os.path.abspath(script)]
-    else:
-        raise RuntimeError(
-            "strategy='hetero' starts its other ranks by running your script again, and this process has no "
-            "script file. Put the code in a file and run that, or pass devices=1."
-        )
     arguments, cwd = _hydra_job() or (sys.argv[1:], None)
-    return Command((sys.executable, *program, *arguments), cwd)
+    return Command((sys.executable, *_program(), *arguments), cwd)
+
+
+def _program() -> list[str]:
+    main = sys.modules["__main__"]
+    if RUNNER in os.environ:
+        return list(json.loads(os.environ[RUNNER]))
+    if (spec := getattr(main, "__spec__", None)) is not None:
+        return ["-m", spec.name]
+    return [os.path.abspath(script)] if os.path.isfile(script := getattr(main, "__file__", "")) else []
 
 
 def _hydra_job() -> tuple[list[str], str] | None:

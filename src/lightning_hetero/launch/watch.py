@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -36,7 +37,7 @@ class Watch:
     """Watches the ranks of a job, from the first run until the process exits.
 
     Args:
-        outside: Whether another launcher started the ranks, so that rank 0 may end before the others.
+        outside: Whether some ranks were not started by rank 0, so that it may end before them.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, children: Children | None, outside: bool) -> None:
@@ -66,6 +67,11 @@ class Watch:
         return self._cause
 
     @property
+    def failure(self) -> str | None:
+        """The cause, unless it is only that rank 0 ended first, as it may when it did not start the others."""
+        return None if self.cause == _GONE and self._outside and not self._running else self.cause
+
+    @property
     def failed(self) -> bool:
         """Whether this rank already knows that the job has failed."""
         return self._cause is not None
@@ -75,22 +81,25 @@ class Watch:
         """Whether the failure has reached the user's code as an exception."""
         return self._reported
 
-    def begin(self, timeout: float, note: str) -> list[str]:
-        """Block until every rank has reached this run, and return each one's ``note``."""
+    def begin(self) -> None:
         self._runs += 1
         self._running = True
-        deadline = time.monotonic() + timeout
+
+    def swap(self, topic: str, note: str, timeout: float) -> list[str]:
+        """Block for every rank's ``note`` on ``topic``, which comes up once a run."""
+        deadline, keys = time.monotonic() + timeout, [self._key(topic, rank) for rank in range(self._size)]
         if self.cause is None:
-            self._store.set(self._key("here", self._rank), note)
-        while self.cause is None and (absent := self._absent("here")):
+            self._store.set(keys[self._rank], note)
+        while self.cause is None and not self._store.check(keys):
             if self._store.check(["exiting"]):
-                raise RankFailure("rank 0 ended without this call of the Trainer. Make it on every rank.")
+                rank = self._store.get("exiting").decode()
+                raise RankFailure(f"rank {rank} ended without this call of the Trainer. Make it on every rank.")
             if time.monotonic() > deadline:
-                raise PeerTimeout(f"{_ranks(absent)} did not reach the Trainer within {timeout:.0f} s")
+                raise PeerTimeout(f"{_ranks(self._absent(topic))} did not reach the Trainer within {timeout:.0f} s")
             time.sleep(0.01)
         if self.cause is not None:
             raise RankFailure(self.cause)
-        return [self._store.get(self._key("here", rank)).decode() for rank in range(self._size)]
+        return [each.decode() for each in self._store.multi_get(keys)]
 
     def end(self) -> None:
         """Note that this rank has finished the run, and may exit."""
@@ -128,11 +137,17 @@ class Watch:
         self._terminate_by = self._terminate_by or time.monotonic() + _TERMINATION
 
     def announce_exit(self) -> None:
-        self._store.set("exiting", "")
+        self._store.compare_set("exiting", "", str(self._rank))
 
     def close(self) -> None:
         self._stop.set()
         self._thread.join()
+        if self._outside and self._rank == 0:
+            # The store may end with this process, and the others still have to write or read there.
+            deadline = time.monotonic() + (_GRACE if self._cause or not self._runs else _AGREEMENT)
+            with suppress(RuntimeError):
+                while self._absent("done") and time.monotonic() < deadline:
+                    time.sleep(0.02)
 
     def _key(self, what: str, rank: int) -> str:
         return f"{self._runs}/{what}/{rank}"
@@ -182,7 +197,7 @@ class Watch:
             if self._terminate_by is not None and time.monotonic() > self._terminate_by:
                 self._declare(f"rank {self._rank} received SIGTERM, and the step did not end in time.")
                 self._exit()
-        if (self._outside and self._cause == _GONE and not self._running) or self._stop.wait(_GRACE):
+        if self.failure is None or self._stop.wait(_GRACE):
             return
         if self._rank:
             self._exit()
@@ -195,6 +210,11 @@ class Watch:
         print(f"hetero: rank {self._rank} is stopping: {self._cause}", file=sys.stderr, flush=True)
         kill_descendants(os.getpid())
         os._exit(1)
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether ``error`` only follows from something that happened on another rank."""
+    return isinstance(error, RankFailure) or _lost_contact(error)
 
 
 def _lost_contact(error: BaseException) -> bool:

@@ -25,6 +25,7 @@ from lightning_hetero.comm.bridge.links import Link, Links
 from lightning_hetero.comm.errors import PeerTimeout, ProtocolError
 
 TOKEN = "HETERO_TOKEN"
+ADDRESS = "HETERO_ADDRESS"
 _ENCRYPT = "HETERO_ENCRYPT"
 _LOOPBACK = "127.0.0.1"
 _LARGE_BLOCK = 16 << 20
@@ -100,7 +101,8 @@ class _Meeting:
 
     def connect(self) -> dict[int, Link]:
         rank, size = self._board.rank, self._board.size
-        own = {"address": _route_to(os.environ.get("MASTER_ADDR", _LOOPBACK)), "plain": os.environ.get(_ENCRYPT) == "0"}
+        address = os.environ.get(ADDRESS) or route_to(os.environ.get("MASTER_ADDR", _LOOPBACK))
+        own = {"address": address, "plain": os.environ.get(_ENCRYPT) == "0"}
         cards = self._board.swap("card", own)
 
         def encrypted(peer: int) -> bool:
@@ -147,7 +149,7 @@ class _OneKey:
         return hmac.compare_digest(key, self._key)
 
 
-def _route_to(host: str) -> str:
+def route_to(host: str) -> str:
     """This machine's address on the way to ``host``. No packet is sent."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
@@ -160,4 +162,4 @@ def _route_to(host: str) -> str:
 
 def _facing(own: str, theirs: str) -> str:
     """Where to listen for a rank. The first machine's name often resolves to loopback on that machine."""
-    return _LOOPBACK if own == theirs else _route_to(theirs) if own.startswith("127.") else own
+    return _LOOPBACK if own == theirs else route_to(theirs) if own.startswith("127.") else own

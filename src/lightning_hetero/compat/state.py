@@ -1,0 +1,139 @@
+"""Reading and correcting a Trainer's private state."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+
+Trainer = Any
+"""A ``Trainer`` of either package."""
+
+STAGES = {
+    "train": "train",
+    "sanity_check": "validation",
+    "validate": "validation",
+    "test": "test",
+    "predict": "predict",
+}
+
+
+def module(owner: object, name: str) -> Any:
+    """The module ``name`` of the copy of Lightning that ``owner`` belongs to."""
+    kind = owner if isinstance(owner, type) else type(owner)
+    legacy = any(cls.__module__.startswith("pytorch_lightning.") for cls in kind.__mro__)
+    return import_module(f"{'pytorch_lightning' if legacy else 'lightning.pytorch'}.{name}")
+
+
+def is_stock(callback: object) -> bool:
+    return type(callback).__module__.startswith(("lightning.", "pytorch_lightning."))
+
+
+def stage_of(trainer: Trainer) -> str:
+    """The loop that is running, by the word in its hooks' names."""
+    return STAGES[trainer.state.stage.value] if trainer.state.stage else "train"
+
+
+def step_plateau_schedulers(trainer: Trainer, monitored: dict[str, float]) -> None:
+    trainer._logger_connector._callback_metrics.update({name: torch.tensor(each) for name, each in monitored.items()})
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
+def restore_callbacks(trainer: Trainer) -> None:
+    """Put stock callbacks in the state that an unbroken run would have them in."""
+    stock = module(trainer, "callbacks")
+    for callback in trainer.callbacks:
+        if isinstance(callback, stock.GradientAccumulationScheduler):
+            # It acts at an epoch's start, which a run that resumes inside the epoch never reaches.
+            callback.on_train_epoch_start(trainer)
+        elif isinstance(callback, stock.ModelCheckpoint) and (every := callback._every_n_train_steps):
+            # It would save this step again inside the next window, which changes the order of that window's sum.
+            callback._last_global_step_saved = trainer.global_step // every * every
+
+
+@contextmanager
+def in_hook(model: Any, name: str) -> Iterator[None]:
+    """Have ``self.log`` file its values under this hook."""
+    before, model._current_fx_name = model._current_fx_name, name
+    try:
+        yield
+    finally:
+        model._current_fx_name = before
+
+
+def writes_logs_now(trainer: Trainer) -> bool:
+    """Whether Lightning sends this training step's values to the loggers."""
+    accumulating = trainer.lightning_module.automatic_optimization and is_accumulating(trainer)
+    return bool(not accumulating and (trainer._logger_connector.should_update_logs or trainer.fast_dev_run))
+
+
+def logging_step(trainer: Trainer) -> int:
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def batches_done(trainer: Trainer) -> int:
+    """The batches of this epoch that came before the one about to be fetched."""
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
+
+
+def uses_distributed_sampler(trainer: Trainer) -> bool:
+    return bool(trainer._accelerator_connector.use_distributed_sampler)
+
+
+def is_compiled(model: Any) -> bool:
+    parts = (hasattr(part, "_orig_mod") or part._compiled_call_impl is not None for part in model.modules())
+    return model._compiler_ctx is not None or any(parts)
+
+
+def validation_time_has_come(trainer: Trainer) -> bool:
+    """By this rank's own clock."""
+    interval = getattr(trainer, "_val_check_time_interval", None)
+    return interval is not None and time.monotonic() - trainer._last_val_time >= interval
+
+
+def deliver_sigterm(trainer: Trainer) -> None:
+    """Have Lightning stop at the end of this step."""
+    trainer._signal_connector.received_sigterm = True
+
+
+def requeue(trainer: Trainer) -> None:
+    """Have Lightning save a checkpoint and requeue the SLURM job. Called on all ranks together."""
+    signals = trainer._signal_connector
+    type(signals)._slurm_sigusr_handler_fn.__wrapped__(
+        signals, trainer.strategy.cluster_environment.requeue_signal, None
+    )
+
+
+def predictions(trainer: Trainer) -> list[list[Any]] | None:
+    """The outputs for each loader that ``predict`` is about to return, if it returns any."""
+    return trainer.predict_loop._predictions if trainer.predict_loop.return_predictions else None
+
+
+def resume_at(checkpoint: dict[str, Any], inside: tuple[int, int] | None) -> None:
+    """Correct a checkpoint's loop counters, in memory.
+
+    Lightning counts an epoch that was stopped half-way as finished, and with ``max_steps`` it carries a
+    finished epoch's batch count into the next.
+
+    Args:
+        inside: The epoch and the number of its batches that are done, if the run stopped inside one.
+    """
+    loop = checkpoint["loops"]["fit_loop"]
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    if inside is None:
+        if epochs["current"]["processed"] == epochs["current"]["started"]:
+            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+        return
+    epoch, done = inside
+    for counter in (epochs["total"], epochs["current"]):
+        counter.update(ready=epoch + 1, started=epoch + 1, processed=epoch, completed=epoch)
+    if batches["current"]["ready"] > done:
+        total = batches["total"]["ready"] - batches["current"]["ready"] + done
+        batches.update(total=dict.fromkeys(batches["total"], total), current=dict.fromkeys(batches["current"], done))
+        batches["is_last_batch"] = False

@@ -1,0 +1,114 @@
+"""Running a Trainer's call in another process, and bringing back what it changed."""
+
+import enum
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch._dynamo import OptimizedModule
+
+from lightning_hetero.compat.state import Trainer, module
+from lightning_hetero.patching import replaced
+
+_COMPILED = ("forward", "training_step", "validation_step", "test_step", "predict_step", "_compiler_ctx")
+
+
+def run_stage(trainer: Trainer, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """What ``fit`` and the others do once they have checked their arguments."""
+    return module(trainer, "trainer.call")._call_and_handle_interrupt(trainer, function, *args, **kwargs)
+
+
+def loop_parts(trainer: Trainer) -> list[Any]:
+    """The objects that hold a Trainer's counters and metrics."""
+    loop = module(trainer, "loops.loop")._Loop
+    loops = [each for each in vars(trainer).values() if isinstance(each, loop)]
+    for outer in loops:
+        loops += [each for each in vars(outer).values() if isinstance(each, loop)]
+    return [trainer, trainer._logger_connector, trainer._checkpoint_connector, *loops]
+
+
+def is_progress(trainer: Trainer, name: str, value: object) -> bool:
+    """Whether this attribute of one of the `loop_parts` says how far a run came, or with what result."""
+    if name in ("callbacks", "datamodule", "state", "_ckpt_path") or name.endswith("_metrics"):
+        return True
+    if isinstance(value, list) and name.endswith("max_batches"):
+        return True
+    progress = module(trainer, "loops.progress")._BaseProgress
+    return name != "_user_managed" and isinstance(value, int | float | enum.Enum | progress)
+
+
+def find_checkpoint(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    return trainer._checkpoint_connector._select_ckpt_path(*args, **kwargs)
+
+
+def rewire(trainer: Trainer, find: Callable[..., Any]) -> None:
+    """Have a Trainer that has travelled resolve ``ckpt_path`` by ``find``, and forget its first machine."""
+    connector, strategy = trainer._accelerator_connector, trainer.strategy
+    trainer._checkpoint_connector._select_ckpt_path = _Finder(strategy, find)
+    connector.accelerator = strategy.accelerator
+    connector.cluster_environment = strategy.cluster_environment = module(
+        trainer, "plugins.environments"
+    ).LightningEnvironment()
+    strategy._configure_launcher()
+
+
+class _Finder:
+    def __init__(self, strategy: Any, find: Callable[..., Any]) -> None:
+        self._strategy, self._find = strategy, find
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._strategy.run.find_checkpoint(lambda: self._find(*args, **kwargs))
+
+    def __reduce__(self) -> Any:
+        return object, ()
+
+
+@contextmanager
+def uncompiled(model: Any) -> Iterator[Any]:
+    """Compiled methods cannot be pickled, but what compiles them again can."""
+    if (context := model._compiler_ctx) is None:
+        yield None
+        return
+    kept = {name: vars(model).pop(name) for name in _COMPILED}
+    model._compiler_ctx = None
+    try:
+        yield context["dynamo_ctx"]
+    finally:
+        vars(model).update(kept)
+
+
+def compile_again(model: Any, compiler: Any) -> None:
+    module(model, "utilities.compile").from_compiled(OptimizedModule(model, compiler))
+
+
+@contextmanager
+def redirected_files(
+    trainer: Trainer, file_system: Callable[[Any], Any], link: Callable[[str, str], None]
+) -> Iterator[None]:
+    """Replace the two ways in which ``ModelCheckpoint`` reaches a disk without the strategy."""
+
+    def link_on_first(trainer: Trainer, target: str, name: str) -> None:
+        if trainer.is_global_zero:
+            link(target, name)
+        trainer.strategy.barrier()
+
+    callbacks = module(trainer, "callbacks.model_checkpoint")
+    with (
+        replaced(callbacks, "get_filesystem", file_system),
+        replaced(callbacks.ModelCheckpoint, "_link_checkpoint", staticmethod(link_on_first)),
+    ):
+        yield
+
+
+def link_checkpoint(trainer: Trainer, target: str, name: str) -> None:
+    module(trainer, "callbacks").ModelCheckpoint._link_checkpoint(trainer, target, name)
+
+
+def save_cli_config(trainer: Trainer) -> None:
+    """Have LightningCLI write its config now, on this machine. Its callback then has nothing left to do."""
+    for callback in trainer.callbacks:
+        if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
+            for logger in trainer.loggers:
+                # As in a run, each logger first makes its folder.
+                getattr(logger, "experiment", None)
+            callback.setup(trainer, trainer.lightning_module, trainer.state.fn)

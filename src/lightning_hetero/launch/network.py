@@ -1,0 +1,161 @@
+"""This machine's addresses, and finding one that the other machines can reach."""
+
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import psutil
+import torch.distributed as dist
+
+from lightning_hetero.comm.bridge import ADDRESS, route_to
+
+LOOPBACK = "127.0.0.1"
+START_UP = timedelta(minutes=30)
+"""How long a rank may take to reach the Trainer."""
+
+_INTERFACE_SETTINGS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_VIRTUAL = ("docker", "br-", "virbr", "cni", "podman", "lxc", "lxd", "vmnet", "vboxnet", "bridge")
+_KNOCK = 3.0  # Seconds for one address to answer.
+_REMINDER = 30.0
+
+
+class Unreachable(ConnectionError):
+    """No address of another machine answered."""
+
+
+def interfaces() -> dict[str, str]:
+    """The interface of each IPv4 address that is up. Virtual bridges come late, and loopback last."""
+    up = {name for name, status in psutil.net_if_stats().items() if status.isup}
+    found = [
+        (each.address, name)
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if each.family == socket.AF_INET and name in up
+    ]
+    return dict(sorted(found, key=lambda each: (is_loopback(each[0]), each[1].startswith(_VIRTUAL))))
+
+
+def is_loopback(address: str) -> bool:
+    return address == "localhost" or address.startswith("127.")
+
+
+def is_here(host: str) -> bool:
+    own = interfaces()
+    return any(is_loopback(address) or address in own for address in resolve(host))
+
+
+def candidates(towards: str) -> list[str]:
+    """The addresses to offer to other machines, best first. If the user has chosen, only those."""
+    if chosen := os.environ.get(ADDRESS):
+        return [chosen]
+    own = interfaces()
+    for setting in _INTERFACE_SETTINGS:
+        if named := [address for address, name in own.items() if _selects(setting, name) and name[:2] != "lo"]:
+            return named
+    first = []
+    with suppress(ValueError):
+        first = [route_to(towards)]
+    return [address for address in dict.fromkeys([*first, *own]) if not is_loopback(address)] or [LOOPBACK]
+
+
+def settings_for(address: str) -> dict[str, str]:
+    """The variables that make every backend use ``address``, apart from those that the user has set."""
+    wanted = {ADDRESS: address}
+    if name := interfaces().get(address):
+        wanted |= {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+    return {name: value for name, value in wanted.items() if name not in os.environ}
+
+
+@contextmanager
+def answering(word: str) -> Iterator[int]:
+    """A port, on every interface, that gives ``word`` to whoever knocks."""
+    stop = threading.Event()
+
+    def answer() -> None:
+        while not stop.is_set():
+            with suppress(OSError), listener.accept()[0] as caller:
+                caller.sendall(word.encode())
+
+    with socket.create_server(("", 0), backlog=1024) as listener:
+        listener.settimeout(0.05)
+        (thread := threading.Thread(target=answer, name="hetero-answer", daemon=True)).start()
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            stop.set()
+            thread.join()
+
+
+def knock_all(doors: Sequence[tuple[str, int, str]]) -> list[str | None]:
+    """For each ``(address, port, word)``, what went wrong, or ``None``."""
+    with ThreadPoolExecutor(32) as threads:
+        return list(threads.map(lambda door: _knock(*door), doors))
+
+
+def serve_store(address: str, port: int) -> tuple[dist.Store, int]:
+    # TCPStore would listen on every interface, whatever host it is given, if it made the socket itself.
+    listener = socket.create_server((address, port), backlog=1024)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    store.set_timeout(START_UP)
+    return store, port
+
+
+def reach_store(hosts: Sequence[str], port: int, who: str, patience: float, hope: float) -> tuple[dist.Store, str]:
+    """Connect to the store on the first of ``hosts`` that has it, and say at which address that was.
+
+    Args:
+        patience: Seconds to go on while some machine answers, but has no store yet.
+        hope: Seconds to go on while none does.
+    """
+    started, reminded = time.monotonic(), False
+    while True:
+        tried = {host: "the name does not resolve" for host in hosts if not resolve(host)}
+        named = {address: host for host in hosts for address in resolve(host)}
+        for (address, host), fault in zip(named.items(), knock_all([(each, port, "") for each in named]), strict=True):
+            if fault is None:
+                return dist.TCPStore(address, port, timeout=START_UP), address
+            tried[address if host == address else f"{host} = {address}"] = fault
+        waited = time.monotonic() - started
+        report = f"port {port} of {list_faults(tried)}"
+        if waited > (patience if "Connection refused" in tried.values() else hope):
+            raise Unreachable(f"{who} did not answer within {waited:.0f} s. Tried {report}.")
+        if waited > _REMINDER and not reminded:
+            reminded = True
+            print(f"hetero: still waiting for {who}, on {report}.", file=sys.stderr, flush=True)
+        time.sleep(0.2)
+
+
+def list_faults(tried: dict[str, str]) -> str:
+    return ", ".join(f"{address} ({fault})" for address, fault in tried.items())
+
+
+def _knock(address: str, port: int, word: str) -> str | None:
+    try:
+        with socket.create_connection((address, port), _KNOCK) as connection:
+            # Every machine with Docker has the same bridge address, so an answer alone proves nothing.
+            if word and connection.recv(len(word), socket.MSG_WAITALL) != word.encode():
+                return "another machine answered"
+    except OSError as error:
+        return error.strerror or "no answer"
+    return None
+
+
+def resolve(host: str) -> list[str]:
+    try:
+        return [str(each[4][0]) for each in socket.getaddrinfo(host, None, socket.AF_INET, socket.SOCK_STREAM)]
+    except (OSError, UnicodeError):
+        return []
+
+
+def _selects(setting: str, interface: str) -> bool:
+    value = os.environ.get(setting, "")
+    names = tuple(filter(None, value.lstrip("^=").split(",")))
+    exact = setting.startswith("GLOO") or "=" in value
+    return bool(names) and (interface in names if exact else interface.startswith(names)) != value.startswith("^")

@@ -1,0 +1,43 @@
+"""Giving each rank one of the devices that its Trainer names."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_hetero.comm.backends import Place
+from lightning_hetero.launch.nodes import Site
+
+
+class Offer(NamedTuple):
+    """What a rank's Trainer names, on the rank's own machine."""
+
+    system: str
+    has_nccl: bool
+    devices: list[str]
+    takes_cpu: bool
+    """Whether ranks beyond those devices may use the CPU."""
+
+
+def seat(sites: Sequence[Site], offers: Sequence[Offer]) -> list[Place]:
+    places = []
+    for site, offer in zip(sites, offers, strict=True):
+        if site.slot >= len(offer.devices) and not offer.takes_cpu:
+            ranks = sum((each.node, each.view) == (site.node, site.view) for each in sites)
+            raise ValueError(
+                f"Node {site.node} ({site.host}) has {ranks} ranks, but its Trainer names only "
+                f"{', '.join(offer.devices)}. Start fewer there, name more in `devices`, or pass "
+                "accelerator='hetero' to put the rest on the CPU."
+            )
+        device = offer.devices[site.slot] if site.slot < len(offer.devices) else "cpu"
+        places.append(Place(site.node, offer.system, device, offer.has_nccl, site.view))
+    return places
+
+
+def idle_gpus(sites: Sequence[Site], offers: Sequence[Offer]) -> list[str]:
+    """Those that were named, but for which the launcher started no rank."""
+    last = {(site.node, site.view): (site, offer) for site, offer in zip(sites, offers, strict=True)}
+    return [
+        f"{device} on {site.host}"
+        for site, offer in last.values()
+        for device in offer.devices[site.slot + 1 :]
+        if device != "cpu"
+    ]

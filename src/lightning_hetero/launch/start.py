@@ -1,0 +1,195 @@
+"""Finding or starting this process's job.
+
+As under "ddp", every rank runs the whole script, so a second Trainer finds the ranks already there.
+That, like torch's default group, is a fact about the process, and this module holds it.
+"""
+
+import errno
+import itertools
+import json
+import os
+import secrets
+import sys
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from lightning_hetero.comm.bridge import TOKEN
+from lightning_hetero.devices import threads
+from lightning_hetero.launch import coordinator, network
+from lightning_hetero.launch.children import Children
+from lightning_hetero.launch.command import current_command
+from lightning_hetero.launch.job import Job, Role
+from lightning_hetero.launch.outside import Outside
+
+_PARENT = "HETERO_PARENT"
+_NO_ROUTE = 60.0  # Seconds for rank 0's machine to answer at all.
+
+_jobs: list[Job] = []
+_meetings = itertools.count()
+
+
+def adopt(job: Job) -> None:
+    _jobs.append(job)
+
+
+def has_job() -> bool:
+    """Whether this process belongs to a job, or we have started it to."""
+    return bool(_jobs) or _PARENT in os.environ or coordinator.SETTINGS in os.environ
+
+
+def is_rank() -> bool:
+    return has_job() or dist.is_initialized()
+
+
+def role_for(kinds: Sequence[str], outside: Outside | None) -> Role:
+    """This process's numbers under a new Trainer. It blocks if the nodes must meet to learn them.
+
+    Args:
+        kinds: The kind of each device that the Trainer names.
+        outside: Given if another launcher started every rank.
+    """
+    if _PARENT in os.environ:
+        return Role(*json.loads(os.environ[_PARENT])["role"])
+    if coordinator.SETTINGS in os.environ or (not _jobs and outside and outside.size is None):
+        current_job(kinds, outside)
+    if _jobs:
+        return _jobs[0].role._replace(size=len(kinds)) if _jobs[0].local else _jobs[0].role
+    if outside and outside.size:
+        return Role(outside.rank, outside.size, outside.local_rank, outside.node)
+    return Role(0, len(kinds), 0, 0)
+
+
+def current_job(kinds: Sequence[str], outside: Outside | None) -> Job | None:
+    """The job that this process belongs to, started now if need be. ``None`` for one rank."""
+    if _jobs and _jobs[0].children and _is_new_hydra_job(_jobs[0].children):
+        if cause := _jobs.pop().close():
+            print(f"hetero: in the job before this one, {cause}", file=sys.stderr)
+        outside = None
+    if not _jobs and (job := _new_job(kinds, outside)):
+        adopt(job)
+    if _jobs and not _jobs[0].local:
+        return _jobs[0]
+    size = outside.size if outside and not _jobs else len(kinds)
+    present = _jobs[0].role.size if _jobs else dist.get_world_size() if dist.is_initialized() else 1
+    if present != size:
+        raise RuntimeError(
+            f"This process is one of {present} ranks, so it cannot run a 'hetero' Trainer of {size}. "
+            "Keep `devices` the same throughout a script, or use strategy='auto' for work on one device."
+        )
+    return _jobs[0] if _jobs else None
+
+
+def _new_job(kinds: Sequence[str], outside: Outside | None) -> Job | None:
+    if _PARENT in os.environ:
+        return _join_parent()
+    if coordinator.SETTINGS in os.environ:
+        return _lead_node(kinds)
+    if (outside.size if outside else len(kinds)) == 1:
+        return None
+    if dist.is_initialized():
+        rank = dist.get_rank()
+        local_rank, node, view = (outside.local_rank, outside.node, outside.view) if outside else (rank, 0, "")
+        role, address = Role(rank, dist.get_world_size(), local_rank, node), os.environ.get("MASTER_ADDR", "")
+        return Job(dist.distributed_c10d._get_default_store(), role, address, view=view)
+    if outside:
+        return _join_outside(outside)
+    store, port = network.serve_store(network.LOOPBACK, 0)
+    return _start_children(store, Role(0, len(kinds), 0, 0), network.LOOPBACK, port, kinds, local=True)
+
+
+def _is_new_hydra_job(children: Children) -> bool:
+    return "hydra" in sys.modules and (command := current_command()).cwd is not None and command != children.command
+
+
+def _lead_node(kinds: Sequence[str]) -> Job:
+    store, address, port, node, counts = coordinator.meet(len(kinds), next(_meetings))
+    return _start_children(store, Role(sum(counts[:node]), sum(counts), 0, node), address, port, kinds, local=False)
+
+
+def _start_children(store: dist.Store, role: Role, address: str, port: int, kinds: Sequence[str], local: bool) -> Job:
+    budgets = threads.budgets(kinds, threads.usable_cores())
+    wanted = {
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(port),
+        "NODE_RANK": str(role.node),
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": str(role.size),
+        "OMP_NUM_THREADS": str(budgets[0]),
+        TOKEN: secrets.token_hex(32),
+    }
+    unset = {name: value for name, value in wanted.items() if name not in os.environ}
+    environments = {}
+    for local_rank in range(1, len(kinds)):
+        theirs = role._replace(rank=role.rank + local_rank, local_rank=local_rank)
+        own = environments[theirs.rank] = unset | {"LOCAL_RANK": str(local_rank), "WORLD_SIZE": str(role.size)}
+        own[_PARENT] = json.dumps({"role": theirs, "address": address, "port": port, "local": local})
+        if "OMP_NUM_THREADS" in unset:
+            own["OMP_NUM_THREADS"] = str(budgets[local_rank])
+    if "OMP_NUM_THREADS" in unset:
+        torch.set_num_threads(budgets[0])
+    job = Job(store, role, address, Children(current_command(), environments), local)
+    job.export(unset)
+    return job
+
+
+def _join_parent() -> Job:
+    # Taken out of the environment, so that programs which this rank starts do not try to join.
+    told = json.loads(os.environ.pop(_PARENT))
+    role = Role(*told["role"])
+    try:
+        store, address = network.reach_store([told["address"]], told["port"], "rank 0", 0, 10)
+    except (network.Unreachable, dist.DistError):
+        raise SystemExit(f"hetero: rank {role.rank} is stopping: rank 0 has gone.") from None
+    return Job(store, role, address, local=told["local"], has_parent=True)
+
+
+def _join_outside(outside: Outside) -> Job:
+    store, address = _outside_store(outside)
+    if store.add(f"hetero/claimed/{outside.rank}", 1) > 1:
+        raise RuntimeError(_port_taken(outside))
+    size = outside.size or _count_ranks(store, outside)
+    job = Job(store, Role(outside.rank, size, outside.local_rank, outside.node), address, view=outside.view)
+    job.export({"MASTER_ADDR": address, "MASTER_PORT": str(outside.port)})
+    return job
+
+
+def _outside_store(outside: Outside) -> tuple[dist.Store, str]:
+    served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    hosts = (network.LOOPBACK,) if outside.one_machine and not served else outside.hosts
+    if not hosts or not (outside.size or (outside.nodes and outside.local_size)):
+        missing = "where rank 0 is" if outside.size else "how many ranks there are, and where rank 0 is"
+        wanted = "MASTER_ADDR" if outside.size else "WORLD_SIZE and MASTER_ADDR"
+        raise ValueError(f"{outside.launcher} does not say {missing}. Set {wanted} for every rank, or install mpi4py.")
+    if outside.rank == 0 and not served:
+        try:
+            return network.serve_store(network.LOOPBACK if outside.one_machine else "", outside.port)[0], hosts[0]
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            raise RuntimeError(_port_taken(outside)) from None
+    try:
+        store, address = network.reach_store(hosts, outside.port, "rank 0", network.START_UP.seconds, _NO_ROUTE)
+    except network.Unreachable as error:
+        raise network.Unreachable(f"{error} Set MASTER_ADDR to an address of rank 0's machine.") from None
+    # torchrun keeps its store when it restarts the ranks.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"hetero{attempt}", store) if served else store, address
+
+
+def _port_taken(outside: Outside) -> str:
+    return f"Port {outside.port} of rank 0's machine is in use by another job or program. Set another MASTER_PORT."
+
+
+def _count_ranks(store: dist.Store, outside: Outside) -> int:
+    assert outside.nodes is not None
+    keys = [f"hetero/count/{node}" for node in range(outside.nodes)]
+    store.set(keys[outside.node or 0], str(outside.local_size))
+    try:
+        store.wait(keys, network.START_UP / 6)
+    except dist.DistError:
+        raise TimeoutError(
+            f"Not all {outside.nodes} nodes of PBS_NODEFILE have come. To run on a part of them, set WORLD_SIZE."
+        ) from None
+    return sum(map(int, store.multi_get(keys)))

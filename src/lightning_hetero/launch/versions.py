@@ -1,0 +1,32 @@
+"""Naming the packages whose versions differ between machines."""
+
+import platform
+from collections.abc import Mapping
+from importlib import metadata
+
+ABSENT = "not installed"
+Versions = Mapping[str, str]
+
+
+def installed() -> dict[str, str]:
+    """Without the build's suffix: a Mac's torch and a CUDA one are the same release."""
+    found = {"python": ".".join(platform.python_version_tuple()[:2])}
+    for name in ("lightning-hetero", "lightning", "torch", "torchmetrics", "numpy"):
+        try:
+            found[name] = metadata.version(name).partition("+")[0]
+        except metadata.PackageNotFoundError:
+            found[name] = ABSENT
+    return found
+
+
+def differences(machines: Mapping[str, Versions]) -> dict[str, str]:
+    """A clause for each package that is not the same on all ``machines``."""
+    clauses = {}
+    for package in next(iter(machines.values())):
+        holders: dict[str, list[str]] = {}
+        for machine, versions in machines.items():
+            holders.setdefault(versions.get(package, ABSENT), []).append(machine)
+        if len(holders) > 1:
+            places = (f"{version} on {', '.join(names)}" for version, names in holders.items())
+            clauses[package] = f"{package} is {' but '.join(places)}"
+    return clauses

@@ -1,0 +1,141 @@
+"""What the driver does for its workers during a run: it has the loggers, and the disk."""
+
+import io
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from numbers import Number
+from pathlib import PurePath
+from typing import IO, Any, NamedTuple
+
+import fsspec
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from lightning_hetero import checkpoints, compat
+
+_VALUES = (type(None), Number, str, bytes, PurePath, torch.Tensor, np.ndarray)
+
+
+class Handle(NamedTuple):
+    """Stands for an object that stays on the driver."""
+
+    number: int
+    is_callable: bool
+
+
+class Desk:
+    """Workers call these methods by name. On leaving, it discards the files that they did not finish."""
+
+    def __init__(self, trainer: compat.Trainer) -> None:
+        self.lent: list[Any] = []
+        self.optimizers: IO[bytes] | None = None
+        self._numbers: dict[int, int] = {}
+        self._trainer = trainer
+        self._files: dict[int, tuple[IO[bytes], ExitStack]] = {}
+
+    def __enter__(self) -> "Desk":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._files:
+            self._files.popitem()[1][1].__exit__(EOFError, EOFError(), None)
+
+    def lend(self, value: Any) -> Handle:
+        if id(value) not in self._numbers:
+            self._numbers[id(value)] = len(self.lent)
+            self.lent.append(value)
+        return Handle(self._numbers[id(value)], callable(value))
+
+    def get(self, owner: Any, name: str) -> Any:
+        return self._value_or_handle(getattr(owner, name))
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        return self._value_or_handle(function(*args, **kwargs))
+
+    def call_method(self, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
+        return getattr(owner, name)(*args, **kwargs)
+
+    def after_save_checkpoint(self, logger: Any, callback: Any, state: dict[str, Any]) -> None:
+        vars(callback).update(state)
+        logger.after_save_checkpoint(weakref.proxy(callback))
+
+    def find_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        return compat.find_checkpoint(self._trainer, *args, **kwargs)
+
+    def file_system(self, path: str) -> Handle:
+        return self.lend(fsspec.core.url_to_fs(path)[0])
+
+    def link_checkpoint(self, target: str, link: str) -> None:
+        compat.link_checkpoint(self._trainer, target, link)
+
+    def open_to_write(self, path: str | None) -> int:
+        """A checkpoint, or with no path the store for the optimizers' state."""
+        stack = ExitStack()
+        return self._keep(stack.enter_context(self._spool() if path is None else _whole(path)), stack)
+
+    def open_to_read(self, path: str) -> int:
+        system, name = fsspec.core.url_to_fs(path)
+        if not system.exists(name):
+            raise FileNotFoundError(f"Checkpoint file not found: {path}")
+        stack = ExitStack()
+        return self._keep(stack.enter_context(system.open(name, "rb")), stack)
+
+    def read(self, file: int, size: int) -> bytes:
+        return self._files[file][0].read(size)
+
+    def write(self, file: int, data: bytes) -> None:
+        if file in self._files:
+            try:
+                self._files[file][0].write(data)
+            except OSError as error:
+                self._files.pop(file)[1].__exit__(type(error), error, None)
+                raise
+
+    def close(self, file: int) -> None:
+        self._files.pop(file)[1].close()
+
+    def _keep(self, file: IO[bytes], stack: ExitStack) -> int:
+        self._files[number := self.lend(stack).number] = (file, stack)
+        return number
+
+    @contextmanager
+    def _spool(self) -> Iterator[IO[bytes]]:
+        # On disk, since Adam's state is twice the model.
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        yield file
+        self.optimizers = file
+
+    def _value_or_handle(self, value: Any) -> Any:
+        return value if all(isinstance(leaf, _VALUES) for leaf in tree_leaves(value)) else self.lend(value)
+
+
+class KeptOptimizers:
+    """Reads the optimizers' and schedulers' part of a checkpoint, as the last fit left it."""
+
+    def __init__(self, file: IO[bytes] | None) -> None:
+        self._file = file
+        if file is not None:
+            weakref.finalize(self, file.close)
+
+    def __call__(self) -> dict[str, Any]:
+        if self._file is None:
+            raise RuntimeError("The optimizers' state did not come back from the workers. Pass weights_only=True.")
+        self._file.seek(0, io.SEEK_SET)
+        state: dict[str, Any] = torch.load(self._file, weights_only=False)
+        return state
+
+
+@contextmanager
+def _whole(path: str) -> Iterator[IO[bytes]]:
+    system, name = fsspec.core.url_to_fs(path)
+    system.makedirs(os.path.dirname(name), exist_ok=True)
+    if "://" in path:
+        with system.transaction, system.open(name, "wb") as file:
+            yield file
+    else:
+        with checkpoints.written_whole(name) as unfinished, unfinished.open("wb") as file:
+            yield file

@@ -1,0 +1,86 @@
+"""A worker's line to its driver."""
+
+import itertools
+import queue
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from lightning_hetero.remote import parcel
+from lightning_hetero.remote.parcel import Parcel
+
+
+class Link:
+    """Threads of its own move the bytes, so that a signal cannot cut a message in two.
+
+    Args:
+        on_end: Called when the driver has gone.
+    """
+
+    def __init__(self, descriptor: int, on_end: Callable[[], None]) -> None:
+        self.key: parcel.Key | None = None
+        self.find: Callable[[Any], Any] | None = None
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._inbox: queue.Queue[Parcel] = queue.Queue()
+        self._sender = ThreadPoolExecutor(1, "hetero-send")
+        self._numbers, self._asking = itertools.count(1), threading.RLock()
+        self._owed: BaseException | None = None
+        threading.Thread(target=self._listen, args=[on_end], name="hetero-hear", daemon=True).start()
+
+    def next_parcel(self) -> Parcel:
+        return self._inbox.get()
+
+    def receive(self) -> Any:
+        return parcel.unpacker(self.next_parcel(), self.find)()
+
+    def send(self, *message: Any) -> None:
+        self._sender.submit(self._send, parcel.pack(message, self.key)).result()
+
+    def tell(self, method: str, *args: Any, **kwargs: Any) -> None:
+        """Call the driver's `Desk` without waiting. If that fails, a later call raises."""
+        with self._asking:
+            while not self._inbox.empty():
+                self._answer(0)
+            self._raise_owed()
+            self.send("call", 0, method, args, kwargs)
+
+    def ask(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        with self._asking:
+            self.send("call", number := next(self._numbers), method, args, kwargs)
+            while (answer := self._answer(number)) is None:
+                pass
+            self._raise_owed()
+            if answer[1] is not None:
+                raise answer[1]
+            return answer[0]
+
+    def _answer(self, awaited: int) -> tuple[Any, BaseException | None] | None:
+        number, result, error = self.receive()
+        if number == 0:
+            self._owed = self._owed or error
+        return (result, error) if number and number == awaited else None
+
+    def _raise_owed(self) -> None:
+        error, self._owed = self._owed, None
+        if error is not None:
+            raise error
+
+    def _send(self, message: Parcel) -> None:
+        for piece in message.pieces():
+            self._socket.sendall(piece)
+
+    def _listen(self, on_end: Callable[[], None]) -> None:
+        try:
+            while True:
+                self._inbox.put(parcel.read(self._fill))
+        except (EOFError, OSError):
+            on_end()
+
+    def _fill(self, target: memoryview) -> None:
+        while len(target):
+            if not (count := self._socket.recv_into(target)):
+                raise EOFError
+            target = target[count:]

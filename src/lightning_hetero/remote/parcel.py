@@ -1,0 +1,171 @@
+"""Pickles whose tensors and arrays stay where they are, and travel in pieces."""
+
+import ctypes
+import io
+import pickle
+import struct
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+
+PIECE = 4 << 20
+_COUNT = struct.Struct("<Q")
+
+Key = Callable[[Any], Any]
+"""For an object that both sides already have, how the other side finds it. Otherwise ``None``."""
+
+
+class Parcel(NamedTuple):
+    pickled: bytes
+    buffers: Sequence[Any]
+
+    @property
+    def size(self) -> int:
+        return len(self.pickled) + sum(memoryview(buffer).nbytes for buffer in self.buffers)
+
+    def pieces(self) -> Iterator[bytes]:
+        parts = [memoryview(part).cast("B") for part in (self.pickled, *self.buffers)]
+        piece = bytearray(b"".join(map(_COUNT.pack, (len(parts), *map(len, parts)))))
+        for part in parts:
+            for start in range(0, len(part), PIECE):
+                piece += part[start : start + PIECE]
+                if len(piece) >= PIECE:
+                    yield bytes(piece)
+                    piece.clear()
+        if piece:
+            yield bytes(piece)
+
+
+def read(fill: Callable[[memoryview], None]) -> Parcel:
+    """The next parcel of a stream. Its tensors will own the memory that is filled here."""
+
+    def counts(number: int) -> list[int]:
+        fill(memoryview(data := bytearray(number * _COUNT.size)))
+        return [count for (count,) in _COUNT.iter_unpack(data)]
+
+    first, *sizes = counts(counts(1)[0])
+    pickled, buffers = bytearray(first), [_window(torch.UntypedStorage(size)) for size in sizes]
+    for part in (pickled, *buffers):
+        fill(memoryview(part).cast("B"))
+    return Parcel(bytes(pickled), buffers)
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Tensors arrive on the CPU. Views and tied weights still share their memory."""
+
+    def __init__(self, key: Key | None = None) -> None:
+        self._file = io.BytesIO()
+        self._buffers: list[memoryview] = []
+        if key is not None:
+            self.persistent_id = key
+        buffers = self._buffers
+        super().__init__(self._file, protocol=5, buffer_callback=lambda buffer: buffers.append(buffer.raw()))
+        self.copied: list[Any] = []
+        """The classes and functions that went by value, such as a notebook's."""
+        self.packages: set[str] = set()
+        """Those of the others."""
+
+    def pack(self, *values: Any) -> Parcel:
+        for value in values:
+            self.dump(value)
+        return Parcel(self._file.getvalue(), self._buffers)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.TypedStorage):
+            return _typed, (obj._untyped_storage, obj.dtype)
+        if isinstance(obj, torch.UntypedStorage):
+            return _storage, (pickle.PickleBuffer(_window(obj.cpu())),)
+        if isinstance(obj, torch.Tensor) and not (obj.is_cpu or obj.is_meta):
+            on_host = obj.detach().cpu()
+            return (torch.nn.Parameter, (on_host, obj.requires_grad)) if _is_parameter(obj) else (_same, (on_host,))
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type | types.FunctionType):
+            if reduced is NotImplemented:
+                self.packages.add(str(obj.__module__).partition(".")[0])
+            else:
+                self.copied.append(obj)
+        return reduced
+
+
+def pack(value: Any, key: Key | None = None) -> Parcel:
+    return Packer(key).pack(value)
+
+
+def unpacker(parcel: Parcel, find: Callable[[Any], Any] | None = None) -> Callable[[], Any]:
+    """Each call of the result gives the next value."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            assert find is not None
+            return find(key)
+
+    return Unpickler(io.BytesIO(parcel.pickled), buffers=parcel.buffers).load
+
+
+def culprit(roots: Mapping[str, Any], key: Key | None = None) -> str | None:
+    """The path to a part of ``roots`` that cannot be pickled, with its type."""
+    found, seen = None, set[int]()
+    parts = list(roots.items())
+    while True:
+        for path, part in parts:
+            if id(part) not in seen and not _packs(part, key, seen):
+                seen.add(id(part))
+                found = f"{path}, a {type(part).__module__}.{type(part).__qualname__}".replace("builtins.", "")
+                parts = [(path + step, inner) for step, inner in _insides(part)]
+                break
+        else:
+            return found
+
+
+def _packs(value: Any, key: Key | None, outer: set[int]) -> bool:
+    try:
+        # A reference back to what holds it is no fault of its own.
+        pack(value, lambda each: 0 if id(each) in outer else key(each) if key else None)
+    except Exception:
+        return False
+    return True
+
+
+def _insides(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, dict):
+        return [(f"[{name!r}]", inner) for name, inner in value.items()]
+    if isinstance(value, list | tuple | set):
+        return [(f"[{index}]", inner) for index, inner in enumerate(value)]
+    if isinstance(value, types.FunctionType):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        used = {name: value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__}
+        used |= {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+        return [(f", which uses {name}", inner) for name, inner in used.items()]
+    attributes = {**getattr(value, "_modules", {}), **getattr(value, "__dict__", {})}
+    classes = value.__bases__ if isinstance(value, type) else (type(value),)
+    return [*((f".{name}", inner) for name, inner in attributes.items()), *(("", each) for each in classes)]
+
+
+def _window(storage: torch.UntypedStorage) -> Any:
+    """The storage's bytes. Going through NumPy would forbid ever resizing it."""
+    size = storage.nbytes()
+    window: Any = (ctypes.c_ubyte * size).from_address(storage.data_ptr()) if size else (ctypes.c_ubyte * 0)()
+    window.storage = storage
+    return window
+
+
+def _storage(window: Any) -> torch.UntypedStorage:
+    if hasattr(window, "storage"):
+        storage: torch.UntypedStorage = window.storage
+        return storage
+    return torch.tensor(bytearray(window), dtype=torch.uint8).untyped_storage()
+
+
+def _typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+def _same(value: Any) -> Any:
+    return value

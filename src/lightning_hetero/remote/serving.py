@@ -1,0 +1,94 @@
+"""The driver during a run: it answers the workers' calls, passes signals on, and learns how the run ended."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.remote import parcel
+from lightning_hetero.remote.desk import Desk
+from lightning_hetero.remote.messages import Failure, Outcome
+from lightning_hetero.remote.session import Session
+
+_LAST_WORDS = 25.0  # Seconds that workers may stay silent once the run has failed.
+
+
+class Serving:
+    def __init__(self, session: Session, desk: Desk, anchors: list[Any]) -> None:
+        self._session, self._crew, self._desk, self._anchors = session, session.crew, desk, anchors
+        self._places = {id(each): place for place, each in enumerate(anchors)}
+        self._signals: list[int] = []
+        self._endings: dict[int, Failure | RankFailure | None] = {}
+        self._outcome: Outcome | None = None
+
+    def until_done(self) -> tuple[Outcome | None, BaseException | None]:
+        """Rank 0's outcome if it came, and what to raise if the run failed."""
+        crew, passed_on, last_heard = self._crew, 0, time.monotonic()
+        with self._catching_signals():
+            crew.send(crew.ranks, parcel.pack("go"))
+            while len(self._endings) < len(crew.ranks):
+                failed = any(self._endings.values()) or signal.SIGINT in self._signals
+                if not failed:
+                    last_heard = time.monotonic()
+                elif time.monotonic() - max(last_heard, crew.last_data) > _LAST_WORDS:
+                    break
+                if self._signals.count(signal.SIGINT) > 1:
+                    break
+                for number in self._signals[passed_on:]:
+                    crew.signal(number)
+                    passed_on += 1
+                if event := crew.hear(0.1):
+                    self._handle(*event)
+        return self._outcome, self._error()
+
+    def _handle(self, rank: int, content: parcel.Parcel | RankFailure) -> None:
+        if isinstance(content, RankFailure):
+            self._endings.setdefault(rank, content)
+            return
+        kind, *message = parcel.unpacker(content, self._find)()
+        if kind == "done":
+            self._endings[rank] = message[0]
+            self._outcome = message[1] or self._outcome
+            return
+        number, method, args, kwargs = message
+        try:
+            result = getattr(self._desk, method)(*args, **kwargs)
+            if number:
+                self._crew.send([rank], parcel.pack((number, result, None), self._key))
+        except Exception as error:
+            self._crew.send([rank], parcel.pack((number, None, Failure.of(error).error())))
+
+    def _error(self) -> BaseException | None:
+        if signal.SIGINT in self._signals:
+            return KeyboardInterrupt()
+        failures = {rank: each for rank, each in sorted(self._endings.items()) if isinstance(each, Failure)}
+        own = [rank for rank, each in failures.items() if not each.is_echo]
+        losses = [each for each in self._endings.values() if isinstance(each, RankFailure)]
+        if own:
+            return self._session.error_of(own[0], failures[own[0]])
+        # A rank that stops because another failed exits by itself, and the others know why.
+        first = next(filter(None, self._endings.values()), None)
+        if losses and (first is losses[0] or not failures):
+            return losses[0]
+        return next((self._session.error_of(rank, each) for rank, each in failures.items()), None)
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """Raised at once, KeyboardInterrupt would lose what the workers have trained so far."""
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        earlier = {each: signal.signal(each, lambda number, _: self._signals.append(number)) for each in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _key(self, value: Any) -> Any:
+        place = self._places.get(id(value))
+        return None if place is None else ("anchor", place)
+
+    def _find(self, key: Any) -> Any:
+        return (self._anchors if key[0] == "anchor" else self._desk.lent)[key[1]]

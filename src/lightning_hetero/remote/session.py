@@ -1,0 +1,122 @@
+"""This process's workers, which outlive a Trainer so that the next one finds them started.
+
+There is one set at a time: a second would wait for the GPUs that the first holds.
+"""
+
+import atexit
+import copy
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lightning_hetero.launch.command import is_interactive
+from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.remote import parcel, sources
+from lightning_hetero.remote.crew import Crew, Ground, ThisMachine
+from lightning_hetero.remote.messages import Failure, Welcome
+
+if TYPE_CHECKING:
+    from lightning_hetero.remote.cluster import RayCluster
+
+
+class WorkerTraceback(Exception):
+    """Shows where on a worker an error was raised."""
+
+
+class Session:
+    def __init__(self, wanted: Any, ground: Ground) -> None:
+        self.wanted, self.crew = wanted, Crew(ground)
+        self.datamodule: tuple[Any, dict[str, Any]] | None = None
+        """The last run's, with its attributes as that run left them."""
+        self.code: dict[tuple[str, str], bytes] = {}
+        self.remarks: set[str] = set()
+        self.owner = os.getpid()
+
+    def start(self) -> None:
+        crew, posts = self.crew, self.crew.ground.posts
+        crew.start()
+        for rank, post in enumerate(posts):
+            devices = [each.device for each in posts if each.node == post.node]
+            address = post.address if len(devices) < len(posts) else None
+            crew.send([rank], parcel.pack(Welcome(crew.role(rank), devices, address, not crew.ground.is_local)))
+        crew.send(crew.ranks, parcel.pack(self.gather()[0]))
+        self.gather()
+
+    def gather(self) -> list[Any]:
+        """Block until every worker is ready, and return what each said. Raises the first failure."""
+        answers: dict[int, Any] = {}
+        while len(answers) < len(self.crew.ranks):
+            if (event := self.crew.hear(0.2)) is None:
+                continue
+            if isinstance(event.content, RankFailure):
+                raise event.content
+            kind, answer, *_ = parcel.unpacker(event.content)()
+            if kind == "done":
+                raise self.error_of(event.rank, answer)
+            answers[event.rank] = answer
+        return [answers[rank] for rank in self.crew.ranks]
+
+    def error_of(self, rank: int, failure: Failure) -> BaseException:
+        error = failure.error()
+        where = f"on rank {rank}, on {self.crew.ground.posts[rank].host}"
+        error.__cause__ = WorkerTraceback(f"{where}\n\n{failure.traceback.rstrip()}")
+        return error
+
+    def replaced(self, datamodule: Any) -> set[str] | None:
+        """If the last run had the same data module, its attributes that the caller has set since."""
+        if self.datamodule is None or self.datamodule[0] is not datamodule:
+            return None
+        then = self.datamodule[1]
+        return {name for name, value in vars(datamodule).items() if name not in then or then[name] is not value}
+
+    def new_sources(self, found: sources.Sources) -> sources.Sources:
+        """Those of a script's modules that the workers have not had. Edits to the others do not affect a script."""
+        digests = sources.code_digests(found)
+        fresh = {(root, name.partition("/")[0]) for root, name in digests.keys() - self.code.keys()}
+        self.code = digests | self.code
+        wanted = {
+            root: {k: v for k, v in files.items() if (root, k.partition("/")[0]) in fresh}
+            for root, files in found.items()
+        }
+        return {root: files for root, files in wanted.items() if files}
+
+    def is_stale(self, found: sources.Sources) -> bool:
+        """Whether a notebook may have reloaded a module that the workers hold."""
+        digests = sources.code_digests(found).items()
+        return is_interactive() and any(self.code.get(name, digest) != digest for name, digest in digests)
+
+
+_sessions: list[Session] = []
+
+
+def open_for(cluster: "RayCluster | None", devices: Sequence[str], found: sources.Sources) -> Session:
+    """The workers of the last run if they suit, and otherwise new ones."""
+    wanted = _wanted(cluster) if cluster else list(devices)
+    if _sessions and (_sessions[0].wanted != wanted or _sessions[0].crew.lost or _sessions[0].is_stale(found)):
+        close()
+    if not _sessions:
+        _sessions.append(Session(copy.deepcopy(wanted), _on_ray(cluster) if cluster else ThisMachine(devices)))
+        # Registered anew, so that it runs before Ray's own.
+        atexit.unregister(close)
+        atexit.register(close)
+        try:
+            _sessions[0].start()
+        except BaseException:
+            close()
+            raise
+    return _sessions[0]
+
+
+def close(only: "RayCluster | None" = None) -> None:
+    if _sessions and _sessions[0].owner == os.getpid() and (only is None or _sessions[0].wanted == _wanted(only)):
+        _sessions.pop().crew.close()
+
+
+def _on_ray(cluster: "RayCluster") -> Ground:
+    from lightning_hetero.remote.actors import RayGround
+
+    return RayGround(cluster)
+
+
+def _wanted(cluster: "RayCluster") -> dict[str, Any]:
+    return {name: value for name, value in vars(cluster).items() if name != "placement_timeout"}

@@ -1,0 +1,105 @@
+"""The user's own modules, for workers that do not have them."""
+
+import hashlib
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+Sources = dict[str, dict[str, bytes]]
+"""For each folder of the import path, files by their relative names."""
+
+_LARGEST_DATA = 1 << 20  # Bytes of one file that is not code, such as a package's settings.
+_MOST_DATA = 32 << 20
+_MOST_FILES = 5000
+
+
+def collect() -> Sources:
+    """The packages that this process has imported from outside its installation, and those beside its script."""
+    tops = {path for name, module in list(sys.modules.items()) if "." not in name for path in _paths(name, module)}
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    home = Path(script).parent.absolute() if script else Path.cwd()
+    if not _is_installed(home) and any(Path(entry).absolute() == home for entry in sys.path):
+        # These may be imported only inside a function.
+        tops |= {*home.glob("*.py"), *(each.parent for each in home.glob("*/__init__.py"))}
+    sources: Sources = {}
+    room = _MOST_DATA
+    for top in sorted(tops):
+        files = list(_files(top))
+        if any(file.name.endswith(tuple(EXTENSION_SUFFIXES)) for file in files):
+            continue  # Built for this machine.
+        for file in files:
+            size = 0 if file.suffix == ".py" else file.stat().st_size
+            if size <= min(room, _LARGEST_DATA):
+                room -= size
+                sources.setdefault(str(top.parent), {})[file.relative_to(top.parent).as_posix()] = file.read_bytes()
+    return sources
+
+
+def code_digests(sources: Sources) -> dict[tuple[str, str], bytes]:
+    return {
+        (root, name): hashlib.sha256(data).digest()
+        for root, files in sources.items()
+        for name, data in files.items()
+        if name.endswith(".py")
+    }
+
+
+def install(sources: Sources, scratch: Path) -> None:
+    """Make them importable: in place if this machine has the same code there, so that paths beside it hold."""
+    for root, files in sources.items():
+        folder = Path(root)
+        if not all(_holds(folder / name, data) for name, data in files.items() if name.endswith(".py")):
+            folder = scratch / hashlib.sha256(root.encode()).hexdigest()[:12]
+            for name, data in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(data)
+        if str(folder) not in sys.path[: len(sources)]:
+            sys.path.insert(0, str(folder))
+    sys.path_importer_cache.clear()
+
+
+def _paths(name: str, module: object) -> list[Path]:
+    # Through `vars`, since some modules import more when they are asked for an attribute.
+    known = getattr(module, "__dict__", {})
+    found = list(known.get("__path__", ())) or [known.get("__file__")]
+    paths = [Path(each).absolute() for each in found if isinstance(each, str)]
+    ours = name in ("__main__", "lightning_hetero", "hetero_cli", "sitecustomize", "usercustomize")
+    return [path for path in paths if not ours and path.stem == name and not _is_installed(path) and path.exists()]
+
+
+def _files(top: Path) -> Iterator[Path]:
+    if top.is_file():
+        yield top
+    # A folder without `__init__.py` may be one of data that also holds a module.
+    is_package, seen = (top / "__init__.py").exists(), 0
+    for folder, inner, names in os.walk(top):
+        has_code = any(name.endswith(".py") for name in names)
+        seen += 0 if has_code else len(names) + len(inner)
+        skipped = "pyvenv.cfg" in names or (not has_code and seen > _MOST_FILES)
+        inner[:] = [] if skipped else sorted(name for name in inner if name[0] != "." and name != "__pycache__")
+        for name in [] if skipped else sorted(names):
+            wanted = name.endswith((".py", *EXTENSION_SUFFIXES)) or (is_package and name[0] != ".")
+            if wanted and (file := Path(folder, name)).is_file() and os.access(file, os.R_OK):
+                yield file
+
+
+def _is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or str(path).startswith(_installation())
+
+
+@cache
+def _installation() -> tuple[str, ...]:
+    own = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")]
+    return (*own, *site.getsitepackages())
+
+
+def _holds(file: Path, data: bytes) -> bool:
+    try:
+        return file.read_bytes() == data
+    except OSError:
+        return False

@@ -1,0 +1,354 @@
+"""A process that cannot be run again, as a notebook's, hands its runs to workers. Here that is pytest's own."""
+
+import csv
+import os
+import signal
+import sys
+import threading
+import warnings
+
+import lightning as L
+import psutil
+import pytest
+import pytorch_lightning as legacy
+import torch
+import torchmetrics
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.tuner import Tuner
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.remote import session
+from support.models import Net, Recorder, fitted, mlp, samples, weights
+from support.rig import Rig
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _interactive():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "ps1", ">>> ", raising=False)
+        yield
+    session.close()
+    assert not workers()
+
+
+def workers():
+    return [each for each in psutil.Process().children() if "remote.worker" in " ".join(each.cmdline())]
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(2, tmp_path)
+
+
+@pytest.fixture
+def match(rig, tmp_path):
+    def match(scenario):
+        result = rig.play(scenario)
+        torch.testing.assert_close(result, Rig(2, tmp_path / "reference", reference=True).play(scenario))
+        return result
+
+    return match
+
+
+class Scored(Net):
+    def __init__(self):
+        super().__init__()
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+
+    def validation_step(self, batch):
+        self.accuracy(self(batch[0]), batch[1])
+        self.log_dict({"loss": self.loss(batch), "accuracy": self.accuracy})
+
+    test_step = validation_step
+
+    def predict_step(self, batch):
+        return self(batch[0])
+
+
+def test_every_call_of_the_trainer_matches_the_reference_on_the_same_workers(match):
+    pids = set()
+
+    def scenario(rig):
+        best, stopping = ModelCheckpoint(monitor="loss", save_last="link"), EarlyStopping("loss", patience=9)
+        trainer = rig.trainer("lopsided", enable_checkpointing=True, callbacks=[best, stopping])
+        model, data, held_out = Scored(), rig.loader(samples(29), 4, True), rig.loader(samples(13, 1), 4)
+        first_layer = model.layers[0].weight
+        trainer.fit(model, data, held_out)
+        found = [weights(model), trainer.global_step, dict(trainer.callback_metrics), stopping.wait_count]
+        found = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, found)
+        pids.update(each.pid for each in workers())
+        assert model.layers[0].weight is first_layer
+        assert (rig.folder / "checkpoints/last.ckpt").is_symlink()
+        trainer.fit_loop.max_epochs = 3
+        trainer.fit(model, data, held_out)
+        found += [torch.load(best.best_model_path)["state_dict"], best.best_model_score, trainer.current_epoch]
+        found += [trainer.validate(model, held_out), trainer.test(dataloaders=held_out, ckpt_path="best")]
+        found.append(torch.cat(trainer.predict(model, held_out)))
+        resumed = rig.trainer(
+            "equal", max_epochs=4, enable_checkpointing=True, callbacks=ModelCheckpoint(save_last=True)
+        )
+        found += [fitted(resumed, Scored(), data, ckpt_path="last"), resumed.global_step]
+        assert pids == {each.pid for each in workers()}
+        return found
+
+    match(scenario)
+    assert len(pids) == 2
+
+
+def test_a_checkpoint_saved_after_fit_has_the_optimizers_state(match):
+    def scenario(rig):
+        trainer, data = rig.trainer("lopsided", max_epochs=1), rig.loader(samples(29), 4, True)
+        trainer.fit(model := Scored(), data)
+        trainer.validate(model, data)
+        trainer.save_checkpoint(path := rig.folder / "after.ckpt")
+        assert rig.reference or trainer.strategy.plan.batch_sizes == (6, 2)
+        return fitted(rig.trainer("equal"), Scored(), data, ckpt_path=path), torch.load(path)["optimizer_states"][0][
+            "state"
+        ]
+
+    match(scenario)
+
+
+def test_what_a_run_sets_on_the_model_and_callbacks_comes_back(match, capsys):
+    class Late(Net):
+        def setup(self, stage):
+            self.layers = mlp(nn.BatchNorm1d(8))
+            self.layers[0].bias.requires_grad_(False)
+            self.lock, self.data = threading.Lock(), samples(5)
+
+        def on_train_end(self):
+            self.threshold = 0.5 * self.global_step
+
+    class Collector(L.Callback):
+        def __init__(self, epochs):
+            self.epochs = epochs
+
+        def on_train_epoch_end(self, trainer, model):
+            self.epochs.append(trainer.current_epoch)
+
+    def scenario(rig):
+        epochs, model = [], Late()
+        trainer = rig.trainer("lopsided", callbacks=Collector(epochs), sync_batchnorm=not rig.reference)
+        trainer.fit(model, rig.loader(samples(32), 4))
+        assert model.trainer is trainer
+        return weights(model), model.threshold, epochs, model.layers[0].bias.requires_grad
+
+    match(scenario)
+    assert "Late.lock cannot be pickled, and stayed on the workers" in capsys.readouterr().err
+
+
+def test_a_data_modules_data_stays_on_the_workers_for_the_next_call(match):
+    class Data(L.LightningDataModule):
+        size = 4
+
+        def setup(self, stage):
+            if stage == "fit":
+                self.train, self.test, self.classes = samples(24), samples(11, 1), 3
+
+        def train_dataloader(self):
+            return DataLoader(self.train, self.size)
+
+        def test_dataloader(self):
+            return DataLoader(self.test, self.size)
+
+    def scenario(rig):
+        trainer, model, data = rig.trainer("lopsided"), Scored(), Data()
+        data.size = 8 if rig.reference else 4
+        trainer.fit(model, data)
+        assert hasattr(data, "train") == rig.reference
+        results = trainer.test(model, data)
+        data.test = samples(7, 2)
+        return results, trainer.test(model, data), data.classes
+
+    match(scenario)
+
+
+def test_the_processs_settings_and_a_notebooks_globals_reach_the_workers(match):
+    cell = {"__name__": "__main__", "Net": Net, "torch": torch, "SCALE": 1.0}
+    exec(
+        "class Scaled(Net):\n"
+        "    def training_step(self, batch):\n"
+        "        self.flags = [torch.are_deterministic_algorithms_enabled(), torch.ones(1).element_size()]\n"
+        "        return SCALE * self.loss([batch[0].double(), batch[1]])\n",
+        cell,
+    )
+
+    def scenario(rig):
+        found = []
+        L.seed_everything(5)
+        torch.set_default_dtype(torch.float64)
+        try:
+            for cell["SCALE"] in (1.0, 3.0):
+                trainer, model = rig.trainer("lopsided", deterministic=True), cell["Scaled"]()
+                found += [fitted(trainer, model, rig.loader(samples(29), 4, True)), model.flags]
+                torch.manual_seed(1)
+        finally:
+            torch.set_default_dtype(torch.float32)
+            torch.use_deterministic_algorithms(False)
+        return found
+
+    assert match(scenario)[1] == [True, 8]
+
+
+def test_loggers_and_checkpoint_plugins_run_in_the_driver(rig, capsys):
+    class Board(Recorder):
+        lock = experiment = None
+
+    class Counting(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            saved.append((os.getpid(), checkpoint["global_step"]))
+            super().save_checkpoint(checkpoint, path)
+
+    class Talker(Net):
+        def training_step(self, batch):
+            self.log("loss", loss := self.loss(batch), prog_bar=True)
+            return loss
+
+        def on_train_epoch_end(self):
+            assert isinstance(self.loggers[1], Recorder)
+            self.loggers[1].experiment.set()
+            self.print("the end, said by rank 0")
+
+    board, saved, folder = Board(), [], rig.folder
+    board.experiment = threading.Event()
+    options = {"enable_checkpointing": True, "enable_progress_bar": True, "plugins": Counting(), "log_every_n_steps": 1}
+    rig.play(
+        lambda rig: rig.trainer("lopsided", logger=[CSVLogger(folder), board], **options).fit(
+            Talker(), rig.loader(samples(16), 4)
+        )
+    )
+    with (folder / "lightning_logs/version_0/metrics.csv").open() as file:
+        written = [float(row["loss"]) for row in csv.DictReader(file) if row["loss"]]
+    assert written == [value for _, value in board.values["loss"]]
+    assert len(written) == 4
+    assert board.experiment.is_set()
+    assert saved == [(os.getpid(), 2), (os.getpid(), 4)]
+    printed = capsys.readouterr().out
+    assert all(phrase in printed for phrase in ("Epoch 1", "starting with a global batch of 8", "said by rank 0")), (
+        printed
+    )
+
+
+def test_the_learning_rate_finder(match):
+    class Tuned(Net):
+        lr = 0.1
+
+    def scenario(rig):
+        model = Tuned()
+        finder = Tuner(rig.trainer("lopsided")).lr_find(model, rig.loader(samples(64), 4), num_training=25)
+        return finder.results["loss"], model.lr, weights(model)
+
+    match(scenario)
+
+
+def test_a_compiled_model_and_the_other_import_name(tmp_path):
+    class Old(legacy.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = mlp()
+
+        def training_step(self, batch):
+            self.compiling = torch.compiler.is_compiling()
+            return nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def scenario(rig):
+        model = Old()
+        trainer = rig.trainer("equal", package=legacy, strategy="auto" if rig.reference else "hetero", max_steps=3)
+        trainer.fit(model if rig.reference else torch.compile(model, backend="eager"), rig.loader(samples(29), 4))
+        assert model.compiling != rig.reference
+        return weights(model)
+
+    torch.testing.assert_close(Rig(2, tmp_path).play(scenario), Rig(2, tmp_path, reference=True).play(scenario))
+
+
+@pytest.mark.parametrize("where", ["model", "dataset", "global", "callback"])
+def test_what_cannot_be_pickled_is_named(rig, where):
+    lock = threading.Lock()
+
+    class Locked(Dataset):
+        def __init__(self):
+            self.handles = {"db": lock}
+
+    class Closing(Net):
+        def on_train_end(self):
+            lock.release()
+
+    model, data, callback = Closing() if where == "global" else Net(), samples(8), L.Callback()
+    if where == "model":
+        model.layers[0].guard = lock
+    elif where == "callback":
+        callback.guard = lock
+    path = {
+        "model": "Net.layers.0.guard",
+        "dataset": "loaders.dataset.handles['db']",
+        "global": "Closing.on_train_end, which uses lock",
+        "callback": "Callback.guard",
+    }[where]
+    with pytest.raises(TypeError) as caught:
+        rig.trainer("equal", callbacks=callback).fit(model, DataLoader(Locked() if where == "dataset" else data))
+    assert str(caught.value).startswith(f"{path}, a _thread.lock, cannot be pickled")
+
+
+class Stricken(Net):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.driver = fault, os.getpid()
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == 3 and self.global_rank == (self.fault != "kill"):
+            print("fault fired")
+            if self.fault == "raise":
+                raise KeyError("the original cause")
+            os.kill(*((os.getpid(), signal.SIGKILL) if self.fault == "kill" else (self.driver, signal.SIGINT)))
+
+
+def test_a_workers_exception_is_raised_here_and_the_training_so_far_is_kept(rig, tmp_path):
+    def scenario(rig):
+        trainer, model = (
+            rig.trainer("lopsided", callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True),
+            Stricken("raise"),
+        )
+        with pytest.raises(KeyError, match="the original cause") as caught:
+            trainer.fit(model, rig.loader(samples(64), 4))
+        assert "on rank 1" in str(caught.value.__cause__)
+        assert "in on_train_batch_start" in str(caught.value.__cause__)
+        assert (trainer.global_step, len(trainer.callbacks)) == (3, 1)
+        return weights(model)
+
+    expected = Rig(2, tmp_path, True).play(
+        lambda rig: fitted(rig.trainer(max_steps=3), Net(), rig.loader(samples(64), 4))
+    )
+    torch.testing.assert_close(rig.play(scenario), expected)
+    torch.testing.assert_close(torch.load(tmp_path / "on_exception.ckpt")["state_dict"], expected)
+    assert not workers()
+
+
+def test_a_killed_worker_is_named_and_no_checkpoint_is_overwritten(rig, tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        trainer = rig.trainer("lopsided", callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True)
+        with pytest.raises(RankFailure, match="rank 0 was killed by SIGKILL"):
+            trainer.fit(Stricken("kill"), rig.loader(samples(64), 4, num_workers=1))
+    assert not (tmp_path / "on_exception.ckpt").exists()
+    assert not workers()
+
+
+def test_an_interrupt_brings_back_the_weights(rig):
+    model = Stricken("interrupt")
+    before, trainer = model.layers[0].weight.clone(), rig.trainer("lopsided", max_steps=10**6)
+    try:
+        with pytest.raises(SystemExit):
+            trainer.fit(model, rig.loader(samples(64), 4))
+    finally:
+        # Lightning leaves it ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    assert trainer.interrupted
+    assert trainer.global_step >= 3
+    assert not torch.equal(before, model.layers[0].weight)
+    assert not workers()
