@@ -1,0 +1,200 @@
+"""Unequal nodes with no shared disk, under each real launcher."""
+
+import re
+import shlex
+import shutil
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import nodes, slurm
+from support.lan import Lan, need_namespaces
+from support.processes import ROOT
+
+SCRIPT = nodes.__file__
+HETERO = Path(sys.executable).with_name("hetero")
+TOKEN = {"HETERO_TOKEN": "a secret"}
+
+
+@pytest.fixture
+def lan():
+    need_namespaces()
+    with Lan() as lan:
+        yield lan
+
+
+def need(*names):
+    if (path := next(filter(None, map(shutil.which, names)), None)) is None:
+        pytest.skip(f"needs {names[0]}")
+    return path
+
+
+def finish(*programs):
+    with ExitStack() as stack:
+        for program in programs:
+            stack.enter_context(program)
+        codes = [program.finish(120) for program in programs]
+        assert not any(codes), "\n".join(program.output for program in programs)
+        return [program.output for program in programs]
+
+
+def assert_trained(lan, counts, folder=".", interfaces=("eth0",) * 3):
+    expected, rank = [nodes.reference(lan.folder, epochs) for epochs in (1, 2)], 0
+    for node, (host, count) in enumerate(zip(lan.hosts, counts, strict=False)):
+        assert len(list((host.files / folder).glob("rank*.pt"))) == count
+        assert (host.files / folder / "prepared").read_text() == "xx"
+        assert (host.files / folder / "saved").exists() == (node == 0)
+        for local_rank in range(count):
+            found = torch.load(host.files / folder / f"rank{rank}.pt")
+            assert found["numbers"] == [host.name, node, local_rank, count, len(counts)]
+            assert found["interface"] == interfaces[node]
+            assert [run["backend"] for run in found["runs"]] == ["bridge", "gloo"]
+            torch.testing.assert_close([run["weights"] for run in found["runs"]], expected)
+            rank += 1
+    lan.wait_until_quiet("python")
+
+
+def test_torchrun_with_another_count_on_each_node(lan):
+    def torchrun(node, count):
+        options = f"--nnodes 3 --node-rank {node} --nproc-per-node {count} --master-addr alpha".split()
+        return lan.hosts[node].python("-m", "torch.distributed.run", *options, SCRIPT, env=TOKEN)
+
+    finish(*(torchrun(node, count) for node, count in enumerate([2, 1, 1])))
+    assert_trained(lan, [2, 1, 1])
+
+
+def test_hetero_launch_in_any_order_by_the_line_that_the_first_prints(lan):
+    alpha, beta, gamma, laptop = lan.hosts
+    # Its route to the coordinator leaves by an address that the third machine cannot reach.
+    beta.sh("ip addr add 10.8.0.2/24 dev container; ip route add 10.9.0.1 dev eth0 src 10.8.0.2")
+    alpha.sh("ip route add 10.8.0.0/24 dev eth0")
+    first = gamma.start(HETERO, "launch", "--coordinator", "alpha:29400", "--nodes", "3", SCRIPT)
+    first.wait_for("nodes.py")
+    token, _, *line = shlex.split(re.search(r"HETERO_TOKEN=.*", first.output)[0])
+    environment = dict([token.split("=")])
+    coordinator = alpha.start(HETERO, "launch", "--devices", "cpu,cpu", *line[1:], env=environment)
+    with laptop.start(HETERO, *line) as stranger:
+        assert stranger.finish(120) == 1
+        assert "Paste the line that the first machine printed" in stranger.output
+    outputs = finish(first, coordinator, beta.start(HETERO, *line, env=environment))
+    assert "HETERO_TOKEN" not in outputs[1]
+    assert "with accelerator='hetero', devices='cpu,cpu'" in outputs[1]
+    assert_trained(lan, [2, 1, 1])
+
+
+@pytest.fixture
+def ssh(lan):
+    """In place of ssh, which would not pass the environment on either."""
+    cases = "".join(f"{host.name}) enter={shlex.quote(shlex.join(host.enter))};;" for host in lan.hosts)
+    (path := lan.folder / "enter").write_text(
+        f'#!/bin/sh\nwhile [ "${{1#-}}" != "$1" ]; do shift; done\ncase $1 in {cases} esac\nshift\n'
+        f'exec $enter env -i PATH="$PATH" HOME={lan.disk} TMPDIR={lan.disk}/tmp OMP_NUM_THREADS=1 sh -c "$*"\n'
+    )
+    path.chmod(0o755)
+    return path
+
+
+def test_open_mpi(lan, ssh):
+    options = ["--allow-run-as-root", "--mca", "plm_rsh_agent", ssh, "--mca", "oob_tcp_if_include", "eth0"]
+    options += ["--bind-to", "none", "--host", "alpha:2,beta:1", "-np", "3", "-x", "HETERO_TOKEN"]
+    finish(lan.hosts[0].start(need("mpirun.openmpi"), *options, sys.executable, SCRIPT, env=TOKEN))
+    assert_trained(lan, [2, 1])
+
+
+def test_mpich_under_pbs(lan, ssh):
+    (listing := lan.folder / "nodefile").write_text("alpha\nalpha\nbeta\n")
+    options = ["-launcher", "ssh", "-launcher-exec", ssh, "-iface", "eth0", "-np", "3"]
+    environment = TOKEN | {"PBS_NODEFILE": str(listing), "PBS_JOBID": "17.server"}
+    finish(lan.hosts[0].start(need("mpiexec.hydra"), *options, sys.executable, SCRIPT, env=environment))
+    assert_trained(lan, [2, 1])
+
+
+def test_pals_from_its_variables_which_lack_the_size(lan):
+    (listing := lan.folder / "nodefile").write_text("alpha\nbeta\n")
+    lan.hosts[1].sh("ip addr add 10.9.0.22/24 dev container")
+
+    def task(rank, node, local_rank, count):
+        numbers = {"RANKID": rank, "NODEID": node, "LOCAL_RANKID": local_rank, "LOCAL_SIZE": count, "APID": "a-1"}
+        environment = TOKEN | {"PBS_NODEFILE": str(listing)} | {f"PALS_{k}": str(v) for k, v in numbers.items()}
+        return lan.hosts[node].python(SCRIPT, env=environment | ({"GLOO_SOCKET_IFNAME": "container"} if node else {}))
+
+    finish(task(0, 0, 0, 2), task(1, 0, 1, 2), task(2, 1, 0, 1))
+    assert_trained(lan, [2, 1], interfaces=["eth0", "container"])
+
+
+def test_a_heterogeneous_slurm_job(lan):
+    need("slurmd")
+    with slurm.running(lan) as environment:
+        command = ["-w", "alpha", "-n", "2", sys.executable, SCRIPT, ":", "-w", "beta,gamma", "-n", "2"]
+        finish(lan.hosts[0].start("srun", *command, sys.executable, SCRIPT, env=environment | TOKEN))
+    assert_trained(lan, [2, 1, 1])
+
+
+REQUEUED = f"""
+import os, signal, sys
+sys.path.insert(0, {str(ROOT / "tests")!r})
+import lightning as L, lightning_hetero, torch
+from support.models import Net, fitted, samples
+
+class Warned(Net):
+    def on_train_batch_start(self, *_):
+        if self.global_step == 2 and self.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    def on_train_start(self):
+        print("rank", self.global_rank, "starts at step", self.global_step)
+
+for attempt in range(2):
+    torch.manual_seed(0)
+    trainer = L.Trainer(strategy="hetero", accelerator="cpu", max_epochs=1, barebones=True)
+    weights = fitted(trainer, Warned(), torch.utils.data.DataLoader(samples(53), 4, shuffle=True))
+torch.save(weights, "weights.pt")
+"""
+
+
+def test_a_slurm_batch_job_on_unequal_nodes_saves_at_a_steps_end_when_warned(lan):
+    need("slurmd")
+    (script := lan.folder / "train.py").write_text(REQUEUED)
+    # In place of the real one, which would kill the job and start it minutes later.
+    (scontrol := lan.folder / "scontrol").write_text('#!/bin/sh\necho "scontrol $*"\n')
+    scontrol.chmod(0o755)
+    job = f"PATH={lan.folder}:$PATH srun {sys.executable} {script}"
+    with slurm.running(lan) as environment:
+        command = ["sbatch", "--wait", "-w", "alpha,beta", "--ntasks", "3", "--output", "log", "--wrap", job]
+        with lan.hosts[0].start(*command, env=environment | TOKEN) as program:
+            code, log = program.finish(120), (lan.hosts[0].files / "log").read_text()
+    assert code == 0, log
+    assert (log.count("scontrol requeue"), log.count("starts at step 3")) == (1, 3), log
+    torch.testing.assert_close(torch.load(lan.hosts[1].files / "weights.pt"), nodes.reference(lan.folder, 1))
+
+
+PLAIN = f"""
+import os, sys, time
+sys.path.insert(0, {str(ROOT / "tests")!r})
+import lightning as L, torch
+from support.models import Net, samples
+
+class Doomed(Net):
+    def on_train_batch_start(self, *_):
+        if self.global_step == 3 and self.global_rank == 2:
+            raise KeyError(sys.argv[1])
+
+L.Trainer(strategy="ddp", accelerator="cpu", barebones=True).fit(Doomed(), torch.utils.data.DataLoader(samples(53), 2))
+"""
+
+
+def test_a_failure_on_one_machine_stops_a_script_that_never_imports_this_package(lan):
+    (script := lan.folder / "plain.py").write_text(PLAIN)
+    line = [HETERO, "launch", "--coordinator", "10.9.0.1:29400", "--nodes", "2", "--devices"]
+    with (
+        lan.hosts[0].start(*line, "1", script, "--the cause", env=TOKEN) as first,
+        lan.hosts[1].start(*line, "2", script, "--the cause", env=TOKEN) as second,
+    ):
+        assert (first.finish(120), second.finish(30)) == (1, 1)
+        assert "running the script's Trainer with accelerator='hetero', devices='1', strategy='hetero'" in first.output
+        assert "rank 2 failed" in first.output
+        assert "KeyError: '--the cause'" in first.output
+    lan.wait_until_quiet()
