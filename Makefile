@@ -22,6 +22,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/unequal_cores.py
 	$(BIN)/python benchmarks/bridge.py
 	$(BIN)/python benchmarks/drift.py
+	$(BIN)/python benchmarks/clusters.py
 
 # The pin holds for this environment only: the package itself takes torch 2.7 and later.
 $(READY): pyproject.toml

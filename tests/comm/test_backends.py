@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lightning_hetero.comm import backends, world
+from lightning_hetero.comm import world
 from lightning_hetero.comm.backends import Place, choose_backend, teams
 from lightning_hetero.devices import KINDS
 from support.models import Net, fitted, samples
@@ -62,7 +62,7 @@ def test_only_a_teams_leader_crosses_the_slow_hop(three_ranks):
         with (
             mock.patch.object(world, "teams", return_value=[[1, 2]]),
             mock.patch.object(KINDS[rig.accelerator], "team_backend", "bridge"),
-            mock.patch.object(backends.dist, "all_reduce", wraps=backends.dist.all_reduce) as all_reduce,
+            mock.patch.object(world.dist, "all_reduce", wraps=world.dist.all_reduce) as all_reduce,
         ):
             final = fitted(rig.trainer(), Net(), rig.loader(samples(41), 4))
         sizes = {call.kwargs["group"].size() for call in all_reduce.call_args_list if call.args[0].numel() > 1}

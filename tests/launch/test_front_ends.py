@@ -25,7 +25,15 @@ def test_lightning_cli_runs_its_own_printed_config(tmp_path):
     )
     assert "class_path: lightning_hetero.HeteroStrategy" in printed
     (tmp_path / "printed.yaml").write_text(printed)
-    run_python(CLI, "fit", "--config", "printed.yaml", cwd=tmp_path)
+    run_python(
+        CLI,
+        "fit",
+        "--config",
+        "printed.yaml",
+        "--trainer.logger=CSVLogger",
+        "--trainer.logger.save_dir=.",
+        cwd=tmp_path,
+    )
     assert last(logged(tmp_path), "hetero/rank0/batch_size") == 48
     assert last(logged(tmp_path), "accuracy") > 0.9
 

@@ -140,7 +140,7 @@ def test_logs_and_checkpoints_are_on_the_drivers_disk_as_they_are_written(head, 
         trainer = on_ray(rig, RayCluster(cpus_per_worker=1), num_sanity_val_steps=0, **options)
         trainer.fit(Illustrated(), rig.loader(samples(24), 2), rig.loader(samples(9), 2))
         assert seen == [(3, 1), (6, 2)]
-        board = EventAccumulator(loggers[1].log_dir).Reload()
+        board = EventAccumulator(loggers[1].log_dir, {"histograms": 0}).Reload()
         client, run = MlflowClient("file:mlruns"), loggers[2].run_id
         assert [each.value for each in board.Scalars("loss")] == pytest.approx(losses(loggers[0].log_dir))
         assert [each.value for each in client.get_metric_history(run, "loss")] == losses(loggers[0].log_dir)
@@ -264,11 +264,38 @@ def test_lightning_cli_from_yaml_on_a_machine_outside_the_cluster(lan, credentia
     options = ["--trainer.strategy.cluster.address", CLIENT, "--trainer.strategy.cluster.workers", '{"cpu": 2}']
     with laptop.python(ROOT / "examples/cli.py", "fit", "--config", config, *options, env=credentials) as program:
         assert program.finish(200) == 0, program.output
-        assert "over bridge" in program.output
+        assert "1  alpha  cpu" in program.output
     (logs,) = (laptop.files / "lightning_logs").iterdir()
     assert CLIENT in (logs / "config.yaml").read_text()
     assert len(list(logs.glob("checkpoints/*.ckpt"))) == 1
     assert_given_back(lan)
+
+
+def test_a_cluster_that_cannot_be_used_is_an_error_and_never_a_local_run(lan, credentials):
+    def refusals(*addresses):
+        import ray
+
+        found = []
+        for address in addresses:
+            with pytest.raises(ConnectionError) as caught:
+                on_ray(Rig(1, Path.cwd()), RayCluster(address)).fit(Net(), Rig(1, None).loader(samples(8), 2))
+            found.append(str(caught.value))
+            assert not ray.is_initialized()
+        return found
+
+    with ExitStack() as stack:
+        console = Console(stack, lan, lan.hosts[3], credentials | {"RAY_AUTH_TOKEN": "another"})
+        absent, *wrong_token = console.run(lambda: refusals("ray://beta:10001", "alpha:6379", CLIENT))
+        console.end()
+    assert "Tried port 10001 of beta (Connection refused)" in absent
+    assert all("ray get-auth-token" in each for each in wrong_token)
+    check = "from lightning_hetero.remote.connection import connect; connect('alpha:6379', None, None)"
+    with lan.hosts[3].python("-c", check, env=credentials) as program:
+        assert program.finish(60) == 1
+        assert (
+            "is not a node of the Ray cluster at alpha:6379. From outside the cluster, use 'ray://alpha:10001'"
+            in program.output
+        )
 
 
 NOTEBOOK = """

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+import uuid
 import warnings
 from multiprocessing.connection import Client, Listener, wait
 from pathlib import Path
@@ -14,14 +15,14 @@ TESTS = Path(__file__).resolve().parents[1]
 class Console:
     """The test's end. The script is copied to the host's own disk, as a user's would be there."""
 
-    def __init__(self, stack, lan, host, env=None):
+    def __init__(self, stack, lan, host, env=None, runner=(sys.executable,)):
         (host.files / "project").mkdir(exist_ok=True)
         source = Path(__file__).read_text().replace("Path(__file__).resolve().parents[1]", f"Path({str(TESTS)!r})", 1)
         (host.files / "project/console.py").write_text(source)
-        listener = stack.enter_context(Listener(str(lan.folder / f"{host.name}.socket")))
+        listener = stack.enter_context(Listener(str(lan.folder / f"{uuid.uuid4().hex[:8]}.socket")))
         listener._listener._socket.settimeout(60)
         self.folder = host.files / "project"
-        self.program = stack.enter_context(host.python("console.py", listener.address, cwd="project", env=env))
+        self.program = stack.enter_context(host.start(*runner, "console.py", listener.address, cwd="project", env=env))
         self._connection = stack.enter_context(listener.accept())
 
     def run(self, function, timeout=200):
@@ -29,10 +30,9 @@ class Console:
         self._connection.send_bytes(cloudpickle.dumps(function))
         answered = wait([self._connection], timeout)
         self.output = self.program.output[before:]
-        print(self.output)
-        assert answered, "the driver hung"
+        assert answered, f"the driver hung\n{self.output}"
         result, error = cloudpickle.loads(self._connection.recv_bytes())
-        assert error is None, error
+        assert error is None, self.output + error
         return result
 
     def end(self):

@@ -13,13 +13,13 @@ HEAD = "10.9.0.1"
 def running(lan, cpus=(2, 1, 1), env=None):
     """The environment that a driver needs. Each node runs in a folder of its own."""
     environment = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_USAGE_STATS_ENABLED": "0"}
+    # Otherwise the server for ray:// now and then dies as it forks.
+    env = {"GRPC_ENABLE_FORK_SUPPORT": "0"} | (env or {})
     with ExitStack() as stack:
 
         def start(host, count, *options):
             options += (f"--node-ip-address={host.address}", f"--num-cpus={count}", "--object-store-memory=200000000")
-            program = host.start(
-                RAY, "start", "--block", *options, cwd=f"{host.name}-node", env=environment | (env or {})
-            )
+            program = host.start(RAY, "start", "--block", *options, cwd=f"{host.name}-node", env=environment | env)
             return stack.enter_context(program)
 
         start(lan.hosts[0], cpus[0], "--head", "--include-dashboard=false").wait_for("--block")

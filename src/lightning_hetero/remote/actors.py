@@ -96,8 +96,12 @@ class RayGround:
             found = {"system": platform.system(), "versions": versions.installed()}
             return found | {name: free.get(name, 0) for name in ("CPU", "GPU")}
 
-        task = ray.remote(facts).options(num_cpus=0, max_retries=0, runtime_env=self._runtime_env)
-        calls = [task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(id, False)).remote(id) for id in ids]
+        task: Any = ray.remote(facts)
+        options = {"num_cpus": 0, "max_retries": 0, "runtime_env": self._runtime_env}
+        calls = [
+            task.options(**options, scheduling_strategy=NodeAffinitySchedulingStrategy(id, soft=False)).remote(id)
+            for id in ids
+        ]
         return self._in_time(calls, "asking the nodes what they have")
 
     def _reserve(self, bundles: Sequence[Bundle], cleanup: ExitStack) -> Any:

@@ -4,10 +4,12 @@ import os
 import time
 from contextlib import ExitStack
 from typing import Any
-from unittest import mock
 
 import ray
 from ray._private import services
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._raylet import GcsClient
+from ray.exceptions import RpcError
 
 from lightning_hetero.launch import network
 
@@ -28,20 +30,20 @@ def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack
     options: dict[str, Any] = {"runtime_env": runtime_env, "log_to_driver": False}
     if address == "local":
         cleanup.callback(ray.shutdown)
-        with mock.patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"):
-            ray.init("local", include_dashboard=False, **options)
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        ray.init("local", include_dashboard=False, **options)
         return None
     address = _find() if address == "auto" else address
     _check_answers(address)
+    if not address.startswith(_CLIENT):
+        _check_member(address)
     cleanup.callback(ray.shutdown)
     try:
         ray.init(address, **options)
-    except Exception as error:
-        if not address.startswith(_CLIENT) and isinstance(error, OSError):
-            error.add_note(
-                "hetero: that form of address is for a machine of the cluster. From another, use "
-                f"'ray://{_split(address)[0]}:{_CLIENT_PORT}'."
-            )
+    except ConnectionAbortedError as error:
+        error.add_note(
+            "hetero: Ray's client server can die as it forks. Start the head with GRPC_ENABLE_FORK_SUPPORT=0."
+        )
         raise
     return None
 
@@ -70,6 +72,18 @@ def _check_answers(address: str) -> None:
                 "and that `ray start --head` has run there."
             )
         time.sleep(0.5)
+
+
+def _check_member(address: str) -> None:
+    """On a machine that is no node of the cluster, or that has no token, Ray would abort the process."""
+    ensure_token_if_auth_enabled(create_token_if_missing=False)
+    remedy = f"From outside the cluster, use 'ray://{_split(address)[0]}:{_CLIENT_PORT}'."
+    try:
+        nodes = GcsClient(address=address).get_all_node_info(timeout=_PATIENCE).values()
+    except RpcError as error:
+        raise ConnectionError(f"What answers at {address} is not the head of a Ray cluster. {remedy}") from error
+    if not any(os.path.exists(node.raylet_socket_name) for node in nodes):
+        raise ConnectionError(f"This machine is not a node of the Ray cluster at {address}. {remedy}")
 
 
 def _check_same(address: str) -> None:
