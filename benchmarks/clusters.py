@@ -107,7 +107,7 @@ def frozen(lan, spared):
 
 
 def compare(lan, driver, rounds):
-    """For each round, the speed on Ray over that under `hetero launch`."""
+    """For each round, the speed on Ray over that under `hetero launch`: with Ray stopped, and with it idle."""
     runner = [sys.executable, "-m", "hetero_cli", "launch", "--coordinator", "alpha:29400", "--nodes", "2"]
     with ExitStack() as stack, ThreadPoolExecutor(2) as threads:
         ranks = [Console(stack, lan, host, {"HETERO_TOKEN": "secret"}, runner) for host in lan.hosts[:2]]
@@ -115,16 +115,19 @@ def compare(lan, driver, rounds):
         def with_ray():
             return driver.run(lambda: train(WARM_UP + TIMED, {"workers": 2}))[1]
 
+        def beside_ray():
+            return min(speed for _, speed in threads.map(lambda rank: rank.run(lambda: train(WARM_UP + TIMED)), ranks))
+
         def without():
             with frozen(lan, ranks):
-                return list(threads.map(lambda rank: rank.run(lambda: train(WARM_UP + TIMED)), ranks))[0][1]  # noqa: RUF015
+                return beside_ray()
 
-        ratios = []
+        cases, results = [with_ray, beside_ray, without], []
         for number in range(rounds + 1):
-            speeds = {case: case() for case in (with_ray, without)[:: 1 if number % 2 else -1]}
-            print(f"round {number}: {speeds[with_ray]:.2f} steps/s on Ray, {speeds[without]:.2f} without", flush=True)
-            ratios.append(speeds[with_ray] / speeds[without])
-        return ratios[1:]
+            speeds = {case: case() for case in cases[number % 3 :] + cases[: number % 3]}
+            print(f"round {number}: steps/s", *(f"{case.__name__} {speeds[case]:.2f}" for case in cases), flush=True)
+            results.append([speeds[with_ray] / speeds[other] for other in (without, beside_ray)])
+        return zip(*results[1:], strict=True)
 
 
 def spread(values, form):
@@ -133,7 +136,7 @@ def spread(values, form):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=21)
     args = parser.parse_args()
     if not can_make_namespaces():
         sys.exit("This benchmark needs iproute2 and the right to make network and mount namespaces.")
@@ -141,8 +144,9 @@ def main():
         driver = Console(stack, lan, lan.hosts[0], environment)
         starts = [driver.run(lambda: train(3, {"workers": 2}, fresh=True))[0] for _ in range(5)]
         print(f"From fit to the first step: {spread(starts, '.1f')} s; the target is {FIRST_STEP}.", flush=True)
-        ratios = compare(lan, driver, args.rounds)
+        ratios, beside = compare(lan, driver, args.rounds)
         print(f"Speed on Ray over that without: {spread(ratios, '.3f')}; the target is {SPEED}.", flush=True)
+        print(f"Over that of ranks beside an idle Ray: {spread(beside, '.3f')}.", flush=True)
         copies, seconds = driver.run(round_trip, timeout=600)
         print(f"A 1 GB model: {copies:.2f} more copies in the driver, in {seconds:.0f} s; the target is {COPIES}.")
     met = median(starts) <= FIRST_STEP and median(ratios) >= SPEED and copies <= COPIES

@@ -130,6 +130,7 @@ class RayGround:
                 num_gpus=bundle.gpus,
                 max_concurrency=4,
                 max_restarts=0,
+                enable_task_events=False,
                 runtime_env=self._runtime_env,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
             )

@@ -24,6 +24,7 @@ from lightning_hetero.remote.keeper import Keeper
 from lightning_hetero.remote.parcel import Parcel
 
 _POLL = 0.5
+_LONG_POLL = 10.0
 _LARGE = 1 << 14
 
 
@@ -128,8 +129,9 @@ class Crew:
             with suppress(RankFailure):
                 self.ground.call(self.ranks, "stop")
             self._sender.shutdown(wait=False, cancel_futures=True)
+            deadline = time.monotonic() + 4 * _POLL
             for listener in self._listeners:
-                listener.join(2 * _POLL)
+                listener.join(max(deadline - time.monotonic(), 0))
         finally:
             self.ground.release()
 
@@ -156,7 +158,7 @@ class Crew:
     def _stream(self, rank: int) -> Iterator[bytes]:
         decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
         while not self._closing.is_set():
-            ((*texts, data, code),) = self.ground.call([rank], "receive", _POLL)
+            ((*texts, data, code),) = self.ground.call([rank], "receive", _LONG_POLL)
             for (name, decoder), text in zip(decoders.items(), texts, strict=True):
                 if text:
                     self._tell((name, decoder.decode(text)))

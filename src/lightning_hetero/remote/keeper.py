@@ -21,7 +21,9 @@ from contextlib import suppress
 
 _MOST = 4 << 20
 _PIPE = 1 << 15
-_GATHER = 0.1  # Seconds for which printed text is gathered. A progress bar writes at every step.
+# Seconds for which printed text is gathered. A progress bar writes at every step, and a call through Ray takes
+# milliseconds from the cores that train.
+_GATHER = 0.5
 # Collecting garbage while torch is imported finds nothing, and takes a fifth of the time.
 _PROGRAM = "import gc; gc.disable(); from lightning_hetero.remote.worker import main; gc.freeze(); gc.enable(); main()"
 
@@ -63,8 +65,10 @@ class Keeper:
         """
         out, err, link = self._streams
         parts = {stream: bytearray() for stream in self._streams}
-        code = self._process.poll()
-        ready = self._ready(self._streams, timeout if code is None else 0)
+        deadline, ready = time.monotonic() + timeout, list[int]()
+        # What the worker has forked may keep its streams open after its end.
+        while (code := self._process.poll()) is None and not ready and time.monotonic() < deadline:
+            ready = self._ready(self._streams, _GATHER)
         if ready and link not in ready:
             self._read(ready, parts)
             if len(parts[out]) + len(parts[err]) < _PIPE:
@@ -96,7 +100,7 @@ class Keeper:
         for stream in self._open.intersection(streams):
             poller.register(stream, select.POLLIN)
         if not self._open:
-            time.sleep(min(timeout, _GATHER))
+            time.sleep(min(timeout, 0.01))
             return []
         return [stream for stream, _ in poller.poll(timeout * 1000)]
 

@@ -40,7 +40,7 @@ class Serving:
                 for number in self._signals[passed_on:]:
                     crew.signal(number)
                     passed_on += 1
-                if event := crew.hear(0.1):
+                if event := crew.hear(0.25):
                     self._handle(*event)
         return self._outcome, self._error()
 
