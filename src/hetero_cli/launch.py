@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import runpy
 import secrets
 import shlex
 import sys
@@ -55,15 +54,7 @@ def launch(
             line = shlex.join(["hetero", "launch", *options[: 4 if wait == 600 else 6], script, *arguments])
             if nodes > 1:
                 click.echo(f"hetero: on each other machine, run\n\n  {_TOKEN}={os.environ[_TOKEN]} {line}\n", err=True)
-    _run(os.path.abspath(script), arguments, devices)
-
-
-def _run(script: str, arguments: tuple[str, ...], devices: str | None) -> None:
-    """In this process, so that signals and the exit code are the script's."""
-    again = ["-m", "hetero_cli", "launch", *(["--devices", devices] if devices else []), script]
-    os.environ["HETERO_RUNNER"] = json.dumps(again)
-    from hetero_cli import override
-
-    override.install(devices)
-    sys.argv, sys.path[0] = [script, *arguments], os.path.dirname(script)
-    runpy.run_path(script, run_name="__main__")
+    # The script takes this process over, so that signals and the exit code are its own.
+    program = ["-P", "-m", "hetero_cli.runner", devices or "", os.path.abspath(script)]
+    os.environ["HETERO_RUNNER"] = json.dumps(program)
+    os.execv(sys.executable, [sys.executable, *program, *arguments])

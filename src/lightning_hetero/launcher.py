@@ -152,7 +152,6 @@ class Launcher:
         node = places[strategy.global_rank].node
         strategy.parallel_devices = [torch.device(place.device) for place in places if place.node == node]
         strategy.num_nodes = len({place.node for place in places})
-        strategy.shares_disk &= strategy.num_nodes == 1
         strategy.set_world_ranks()
         if idle := seating.idle_gpus(sites, offers):
             return places, [f"not using {', '.join(idle)}. Have the launcher start a process for each GPU."]

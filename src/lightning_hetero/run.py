@@ -1,10 +1,11 @@
 """One call of fit, validate, test or predict: its parts, and the order in which they are called."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torchmetrics import Metric
 
 from lightning_hetero import compat
 from lightning_hetero.accelerator import AnyDevice
@@ -31,7 +32,7 @@ from lightning_hetero.sync import batchnorm, replicas
 from lightning_hetero.sync.collectives import Collectives
 from lightning_hetero.sync.drift import Drift
 from lightning_hetero.sync.lists import OutputLists
-from lightning_hetero.sync.metrics import Metrics
+from lightning_hetero.sync.metrics import Metrics, metrics_in
 from lightning_hetero.sync.predictions import Predictions
 from lightning_hetero.sync.weights import Stake
 from lightning_hetero.training import Outcome, Training
@@ -97,7 +98,7 @@ class Run:
         self.resume = Resume(trainer, self._global_batch, self._randomness, costs)
         self._loops = {stage: self._make_loop(stage) for stage in _STAGES}
         self._loops["train"].on_laps = self._show_laps
-        self.first_disk = FirstDisk(self.world, shared=trainer.strategy.shares_disk)
+        self.first_disk = FirstDisk(self.world, shared=trainer.num_nodes == 1 and not trainer.strategy.has_driver)
         self._requeued = False
         self._predictions = Predictions(channel)
         self._patches = ExitStack()
@@ -120,7 +121,8 @@ class Run:
             )
             self._patches.enter_context(self._metrics.installed())
             self._randomness.align()
-            yield
+            with self._metrics.held_by_first(self._own_metrics) if self._trainer.strategy.has_driver else nullcontext():
+                yield
             self._randomness.align()
         self.world.close()
 
@@ -298,6 +300,9 @@ class Run:
     @property
     def _loop(self) -> Loop:
         return self._loops[compat.stage_of(self._trainer)]
+
+    def _own_metrics(self) -> dict[str, Metric]:
+        return metrics_in([self._trainer.lightning_module, *self._trainer.callbacks])
 
     def _borrowed(self) -> bool:
         return not self.step.count if self.step else self._loop.lists.holds_placeholder

@@ -76,7 +76,7 @@ class Hooks(compat.StrategyInternals, _Base):
         self.role = Role(0, 1, 0, 0)
         self.is_driver = False
         """Whether this process hands its runs to workers, and is no rank itself."""
-        self.shares_disk = True
+        self.has_driver = False
         self.fit_optimizers: Callable[[], dict[str, Any]] | None = None
         """On a driver, reads the part of a checkpoint that the last fit's optimizers and schedulers left."""
         self.run: Run | None = None

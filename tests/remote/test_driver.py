@@ -141,6 +141,28 @@ def test_what_a_run_sets_on_the_model_and_callbacks_comes_back(match, capsys):
     assert "Late.lock cannot be pickled, and stayed on the workers" in capsys.readouterr().err
 
 
+def test_a_metric_that_is_read_after_the_call_covers_every_ranks_samples_once(match):
+    class Counting(Net):
+        def __init__(self):
+            super().__init__()
+            self.matrix = torchmetrics.ConfusionMatrix("multiclass", num_classes=3)
+            self.others = {"indices": torchmetrics.CatMetric()}
+
+        def test_step(self, batch):
+            self.matrix.update(self(batch[0]), batch[1])
+            self.others["indices"].update(batch[2])
+            self.log("loss", self.loss(batch))
+
+    def scenario(rig):
+        trainer, model, found = rig.trainer("lopsided"), Counting(), []
+        for count in (13, 9):
+            trainer.test(model, rig.loader(samples(count), 4))
+            found += [model.matrix.compute(), model.others["indices"].compute().sort().values, trainer.callback_metrics]
+        return found
+
+    assert match(scenario)[3].sum() == 22
+
+
 def test_a_data_modules_data_stays_on_the_workers_for_the_next_call(match):
     class Data(L.LightningDataModule):
         size = 4
@@ -302,11 +324,11 @@ class Stricken(Net):
         self.fault, self.driver = fault, os.getpid()
 
     def on_train_batch_start(self, *_):
-        if self.global_step == 3 and self.global_rank == (self.fault != "kill"):
+        if self.global_step == 3 and self.global_rank == (self.fault != "SIGKILL"):
             print("fault fired")
             if self.fault == "raise":
                 raise KeyError("the original cause")
-            os.kill(*((os.getpid(), signal.SIGKILL) if self.fault == "kill" else (self.driver, signal.SIGINT)))
+            os.kill(os.getpid() if self.fault == "SIGKILL" else self.driver, getattr(signal, self.fault))
 
 
 def test_a_workers_exception_is_raised_here_and_the_training_so_far_is_kept(rig, tmp_path):
@@ -334,21 +356,22 @@ def test_a_killed_worker_is_named_and_no_checkpoint_is_overwritten(rig, tmp_path
     with warnings.catch_warnings(action="ignore"):
         trainer = rig.trainer("lopsided", callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True)
         with pytest.raises(RankFailure, match="rank 0 was killed by SIGKILL"):
-            trainer.fit(Stricken("kill"), rig.loader(samples(64), 4, num_workers=1))
+            trainer.fit(Stricken("SIGKILL"), rig.loader(samples(64), 4, num_workers=1))
     assert not (tmp_path / "on_exception.ckpt").exists()
     assert not workers()
 
 
-def test_an_interrupt_brings_back_the_weights(rig):
-    model = Stricken("interrupt")
+@pytest.mark.parametrize(("name", "code"), [("SIGINT", 1), ("SIGTERM", 143)])
+def test_a_signal_to_the_driver_stops_the_workers_and_brings_back_the_weights(rig, name, code):
+    model = Stricken(name)
     before, trainer = model.layers[0].weight.clone(), rig.trainer("lopsided", max_steps=10**6)
     try:
-        with pytest.raises(SystemExit):
+        with pytest.raises(SystemExit) as caught:
             trainer.fit(model, rig.loader(samples(64), 4))
     finally:
         # Lightning leaves it ignored.
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    assert trainer.interrupted
+    assert (trainer.interrupted, caught.value.code) == (True, code)
     assert trainer.global_step >= 3
     assert not torch.equal(before, model.layers[0].weight)
     assert not workers()

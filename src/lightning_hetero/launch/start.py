@@ -105,6 +105,8 @@ def _is_new_hydra_job(children: Children) -> bool:
 
 def _lead_node(kinds: Sequence[str]) -> Job:
     store, address, port, node, counts = coordinator.meet(len(kinds), next(_meetings))
+    if node:
+        print(f"hetero: this is node {node} of {len(counts)}. Progress is shown on node 0.", file=sys.stderr)
     return _start_children(store, Role(sum(counts[:node]), sum(counts), 0, node), address, port, kinds, local=False)
 
 
@@ -147,7 +149,7 @@ def _join_parent() -> Job:
 
 def _join_outside(outside: Outside) -> Job:
     store, address = _outside_store(outside)
-    if store.add(f"hetero/claimed/{outside.rank}", 1) > 1:
+    if not _is_served() and store.add(f"hetero/claimed/{outside.rank}", 1) > 1:
         raise RuntimeError(_port_taken(outside))
     size = outside.size or _count_ranks(store, outside)
     job = Job(store, Role(outside.rank, size, outside.local_rank, outside.node), address, view=outside.view)
@@ -156,7 +158,7 @@ def _join_outside(outside: Outside) -> Job:
 
 
 def _outside_store(outside: Outside) -> tuple[dist.Store, str]:
-    served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    served = _is_served()
     hosts = (network.LOOPBACK,) if outside.one_machine and not served else outside.hosts
     if not hosts or not (outside.size or (outside.nodes and outside.local_size)):
         missing = "where rank 0 is" if outside.size else "how many ranks there are, and where rank 0 is"
@@ -176,6 +178,11 @@ def _outside_store(outside: Outside) -> tuple[dist.Store, str]:
     # torchrun keeps its store when it restarts the ranks.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     return dist.PrefixStore(f"hetero{attempt}", store) if served else store, address
+
+
+def _is_served() -> bool:
+    """Whether torchrun holds the store, and not rank 0."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def _port_taken(outside: Outside) -> str:

@@ -1,5 +1,6 @@
 """Workers on Ray: a placement group, and a keeper in each of its bundles."""
 
+import math
 import platform
 import sys
 import time
@@ -36,7 +37,6 @@ class RayGround:
         with ExitStack() as cleanup:
             self._runtime_env = connection.connect(cluster.address, cluster.runtime_env, cleanup)
             self._deadline = time.monotonic() + self._timeout
-            self._context = ray.get_runtime_context()
             ray.cloudpickle.register_pickle_by_value(keeper)
             ray.cloudpickle.register_pickle_by_value(versions)
             bundles = self._choose(cluster)
@@ -77,7 +77,8 @@ class RayGround:
         listed.sort(key=lambda each: (each["NodeManagerHostname"], each["NodeManagerAddress"], each["NodeID"]))
         self._addresses = {each["NodeID"]: each["NodeManagerAddress"] for each in listed}
         facts = dict(zip(self._addresses, self._survey(list(self._addresses)), strict=True))
-        whole = [_node(each, facts[each["NodeID"]]["system"]) for each in listed]
+        self.has_folder = any(each["folder"] for each in facts.values())
+        whole = [node_of(each, facts[each["NodeID"]]["system"]) for each in listed]
         free = [node._replace(cpus=facts[node.id]["CPU"], gpus=facts[node.id]["GPU"]) for node in whole]
         request = Request(cluster.workers, cluster.cpus_per_worker, cluster.gpus_per_worker, cluster.min_workers)
         bundles = most = place(whole, request)
@@ -93,7 +94,8 @@ class RayGround:
     def _survey(self, ids: list[str]) -> list[dict[str, Any]]:
         def facts(node: str) -> dict[str, Any]:
             free = ray._private.state.available_resources_per_node().get(node, {})
-            found = {"system": platform.system(), "versions": versions.installed()}
+            found: dict[str, Any] = {"system": platform.system(), "versions": versions.installed()}
+            found["folder"] = bool(ray.get_runtime_context().runtime_env.get("working_dir"))
             return found | {name: free.get(name, 0) for name in ("CPU", "GPU")}
 
         task: Any = ray.remote(facts)
@@ -140,25 +142,13 @@ class RayGround:
         return actor
 
     def _posts(self, bundles: Sequence[Bundle], masks: Sequence[dict[str, str]]) -> list[Post]:
-        """A node's workers all see the GPUs that any of them holds, as NCCL needs, and no others."""
-        posts: list[Post] = []
-        address = self._context.gcs_address
         nodes = list(dict.fromkeys(bundle.node for bundle in bundles))
-        for bundle, own in zip(bundles, masks, strict=True):
-            held = [
-                mask for other, mask in zip(bundles, masks, strict=True) if other.node == bundle.node and other.gpus
-            ]
-            ids = {name: list(dict.fromkeys(i for mask in held for i in _ids(mask, name))) for name in _MASKS}
-            environment = {name: ",".join(each) for name, each in ids.items() if each} or {_MASKS[0]: ""}
-            mask = next((name for name in _MASKS if _ids(own, name)), None)
-            # Where Ray has been told to set no mask, the GPUs are handed out in order.
-            earlier = sum(other.node == bundle.node for other in bundles[: len(posts)])
-            index = ids[mask].index(_ids(own, mask)[0]) if mask else int(earlier * bundle.gpus)
-            device = "cpu" if bundle.kind == "cpu" else f"{bundle.kind}:{index}"
-            node, near = nodes.index(bundle.node), self._addresses[bundle.node.id]
-            environment = {} if held and not any(ids.values()) else environment
-            posts.append(Post(node, bundle.node.host, near, device, environment, {"RAY_ADDRESS": address}))
-        return posts
+        # So that a call of Ray in the user's code finds this cluster, and starts none.
+        defaults = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+        return [
+            Post(nodes.index(node), node.host, self._addresses[node.id], device, environment, defaults)
+            for (node, *_), (device, environment) in zip(bundles, devices_of(bundles, masks), strict=True)
+        ]
 
     def _in_time(self, calls: list[Any], doing: str) -> list[Any]:
         try:
@@ -170,12 +160,37 @@ class RayGround:
             ) from None
 
 
-def _node(listed: dict[str, Any], system: str) -> Node:
+def node_of(listed: dict[str, Any], system: str) -> Node:
     """Ray calls every GPU "GPU"."""
     resources = listed["Resources"]
     intel = any(name.startswith("accelerator_type:Intel") for name in resources)
     kind = "cpu" if not resources.get("GPU") else "mps" if system == "Darwin" else "xpu" if intel else "cuda"
     return Node(listed["NodeID"], listed["NodeManagerHostname"], kind, resources.get("CPU", 0), resources.get("GPU", 0))
+
+
+def devices_of(bundles: Sequence[Bundle], masks: Sequence[dict[str, str]]) -> list[tuple[str, dict[str, str]]]:
+    """Each worker's device and variables, from the variables by which Ray showed each actor its GPUs.
+
+    A node's workers all see the GPUs that any of them holds, as NCCL needs, and no others.
+    """
+    found: list[tuple[str, dict[str, str]]] = []
+    for bundle, own in zip(bundles, masks, strict=True):
+        held = [mask for other, mask in zip(bundles, masks, strict=True) if other.node == bundle.node and other.gpus]
+        ids = {name: list(dict.fromkeys(each for mask in held for each in _ids(mask, name))) for name in _MASKS}
+        environment = {name: ",".join(each) for name, each in ids.items() if each} if held else {_MASKS[0]: ""}
+        if bundle.kind == "cpu":
+            device = "cpu"
+        elif any(len(_ids(mask, name)) > math.ceil(bundle.gpus) for mask in held for name in _MASKS) or not environment:
+            # Ray has set no mask of its own, so the GPUs are taken in order.
+            earlier = sum(other.node == bundle.node for other in bundles[: len(found)])
+            device = (
+                f"{bundle.kind}:{earlier // int(1 / bundle.gpus) if bundle.gpus < 1 else earlier * int(bundle.gpus)}"
+            )
+        else:
+            name = next(iter(environment))
+            device = f"{bundle.kind}:{ids[name].index(_ids(own, name)[0])}"
+        found.append((device, environment))
+    return found
 
 
 def _ids(mask: dict[str, str], name: str) -> list[str]:

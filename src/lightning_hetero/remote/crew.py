@@ -44,6 +44,8 @@ class Ground(Protocol):
 
     posts: Sequence[Post]
     is_local: bool
+    has_folder: bool
+    """Whether workers start in a working folder that the user chose for them."""
 
     def call(self, ranks: Iterable[int], method: str, *args: Any) -> list[Any]:
         """Call those keepers and block. Raises `RankFailure` if one is lost."""
@@ -52,7 +54,7 @@ class Ground(Protocol):
 
 
 class ThisMachine:
-    is_local = True
+    is_local, has_folder = True, False
 
     def __init__(self, devices: Sequence[str]) -> None:
         budgets = threads.budgets([device.partition(":")[0] for device in devices], threads.usable_cores())

@@ -50,6 +50,9 @@ class Desk:
             self.lent.append(value)
         return Handle(self._numbers[id(value)], callable(value))
 
+    def answer(self) -> None:
+        """Once this has returned, so have all of that worker's earlier calls."""
+
     def get(self, owner: Any, name: str) -> Any:
         return self._value_or_handle(getattr(owner, name))
 

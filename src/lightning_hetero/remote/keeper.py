@@ -8,7 +8,7 @@ node that lacks this package.
 """
 
 import os
-import select
+import selectors
 import shutil
 import signal
 import socket
@@ -96,13 +96,13 @@ class Keeper:
                 self._socket.close()
 
     def _ready(self, streams: list[int], timeout: float) -> list[int]:
-        poller = select.poll()
-        for stream in self._open.intersection(streams):
-            poller.register(stream, select.POLLIN)
-        if not self._open:
-            time.sleep(min(timeout, 0.01))
-            return []
-        return [stream for stream, _ in poller.poll(timeout * 1000)]
+        with selectors.DefaultSelector() as selector:
+            for stream in self._open.intersection(streams):
+                selector.register(stream, selectors.EVENT_READ)
+            if not selector.get_map():
+                time.sleep(min(timeout, 0.01))
+                return []
+            return [key.fd for key, _ in selector.select(timeout)]
 
     def _read(self, streams: list[int], parts: dict[int, bytearray]) -> None:
         for stream in streams:

@@ -21,6 +21,7 @@ class Welcome(NamedTuple):
     address: str | None
     """This node's, as Ray knows it, or ``None`` if all ranks are on one."""
     on_cluster: bool
+    has_folder: bool
 
 
 class Order(NamedTuple):
@@ -43,6 +44,8 @@ class Failure(NamedTuple):
     traceback: str
     is_echo: bool
     """Whether it only follows from another rank's."""
+    exit_code: Any
+    """Of a ``SystemExit``, which would lose it in a pickle."""
 
     @classmethod
     def of(cls, error: BaseException, is_echo: bool = False) -> "Failure":
@@ -50,13 +53,16 @@ class Failure(NamedTuple):
             pickled = cloudpickle.dumps(error)
         except Exception:
             pickled = None
-        return cls(pickled, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)), is_echo)
+        summary, trace = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
+        return cls(pickled, summary, trace, is_echo, error.code if isinstance(error, SystemExit) else None)
 
     def error(self) -> BaseException:
         try:
             error: BaseException = pickle.loads(self.pickled or b"")
         except Exception:
             error = RuntimeError(self.summary)
+        if isinstance(error, SystemExit):
+            error.code = self.exit_code
         return error
 
 

@@ -22,7 +22,8 @@ _ATOMS = (type(None), bool, int, str)
 
 
 class Changes(NamedTuple):
-    assigned: list[tuple[Any, str, Any]]
+    assigned: list[tuple[Any, str, Any, bool]]
+    """The owner, the name, the value, and whether that is still the object that the run began with."""
     deleted: list[tuple[Any, str]]
     tensors: list[tuple[Tensor, Tensor, bool]]
     states: list[tuple[Any, Any]]
@@ -62,16 +63,17 @@ class Mirror:
         skipped = [trainer.strategy, *(each for each in owners if isinstance(each, bar))]
         self._owners = [each for each in owners if not isinstance(each, Tensor) and not _among(each, skipped)]
         self._tensors = [(each, self._digest(each.data)) for each in owners if isinstance(each, Tensor)]
-        self._before = [self._marks(owner) for owner in self._owners]
+        self._before = [(self._marks(owner), dict(vars(owner))) for owner in self._owners]
 
     def changes(self) -> Changes:
         changes = Changes([], [], [], [], [])
-        for owner, before in zip(self._owners, self._before, strict=True):
+        for owner, (before, values) in zip(self._owners, self._before, strict=True):
             after = self._marks(owner)
             changes.deleted.extend((owner, name) for name in before if name not in vars(owner))
             for name, mark in after.items():
                 if not isinstance(mark, _Stays) and (name not in before or mark != before[name]):
-                    changes.assigned.append((owner, name, vars(owner)[name]))
+                    value = vars(owner)[name]
+                    changes.assigned.append((owner, name, value, value is values.get(name)))
             staying = {name: mark for name, mark in after.items() if isinstance(mark, _Stays)}
             if staying and not isinstance(owner, nn.Module) and hasattr(owner, "load_state_dict"):
                 changes.states.append((owner, owner.state_dict()))
@@ -130,8 +132,8 @@ def apply(changes: Changes) -> None:
             tensor.requires_grad_(requires_grad)
     for owner, name in changes.deleted:
         vars(owner).pop(name, None)
-    for owner, name, value in changes.assigned:
-        old = vars(owner).get(name)
+    for owner, name, value, in_place in changes.assigned:
+        old: Any = vars(owner).get(name) if in_place else None
         # The caller may hold the list that it gave to a callback.
         if type(old) is type(value) is list:
             old[:] = value

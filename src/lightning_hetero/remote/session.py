@@ -38,7 +38,8 @@ class Session:
         for rank, post in enumerate(posts):
             devices = [each.device for each in posts if each.node == post.node]
             address = post.address if len(devices) < len(posts) else None
-            crew.send([rank], parcel.pack(Welcome(crew.role(rank), devices, address, not crew.ground.is_local)))
+            welcome = Welcome(crew.role(rank), devices, address, not crew.ground.is_local, crew.ground.has_folder)
+            crew.send([rank], parcel.pack(welcome))
         crew.send(crew.ranks, parcel.pack(self.gather()[0]))
         self.gather()
 

@@ -58,7 +58,7 @@ def install(sources: Sources, scratch: Path) -> None:
             for name, data in files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(data)
-        if str(folder) not in sys.path[: len(sources)]:
+        if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
     sys.path_importer_cache.clear()
 

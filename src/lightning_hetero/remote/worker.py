@@ -82,10 +82,9 @@ class _Worker:
             except network.Unreachable as error:
                 raise network.Unreachable(f"{error} Let its firewall admit the other nodes on every port.") from None
             address = reached
-        if role.size > 1:
-            start.adopt(job := Job(store, role, address))
-            job.export({"MASTER_ADDR": address, "MASTER_PORT": str(port)})
-            self.job = job
+        start.adopt(job := Job(store, role, address))
+        job.export({"MASTER_ADDR": address, "MASTER_PORT": str(port)})
+        self.job = job
         self._link.send("ready", None)
 
     def serve(self) -> bool:
@@ -98,12 +97,12 @@ class _Worker:
         mirror = Mirror(trainer, order.anchors if first else [], order.datamodule, self._key)
         link.send("ready", versions)
         link.receive()
-        ambient.apply(order.ambient, keep_folder="RAY_RUNTIME_ENV_WORKING_DIR" in os.environ)
+        ambient.apply(order.ambient, keep_folder=self._welcome.has_folder)
         result, failure, is_fit = None, None, trainer.state.fn == "fit"
         try:
             with proxies.drivers_files(trainer, link):
                 result = compat.run_stage(trainer, order.function, *order.args, **order.kwargs)
-                link.ask("lend", None)  # An error of a call that was not awaited comes back no later than this.
+                link.ask("answer")  # An error of a call that was not awaited comes back no later than this.
         except BaseException as error:
             failure = Failure.of(error, is_echo(error))
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -148,7 +147,7 @@ class _Worker:
             legacy = compat.module(trainer, "trainer").__name__.startswith("pytorch_lightning")
             strategy.accelerator = import_module("lightning_hetero" + ".pytorch_lightning" * legacy).HeteroAccelerator()
         strategy.parallel_devices = [torch.device(each) for each in self._welcome.devices]
-        strategy.cluster, strategy.num_nodes, strategy.shares_disk = None, 1, False
+        strategy.cluster, strategy.num_nodes, strategy.has_driver = None, 1, True
         compat.rewire(trainer, partial(self._link.ask, "find_checkpoint"))
         if order.compiler is not None:
             compat.compile_again(trainer.lightning_module, order.compiler)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
 from torchmetrics import MeanMetric, Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
@@ -52,6 +53,25 @@ class Metrics:
                 yield
             finally:
                 self.end_step()
+
+    @contextmanager
+    def held_by_first(self, find: Callable[[], dict[str, Metric]]) -> Iterator[None]:
+        """For ranks that all start as copies of one process, to which only rank 0 returns. Entered on all ranks."""
+        for metric in find().values() if self._channel.rank else ():
+            if metric._update_count:
+                metric.reset()
+        yield
+        metrics = find()
+        own = {name: _state(metric) for name, metric in metrics.items() if metric._update_count}
+        everyone = self._channel.exchange("finishing the metrics", own)
+        for name, metric in metrics.items() if self._channel.rank == 0 else ():
+            if any(name in theirs for theirs in everyone[1:]):
+                states = [theirs[name] for theirs in everyone if name in theirs]
+                # Lists stay lists, so that the metric can go on.
+                lists = [key for key, value in states[0].items() if isinstance(value, list)]
+                joined = {key: [item for state in states for item in state[key]] for key in lists}
+                _set_state(metric, _merged(metric, states) | joined)
+                metric._update_count, metric._computed = max(metric._update_count, 1), None
 
     def start_step(self, borrowed: bool) -> None:
         self._masked = borrowed
@@ -144,6 +164,20 @@ class Metrics:
         reset(metric)
         if id(metric) not in self._forwarding:
             self._unmasked.pop(id(metric), None)
+
+
+def metrics_in(owners: Sequence[object]) -> dict[str, Metric]:
+    """The metrics that ``owners`` hold as modules, as attributes, or in lists and dicts of those."""
+    found: dict[int, tuple[str, Metric]] = {}
+    for number, owner in enumerate(owners):
+        holders = owner.named_modules() if isinstance(owner, torch.nn.Module) else [("", owner)]
+        for prefix, holder in holders:
+            attributes = {name: value for name, value in vars(holder).items() if name != "_modules"}
+            for path, value in tree_flatten_with_path({"": holder} if isinstance(holder, Metric) else attributes)[0]:
+                for name, each in value.named_modules() if isinstance(value, torch.nn.Module) else ():
+                    if isinstance(each, Metric):
+                        found.setdefault(id(each), (f"{number}/{prefix}/{keystr(path)}/{name}", each))
+    return dict(found.values())
 
 
 def _weighted_update(fraction: Callable[[], float | None]) -> property:

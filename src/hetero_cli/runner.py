@@ -1,5 +1,10 @@
-"""Giving our strategy to a script that names another. Without it, each machine would train alone."""
+"""Running a script under our strategy:  python -m hetero_cli.runner DEVICES SCRIPT [ARGUMENTS]
 
+If a script kept another strategy, each machine would train alone.
+"""
+
+import os
+import runpy
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -8,14 +13,16 @@ from typing import Any
 from lightning_hetero.strategy import Hooks
 
 
-def install(devices: str | None) -> None:
-    """For the rest of this process, which runs nothing but the script."""
+def main() -> None:
+    devices, sys.argv = sys.argv[1], sys.argv[2:]
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
     for name in ("lightning.pytorch", "pytorch_lightning"):
         if package := sys.modules.get(name):
             package.Trainer.__init__ = _overriding(package.Trainer.__init__, package.strategies.DDPStrategy, devices)
+    runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def _overriding(stock: Callable[..., None], ddp: type, devices: str | None) -> Callable[..., None]:
+def _overriding(stock: Callable[..., None], ddp: type, devices: str) -> Callable[..., None]:
     knows_us = False
 
     @wraps(stock)
@@ -40,3 +47,7 @@ def _overriding(stock: Callable[..., None], ddp: type, devices: str | None) -> C
             print(f"hetero: running the script's Trainer with {', '.join(said)}.", file=sys.stderr)
 
     return make
+
+
+if __name__ == "__main__":
+    main()
