@@ -7,8 +7,9 @@ READY := .venv/.ready
 demo: $(READY)
 	$(BIN)/python examples/digits.py
 
+# Ranks spend much of a test waiting for each other, so two files run at once.
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m "cuda or mps" -rs

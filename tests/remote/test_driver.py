@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote import session
 from support.models import Net, Recorder, fitted, mlp, samples, weights
+from support.processes import ROOT, run_python
 from support.rig import Rig
 
 
@@ -182,7 +183,7 @@ def test_a_data_modules_data_stays_on_the_workers_for_the_next_call(match):
         data.size = 8 if rig.reference else 4
         trainer.fit(model, data)
         assert hasattr(data, "train") == rig.reference
-        results = trainer.test(model, data)
+        results = rig.trainer("lopsided").test(model, data)
         data.test = samples(7, 2)
         return results, trainer.test(model, data), data.classes
 
@@ -288,6 +289,13 @@ def test_a_compiled_model_and_the_other_import_name(tmp_path):
         return weights(model)
 
     torch.testing.assert_close(Rig(2, tmp_path).play(scenario), Rig(2, tmp_path, reference=True).play(scenario))
+
+
+@pytest.mark.parametrize(
+    "kind", ["standin", pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("mps", marks=pytest.mark.mps)]
+)
+def test_what_comes_back_from_a_gpu_is_on_the_cpu(tmp_path, kind):
+    assert "matches the reference" in run_python(ROOT / "tests/support/mixed_driver.py", kind, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("where", ["model", "dataset", "global", "callback"])

@@ -153,6 +153,17 @@ def test_logs_and_checkpoints_are_on_the_drivers_disk_as_they_are_written(head, 
     assert not [each for host in lan.hosts[:3] for each in (host.files / f"{host.name}-node").iterdir()]
 
 
+def test_a_driver_with_no_gpu_keeps_the_loss_scaler_on(head):
+    def job():
+        rig = Rig(4, Path.cwd())
+        trainer = on_ray(rig, RayCluster(cpus_per_worker=1), precision="16-mixed")
+        trainer.fit(Net(), rig.loader(samples(24), 2))
+        return trainer.precision_plugin.state_dict()
+
+    state = head.run(job)
+    assert (state["scale"], state["_growth_tracker"]) == (65536, 6)
+
+
 def test_the_users_own_modules_reach_the_workers(head):
     (head.folder / "mine").mkdir()
     (head.folder / "mine/__init__.py").write_text("")
@@ -296,6 +307,30 @@ def test_a_cluster_that_cannot_be_used_is_an_error_and_never_a_local_run(lan, cr
             "is not a node of the Ray cluster at alpha:6379. From outside the cluster, use 'ray://alpha:10001'"
             in program.output
         )
+
+
+def test_a_gpu_that_torch_lacks_is_named_and_a_killed_driver_leaves_nothing(lan, credentials):
+    def fit(**request):
+        on_ray(Rig(1, Path.cwd()), RayCluster(**request)).fit(Net(), Rig(1, None).loader(samples(8), 2))
+
+    def job():
+        with pytest.raises(RuntimeError, match="needed GPU=2, available GPU=1"):
+            fit(workers={"cuda": 2})
+        with pytest.raises(RuntimeError, match="Ray counts a GPU on this node, but its torch") as caught:
+            fit(workers=1)
+        assert "on laptop" in str(caught.value.__cause__)
+        fit(workers={"cpu": 1})
+
+    laptop = lan.hosts[3]
+    options = [f"--address={rays.HEAD}:6379", f"--node-ip-address={laptop.address}", "--num-cpus=1", "--num-gpus=1"]
+    with ExitStack() as stack:
+        hidden = credentials | {"CUDA_VISIBLE_DEVICES": "99"}
+        stack.enter_context(laptop.start(rays.RAY, "start", "--block", *options, env=hidden)).wait_for("--block")
+        console = Console(stack, lan, lan.hosts[0], credentials)
+        console.run(job)
+        assert any("remote.worker" in line for host in lan.hosts for line in host.processes().values())
+        console.program.process.kill()
+        assert_given_back(lan)
 
 
 NOTEBOOK = """

@@ -1,7 +1,78 @@
 """Everything that relies on Lightning's private names, for both `lightning` and `pytorch_lightning`."""
 
-from lightning_hetero.compat.hooks import *  # noqa: F403
-from lightning_hetero.compat.logs import *  # noqa: F403
-from lightning_hetero.compat.setup import *  # noqa: F403
-from lightning_hetero.compat.state import *  # noqa: F403
-from lightning_hetero.compat.travel import *  # noqa: F403
+from lightning_hetero.compat.hooks import intercept
+from lightning_hetero.compat.logs import current_results, forget_log, intercept_logging, known_metrics, write_log
+from lightning_hetero.compat.setup import StrategyInternals, admit_unequal_slurm_jobs, announce_rank, sees_slurm
+from lightning_hetero.compat.state import (
+    Trainer,
+    batches_done,
+    deliver_sigterm,
+    in_hook,
+    is_compiled,
+    is_stock,
+    logging_step,
+    module,
+    predictions,
+    requeue,
+    restore_callbacks,
+    resume_at,
+    stage_of,
+    step_plateau_schedulers,
+    uses_distributed_sampler,
+    validation_time_has_come,
+    writes_logs_now,
+)
+from lightning_hetero.compat.travel import (
+    attach,
+    compile_again,
+    find_checkpoint,
+    is_progress,
+    link_checkpoint,
+    loop_parts,
+    redirected_files,
+    rewire,
+    run_stage,
+    save_cli_config,
+    uncompiled,
+)
+
+__all__ = [
+    "StrategyInternals",
+    "Trainer",
+    "admit_unequal_slurm_jobs",
+    "announce_rank",
+    "attach",
+    "batches_done",
+    "compile_again",
+    "current_results",
+    "deliver_sigterm",
+    "find_checkpoint",
+    "forget_log",
+    "in_hook",
+    "intercept",
+    "intercept_logging",
+    "is_compiled",
+    "is_progress",
+    "is_stock",
+    "known_metrics",
+    "link_checkpoint",
+    "logging_step",
+    "loop_parts",
+    "module",
+    "predictions",
+    "redirected_files",
+    "requeue",
+    "restore_callbacks",
+    "resume_at",
+    "rewire",
+    "run_stage",
+    "save_cli_config",
+    "sees_slurm",
+    "stage_of",
+    "step_plateau_schedulers",
+    "uncompiled",
+    "uses_distributed_sampler",
+    "validation_time_has_come",
+    "write_log",
+    "writes_logs_now",
+]

@@ -1,7 +1,7 @@
 """Running a Trainer's call in another process, and bringing back what it changed."""
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,17 @@ _COMPILED = ("forward", "training_step", "validation_step", "test_step", "predic
 def run_stage(trainer: Trainer, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """What ``fit`` and the others do once they have checked their arguments."""
     return module(trainer, "trainer.call")._call_and_handle_interrupt(trainer, function, *args, **kwargs)
+
+
+def attach(trainer: Trainer, arguments: Sequence[Any]) -> Any:
+    """Tie a call's objects to this Trainer, so that no earlier one travels too. Returns the data module."""
+    trainer.strategy.connect(trainer.lightning_module)
+    trainer._callback_connector._attach_model_logging_functions()
+    kind = module(trainer, "core").LightningDataModule
+    datamodule = next((each for each in arguments if isinstance(each, kind)), trainer.datamodule)
+    if datamodule is not None:
+        datamodule.trainer = trainer
+    return datamodule
 
 
 def loop_parts(trainer: Trainer) -> list[Any]:

@@ -53,11 +53,9 @@ class Driver:
 
     def _run(self, trainer: compat.Trainer, desk: Desk, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         strategy = self._strategy
-        strategy.connect(trainer.lightning_module)
+        datamodule = compat.attach(trainer, [*args, *kwargs.values()])
         precision.make_portable(trainer.precision_plugin)
         compat.save_cli_config(trainer)
-        kind = compat.module(trainer, "core").LightningDataModule
-        datamodule = next((each for each in (*args, *kwargs.values()) if isinstance(each, kind)), None)
         anchors = mirror.anchors_of(trainer, datamodule)
         order, packer = self._pack(trainer, desk, function, args, kwargs, anchors, datamodule)
         found = sources.collect()

@@ -8,6 +8,7 @@ node that lacks this package.
 """
 
 import os
+import secrets
 import selectors
 import shutil
 import signal
@@ -35,7 +36,8 @@ class Keeper:
         return {name: os.environ[name] for name in names if name in os.environ}
 
     def start(self, environment: Mapping[str, str], defaults: Mapping[str, str]) -> None:
-        self._folder = tempfile.mkdtemp(prefix="hetero-")
+        # The worker makes it if it needs it: nothing can remove it once Ray has killed both.
+        self._folder = os.path.join(tempfile.gettempdir(), f"hetero-{secrets.token_hex(8)}")
         self._socket, theirs = socket.socketpair()
         with theirs:
             # In a group of its own, so that Ctrl-C reaches it only through the driver.

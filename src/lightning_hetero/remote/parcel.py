@@ -4,8 +4,10 @@ import ctypes
 import io
 import pickle
 import struct
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -81,6 +83,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, torch.Tensor) and not (obj.is_cpu or obj.is_meta):
             on_host = obj.detach().cpu()
             return (torch.nn.Parameter, (on_host, obj.requires_grad)) if _is_parameter(obj) else (_same, (on_host,))
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType and obj.__name__ in sys.modules:
+            return import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`, which cloudpickle refuses.
         reduced = super().reducer_override(obj)
         if isinstance(obj, type | types.FunctionType):
             if reduced is NotImplemented:

@@ -54,6 +54,7 @@ def install(sources: Sources, scratch: Path) -> None:
     for root, files in sources.items():
         folder = Path(root)
         if not all(_holds(folder / name, data) for name, data in files.items() if name.endswith(".py")):
+            scratch.mkdir(0o700, exist_ok=True)
             folder = scratch / hashlib.sha256(root.encode()).hexdigest()[:12]
             for name, data in files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -72,7 +72,8 @@ class _Worker:
         if role.rank == 0:
             store, port = network.serve_store("" if welcome.address else network.LOOPBACK, 0)
             hosts = network.candidates(welcome.address) if welcome.address else hosts
-        self._check_device(torch.device(welcome.devices[role.local_rank]))
+        if welcome.on_cluster:
+            _check_device(torch.device(welcome.devices[role.local_rank]))
         self._link.send("ready", (hosts, port))
         hosts, port = self._link.receive()
         address = welcome.address or network.LOOPBACK
@@ -172,14 +173,6 @@ class _Worker:
         precision = trainer.precision_plugin.state_dict()
         return Outcome(result, mirror.changes(), own, precision, rng.capture(), is_fit and bool(trainer.optimizers))
 
-    def _check_device(self, device: torch.device) -> None:
-        if device not in (present := choice.present()) and self._welcome.on_cluster:
-            raise RuntimeError(
-                f"Ray counts a GPU on this node, but its torch ({torch.__version__}) finds only "
-                f"{', '.join(map(str, present))}, and not {device}. Install a torch that is built for that GPU, "
-                "start the node with --num-gpus=0, or pick in RayCluster(workers=...)."
-            )
-
     def _key(self, value: Any) -> Any:
         place = self._places.get(id(value))
         return proxies.key_of(value) if place is None else ("anchor", place)
@@ -194,6 +187,15 @@ class _Worker:
             )
             self._proxies[details[0]] = make(self._link, *details)
         return self._proxies[details[0]]
+
+
+def _check_device(device: torch.device) -> None:
+    if device not in (present := choice.present()):
+        raise RuntimeError(
+            f"Ray counts a GPU on this node, but its torch ({torch.__version__}) finds only "
+            f"{', '.join(map(str, present))}, and not {device}. Install a torch that is built for that GPU, "
+            "start the node with --num-gpus=0, or pick in RayCluster(workers=...)."
+        )
 
 
 def _dump_for_spawn(value: Any, file: Any, protocol: int | None = None) -> None:
