@@ -6,6 +6,8 @@ import signal
 import sys
 import threading
 import warnings
+from datetime import timedelta
+from unittest import mock
 
 import lightning as L
 import psutil
@@ -139,7 +141,7 @@ def test_what_a_run_sets_on_the_model_and_callbacks_comes_back(match, capsys):
         return weights(model), model.threshold, epochs, model.layers[0].bias.requires_grad
 
     match(scenario)
-    assert "Late.lock cannot be pickled, and stayed on the workers" in capsys.readouterr().err
+    assert "Late.lock cannot be pickled" in capsys.readouterr().err
 
 
 def test_a_metric_that_is_read_after_the_call_covers_every_ranks_samples_once(match):
@@ -148,9 +150,14 @@ def test_a_metric_that_is_read_after_the_call_covers_every_ranks_samples_once(ma
             super().__init__()
             self.matrix = torchmetrics.ConfusionMatrix("multiclass", num_classes=3)
             self.others = {"indices": torchmetrics.CatMetric()}
+            self.correlation = torchmetrics.PearsonCorrCoef()
+
+        def on_test_start(self):
+            self.so_far = self.matrix.compute()
 
         def test_step(self, batch):
             self.matrix.update(self(batch[0]), batch[1])
+            self.correlation.update(batch[0][:, 0], batch[0][:, 1])
             self.others["indices"].update(batch[2])
             self.log("loss", self.loss(batch))
 
@@ -159,9 +166,107 @@ def test_a_metric_that_is_read_after_the_call_covers_every_ranks_samples_once(ma
         for count in (13, 9):
             trainer.test(model, rig.loader(samples(count), 4))
             found += [model.matrix.compute(), model.others["indices"].compute().sort().values, trainer.callback_metrics]
-        return found
+        return [*found, model.correlation.compute(), model.so_far]
 
     assert match(scenario)[3].sum() == 22
+
+
+def test_objects_that_the_caller_gave_to_a_callback_are_updated(match):
+    class Tally:
+        total = 0
+
+    class Averaging(L.Callback):
+        def __init__(self, *given):
+            self.average, self.metric, self.record, self.tally = given
+
+        def on_train_batch_end(self, trainer, model, outputs, batch, _):
+            self.average.load_state_dict(model.layers.state_dict())
+            self.metric.update(batch[2])
+            self.record["steps"].append(trainer.global_step)
+            self.tally.total += 1
+
+    def scenario(rig):
+        average, metric, steps, tally = mlp(), torchmetrics.SumMetric(), [], Tally()
+        trainer = rig.trainer("lopsided", callbacks=Averaging(average, metric, {"steps": steps}, tally))
+        trainer.fit(Net(), rig.loader(samples(32), 4))
+        return average.state_dict(), metric.compute(), steps, tally.total
+
+    assert match(scenario)[1:] == (992, [*range(1, 9)], 8)
+
+
+@pytest.mark.parametrize("owner", ["model", "data module"])
+def test_a_split_that_setup_made_once_is_not_made_again(match, rig, owner, capsys):
+    class Splitting:
+        held_out = None
+
+        def setup(self, stage):
+            if self.held_out is None:
+                self.held_out = torch.utils.data.random_split(samples(40), [30, 10])[1]
+
+        def test_dataloader(self):
+            return DataLoader(self.held_out, 2)
+
+    class Data(Splitting, L.LightningDataModule):
+        pass
+
+    class Indexing(*(Splitting, Net)[owner != "model" :]):
+        def test_step(self, batch):
+            self.log("index", batch[2].float().mean())
+
+    def scenario(rig):
+        model, data = made[rig.reference] = Indexing(), None if owner == "model" else Data()
+        first = rig.trainer("equal").test(model, datamodule=data)
+        rig.trainer("equal").test(Indexing(), rig.loader(samples(8), 2))
+        assert rig.trainer("equal").test(model, datamodule=data) == first
+        return first
+
+    made = {}
+    match(scenario)
+    assert "have ended" not in capsys.readouterr().err
+    with mock.patch.object(session._sessions[0], "number", -1):
+        rig.trainer("equal").test(made[False][0], datamodule=made[False][1])
+    assert ".held_out have ended, so `setup` has to make that data again" in capsys.readouterr().err
+
+
+def test_the_callers_edits_to_a_dataset_win_and_each_rank_keeps_its_shard(rig):
+    class Data(L.LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.data, self.shard = samples(8), None
+
+        def setup(self, stage):
+            self.shard = self.shard or [self.trainer.global_rank]
+
+        def test_dataloader(self):
+            return DataLoader(self.data, 2)
+
+    class Reporting(Net):
+        def test_step(self, batch):
+            self.log_dict({"index": batch[2].float().mean(), "shard": float(self.trainer.datamodule.shard[0])})
+
+    data, found = Data(), []
+    for _ in range(2):
+        found += rig.play(lambda rig: rig.trainer("equal").test(Reporting(), data))
+        data.data.tensors[2].add_(10)
+    assert found == [{"index": 3.5, "shard": 0.5}, {"index": 13.5, "shard": 0.5}]
+
+
+def test_modules_see_the_scripts_arguments_and_what_only_workers_can_open_loses_nothing(rig, monkeypatch, capsys):
+    (rig.folder / "hidden").mkdir()
+    (rig.folder / "hidden/only_there.py").write_text("import sys\nclass Thing:\n    argument = sys.argv[-1]\n")
+    monkeypatch.setattr(sys, "argv", ["train.py", "--lr=0.5"])
+    folder = str(rig.folder / "hidden")
+
+    class Importing(Net):
+        def setup(self, stage):
+            sys.path.append(folder)
+            self.thing = __import__("only_there").Thing()
+            self.argument = self.thing.argument
+
+    trainer, model = rig.trainer("equal", max_steps=2), Importing()
+    trainer.fit(model, rig.loader(samples(16), 4))
+    assert (trainer.global_step, model.argument, hasattr(model, "thing")) == (2, "--lr=0.5", False)
+    assert "Importing.thing cannot be pickled or opened here (No module named 'only_there')" in capsys.readouterr().err
 
 
 def test_a_data_modules_data_stays_on_the_workers_for_the_next_call(match):
@@ -227,13 +332,18 @@ def test_loggers_and_checkpoint_plugins_run_in_the_driver(rig, capsys):
             super().save_checkpoint(checkpoint, path)
 
     class Talker(Net):
+        def __init__(self):
+            super().__init__()
+            self.bias = nn.Parameter(torch.tensor(1.0))
+
         def training_step(self, batch):
             self.log("loss", loss := self.loss(batch), prog_bar=True)
-            return loss
+            return loss + self.bias
 
         def on_train_epoch_end(self):
             assert isinstance(self.loggers[1], Recorder)
             self.loggers[1].experiment.set()
+            self.loggers[1].log_metrics({"bias": self.bias}, self.global_step)
             self.print("the end, said by rank 0")
 
     board, saved, folder = Board(), [], rig.folder
@@ -249,6 +359,7 @@ def test_loggers_and_checkpoint_plugins_run_in_the_driver(rig, capsys):
     assert written == [value for _, value in board.values["loss"]]
     assert len(written) == 4
     assert board.experiment.is_set()
+    assert 1 > board.values["bias"][0][1] > board.values["bias"][1][1]
     assert saved == [(os.getpid(), 2), (os.getpid(), 4)]
     printed = capsys.readouterr().out
     assert all(phrase in printed for phrase in ("Epoch 1", "starting with a global batch of 8", "said by rank 0")), (
@@ -366,6 +477,18 @@ def test_a_killed_worker_is_named_and_no_checkpoint_is_overwritten(rig, tmp_path
         with pytest.raises(RankFailure, match="rank 0 was killed by SIGKILL"):
             trainer.fit(Stricken("SIGKILL"), rig.loader(samples(64), 4, num_workers=1))
     assert not (tmp_path / "on_exception.ckpt").exists()
+    assert not workers()
+
+
+def test_a_worker_that_has_frozen_between_calls_is_named(rig):
+    trainer = rig.trainer("equal", hetero={"timeout": timedelta(seconds=5)})
+    trainer.test(Scored(), rig.loader(samples(8), 4))
+    next(each for each in workers() if each.environ()["RANK"] == "1").suspend()
+    with (
+        mock.patch.object(session, "_UNPACKING", 0),
+        pytest.raises(TimeoutError, match=r"rank 1 on \S+ did not answer"),
+    ):
+        trainer.test(Scored(), rig.loader(samples(8), 4))
     assert not workers()
 
 

@@ -186,6 +186,8 @@ def test_the_users_own_modules_reach_the_workers(head):
         return on_ray(rig, RayCluster(cpus_per_worker=1), "measured").test(Mine(), rig.loader(samples(16), 2))
 
     assert head.run(job) == [{"found": 2.25}]
+    (head.folder / "mine/scale.json").write_text("0.5")
+    assert head.run(job) == [{"found": 2.5}]
 
 
 def test_a_workers_exception_is_raised_in_the_driver_and_everything_is_given_back(head, lan):

@@ -48,6 +48,12 @@ def is_progress(trainer: Trainer, name: str, value: object) -> bool:
     return name != "_user_managed" and isinstance(value, int | float | enum.Enum | progress)
 
 
+def is_drawing(owner: object, name: str, value: object) -> bool:
+    """Whether this attribute is part of a progress bar as it is drawn on one screen."""
+    drawn = name.startswith("_") or type(value).__module__.startswith(("rich", "tqdm", "lightning", "pytorch_l"))
+    return drawn and any(kind.__name__ == "ProgressBar" for kind in type(owner).__mro__)
+
+
 def find_checkpoint(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     return trainer._checkpoint_connector._select_ckpt_path(*args, **kwargs)
 

@@ -27,9 +27,15 @@ _SWITCHES = (
 )
 
 
-class Ambient(NamedTuple):
+class Surroundings(NamedTuple):
+    """What a module may read as it is imported."""
+
     folder: str
     variables: dict[str, str]
+    arguments: list[str]
+
+
+class Ambient(NamedTuple):
     random: dict[str, Any]
     dtype: torch.dtype
     matmul: str | None
@@ -40,15 +46,27 @@ class Ambient(NamedTuple):
     safe_globals: list[Any]
 
 
-def capture(same_machine: bool) -> Ambient:
+def surroundings(same_machine: bool) -> Surroundings:
+    variables = {k: v for k, v in os.environ.items() if k.startswith(_CARRIED) or (same_machine and k not in _OWN)}
+    return Surroundings(os.getcwd(), variables, list(sys.argv))
+
+
+def enter(new: Surroundings, last: Surroundings | None, keep_folder: bool) -> None:
+    if not keep_folder and os.path.isdir(new.folder):
+        os.chdir(new.folder)
+    for name in last.variables.keys() - new.variables.keys() if last else ():
+        os.environ.pop(name, None)
+    os.environ.update(new.variables)
+    sys.argv = new.arguments
+
+
+def capture() -> Ambient:
     matmul = None
     # torch refuses to give the older settings once the newer have been used.
     with suppress(RuntimeError):
         matmul = torch.get_float32_matmul_precision()
     loggers = {"": logging.root, **logging.root.manager.loggerDict}
     return Ambient(
-        os.getcwd(),
-        {k: v for k, v in os.environ.items() if k.startswith(_CARRIED) or (same_machine and k not in _OWN)},
         rng.capture(),
         torch.get_default_dtype(),
         matmul,
@@ -60,12 +78,7 @@ def capture(same_machine: bool) -> Ambient:
     )
 
 
-def apply(ambient: Ambient, keep_folder: bool) -> None:
-    if not keep_folder and os.path.isdir(ambient.folder):
-        os.chdir(ambient.folder)
-    for name in [name for name in os.environ if name.startswith("PL_")]:
-        del os.environ[name]
-    os.environ.update(ambient.variables)
+def apply(ambient: Ambient) -> None:
     torch.set_default_dtype(ambient.dtype)
     if ambient.matmul:
         torch.set_float32_matmul_precision(ambient.matmul)

@@ -145,6 +145,8 @@ class Crew:
                 # Its listener reports the loss of a worker, and the others must still get whole messages.
                 with suppress(RankFailure):
                     self.ground.call(ranks, "send", piece)
+                if len(piece) > _LARGE:
+                    self.last_data = time.monotonic()
         except Exception as error:
             self._tell(Event(ranks[0], RankFailure(f"Sending to the workers failed: {error!r}")))
 

@@ -11,8 +11,9 @@ from lightning_hetero.launch import start, versions
 from lightning_hetero.launch.job import Role
 from lightning_hetero.launcher import outside_of
 from lightning_hetero.remote import ambient, mirror, parcel, session, sources
+from lightning_hetero.remote.anchors import Anchors, candidates
 from lightning_hetero.remote.desk import Desk, KeptOptimizers
-from lightning_hetero.remote.messages import Order, Outcome
+from lightning_hetero.remote.messages import Order, Outcome, Preface
 from lightning_hetero.remote.serving import Serving
 
 if TYPE_CHECKING:
@@ -56,57 +57,66 @@ class Driver:
         datamodule = compat.attach(trainer, [*args, *kwargs.values()])
         precision.make_portable(trainer.precision_plugin)
         compat.save_cli_config(trainer)
-        anchors = mirror.anchors_of(trainer, datamodule)
-        order, packer = self._pack(trainer, desk, function, args, kwargs, anchors, datamodule)
-        found = sources.collect()
+        order, anchors, packages = self._pack(trainer, desk, function, args, kwargs, datamodule)
+        found = sources.collect(with_data=strategy.cluster is not None)
         current = session.open_for(strategy.cluster, list(map(str, strategy.parallel_devices or [])), found)
-        crew = current.crew
+        crew, owners = current.crew, [trainer.lightning_module, datamodule]
         try:
             strategy.role = Role(0, len(crew.ranks), 0, 0)
             strategy.settings.check_world(strategy.world_size)
-            packages = sorted(packer.packages.difference(_COMPARED_AT_START, sys.stdlib_module_names))
-            crew.send(crew.ranks, parcel.pack((current.new_sources(found), packages, current.replaced(datamodule))))
+            claim, lost = session.ledger.claim(owners, current.number)
+            if lost:
+                _say(
+                    f"the workers that held {', '.join(lost)} have ended, so `setup` has to make that data again. "
+                    "A random split comes out the same only if it has a seed of its own."
+                )
+            around = ambient.surroundings(same_machine=strategy.cluster is None)
+            crew.send(crew.ranks, parcel.pack(Preface(current.new_sources(found), around, packages, claim)))
             crew.send(crew.ranks, order)
-            self._remark(current, packages, current.gather())
-            anchors += packer.copied
-            del order, packer
-            outcome, error = Serving(current, desk, anchors).until_done()
+            self._remark(current, packages, current.gather(strategy.settings.timeout.total_seconds()))
+            del order
+            serving = Serving(current, desk, anchors)
+            outcome, error = serving.until_done()
             if outcome:
-                self._take(trainer, outcome, desk)
+                self._take(trainer, outcome, desk, serving.missing)
+            session.ledger.record(owners, serving.kept, current.number)
             if error:
                 raise error
         except BaseException:
             session.close()
             raise
         assert outcome is not None
-        current.datamodule = None if datamodule is None else (datamodule, dict(vars(datamodule)))
+        if serving.missing and parcel.holds(outcome.result, parcel.is_missing):
+            raise serving.missing[0]
         return outcome.result
 
     def _pack(
-        self, trainer: Any, desk: Desk, function: Any, args: Any, kwargs: Any, anchors: list[Any], datamodule: Any
-    ) -> tuple[parcel.Parcel, parcel.Packer]:
+        self, trainer: Any, desk: Desk, function: Any, args: Any, kwargs: Any, datamodule: Any
+    ) -> tuple[parcel.Parcel, Anchors, list[str]]:
+        """The order, its anchors, and the other packages that it uses."""
         model, plugin = trainer.lightning_module, self._strategy.checkpoint_io
         keys: dict[int, Any] = {id(each): ("logger", desk.lend(each), type(each)) for each in trainer.loggers}
         keys[id(plugin)] = ("disk", desk.lend(plugin), type(plugin).__name__ == "TorchCheckpointIO")
-        packer = parcel.Packer(lambda value: keys.get(id(value)))
-        around = ambient.capture(same_machine=self._strategy.cluster is None)
+        packed: list[Any] = []
+
+        def key(value: Any) -> Any:
+            if id(value) in unseen:
+                packed.append(unseen.pop(id(value)))
+            return keys.get(id(value))
+
+        packer = parcel.Packer(key)
         with compat.uncompiled(model) as compiler:
-            order = Order(
-                trainer, function, args, kwargs, anchors, datamodule, compiler, around, "ipykernel" in sys.modules
-            )
+            unseen = candidates(trainer, datamodule)
+            notebook = "ipykernel" in sys.modules
             try:
-                packer.pack(order)
-                return packer.pack(list(packer.copied)), packer
+                packer.pack(Order(trainer, function, args, kwargs, datamodule, compiler, ambient.capture(), notebook))
             except Exception as error:
-                given = {type(each).__name__: each for each in (model, *trainer.callbacks, datamodule)}
-                given |= dict(zip(("loaders", "val_dataloaders"), args[1:], strict=False))
-                known = {id(trainer): 0} | keys
-                path = parcel.culprit(given, lambda value: known.get(id(value)))
-                path = path or parcel.culprit({"trainer": trainer}, lambda value: keys.get(id(value)))
-                raise TypeError(
-                    f"{path or 'Part of this call'}, cannot be pickled, so it cannot go to the workers ({error}). "
-                    "Make it in `setup()`, which runs there, or leave it out in `__getstate__`."
-                ) from error
+                raise _unpicklable(trainer, args, datamodule, keys, error) from error
+            unseen.clear()
+            copied = list(packer.copied)
+            order = packer.pack(packed, copied)
+        packages = sorted(packer.packages.difference(_COMPARED_AT_START, sys.stdlib_module_names))
+        return order, Anchors([*packed, *copied]), packages
 
     def _remark(self, current: session.Session, packages: list[str], theirs: list[dict[str, str]]) -> None:
         strategy, posts = self._strategy, current.crew.ground.posts
@@ -122,10 +132,10 @@ class Driver:
         for remark in remarks:
             if remark not in current.remarks:
                 current.remarks.add(remark)
-                print(f"hetero: {remark}", file=sys.stderr)
+                _say(remark)
 
-    def _take(self, trainer: compat.Trainer, outcome: Outcome, desk: Desk) -> None:
-        mirror.apply(outcome.changes)
+    def _take(self, trainer: compat.Trainer, outcome: Outcome, desk: Desk, missing: list[Exception]) -> None:
+        left = mirror.apply(outcome.changes, incomplete=bool(missing))
         for name, value in outcome.strategy.items():
             setattr(self._strategy, name, value)
         if outcome.precision:
@@ -134,8 +144,21 @@ class Driver:
             self._strategy.fit_optimizers = KeptOptimizers(desk.optimizers)
         rng.restore(outcome.random)
         self._strategy.checkpoint_io.teardown()
-        if outcome.changes.left:
-            print(
-                f"hetero: {', '.join(outcome.changes.left)} cannot be pickled, and stayed on the workers.",
-                file=sys.stderr,
-            )
+        if left:
+            why = f"cannot be pickled or opened here ({missing[0]})" if missing else "cannot be pickled, or is data"
+            _say(f"{', '.join(left)} {why}, and did not come back from the workers.")
+
+
+def _unpicklable(trainer: Any, args: Any, datamodule: Any, keys: dict[int, Any], error: Exception) -> TypeError:
+    given = {type(each).__name__: each for each in (trainer.lightning_module, *trainer.callbacks, datamodule)}
+    given |= dict(zip(("loaders", "val_dataloaders"), args[1:], strict=False))
+    path = parcel.culprit(given, lambda value: 0 if value is trainer else keys.get(id(value)))
+    path = path or parcel.culprit({"trainer": trainer}, lambda value: keys.get(id(value)))
+    return TypeError(
+        f"{path or 'Part of this call'}, cannot be pickled, so it cannot go to the workers ({error}). "
+        "Make it in `setup()`, which runs there, or leave it out in `__getstate__`."
+    )
+
+
+def _say(message: str) -> None:
+    print(f"hetero: {message}", file=sys.stderr)

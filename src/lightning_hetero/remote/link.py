@@ -21,6 +21,7 @@ class Link:
 
     def __init__(self, descriptor: int, on_end: Callable[[], None]) -> None:
         self.key: parcel.Key | None = None
+        """For the arguments of calls."""
         self.find: Callable[[Any], Any] | None = None
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
@@ -36,8 +37,8 @@ class Link:
     def receive(self) -> Any:
         return parcel.unpacker(self.next_parcel(), self.find)()
 
-    def send(self, *message: Any) -> None:
-        self._sender.submit(self._send, parcel.pack(message, self.key)).result()
+    def send(self, *message: Any, key: parcel.Key | None = None) -> None:
+        self._sender.submit(self._send, parcel.pack(message, key or self.key)).result()
 
     def tell(self, method: str, *args: Any, **kwargs: Any) -> None:
         """Call the driver's `Desk` without waiting. If that fails, a later call raises."""

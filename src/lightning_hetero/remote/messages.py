@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from lightning_hetero.launch.job import Role
-from lightning_hetero.remote.ambient import Ambient
+from lightning_hetero.remote.ambient import Ambient, Surroundings
+from lightning_hetero.remote.ledger import Claim
 from lightning_hetero.remote.mirror import Changes
+from lightning_hetero.remote.sources import Sources
 
 
 class Welcome(NamedTuple):
@@ -24,14 +26,23 @@ class Welcome(NamedTuple):
     has_folder: bool
 
 
+class Preface(NamedTuple):
+    """What a worker needs before it imports anything of the user's."""
+
+    sources: Sources
+    surroundings: Surroundings
+    packages: list[str]
+    """Those that the order uses. The worker's answer gives their versions."""
+    claim: Claim
+
+
 class Order(NamedTuple):
-    """Follows the user's modules. The worker answers "ready" once it has opened it, and is then told to go."""
+    """Followed by the anchors. The worker answers "ready" once it has opened it, and is then told to go."""
 
     trainer: Any
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    anchors: list[Any]
     datamodule: Any
     compiler: Any
     ambient: Ambient

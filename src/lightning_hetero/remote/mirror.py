@@ -1,52 +1,48 @@
 """Making the driver's objects what the worker's copies have become.
 
-Both sides hold the same list of *anchors*: the Trainer's parts, the model's modules and tensors, the callbacks
-and the data module. Rank 0 sends back each attribute of theirs that the run changed. An anchor inside such a
-value travels as its place in the list, so the caller's objects keep their identity.
+Rank 0 sends back each attribute of an anchor that the run changed. An anchor inside such a value travels as its
+place in the list, so the caller's objects keep their identity. Data stays on the workers.
 """
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_hetero import compat
 from lightning_hetero.remote import parcel
+from lightning_hetero.remote.anchors import CONTAINERS
 
 _MOST_DATA = 1 << 20  # Bytes of a data module's attribute. A larger one is taken for the data itself.
 _ATOMS = (type(None), bool, int, str)
+_CONTENTS = "[...]"  # A container's one attribute.
+
+
+class Change(NamedTuple):
+    owner: Any
+    name: str
+    value: Any
+    in_place: bool
+    """Whether the value is still the object that the run began with."""
+
+    def __str__(self) -> str:
+        return f"{type(self.owner).__name__}.{self.name}"
 
 
 class Changes(NamedTuple):
-    assigned: list[tuple[Any, str, Any, bool]]
-    """The owner, the name, the value, and whether that is still the object that the run began with."""
+    assigned: list[Change]
     deleted: list[tuple[Any, str]]
     tensors: list[tuple[Tensor, Tensor, bool]]
-    states: list[tuple[Any, Any]]
-    """The `state_dict` of each callback or data module of which a part stays behind."""
+    states: list[Change]
+    """The ``state_dict`` of each callback of which a part stays behind."""
     left: list[str]
-    """What changed, but cannot be pickled."""
-
-
-class _Stays(NamedTuple):
-    identity: int
-    is_data: bool
+    """What changed, but neither goes back nor is kept."""
 
 
 class _IsData(Exception):
     pass
-
-
-def anchors_of(trainer: compat.Trainer, datamodule: Any) -> list[Any]:
-    model = trainer.lightning_module
-    # A lazy parameter becomes another kind of object, and so travels whole.
-    tensors = [each for each in (*model.parameters(), *model.buffers()) if not is_lazy(each)]
-    owners = [*compat.loop_parts(trainer), *model.modules(), *trainer.callbacks, datamodule, trainer.strategy]
-    return [*(each for each in owners if each is not None), *tensors]
 
 
 class Mirror:
@@ -59,72 +55,102 @@ class Mirror:
     def __init__(self, trainer: compat.Trainer, owners: Sequence[Any], datamodule: Any, key: parcel.Key) -> None:
         self._trainer, self._datamodule, self._key = trainer, datamodule, key
         self._loops = set(map(id, compat.loop_parts(trainer)))
-        bar = compat.module(trainer, "callbacks").ProgressBar
-        skipped = [trainer.strategy, *(each for each in owners if isinstance(each, bar))]
-        self._owners = [each for each in owners if not isinstance(each, Tensor) and not _among(each, skipped)]
-        self._tensors = [(each, self._digest(each.data)) for each in owners if isinstance(each, Tensor)]
-        self._before = [(self._marks(owner), dict(vars(owner))) for owner in self._owners]
+        self._tensors = [(each, mark(each.data, key)) for each in owners if isinstance(each, Tensor)]
+        self._before = {
+            id(owner): (owner, {name: (value, mark(value, key)) for name, value in self._attributes(owner)})
+            for owner in owners
+            if not isinstance(owner, Tensor) and owner is not trainer.strategy
+        }
 
     def changes(self) -> Changes:
         changes = Changes([], [], [], [], [])
-        for owner, (before, values) in zip(self._owners, self._before, strict=True):
-            after = self._marks(owner)
-            changes.deleted.extend((owner, name) for name in before if name not in vars(owner))
-            for name, mark in after.items():
-                if not isinstance(mark, _Stays) and (name not in before or mark != before[name]):
-                    value = vars(owner)[name]
-                    changes.assigned.append((owner, name, value, value is values.get(name)))
-            staying = {name: mark for name, mark in after.items() if isinstance(mark, _Stays)}
-            if staying and not isinstance(owner, nn.Module) and hasattr(owner, "load_state_dict"):
-                changes.states.append((owner, owner.state_dict()))
-            if owner is not self._datamodule and not compat.is_stock(owner):
-                unpicklable = (name for name, mark in staying.items() if not mark.is_data and mark != before.get(name))
-                changes.left.extend(f"{type(owner).__name__}.{name}" for name in unpicklable)
-        for tensor, digest in self._tensors:
-            same = self._digest(tensor.data) == digest
+        for owner, before in self._before.values():
+            present = dict(self._attributes(owner))
+            changes.deleted.extend((owner, name) for name in before if name not in present and name not in vars(owner))
+            left = []
+            for change, obstacle in self._changed(owner):
+                if obstacle is None:
+                    changes.assigned.append(change)
+                elif not self._is_kept(change, obstacle):
+                    left.append(str(change))
+            if left and not isinstance(owner, nn.Module) and hasattr(owner, "load_state_dict"):
+                changes.states.append(Change(owner, "state_dict()", owner.state_dict(), False))
+            changes.left.extend([] if compat.is_stock(owner) else left)
+        for tensor, before_mark in self._tensors:
+            same = mark(tensor.data, self._key) == before_mark
             changes.tensors.append((tensor, tensor if same else tensor.data, tensor.requires_grad))
         return changes
 
-    def data(self) -> dict[str, Any]:
-        """The attributes of the data module that stay on this worker."""
-        marks = self._marks(self._datamodule) if self._datamodule is not None else {}
-        return {name: vars(self._datamodule)[name] for name, mark in marks.items() if isinstance(mark, _Stays)}
+    def kept(self, owner: Any) -> dict[str, tuple[Any, bool]]:
+        """What this rank keeps of the model or the data module, and whether each is data that the driver lacks."""
+        return {
+            change.name: (change.value, obstacle is not None)
+            for change, obstacle in self._changed(owner)
+            if self._is_kept(change, obstacle)
+        }
 
-    def _marks(self, owner: Any) -> dict[str, Any]:
-        """For each attribute, a value that is equal for as long as it is unchanged."""
-        return {name: self._mark(value, owner is self._datamodule) for name, value in self._attributes(owner)}
+    def _is_kept(self, change: Change, obstacle: Exception | None) -> bool:
+        if change.owner is self._datamodule:
+            # Its small attributes too, since they may name this rank's shard.
+            return self._key(change.value) is None
+        is_data = isinstance(obstacle, _IsData) and change.owner is self._trainer.lightning_module
+        # A dataset that holds the model would go on with this call's copy of it.
+        return is_data and not parcel.holds(change.value, lambda each: isinstance(each, nn.Module) and self._key(each))
 
-    def _attributes(self, owner: Any) -> Iterator[tuple[str, Any]]:
-        for name, value in vars(owner).items():
-            if id(owner) not in self._loops or compat.is_progress(self._trainer, name, value):
-                yield name, value
+    def _changed(self, owner: Any) -> Iterator[tuple[Change, Exception | None]]:
+        """Each change, with what keeps it from going back."""
+        before = self._before[id(owner)][1]
+        for name, value in self._attributes(owner):
+            old, old_mark = before.get(name, (self, None))
+            in_place = value is old or name == _CONTENTS
+            # A new object is not marked if it will stay, since it may be a large dataset.
+            if not in_place or mark(value, self._key) != old_mark:
+                obstacle = self._obstacle(value, owner is self._datamodule)
+                if in_place or obstacle or mark(value, self._key) != old_mark:
+                    yield Change(owner, name, value, in_place), obstacle
 
-    def _mark(self, value: Any, limited: bool) -> Any:
-        if type(value) in _ATOMS or (isinstance(value, dict | set) and not value):
-            return type(value), value or None
-        try:
-            return self._digest(value, _MOST_DATA if limited else None)
-        except Exception as error:
-            return _Stays(id(value), isinstance(error, _IsData))
-
-    def _digest(self, value: Any, limit: int | None = None) -> bytes:
+    def _obstacle(self, value: Any, limited: bool) -> Exception | None:
         def key(each: Any) -> Any:
             found = self._key(each)
             if found is None and isinstance(each, Dataset | DataLoader):
                 raise _IsData
             return found
 
-        packed = parcel.pack(value, key)
-        if limit is not None and packed.size > limit:
-            raise _IsData
-        digest = hashlib.sha256(packed.pickled)
-        for buffer in packed.buffers:
-            digest.update(buffer)
-        return digest.digest()
+        try:
+            return _IsData() if parcel.pack(value, key).size > _MOST_DATA and limited else None
+        except Exception as error:
+            return error.with_traceback(None)
+
+    def _attributes(self, owner: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(owner, CONTAINERS):
+            yield _CONTENTS, next(kind for kind in CONTAINERS if isinstance(owner, kind))(owner)
+            return
+        for name, value in vars(owner).items():
+            if id(owner) in self._loops:
+                wanted = compat.is_progress(self._trainer, name, value)
+            else:
+                wanted = not compat.is_drawing(owner, name, value)
+            if wanted:
+                yield name, value
 
 
-def apply(changes: Changes) -> None:
-    """On the driver."""
+def mark(value: Any, key: parcel.Key | None = None) -> Any:
+    """Equal, within a process, for as long as ``value`` is unchanged."""
+    if type(value) in _ATOMS or (isinstance(value, dict | set) and not value):
+        return type(value), value or None
+    try:
+        return parcel.pack(value, key).digest()
+    except Exception:
+        return id(value)
+
+
+def apply(changes: Changes, incomplete: bool) -> list[str]:
+    """On the driver. Returns what it has not got.
+
+    Args:
+        incomplete: Whether some values are of classes that this process cannot import.
+    """
+    left = list(changes.left)
     for tensor, data, requires_grad in changes.tensors:
         if data is not tensor:
             _overwrite(tensor, data)
@@ -132,33 +158,31 @@ def apply(changes: Changes) -> None:
             tensor.requires_grad_(requires_grad)
     for owner, name in changes.deleted:
         vars(owner).pop(name, None)
-    for owner, name, value, in_place in changes.assigned:
-        old: Any = vars(owner).get(name) if in_place else None
-        # The caller may hold the list that it gave to a callback.
-        if type(old) is type(value) is list:
-            old[:] = value
-        elif type(old) is type(value) and isinstance(old, dict | set) and old is not value:
-            old.clear()
-            old.update(value)
+    for change in (*changes.assigned, *changes.states):
+        if incomplete and parcel.holds(change.value, parcel.is_missing):
+            left.append(str(change))
+        elif change.name == "state_dict()":
+            change.owner.load_state_dict(change.value)
         else:
-            vars(owner)[name] = value
-    for owner, state in changes.states:
-        if state:
-            owner.load_state_dict(state)
+            _assign(*change)
+    return left
+
+
+def _assign(owner: Any, name: str, value: Any, in_place: bool) -> None:
+    old: Any = owner if name == _CONTENTS else vars(owner).get(name)
+    # The caller may hold the list that it gave to a callback.
+    if not in_place or not isinstance(old, CONTAINERS) or (old is not owner and type(old) is not type(value)):
+        vars(owner)[name] = value
+    elif isinstance(old, list):
+        old[:] = value
+    elif old is not value:
+        old.clear()
+        old.update(value)
 
 
 def _overwrite(tensor: Tensor, data: Tensor) -> None:
-    alike = (tensor.shape, tensor.dtype, tensor.layout, tensor.device) == (
-        data.shape,
-        data.dtype,
-        data.layout,
-        data.device,
-    )
+    alike = all(getattr(tensor, name) == getattr(data, name) for name in ("shape", "dtype", "layout", "device"))
     if alike and data.layout == torch.strided and tensor.is_contiguous():
         tensor.data.copy_(data)
     else:
         tensor.data = data
-
-
-def _among(value: Any, others: Sequence[Any]) -> bool:
-    return any(value is other for other in others)

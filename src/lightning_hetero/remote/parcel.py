@@ -1,12 +1,14 @@
 """Pickles whose tensors and arrays stay where they are, and travel in pieces."""
 
 import ctypes
+import hashlib
 import io
 import pickle
 import struct
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -27,6 +29,12 @@ class Parcel(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.pickled) + sum(memoryview(buffer).nbytes for buffer in self.buffers)
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(self.pickled)
+        for buffer in self.buffers:
+            digest.update(buffer)
+        return digest.digest()
 
     def pieces(self) -> Iterator[bytes]:
         parts = [memoryview(part).cast("B") for part in (self.pickled, *self.buffers)]
@@ -98,15 +106,55 @@ def pack(value: Any, key: Key | None = None) -> Parcel:
     return Packer(key).pack(value)
 
 
-def unpacker(parcel: Parcel, find: Callable[[Any], Any] | None = None) -> Callable[[], Any]:
-    """Each call of the result gives the next value."""
+def unpacker(
+    parcel: Parcel, find: Callable[[Any], Any] | None = None, missing: list[Exception] | None = None
+) -> Callable[[], Any]:
+    """Each call of the result gives the next value.
+
+    Args:
+        missing: If given, it gets the error for each class that cannot be imported, and a blank takes its place.
+    """
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
             assert find is not None
             return find(key)
 
+        def find_class(self, module: str, name: str) -> Any:
+            try:
+                return super().find_class(module, name)
+            except (ImportError, AttributeError) as error:
+                if missing is None:
+                    raise
+                missing.append(error)
+                return _Blank
+
     return Unpickler(io.BytesIO(parcel.pickled), buffers=parcel.buffers).load
+
+
+class _Blank:
+    def _take(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    __init__ = __setstate__ = __setitem__ = append = extend = _take
+
+
+def is_missing(value: Any) -> bool:
+    return value is _Blank or isinstance(value, _Blank)
+
+
+def holds(value: Any, wanted: Callable[[Any], Any]) -> bool:
+    """Whether ``value``, as far as it can be pickled, has a part that is ``wanted``."""
+    found = []
+
+    def key(each: Any) -> Any:
+        if wanted(each):
+            found.append(each)
+        return 0 if found else None
+
+    with suppress(Exception):
+        pack(value, key)
+    return bool(found)
 
 
 def culprit(roots: Mapping[str, Any], key: Key | None = None) -> str | None:

@@ -1,11 +1,12 @@
 """A worker's stand-ins for what stays on the driver: the loggers, and the checkpoints' disk."""
 
+import operator
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +18,16 @@ from lightning_hetero.remote.parcel import PIECE
 
 _STEADY = ("name", "version", "save_dir", "log_dir", "root_dir", "group_separator")
 _UNAWAITED = ("log_metrics", "save")
+
+
+class Same(NamedTuple):
+    """As an argument, the driver's own object and not a copy of this worker's."""
+
+    anchor: Any
+
+    def __reduce__(self) -> Any:
+        """For an object that the run made, of which the driver has none."""
+        return operator.getitem, ([self.anchor], 0)
 
 
 class Proxy:
@@ -118,7 +129,12 @@ class LoggerProxy(Proxy):
         """The logger reads the callback's paths, and then the files."""
         real = callback.state_dict.__self__
         paths = {name: value for name, value in vars(real).items() if name in real.state_dict()}
-        self._link.ask("after_save_checkpoint", self, real, paths)
+        self._link.ask("after_save_checkpoint", self, Same(real), paths)
+
+    def log_graph(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        # Lightning calls it at the start of every run, and most loggers ignore it.
+        if not self._rank:
+            self._link.ask("call_method", self, "log_graph", (Same(model), *args), kwargs)
 
     def finalize(self, status: str) -> None:
         # After a failure, the driver's own Trainer says so.

@@ -9,17 +9,23 @@ from typing import Any
 
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote import parcel
+from lightning_hetero.remote.anchors import Anchors
 from lightning_hetero.remote.desk import Desk
+from lightning_hetero.remote.ledger import Kept
 from lightning_hetero.remote.messages import Failure, Outcome
 from lightning_hetero.remote.session import Session
 
 _LAST_WORDS = 25.0  # Seconds that workers may stay silent once the run has failed.
+_AFTER_FIRST = 8.0  # The same once rank 0 has ended, when only the cause can still be missing.
 
 
 class Serving:
-    def __init__(self, session: Session, desk: Desk, anchors: list[Any]) -> None:
+    def __init__(self, session: Session, desk: Desk, anchors: Anchors) -> None:
+        self.kept: list[list[Kept]] = []
+        """What each worker that has ended keeps of the model and of the data module."""
+        self.missing: list[Exception] = []
+        """Why parts of the outcome could not be opened."""
         self._session, self._crew, self._desk, self._anchors = session, session.crew, desk, anchors
-        self._places = {id(each): place for place, each in enumerate(anchors)}
         self._signals: list[int] = []
         self._endings: dict[int, Failure | RankFailure | None] = {}
         self._outcome: Outcome | None = None
@@ -33,7 +39,9 @@ class Serving:
                 failed = any(self._endings.values()) or signal.SIGINT in self._signals
                 if not failed:
                     last_heard = time.monotonic()
-                elif time.monotonic() - max(last_heard, crew.last_data) > _LAST_WORDS:
+                elif time.monotonic() - max(last_heard, crew.last_data) > (
+                    _AFTER_FIRST if 0 in self._endings else _LAST_WORDS
+                ):
                     break
                 if self._signals.count(signal.SIGINT) > 1:
                     break
@@ -41,23 +49,30 @@ class Serving:
                     crew.signal(number)
                     passed_on += 1
                 if event := crew.hear(0.25):
+                    ended = len(self._endings)
                     self._handle(*event)
+                    last_heard = time.monotonic() if len(self._endings) > ended else last_heard
         return self._outcome, self._error()
 
     def _handle(self, rank: int, content: parcel.Parcel | RankFailure) -> None:
         if isinstance(content, RankFailure):
             self._endings.setdefault(rank, content)
             return
-        kind, *message = parcel.unpacker(content, self._find)()
+        missing: list[Exception] = []
+        kind, *message = parcel.unpacker(content, self._find, missing)()
         if kind == "done":
-            self._endings[rank] = message[0]
-            self._outcome = message[1] or self._outcome
+            self._endings[rank], outcome, kept = message
+            self._outcome = outcome or self._outcome
+            self.kept += [kept] if kept else []
+            self.missing += missing
             return
         number, method, args, kwargs = message
         try:
+            if missing:
+                raise missing[0]
             result = getattr(self._desk, method)(*args, **kwargs)
             if number:
-                self._crew.send([rank], parcel.pack((number, result, None), self._key))
+                self._crew.send([rank], parcel.pack((number, result, None), self._anchors.key))
         except Exception as error:
             self._crew.send([rank], parcel.pack((number, None, Failure.of(error).error())))
 
@@ -73,7 +88,10 @@ class Serving:
         first = next(filter(None, self._endings.values()), None)
         if losses and (first is losses[0] or not failures):
             return losses[0]
-        return next((self._session.error_of(rank, each) for rank, each in failures.items()), None)
+        error = next((self._session.error_of(rank, each) for rank, each in failures.items()), None)
+        if error and (silent := [rank for rank in self._crew.ranks if rank not in failures]):
+            error.add_note(f"hetero: nothing was heard from {self._session.names(silent)}.")
+        return error
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
@@ -86,9 +104,5 @@ class Serving:
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _key(self, value: Any) -> Any:
-        place = self._places.get(id(value))
-        return None if place is None else ("anchor", place)
-
     def _find(self, key: Any) -> Any:
-        return (self._anchors if key[0] == "anchor" else self._desk.lent)[key[1]]
+        return (self._anchors.objects if key[0] == "anchor" else self._desk.lent)[key[1]]

@@ -5,18 +5,28 @@ There is one set at a time: a second would wait for the GPUs that the first hold
 
 import atexit
 import copy
+import itertools
 import os
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from lightning_hetero.comm.errors import PeerTimeout
 from lightning_hetero.launch.command import is_interactive
+from lightning_hetero.launch.network import START_UP
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote import parcel, sources
 from lightning_hetero.remote.crew import Crew, Ground, ThisMachine
+from lightning_hetero.remote.ledger import Ledger
 from lightning_hetero.remote.messages import Failure, Welcome
 
 if TYPE_CHECKING:
     from lightning_hetero.remote.cluster import RayCluster
+
+
+ledger = Ledger()
+_numbers = itertools.count()
+_UNPACKING = 30.0  # Seconds that a worker always has to open an order.
 
 
 class WorkerTraceback(Exception):
@@ -26,8 +36,7 @@ class WorkerTraceback(Exception):
 class Session:
     def __init__(self, wanted: Any, ground: Ground) -> None:
         self.wanted, self.crew = wanted, Crew(ground)
-        self.datamodule: tuple[Any, dict[str, Any]] | None = None
-        """The last run's, with its attributes as that run left them."""
+        self.number = next(_numbers)
         self.code: dict[tuple[str, str], bytes] = {}
         self.remarks: set[str] = set()
         self.owner = os.getpid()
@@ -40,13 +49,19 @@ class Session:
             address = post.address if len(devices) < len(posts) else None
             welcome = Welcome(crew.role(rank), devices, address, not crew.ground.is_local, crew.ground.has_folder)
             crew.send([rank], parcel.pack(welcome))
-        crew.send(crew.ranks, parcel.pack(self.gather()[0]))
-        self.gather()
+        crew.send(crew.ranks, parcel.pack(self.gather(START_UP.seconds)[0]))
+        self.gather(START_UP.seconds)
 
-    def gather(self) -> list[Any]:
+    def gather(self, timeout: float) -> list[Any]:
         """Block until every worker is ready, and return what each said. Raises the first failure."""
         answers: dict[int, Any] = {}
-        while len(answers) < len(self.crew.ranks):
+        started, timeout = time.monotonic(), max(timeout, _UNPACKING)
+        while silent := [rank for rank in self.crew.ranks if rank not in answers]:
+            if time.monotonic() - max(started, self.crew.last_data) > timeout:
+                raise PeerTimeout(
+                    f"{self.names(silent)} did not answer within {timeout:.0f} s. If it is only slow, pass a longer "
+                    "HeteroStrategy(timeout=...)."
+                )
             if (event := self.crew.hear(0.2)) is None:
                 continue
             if isinstance(event.content, RankFailure):
@@ -63,28 +78,28 @@ class Session:
         error.__cause__ = WorkerTraceback(f"{where}\n\n{failure.traceback.rstrip()}")
         return error
 
-    def replaced(self, datamodule: Any) -> set[str] | None:
-        """If the last run had the same data module, its attributes that the caller has set since."""
-        if self.datamodule is None or self.datamodule[0] is not datamodule:
-            return None
-        then = self.datamodule[1]
-        return {name for name, value in vars(datamodule).items() if name not in then or then[name] is not value}
+    def names(self, ranks: Sequence[int]) -> str:
+        return ", ".join(f"rank {rank} on {self.crew.ground.posts[rank].host}" for rank in ranks)
 
     def new_sources(self, found: sources.Sources) -> sources.Sources:
-        """Those of a script's modules that the workers have not had. Edits to the others do not affect a script."""
-        digests = sources.code_digests(found)
-        fresh = {(root, name.partition("/")[0]) for root, name in digests.keys() - self.code.keys()}
-        self.code = digests | self.code
+        """Whole packages that have a new file, or changed data. Edits to code do not affect a running script."""
+        digests = sources.digests(found)
+        fresh = {
+            (root, name.partition("/")[0])
+            for (root, name), digest in digests.items()
+            if (root, name) not in self.code or (digest != self.code[root, name] and not name.endswith(".py"))
+        }
+        self.code |= digests
         wanted = {
-            root: {k: v for k, v in files.items() if (root, k.partition("/")[0]) in fresh}
+            root: {name: data for name, data in files.items() if (root, name.partition("/")[0]) in fresh}
             for root, files in found.items()
         }
         return {root: files for root, files in wanted.items() if files}
 
     def is_stale(self, found: sources.Sources) -> bool:
         """Whether a notebook may have reloaded a module that the workers hold."""
-        digests = sources.code_digests(found).items()
-        return is_interactive() and any(self.code.get(name, digest) != digest for name, digest in digests)
+        code = ((name, digest) for name, digest in sources.digests(found).items() if name[1].endswith(".py"))
+        return is_interactive() and any(self.code.get(name, digest) != digest for name, digest in code)
 
 
 _sessions: list[Session] = []

@@ -18,7 +18,7 @@ _MOST_DATA = 32 << 20
 _MOST_FILES = 5000
 
 
-def collect() -> Sources:
+def collect(with_data: bool) -> Sources:
     """The packages that this process has imported from outside its installation, and those beside its script."""
     tops = {path for name, module in list(sys.modules.items()) if "." not in name for path in _paths(name, module)}
     script = getattr(sys.modules["__main__"], "__file__", None)
@@ -27,7 +27,7 @@ def collect() -> Sources:
         # These may be imported only inside a function.
         tops |= {*home.glob("*.py"), *(each.parent for each in home.glob("*/__init__.py"))}
     sources: Sources = {}
-    room = _MOST_DATA
+    room = _MOST_DATA * with_data
     for top in sorted(tops):
         files = list(_files(top))
         if any(file.name.endswith(tuple(EXTENSION_SUFFIXES)) for file in files):
@@ -40,22 +40,18 @@ def collect() -> Sources:
     return sources
 
 
-def code_digests(sources: Sources) -> dict[tuple[str, str], bytes]:
-    return {
-        (root, name): hashlib.sha256(data).digest()
-        for root, files in sources.items()
-        for name, data in files.items()
-        if name.endswith(".py")
-    }
+def digests(sources: Sources) -> dict[tuple[str, str], bytes]:
+    return {(root, name): hashlib.sha256(data).digest() for root, own in sources.items() for name, data in own.items()}
 
 
 def install(sources: Sources, scratch: Path) -> None:
-    """Make them importable: in place if this machine has the same code there, so that paths beside it hold."""
+    """Make them importable: in place if this machine has the same files there, so that paths beside it hold."""
     for root, files in sources.items():
         folder = Path(root)
-        if not all(_holds(folder / name, data) for name, data in files.items() if name.endswith(".py")):
+        copy = scratch / hashlib.sha256(root.encode()).hexdigest()[:12]
+        if copy.exists() or not all(_holds(folder / name, data) for name, data in files.items()):
             scratch.mkdir(0o700, exist_ok=True)
-            folder = scratch / hashlib.sha256(root.encode()).hexdigest()[:12]
+            folder = copy
             for name, data in files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(data)

@@ -10,6 +10,7 @@ from collections import ChainMap
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -21,8 +22,10 @@ from lightning_hetero.launch import network, start
 from lightning_hetero.launch.job import Job
 from lightning_hetero.launch.watch import is_echo
 from lightning_hetero.remote import ambient, parcel, proxies, sources
+from lightning_hetero.remote.anchors import Anchors
+from lightning_hetero.remote.ledger import Claim, Kept
 from lightning_hetero.remote.link import Link
-from lightning_hetero.remote.messages import Failure, Order, Outcome, Welcome
+from lightning_hetero.remote.messages import Failure, Order, Outcome, Preface, Welcome
 from lightning_hetero.remote.mirror import Mirror
 
 _REACH = 10.0  # Seconds to reach a store that is known to be up.
@@ -30,7 +33,6 @@ _REACH = 10.0  # Seconds to reach a store that is known to be up.
 
 def main() -> None:
     descriptor, scratch = sys.argv[1:]
-    del sys.argv[1:]
     # It is inherited as ignored from a process that runs in the background.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     vars(multiprocessing.reduction)["dump"] = _dump_for_spawn
@@ -46,7 +48,7 @@ def main() -> None:
         while worker.serve():
             gc.collect()
     except BaseException as error:
-        link.send("done", Failure.of(error), None)
+        link.send("done", Failure.of(error), None, None)
     # The driver ends a worker that has failed, once it has heard from the others.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if worker.job:
@@ -61,10 +63,11 @@ class _Worker:
     def __init__(self, link: Link, scratch: Path) -> None:
         self.job: Job | None = None
         self._link, self._scratch = link, scratch
-        self._data: dict[str, Any] = {}
-        self._anchors: list[Any] = []
-        self._places: dict[int, int] = {}
+        self._kept: dict[int, dict[str, tuple[Any, bool]]] = {}
+        self._around: ambient.Surroundings | None = None
+        self._anchors = Anchors()
         self._proxies: dict[Any, Any] = {}
+        link.key, link.find = self._argument_key, self._find
 
     def join(self, welcome: Welcome) -> None:
         self._welcome, role = welcome, welcome.role
@@ -91,14 +94,18 @@ class _Worker:
     def serve(self) -> bool:
         """Carry out one order, and say whether it went well."""
         link = self._link
-        order, versions = self._open()
+        preface: Preface = link.receive()
+        order, anchors = self._open(preface)
         self._adapt(order)
         trainer, first = order.trainer, self._welcome.role.rank == 0
+        owners = [trainer.lightning_module, order.datamodule]
         # Every rank keeps its own data, but only rank 0's changes go back.
-        mirror = Mirror(trainer, order.anchors if first else [], order.datamodule, self._key)
-        link.send("ready", versions)
+        watched = anchors if first else [each for each in owners if each is not None]
+        mirror = Mirror(trainer, watched, order.datamodule, self._key)
+        self._put_back(owners, preface.claim)
+        link.send("ready", {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in preface.packages})
         link.receive()
-        ambient.apply(order.ambient, keep_folder=self._welcome.has_folder)
+        ambient.apply(order.ambient)
         result, failure, is_fit = None, None, trainer.state.fn == "fit"
         try:
             with proxies.drivers_files(trainer, link):
@@ -109,25 +116,25 @@ class _Worker:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             if self.job:
                 self.job.watch.close()
-        self._data = mirror.data()
+        kept = self._keep(owners, preface.claim, mirror)
         try:
-            link.send("done", failure, self._outcome(trainer, result, mirror, is_fit) if first else None)
+            outcome = self._outcome(trainer, result, mirror, is_fit) if first else None
+            link.send("done", failure, outcome, kept, key=self._key)
         except Exception as error:
             path = parcel.culprit({"the result": result}, self._key)
             named = TypeError(f"{path}, cannot be pickled, so it cannot go back to the driver.") if path else error
-            link.send("done", failure := failure or Failure.of(named), None)
-        self._anchors, self._places, self._proxies = [], {}, {}
+            link.send("done", failure := failure or Failure.of(named), None, None)
+        self._anchors, self._proxies = Anchors(), {}
         return failure is None
 
-    def _open(self) -> tuple[Order, dict[str, str]]:
-        """The next order, and this machine's versions of the packages that it uses."""
-        link = self._link
-        link.key, link.find = self._key, self._find
-        own, packages, replaced = link.receive()
-        sources.install(own, self._scratch)
-        load = parcel.unpacker(link.next_parcel(), self._find)
+    def _open(self, preface: Preface) -> tuple[Order, list[Any]]:
+        """The next order, and those of its anchors that a run may change."""
+        ambient.enter(preface.surroundings, self._around, self._welcome.has_folder)
+        self._around = preface.surroundings
+        sources.install(preface.sources, self._scratch)
+        load = parcel.unpacker(self._link.next_parcel(), self._find)
         try:
-            order, copied = load(), load()
+            order, anchors, copied = load(), load(), load()
         except ImportError as error:
             error.add_note("hetero: install it on that node, or name it in RayCluster(runtime_env=...).")
             raise
@@ -135,11 +142,20 @@ class _Worker:
             # A checkpoint names the script's classes, and pickle looks them up.
             if each.__module__ == "__main__" and each.__qualname__.isidentifier():
                 setattr(sys.modules["__main__"], each.__qualname__, each)
-        if replaced is not None:
-            vars(order.datamodule).update({name: data for name, data in self._data.items() if name not in replaced})
-        self._data, self._anchors = {}, [*order.anchors, *copied]
-        self._places = {id(each): place for place, each in enumerate(self._anchors)}
-        return order, {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in packages}
+        self._anchors = Anchors([*anchors, *copied])
+        return order, anchors
+
+    def _put_back(self, owners: list[Any], claim: Claim) -> None:
+        self._kept = {number: kept for number, kept in self._kept.items() if number in claim.alive}
+        for owner, (number, names) in _claimed(owners, claim):
+            kept = self._kept.pop(number, {})
+            vars(owner).update({name: kept[name][0] for name in names if name in kept})
+
+    def _keep(self, owners: list[Any], claim: Claim, mirror: Mirror) -> list[Kept]:
+        for owner, (number, _) in _claimed(owners, claim):
+            self._kept[number] = mirror.kept(owner)
+        kept = [self._kept[each[0]] if each else {} for each in claim.owners]
+        return [{name: is_data for name, (_, is_data) in each.items()} for each in kept]
 
     def _adapt(self, order: Order) -> None:
         """Make the driver's Trainer into this rank's."""
@@ -156,7 +172,7 @@ class _Worker:
         if order.in_notebook and type(bar := trainer.progress_bar_callback) is bars.RichProgressBar:
             # Rich draws in a notebook only from the kernel's own process.
             trainer.callbacks[trainer.callbacks.index(bar)] = plain = bars.TQDMProgressBar()
-            self._places[id(plain)] = self._places[id(bar)]
+            self._anchors.stand_in(plain, bar)
 
     def _outcome(self, trainer: compat.Trainer, result: Any, mirror: Mirror, is_fit: bool) -> Outcome:
         strategy = trainer.strategy
@@ -174,19 +190,29 @@ class _Worker:
         return Outcome(result, mirror.changes(), own, precision, rng.capture(), is_fit and bool(trainer.optimizers))
 
     def _key(self, value: Any) -> Any:
-        place = self._places.get(id(value))
-        return proxies.key_of(value) if place is None else ("anchor", place)
+        return self._anchors.key(value) or proxies.key_of(value)
+
+    def _argument_key(self, value: Any) -> Any:
+        """A logger must get tensors and modules as they are now, and the driver's are as the run found them."""
+        if type(value) is proxies.Same:
+            return self._anchors.key(value.anchor)
+        is_fixed = issubclass(type(value), type | FunctionType) or type(value).__name__ == "Trainer"
+        return self._key(value) if is_fixed else proxies.key_of(value)
 
     def _find(self, key: Any) -> Any:
         what, *details = key
         if what == "anchor":
-            return self._anchors[details[0]]
+            return self._anchors.objects[details[0]]
         if details[0] not in self._proxies:
             make = (
                 partial(proxies.LoggerProxy, rank=self._welcome.role.rank) if what == "logger" else proxies.DriverDisk
             )
             self._proxies[details[0]] = make(self._link, *details)
         return self._proxies[details[0]]
+
+
+def _claimed(owners: list[Any], claim: Claim) -> list[tuple[Any, tuple[int, list[str]]]]:
+    return [(owner, each) for owner, each in zip(owners, claim.owners, strict=True) if each]
 
 
 def _check_device(device: torch.device) -> None:

@@ -10,13 +10,16 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 from torchmetrics import MeanMetric, Metric, MetricCollection
-from torchmetrics.utilities.data import dim_zero_cat
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.patching import replaced, wrapped
 
 State = dict[str, Any]
+
+_CUMULATIVE = (dim_zero_sum, dim_zero_max, dim_zero_min, dim_zero_cat)
+_PARTS = "_states_by_rank"
 
 
 class Metrics:
@@ -57,21 +60,28 @@ class Metrics:
     @contextmanager
     def held_by_first(self, find: Callable[[], dict[str, Metric]]) -> Iterator[None]:
         """For ranks that all start as copies of one process, to which only rank 0 returns. Entered on all ranks."""
-        for metric in find().values() if self._channel.rank else ():
-            if metric._update_count:
-                metric.reset()
+        for metric in find().values():
+            self._deal_out(metric)
         yield
         metrics = find()
         own = {name: _state(metric) for name, metric in metrics.items() if metric._update_count}
         everyone = self._channel.exchange("finishing the metrics", own)
         for name, metric in metrics.items() if self._channel.rank == 0 else ():
             if any(name in theirs for theirs in everyone[1:]):
-                states = [theirs[name] for theirs in everyone if name in theirs]
-                # Lists stay lists, so that the metric can go on.
-                lists = [key for key, value in states[0].items() if isinstance(value, list)]
-                joined = {key: [item for state in states for item in state[key]] for key in lists}
-                _set_state(metric, _merged(metric, states) | joined)
-                metric._update_count, metric._computed = max(metric._update_count, 1), None
+                _pool(metric, [theirs[name] for theirs in everyone if name in theirs])
+
+    def _deal_out(self, metric: Metric) -> None:
+        """Have each sample that an earlier call left in ``metric`` count on one rank."""
+        rank, metric._computed = self._channel.rank, None
+        updates, parts = vars(metric).pop(_PARTS, (None, []))
+        if updates != metric._update_count:
+            parts = [_state(metric)]
+        if len(parts) > self._channel.size:
+            raise ValueError(f"A {type(metric).__name__} holds the states of more ranks than this call has. Reset it.")
+        if rank < len(parts):
+            _set_state(metric, parts[rank])
+        elif metric._update_count:
+            metric.reset()
 
     def start_step(self, borrowed: bool) -> None:
         self._masked = borrowed
@@ -164,6 +174,17 @@ class Metrics:
         reset(metric)
         if id(metric) not in self._forwarding:
             self._unmasked.pop(id(metric), None)
+
+
+def _pool(metric: Metric, states: Sequence[State]) -> None:
+    """Leave ``metric`` with all ``states``, such that it can be computed and can go on."""
+    lists = [name for name, value in states[0].items() if isinstance(value, list)]
+    joined = {name: [item for state in states for item in state[name]] for name in lists}
+    _set_state(metric, _merged(metric, states) | joined)
+    metric._update_count, metric._computed = max(metric._update_count, 1), None
+    if any(metric._reductions[name] not in _CUMULATIVE for name in states[0].keys() - lists):
+        # Such as a correlation, whose merged state is a stack that only `compute` understands.
+        vars(metric)[_PARTS] = (metric._update_count, states)
 
 
 def metrics_in(owners: Sequence[object]) -> dict[str, Metric]:
