@@ -45,9 +45,10 @@ def launch(
     """
     if (coordinator is None) != (nodes is None):
         raise click.UsageError("Pass --coordinator and --nodes together, or neither.")
+    meeting = None
     if coordinator and nodes:
         host, port = coordinator
-        os.environ["HETERO_COORDINATOR"] = json.dumps({"host": host, "port": port, "nodes": nodes, "wait": wait})
+        meeting = [host, port, nodes, wait]
         if not os.environ.get(_TOKEN):
             os.environ[_TOKEN] = secrets.token_hex(16)
             options = ["--coordinator", f"{host}:{port}", "--nodes", str(nodes), "--wait", str(wait)]
@@ -55,6 +56,5 @@ def launch(
             if nodes > 1:
                 click.echo(f"hetero: on each other machine, run\n\n  {_TOKEN}={os.environ[_TOKEN]} {line}\n", err=True)
     # The script takes this process over, so that signals and the exit code are its own.
-    program = ["-P", "-m", "hetero_cli.runner", devices or "", os.path.abspath(script)]
-    os.environ["HETERO_RUNNER"] = json.dumps(program)
-    os.execv(sys.executable, [sys.executable, *program, *arguments])
+    settings = json.dumps({"devices": devices, "meeting": meeting})
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "hetero_cli.runner", settings, script, *arguments])

@@ -290,6 +290,8 @@ class Run:
     def restore_checkpoint(self, restore: Callable[[], None]) -> None:
         with self.first_disk.together():
             restore()
+        if self._trainer.ckpt_path:
+            self.first_disk.compare(compat.cli_hparams(self._trainer))
 
     def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any:
         return self.collectives.gather_collection(data, gather, sync_grads)

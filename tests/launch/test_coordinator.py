@@ -1,6 +1,5 @@
 """The nodes are threads here, on loopback. `test_nodes.py` has them on machines."""
 
-import json
 import os
 import socket
 import sys
@@ -23,12 +22,12 @@ def port():
 @pytest.fixture
 def arrive(port):
     os.environ["HETERO_TOKEN"] = "a secret"
+    commands = []
     with ThreadPoolExecutor(4) as threads:
 
         def arrive(ranks, nodes, wait):
-            settings = {"host": "localhost", "port": port, "nodes": nodes, "wait": wait}
-            os.environ[coordinator.SETTINGS] = json.dumps(settings)
-            future = threads.submit(coordinator.meet, ranks, 0)
+            commands.append(coordinator.Coordinator("localhost", port, nodes, wait))
+            future = threads.submit(commands[-1].meet, ranks)
             time.sleep(0.3)
             return future
 
@@ -44,7 +43,7 @@ def test_a_node_that_never_arrives_is_named_on_every_other(arrive):
 def test_a_coordinator_that_never_arrives_is_named(arrive, port):
     with mock.patch.object(network, "is_here", return_value=False):
         message = str(arrive(1, 2, wait=1).exception(10))
-    assert "The coordinator, node 0 at localhost, did not answer" in message
+    assert "no answer within 1 s from the coordinator, node 0 at localhost" in message
     assert f"Tried port {port} of localhost = 127.0.0.1 (Connection refused)" in message
 
 
@@ -114,6 +113,13 @@ def test_the_command_refuses_bad_options(tmp_path, options, message):
     with Program(sys.executable, "-m", "hetero_cli", "launch", *options, "train.py", cwd=tmp_path) as program:
         assert program.finish(30) == 2
         assert message in program.output
+
+
+def test_a_script_imports_torch_itself_and_is_told_if_it_makes_no_trainer(tmp_path):
+    (tmp_path / "train.py").write_text("import sys\nprint('torch' in sys.modules, sys.argv[1:])\n")
+    with Program(sys.executable, "-m", "hetero_cli", "launch", "train.py", "--help", "a b", cwd=tmp_path) as program:
+        assert program.finish(30) == 1
+        assert "False ['--help', 'a b']\nhetero: the script made no Lightning Trainer" in program.output
 
 
 def test_help_needs_no_torch(tmp_path):

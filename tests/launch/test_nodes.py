@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -198,3 +199,88 @@ def test_a_failure_on_one_machine_stops_a_script_that_never_imports_this_package
         assert "rank 2 failed" in first.output
         assert "KeyError: '--the cause'" in first.output
     lan.wait_until_quiet()
+
+
+TWO_FITS = f"""
+import os, signal, sys, time
+sys.path.insert(0, {str(ROOT / "tests")!r})
+import lightning as L, lightning_hetero, torch
+from support.models import Net, samples
+
+def fit(steps):
+    trainer = L.Trainer(strategy="hetero", accelerator="cpu", max_steps=steps, barebones=True)
+    trainer.fit(Net(), torch.utils.data.DataLoader(samples(53), 2))
+    print("fit on", trainer.world_size, "ranks")
+    return trainer.global_rank
+
+def once(name):
+    return not os.path.exists(name) and not open(name, "w").close()
+"""
+
+
+def by_hand(host, rank, script):
+    """With torch's own variables alone, and so with no launcher to clean up."""
+    return host.python(
+        "-c", TWO_FITS + script, env=TOKEN | {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "alpha"}
+    )
+
+
+def test_a_node_that_is_killed_between_two_trainers_is_named(lan):
+    script = "fit(1) and os.kill(os.getpid(), signal.SIGKILL); fit(1)"
+    with by_hand(lan.hosts[0], 0, script) as first, by_hand(lan.hosts[1], 1, script) as second:
+        assert second.finish(120) == -9
+        assert first.finish(30) == 1
+        assert "rank 1 was killed, or its machine has left the network" in first.output
+
+
+def test_all_stop_when_the_first_machine_leaves_the_network(lan):
+    script = "fit(1); fit(10**9)"
+    with by_hand(lan.hosts[0], 0, script) as first, by_hand(lan.hosts[1], 1, script) as second:
+        second.wait_for("fit on 2 ranks")
+        time.sleep(2)
+        lan.hosts[0].sh("ip link set eth0 down")
+        assert (second.finish(30), first.finish(30)) == (1, 1)
+        assert "rank 0 has gone" in second.output
+
+
+def test_torchrun_restarts_the_ranks_of_both_nodes(lan):
+    (script := lan.folder / "train.py").write_text(TWO_FITS + "if fit(1) and once('failed'): os._exit(1)\nfit(1)")
+    options = ["--nnodes", "2", "--max-restarts", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "10.9.0.1:29400"]
+
+    def torchrun(host):
+        own = ["--local-addr", host.address, "--rdzv-conf", f"is_host={int(host.name == 'alpha')}"]
+        return host.python("-m", "torch.distributed.run", *options, *own, script, env=TOKEN)
+
+    assert all(output.count("fit on 2 ranks") == 3 for output in finish(*map(torchrun, lan.hosts[:2])))
+
+
+SWEEP = """
+import hydra
+from lightning.pytorch.cli import LightningCLI
+
+class Scaled(Net):
+    def __init__(self, scale: float = 1.0):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(samples(8), 2)
+
+@hydra.main(version_base=None)
+def main(config):
+    given = ["--model.scale=0.1"] if config.job == 1 else ["--ckpt_path=first.ckpt"]
+    options = {"accelerator": "cpu", "max_epochs": config.job, "barebones": True}
+    cli = LightningCLI(Scaled, args=["fit", *given], trainer_defaults=options, save_config_callback=None)
+    cli.trainer.save_checkpoint("first.ckpt")
+
+main()
+"""
+
+
+def test_a_sweep_whose_second_job_would_build_another_model_where_the_checkpoint_is_not(lan):
+    (script := lan.folder / "sweep.py").write_text(TWO_FITS + SWEEP)
+    line = [HETERO, "launch", "--coordinator", "alpha:29400", "--nodes", "2", "--wait", "40", script, "-m", "+job=1,2"]
+    with lan.hosts[0].start(*line, env=TOKEN) as first, lan.hosts[1].start(*line, env=TOKEN) as second:
+        for program in (first, second):
+            assert program.finish(120) == 1, program.output
+            assert "scale is 0.1 on rank 0, which has the checkpoint, but 1.0 on rank 1" in program.output

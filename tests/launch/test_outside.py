@@ -1,3 +1,6 @@
+import os
+import subprocess
+
 import pytest
 
 from lightning_hetero.comm.backends import choose_backend, teams
@@ -27,7 +30,9 @@ OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_
         ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_LOCALID=0 ENVIRONMENT=BATCH", None),
         ("SLURM_NTASKS=4 SLURM_JOB_ID=9", None),
         (SRUN + "SLURM_STEP_ID=4294967290", None),
-        (SRUN + "SLURM_PTY_PORT=1", None),
+        (SRUN + f"SLURM_PTY_PORT=1 SLURM_TASK_PID={os.getpid()}", ("SLURM", 5, 7, 1, ("gpu04",))),
+        (SRUN + OPEN_MPI + "OMPI_COMM_WORLD_SIZE=1", None),
+        ("RANK=1 NODE_RANK=1 WORLD_SIZE=2 MASTER_ADDR=a", ("RANK", 1, 2, 0, ("a",))),
         (SRUN + "SLURM_NTASKS=1 SLURM_PROCID=0", None),
         ("", None),
     ],
@@ -35,6 +40,11 @@ OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_
 def test_the_innermost_launcher_counts_and_a_shell_is_none(text, expected):
     found = detect(variables(text))
     assert (found and (found.launcher, found.rank, found.size, found.local_rank, found.hosts)) == expected
+
+
+def test_an_interactive_shell_is_no_task_of_a_job():
+    with subprocess.Popen(["sh", "-s"], stdin=subprocess.PIPE) as shell:
+        assert detect(variables(SRUN + f"SLURM_PTY_PORT=1 SLURM_TASK_PID={shell.pid}")) is None
 
 
 def test_each_job_and_step_has_its_own_port():
@@ -46,7 +56,11 @@ def test_each_job_and_step_has_its_own_port():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(SRUN + "MASTER_PORT=high", "MASTER_PORT must be a whole number"), ("OMPI_COMM_WORLD_RANK=1", "not all of OMPI")],
+    [
+        (SRUN + "MASTER_PORT=high", "MASTER_PORT must be a whole number"),
+        ("OMPI_COMM_WORLD_RANK=1", "not all of OMPI"),
+        ("NODE_RANK=0 WORLD_SIZE=2 MASTER_ADDR=a", "would train alone"),
+    ],
 )
 def test_bad_variables_are_named(text, message):
     with pytest.raises(ValueError, match=message):
@@ -67,6 +81,8 @@ def test_the_first_host(nodelist, first):
         (SRUN + "SLURM_GPUS_PER_TASK=1", False),
         (SRUN + "SLURM_TRES_PER_TASK=cpu=4,gres/gpu=1", False),
         (SRUN + "SLURM_TRES_PER_TASK=cpu=4", True),
+        (SRUN + "SLURM_GPU_BIND=closest", True),
+        (SRUN + "SLURM_GPU_BIND=map_gpu:1,0", False),
         (SRUN + "SLURM_GPUS_PER_TASK=1 SLURM_GPU_BIND=none", True),
         (SRUN + "SLURM_GPUS_PER_TASK=4 RANK=0 WORLD_SIZE=4 LOCAL_RANK=1", True),
     ],

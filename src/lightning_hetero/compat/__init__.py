@@ -6,6 +6,7 @@ from lightning_hetero.compat.setup import StrategyInternals, admit_unequal_slurm
 from lightning_hetero.compat.state import (
     Trainer,
     batches_done,
+    cli_hparams,
     deliver_sigterm,
     in_hook,
     is_compiled,
@@ -44,6 +45,7 @@ __all__ = [
     "announce_rank",
     "attach",
     "batches_done",
+    "cli_hparams",
     "compile_again",
     "current_results",
     "deliver_sigterm",

@@ -110,6 +110,12 @@ def requeue(trainer: Trainer) -> None:
     )
 
 
+def cli_hparams(trainer: Trainer) -> dict[str, Any]:
+    """The model's hyperparameters, if LightningCLI has built it."""
+    hparams = dict(trainer.lightning_module.hparams)
+    return hparams if "_instantiator" in hparams else {}
+
+
 def predictions(trainer: Trainer) -> list[list[Any]] | None:
     """The outputs for each loader that ``predict`` is about to return, if it returns any."""
     return trainer.predict_loop._predictions if trainer.predict_loop.return_predictions else None

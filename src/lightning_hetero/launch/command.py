@@ -1,12 +1,11 @@
 """The command line that starts another rank: the one that started this process."""
 
-import json
 import os
 import sys
 from typing import NamedTuple
 
-RUNNER = "HETERO_RUNNER"
-"""Set by `hetero launch`: as JSON, the arguments of Python that come before the script's own."""
+runner: list[str] = []
+"""Under `hetero launch`, the arguments of Python that come before the script's own."""
 
 
 class Command(NamedTuple):
@@ -27,8 +26,8 @@ def current_command() -> Command:
 
 def _program() -> list[str]:
     main = sys.modules["__main__"]
-    if RUNNER in os.environ:
-        return list(json.loads(os.environ[RUNNER]))
+    if runner:
+        return runner
     if (spec := getattr(main, "__spec__", None)) is not None:
         return ["-m", spec.name]
     return [os.path.abspath(script)] if os.path.isfile(script := getattr(main, "__file__", "")) else []

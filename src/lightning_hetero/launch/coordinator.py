@@ -19,51 +19,52 @@ from lightning_hetero.comm.bridge import TOKEN
 from lightning_hetero.comm.errors import PeerTimeout
 from lightning_hetero.launch import network
 
-SETTINGS = "HETERO_COORDINATOR"
-"""JSON from the command: ``host``, ``port``, ``nodes``, and the seconds to ``wait``."""
-
 _POLL = 0.2
 _STALE = 3.0
 
 
 class Roster(NamedTuple):
     store: dist.Store
+    prefix: str
+    """Of this job's keys in the store."""
     address: str
     """Where this machine reaches the store."""
-    port: int
     node: int
     counts: list[int]
     """The ranks of each node."""
 
 
-def meet(ranks: int, number: int) -> Roster:
-    """Block until all nodes have come.
+class Coordinator:
+    """What the command was told. The store lasts as long as the process, since a sweep has a job for each meeting."""
 
-    Args:
-        ranks: How many this machine brings.
-        number: Counts the meetings of one command, of which a sweep has several.
-    """
-    settings = json.loads(os.environ[SETTINGS])
-    host, port, nodes, wait = (settings[name] for name in ("host", "port", "nodes", "wait"))
-    own = {"host": socket.gethostname(), "addresses": list(network.interfaces()), "ranks": ranks, "nodes": nodes}
-    deadline = time.monotonic() + wait
-    if store := _serve(host, port):
-        try:
-            cards = _gather(dist.PrefixStore(f"meeting{number}", store), own, deadline)
-        finally:
-            time.sleep(3 * _POLL)  # For the others to read the outcome, should this process end now.
-        return Roster(store, network.LOOPBACK, port, 0, [card["ranks"] for card in cards])
-    while True:
-        left = deadline - time.monotonic()
-        try:
-            store, address = network.reach_store([host], port, f"The coordinator, node 0 at {host},", left, left)
-        except network.Unreachable as error:
-            raise network.Unreachable(f"{error} Run the same line on that machine, and check its firewall.") from None
-        try:
-            node, cards = _attend(dist.PrefixStore(f"meeting{number}", store), own, deadline)
-        except dist.DistError:
-            continue  # It was stopped, and may be started again.
-        return Roster(store, address, port, node, [card["ranks"] for card in cards])
+    def __init__(self, host: str, port: int, nodes: int, wait: float) -> None:
+        self.port, self._host, self._nodes, self._wait = port, host, nodes, wait
+        self._meetings = 0
+        self._served: dist.Store | None = None
+
+    def meet(self, ranks: int) -> Roster:
+        """Block until all nodes have come. This machine brings ``ranks``."""
+        own = {"host": socket.gethostname(), "addresses": [*network.interfaces()], "ranks": ranks, "nodes": self._nodes}
+        deadline, prefix = time.monotonic() + self._wait, f"meeting{self._meetings}"
+        self._meetings += 1
+        self._served = self._served or _serve(self._host, self.port)
+        if self._served:
+            try:
+                cards = _gather(store := dist.PrefixStore(prefix, self._served), own, deadline)
+            finally:
+                time.sleep(3 * _POLL)  # For the others to read the outcome, should this process end now.
+            return Roster(store, prefix, network.LOOPBACK, 0, [card["ranks"] for card in cards])
+        while True:
+            left, who = deadline - time.monotonic(), f"the coordinator, node 0 at {self._host}"
+            try:
+                reached, address = network.reach_store([self._host], self.port, who, left, left)
+            except network.Unreachable as error:
+                raise network.Unreachable(f"{error} Run the same line there, and check its firewall.") from None
+            try:
+                node, cards = _attend(store := dist.PrefixStore(prefix, reached), own, deadline)
+            except dist.DistError:
+                continue  # It was stopped, and may be started again.
+            return Roster(store, prefix, address, node, [card["ranks"] for card in cards])
 
 
 def _serve(host: str, port: int) -> dist.Store | None:
@@ -110,7 +111,7 @@ def _gather(store: dist.Store, own: dict[str, Any], deadline: float) -> list[dic
 def _attend(store: dist.Store, own: dict[str, Any], deadline: float) -> tuple[int, list[dict[str, Any]]]:
     while not store.check(["hello", "present"]):
         if time.monotonic() > deadline:
-            raise PeerTimeout("Another program holds the coordinator's port. Stop it, or choose another port.")
+            raise PeerTimeout("No coordinator waits at that port. Stop what holds it, or choose another port.")
         time.sleep(_POLL)
     if (first := _read(store, "hello")) is None:
         raise ValueError(f"The coordinator has another {TOKEN}. Paste the line that the first machine printed.")

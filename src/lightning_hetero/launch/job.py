@@ -50,7 +50,7 @@ class Job:
     ) -> None:
         self.role, self.children, self.local = role, children, local
         self.sites: list[nodes.Site] = []
-        self.watch = Watch(store, role.rank, role.size, children, outside=not local)
+        self.watch = Watch(store, role.rank, role.size, children, not local, address)
         self.exported: list[str] = []
         self._store, self._address, self._has_parent, self._view = store, address, has_parent, view
         self._groups_made = 0
@@ -69,7 +69,7 @@ class Job:
         if not self.sites:
             rank, _, local_rank, node = self.role
             self.sites, address = nodes.survey(swap, rank, local_rank, node, self._view, self._address)
-            self.role = self.role._replace(node=self.sites[rank].node)
+            self.role = self.role._replace(local_rank=self.sites[rank].local_rank, node=self.sites[rank].node)
             self.export(network.settings_for(address or network.LOOPBACK))
         return notes
 

@@ -83,12 +83,13 @@ def answering(word: str) -> Iterator[int]:
                 caller.sendall(word.encode())
 
     with socket.create_server(("", 0), backlog=1024) as listener:
-        listener.settimeout(0.05)
+        listener.settimeout(0.5)
         (thread := threading.Thread(target=answer, name="hetero-answer", daemon=True)).start()
         try:
             yield listener.getsockname()[1]
         finally:
             stop.set()
+            _knock(LOOPBACK, listener.getsockname()[1], "")
             thread.join()
 
 
@@ -125,7 +126,7 @@ def reach_store(hosts: Sequence[str], port: int, who: str, patience: float, hope
         waited = time.monotonic() - started
         report = f"port {port} of {list_faults(tried)}"
         if waited > (patience if "Connection refused" in tried.values() else hope):
-            raise Unreachable(f"{who} did not answer within {waited:.0f} s. Tried {report}.")
+            raise Unreachable(f"There was no answer within {waited:.0f} s from {who}. Tried {report}.")
         if waited > _REMINDER and not reminded:
             reminded = True
             print(f"hetero: still waiting for {who}, on {report}.", file=sys.stderr, flush=True)

@@ -22,6 +22,7 @@ class Site(NamedTuple):
     """Which GPUs it sees."""
     slot: int
     """How many earlier ranks of its node see the same ones."""
+    local_rank: int = 0
 
 
 def survey(
@@ -40,10 +41,16 @@ def survey(
     machines = [card["machine"] for card in cards]
     leaders = [first for first, each in enumerate(machines) if machines.index(each) == first]
     sites = []
-    for card in cards:
-        alike = [each for each in cards if each["machine"] == card["machine"] and each["view"] == card["view"]]
-        number = leaders.index(machines.index(card["machine"]))
-        sites.append(Site(number, card["machine"][0], card["view"], sum(e["local"] < card["local"] for e in alike)))
+    for index, card in enumerate(cards):
+        place = (card["local"], index)
+        earlier = [
+            each for n, each in enumerate(cards) if each["machine"] == card["machine"] and (each["local"], n) < place
+        ]
+        slot, number = (
+            sum(each["view"] == card["view"] for each in earlier),
+            leaders.index(machines.index(card["machine"])),
+        )
+        sites.append(Site(number, card["machine"][0], card["view"], slot, len(earlier)))
     if len(leaders) == 1:
         return sites, None
     names = {leader: f"node {sites[leader].node} ({sites[leader].host})" for leader in leaders}

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
+from lightning_hetero.launch import network
+
 Environ = Mapping[str, str]
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # SLURM's numbers for the batch script and an interactive shell.
-_GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
 _GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 
@@ -38,8 +41,9 @@ class Outside(NamedTuple):
 def detect(environ: Environ, slurm: bool = True) -> Outside | None:
     """Launchers nest, as in ``srun torchrun`` or ``mpirun`` in a SLURM job, and the innermost counts."""
     found = _torchrun(environ) or _open_mpi(environ) or _pals(environ) or _mpich(environ)
-    found = found or (_slurm(environ) if slurm else None)
-    if found is None:
+    found = found or (_slurm(environ) if slurm else None) or _by_hand(environ)
+    # A lone task is free to start a rank for each of its devices.
+    if found is None or (found.size == 1 and found.launcher != "torchrun"):
         return None
     hosts = (environ["MASTER_ADDR"],) if environ.get("MASTER_ADDR") else found.hosts
     view = ";".join([found.view, *(environ.get(name, "") for name in _GPU_MASKS)])
@@ -90,9 +94,8 @@ def _slurm(environ: Environ) -> Outside | None:
     if step is None:
         shell = environ.get("ENVIRONMENT") == "BATCH" or environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
     else:
-        shell = not 0 <= step < _SPECIAL_STEPS or "SLURM_PTY_PORT" in environ
-    # A lone task is free to start a rank for each of its devices.
-    if shell or "SLURM_PROCID" not in environ or (_number(environ, "SLURM_NTASKS") or 1) == 1:
+        shell = not 0 <= step < _SPECIAL_STEPS or ("SLURM_PTY_PORT" in environ and _task_is_shell(environ))
+    if shell or not {"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"} <= environ.keys():
         return None
     lists = ["SLURM_STEP_NODELIST", "SLURM_NODELIST", "SLURM_JOB_NODELIST"]
     lists = [*(name for name in lists if name in environ)][:1]
@@ -101,9 +104,35 @@ def _slurm(environ: Environ) -> Outside | None:
     names = ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "", "SLURM_NODEID", "SLURM_NNODES")
     found = _read("SLURM", environ, names, hosts, str(step))
     # Where SLURM confines each task to its GPUs, every task's mask reads "0".
-    bindings = [environ.get(name, "") for name in _GPU_BINDINGS]
-    bound = any(bindings[:2]) or any("gpu" in each for each in bindings[2:])
-    return found._replace(view=str(found.local_rank)) if bound and "none" not in "".join(bindings) else found
+    binding = environ.get("SLURM_GPU_BIND", "") + environ.get("SLURM_TRES_BIND", "")
+    per_task = "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", "")
+    bound = re.search(r"per_task|map_gpu|mask_gpu|single:1\b", binding) or (
+        per_task and not re.search("none|closest", binding)
+    )
+    return found._replace(view=str(found.local_rank)) if bound else found
+
+
+def _task_is_shell(environ: Environ) -> bool:
+    """As after ``srun --pty bash``. The steps that such a shell starts inherit its variables."""
+    try:
+        return all(each.startswith("-") for each in psutil.Process(int(environ["SLURM_TASK_PID"])).cmdline()[1:])
+    except (KeyError, ValueError, psutil.Error):
+        return False
+
+
+def _by_hand(environ: Environ) -> Outside | None:
+    """torch's own variables, as Kubeflow sets them. The ranks learn their local ranks when they meet."""
+    size, host = _number(environ, "WORLD_SIZE") or 1, environ.get("MASTER_ADDR")
+    if size == 1 or not host or "LOCAL_RANK" in environ:
+        return None
+    if (rank := _number(environ, "RANK")) is not None:
+        return Outside("RANK", rank, size, 0, None, None, None, (host,), 29500)
+    if "NODE_RANK" in environ and not network.is_loopback(host):
+        raise ValueError(
+            "NODE_RANK and WORLD_SIZE are set, but not RANK, so this machine would train alone. "
+            "Use `hetero launch --coordinator` or torchrun."
+        )
+    return None
 
 
 def _read(launcher: str, environ: Environ, names: tuple[str, ...], hosts: tuple[str, ...], launch: str) -> Outside:

@@ -5,11 +5,12 @@ That, like torch's default group, is a fact about the process, and this module h
 """
 
 import errno
-import itertools
 import json
 import os
 import secrets
+import socket
 import sys
+import time
 from collections.abc import Sequence
 
 import torch
@@ -17,9 +18,10 @@ import torch.distributed as dist
 
 from lightning_hetero.comm.bridge import TOKEN
 from lightning_hetero.devices import threads
-from lightning_hetero.launch import coordinator, network
+from lightning_hetero.launch import network
 from lightning_hetero.launch.children import Children
 from lightning_hetero.launch.command import current_command
+from lightning_hetero.launch.coordinator import Coordinator
 from lightning_hetero.launch.job import Job, Role
 from lightning_hetero.launch.outside import Outside
 
@@ -27,7 +29,8 @@ _PARENT = "HETERO_PARENT"
 _NO_ROUTE = 60.0  # Seconds for rank 0's machine to answer at all.
 
 _jobs: list[Job] = []
-_meetings = itertools.count()
+coordinators: list[Coordinator] = []
+"""Under `hetero launch --coordinator`, the one that it names."""
 
 
 def adopt(job: Job) -> None:
@@ -36,7 +39,7 @@ def adopt(job: Job) -> None:
 
 def has_job() -> bool:
     """Whether this process belongs to a job, or we have started it to."""
-    return bool(_jobs) or _PARENT in os.environ or coordinator.SETTINGS in os.environ
+    return bool(_jobs or coordinators) or _PARENT in os.environ
 
 
 def is_rank() -> bool:
@@ -52,7 +55,7 @@ def role_for(kinds: Sequence[str], outside: Outside | None) -> Role:
     """
     if _PARENT in os.environ:
         return Role(*json.loads(os.environ[_PARENT])["role"])
-    if coordinator.SETTINGS in os.environ or (not _jobs and outside and outside.size is None):
+    if coordinators or (not _jobs and outside and outside.size is None):
         current_job(kinds, outside)
     if _jobs:
         return _jobs[0].role._replace(size=len(kinds)) if _jobs[0].local else _jobs[0].role
@@ -84,7 +87,7 @@ def current_job(kinds: Sequence[str], outside: Outside | None) -> Job | None:
 def _new_job(kinds: Sequence[str], outside: Outside | None) -> Job | None:
     if _PARENT in os.environ:
         return _join_parent()
-    if coordinator.SETTINGS in os.environ:
+    if coordinators:
         return _lead_node(kinds)
     if (outside.size if outside else len(kinds)) == 1:
         return None
@@ -96,7 +99,7 @@ def _new_job(kinds: Sequence[str], outside: Outside | None) -> Job | None:
     if outside:
         return _join_outside(outside)
     store, port = network.serve_store(network.LOOPBACK, 0)
-    return _start_children(store, Role(0, len(kinds), 0, 0), network.LOOPBACK, port, kinds, local=True)
+    return _start_children(store, Role(0, len(kinds), 0, 0), network.LOOPBACK, port, kinds)
 
 
 def _is_new_hydra_job(children: Children) -> bool:
@@ -104,13 +107,18 @@ def _is_new_hydra_job(children: Children) -> bool:
 
 
 def _lead_node(kinds: Sequence[str]) -> Job:
-    store, address, port, node, counts = coordinator.meet(len(kinds), next(_meetings))
+    store, prefix, address, node, counts = coordinators[0].meet(len(kinds))
     if node:
         print(f"hetero: this is node {node} of {len(counts)}. Progress is shown on node 0.", file=sys.stderr)
-    return _start_children(store, Role(sum(counts[:node]), sum(counts), 0, node), address, port, kinds, local=False)
+    return _start_children(
+        store, Role(sum(counts[:node]), sum(counts), 0, node), address, coordinators[0].port, kinds, prefix
+    )
 
 
-def _start_children(store: dist.Store, role: Role, address: str, port: int, kinds: Sequence[str], local: bool) -> Job:
+def _start_children(
+    store: dist.Store, role: Role, address: str, port: int, kinds: Sequence[str], prefix: str | None = None
+) -> Job:
+    """With a ``prefix``, the store is a coordinator's, and has other nodes too."""
     budgets = threads.budgets(kinds, threads.usable_cores())
     wanted = {
         "MASTER_ADDR": address,
@@ -126,12 +134,12 @@ def _start_children(store: dist.Store, role: Role, address: str, port: int, kind
     for local_rank in range(1, len(kinds)):
         theirs = role._replace(rank=role.rank + local_rank, local_rank=local_rank)
         own = environments[theirs.rank] = unset | {"LOCAL_RANK": str(local_rank), "WORLD_SIZE": str(role.size)}
-        own[_PARENT] = json.dumps({"role": theirs, "address": address, "port": port, "local": local})
+        own[_PARENT] = json.dumps({"role": theirs, "address": address, "port": port, "prefix": prefix})
         if "OMP_NUM_THREADS" in unset:
             own["OMP_NUM_THREADS"] = str(budgets[local_rank])
     if "OMP_NUM_THREADS" in unset:
         torch.set_num_threads(budgets[0])
-    job = Job(store, role, address, Children(current_command(), environments), local)
+    job = Job(store, role, address, Children(current_command(), environments), local=not prefix)
     job.export(unset)
     return job
 
@@ -144,7 +152,8 @@ def _join_parent() -> Job:
         store, address = network.reach_store([told["address"]], told["port"], "rank 0", 0, 10)
     except (network.Unreachable, dist.DistError):
         raise SystemExit(f"hetero: rank {role.rank} is stopping: rank 0 has gone.") from None
-    return Job(store, role, address, local=told["local"], has_parent=True)
+    prefix = told["prefix"]
+    return Job(dist.PrefixStore(prefix, store) if prefix else store, role, address, local=not prefix, has_parent=True)
 
 
 def _join_outside(outside: Outside) -> Job:
@@ -165,6 +174,11 @@ def _outside_store(outside: Outside) -> tuple[dist.Store, str]:
         wanted = "MASTER_ADDR" if outside.size else "WORLD_SIZE and MASTER_ADDR"
         raise ValueError(f"{outside.launcher} does not say {missing}. Set {wanted} for every rank, or install mpi4py.")
     if outside.rank == 0 and not served:
+        if "MASTER_ADDR" not in os.environ and not any(map(network.is_here, hosts)):
+            raise ValueError(
+                f"The other ranks are looking for rank 0 at {', '.join(hosts)}, but it runs on {socket.gethostname()}. "
+                f"Set MASTER_ADDR={network.candidates(hosts[0])[0]} for every rank."
+            )
         try:
             return network.serve_store(network.LOOPBACK if outside.one_machine else "", outside.port)[0], hosts[0]
         except OSError as error:
@@ -175,9 +189,26 @@ def _outside_store(outside: Outside) -> tuple[dist.Store, str]:
         store, address = network.reach_store(hosts, outside.port, "rank 0", network.START_UP.seconds, _NO_ROUTE)
     except network.Unreachable as error:
         raise network.Unreachable(f"{error} Set MASTER_ADDR to an address of rank 0's machine.") from None
-    # torchrun keeps its store when it restarts the ranks.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"hetero{attempt}", store) if served else store, address
+    return dist.PrefixStore(_fresh_prefix(store, outside), store) if served else store, address
+
+
+def _fresh_prefix(store: dist.Store, outside: Outside) -> str:
+    """torchrun keeps its store when it restarts the ranks, and each node counts the restarts in its own way."""
+    own = f"hetero/{secrets.token_hex(8)}"
+    if outside.rank:
+        store.set(f"hetero/asking/{outside.rank}", own)
+        prefix = store.get(own).decode()
+        store.set(f"{prefix}/told/{outside.rank}", "")
+        return prefix
+    deadline, untold = time.monotonic() + network.START_UP.seconds, list(range(1, outside.size or 1))
+    while untold := [rank for rank in untold if not store.check([f"{own}/told/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Rank {untold[0]} did not reach the Trainer within {network.START_UP}.")
+        for key in (f"hetero/asking/{rank}" for rank in untold):
+            if store.check([key]):
+                store.set(store.get(key).decode(), own)
+        time.sleep(0.02)
+    return own
 
 
 def _is_served() -> bool:

@@ -18,6 +18,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from lightning_hetero.comm.errors import PeerTimeout
+from lightning_hetero.launch import network, pulse
 from lightning_hetero.launch.children import Children, describe_exit, kill_descendants
 
 _POLL = 0.2
@@ -26,7 +27,7 @@ _GRACE = 2.0  # Seconds between a fatal failure and the end of ranks 1 and up.
 _LAST_WORDS = 15.0  # Seconds for rank 0 to run its exception hooks, which may save a checkpoint.
 _TERMINATION = 20.0  # Seconds for the ranks to reach the end of a step after SIGTERM.
 _FATAL = "fatal"
-_GONE = "rank 0 has gone: it was killed, or it ended before the others."
+_GONE = "rank 0 has gone: it was killed, it ended before the others, or its machine has left the network."
 
 
 class RankFailure(RuntimeError):
@@ -38,11 +39,16 @@ class Watch:
 
     Args:
         outside: Whether some ranks were not started by rank 0, so that it may end before them.
+        address: Where this rank reached the store.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, children: Children | None, outside: bool) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, children: Children | None, outside: bool, address: str
+    ) -> None:
         self._outside = outside
-        self._store = dist.PrefixStore("hetero/watch", store)
+        # On a connection of its own, which the script's long waits in the store do not hold up. torch 2.7 has none.
+        clone = getattr(store, "clone", None) if outside and not network.is_loopback(address) else None
+        self._store = dist.PrefixStore("hetero/watch", clone() if clone else store)
         self._rank, self._size, self._children = rank, size, children
         self._runs = 0
         self._running = False
@@ -50,6 +56,7 @@ class Watch:
         self._reported = False
         self._terminate_by: float | None = None
         self._stop = threading.Event()
+        self._pulse = pulse.Pulse(self._store, rank, address, self._on_silence) if clone else None
         self._thread = threading.Thread(target=self._watch, name="hetero-watch", daemon=True)
         self._thread.start()
 
@@ -88,6 +95,7 @@ class Watch:
     def swap(self, topic: str, note: str, timeout: float) -> list[str]:
         """Block for every rank's ``note`` on ``topic``, which comes up once a run."""
         deadline, keys = time.monotonic() + timeout, [self._key(topic, rank) for rank in range(self._size)]
+        next_knock = time.monotonic() + _AGREEMENT
         if self.cause is None:
             self._store.set(keys[self._rank], note)
         while self.cause is None and not self._store.check(keys):
@@ -96,6 +104,10 @@ class Watch:
                 raise RankFailure(f"rank {rank} ended without this call of the Trainer. Make it on every rank.")
             if time.monotonic() > deadline:
                 raise PeerTimeout(f"{_ranks(self._absent(topic))} did not reach the Trainer within {timeout:.0f} s")
+            if self._rank == 0 and time.monotonic() > next_knock:
+                if lost := pulse.gone(self._store, self._absent(topic)):
+                    self._declare(f"{_ranks(lost)} was killed, or its machine has left the network.")
+                next_knock = time.monotonic() + _AGREEMENT
             time.sleep(0.01)
         if self.cause is not None:
             raise RankFailure(self.cause)
@@ -137,11 +149,14 @@ class Watch:
         self._terminate_by = self._terminate_by or time.monotonic() + _TERMINATION
 
     def announce_exit(self) -> None:
-        self._store.compare_set("exiting", "", str(self._rank))
+        if self._cause != _GONE:
+            self._store.compare_set("exiting", "", str(self._rank))
 
     def close(self) -> None:
         self._stop.set()
-        self._thread.join()
+        self._thread.join(_GRACE)
+        if self._pulse:
+            self._pulse.close()
         if self._outside and self._rank == 0:
             # The store may end with this process, and the others still have to write or read there.
             deadline = time.monotonic() + (_GRACE if self._cause or not self._runs else _AGREEMENT)
@@ -192,6 +207,8 @@ class Watch:
 
     def _watch(self) -> None:
         while self.cause is None:
+            if self._pulse:
+                self._pulse.beat()
             if self._stop.wait(_POLL):
                 return
             if self._terminate_by is not None and time.monotonic() > self._terminate_by:
@@ -204,6 +221,12 @@ class Watch:
         if self._children:
             self._children.kill()
         if not self._stop.wait(_LAST_WORDS) and not self._reported:
+            self._exit()
+
+    def _on_silence(self) -> None:
+        """A call of the store cannot be interrupted, so if the run needs the store, the process has to end."""
+        self._cause = self._cause or _GONE
+        if self._running:
             self._exit()
 
     def _exit(self) -> NoReturn:
