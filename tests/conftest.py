@@ -9,6 +9,8 @@ from support.pool import Pool, Ranks
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
+# The references are tiny, and a second thread would only spin while ranks need the core.
+torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):

@@ -92,7 +92,8 @@ def ssh(lan):
     cases = "".join(f"{host.name}) enter={shlex.quote(shlex.join(host.enter))};;" for host in lan.hosts)
     (path := lan.folder / "enter").write_text(
         f'#!/bin/sh\nwhile [ "${{1#-}}" != "$1" ]; do shift; done\ncase $1 in {cases} esac\nshift\n'
-        f'exec $enter env -i PATH="$PATH" HOME={lan.disk} TMPDIR={lan.disk}/tmp OMP_NUM_THREADS=1 sh -c "$*"\n'
+        f'exec $enter env -i PATH="$PATH" PYTHONPATH="$PYTHONPATH" HOME={lan.disk} '
+        f'TMPDIR={lan.disk}/tmp OMP_NUM_THREADS=1 sh -c "$*"\n'
     )
     path.chmod(0o755)
     return path

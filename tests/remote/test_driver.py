@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote import session
 from support.models import Net, Recorder, fitted, mlp, samples, weights
-from support.processes import ROOT, run_python
+from support.processes import ROOT, STARTUP, run_python
 from support.rig import Rig
 
 
@@ -33,6 +33,7 @@ from support.rig import Rig
 def _interactive():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "ps1", ">>> ", raising=False)
+        patch.syspath_prepend(STARTUP)
         yield
     session.close()
     assert not workers()
@@ -409,6 +410,17 @@ def test_what_comes_back_from_a_gpu_is_on_the_cpu(tmp_path, kind):
     assert "matches the reference" in run_python(ROOT / "tests/support/mixed_driver.py", kind, cwd=tmp_path)
 
 
+def test_a_spawned_loader_worker_gets_a_notebooks_dataset(match):
+    cell = {"__name__": "__main__", "samples": samples}
+    exec("class Own(list):\n    def __getitem__(self, index):\n        return samples(8)[index]\n", cell)
+
+    def scenario(rig):
+        options = {} if rig.reference else {"num_workers": 1, "multiprocessing_context": "spawn"}
+        return fitted(rig.trainer("equal", max_epochs=1), Net(), rig.loader(cell["Own"](range(8)), 2, **options))
+
+    match(scenario)
+
+
 @pytest.mark.parametrize("where", ["model", "dataset", "global", "callback"])
 def test_what_cannot_be_pickled_is_named(rig, where):
     lock = threading.Lock()
@@ -478,6 +490,17 @@ def test_a_killed_worker_is_named_and_no_checkpoint_is_overwritten(rig, tmp_path
             trainer.fit(Stricken("SIGKILL"), rig.loader(samples(64), 4, num_workers=1))
     assert not (tmp_path / "on_exception.ckpt").exists()
     assert not workers()
+
+
+def test_a_module_that_a_notebook_has_reloaded_gets_new_workers(rig, monkeypatch):
+    monkeypatch.syspath_prepend(rig.folder)
+    found = []
+    for value in ("1.0", "22.0"):
+        (rig.folder / "edited.py").write_text(f"def test_step(self, batch):\n    self.log('value', {value})\n")
+        monkeypatch.delitem(sys.modules, "edited", raising=False)
+        kind = type("Edited", (Net,), {"test_step": __import__("edited").test_step})
+        found += rig.trainer("equal").test(kind(), rig.loader(samples(8), 4))
+    assert found == [{"value": 1}, {"value": 22}]
 
 
 def test_a_worker_that_has_frozen_between_calls_is_named(rig):

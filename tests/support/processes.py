@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
+STARTUP = ROOT / "tests/support/startup"
 
 # Started in the background, a process ignores Ctrl-C, and so would every program that it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -22,10 +23,13 @@ class Program:
 
     def __init__(self, *command, cwd, env=None):
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "", **(env or {})}
+        if "PYTEST_CURRENT_TEST" in os.environ:
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(STARTUP)]))
         self.process = subprocess.Popen(
             [str(part) for part in command],
             cwd=cwd,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},
+            env=environment,
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -61,6 +61,7 @@ class Driver:
         found = sources.collect(with_data=strategy.cluster is not None)
         current = session.open_for(strategy.cluster, list(map(str, strategy.parallel_devices or [])), found)
         crew, owners = current.crew, [trainer.lightning_module, datamodule]
+        timeout = strategy.settings.timeout.total_seconds()
         try:
             strategy.role = Role(0, len(crew.ranks), 0, 0)
             strategy.settings.check_world(strategy.world_size)
@@ -73,10 +74,10 @@ class Driver:
             around = ambient.surroundings(same_machine=strategy.cluster is None)
             crew.send(crew.ranks, parcel.pack(Preface(current.new_sources(found), around, packages, claim)))
             crew.send(crew.ranks, order)
-            self._remark(current, packages, current.gather(strategy.settings.timeout.total_seconds()))
+            self._remark(current, packages, current.gather(timeout))
             del order
             serving = Serving(current, desk, anchors)
-            outcome, error = serving.until_done()
+            outcome, error = serving.until_done(timeout)
             if outcome:
                 self._take(trainer, outcome, desk, serving.missing)
             session.ledger.record(owners, serving.kept, current.number)

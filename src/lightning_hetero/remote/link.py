@@ -1,6 +1,7 @@
 """A worker's line to its driver."""
 
 import itertools
+import os
 import queue
 import socket
 import threading
@@ -25,6 +26,7 @@ class Link:
         self.find: Callable[[Any], Any] | None = None
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
+        self._process = os.getpid()
         self._inbox: queue.Queue[Parcel] = queue.Queue()
         self._sender = ThreadPoolExecutor(1, "hetero-send")
         self._numbers, self._asking = itertools.count(1), threading.RLock()
@@ -38,6 +40,8 @@ class Link:
         return parcel.unpacker(self.next_parcel(), self.find)()
 
     def send(self, *message: Any, key: parcel.Key | None = None) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError("A loader's worker cannot reach the driver's loggers. Log from a hook or a step.")
         self._sender.submit(self._send, parcel.pack(message, key or self.key)).result()
 
     def tell(self, method: str, *args: Any, **kwargs: Any) -> None:

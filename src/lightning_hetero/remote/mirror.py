@@ -5,6 +5,7 @@ place in the list, so the caller's objects keep their identity. Data stays on th
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -74,7 +75,10 @@ class Mirror:
                 elif not self._is_kept(change, obstacle):
                     left.append(str(change))
             if left and not isinstance(owner, nn.Module) and hasattr(owner, "load_state_dict"):
-                changes.states.append(Change(owner, "state_dict()", owner.state_dict(), False))
+                # Whatever goes wrong here must not cost the weights, and `left` names the cause.
+                with suppress(Exception):
+                    if self._obstacle(state := owner.state_dict(), limited=False) is None:
+                        changes.states.append(Change(owner, "state_dict()", state, False))
             changes.left.extend([] if compat.is_stock(owner) else left)
         for tensor, before_mark in self._tensors:
             same = mark(tensor.data, self._key) == before_mark

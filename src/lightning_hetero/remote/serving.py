@@ -1,5 +1,6 @@
 """The driver during a run: it answers the workers' calls, passes signals on, and learns how the run ended."""
 
+import math
 import signal
 import threading
 import time
@@ -30,29 +31,31 @@ class Serving:
         self._endings: dict[int, Failure | RankFailure | None] = {}
         self._outcome: Outcome | None = None
 
-    def until_done(self) -> tuple[Outcome | None, BaseException | None]:
-        """Rank 0's outcome if it came, and what to raise if the run failed."""
-        crew, passed_on, last_heard = self._crew, 0, time.monotonic()
+    def until_done(self, timeout: float) -> tuple[Outcome | None, BaseException | None]:
+        """Rank 0's outcome if it came, and what to raise if the run failed.
+
+        Args:
+            timeout: Seconds for which a worker may stay silent after another has finished.
+        """
+        crew, passed_on, last_news = self._crew, 0, time.monotonic()
         with self._catching_signals():
             crew.send(crew.ranks, parcel.pack("go"))
-            while len(self._endings) < len(crew.ranks):
-                failed = any(self._endings.values()) or signal.SIGINT in self._signals
-                if not failed:
-                    last_heard = time.monotonic()
-                elif time.monotonic() - max(last_heard, crew.last_data) > (
-                    _AFTER_FIRST if 0 in self._endings else _LAST_WORDS
-                ):
-                    break
-                if self._signals.count(signal.SIGINT) > 1:
-                    break
+            while len(self._endings) < len(crew.ranks) and self._signals.count(signal.SIGINT) < 2:
                 for number in self._signals[passed_on:]:
                     crew.signal(number)
-                    passed_on += 1
+                    passed_on, last_news = passed_on + 1, time.monotonic()
+                if time.monotonic() - max(last_news, crew.last_data) > self._patience(timeout):
+                    break
                 if event := crew.hear(0.25):
                     ended = len(self._endings)
                     self._handle(*event)
-                    last_heard = time.monotonic() if len(self._endings) > ended else last_heard
+                    last_news = time.monotonic() if len(self._endings) > ended else last_news
         return self._outcome, self._error()
+
+    def _patience(self, timeout: float) -> float:
+        if any(self._endings.values()) or self._signals:
+            return _AFTER_FIRST if 0 in self._endings else _LAST_WORDS
+        return max(timeout, _LAST_WORDS) if self._endings else math.inf
 
     def _handle(self, rank: int, content: parcel.Parcel | RankFailure) -> None:
         if isinstance(content, RankFailure):
@@ -89,7 +92,12 @@ class Serving:
         if losses and (first is losses[0] or not failures):
             return losses[0]
         error = next((self._session.error_of(rank, each) for rank, each in failures.items()), None)
-        if error and (silent := [rank for rank in self._crew.ranks if rank not in failures]):
+        if error is None and signal.SIGTERM in self._signals:
+            return SystemExit(128 + signal.SIGTERM)
+        if silent := [
+            rank for rank in self._crew.ranks if isinstance(self._endings.get(rank, RankFailure()), RankFailure)
+        ]:
+            error = error or RankFailure("The run did not end on every rank.")
             error.add_note(f"hetero: nothing was heard from {self._session.names(silent)}.")
         return error
 

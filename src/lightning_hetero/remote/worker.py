@@ -204,9 +204,8 @@ class _Worker:
         if what == "anchor":
             return self._anchors.objects[details[0]]
         if details[0] not in self._proxies:
-            make = (
-                partial(proxies.LoggerProxy, rank=self._welcome.role.rank) if what == "logger" else proxies.DriverDisk
-            )
+            logger = partial(proxies.LoggerProxy, rank=self._welcome.role.rank)
+            make = logger if what == "logger" else proxies.DriverDisk
             self._proxies[details[0]] = make(self._link, *details)
         return self._proxies[details[0]]
 
@@ -226,7 +225,6 @@ def _check_device(device: torch.device) -> None:
 
 def _dump_for_spawn(value: Any, file: Any, protocol: int | None = None) -> None:
     """A spawned loader worker, as on a Mac, has no script to import a dataset's class from."""
-
     reducers = vars(multiprocessing.reduction.ForkingPickler)["_extra_reducers"]
     table = ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
 
