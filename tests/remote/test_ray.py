@@ -243,6 +243,29 @@ def test_requests_that_cannot_be_met_on_a_ray_that_the_user_started(head, lan):
     assert "2 of 3 workers will train" in head.output
 
 
+def test_the_users_own_connection_is_used_and_may_be_shut_down(head, lan):
+    (head.folder / "sent").mkdir()
+    (head.folder / "sent/value.txt").write_text("7")
+
+    def job():
+        import ray
+
+        class Reading(Net):
+            def test_step(self, batch):
+                self.log("value", float(Path("value.txt").read_text()))
+
+        rig, found = Rig(1, Path.cwd()), []
+        for address in ("auto", CLIENT):
+            ray.init(address, runtime_env={"working_dir": "sent"})
+            found += on_ray(rig, RayCluster(address, workers=1)).test(Reading(), rig.loader(samples(4), 4))
+            assert ray.is_initialized()
+            ray.shutdown()
+        return found
+
+    assert head.run(job) == [{"value": 7}] * 2
+    assert_given_back(lan)
+
+
 def test_a_large_model_needs_at_most_two_more_copies_in_the_driver(head, lan):
     """`benchmarks/clusters.py` does the same with 1 GB."""
 

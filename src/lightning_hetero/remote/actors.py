@@ -36,6 +36,7 @@ class RayGround:
         self._timeout = cluster.placement_timeout
         with ExitStack() as cleanup:
             self._runtime_env = connection.connect(cluster.address, cluster.runtime_env, cleanup)
+            self._connection = connection.identity()
             self._deadline = time.monotonic() + self._timeout
             ray.cloudpickle.register_pickle_by_value(keeper)
             ray.cloudpickle.register_pickle_by_value(versions)
@@ -53,7 +54,7 @@ class RayGround:
         ranks, results, lost = list(ranks), [], None
         if method == "send" and len(ranks) > 1 and len(args[0]) > _SHARED_ABOVE:
             args = (ray.put(args[0]),)
-        deadline = time.monotonic() + _FAREWELL if method in ("stop", "signal") else None
+        deadline = time.monotonic() + _FAREWELL if method in ("stop", "signal", "is_running") else None
         calls = {}
         for rank in ranks:
             try:
@@ -69,8 +70,14 @@ class RayGround:
             raise RankFailure(f"Ray has lost rank {lost[0]}, on {self.posts[lost[0]].host}: {lost[1]}")
         return results
 
+    def is_connected(self) -> bool:
+        """False once the script has shut Ray down, even if it has connected again."""
+        return connection.identity() == self._connection
+
     def release(self) -> None:
-        self._cleanup.close()
+        # Ray removes what a job has made when that job ends.
+        if self.is_connected():
+            self._cleanup.close()
 
     def _choose(self, cluster: "RayCluster") -> list[Bundle]:
         listed = [each for each in ray.nodes() if each["Alive"] and {"CPU", "GPU"} & each["Resources"].keys()]
@@ -138,7 +145,7 @@ class RayGround:
             )
             .remote()
         )
-        cleanup.callback(lambda: ray.is_initialized() and ray.kill(actor))
+        cleanup.callback(ray.kill, actor)
         return actor
 
     def _posts(self, bundles: Sequence[Bundle], masks: Sequence[dict[str, str]]) -> list[Post]:
@@ -183,9 +190,8 @@ def devices_of(bundles: Sequence[Bundle], masks: Sequence[dict[str, str]]) -> li
         elif any(len(_ids(mask, name)) > math.ceil(bundle.gpus) for mask in held for name in _MASKS) or not environment:
             # Ray has set no mask of its own, so the GPUs are taken in order.
             earlier = sum(other.node == bundle.node for other in bundles[: len(found)])
-            device = (
-                f"{bundle.kind}:{earlier // int(1 / bundle.gpus) if bundle.gpus < 1 else earlier * int(bundle.gpus)}"
-            )
+            index = earlier // int(1 / bundle.gpus) if bundle.gpus < 1 else earlier * int(bundle.gpus)
+            device = f"{bundle.kind}:{index}"
         else:
             name = next(iter(environment))
             device = f"{bundle.kind}:{ids[name].index(_ids(own, name)[0])}"
@@ -211,8 +217,7 @@ def _compare(machines: dict[str, dict[str, str]]) -> None:
 
 def _give_back(group: Any) -> None:
     """Waits until the resources are free, or the next run would plan without them."""
-    if ray.is_initialized():
-        ray.util.remove_placement_group(group)
-        deadline = time.monotonic() + _FAREWELL
-        while time.monotonic() < deadline and any(group.id.hex() in name for name in ray.cluster_resources()):
-            time.sleep(0.05)
+    ray.util.remove_placement_group(group)
+    deadline = time.monotonic() + _FAREWELL
+    while time.monotonic() < deadline and any(group.id.hex() in name for name in ray.cluster_resources()):
+        time.sleep(0.05)

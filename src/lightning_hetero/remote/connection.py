@@ -48,6 +48,15 @@ def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack
     return None
 
 
+def identity() -> tuple[str, str] | None:
+    """Of this process's connection, if it has one."""
+    try:
+        context = ray.get_runtime_context() if ray.is_initialized() else None
+        return (context.get_job_id(), context.get_node_id()) if context else None
+    except ConnectionError:
+        return None
+
+
 def _find() -> str:
     try:
         address: str = services.get_ray_address_from_environment("auto", None)

@@ -50,6 +50,8 @@ class Ground(Protocol):
     def call(self, ranks: Iterable[int], method: str, *args: Any) -> list[Any]:
         """Call those keepers and block. Raises `RankFailure` if one is lost."""
 
+    def is_connected(self) -> bool: ...
+
     def release(self) -> None: ...
 
 
@@ -68,6 +70,9 @@ class ThisMachine:
     def call(self, ranks: Iterable[int], method: str, *args: Any) -> list[Any]:
         return [getattr(self._keepers[rank], method)(*args) for rank in ranks]
 
+    def is_connected(self) -> bool:
+        return True
+
     def release(self) -> None:
         for keeper in self._keepers:
             keeper.close()
@@ -83,12 +88,11 @@ class Crew:
 
     def __init__(self, ground: Ground) -> None:
         self.ground, self.ranks = ground, range(len(ground.posts))
-        self.lost = False
-        """Whether a worker has ended."""
         self.last_data = 0.0
         """When a large message, such as a checkpoint, last made progress."""
         self._events: queue.Queue[Event | tuple[str, str]] = queue.Queue(8)
         self._closing = threading.Event()
+        self._due = [threading.Event() for _ in self.ranks]
         self._listeners: list[threading.Thread] = []
         self._sender = ThreadPoolExecutor(1, "hetero-send")
 
@@ -103,6 +107,16 @@ class Crew:
             self.ground.call([rank], "start", {**shared, **dict(numbers), **post.environment}, post.defaults)
             self._listeners.append(threading.Thread(target=self._listen, args=[rank], name="hetero-hear", daemon=True))
             self._listeners[-1].start()
+
+    def wake(self) -> bool:
+        """Listen again, for another run, if all workers are still there."""
+        try:
+            whole = self.ground.is_connected() and all(self.ground.call(self.ranks, "is_running"))
+        except RankFailure:
+            return False
+        for due in self._due if whole else ():
+            due.set()
+        return whole
 
     def send(self, ranks: Sequence[int], message: Parcel) -> None:
         """Returns at once, since a worker may have to be heard before it can listen. Keep the tensors unchanged."""
@@ -127,9 +141,11 @@ class Crew:
 
     def close(self) -> None:
         self._closing.set()
+        for due in self._due:
+            due.set()
         try:
             with suppress(RankFailure):
-                self.ground.call(self.ranks, "stop")
+                self.ground.call(self.ranks if self.ground.is_connected() else [], "stop")
             self._sender.shutdown(wait=False, cancel_futures=True)
             deadline = time.monotonic() + 4 * _POLL
             for listener in self._listeners:
@@ -154,9 +170,15 @@ class Crew:
         fill = _filler(self._stream(rank))
         try:
             while True:
-                self._tell(Event(rank, parcel.read(fill)))
+                message = parcel.read(fill)
+                is_last = message.is_last
+                self._due[rank].clear()
+                self._tell(Event(rank, message))
+                del message
+                # Between runs no call of Ray is open, so the script is free to shut Ray down.
+                if is_last and not self._closing.is_set():
+                    self._due[rank].wait()
         except Exception as error:
-            self.lost = True
             self._tell(Event(rank, error if isinstance(error, RankFailure) else RankFailure(f"rank {rank}: {error!r}")))
 
     def _stream(self, rank: int) -> Iterator[bytes]:

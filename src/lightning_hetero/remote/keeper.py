@@ -80,6 +80,9 @@ class Keeper:
         self._read(self._ready([out, err], 0), parts)
         return bytes(parts[out]), bytes(parts[err]), bytes(parts[link]), None if any(parts.values()) else code
 
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
 

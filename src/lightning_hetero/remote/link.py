@@ -42,7 +42,8 @@ class Link:
     def send(self, *message: Any, key: parcel.Key | None = None) -> None:
         if os.getpid() != self._process:
             raise RuntimeError("A loader's worker cannot reach the driver's loggers. Log from a hook or a step.")
-        self._sender.submit(self._send, parcel.pack(message, key or self.key)).result()
+        packed = parcel.pack(message, key or self.key)._replace(is_last=message[0] == "done")
+        self._sender.submit(self._send, packed).result()
 
     def tell(self, method: str, *args: Any, **kwargs: Any) -> None:
         """Call the driver's `Desk` without waiting. If that fails, a later call raises."""

@@ -25,6 +25,8 @@ Key = Callable[[Any], Any]
 class Parcel(NamedTuple):
     pickled: bytes
     buffers: Sequence[Any]
+    is_last: bool = False
+    """Whether its sender has nothing more to say until it is spoken to."""
 
     @property
     def size(self) -> int:
@@ -38,7 +40,7 @@ class Parcel(NamedTuple):
 
     def pieces(self) -> Iterator[bytes]:
         parts = [memoryview(part).cast("B") for part in (self.pickled, *self.buffers)]
-        piece = bytearray(b"".join(map(_COUNT.pack, (len(parts), *map(len, parts)))))
+        piece = bytearray(b"".join(map(_COUNT.pack, (len(parts), self.is_last, *map(len, parts)))))
         for part in parts:
             for start in range(0, len(part), PIECE):
                 piece += part[start : start + PIECE]
@@ -56,11 +58,12 @@ def read(fill: Callable[[memoryview], None]) -> Parcel:
         fill(memoryview(data := bytearray(number * _COUNT.size)))
         return [count for (count,) in _COUNT.iter_unpack(data)]
 
-    first, *sizes = counts(counts(1)[0])
+    parts, is_last = counts(2)
+    first, *sizes = counts(parts)
     pickled, buffers = bytearray(first), [_window(torch.UntypedStorage(size)) for size in sizes]
     for part in (pickled, *buffers):
         fill(memoryview(part).cast("B"))
-    return Parcel(bytes(pickled), buffers)
+    return Parcel(bytes(pickled), buffers, bool(is_last))
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]

@@ -108,7 +108,7 @@ _sessions: list[Session] = []
 def open_for(cluster: "RayCluster | None", devices: Sequence[str], found: sources.Sources) -> Session:
     """The workers of the last run if they suit, and otherwise new ones."""
     wanted = _wanted(cluster) if cluster else list(devices)
-    if _sessions and (_sessions[0].wanted != wanted or _sessions[0].crew.lost or _sessions[0].is_stale(found)):
+    if _sessions and (_sessions[0].wanted != wanted or _sessions[0].is_stale(found) or not _sessions[0].crew.wake()):
         close()
     if not _sessions:
         _sessions.append(Session(copy.deepcopy(wanted), _on_ray(cluster) if cluster else ThisMachine(devices)))
