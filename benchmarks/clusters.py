@@ -136,7 +136,7 @@ def spread(values, form):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=18)
     args = parser.parse_args()
     if not can_make_namespaces():
         sys.exit("This benchmark needs iproute2 and the right to make network and mount namespaces.")
