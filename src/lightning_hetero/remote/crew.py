@@ -158,13 +158,12 @@ class Crew:
             for piece in message.pieces():
                 if self._closing.is_set():
                     return
-                # Its listener reports the loss of a worker, and the others must still get whole messages.
-                with suppress(RankFailure):
-                    self.ground.call(ranks, "send", piece)
+                self.ground.call(ranks, "send", piece)
                 if len(piece) > _LARGE:
                     self.last_data = time.monotonic()
         except Exception as error:
-            self._tell(Event(ranks[0], RankFailure(f"Sending to the workers failed: {error!r}")))
+            # With a piece missing, nothing that follows would be read rightly.
+            self._tell(Event(ranks[0], RankFailure(f"Sending to the workers failed: {error}")))
 
     def _listen(self, rank: int) -> None:
         fill = _filler(self._stream(rank))
