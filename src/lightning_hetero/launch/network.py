@@ -117,8 +117,9 @@ def reach_store(hosts: Sequence[str], port: int, who: str, patience: float, hope
     """
     started, reminded = time.monotonic(), False
     while True:
-        tried = {host: "the name does not resolve" for host in hosts if not resolve(host)}
-        named = {address: host for host in hosts for address in resolve(host)}
+        resolved = {host: resolve(host) for host in hosts}
+        tried = {host: "the name does not resolve" for host in hosts if not resolved[host]}
+        named = {address: host for host in hosts for address in resolved[host]}
         for (address, host), fault in zip(named.items(), knock_all([(each, port, "") for each in named]), strict=True):
             if fault is None:
                 return dist.TCPStore(address, port, timeout=START_UP), address

@@ -46,10 +46,8 @@ def survey(
         earlier = [
             each for n, each in enumerate(cards) if each["machine"] == card["machine"] and (each["local"], n) < place
         ]
-        slot, number = (
-            sum(each["view"] == card["view"] for each in earlier),
-            leaders.index(machines.index(card["machine"])),
-        )
+        slot = sum(each["view"] == card["view"] for each in earlier)
+        number = leaders.index(machines.index(card["machine"]))
         sites.append(Site(number, card["machine"][0], card["view"], slot, len(earlier)))
     if len(leaders) == 1:
         return sites, None

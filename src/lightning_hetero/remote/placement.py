@@ -1,10 +1,10 @@
-"""Which workers go on which nodes. Plain Python."""
+"""Which workers go on which nodes."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-_KINDS = ("cuda", "xpu", "mps", "cpu")
+from lightning_hetero.devices import KINDS
 
 
 class Node(NamedTuple):
@@ -38,10 +38,10 @@ class Shortfall(RuntimeError):
 
 def place(nodes: Sequence[Node], request: Request) -> list[Bundle]:
     """The workers in rank order: a node's are together, and the fastest kind of node comes first."""
-    nodes = sorted(nodes, key=lambda node: _KINDS.index(node.kind))
+    nodes = sorted(nodes, key=lambda node: list(KINDS).index(node.kind))
     chosen: dict[Node, list[str]] = {node: [] for node in nodes}
     wanted = request.workers
-    for kind in _KINDS:
+    for kind in KINDS:
         placed = sum(map(len, chosen.values()))
         count = wanted.get(kind, 0) if isinstance(wanted, Mapping) else math.inf if wanted is None else wanted - placed
         found = _add_cpu(chosen, count, request) if kind == "cpu" else _add_gpu(chosen, kind, count, request)
