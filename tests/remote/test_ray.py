@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import lightning as L
-import psutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -153,6 +152,23 @@ def test_logs_and_checkpoints_are_on_the_drivers_disk_as_they_are_written(head, 
     assert not [each for host in lan.hosts[:3] for each in (host.files / f"{host.name}-node").iterdir()]
 
 
+def test_a_model_of_several_pieces_travels_both_ways(head):
+    def job():
+        class Large(Net):
+            def __init__(self):
+                super().__init__()
+                self.large = torch.nn.Parameter(torch.arange(3.0 * 2**20))
+
+            def training_step(self, batch):
+                return self.loss(batch) + self.large.sum()
+
+        rig, model = Rig(4, Path.cwd()), Large()
+        on_ray(rig, RayCluster(cpus_per_worker=1), max_steps=1).fit(model, rig.loader(samples(8), 2))
+        torch.testing.assert_close(model.large.data, Large().large.data * 0.999 - 0.1)
+
+    head.run(job)
+
+
 def test_a_driver_with_no_gpu_keeps_the_loss_scaler_on(head):
     def job():
         rig = Rig(4, Path.cwd())
@@ -263,34 +279,6 @@ def test_the_users_own_connection_is_used_and_may_be_shut_down(head, lan):
         return found
 
     assert head.run(job) == [{"value": 7}] * 2
-    assert_given_back(lan)
-
-
-def test_a_large_model_needs_at_most_two_more_copies_in_the_driver(head, lan):
-    """`benchmarks/clusters.py` does the same with 1 GB."""
-
-    def job():
-        class Large(Net):
-            def __init__(self):
-                super().__init__()
-                self.large = torch.nn.ParameterList(torch.ones(1 << 22) for _ in range(12))
-
-            def training_step(self, batch):
-                return self.loss(batch) + sum(each.sum() for each in self.large)
-
-        rig, cluster = Rig(1, Path.cwd()), RayCluster(f"{rays.HEAD}:6379", workers=1)
-        on_ray(rig, cluster).fit(Net(), rig.loader(samples(4), 4))
-        model, before = Large(), None
-        before = psutil.Process().memory_info().rss
-        Path("/proc/self/clear_refs").write_text("5")
-        on_ray(rig, cluster, max_steps=1, enable_checkpointing=True).fit(model, rig.loader(samples(4), 4))
-        peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-        cluster.close()
-        return (peak - before) / (12 << 24), model.large[11][-1].item()
-
-    copies, weight = head.run(job)
-    assert copies <= 2
-    assert weight == pytest.approx(1 - 0.1 * 1.01)
     assert_given_back(lan)
 
 

@@ -207,6 +207,10 @@ def test_groups_listen_on_loopback_and_leave_nothing_open(five):
         for _ in range(3):
             on_three(lambda rank, group: dist.barrier(group))(rig)
             counts.append((process.num_fds(), process.num_threads()))
-        assert counts[2] <= counts[0]
+        # A thread that has been joined is still listed for a moment.
+        deadline = time.monotonic() + 10
+        while process.num_fds() > counts[0][0] or process.num_threads() > counts[0][1]:
+            assert time.monotonic() < deadline, counts
+            time.sleep(0.01)
 
     five.run(scenario)
