@@ -219,11 +219,16 @@ def once(name):
 """
 
 
-def by_hand(host, rank, script):
+SHORT_WAITS = """
+from lightning_hetero.launch import pulse, watch
+pulse._SILENCE, pulse._ANSWER_MS, watch._LATE_WORDS = 2.0, 500, 1.0
+"""
+
+
+def by_hand(host, rank, script, first="alpha"):
     """With torch's own variables alone, and so with no launcher to clean up."""
-    return host.python(
-        "-c", TWO_FITS + script, env=TOKEN | {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "alpha"}
-    )
+    environment = TOKEN | {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": first}
+    return host.python("-c", TWO_FITS + SHORT_WAITS + script, env=environment)
 
 
 def test_a_node_that_is_killed_between_two_trainers_is_named(lan):
@@ -231,17 +236,21 @@ def test_a_node_that_is_killed_between_two_trainers_is_named(lan):
     with by_hand(lan.hosts[0], 0, script) as first, by_hand(lan.hosts[1], 1, script) as second:
         assert second.finish(120) == -9
         assert first.finish(30) == 1
-        assert "rank 1 was killed, or its machine has left the network" in first.output
+        assert "rank 1 stopped responding: it was frozen or killed" in first.output
 
 
 def test_all_stop_when_the_first_machine_leaves_the_network(lan):
     script = "fit(1); fit(10**9)"
-    with by_hand(lan.hosts[0], 0, script) as first, by_hand(lan.hosts[1], 1, script) as second:
+    # A rank that reaches the store by loopback must still answer the other machine.
+    with by_hand(lan.hosts[0], 0, script, "127.0.1.1") as first, by_hand(lan.hosts[1], 1, script) as second:
         second.wait_for("fit on 2 ranks")
-        time.sleep(2)
+        time.sleep(3)
+        assert "stopped responding" not in first.output + second.output
+        assert (first.process.poll(), second.process.poll()) == (None, None)
         lan.hosts[0].sh("ip link set eth0 down")
         assert (second.finish(30), first.finish(30)) == (1, 1)
-        assert "rank 0 has gone" in second.output
+        assert "rank 0 stopped responding" in second.output
+        assert "rank 1 stopped responding" in first.output
 
 
 def test_torchrun_restarts_the_ranks_of_both_nodes(lan):

@@ -1,4 +1,7 @@
-"""A training script in which one rank suffers a fault at step 3:  faulty.py FAULT RANK [BACKEND]"""
+"""A training script in which one rank suffers a fault at step 3:  faulty.py FAULT RANK [BACKEND]
+
+The waits that follow a fault are cut short, unless REAL_WAITS is set.
+"""
 
 import os
 import signal
@@ -18,9 +21,19 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
 from lightning_hetero import HeteroStrategy  # noqa: E402
+from lightning_hetero.comm.bridge import links  # noqa: E402
+from lightning_hetero.launch import pulse, watch  # noqa: E402
 
 sys.path[0] = str(Path(__file__).parents[1])
 from support.models import Net, samples  # noqa: E402
+
+BACKEND = [*sys.argv, None][3]
+if "REAL_WAITS" not in os.environ:
+    watch._AGREEMENT, watch._LAST_WORDS = 2.0, 4.0
+    if FAULT == "SIGSTOP" and BACKEND == "bridge":
+        links._SILENCE_MS = 1500  # So the bridge is first to notice.
+    elif FAULT == "SIGSTOP":
+        pulse._SILENCE, pulse._ANSWER_MS = 2.0, 500
 
 
 class Faulty(Net):
@@ -41,8 +54,8 @@ class Faulty(Net):
 
 trainer = L.Trainer(
     strategy=HeteroStrategy(
-        timeout=timedelta(seconds=5 if FAULT in ("hang", "SIGSTOP") else 600),
-        process_group_backend=[*sys.argv, None][3],
+        timeout=timedelta(seconds=5 if FAULT == "hang" else 600),
+        process_group_backend=BACKEND,
     ),
     accelerator="cpu",
     devices=2,

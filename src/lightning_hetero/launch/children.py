@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import psutil
@@ -25,9 +25,17 @@ class Children:
             )
             for rank, environment in environments.items()
         }
+        self._leavers: list[subprocess.Popen[bytes]] = []
+
+    def regroup(self, staying: Sequence[int]) -> None:
+        """Number each rank by its position in ``staying``. The others no longer count, but are still reaped."""
+        self._leavers += [process for rank, process in self._processes.items() if rank not in staying]
+        self._processes = {staying.index(rank): each for rank, each in self._processes.items() if rank in staying}
 
     def exit_codes(self) -> dict[int, int]:
         """The exit code of each rank that has ended."""
+        for process in self._leavers:
+            process.poll()
         codes = {rank: process.poll() for rank, process in self._processes.items()}
         return {rank: code for rank, code in codes.items() if code is not None}
 
@@ -35,7 +43,7 @@ class Children:
         return len(self.exit_codes()) < len(self._processes)
 
     def kill(self) -> None:
-        for process in self._processes.values():
+        for process in [*self._processes.values(), *self._leavers]:
             if process.poll() is None:
                 kill_descendants(process.pid)
                 process.kill()

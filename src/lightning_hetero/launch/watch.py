@@ -4,7 +4,7 @@ Ranks meet in the store, which works when collectives no longer do. A rank that 
 waits a moment. If every rank fails in the same way (a refused setting, an exception that the script
 means to catch), each raises its own error and the ranks can go on to another run. Anything else is
 fatal: the first cause is published, and a thread on each rank ends its process if the main thread
-does not get there first.
+does not get there first. A rank that can say nothing is found by its pulse.
 """
 
 import os
@@ -12,22 +12,26 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 import torch.distributed as dist
 
-from lightning_hetero.comm.errors import PeerTimeout
-from lightning_hetero.launch import network, pulse
+from lightning_hetero.comm.errors import PeerLost, PeerTimeout
 from lightning_hetero.launch.children import Children, describe_exit, kill_descendants
+from lightning_hetero.launch.pulse import Pulse
 
 _POLL = 0.2
 _AGREEMENT = 5.0  # Seconds for the other ranks to fail in the same way.
 _GRACE = 2.0  # Seconds between a fatal failure and the end of ranks 1 and up.
 _LAST_WORDS = 15.0  # Seconds for rank 0 to run its exception hooks, which may save a checkpoint.
+_LATE_WORDS = 7.0  # The same after a silence, which has taken most of the 30 s in which all ranks stop.
 _TERMINATION = 20.0  # Seconds for the ranks to reach the end of a step after SIGTERM.
 _FATAL = "fatal"
 _GONE = "rank 0 has gone: it was killed, it ended before the others, or its machine has left the network."
+_IF_SLOW = " If it is only slow, pass a longer HeteroStrategy(timeout=...)."
+_SILENT = "stopped responding: it was frozen or killed, or its machine has left the network."
 
 
 class RankFailure(RuntimeError):
@@ -47,7 +51,7 @@ class Watch:
     ) -> None:
         self._outside = outside
         # On a connection of its own, which the script's long waits in the store do not hold up. torch 2.7 has none.
-        clone = getattr(store, "clone", None) if outside and not network.is_loopback(address) else None
+        clone = getattr(store, "clone", None)
         self._store = dist.PrefixStore("hetero/watch", clone() if clone else store)
         self._rank, self._size, self._children = rank, size, children
         self._runs = 0
@@ -56,7 +60,9 @@ class Watch:
         self._reported = False
         self._terminate_by: float | None = None
         self._stop = threading.Event()
-        self._pulse = pulse.Pulse(self._store, rank, address, self._on_silence) if clone else None
+        # An exit or a silence must not be read under one numbering of the ranks and judged under the next.
+        self._numbering = threading.RLock()
+        self._pulse = Pulse(self._store, rank, size, address, self._on_stuck)
         self._thread = threading.Thread(target=self._watch, name="hetero-watch", daemon=True)
         self._thread.start()
 
@@ -65,8 +71,8 @@ class Watch:
         """Why the job has failed, once it has."""
         if self._cause is None:
             try:
-                if exits := self._bad_exits():
-                    self._declare(describe_exit(*exits[0]))
+                if loss := self._loss():
+                    self._declare(loss)
                 elif self._store.check([_FATAL]):
                     self._cause = self._store.get(_FATAL).decode()
             except RuntimeError:
@@ -91,11 +97,11 @@ class Watch:
     def begin(self) -> None:
         self._runs += 1
         self._running = True
+        self._pulse.begin()
 
     def swap(self, topic: str, note: str, timeout: float) -> list[str]:
         """Block for every rank's ``note`` on ``topic``, which comes up once a run."""
         deadline, keys = time.monotonic() + timeout, [self._key(topic, rank) for rank in range(self._size)]
-        next_knock = time.monotonic() + _AGREEMENT
         if self.cause is None:
             self._store.set(keys[self._rank], note)
         while self.cause is None and not self._store.check(keys):
@@ -104,19 +110,39 @@ class Watch:
                 raise RankFailure(f"rank {rank} ended without this call of the Trainer. Make it on every rank.")
             if time.monotonic() > deadline:
                 raise PeerTimeout(f"{_ranks(self._absent(topic))} did not reach the Trainer within {timeout:.0f} s")
-            if self._rank == 0 and time.monotonic() > next_knock:
-                if lost := pulse.gone(self._store, self._absent(topic)):
-                    self._declare(f"{_ranks(lost)} was killed, or its machine has left the network.")
-                next_knock = time.monotonic() + _AGREEMENT
             time.sleep(0.01)
         if self.cause is not None:
             raise RankFailure(self.cause)
+        self._pulse.note_meeting()
         return [each.decode() for each in self._store.multi_get(keys)]
+
+    def regroup(self, staying: Sequence[int]) -> None:
+        """Go on with only the ranks in ``staying``, each numbered by its position there.
+
+        All ranks call it in a run, after a collective, and none waits for another. On a rank that does not stay
+        the watch ends, and the caller must then leave with ``os._exit(0)``. Rank 0 must have started the others.
+        """
+        if self._outside:
+            raise RuntimeError("Ranks can leave a job only if rank 0 started them all.")
+        if 0 not in staying or list(staying) != [rank for rank in range(self._size) if rank in staying]:
+            raise ValueError(f"Pass rank 0 and any others below {self._size}, in order, and not {list(staying)}.")
+        if self._rank not in staying:
+            # Unlike `set`, this waits for the store, so rank 0 cannot see the exit first.
+            self._store.compare_set(self._key("done", self._rank), "", "left")
+            self.close()
+            return
+        with self._numbering:
+            self._runs += 1  # The keys so far are under the old numbers.
+            self._rank, self._size = staying.index(self._rank), len(staying)
+            if self._children:
+                self._children.regroup(staying)
+            self._pulse.regroup(staying)
 
     def end(self) -> None:
         """Note that this rank has finished the run, and may exit."""
         self._running, self._terminate_by = False, None
         self._store.set(self._key("done", self._rank), "")
+        self._pulse.end()  # Only now, since a frozen rank 0 holds up that call.
 
     def fail(self, error: BaseException) -> BaseException:
         """Tell the others of ``error``, and return what this rank should raise. Blocks for seconds."""
@@ -130,11 +156,13 @@ class Watch:
             if self.cause is None and self._shared(error):
                 self.end()
                 return error
-            own = self.cause is None and self._declare(self._describe(error))
+            silent = self._absent("failed") if self.cause is None and _lost_contact(error) else []
+            own = self.cause is None and self._declare(self._describe(error, silent)) and not silent
         except RuntimeError:
             own = False
         finally:
             self._running = False
+            self._pulse.end()
         if own and not isinstance(error, SystemExit | PeerTimeout):
             error.add_note(f"hetero: this was rank {self._rank}; all ranks are stopping.")
             return error
@@ -155,8 +183,7 @@ class Watch:
     def close(self) -> None:
         self._stop.set()
         self._thread.join(_GRACE)
-        if self._pulse:
-            self._pulse.close()
+        self._pulse.close()
         if self._outside and self._rank == 0:
             # The store may end with this process, and the others still have to write or read there.
             deadline = time.monotonic() + (_GRACE if self._cause or not self._runs else _AGREEMENT)
@@ -169,6 +196,14 @@ class Watch:
 
     def _absent(self, what: str) -> list[int]:
         return [rank for rank in range(self._size) if not self._store.check([self._key(what, rank)])]
+
+    def _loss(self) -> str | None:
+        """The cause, if a rank has ended or fallen silent before its time."""
+        with self._numbering:
+            if exits := self._bad_exits():
+                return describe_exit(*exits[0])
+            lost = [rank for rank in self._pulse.silent() if not self._store.check([self._key("done", rank)])]
+        return f"rank {lost[0]} {_SILENT}" if lost else None
 
     def _bad_exits(self) -> list[tuple[int, int]]:
         codes = self._children.exit_codes() if self._children else {}
@@ -192,12 +227,10 @@ class Watch:
             time.sleep(_GRACE)  # A rank with an error of its own names the cause.
         return kinds == {kind} and kind != "lost contact"
 
-    def _describe(self, error: BaseException) -> str:
-        if _lost_contact(error) and (silent := self._absent("failed")):
-            return (
-                f"{_ranks(silent)} stopped responding (rank {self._rank}: {error}). "
-                "If it is only slow, pass a longer HeteroStrategy(timeout=...)."
-            )
+    def _describe(self, error: BaseException, silent: list[int]) -> str:
+        if silent:
+            hint = "" if isinstance(error, PeerLost) else _IF_SLOW
+            return f"{_ranks(silent)} stopped responding (rank {self._rank}: {error}).{hint}"
         return f"rank {self._rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
 
     def _declare(self, cause: str) -> bool:
@@ -207,7 +240,7 @@ class Watch:
 
     def _watch(self) -> None:
         while self.cause is None:
-            if self._pulse:
+            with suppress(RuntimeError):  # `cause` reports a store that has gone.
                 self._pulse.beat()
             if self._stop.wait(_POLL):
                 return
@@ -220,13 +253,13 @@ class Watch:
             self._exit()
         if self._children:
             self._children.kill()
-        if not self._stop.wait(_LAST_WORDS) and not self._reported:
+        if not self._stop.wait(_LATE_WORDS if self.cause.endswith(_SILENT) else _LAST_WORDS) and not self._reported:
             self._exit()
 
-    def _on_silence(self) -> None:
-        """A call of the store cannot be interrupted, so if the run needs the store, the process has to end."""
-        self._cause = self._cause or _GONE
-        if self._running:
+    def _on_stuck(self, silent: list[int]) -> None:
+        """A call of the store cannot be interrupted, and the run needs the store, so the process has to end."""
+        if self._cause is None:
+            self._cause = f"rank {silent[0]} {_SILENT}"
             self._exit()
 
     def _exit(self) -> NoReturn:
