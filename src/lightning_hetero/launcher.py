@@ -13,20 +13,25 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from lightning_hetero import compat
+from lightning_hetero import compat, rescue
 from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.comm.backends import Place, choose_backend
+from lightning_hetero.comm.errors import PeerTimeout, Regrouped
 from lightning_hetero.devices import choice
 from lightning_hetero.launch import seating, start
 from lightning_hetero.launch.command import is_interactive
 from lightning_hetero.launch.job import Job
+from lightning_hetero.launch.membership import Lineup, Member, Membership
 from lightning_hetero.launch.nodes import Site
 from lightning_hetero.launch.outside import Outside, detect
+from lightning_hetero.launch.siblings import Siblings
+from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.run import Run
 
 if TYPE_CHECKING:
     from lightning_hetero.strategy import Hooks
 
+_TERMINATED = 128 + signal.SIGTERM
 _STOCK_ENVIRONMENTS = ("LightningEnvironment", "TorchElasticEnvironment", "SLURMEnvironment", "MPIEnvironment")
 
 
@@ -73,8 +78,7 @@ class Launcher:
     def launch(self, function: Callable[..., Any], *args: Any, trainer: compat.Trainer, **kwargs: Any) -> Any:
         """Run ``function`` on every rank. If it raises on one, it raises on all or the job ends."""
         strategy = self._strategy
-        strategy.settings.check_world(strategy.world_size)
-        _keep_garbage_in_forks()
+        strategy.settings.check_world(start.starting_size(strategy.role))
         with self._ranks() as job:
             try:
                 return self._run(partial(function, *args, **kwargs), trainer, job)
@@ -97,26 +101,15 @@ class Launcher:
         elif not dist.is_initialized():
             # Code written for "ddp" calls torch.distributed on one device too.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        costs = strategy.fit_state["costs"] if strategy.fit_state else None
-        on_sigterm = job.watch.expect_termination if job else _ignore
-        run = strategy.run = Run(trainer, settings, backend, places, costs, on_sigterm, remarks)
-        try:
-            with run.active():
-                result = function()
-        except BaseException as error:
-            terminated = isinstance(error, SystemExit) and run.reports.terminated_by is not None
-            strategy.finish_run(together=terminated)
-            if isinstance(error, SystemExit) and terminated:
-                # Lightning's own exception would exit with 0.
-                error.code = 128 + signal.SIGTERM
-                if strategy.is_global_zero:
-                    print(
-                        f"hetero: rank {run.reports.terminated_by} received SIGTERM; all ranks are stopping.",
-                        file=sys.stderr,
-                    )
-            raise
-        finally:
-            strategy.run = None
+        seats = job.seats if job else [0]
+        lineup = Lineup(tuple(map(Member, seats, seats, places)), strategy.global_rank)
+        membership = Membership(lineup, job.starting_size if job else 1)
+        if job and job.local and devices_are_chosen(trainer) and settings.shares is None:
+            membership = Siblings(lineup, job)
+        run = Run(trainer, settings, backend, membership, job.watch.expect_termination if job else _ignore)
+        for remark in remarks:
+            run.display.say(remark)
+        result = conduct(trainer, run, function)
         if job:
             job.watch.end()
         return result
@@ -153,6 +146,12 @@ class Launcher:
         strategy.parallel_devices = [torch.device(place.device) for place in places if place.node == node]
         strategy.num_nodes = len({place.node for place in places})
         strategy.set_world_ranks()
+        if (
+            job
+            and (retired := [str(each) for seat, each in enumerate(self._named) if seat not in job.seats])
+            and job.local
+        ):
+            return places, [f"not using {', '.join(retired)}, which an earlier fit has retired."]
         if idle := seating.idle_gpus(sites, offers):
             return places, [f"not using {', '.join(idle)}. Have the launcher start a process for each GPU."]
         if isinstance(strategy.accelerator, AnyDevice) or (job and not job.local):
@@ -164,6 +163,43 @@ class Launcher:
     def _offer(self) -> seating.Offer:
         takes_cpu = isinstance(self._strategy.accelerator, AnyDevice) or self._named[0].type == "cpu"
         return seating.Offer(platform.system(), dist.is_nccl_available(), list(map(str, self._named)), takes_cpu)
+
+
+def conduct(trainer: compat.Trainer, run: Run, function: Callable[[], Any]) -> Any:
+    """Carry out one call of the Trainer on this rank."""
+    strategy, advice = trainer.strategy, None
+    _keep_garbage_in_forks()
+    strategy.run, run.loading.costs = run, strategy.fit_state["costs"] if strategy.fit_state else None
+    try:
+        with run.active():
+            try:
+                return function()
+            except SystemExit as error:
+                if run.reports.terminated_by is None:
+                    raise
+                # Lightning's own exception would exit with 0.
+                error.code, advice = _TERMINATED, f" {rescue.save(trainer)}" if run.training else ""
+                raise
+            except (RankFailure, PeerTimeout, Regrouped):
+                run.recovery.give_up()
+                raise
+    except BaseException:
+        strategy.finish_run(together=advice is not None)
+        if advice is not None and strategy.is_global_zero:
+            who = "the driver" if run.reports.was_halted else f"rank {run.reports.terminated_by}"
+            print(f"hetero: {who} received SIGTERM; all ranks are stopping.{advice}", file=sys.stderr)
+        raise
+    finally:
+        strategy.run = None
+
+
+def is_termination(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code == _TERMINATED
+
+
+def devices_are_chosen(trainer: compat.Trainer) -> bool:
+    """Whether they are our choice, and not the user's or Lightning's."""
+    return isinstance(compat.devices_flag(trainer), choice.Chosen)
 
 
 @cache

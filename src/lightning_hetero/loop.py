@@ -36,23 +36,20 @@ class _Timed(NamedTuple):
 
 
 class Loop:
-    """Every rank has one for each stage.
+    """Every rank has one for each stage."""
 
-    Args:
-        lagging: Whether to report each step's timing with the next step. By then the device has finished
-            it, so that reading it does not drain the device's queue.
-    """
-
-    def __init__(
-        self, stage: str, timer: StepTimer, lists: OutputLists, passes: Passes, reports: Reports, lagging: bool
-    ) -> None:
+    def __init__(self, stage: str, timer: StepTimer, lists: OutputLists, passes: Passes, reports: Reports) -> None:
+        self.lagging = False
+        """Whether to report each step's timing with the next step. By then the device has finished it, so that
+        reading it does not drain the device's queue.
+        """
         self.stage, self.timer, self.lists, self.passes = stage, timer, lists, passes
         self.seen = 0
         """This rank's real samples in this epoch."""
         self.on_laps: Callable[[Step, Sequence[Lap]], None] = lambda *_: None
         self.loaders: Sequence[object] = ()
         self.steps: Steps | None = None
-        self._reports, self._lagging = reports, lagging
+        self._reports = reports
         self._reported: Step | None = None
         self._unread: _Timed | None = None
 
@@ -63,7 +60,7 @@ class Loop:
             return self._reports.exchange(purpose, extra, stakes)
         self._reported, passes, balancer = step, self.passes, step.balancer
         timed: _Timed | None = _Timed(step.without_data(), step.full and not passes.disturbed, self.timer.lap())
-        if self._lagging:
+        if self.lagging:
             timed, self._unread = self._unread, timed
         with balancer.frontier() if balancer else nullcontext(0) as frontier:
             lap = timed and Lap(timed.step.count, timed.read(), timed.full)
@@ -92,6 +89,13 @@ class Loop:
         self.seen += step.count
         if not step.count:
             self.lists.end_borrowed_step(keep=not self.seen)
+
+    def abandon_step(self) -> None:
+        """Forget the step in hand, and timings that were not reported."""
+        self.timer.lap()
+        self.timer.stop()
+        self.passes.end()
+        self._reported = self._unread = None
 
     def close(self) -> None:
         self.lists.take_back()

@@ -38,7 +38,7 @@ class Planning:
 
     def smallest_batch(self, sources: Sequence[Source]) -> int:
         """Two where there are enough: one sample breaks ``squeeze()``, BatchNorm and some metrics."""
-        if self._size == 1 or self._one_at_a_time(sources) or 1 in self._settings.caps(self._size):
+        if self._size == 1 or self.one_at_a_time(sources) or 1 in self._settings.caps(self._size):
             return 1
         shares = self._settings.shares or [1] * self._size
         asked_for_one = any(source.total < 2 or 1 in apportion(source.total, shares) for source in sources)
@@ -50,7 +50,7 @@ class Planning:
         """
         totals, shares = [source.total for source in sources], self._settings.shares
         units = math.gcd(*totals)
-        if self._one_at_a_time(sources):
+        if self.one_at_a_time(sources):
             self._tell("balancing is off where batch_size=1, since such code may be unable to collate two samples")
             return Balancer(units, [1] * self._size, pinned=True)
         if len(sources) > 1 and units < 4 * self._size:
@@ -87,7 +87,8 @@ class Planning:
                 f"run as micro-batches because {self._obstacle}. Raise max_batch_size, or lower the global batch."
             )
 
-    def _one_at_a_time(self, sources: Sequence[Source]) -> bool:
+    def one_at_a_time(self, sources: Sequence[Source]) -> bool:
+        """Whether each rank is to get one sample a step."""
         settings = self._settings
         chosen = self._stage == "train" and (settings.shares is not None or settings.global_batch_size is not None)
         return not chosen and any(source.batch_size == 1 for source in sources)

@@ -2,12 +2,14 @@
 
 import warnings
 import zlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 
-from lightning_hetero.data.steps import Step
+from lightning_hetero.data import samplers
+from lightning_hetero.data.steps import Step, Steps
 
 
 @dataclass
@@ -34,21 +36,51 @@ class Progress:
         self._generators: list[torch.Generator] = []
         self._epoch_states: list[torch.Tensor] = []
         self._saved_states: list[torch.Tensor] | None = None
+        self._begun: tuple[int, samplers.State] | None = None
+        """The latest epoch to begin, and how its samplers were then."""
+        self._again = False
 
-    def start_epoch(self, epoch: int, generators: list[torch.Generator]) -> None:
+    def start_epoch(self, epoch: int, steps: Steps, may_repeat: bool) -> bool:
+        """Returns whether this epoch has begun before, with other ranks."""
+        again, self._again = self._again and self._begun is not None and self._begun[0] == epoch, False
+        if again and self._begun:
+            samplers.restore(steps.samplers(), self._begun[1])
+            self._saved = self._saved or (self.position if self.position.epoch == epoch else None)
+        generators = steps.generators()
         if self._saved_states is not None and len(self._saved_states) == len(generators):
             for generator, state in zip(generators, self._saved_states, strict=True):
                 generator.set_state(state)
         self._generators, self._saved_states = generators, None
         self._epoch_states = [generator.get_state() for generator in generators]
         self.position = Position(epoch, finished=False)
+        self._begun = (epoch, samplers.capture(steps.samplers())) if may_repeat else None
+        return again
+
+    def savepoint(self) -> Callable[[], None]:
+        position, saved = replace(self.position), self._saved
+
+        def take_back() -> None:
+            self.position, self._saved = replace(position), saved
+
+        return take_back
+
+    def regroup(self) -> None:
+        """Note that the epoch is walked from its start again, if it has not ended."""
+        self._again = True
+
+    def handover(self, steps: Steps) -> dict[str, Any]:
+        return {"position": self.position, "begun": self._begun, "samplers": samplers.capture(steps.samplers())}
+
+    def take_over(self, state: dict[str, Any], steps: Steps) -> None:
+        self.position, self._begun = state["position"], state["begun"]
+        samplers.restore(steps.samplers(), state["samplers"])
 
     def check_order(self) -> None:
         """Once a resumed run has passed over what was done, warn if those were other samples."""
         saved, self._saved = self._saved, None
         if saved and not saved.finished and saved.digest not in (None, self.position.digest):
             warnings.warn(
-                "hetero: this epoch's order differs from the one that the checkpoint was saved in, so some of its "
+                "hetero: this epoch's order differs from the one that it was begun in, so some of its "
                 "samples will be repeated and others missed. For an exact resume, keep the data the same and make "
                 "its order depend only on `set_epoch`, the global generators or a `generator` attribute.",
                 stacklevel=1,

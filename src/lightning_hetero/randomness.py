@@ -40,6 +40,11 @@ class Randomness:
             rng.seed_host(seed)
             torch.manual_seed(seed)
 
+    def reseed(self, number: int, step: int) -> None:
+        """Give a rank that has joined noise of its own. No other rank takes part."""
+        rng.seed_host(seed := rng.derive_seed(self.seed, "joined", number, step))
+        torch.manual_seed(seed)
+
     def gather(self) -> list[dict[str, Any]]:
         return self._channel.exchange("saving a checkpoint", rng.capture(self._device))
 

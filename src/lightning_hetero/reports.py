@@ -9,6 +9,7 @@ from torchmetrics import Metric
 from lightning_hetero import compat
 from lightning_hetero.comm.channel import Channel, Pending
 from lightning_hetero.devices import device_for
+from lightning_hetero.launch.membership import Membership
 from lightning_hetero.sync.logs import Entry, Logs
 from lightning_hetero.sync.metrics import Metrics
 from lightning_hetero.sync.weights import Stake
@@ -21,6 +22,8 @@ class _Report(NamedTuple, Generic[T]):
     stakes: Sequence[Stake]
     stop: bool
     sigterm: bool
+    halt: bool
+    arrivals: bool
     requeue: bool
     validate: bool
     extra: T
@@ -45,18 +48,22 @@ class Reports:
         metrics: Metrics,
         summed: bool,
         whereabouts: Callable[[], Whereabouts],
+        membership: Membership,
     ) -> None:
         self.validation_is_due = False
         self.sigterm = self.requeue = False
         """Set by this rank's signal handlers."""
         self.requeue_is_due = False
         self.terminated_by: int | None = None
-        self._trainer, self._channel, self._metrics, self._whereabouts = (
-            trainer,
-            channel,
-            metrics,
-            whereabouts,
-        )
+        self.was_halted = False
+        """Whether it was a driver that received SIGTERM."""
+        self.arrivals_are_due = False
+        self.departing: tuple[int, ...] = ()
+        """The members that have received SIGTERM, and that the others can do without."""
+        self.can_spare: Callable[[int], bool] = lambda _: False
+        """Whether the fit can go on with so many fewer ranks."""
+        self._trainer, self._channel, self._metrics = trainer, channel, metrics
+        self._whereabouts, self._membership = whereabouts, membership
         self._logs = Logs(self._find_metric, summed)
         self._logged_metrics: dict[str, Metric] = {}
         self._stop_agreed = False
@@ -104,13 +111,28 @@ class Reports:
         held, count = self._logs.held, len(self._logs.held)
         return lambda: held.__delitem__(slice(count, None))
 
+    def long_savepoint(self) -> Callable[[], None]:
+        """The result also forgets what has been exchanged since this call."""
+        held, closing, stops = list(self._logs.held), self._closing, (self._stop_agreed, self._stop_wanted)
+
+        def take_back() -> None:
+            self._logs.held, self._closing, (self._stop_agreed, self._stop_wanted) = list(held), closing, stops
+
+        return take_back
+
+    def regroup(self) -> None:
+        """Take rank 0's view of the logged values' weights, which a new rank has not seen. Blocks."""
+        self._logs.sizings = self._channel.broadcast("taking up the logs", self._logs.sizings)
+        self.arrivals_are_due, self.departing = False, ()
+
     def exchange(self, purpose: str, extra: T, stakes: Sequence[Stake] = ()) -> list[T]:
         """Swap ``extra`` with every rank, and act on what all have logged or asked for. Blocks."""
         self._finish_closing()
         trainer = self._trainer
         stop = trainer.should_stop or self._stop_wanted
         validate = compat.validation_time_has_come(trainer)
-        own = _Report(self._logs.take(), stakes, stop, self.sigterm, self.requeue, validate, extra)
+        signals = (self.sigterm, self._membership.must_stop, self._membership.has_arrivals, self.requeue)
+        own = _Report(self._logs.take(), stakes, stop, *signals, validate, extra)
         reports = self._channel.exchange(purpose, own)
         self._write(
             compat.current_results(trainer),
@@ -121,9 +143,14 @@ class Reports:
         self._stop_wanted = False
         self.validation_is_due = reports[0].validate
         self.requeue_is_due = any(each.requeue for each in reports)
-        if signalled := [rank for rank, each in enumerate(reports) if each.sigterm]:
-            self.terminated_by = signalled[0]
-            compat.deliver_sigterm(trainer)
+        self.arrivals_are_due = any(each.arrivals for each in reports)
+        if signalled := [rank for rank, each in enumerate(reports) if each.sigterm or each.halt]:
+            self.was_halted = any(each.halt for each in reports)
+            if self.can_spare(len(signalled)) and not self.was_halted:
+                self.departing = tuple(self._membership.lineup.numbers[rank] for rank in signalled)
+            else:
+                self.terminated_by = signalled[0]
+                compat.deliver_sigterm(trainer)
         return [each.extra for each in reports]
 
     def close_step(self) -> None:

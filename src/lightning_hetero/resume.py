@@ -4,9 +4,9 @@ import warnings
 from typing import Any
 
 from lightning_hetero import checkpoints, compat
-from lightning_hetero.data.intake import GlobalBatch
 from lightning_hetero.data.loaders import Kind
 from lightning_hetero.data.steps import Steps
+from lightning_hetero.loading import Loading
 from lightning_hetero.plateau import Plateau
 from lightning_hetero.progress import Progress
 from lightning_hetero.randomness import Randomness
@@ -14,23 +14,15 @@ from lightning_hetero.training import Training
 
 
 class Resume:
-    """Gathers a fit's state from its parts, and hands a saved one back to them.
+    """Gathers a fit's state from its parts, and hands a saved one back to them."""
 
-    Args:
-        costs: What an earlier fit of the same Trainer learned.
-    """
-
-    def __init__(
-        self,
-        trainer: compat.Trainer,
-        global_batch: GlobalBatch,
-        randomness: Randomness,
-        costs: dict[str, Any] | None,
-    ) -> None:
+    def __init__(self, trainer: compat.Trainer, loading: Loading, randomness: Randomness) -> None:
         self.progress = Progress()
         self.plateau = Plateau(trainer)
-        self.costs = costs
-        self._trainer, self._global_batch, self._randomness = trainer, global_batch, randomness
+        self.world_size = trainer.world_size
+        """The ranks that the loaders are open for."""
+        self._trainer, self._loading, self._randomness = trainer, loading, randomness
+        self._global_batch = loading.global_batch
         self._loaded: dict[str, Any] | None = None
 
     def state(self, steps: Steps | None, training: Training | None) -> dict[str, Any]:
@@ -44,7 +36,7 @@ class Resume:
         unsaved = 0 if training else position.batches % trainer.accumulate_grad_batches
         state = {
             "version": checkpoints.VERSION,
-            "world_size": trainer.world_size,
+            "world_size": self.world_size,
             "global_batch_size": self._global_batch.size,
             "loader_batch_size": self._global_batch.loader_batch_size,
             "shuffle_seed": self._randomness.shuffle_seed,
@@ -54,7 +46,7 @@ class Resume:
             "window": training.window_state() if training else None,
             "plateau": self.plateau.state_dict(),
             "scaler": trainer.precision_plugin.state_dict(),
-            "costs": steps.balancer.state_dict() if steps and steps.balancer else self.costs,
+            "costs": steps.balancer.state_dict() if steps and steps.balancer else self._loading.costs,
         }
         # Saved again before its first step, a checkpoint must still lead to the same place.
         return {**state, **self._loaded, "version": checkpoints.VERSION} if self._loaded else state
@@ -65,7 +57,7 @@ class Resume:
         inside = None
         if state is not None:
             self.progress.load_state_dict(state)
-            self.costs = state["costs"]
+            self._loading.costs = state["costs"]
             self.plateau.load_state_dict(state["plateau"])
             self._randomness.shuffle_seed, self._randomness.seed = state["shuffle_seed"], state["seed"]
             if state["global_batch_size"]:
@@ -85,14 +77,15 @@ class Resume:
             if self._loaded["window"]:
                 training.load_window_state(self._loaded["window"])
 
-    def start_epoch(self, steps: Steps, skip: int) -> None:
-        """Begin an epoch, of which ``skip`` batches were trained on before."""
+    def start_epoch(self, steps: Steps, skip: int, may_repeat: bool) -> bool:
+        """Begin an epoch, of which ``skip`` batches were trained on before. Returns whether that was in this run."""
         loaded, self._loaded = self._loaded, None
-        if skip:
+        again = self.progress.start_epoch(self._trainer.fit_loop.epoch_progress.current.processed, steps, may_repeat)
+        if skip and not again:
             self._check_mid_epoch(loaded, steps)
-        else:
+        elif not again:
             self.plateau.catch_up()
-        self.progress.start_epoch(self._trainer.fit_loop.epoch_progress.current.processed, steps.generators())
+        return again
 
     def _check_mid_epoch(self, loaded: dict[str, Any] | None, steps: Steps) -> None:
         size = self._global_batch.size

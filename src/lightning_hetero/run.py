@@ -10,21 +10,22 @@ from torchmetrics import Metric
 from lightning_hetero import compat
 from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.balance.plan import Plan
-from lightning_hetero.comm.backends import Place
+from lightning_hetero.comm.backends import choose_backend
 from lightning_hetero.comm.world import World
-from lightning_hetero.data.intake import GlobalBatch, Intake
 from lightning_hetero.data.loaders import Kind
-from lightning_hetero.data.steps import Step, Steps
+from lightning_hetero.data.steps import Step
 from lightning_hetero.devices import device_for, rng
 from lightning_hetero.disk import FirstDisk
 from lightning_hetero.display import Display
+from lightning_hetero.launch.membership import Membership
+from lightning_hetero.loading import Loading
 from lightning_hetero.loop import Lap, Loop
 from lightning_hetero.monitor.clock import Clock, StepTimer
 from lightning_hetero.passes import Passes
 from lightning_hetero.patching import wrapped
-from lightning_hetero.planning import Planning
 from lightning_hetero.precision import Precision
 from lightning_hetero.randomness import Randomness
+from lightning_hetero.recovery import Recovery
 from lightning_hetero.reports import Reports, Whereabouts
 from lightning_hetero.resume import Resume
 from lightning_hetero.settings import Settings
@@ -32,7 +33,7 @@ from lightning_hetero.sync import batchnorm, replicas
 from lightning_hetero.sync.collectives import Collectives
 from lightning_hetero.sync.drift import Drift
 from lightning_hetero.sync.lists import OutputLists
-from lightning_hetero.sync.metrics import Metrics, metrics_in
+from lightning_hetero.sync.metrics import Metrics, metrics_in, name_of
 from lightning_hetero.sync.predictions import Predictions
 from lightning_hetero.sync.weights import Stake
 from lightning_hetero.training import Outcome, Training
@@ -54,9 +55,7 @@ class Run:
     """Made on all ranks together, once the default group exists. It is `compat.intercept`'s listener.
 
     Args:
-        costs: What an earlier fit of the same Trainer learned.
         on_sigterm: Called from the signal handler.
-        remarks: What to tell the user at the start.
     """
 
     def __init__(
@@ -64,80 +63,125 @@ class Run:
         trainer: compat.Trainer,
         settings: Settings,
         backend: str,
-        places: Sequence[Place],
-        costs: dict[str, Any] | None,
+        membership: Membership,
         on_sigterm: Callable[[], None],
-        remarks: Sequence[str],
     ) -> None:
-        self._remarks = remarks
         self._trainer, self._settings, self._on_sigterm = trainer, settings, on_sigterm
+        self._membership = membership
         self._device = device_for(trainer.strategy.root_device)
         self._device.prepare()
         self._clock = Clock(self._device)
-        self.world = World(self._device, backend, places, settings.timeout, self._clock.waiting)
+        self.world = World(self._device, settings.timeout, self._clock.waiting)
+        with membership.connecting():
+            self.world.open(backend, membership.lineup.places)
         channel = self.world.channel
         settings.check_agreement(channel.exchange("starting", settings))
         self.step: Step | None = None
         self.training: Training | None = None
         self.collectives = Collectives(self.world, self._borrowed, self._warn_of_unequal_gather)
-        self._metrics = Metrics(channel, self._fraction)
+        self.metrics = Metrics(channel, self._fraction)
+        self.metrics.on_partial = self._report_partial
         self._summed = settings.loss_reduction == "sum"
-        self.reports = Reports(trainer, channel, self._metrics, self._summed, self._whereabouts)
+        self.reports = Reports(trainer, channel, self.metrics, self._summed, self._whereabouts, membership)
         self.precision = Precision(trainer, self._device, channel)
-        self._display = Display(trainer, self.world)
-        self._drift = Drift(self.world, trainer.lightning_module, self._display.say)
-        self._randomness = Randomness(channel, self._device)
-        self._global_batch = GlobalBatch(settings.global_batch_size, self.world.size)
-        self._intake = Intake(
-            channel,
-            self._global_batch,
-            settings.stream,
-            compat.uses_distributed_sampler(trainer),
-            self._display.say,
-        )
-        self.resume = Resume(trainer, self._global_batch, self._randomness, costs)
-        self._loops = {stage: self._make_loop(stage) for stage in _STAGES}
-        self._loops["train"].on_laps = self._show_laps
+        self.display = Display(trainer, self.world)
+        self._drift = Drift(self.world, trainer.lightning_module, self.display.say)
+        self.randomness = Randomness(channel, self._device)
+        self.loops = {stage: self._make_loop(stage) for stage in _STAGES}
+        self.loops["train"].on_laps = self._take_laps
+        self.loading = Loading(trainer, settings, channel, membership, self.randomness, self.loops, self.display.say)
+        self.request_loaders, self.prepare_loader = self.loading.request, self.loading.prepare
+        self.open_loaders = self.loading.open
+        self.resume = Resume(trainer, self.loading, self.randomness)
         self.first_disk = FirstDisk(self.world, shared=trainer.num_nodes == 1 and not trainer.strategy.has_driver)
+        self.recovery = Recovery(trainer, self, membership)
         self._requeued = False
         self._predictions = Predictions(channel)
         self._patches = ExitStack()
-        self._normalises = False
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """After an exception the groups are left open, since closing one waits for its pending work."""
+        trainer, enter = self._trainer, self._patches.enter_context
         with self._patches:
             self._patches.callback(self._release)
-            self._patches.enter_context(compat.intercept(self._trainer, self))
-            self._patches.enter_context(self.precision.applied())
-            for remark in self._remarks:
-                self._display.say(remark)
-            if isinstance(self._trainer.accelerator, AnyDevice) and self._device.kind == "cpu":
+            enter(compat.intercept(trainer, self))
+            enter(compat.intercept_loops(trainer, self.recovery))
+            enter(self.precision.applied())
+            if isinstance(trainer.accelerator, AnyDevice) and self._device.kind == "cpu":
                 # Lightning, optimizers and loaders each open a CUDA context if they see that they can.
-                self._patches.enter_context(wrapped(torch.cuda, "is_available", lambda _: False))
-            self._patches.enter_context(
-                compat.intercept_logging(self._trainer, self.reports.log, self.reports.read_back)
-            )
-            self._patches.enter_context(self._metrics.installed())
-            self._randomness.align()
-            with self._metrics.held_by_first(self._own_metrics) if self._trainer.strategy.has_driver else nullcontext():
+                enter(wrapped(torch.cuda, "is_available", lambda _: False))
+            enter(compat.intercept_logging(trainer, self.reports.log, self.reports.read_back))
+            enter(self.metrics.installed())
+            self.randomness.align()
+            pooled = self.metrics.held_by_first(self.own_metrics, self._membership.is_joining)
+            with pooled if trainer.strategy.has_driver else nullcontext():
                 yield
-            self._randomness.align()
-        self.world.close()
+            self.randomness.align()
+        self.world.close(destroy=not trainer.strategy.has_driver)
+
+    def disconnect(self) -> None:
+        """Take this rank's new numbers, once the old groups have been destroyed."""
+        self.world.forget()
+        if self.training:
+            self.training.buffers.regroup()
+        self._trainer.strategy.take_place(self._membership.lineup, self._membership.is_joining)
+
+    def connect(self) -> None:
+        places = self._membership.lineup.places
+        backend = choose_backend(self._settings.process_group_backend, places)
+        with self._membership.connecting():
+            self._membership.connect(backend, self._device.device, self._settings.timeout)
+            self.world.open(backend, places)
+
+    def regroup(self, is_new: bool) -> None:
+        """Between steps, fit every part to the ranks that there are now."""
+        assert self.training is not None
+        world, buffers = self.world, self.training.buffers
+        self.training.regroup()
+        for loop in self.loops.values():
+            loop.abandon_step()
+            loop.lagging = world.backend in LAGGING_BACKENDS
+        learned, self._drift.period = world.channel.broadcast("regrouping", (buffers.state_dict(), self._drift.period))
+        buffers.load_state_dict(learned)
+        if self._membership.lineup.newcomers:
+            self._drift.repair(self._trainer.optimizers)
+        buffers.align()
+        self.metrics.take_up(self.own_metrics(), is_new)
+        self.reports.regroup()
+        self.resume.progress.regroup()
+        self.resume.world_size = world.size
+        self.display.seat(self.precision.name)
+        self.display.take_over()
+        self.loading.regroup()
+
+    def finish_joining(self) -> None:
+        if self._membership.is_joining:
+            self._membership.finish_joining()
+            self._trainer.strategy.take_place(self._membership.lineup)
+
+    def abandon_step(self) -> None:
+        self.step = None
+        for loop in self.loops.values():
+            loop.abandon_step()
+        self.loops["validation"].lists.take_back()
+
+    def own_metrics(self) -> dict[str, Metric]:
+        return metrics_in([self._trainer.lightning_module, *self._trainer.callbacks])
 
     def take_model(self, sync_batchnorm: bool, fitting: bool) -> None:
         """Make the replicas equal, once the model is on its device."""
         module = self._trainer.lightning_module
-        self._display.seat(self.precision.name)
+        self.display.seat(self.precision.name)
         replicas.refuse_ignored_parameters(module)
         replicas.copy_from_first(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
         replicas.copy_unsaved_buffers(self.world, module)
-        synchronised = self.world.size > 1 and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
+        several = self.world.size > 1 or self._membership.survives
+        synchronised = several and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
         if synchronised:
             self._patches.enter_context(batchnorm.synchronised(self.collectives, lambda: self.step is not None))
-        self._normalises = not synchronised and batchnorm.has_batchnorm(module)
-        passes = self._loops["train"].passes
+        self.loading.normalises = not synchronised and batchnorm.has_batchnorm(module)
+        passes = self.loops["train"].passes
         if not module.automatic_optimization:
             passes.obstacle = "optimization is manual"
         elif (sync_batchnorm and batchnorm.has_batchnorm(module)) or batchnorm.has_sync_batchnorm(module):
@@ -149,15 +193,17 @@ class Run:
                 self.collectives,
                 passes,
                 self._report_training,
+                on_gradients=self.recovery.on_gradients,
+                on_closure_again=self.recovery.on_closure_again,
                 summed=self._summed,
                 sync_batchnorm=synchronised,
             )
-        self._randomness.diverge()
+        self.randomness.diverge()
 
     @property
     def plan(self) -> Plan | None:
         """The running loop's plan, and outside any loop the one for training."""
-        steps = self._loop.steps or self._loops["train"].steps
+        steps = self._loop.steps or self.loops["train"].steps
         if self.step is not None:
             return self.step.plan
         return steps.plan() if steps else None
@@ -168,37 +214,7 @@ class Run:
 
     def checkpoint_state(self, together: bool) -> dict[str, Any]:
         """Our part of a checkpoint. If the ranks call it ``together``, it is complete and the call blocks."""
-        return self.resume.state(self._loops["train"].steps, self.training if together else None)
-
-    def request_loaders(self, stage: str, request: Callable[[], Any]) -> Any:
-        if stage == "train":
-            self._global_batch.new_loaders()
-        with self._randomness.aligned():
-            return request()
-
-    def prepare_loader(self, stage: str, loader: Any) -> Any:
-        return self._intake.prepare(loader, stage, self._randomness.shuffle_seed)
-
-    def open_loaders(self, stage: str, loaders: Sequence[Any], mode: str) -> None:
-        loop = self._loops[stage]
-        if loop.loaders is loaders:
-            return
-        if loop.steps:
-            loop.steps.close()
-            if loop.stage == "train" and loop.steps.balancer:
-                self.resume.costs = loop.steps.balancer.state_dict()
-        training, learned = stage == "train", self._loops["train"].steps
-        planning = Planning(
-            self._settings,
-            self.world.size,
-            stage,
-            self._display.say,
-            start=learned.balancer.sizes if not training and learned and learned.balancer else None,
-            costs=self.resume.costs if training else None,
-            normalises=training and self._normalises,
-            obstacle=self.world.channel.broadcast("opening loaders", loop.passes.obstacle),
-        )
-        loop.loaders, loop.steps = loaders, Steps(loaders, mode, self.world.channel, planning)
+        return self.resume.state(self.loops["train"].steps, self.training if together else None)
 
     def evaluate(self, batch: Any, run: Callable[[Any], Any]) -> Any:
         """Run a validation, test or predict step."""
@@ -211,16 +227,17 @@ class Run:
 
     def walk(self, limits: list[int | float] | None) -> Generator[Step]:
         loop, progress, skip = self._loop, self.resume.progress, 0
+        again = False
         steps = loop.steps
         assert steps is not None
         if loop.stage == "train":
             skip = compat.batches_done(self._trainer)
-            self.resume.start_epoch(steps, skip)
-            self._display.start(steps.plan())
-        loop.seen = 0
+            again = self.resume.start_epoch(steps, skip, may_repeat=self._membership.may_change)
+            self.display.start(steps.plan())
+        loop.seen = loop.seen if again and skip else 0
         epoch = self._trainer.fit_loop.epoch_progress.current.processed
         seed = rng.derive_seed(
-            self._randomness.seed, loop.stage, epoch, 0 if loop.stage == "train" else self._trainer.global_step
+            self.randomness.seed, loop.stage, epoch, 0 if loop.stage == "train" else self._trainer.global_step
         )
         for number, step in enumerate(steps.walk(limits, seed, skip, progress.position.advance)):
             if number == 0:
@@ -237,13 +254,16 @@ class Run:
     def before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None:
         if hook == "on_train_batch_end" and self.training and self.step:
             self.training.finish(args[0])
+            self.recovery.on_step_end()
             self.resume.progress.finish_step(self.step)
-            self._drift.after_step(self._trainer.global_step, self._trainer.optimizers)
+            if self._drift.is_due(self._trainer.global_step):
+                self._repair_drift()
         elif hook == "on_train_epoch_start":
             self.resume.plateau.catch_up()
         elif hook == "on_train_end":
             self.resume.plateau.catch_up()
-            self._drift.repair(self._trainer.optimizers)
+            self._repair_drift()
+            self.display.end_training()
         elif hook == "on_train_epoch_end":
             if self.step is not None:
                 # `on_train_batch_start` returned -1.
@@ -251,7 +271,7 @@ class Run:
                 self.resume.progress.position.finished = True
             self._meet(hook)
         if hook in ("on_train_epoch_end", "on_validation_start") and self.training:
-            self.training.buffers.align()
+            self.recovery.atomically(self._align_buffers)
         if hook in ("on_train_epoch_end", "on_validation_end") and self.training and not self._trainer.sanity_checking:
             self.resume.plateau.due = self.resume.progress.position.finished
 
@@ -267,8 +287,12 @@ class Run:
             compat.requeue(self._trainer)
         if hook == "on_train_start" and self.training:
             self.resume.start_training(self.training)
+        if hook == "on_fit_start":
+            self.recovery.start_fit()
         if hook in _MEETINGS:
             self._meet(hook)
+        if hook == "on_validation_epoch_end":
+            self.recovery.commit()
         if hook in _EPOCH_ENDS:
             self._loop.lists.take_back()
         if hook == "on_predict_epoch_end" and (outputs := compat.predictions(self._trainer)) is not None:
@@ -293,18 +317,18 @@ class Run:
         if self._trainer.ckpt_path:
             self.first_disk.compare(compat.cli_hparams(self._trainer))
 
+    def gather(self, tensor: torch.Tensor, sync_grads: bool) -> torch.Tensor:
+        return self.recovery.atomically(lambda: self.collectives.gather(tensor, sync_grads))
+
     def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any:
-        return self.collectives.gather_collection(data, gather, sync_grads)
+        return self.recovery.atomically(lambda: self.collectives.gather_collection(data, gather, sync_grads))
 
     def on_plateau_step(self) -> None:
         self.resume.plateau.done()
 
     @property
     def _loop(self) -> Loop:
-        return self._loops[compat.stage_of(self._trainer)]
-
-    def _own_metrics(self) -> dict[str, Metric]:
-        return metrics_in([self._trainer.lightning_module, *self._trainer.callbacks])
+        return self.loops[compat.stage_of(self._trainer)]
 
     def _borrowed(self) -> bool:
         return not self.step.count if self.step else self._loop.lists.holds_placeholder
@@ -327,20 +351,16 @@ class Run:
             callbacks = [] if stage == "train" else [each for each in trainer.callbacks if not compat.is_stock(each)]
             return [trainer.lightning_module, *callbacks]
 
-        cap = self._settings.caps(self.world.size)[self.world.rank]
+        lineup = self._membership.lineup
+        (cap,) = self._settings.for_seats([lineup.members[lineup.rank].seat]).caps(1)
         passes = Passes(self.world, self._savepoint, cap)
-        return Loop(
-            stage,
-            StepTimer(self._clock),
-            OutputLists(owners),
-            passes,
-            self.reports,
-            self.world.backend in LAGGING_BACKENDS,
-        )
+        loop = Loop(stage, StepTimer(self._clock), OutputLists(owners), passes, self.reports)
+        loop.lagging = self.world.backend in LAGGING_BACKENDS
+        return loop
 
     def _savepoint(self) -> Callable[[], None]:
         loop = self._loop
-        parts = [self.reports.savepoint(), self._metrics.savepoint(), loop.lists.savepoint()]
+        parts = [self.reports.savepoint(), self.metrics.savepoint(), loop.lists.savepoint()]
         if loop.stage == "train" and self.training:
             parts.append(self.training.buffers.savepoint())
 
@@ -352,7 +372,7 @@ class Run:
 
     def _warn_of_unequal_gather(self) -> None:
         if self.step and self._loop.stage == "train":
-            self._display.say(
+            self.display.say(
                 "all_gather has joined unequal batches, so an offset such as rank * batch_size is wrong. "
                 "Gather the labels too, or both sides of a contrastive loss, and use flatten(0, 1)."
             )
@@ -360,14 +380,14 @@ class Run:
     def _start_step(self, loop: Loop, step: Step) -> None:
         self.step = step
         loop.lists.start_step(borrowed=not step.count)
-        self._metrics.start_step(borrowed=not step.count)
+        self.metrics.start_step(borrowed=not step.count)
         if loop.stage == "train" and self.training:
             self.training.start(step)
 
     def _finish_step(self, loop: Loop, step: Step) -> None:
         if loop.stage == "train":
             self.reports.close_step()
-            self._display.end_step()
+            self.display.end_step()
         else:
             loop.report(step, None, loop.passes.stakes(self._summed))
         if loop.stage == "predict" and step.count:
@@ -375,16 +395,27 @@ class Run:
         self._end_step(loop, step)
 
     def _end_step(self, loop: Loop, step: Step) -> None:
-        self._metrics.end_step()
+        self.metrics.end_step()
         loop.end_step(step)
         self.step = None
 
     def _report_training(self, outcome: Outcome, stakes: Sequence[Stake]) -> list[Outcome]:
         assert self.step is not None
-        return self._loops["train"].report(self.step, outcome, stakes)
+        return self.loops["train"].report(self.step, outcome, stakes)
 
-    def _show_laps(self, step: Step, laps: Sequence[Lap]) -> None:
-        self._display.record(step.plan, laps)
+    def _take_laps(self, step: Step, laps: Sequence[Lap]) -> None:
+        self.display.record(step.plan, laps)
+        self.recovery.retirement.record(laps)
+
+    def _repair_drift(self) -> None:
+        self.recovery.atomically(lambda: self._drift.repair(self._trainer.optimizers))
+
+    def _align_buffers(self) -> None:
+        assert self.training is not None
+        self.training.buffers.align()
+
+    def _report_partial(self, metric: Metric) -> None:
+        self.display.partial(name_of(metric, self.own_metrics()))
 
     def _meet(self, hook: str) -> None:
         self.reports.exchange(f"in {hook}", None)
@@ -393,7 +424,7 @@ class Run:
             _ = self._trainer.callback_metrics
 
     def _release(self) -> None:
-        for loop in self._loops.values():
+        for loop in self.loops.values():
             loop.close()
         if self.training:
             self.training.close()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from numbers import Integral, Real
 
@@ -39,6 +39,20 @@ class Settings:
     def caps(self, size: int) -> tuple[int | None, ...]:
         """The most samples that each of ``size`` ranks may hold at once."""
         return self.max_batch_size if isinstance(self.max_batch_size, tuple) else (self.max_batch_size,) * size
+
+    @property
+    def is_by_rank(self) -> bool:
+        """Whether some setting has a value for each of the starting ranks, and so none for a further one."""
+        return self.shares is not None or isinstance(self.max_batch_size, tuple)
+
+    def for_seats(self, seats: Sequence[int]) -> "Settings":
+        """For ranks that started as these. If none of them has a share, they get equal ones."""
+        shares, caps = self.shares and tuple(self.shares[seat] for seat in seats), self.max_batch_size
+        return replace(
+            self,
+            shares=shares if shares is None or any(shares) else (1.0,) * len(seats),
+            max_batch_size=tuple(caps[seat] for seat in seats) if isinstance(caps, tuple) else caps,
+        )
 
     def check_world(self, size: int) -> None:
         if len(caps := self.caps(size)) != size:

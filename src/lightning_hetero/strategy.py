@@ -17,8 +17,8 @@ from lightning_hetero import checkpoints, compat
 from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.data.batches import leaves
-from lightning_hetero.launch.job import Role
-from lightning_hetero.launch.watch import Watch
+from lightning_hetero.launch.membership import Lineup, Role
+from lightning_hetero.launch.watch import RankFailure, Watch
 from lightning_hetero.launcher import Launcher, needs_workers
 from lightning_hetero.remote.cluster import RayCluster
 from lightning_hetero.remote.driver import Driver
@@ -77,6 +77,10 @@ class Hooks(compat.StrategyInternals, _Base):
         self.is_driver = False
         """Whether this process hands its runs to workers, and is no rank itself."""
         self.has_driver = False
+        self.is_joining = False
+        """Whether this worker has no place among the ranks yet, whatever its numbers say."""
+        self.is_cut_off = False
+        """Whether this worker's run has failed, so that there is nobody to wait for."""
         self.fit_optimizers: Callable[[], dict[str, Any]] | None = None
         """On a driver, reads the part of a checkpoint that the last fit's optimizers and schedulers left."""
         self.run: Run | None = None
@@ -100,6 +104,11 @@ class Hooks(compat.StrategyInternals, _Base):
     @override
     def global_rank(self) -> int:
         return self.role.rank
+
+    @property
+    @override
+    def is_global_zero(self) -> bool:
+        return self.role.rank == 0 and not self.is_joining
 
     @property
     @override
@@ -131,6 +140,16 @@ class Hooks(compat.StrategyInternals, _Base):
     @override
     def set_world_ranks(self) -> None:
         compat.announce_rank(self)
+
+    def take_place(self, lineup: Lineup, is_joining: bool = False) -> None:
+        self.role, self.is_joining, places = lineup.role, is_joining, lineup.places
+        self.parallel_devices = [torch.device(place.device) for place in places if place.node == self.role.node]
+        self.num_nodes = len({place.node for place in places})
+        self.set_world_ranks()
+
+    def atomically(self, work: Callable[[], T]) -> T:
+        """Do ``work`` on all ranks, and again if one is lost meanwhile."""
+        return self.run.recovery.atomically(work) if self.run else work()
 
     @override
     def make_launcher(self) -> Launcher | Driver:
@@ -217,38 +236,59 @@ class Hooks(compat.StrategyInternals, _Base):
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        if self.run:
+        if not self.run:
+            return super().broadcast(obj, src) if self._connected else obj
+        # Lightning works its values out on every rank, so any rank's will do.
+        if compat.is_called_by_lightning():
             return self.run.world.channel.broadcast("broadcasting", obj, src)
-        return super().broadcast(obj, src) if self._connected else obj
+        if given := self.run.world.channel.offer("broadcasting", obj, src):
+            return given[0]
+        if self.is_joining:
+            return obj
+        raise RankFailure(f"rank {src} was lost while a hook was broadcasting from it, so the others lack that value.")
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        if self.world_size == 1 or self.is_driver:
+        if self._is_alone or not isinstance(tensor, Tensor):
             return tensor
+        # Under mixed precision, another rank may hold the same value in float32.
+        dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
+        stock = super().reduce
         with self.run.world.waiting() if self.run else nullcontext():
-            if isinstance(tensor, Tensor) and tensor.dtype in (torch.float16, torch.bfloat16):
-                # Under mixed precision, another rank may hold the same value in float32.
-                return tensor.copy_(super().reduce(tensor.float(), group, reduce_op))
-            return super().reduce(tensor, group, reduce_op)
+            reduced = self.atomically(lambda: stock(tensor.detach().to(dtype, copy=True), group, reduce_op))
+        tensor.data.copy_(reduced)
+        return tensor
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if not self.run:
+            return super().reduce_boolean_decision(decision, all) if self._connected else decision
+        decisions = self.run.world.channel.exchange("taking a decision", bool(decision))
+        return False not in decisions if all else True in decisions
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """Every rank's real rows. ``flatten(0, 1)`` puts them in the order of the global batch."""
-        if self.world_size == 1 or self.is_driver:
+        if self._is_alone:
             return (tensor if sync_grads else tensor.detach()).unsqueeze(0)
         if self.run and group in (None, torch.distributed.group.WORLD):
-            gathered: Tensor = torch.compiler.disable(self.run.collectives.gather)(tensor, sync_grads)
+            gathered: Tensor = torch.compiler.disable(self.run.gather)(tensor, sync_grads)
             return gathered
         return super().all_gather(tensor, group, sync_grads)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         fitting = self.run is not None and self.run.training is not None and not self._finished
+        if self.run:
+            self.run.recovery.secure()
         state = self.run.checkpoint_state(together=True) if self.run and fitting else self.fit_state
         if state is not None and "optimizer_states" in checkpoint:
             checkpoint[checkpoints.KEY] = state
             checkpoint |= self.fit_optimizers() if self.fit_optimizers else {}
         save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
+        self.atomically(partial(self._write, save, filepath))
+
+    def _write(self, save: Callable[[str | Path], None], filepath: str | Path) -> None:
         # Lightning writes to the temporary folder and then copies, if that is another file system.
         if (
             self.is_global_zero
@@ -309,7 +349,11 @@ class Hooks(compat.StrategyInternals, _Base):
     @property
     def _connected(self) -> bool:
         """After a failure there is nobody to wait for, and exception hooks may still want to save."""
-        return self.world_size > 1 and not self.is_driver and not (self.watch and self.watch.failed)
+        return not (self._is_alone or self.is_cut_off or (self.watch and self.watch.failed))
+
+    @property
+    def _is_alone(self) -> bool:
+        return self.is_driver or (self.run.world.size if self.run else self.world_size) == 1
 
     @override
     def __getstate__(self) -> dict[str, Any]:

@@ -34,6 +34,8 @@ class Training:
 
     Args:
         report: Swaps this rank's outcome for everyone's, given the stakes behind its logged values.
+        on_gradients: Called once the ranks have summed the gradients for an automatic optimizer step.
+        on_closure_again: Called before each further closure of such a step.
     """
 
     def __init__(
@@ -44,12 +46,15 @@ class Training:
         passes: Passes,
         report: Callable[[Outcome, Sequence[Stake]], list[Outcome]],
         *,
+        on_gradients: Callable[[], None],
+        on_closure_again: Callable[[], None],
         summed: bool,
         sync_batchnorm: bool,
     ) -> None:
         self._trainer, self._world, self._collectives, self._report = trainer, world, collectives, report
         self._module = trainer.lightning_module
         self._passes, self._summed = passes, summed
+        self._on_gradients, self._on_closure_again = on_gradients, on_closure_again
         self._reducer = Reducer(world)
         self._weights = Weights(summed)
         self.buffers = Buffers(world, self._module, sync_batchnorm)
@@ -66,6 +71,43 @@ class Training:
     @property
     def in_step(self) -> bool:
         return self._step is not None
+
+    @property
+    def mid_window(self) -> bool:
+        """Whether gradients are being accumulated for a later optimizer step."""
+        return self._mid_window and self._module.automatic_optimization
+
+    @property
+    def is_reduced(self) -> bool:
+        return self._reducer.is_reduced
+
+    def reduce_now(self) -> None:
+        """Sum what has been accumulated so far, so that every rank has all of it."""
+        self._reducer.reduce_now()
+
+    def savepoint(self) -> Callable[[], None]:
+        """Taken between steps, with the gradients reduced. The result drops all that has been computed since."""
+        parameters = list(replicas.named_parameters(self._module, self._trainer.optimizers))
+        carried = self.mid_window or not self._module.automatic_optimization
+        gradients = {each: each.grad.clone() for each in parameters if carried and each.grad is not None}
+        weights, mid_window, buffers = self._weights.state_dict(), self._mid_window, self.buffers.long_savepoint()
+
+        def take_back() -> None:
+            for parameter in parameters:
+                parameter.grad = gradients[parameter].clone() if parameter in gradients else None
+            self._weights.load_state_dict(weights)
+            self._mid_window, self._reducing, self._step, self._first = mid_window, True, None, None
+            buffers()
+            self.regroup()
+
+        return take_back
+
+    def regroup(self) -> None:
+        """Start afresh with other ranks, between steps."""
+        self._reducer.close()
+        self._reducer, self._names = Reducer(self._world), {}
+        self._weights.forget_totals()
+        self.buffers.regroup()
 
     def start(self, step: Step) -> None:
         self._step, self._first, self._loss = step, None, None
@@ -129,13 +171,19 @@ class Training:
             self._reducer.clear()
         elif self._reducing:
             self._reducer.scale(self._weights.correction(planned if accumulation == 1 else None))
+        if self._reducing:
+            self._on_gradients()
 
     def closure(self, closure: Callable[[], Any]) -> Any:
         """Run an optimizer's closure, and return the global loss, by which LBFGS steers."""
+        if self._reported and self._module.automatic_optimization:
+            self._on_closure_again()
         loss = closure()
         if self._world.size > 1:
             self._reducer.check_strays()
             self._reducer.reduce_now()
+        if self._module.automatic_optimization:
+            self._on_gradients()
         if not isinstance(loss, Tensor) or self._step is None:
             return loss
         if self._module.automatic_optimization:
@@ -167,10 +215,11 @@ class Training:
 
     def window_state(self) -> dict[str, Any] | None:
         """The gradients of an accumulation window that is still open."""
-        if not (self._mid_window and self._module.automatic_optimization):
+        if not self.mid_window:
             return None
         self._reducer.reduce_now()
-        gradients = {name: each.grad.cpu().clone() for each, name in self._names.items() if each.grad is not None}
+        names = replicas.named_parameters(self._module, self._trainer.optimizers)
+        gradients = {name: each.grad.cpu().clone() for each, name in names.items() if each.grad is not None}
         return {"gradients": gradients, "weights": self._weights.state_dict()}
 
     def load_window_state(self, state: dict[str, Any]) -> None:

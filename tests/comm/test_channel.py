@@ -10,7 +10,8 @@ from lightning_hetero.devices import device_for
 
 def in_world(function):
     def scenario(rig):
-        world = World(device_for(torch.device("cpu")), rig.backend, [], timedelta(seconds=30), nullcontext)
+        world = World(device_for(torch.device("cpu")), timedelta(seconds=30), nullcontext)
+        world.open(rig.backend, [])
         result = function(world)
         world.close()
         return result

@@ -57,6 +57,10 @@ class Balancer:
         """The split of a full global batch at the current step."""
         return self._sizes
 
+    @property
+    def is_pinned(self) -> bool:
+        return self._pinned is not None
+
     def split(self, step: int, total: int, minimum: int = 1) -> tuple[int, ...]:
         """Split a batch of any size at a step that may lie ahead. The answer is final."""
         with self._lock:
@@ -94,12 +98,19 @@ class Balancer:
             once: The part of each working time that micro-batches do not repeat.
         """
         self.step += 1
-        if seconds is not None and self._pinned is None:
+        if seconds is not None:
             self._observe(seconds, once or [0.0] * len(seconds))
-            if self._coming is None and (sizes := self._better_sizes()) and sizes != self._sizes:
+            if not (self._pinned or self._coming) and (sizes := self._better_sizes()) and sizes != self._sizes:
                 self._coming = (max(frontier, self.step), sizes)
         if self._coming and self._coming[0] <= self.step:
             self._adopt(self._coming[1])
+
+    def costs(self) -> list[Cost] | None:
+        """Each rank's, once the plan in force has been timed."""
+        if self._timed < 1:
+            return None
+        usual = median(model.noise for model in self._models)
+        return [self._cost(rank, max(model.noise, usual), 1.0) for rank, model in enumerate(self._models)]
 
     def state_dict(self) -> dict[str, Any]:
         return {"sizes": list(self._sizes), "costs": [model.state_dict() for model in self._models]}
@@ -162,6 +173,16 @@ class Balancer:
         costs = [self._cost(rank, noises[rank], drawn[rank] / seconds[rank]) for rank in ranks]
         sizes = best_split(costs, self.total, self.minimum)
         return sizes if finish(costs, sizes, self.minimum) < to_beat else None
+
+
+def state_for(state: dict[str, Any], ranks: Sequence[int | None]) -> dict[str, Any]:
+    """A balancer's state for other ranks, given what each was before. A new one starts with the smallest share."""
+    least = min(size for size in state["sizes"] if size)
+    shares = [least if rank is None else state["sizes"][rank] for rank in ranks]
+    return {
+        "sizes": list(apportion(sum(state["sizes"]), shares if any(shares) else [1] * len(shares))),
+        "costs": [CostModel().state_dict() if rank is None else state["costs"][rank] for rank in ranks],
+    }
 
 
 def _drawn_towards(common: float, seconds: float, chance: float) -> float:

@@ -2,8 +2,9 @@
 
 import io
 import pickle
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_hetero.comm.bridge import Bridge
-from lightning_hetero.comm.errors import PeerTimeout
+from lightning_hetero.comm.errors import PeerTimeout, lost_contact
 from lightning_hetero.comm.slots import Slots, as_tensor
 
 T = TypeVar("T")
@@ -22,60 +23,107 @@ class Channel:
     """An ordered sequence of exchanges, in each of which every rank gives a value and gets everyone's.
 
     Every exchange names its purpose, so that ranks which have taken different paths get an error
-    instead of each other's data. Tensors arrive on the CPU.
+    instead of each other's data. Tensors arrive on the CPU. It is a lone rank's until it is given a group.
+
+    A rank gives a value only when it has the last exchange's. So after a loss, no survivor is more than one
+    exchange behind another, whose `last` brings it level.
 
     Args:
-        group: A Gloo or bridge group that nothing else uses, or ``None`` for a lone rank.
         timeout: How long to wait for the other ranks.
         waiting: Entered while this rank waits.
     """
 
-    def __init__(
-        self,
-        group: dist.ProcessGroup | None,
-        timeout: timedelta,
-        waiting: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self.rank = group.rank() if group else 0
-        self.size = group.size() if group else 1
-        self.exchanges = 0
-        self._carrier = group if group is None or isinstance(group, Bridge) else Slots(group, timeout)
-        self._waiting = waiting
+    def __init__(self, timeout: timedelta, waiting: Callable[[], AbstractContextManager[None]]) -> None:
+        self.rank, self.size, self.exchanges = 0, 1, 0
+        self.completed = 0
+        """The exchanges that have ended in this group."""
+        self.last: list[bytes] = []
+        """The messages of the latest of them."""
+        self.mend: Callable[[Exception], None] | None = None
+        """Given why an exchange failed. If it returns, that is settled, or is made again in a new group."""
+        self.tentative = False
+        """Whether the work in hand is done again if a rank is lost. Its open exchange is then dropped."""
+        self._carrier: Bridge | Slots | None = None
+        self._timeout, self._waiting = timeout, waiting
         self._open: Pending[Any] | None = None
+
+    def attach(self, group: dist.ProcessGroup | None) -> None:
+        """Go on in a Gloo or bridge group that nothing else uses, or with ``None`` alone."""
+        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
+        self._carrier = group if group is None or isinstance(group, Bridge) else Slots(group, self._timeout)
+        self.completed, self.last = 0, []
+        if self._open is not None:
+            self._open.receive = None
+            self._open = None if self._open.tentative else self._open
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Leave the other ranks out, between two exchanges."""
+        together, self.rank, self.size, self._carrier = (self.rank, self.size, self._carrier), 0, 1, None
+        try:
+            yield
+        finally:
+            self.rank, self.size, self._carrier = together
 
     def exchange(self, purpose: str, value: T) -> list[T]:
         """Give ``value`` and block for every rank's, in rank order."""
         return self.post(purpose, value, background=False).result()
 
     def broadcast(self, purpose: str, value: T, source: int = 0) -> T:
-        values: list[Any] = self.exchange(purpose, value if self.rank == source else None)
-        return value if self.rank == source else values[source]
+        """If the source is lost on the way, the new rank 0 gives its own value."""
+        while not (given := self.offer(purpose, value, source)):
+            source = 0
+        return given[0]
+
+    def offer(self, purpose: str, value: T, source: int) -> list[T]:
+        """The value of ``source``, or nothing if that rank was lost."""
+        gives = self.rank == source
+        everyone = self.exchange(purpose, [value] if gives else [])
+        return [value] if gives else [each for given in everyone for each in given]
 
     def post(self, purpose: str, value: T, background: bool = True) -> "Pending[T]":
         """Give ``value`` without waiting. Blocks only to finish the exchange before this one."""
-        carrier = self._carrier
-        if carrier is None:
-            return Pending(lambda: [value])
         if self._open is not None:
             self._open.result()
+        if self._carrier is None:
+            return Pending(purpose, b"", self._collect, False, [value])
         self.exchanges += 1
-        message = _encode((purpose, value))
-        receive: Callable[[], list[bytes]]
-        if isinstance(carrier, Slots):
-            receive = carrier.post(message)
-        else:
-            receive = carrier.share(message, True).result if background else lambda: carrier.share(message).result()
-
-        def collect() -> list[T]:
+        pending = self._open = Pending(purpose, _encode((purpose, value)), self._collect, self.tentative)
+        if background:
             try:
-                with self._waiting():
-                    messages = receive()
-            except PeerTimeout as error:
-                raise PeerTimeout(f"while {purpose}, {error}") from None
-            return self._values([pickle.loads(message) for message in messages])
+                pending.receive = self._send(pending.message, background)
+            except Exception as error:
+                # Collecting it will fail in the same way, at a point where the ranks can recover.
+                if self.mend is None or not lost_contact(error):
+                    raise
+        return pending
 
-        self._open = Pending(collect)
-        return self._open
+    def settle(self, messages: list[bytes]) -> None:
+        """End the open exchange."""
+        pending, self._open = self._open, None
+        assert pending is not None
+        self.completed, self.last = self.completed + 1, messages
+        pending.values = self._values([pickle.loads(message) for message in messages])
+
+    def _send(self, message: bytes, background: bool) -> Callable[[], list[bytes]]:
+        if self._carrier is None:
+            return lambda: [message]
+        if isinstance(self._carrier, Slots):
+            return self._carrier.post(message)
+        return self._carrier.share(message, background).result
+
+    def _collect(self, pending: "Pending[Any]") -> None:
+        try:
+            with self._waiting():
+                messages = (pending.receive or self._send(pending.message, False))()
+        except Exception as error:
+            if isinstance(error, PeerTimeout):
+                error.args = (f"while {pending.purpose}, {error}",)
+            if self.mend is None:
+                raise
+            self.mend(error)
+        else:
+            self.settle(messages)
 
     def close(self) -> None:
         """Wait until every rank has taken everything that was sent to it."""
@@ -93,18 +141,23 @@ class Channel:
         return [value for _, value in messages]
 
 
+@dataclass
 class Pending(Generic[T]):
     """An exchange that has been posted."""
 
-    def __init__(self, collect: Callable[[], list[T]]) -> None:
-        self._collect = collect
-        self._values: list[T] | None = None
+    purpose: str
+    message: bytes
+    collect: Callable[["Pending[T]"], None]
+    tentative: bool
+    values: list[T] | None = None
+    receive: Callable[[], list[bytes]] | None = None
+    """Set once the message is on its way."""
 
     def result(self) -> list[T]:
         """Block for every rank's value."""
-        if self._values is None:
-            self._values = self._collect()
-        return self._values
+        while self.values is None:
+            self.collect(self)
+        return self.values
 
 
 class _Pickler(pickle.Pickler):

@@ -13,3 +13,16 @@ class PeerLost(dist.DistError):
 
 class ProtocolError(RuntimeError):
     """Another rank sent something other than what was due."""
+
+
+class Regrouped(BaseException):
+    """Ranks were lost, the others have formed a new group, and the work in flight must be done again.
+
+    It passes through users' code, which may catch any ``Exception``.
+    """
+
+
+def lost_contact(error: BaseException) -> bool:
+    """Whether ``error`` is what a rank sees when another has died or is stuck."""
+    from_gloo = isinstance(error, RuntimeError) and "gloo/" in str(error)
+    return from_gloo or isinstance(error, PeerTimeout | dist.DistError)

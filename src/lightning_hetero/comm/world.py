@@ -10,7 +10,10 @@ import torch.distributed as dist
 
 from lightning_hetero.comm.backends import Place, teams
 from lightning_hetero.comm.channel import Channel
+from lightning_hetero.comm.errors import PeerLost
 from lightning_hetero.devices import Device
+
+_GLOO_CONNECTS = timedelta(seconds=60)
 
 Wait = Callable[[], object]
 """Blocks until a collective has ended, or on a device's own backend makes the device's queue do so."""
@@ -19,33 +22,43 @@ Wait = Callable[[], object]
 class World:
     """Everything that a run sends travels here, apart from the default group that users' code uses.
 
-    Made and closed on all ranks together.
+    Opened and closed on all ranks together. Its rank and size change when it is opened again.
 
     Args:
         waiting: Entered while this rank waits for others.
     """
 
-    def __init__(
-        self,
-        device: Device,
-        backend: str,
-        places: Sequence[Place],
-        timeout: timedelta,
-        waiting: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.device, self.backend, self.waiting = device.device, backend, waiting
-        self.teams = teams(backend, places)
-        self._aside, self._timeout = device.aside, timeout + timedelta(seconds=10)
+    def __init__(self, device: Device, timeout: timedelta, waiting: Callable[[], AbstractContextManager[None]]) -> None:
+        self.device, self.waiting = device.device, waiting
+        self.channel = Channel(timeout, waiting)
+        self.backend = ""
+        self.teams: list[list[int]] = []
+        self.places: Sequence[Place] = ()
+        self.is_broken: Callable[[], bool] = lambda: False
+        """Whether the groups have been cut."""
+        self._device, self._patience, self._timeout = device, timeout, timeout + timedelta(seconds=10)
         self._groups: list[dist.ProcessGroup] = []
-        if self.size == 1:
-            self.channel = Channel(None, timeout, waiting)
+        self._all: dist.ProcessGroup | None = None
+        self._leaders: dist.ProcessGroup | None = None
+        self._team: tuple[dist.ProcessGroup, int] | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.channel.rank
+
+    @property
+    def size(self) -> int:
+        return self.channel.size
+
+    def open(self, backend: str, places: Sequence[Place]) -> None:
+        """Once the default group exists."""
+        self.backend, self.places, self.teams = backend, places, teams(backend, places)
+        if dist.get_world_size() == 1:
             return
         # On Gloo the channel keeps the time limit itself, since a group that has timed out cannot be polled.
-        small = ("bridge", timeout) if backend == "bridge" else ("gloo", 2 * timeout + timedelta(minutes=1))
-        self.channel = Channel(self._open(*small), timeout, waiting)
+        limit = self._patience if backend == "bridge" else 2 * self._patience + timedelta(minutes=1)
+        self.channel.attach(self._open(self._host_backend, limit))
         self._all = self._leaders = self._open(backend, self._timeout)
-        self._team: tuple[dist.ProcessGroup, int] | None = None
         for team in self.teams:
             group = self._open(places[team[0]].kind.team_backend, self._timeout, team)
             self._team = (group, team[0]) if self.rank in team else self._team
@@ -66,7 +79,7 @@ class World:
             work: dist.Work = dist.all_reduce(tensor, group=self._leaders, async_op=True)
             return work.wait
         team, leader = self._team
-        with self._aside():
+        with self._device.aside():
             work = dist.reduce(tensor, leader, group=team, async_op=True)
             if self.rank == leader:
                 work.wait()
@@ -92,7 +105,24 @@ class World:
                 # As bytes, since the backends do not know every dtype.
                 flat = tensor.detach().to(via).reshape(-1).clone(memory_format=torch.contiguous_format)
                 self.finish(dist.broadcast(flat.view(torch.uint8), source, self._all, async_op=True).wait)
+                self.confirm()
                 tensor.data.copy_(flat.view(tensor.shape))
+
+    def confirm(self) -> None:
+        """Where a loss is survived, make sure that the collectives so far have really ended.
+
+        NCCL's only queue their work, and leave garbage if they are aborted.
+        """
+        if self.channel.mend and (self.backend == "nccl" or self._team):
+            with self.waiting():
+                self._device.seconds_between(mark := self._device.mark(), mark)
+            if self.is_broken():
+                raise PeerLost("The group was cut.")
+
+    def among(self, ranks: list[int]) -> dist.ProcessGroup | None:
+        """A group of ``ranks`` for CPU tensors, which they must destroy. Called on all ranks. Others get ``None``."""
+        group = new_group(ranks, self._timeout, self._host_backend)
+        return group if self.rank in ranks else None
 
     def collectives_made(self) -> int:
         """Goes up with every exchange, and with every collective on the default group."""
@@ -101,12 +131,38 @@ class World:
         default: Any = dist.group.WORLD
         return self.channel.exchanges + int(default._get_sequence_number_for_group())
 
-    def close(self) -> None:
+    def close(self, destroy: bool = True) -> None:
         self.channel.close()
-        while self._groups:
+        while destroy and self._groups:
             dist.destroy_process_group(self._groups.pop())
 
+    def forget(self) -> None:
+        """Let go of groups that have been destroyed along with the default one."""
+        self._groups, self._all, self._leaders, self._team = [], None, None, None
+        self.channel.attach(None)
+
+    @property
+    def _host_backend(self) -> str:
+        return "bridge" if self.backend == "bridge" else "gloo"
+
     def _open(self, backend: str | None, timeout: timedelta, ranks: list[int] | None = None) -> dist.ProcessGroup:
-        group: dist.ProcessGroup = dist.new_group(ranks, timeout, backend)
-        self._groups.append(group)
-        return group
+        self._groups.append(new_group(ranks, timeout, backend))
+        return self._groups[-1]
+
+
+def new_group(ranks: list[int] | None, timeout: timedelta, backend: str | None) -> dist.ProcessGroup:
+    """For ranks that have just met."""
+    group: dist.ProcessGroup = dist.new_group(ranks, connecting_time(backend, timeout), backend)
+    if ranks is None or dist.get_rank() in ranks:
+        connected(group, timeout)
+    return group
+
+
+def connecting_time(backend: str | None, timeout: timedelta) -> timedelta:
+    """Gloo waits for its whole timeout for a rank that dies just before it connects, so it starts with a short one."""
+    return _GLOO_CONNECTS if backend == "gloo" else timeout
+
+
+def connected(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
+    if dist.get_backend(group) == "gloo":
+        dist.distributed_c10d._set_pg_timeout(timeout, group)

@@ -44,7 +44,12 @@ def announce_rank(strategy: Any) -> None:
     if strategy.cluster_environment is not None:
         strategy.cluster_environment.set_global_rank(strategy.global_rank)
         strategy.cluster_environment.set_world_size(strategy.world_size)
-    rank_zero_only.rank = strategy.global_rank  # type: ignore[attr-defined]
+    rank_zero_only.rank = strategy.global_rank or int(not strategy.is_global_zero)  # type: ignore[attr-defined]
+
+
+def devices_flag(trainer: Any) -> object:
+    """What the accelerator made of the Trainer's ``devices``."""
+    return trainer._accelerator_connector._devices_flag
 
 
 def sees_slurm(strategy: object) -> bool:

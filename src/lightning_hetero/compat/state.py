@@ -1,5 +1,6 @@
 """Reading and correcting a Trainer's private state."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,6 +30,16 @@ def module(owner: object, name: str) -> Any:
 
 def is_stock(callback: object) -> bool:
     return type(callback).__module__.startswith(("lightning.", "pytorch_lightning."))
+
+
+def is_called_by_lightning() -> bool:
+    """Whether the function that asks was called by Lightning's own code."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith(("lightning.", "pytorch_lightning."))
+
+
+def is_tuners_exit(error: BaseException) -> bool:
+    """Whether this is how the tuner ends a call that went well."""
+    return type(error).__name__ == "_TunerExitException"
 
 
 def stage_of(trainer: Trainer) -> str:

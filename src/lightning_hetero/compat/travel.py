@@ -3,12 +3,13 @@
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch._dynamo import OptimizedModule
 
 from lightning_hetero.compat.state import Trainer, module
-from lightning_hetero.patching import replaced
+from lightning_hetero.patching import replaced, wrapped
 
 _COMPILED = ("forward", "training_step", "validation_step", "test_step", "predict_step", "_compiler_ctx")
 
@@ -16,6 +17,11 @@ _COMPILED = ("forward", "training_step", "validation_step", "test_step", "predic
 def run_stage(trainer: Trainer, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """What ``fit`` and the others do once they have checked their arguments."""
     return module(trainer, "trainer.call")._call_and_handle_interrupt(trainer, function, *args, **kwargs)
+
+
+def abandon(trainer: Trainer) -> None:
+    """Clear up after a call that is to be made again, with no exception hooks."""
+    trainer._teardown()
 
 
 def attach(trainer: Trainer, arguments: Sequence[Any]) -> Any:
@@ -58,7 +64,7 @@ def find_checkpoint(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     return trainer._checkpoint_connector._select_ckpt_path(*args, **kwargs)
 
 
-def rewire(trainer: Trainer, find: Callable[..., Any]) -> None:
+def rewire(trainer: Trainer, launcher: object, find: Callable[..., Any]) -> None:
     """Have a Trainer that has travelled resolve ``ckpt_path`` by ``find``, and forget its first machine."""
     connector, strategy = trainer._accelerator_connector, trainer.strategy
     trainer._checkpoint_connector._select_ckpt_path = _Finder(strategy, find)
@@ -66,7 +72,7 @@ def rewire(trainer: Trainer, find: Callable[..., Any]) -> None:
     connector.cluster_environment = strategy.cluster_environment = module(
         trainer, "plugins.environments"
     ).LightningEnvironment()
-    strategy._configure_launcher()
+    strategy._launcher = launcher
 
 
 class _Finder:
@@ -102,17 +108,20 @@ def compile_again(model: Any, compiler: Any) -> None:
 def redirected_files(
     trainer: Trainer, file_system: Callable[[Any], Any], link: Callable[[str, str], None]
 ) -> Iterator[None]:
-    """Replace the two ways in which ``ModelCheckpoint`` reaches a disk without the strategy."""
+    """Replace the ways in which ``ModelCheckpoint`` reaches a disk, and have them survive the loss of rank 0."""
 
     def link_on_first(trainer: Trainer, target: str, name: str) -> None:
-        if trainer.is_global_zero:
-            link(target, name)
-        trainer.strategy.barrier()
+        trainer.strategy.atomically(lambda: link(target, name) if trainer.is_global_zero else None)
+
+    def atomically(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return trainer.strategy.atomically(partial(stock, *args, **kwargs))
 
     callbacks = module(trainer, "callbacks.model_checkpoint")
     with (
         replaced(callbacks, "get_filesystem", file_system),
         replaced(callbacks.ModelCheckpoint, "_link_checkpoint", staticmethod(link_on_first)),
+        wrapped(callbacks.ModelCheckpoint, "file_exists", atomically),
+        wrapped(callbacks.ModelCheckpoint, "_remove_checkpoint", atomically),
     ):
         yield
 

@@ -42,6 +42,12 @@ class GlobalBatch:
         self._factor = Fraction(size, loader_batch_size)
         self._kept = None if reloading else size
 
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
     def new_loaders(self) -> None:
         self._first = True
 
@@ -85,6 +91,7 @@ class Intake:
     """Prepares loaders, on all ranks together.
 
     Args:
+        starting_size: The ranks that there were at first.
         say: Shows a message to the user, once.
     """
 
@@ -92,10 +99,14 @@ class Intake:
         self,
         channel: Channel,
         global_batch: GlobalBatch,
+        starting_size: int,
         stream: str,
         use_distributed_sampler: bool,
         say: Callable[[str], None],
     ) -> None:
+        self.tied_because: str | None = None
+        """Why the loaders so far work with only these ranks, if they do."""
+        self._starting_size = starting_size
         self._channel, self._global_batch, self._say = channel, global_batch, say
         self._stream, self._use_distributed_sampler = stream, use_distributed_sampler
 
@@ -104,8 +115,11 @@ class Intake:
         # Lightning writes prepared loaders back into a CombinedLoader, which may be passed again.
         loader = source_of(loader).original
         if reason := why_unsliced(loader, self._use_distributed_sampler):
+            self.tied_because = f"each rank reads its own data ({reason})"
             return self._leave_alone(loader, stage, reason)
         source = self._source(loader, stage)
+        if source.kind is Kind.SHARDED:
+            self.tied_because = "each rank reads its own data (stream='sharded')"
         prepared = global_loader(source, shuffle_seed, keep_last=stage == "predict")
         sharded, shared = source.kind is Kind.SHARDED, source.kind is Kind.SHARED
         self._agree(
@@ -126,16 +140,18 @@ class Intake:
         kind = kind_of(loader, self._stream)
         if kind is not Kind.BATCH_SAMPLER:
             size = loader.batch_sampler.batch_size
-            total = self._global_batch.for_loader(size) if stage == "train" else size * self._channel.size
+            # Code that takes one sample at a time may be unable to collate two.
+            ranks = self._channel.size if size == 1 else self._starting_size
+            total = self._global_batch.for_loader(size) if stage == "train" else size * ranks
             return Source(loader, kind, size, total)
         self._refuse_global_batch_size(stage, "each batch from a batch_sampler is one global batch")
         samples, steps = length_of(loader.dataset), length_of(loader.batch_sampler)
-        typical = round(samples / steps) if samples and steps else _TYPICAL_BATCH_A_RANK * self._channel.size
+        typical = round(samples / steps) if samples and steps else _TYPICAL_BATCH_A_RANK * self._starting_size
         if self._channel.size > 1:
             self._say(
                 f"each batch from {type(loader.batch_sampler).__name__} is one global batch, divided between the ranks."
             )
-        total, steps = self._channel.broadcast("checking a loader", (max(typical, 2 * self._channel.size), steps))
+        total, steps = self._channel.broadcast("checking a loader", (max(typical, 2 * self._starting_size), steps))
         return Source(loader, kind, total=total, steps=steps)
 
     def _leave_alone(self, loader: Any, stage: str, reason: str) -> Any:

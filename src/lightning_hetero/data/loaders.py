@@ -41,6 +41,10 @@ class StandIn:
     def __init__(self, loader: Any, length: int | None) -> None:
         self._loader, self._length = loader, length
 
+    @property
+    def original(self) -> Any:
+        return self._loader
+
     def __iter__(self) -> Iterator[Any]:
         yield from self._loader
 

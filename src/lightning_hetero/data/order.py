@@ -13,8 +13,9 @@ _CHUNK = 256
 class Order:
     """Global batches of indices, sent ahead in chunks.
 
-    Only rank 0 runs the sampler, so there is one draw however the sampler gets its randomness. The
-    global generators are swapped for private ones meanwhile, which makes the draw repeatable on resume.
+    Only rank 0's draw counts, however the sampler gets its randomness. The global generators are swapped
+    for private ones meanwhile, which makes the draw repeatable on resume. Where rank 0 may be lost, the other
+    ranks draw too, so that their samplers stay as far on as its.
     """
 
     def __init__(self, batch_sampler: Iterable[Any], channel: Channel, seed: int, lead: int, limit: int | None) -> None:
@@ -45,7 +46,7 @@ class Order:
         return self._batches.get(position)
 
     def _draw(self) -> list[list[Any]]:
-        if self._channel.rank:
+        if self._channel.rank and not self._channel.mend:
             return []
         with self._randomness.in_use():
             return list(islice(self._source, _CHUNK))

@@ -15,7 +15,7 @@ from lightning_hetero.balance.plan import Plan, apportion
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data.feed import Feed
 from lightning_hetero.data.indexed import IndexedFeed
-from lightning_hetero.data.loaders import Kind, Source, length_of, source_of
+from lightning_hetero.data.loaders import Kind, Source, StandIn, length_of, source_of
 from lightning_hetero.data.piece import Cursor, Piece
 from lightning_hetero.data.streams import StreamFeed
 from lightning_hetero.data.unsliced import UnslicedFeed
@@ -92,11 +92,16 @@ class Steps:
         balancer = self._cursors[loader_idx].balancer
         return Plan(tuple(size * balancer.unit for size in balancer.sizes)) if balancer else None
 
+    def samplers(self) -> list[Any]:
+        """All that may have a hand in the order: each loader's batch sampler, the sampler inside each, and streams."""
+        outer = [getattr(feed.loader, "batch_sampler", None) for feed in self._feeds]
+        outer = [each.original if isinstance(each, StandIn) else each for each in outer]
+        streams = [feed.loader.dataset for feed in self._feeds if feed.source.kind is Kind.SHARED]
+        return [*outer, *(getattr(sampler, "sampler", None) for sampler in outer), *streams]
+
     def generators(self) -> list[torch.Generator]:
         """The generators that the samplers carry from one epoch to the next."""
-        samplers = [getattr(feed.loader, "batch_sampler", None) for feed in self._feeds]
-        samplers += [getattr(sampler, "sampler", None) for sampler in samplers]
-        generators = [getattr(sampler, "generator", None) for sampler in samplers]
+        generators = [getattr(sampler, "generator", None) for sampler in self.samplers()[: 2 * len(self._feeds)]]
         return [generator for generator in generators if isinstance(generator, torch.Generator)]
 
     def walk(

@@ -11,6 +11,14 @@ _CPU = torch.device("cpu")
 _FORMS = "Pass 'auto', a count, or names such as 'cuda:0,cuda:1,cpu'."
 
 
+class Auto(int):
+    """The count that stands for "auto" on its way through Lightning."""
+
+
+class Chosen(list[torch.device]):
+    """Devices that we chose, and not the user."""
+
+
 def present() -> list[torch.device]:
     """Every device, fastest kind first. The CPU counts once."""
     gpus = [torch.device(name, index) for name, kind in KINDS.items() if name != "cpu" for index in range(kind.count())]
@@ -20,9 +28,11 @@ def present() -> list[torch.device]:
 def parse(wanted: object) -> list[torch.device]:
     """One device a rank. A count takes the fastest, and then further ranks on the CPU."""
     found = present()
+    if isinstance(wanted, Auto | Chosen) or (isinstance(wanted, str) and wanted.strip().lower() == "auto"):
+        return Chosen(found)
     if isinstance(wanted, str):
         text = "".join(wanted.lower().split())
-        wanted = -1 if text == "auto" else int(text) if re.fullmatch(r"-?\d+", text) else _items(wanted.lower())
+        wanted = int(text) if re.fullmatch(r"-?\d+", text) else _items(wanted.lower())
     if isinstance(wanted, torch.device):
         wanted = [wanted]
     if type(wanted) is int and (wanted == -1 or wanted > 0):

@@ -64,7 +64,11 @@ def describe_exit(rank: int, code: int) -> str:
             f"rank {rank} exited with code 0 while the others were still in the Trainer. "
             "Make each call of the Trainer on every rank."
         )
-    if code > 0:
-        return f"rank {rank} exited with code {code}. Its own error, if it had one, is printed above."
+    return f"rank {rank} {describe_ending(code)}"
+
+
+def describe_ending(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}. Its own error, if it had one, is printed above."
     hint = " The system does that when it runs out of memory." if -code == signal.SIGKILL else ""
-    return f"rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
+    return f"was killed by {signal.Signals(-code).name}.{hint}"

@@ -5,26 +5,18 @@ import json
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from lightning_hetero.launch import network, nodes
 from lightning_hetero.launch.children import Children
+from lightning_hetero.launch.membership import Role, open_default_group
 from lightning_hetero.launch.watch import Watch
-
-
-class Role(NamedTuple):
-    """This process's numbers. ``node`` is ``None`` until the ranks have met, if the launcher gives none."""
-
-    rank: int
-    size: int
-    local_rank: int
-    node: int | None
 
 
 class Job:
@@ -49,6 +41,9 @@ class Job:
         view: str = "",
     ) -> None:
         self.role, self.children, self.local = role, children, local
+        self.starting_size = role.size
+        self.seats = list(range(role.size))
+        """What each rank was at the start. They differ once some have retired."""
         self.sites: list[nodes.Site] = []
         self.watch = Watch(store, role.rank, role.size, children, not local, address)
         self.exported: list[str] = []
@@ -85,15 +80,17 @@ class Job:
             dist.destroy_process_group()
         if not dist.is_initialized():
             self._groups_made += 1
-            dist.init_process_group(
-                backend,
-                store=dist.PrefixStore(f"group{self._groups_made}", self._store),
-                rank=self.role.rank,
-                world_size=self.role.size,
-                timeout=max(timeout, timedelta(seconds=10)),
-                device_id=device if backend == "nccl" else None,
-            )
+            store = dist.PrefixStore(f"group{self._groups_made}", self._store)
+            open_default_group(backend, store, self.role, device, timeout)
             self._group = dist.group.WORLD
+
+    def shrink(self, staying: Sequence[int]) -> None:
+        """Go on with only these of one machine's ranks, for this run and all later ones. Called on all ranks."""
+        self.watch.regroup(staying)
+        if self.role.rank in staying:
+            rank = staying.index(self.role.rank)
+            self.role = self.role._replace(rank=rank, size=len(staying), local_rank=rank)
+            self.seats, self.sites = [self.seats[each] for each in staying], [self.sites[each] for each in staying]
 
     def close(self) -> str | None:
         """Wait for the ranks that this process started, and return the cause if one failed."""

@@ -22,11 +22,20 @@ START_UP = timedelta(minutes=30)
 _INTERFACE_SETTINGS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _VIRTUAL = ("docker", "br-", "virbr", "cni", "podman", "lxc", "lxd", "vmnet", "vboxnet", "bridge")
 _KNOCK = 3.0  # Seconds for one address to answer.
+_CONNECT = timedelta(seconds=20)
 _REMINDER = 30.0
 
 
 class Unreachable(ConnectionError):
-    """No address of another machine answered."""
+    """No address of another machine answered.
+
+    Args:
+        suspect: The rank whose machine seems to be the one that is cut off.
+    """
+
+    def __init__(self, message: str, suspect: int | None = None) -> None:
+        super().__init__(message)
+        self.suspect = suspect
 
 
 def interfaces() -> dict[str, str]:
@@ -122,7 +131,10 @@ def reach_store(hosts: Sequence[str], port: int, who: str, patience: float, hope
         named = {address: host for host in hosts for address in resolved[host]}
         for (address, host), fault in zip(named.items(), knock_all([(each, port, "") for each in named]), strict=True):
             if fault is None:
-                return dist.TCPStore(address, port, timeout=START_UP), address
+                # If the store has gone since the knock, torch tries again for the whole of its timeout.
+                store = dist.TCPStore(address, port, timeout=_CONNECT)
+                store.set_timeout(START_UP)
+                return store, address
             tried[address if host == address else f"{host} = {address}"] = fault
         waited = time.monotonic() - started
         report = f"port {port} of {list_faults(tried)}"

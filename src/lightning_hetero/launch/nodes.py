@@ -53,7 +53,7 @@ def survey(
         return sites, None
     names = {leader: f"node {sites[leader].node} ({sites[leader].host})" for leader in leaders}
     _compare({names[leader]: cards[leader]["versions"] for leader in leaders}, rank)
-    return sites, _addresses(swap, rank, names, towards)[leaders[sites[rank].node]]
+    return sites, addresses(swap, rank, names, towards)[leaders[sites[rank].node]]
 
 
 def _compare(nodes: dict[str, versions.Versions], rank: int) -> None:
@@ -64,7 +64,7 @@ def _compare(nodes: dict[str, versions.Versions], rank: int) -> None:
         print(f"hetero: {'; '.join(clauses.values())}. Their results may differ slightly.", file=sys.stderr)
 
 
-def _addresses(swap: Swap, rank: int, names: dict[int, str], towards: str) -> dict[int, str]:
+def addresses(swap: Swap, rank: int, names: dict[int, str], towards: str) -> dict[int, str]:
     """For each node's first rank, the best of its addresses that all other nodes reach."""
     word = secrets.token_hex(8)
     with network.answering(word) if rank in names else nullcontext(0) as port:
@@ -84,7 +84,8 @@ def _addresses(swap: Swap, rank: int, names: dict[int, str], towards: str) -> di
         raise network.Unreachable(
             f"No address of {names[lost[0]]} can be reached by all other nodes. Tried "
             f"{network.list_faults(faults[lost[0]])}. Let its firewall admit the other nodes on every port, or set "
-            "HETERO_ADDRESS there to an address that they can reach."
+            "HETERO_ADDRESS there to an address that they can reach.",
+            lost[-1],
         )
     return chosen
 

@@ -22,7 +22,8 @@ from lightning_hetero.launch import network
 from lightning_hetero.launch.children import Children
 from lightning_hetero.launch.command import current_command
 from lightning_hetero.launch.coordinator import Coordinator
-from lightning_hetero.launch.job import Job, Role
+from lightning_hetero.launch.job import Job
+from lightning_hetero.launch.membership import Role
 from lightning_hetero.launch.outside import Outside
 
 _PARENT = "HETERO_PARENT"
@@ -31,10 +32,6 @@ _NO_ROUTE = 60.0  # Seconds for rank 0's machine to answer at all.
 _jobs: list[Job] = []
 coordinators: list[Coordinator] = []
 """Under `hetero launch --coordinator`, the one that it names."""
-
-
-def adopt(job: Job) -> None:
-    _jobs.append(job)
 
 
 def has_job() -> bool:
@@ -58,10 +55,16 @@ def role_for(kinds: Sequence[str], outside: Outside | None) -> Role:
     if coordinators or (not _jobs and outside and outside.size is None):
         current_job(kinds, outside)
     if _jobs:
-        return _jobs[0].role._replace(size=len(kinds)) if _jobs[0].local else _jobs[0].role
+        is_other = _jobs[0].local and _jobs[0].starting_size != len(kinds)
+        return _jobs[0].role._replace(size=len(kinds)) if is_other else _jobs[0].role
     if outside and outside.size:
         return Role(outside.rank, outside.size, outside.local_rank, outside.node)
     return Role(0, len(kinds), 0, 0)
+
+
+def starting_size(role: Role) -> int:
+    """The ranks that there were before any retired."""
+    return _jobs[0].starting_size if _jobs and _jobs[0].role == role else role.size
 
 
 def current_job(kinds: Sequence[str], outside: Outside | None) -> Job | None:
@@ -71,11 +74,11 @@ def current_job(kinds: Sequence[str], outside: Outside | None) -> Job | None:
             print(f"hetero: in the job before this one, {cause}", file=sys.stderr)
         outside = None
     if not _jobs and (job := _new_job(kinds, outside)):
-        adopt(job)
+        _jobs.append(job)
     if _jobs and not _jobs[0].local:
         return _jobs[0]
     size = outside.size if outside and not _jobs else len(kinds)
-    present = _jobs[0].role.size if _jobs else dist.get_world_size() if dist.is_initialized() else 1
+    present = _jobs[0].starting_size if _jobs else dist.get_world_size() if dist.is_initialized() else 1
     if present != size:
         raise RuntimeError(
             f"This process is one of {present} ranks, so it cannot run a 'hetero' Trainer of {size}. "

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from lightning_hetero.comm.errors import PeerLost, PeerTimeout
+from lightning_hetero.comm.errors import PeerLost, PeerTimeout, lost_contact
 from lightning_hetero.launch.children import Children, describe_exit, kill_descendants
 from lightning_hetero.launch.pulse import Pulse
 
@@ -156,7 +156,7 @@ class Watch:
             if self.cause is None and self._shared(error):
                 self.end()
                 return error
-            silent = self._absent("failed") if self.cause is None and _lost_contact(error) else []
+            silent = self._absent("failed") if self.cause is None and lost_contact(error) else []
             own = self.cause is None and self._declare(self._describe(error, silent)) and not silent
         except RuntimeError:
             own = False
@@ -215,7 +215,7 @@ class Watch:
         return sorted(exits, key=lambda rank_and_code: rank_and_code[1])
 
     def _shared(self, error: BaseException) -> bool:
-        kind = "lost contact" if _lost_contact(error) else type(error).__name__
+        kind = "lost contact" if lost_contact(error) else type(error).__name__
         self._store.set(self._key("failed", self._rank), kind)
         deadline = time.monotonic() + _AGREEMENT
         while self._absent("failed"):
@@ -270,13 +270,7 @@ class Watch:
 
 def is_echo(error: BaseException) -> bool:
     """Whether ``error`` only follows from something that happened on another rank."""
-    return isinstance(error, RankFailure) or _lost_contact(error)
-
-
-def _lost_contact(error: BaseException) -> bool:
-    """Whether ``error`` is what a rank sees when another has died or is stuck."""
-    from_gloo = isinstance(error, RuntimeError) and "gloo/" in str(error)
-    return from_gloo or isinstance(error, PeerTimeout | dist.DistError)
+    return isinstance(error, RankFailure) or lost_contact(error)
 
 
 def _ranks(ranks: list[int]) -> str:

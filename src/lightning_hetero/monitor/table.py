@@ -35,9 +35,9 @@ class Scoreboard:
         self._steady = 0
         self._steps: deque[tuple[Sequence[int], Sequence[Timing]]] = deque(maxlen=_AVERAGED_STEPS)
 
-    def start(self, sizes: tuple[int, ...], connection: str) -> str:
+    def start(self, sizes: tuple[int, ...], connection: str, again: bool = False) -> str:
         self._sizes = sizes
-        return self._table(f"starting with a global batch of {sum(sizes)}{connection}")
+        return self._table(f"{'going on' if again else 'starting'} with a global batch of {sum(sizes)}{connection}")
 
     def record(self, sizes: tuple[int, ...], counts: Sequence[int], timings: Sequence[Timing]) -> str | None:
         """Add a step that ran under the plan ``sizes``. Returns a table when one is due."""

@@ -1,9 +1,11 @@
 """What the driver does for its workers during a run: it has the loggers, and the disk."""
 
 import io
+import itertools
 import os
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from numbers import Number
@@ -17,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_hetero import checkpoints, compat
 
+_REMEMBERED = 1024  # Logged rows.
 _VALUES = (type(None), Number, str, bytes, PurePath, torch.Tensor, np.ndarray)
 
 
@@ -32,17 +35,25 @@ class Desk:
 
     def __init__(self, trainer: compat.Trainer) -> None:
         self.lent: list[Any] = []
+        self.caller = 0
+        """The worker whose call is being answered."""
         self.optimizers: IO[bytes] | None = None
         self._numbers: dict[int, int] = {}
         self._trainer = trainer
-        self._files: dict[int, tuple[IO[bytes], ExitStack]] = {}
+        self._files: dict[int, tuple[IO[bytes], ExitStack, int]] = {}
+        self._file_numbers = itertools.count()
+        self._logged: deque[Any] = deque(maxlen=_REMEMBERED)
 
     def __enter__(self) -> "Desk":
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._files:
-            self._files.popitem()[1][1].__exit__(EOFError, EOFError(), None)
+        for worker in {owner for *_, owner in self._files.values()}:
+            self.discard_files(worker)
+
+    def discard_files(self, worker: int) -> None:
+        for number in [number for number, (*_, owner) in self._files.items() if owner == worker]:
+            self._files.pop(number)[1].__exit__(EOFError, EOFError(), None)
 
     def lend(self, value: Any) -> Handle:
         if id(value) not in self._numbers:
@@ -61,6 +72,17 @@ class Desk:
 
     def call_method(self, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
         return getattr(owner, name)(*args, **kwargs)
+
+    def log_metrics(self, logger: Any, mark: Any, args: Any, kwargs: Any) -> None:
+        self._logged.append((id(logger), mark))
+        logger.log_metrics(*args, **kwargs)
+
+    def log_missed(self, logger: Any, rows: list[tuple[Any, Any, Any]]) -> None:
+        """Given a new rank 0's latest rows, log those after the last that the old one got through."""
+        seen = [index for index, (mark, *_) in enumerate(rows) if (id(logger), mark) in self._logged]
+        if seen or not any(owner == id(logger) for owner, _ in self._logged):
+            for row in rows[max(seen, default=-1) + 1 :]:
+                self.log_metrics(logger, *row)
 
     def after_save_checkpoint(self, logger: Any, callback: Any, state: dict[str, Any]) -> None:
         vars(callback).update(state)
@@ -102,7 +124,7 @@ class Desk:
         self._files.pop(file)[1].close()
 
     def _keep(self, file: IO[bytes], stack: ExitStack) -> int:
-        self._files[number := self.lend(stack).number] = (file, stack)
+        self._files[number := next(self._file_numbers)] = (file, stack, self.caller)
         return number
 
     @contextmanager

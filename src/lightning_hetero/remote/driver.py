@@ -2,23 +2,30 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lightning_hetero import compat, precision
+from lightning_hetero import compat, precision, rescue
 from lightning_hetero.accelerator import AnyDevice
+from lightning_hetero.comm.errors import PeerTimeout
 from lightning_hetero.devices import choice, rng
 from lightning_hetero.launch import start, versions
-from lightning_hetero.launch.job import Role
-from lightning_hetero.launcher import outside_of
+from lightning_hetero.launch.membership import Member, Role
+from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.launcher import devices_are_chosen, outside_of
 from lightning_hetero.remote import ambient, mirror, parcel, session, sources
 from lightning_hetero.remote.anchors import Anchors, candidates
+from lightning_hetero.remote.arrivals import Arrivals
 from lightning_hetero.remote.desk import Desk, KeptOptimizers
-from lightning_hetero.remote.messages import Order, Outcome, Preface
+from lightning_hetero.remote.messages import Order, Outcome, Preface, Terms
 from lightning_hetero.remote.serving import Serving
 
 if TYPE_CHECKING:
     from lightning_hetero.strategy import Hooks
 
+_MADE_AGAIN = (
+    "so `setup` has to make that data again. A random split comes out the same only if it has a seed of its own."
+)
 _COMPARED_AT_START = ("torch", "lightning", "pytorch_lightning", "torchmetrics", "numpy")
 
 
@@ -37,7 +44,7 @@ class Driver:
         strategy.set_world_ranks()
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: compat.Trainer, **kwargs: Any) -> Any:
-        """Run ``function`` on the workers. A failure there ends them, after rank 0's state has come back."""
+        """Run ``function`` on the workers. A failure there ends them, after a rank's state has come back."""
         try:
             with Desk(trainer) as desk:
                 return self._run(trainer, desk, function, args, kwargs)
@@ -58,31 +65,46 @@ class Driver:
         precision.make_portable(trainer.precision_plugin)
         compat.save_cli_config(trainer)
         order, anchors, packages = self._pack(trainer, desk, function, args, kwargs, datamodule)
-        found = sources.collect(with_data=strategy.cluster is not None)
-        current = session.open_for(strategy.cluster, list(map(str, strategy.parallel_devices or [])), found)
+        found, settings = sources.collect(with_data=strategy.cluster is not None), strategy.settings
+        devices = list(map(str, strategy.parallel_devices or []))
+        current = session.open_for(strategy.cluster, devices, found, settings.is_by_rank)
         crew, owners = current.crew, [trainer.lightning_module, datamodule]
-        timeout = strategy.settings.timeout.total_seconds()
         try:
-            strategy.role = Role(0, len(crew.ranks), 0, 0)
-            strategy.settings.check_world(strategy.world_size)
+            settings.check_world(current.starting_size)
             claim, lost = session.ledger.claim(owners, current.number)
             if lost:
-                _say(
-                    f"the workers that held {', '.join(lost)} have ended, so `setup` has to make that data again. "
-                    "A random split comes out the same only if it has a seed of its own."
-                )
+                session.say(f"the workers that held {', '.join(lost)} have ended, {_MADE_AGAIN}")
             around = ambient.surroundings(same_machine=strategy.cluster is None)
-            crew.send(crew.ranks, parcel.pack(Preface(current.new_sources(found), around, packages, claim)))
-            crew.send(crew.ranks, order)
-            self._remark(current, packages, current.gather(timeout))
-            del order
-            serving = Serving(current, desk, anchors)
-            outcome, error = serving.until_done(timeout)
+            unnamed = strategy.cluster.workers is None if strategy.cluster else devices_are_chosen(trainer)
+            terms = Terms(current.starting_size, current.fewest, is_chosen=unnamed and settings.shares is None)
+            preface = Preface(current.new_sources(found), around, packages, claim, terms)
+
+            def send_order(workers: list[int], preface: Preface = preface) -> None:
+                crew.send(workers, parcel.pack(preface))
+                crew.send(workers, order)
+
+            def send_to_newcomer(worker: int, alone: Member, prepares: bool) -> None:
+                if held := session.ledger.claim(owners, None)[1]:
+                    session.say(f"a new worker lacks {', '.join(held)} from an earlier call, {_MADE_AGAIN}")
+                send_order(
+                    [worker], preface._replace(sources=found, terms=terms._replace(alone=alone, prepares=prepares))
+                )
+
+            arrivals = Arrivals(
+                current, trainer.state.fn == "fit", unnamed and not settings.is_by_rank, send_to_newcomer
+            )
+            serving = Serving(current, desk, anchors, arrivals, send_order, partial(self._remark, current, packages))
+            outcome, error = serving.until_done(settings.timeout.total_seconds())
+            strategy.role = Role(0, max(len(current.members), 1), 0, 0)
             if outcome:
                 self._take(trainer, outcome, desk, serving.missing)
             session.ledger.record(owners, serving.kept, current.number)
             if error:
+                is_loss = isinstance(error, RankFailure | PeerTimeout) and not isinstance(error, rescue.Stopped)
+                if is_loss and outcome and outcome.is_fit and serving.roster.has_trained:
+                    error.add_note(f"hetero: {rescue.save(trainer)}")
                 raise error
+            crew.rest()
         except BaseException:
             session.close()
             raise
@@ -119,10 +141,10 @@ class Driver:
         packages = sorted(packer.packages.difference(_COMPARED_AT_START, sys.stdlib_module_names))
         return order, Anchors([*packed, *copied]), packages
 
-    def _remark(self, current: session.Session, packages: list[str], theirs: list[dict[str, str]]) -> None:
+    def _remark(self, current: session.Session, packages: list[str], theirs: dict[int, dict[str, str]]) -> None:
         strategy, posts = self._strategy, current.crew.ground.posts
         own = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in packages}
-        machines = {"the driver": own} | {post.host: each for post, each in zip(posts, theirs, strict=True)}
+        machines = {"the driver": own} | {posts[worker].host: each for worker, each in theirs.items()}
         remarks = [f"{clause}." for clause in versions.differences(machines).values()]
         unchosen = isinstance(strategy.accelerator, AnyDevice) and strategy.parallel_devices == choice.present()
         if strategy.cluster and not unchosen:
@@ -133,7 +155,7 @@ class Driver:
         for remark in remarks:
             if remark not in current.remarks:
                 current.remarks.add(remark)
-                _say(remark)
+                session.say(remark)
 
     def _take(self, trainer: compat.Trainer, outcome: Outcome, desk: Desk, missing: list[Exception]) -> None:
         left = mirror.apply(outcome.changes, incomplete=bool(missing))
@@ -147,7 +169,7 @@ class Driver:
         self._strategy.checkpoint_io.teardown()
         if left:
             why = f"cannot be pickled or opened here ({missing[0]})" if missing else "cannot be pickled, or is data"
-            _say(f"{', '.join(left)} {why}, and did not come back from the workers.")
+            session.say(f"{', '.join(left)} {why}, and did not come back from the workers.")
 
 
 def _unpicklable(trainer: Any, args: Any, datamodule: Any, keys: dict[int, Any], error: Exception) -> TypeError:
@@ -159,7 +181,3 @@ def _unpicklable(trainer: Any, args: Any, datamodule: Any, keys: dict[int, Any],
         f"{path or 'Part of this call'}, cannot be pickled, so it cannot go to the workers ({error}). "
         "Make it in `setup()`, which runs there, or leave it out in `__getstate__`."
     )
-
-
-def _say(message: str) -> None:
-    print(f"hetero: {message}", file=sys.stderr)

@@ -3,7 +3,7 @@
 A worker is a plain process, and not the actor itself, so that training has the main thread, signals and
 forks that it has anywhere else, and so that something is left to say how it ended.
 
-This module goes to Ray by value, and must import only the standard library: it has to run, and quickly, on a
+This module goes to Ray by value, and must import only what Ray has: it has to run, and quickly, on a
 node that lacks this package.
 """
 
@@ -80,8 +80,14 @@ class Keeper:
         self._read(self._ready([out, err], 0), parts)
         return bytes(parts[out]), bytes(parts[err]), bytes(parts[link]), None if any(parts.values()) else code
 
-    def is_running(self) -> bool:
-        return self._process.poll() is None
+    def condition(self) -> str:
+        """Told by the kernel, so a worker that is only busy is "running"."""
+        import psutil  # Ray brings it along.
+
+        with suppress(psutil.NoSuchProcess):
+            if self._process.poll() is None:
+                return "suspended" if psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED else "running"
+        return "ended"
 
     def signal(self, number: int) -> None:
         self._process.send_signal(number)

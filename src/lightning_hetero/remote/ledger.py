@@ -39,7 +39,7 @@ class Ledger:
         self._entries: dict[int, _Entry] = {}
         self._numbers = itertools.count()
 
-    def claim(self, owners: Sequence[Any], session: int) -> tuple[Claim, list[str]]:
+    def claim(self, owners: Sequence[Any], session: int | None) -> tuple[Claim, list[str]]:
         """The claim, and the data that earlier workers took with them."""
         claims: list[tuple[int, list[str]] | None] = []
         lost = []

@@ -24,6 +24,8 @@ class Link:
         self.key: parcel.Key | None = None
         """For the arguments of calls."""
         self.find: Callable[[Any], Any] | None = None
+        self.on_urgent: Callable[[Any], None] = lambda _: None
+        """Called by the thread that listens."""
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._process = os.getpid()
@@ -39,10 +41,10 @@ class Link:
     def receive(self) -> Any:
         return parcel.unpacker(self.next_parcel(), self.find)()
 
-    def send(self, *message: Any, key: parcel.Key | None = None) -> None:
+    def send(self, *message: Any, key: parcel.Key | None = None, is_last: bool = False) -> None:
         if os.getpid() != self._process:
             raise RuntimeError("A loader's worker cannot reach the driver's loggers. Log from a hook or a step.")
-        packed = parcel.pack(message, key or self.key)._replace(is_last=message[0] == "done")
+        packed = parcel.pack(message, key or self.key)._replace(is_last=is_last)
         self._sender.submit(self._send, packed).result()
 
     def tell(self, method: str, *args: Any, **kwargs: Any) -> None:
@@ -81,7 +83,11 @@ class Link:
     def _listen(self, on_end: Callable[[], None]) -> None:
         try:
             while True:
-                self._inbox.put(parcel.read(self._fill))
+                if (message := parcel.read(self._fill)).is_urgent:
+                    self.on_urgent(parcel.unpacker(message)())
+                else:
+                    self._inbox.put(message)
+                del message
         except (EOFError, OSError):
             on_end()
 

@@ -2,12 +2,12 @@
 
 import pickle
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from lightning_hetero.launch.job import Role
+from lightning_hetero.launch.membership import Lineup, Member
 from lightning_hetero.remote.ambient import Ambient, Surroundings
 from lightning_hetero.remote.ledger import Claim
 from lightning_hetero.remote.mirror import Changes
@@ -15,15 +15,31 @@ from lightning_hetero.remote.sources import Sources
 
 
 class Welcome(NamedTuple):
-    """Sent once. Rank 0 answers with the addresses and the port of its store, which all ranks are then sent."""
+    """Sent once. The worker answers "ready", with its `Card`."""
 
-    role: Role
-    devices: list[str]
-    """Of the ranks on this node."""
-    address: str | None
-    """This node's, as Ray knows it, or ``None`` if all ranks are on one."""
+    device: str
+    address: str
+    """This node's, as Ray knows it."""
     on_cluster: bool
     has_folder: bool
+
+
+class Card(NamedTuple):
+    system: str
+    has_nccl: bool
+
+
+class Terms(NamedTuple):
+    """How the ranks of a call may change."""
+
+    starting_size: int
+    fewest: int
+    is_chosen: bool
+    """Whether we chose the workers, and so may retire them."""
+    alone: Member | None = None
+    """For a worker that is to join a fit under way, its place until it does."""
+    prepares: bool = False
+    """Whether such a worker is the first on its node."""
 
 
 class Preface(NamedTuple):
@@ -34,10 +50,11 @@ class Preface(NamedTuple):
     packages: list[str]
     """Those that the order uses. The worker's answer gives their versions."""
     claim: Claim
+    terms: Terms
 
 
 class Order(NamedTuple):
-    """Followed by the anchors. The worker answers "ready" once it has opened it, and is then told to go."""
+    """Followed by the anchors. The worker answers "opened", and then gives its `Standing` to ask for a group."""
 
     trainer: Any
     function: Callable[..., Any]
@@ -47,6 +64,57 @@ class Order(NamedTuple):
     compiler: Any
     ambient: Ambient
     in_notebook: bool
+
+
+class Formation(NamedTuple):
+    """The answer to a `Standing`, like the next three. All from here to `Release` are urgent."""
+
+    generation: int
+    lineup: Lineup
+
+
+class Replay(NamedTuple):
+    messages: Sequence[bytes]
+
+
+class Again(NamedTuple):
+    """The order follows once more."""
+
+
+class Stop(NamedTuple):
+    """It may also come unasked."""
+
+    cause: str
+
+
+class Door(NamedTuple):
+    """Where rank 0 holds a new group's store. The driver passes it on to the others."""
+
+    generation: int
+    hosts: list[str]
+    port: int
+
+
+class Dissolve(NamedTuple):
+    """A member is lost, so the others must stop waiting on that group."""
+
+    generation: int
+
+
+class Arrivals(NamedTuple):
+    """A new worker is waiting for the end of a step."""
+
+
+class Halt(NamedTuple):
+    """The driver has received SIGTERM."""
+
+
+class Report(NamedTuple):
+    """To a worker that is done: rank 0's outcome has not come, so send your own."""
+
+
+class Release(NamedTuple):
+    """To a worker that is done: let go of this call."""
 
 
 class Failure(NamedTuple):
@@ -78,7 +146,7 @@ class Failure(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Rank 0's, whether or not the run failed."""
+    """Rank 0's, whether or not the run failed, or another rank's if that one is lost."""
 
     result: Any
     changes: Changes

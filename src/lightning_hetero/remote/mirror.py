@@ -1,6 +1,6 @@
 """Making the driver's objects what the worker's copies have become.
 
-Rank 0 sends back each attribute of an anchor that the run changed. An anchor inside such a value travels as its
+One rank sends back each attribute of an anchor that the run changed. An anchor inside such a value travels as its
 place in the list, so the caller's objects keep their identity. Data stays on the workers.
 """
 
@@ -50,7 +50,7 @@ class Mirror:
     """Made on a worker, before the run.
 
     Args:
-        owners: The anchors whose changes matter on this rank.
+        owners: The anchors whose changes matter.
     """
 
     def __init__(self, trainer: compat.Trainer, owners: Sequence[Any], datamodule: Any, key: parcel.Key) -> None:

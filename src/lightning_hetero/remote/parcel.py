@@ -27,6 +27,8 @@ class Parcel(NamedTuple):
     buffers: Sequence[Any]
     is_last: bool = False
     """Whether its sender has nothing more to say until it is spoken to."""
+    is_urgent: bool = False
+    """Whether its receiver acts on it at once, whatever the main thread is doing."""
 
     @property
     def size(self) -> int:
@@ -40,7 +42,7 @@ class Parcel(NamedTuple):
 
     def pieces(self) -> Iterator[bytes]:
         parts = [memoryview(part).cast("B") for part in (self.pickled, *self.buffers)]
-        piece = bytearray(b"".join(map(_COUNT.pack, (len(parts), self.is_last, *map(len, parts)))))
+        piece = bytearray(b"".join(map(_COUNT.pack, (len(parts), self.is_last, self.is_urgent, *map(len, parts)))))
         for part in parts:
             for start in range(0, len(part), PIECE):
                 piece += part[start : start + PIECE]
@@ -58,12 +60,27 @@ def read(fill: Callable[[memoryview], None]) -> Parcel:
         fill(memoryview(data := bytearray(number * _COUNT.size)))
         return [count for (count,) in _COUNT.iter_unpack(data)]
 
-    parts, is_last = counts(2)
+    parts, is_last, is_urgent = counts(3)
     first, *sizes = counts(parts)
     pickled, buffers = bytearray(first), [_window(torch.UntypedStorage(size)) for size in sizes]
     for part in (pickled, *buffers):
         fill(memoryview(part).cast("B"))
-    return Parcel(bytes(pickled), buffers, bool(is_last))
+    return Parcel(bytes(pickled), buffers, bool(is_last), bool(is_urgent))
+
+
+def filler(chunks: Iterator[bytes]) -> Callable[[memoryview], None]:
+    """For `read`, from a stream in chunks of any size."""
+    rest = memoryview(b"")
+
+    def fill(target: memoryview) -> None:
+        nonlocal rest
+        while len(target):
+            rest = rest or memoryview(next(chunks))
+            count = min(len(rest), len(target))
+            target[:count] = rest[:count]
+            target, rest = target[count:], rest[count:]
+
+    return fill
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]

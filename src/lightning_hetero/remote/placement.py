@@ -14,6 +14,7 @@ class Node(NamedTuple):
     """Of its GPUs, or "cpu" if it has none."""
     cpus: float
     gpus: float
+    address: str = ""
 
 
 class Request(NamedTuple):

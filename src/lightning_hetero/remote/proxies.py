@@ -1,8 +1,10 @@
 """A worker's stand-ins for what stays on the driver: the loggers, and the checkpoints' disk."""
 
+import copy
 import operator
 import tempfile
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,7 +19,7 @@ from lightning_hetero.remote.link import Link
 from lightning_hetero.remote.parcel import PIECE
 
 _STEADY = ("name", "version", "save_dir", "log_dir", "root_dir", "group_separator")
-_UNAWAITED = ("log_metrics", "save")
+_KEPT_ROWS = 256
 
 
 class Same(NamedTuple):
@@ -105,25 +107,40 @@ class Nothing:
 class LoggerProxy(Proxy):
     """It passes for the logger's own class. Only rank 0's calls reach the logger."""
 
-    def __init__(self, link: Link, handle: Handle, kind: type, rank: int) -> None:
+    def __init__(self, link: Link, handle: Handle, kind: type, is_first: Callable[[], bool]) -> None:
         super().__init__(link, handle)
-        vars(self).update(_kind=kind, _rank=rank)
+        vars(self).update(_kind=kind, _is_first=is_first, _rows=deque(maxlen=_KEPT_ROWS))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return self._kind
 
     def __getattr__(self, name: str) -> Any:
-        if self._rank and (name == "experiment" or callable(getattr(self._kind, name, None))):
+        if not self._is_first() and (name == "experiment" or callable(getattr(self._kind, name, None))):
             if name.startswith("__") or not hasattr(self._kind, name):
                 raise AttributeError(name)
             return Nothing()
-        if name in _UNAWAITED:
+        if name == "save":
             return lambda *args, **kwargs: self._link.tell("call_method", self, name, args, kwargs)
         value = super().__getattr__(name)
         if name in _STEADY:
             vars(self)[name] = value
         return value
+
+    def log_metrics(self, *args: Any, **kwargs: Any) -> None:
+        """The other ranks keep their latest rows, in case rank 0 is lost before it has sent its own."""
+        given = dict(zip(("metrics", "step"), args, strict=False)) | kwargs
+        metrics = given.get("metrics", {})
+        mark = (given.get("step"), tuple(metrics))
+        if self._is_first():
+            self._link.tell("log_metrics", self, mark, args, kwargs)
+        elif all(isinstance(each, int | float) for each in metrics.values()):
+            self._rows.append((mark, *copy.deepcopy((args, kwargs))))
+
+    def log_missed(self) -> None:
+        if self._is_first() and self._rows:
+            self._link.tell("log_missed", self, list(self._rows))
+            self._rows.clear()
 
     def after_save_checkpoint(self, callback: Any) -> None:
         """The logger reads the callback's paths, and then the files."""
@@ -133,12 +150,12 @@ class LoggerProxy(Proxy):
 
     def log_graph(self, model: Any, *args: Any, **kwargs: Any) -> None:
         # Lightning calls it at the start of every run, and most loggers ignore it.
-        if not self._rank:
+        if self._is_first():
             self._link.ask("call_method", self, "log_graph", (Same(model), *args), kwargs)
 
     def finalize(self, status: str) -> None:
         # After a failure, the driver's own Trainer says so.
-        if not self._rank and status != "failed":
+        if self._is_first() and status != "failed":
             self._link.ask("call_method", self, "finalize", (status,), {})
 
 

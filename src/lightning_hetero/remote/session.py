@@ -7,18 +7,23 @@ import atexit
 import copy
 import itertools
 import os
+import sys
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from lightning_hetero.comm.backends import Place
 from lightning_hetero.comm.errors import PeerTimeout
 from lightning_hetero.launch.command import is_interactive
+from lightning_hetero.launch.membership import Lineup, Member, Role
 from lightning_hetero.launch.network import START_UP
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote import parcel, sources
-from lightning_hetero.remote.crew import Crew, Ground, ThisMachine
+from lightning_hetero.remote.crew import Crew
+from lightning_hetero.remote.ground import Ground, ThisMachine
 from lightning_hetero.remote.ledger import Ledger
-from lightning_hetero.remote.messages import Failure, Welcome
+from lightning_hetero.remote.messages import Card, Failure, Formation, Welcome
+from lightning_hetero.remote.recruiter import Vacancies
 
 if TYPE_CHECKING:
     from lightning_hetero.remote.cluster import RayCluster
@@ -26,7 +31,6 @@ if TYPE_CHECKING:
 
 ledger = Ledger()
 _numbers = itertools.count()
-_UNPACKING = 30.0  # Seconds that a worker always has to open an order.
 
 
 class WorkerTraceback(Exception):
@@ -37,49 +41,96 @@ class Session:
     def __init__(self, wanted: Any, ground: Ground) -> None:
         self.wanted, self.crew = wanted, Crew(ground)
         self.number = next(_numbers)
+        self.members = list(ground.posts)
+        """The workers that are ranks, in order."""
+        self.starting_size = len(self.members)
+        self.fewest = wanted["min_workers"] if isinstance(wanted, dict) else 1
+        self.generation = 0
+        """The number of the latest group."""
+        self.vacancies = Vacancies()
+        self.cards: dict[int, Card] = {}
         self.code: dict[tuple[str, str], bytes] = {}
         self.remarks: set[str] = set()
         self.owner = os.getpid()
+        self._seated = {worker: (worker, post.host) for worker, post in ground.posts.items()}
+        """The rank and the host of each member of the latest group."""
 
     def start(self) -> None:
-        crew, posts = self.crew, self.crew.ground.posts
-        crew.start()
-        for rank, post in enumerate(posts):
-            devices = [each.device for each in posts if each.node == post.node]
-            address = post.address if len(devices) < len(posts) else None
-            welcome = Welcome(crew.role(rank), devices, address, not crew.ground.is_local, crew.ground.has_folder)
-            crew.send([rank], parcel.pack(welcome))
-        crew.send(crew.ranks, parcel.pack(self.gather(START_UP.seconds)[0]))
-        self.gather(START_UP.seconds)
-
-    def gather(self, timeout: float) -> list[Any]:
-        """Block until every worker is ready, and return what each said. Raises the first failure."""
-        answers: dict[int, Any] = {}
-        started, timeout = time.monotonic(), max(timeout, _UNPACKING)
-        while silent := [rank for rank in self.crew.ranks if rank not in answers]:
-            if time.monotonic() - max(started, self.crew.last_data) > timeout:
-                raise PeerTimeout(
-                    f"{self.names(silent)} did not answer within {timeout:.0f} s. If it is only slow, pass a longer "
-                    "HeteroStrategy(timeout=...)."
-                )
+        """Block until every worker's process is up. Raises the first failure."""
+        for worker in self.members:
+            self.welcome(worker)
+        deadline = time.monotonic() + START_UP.seconds
+        while silent := [each for each in self.members if each not in self.cards]:
+            if time.monotonic() > deadline:
+                raise PeerTimeout(f"{', '.join(map(self.name, silent))} did not start within {START_UP}.")
             if (event := self.crew.hear(0.2)) is None:
                 continue
             if isinstance(event.content, RankFailure):
-                raise event.content
+                raise RankFailure(f"{self.name(event.worker)} {event.content}")
             kind, answer, *_ = parcel.unpacker(event.content)()
             if kind == "done":
-                raise self.error_of(event.rank, answer)
-            answers[event.rank] = answer
-        return [answers[rank] for rank in self.crew.ranks]
+                raise self.error_of(event.worker, answer)
+            self.cards[event.worker] = answer
 
-    def error_of(self, rank: int, failure: Failure) -> BaseException:
+    def welcome(self, worker: int) -> None:
+        """Start its process."""
+        ground = self.crew.ground
+        post = ground.posts[worker]
+        nodes = [ground.posts[each].node for each in dict.fromkeys([*self.members, worker])]
+        rank = self.members.index(worker) if worker in self.members else len(nodes) - 1
+        node = list(dict.fromkeys(nodes)).index(post.node)
+        self.crew.start(worker, Role(rank, len(nodes), nodes[:rank].count(post.node), node))
+        welcome = Welcome(post.device, post.address, not ground.is_local, ground.has_folder)
+        self.crew.send([worker], parcel.pack(welcome))
+
+    def member(self, worker: int, node: int) -> Member:
+        post, card = self.crew.ground.posts[worker], self.cards[worker]
+        return Member(worker, post.seat, Place(node, card.system, post.device, card.has_nccl))
+
+    def form(self, workers: Sequence[int], newcomers: Sequence[int]) -> list[int]:
+        """Have ``workers`` make a group, and return them in rank order. A node's ranks are together."""
+        posts = self.crew.ground.posts
+        nodes = list(dict.fromkeys(posts[each].node for each in workers))
+        self.members = sorted(workers, key=lambda each: nodes.index(posts[each].node))
+        self.generation += 1
+        self._seated = {worker: (rank, posts[worker].host) for rank, worker in enumerate(self.members)}
+        members = tuple(self.member(each, nodes.index(posts[each].node)) for each in self.members)
+        for rank, worker in enumerate(self.members):
+            lineup = Lineup(members, rank, tuple(map(self.members.index, newcomers)))
+            self.crew.notify([worker], Formation(self.generation, lineup))
+        return list(self.members)
+
+    def dismiss(self, worker: int, failed_to_join: bool = False, is_retired: bool = False) -> None:
+        post = self.crew.ground.posts[worker]
+        self.members = [each for each in self.members if each != worker]
+        self.cards.pop(worker, None)
+        self.crew.dismiss(worker)
+        if is_retired:
+            self.vacancies.retire(post)
+        else:
+            self.vacancies.add(post, failed_to_join)
+
+    def error_of(self, worker: int, failure: Failure) -> BaseException:
         error = failure.error()
-        where = f"on rank {rank}, on {self.crew.ground.posts[rank].host}"
-        error.__cause__ = WorkerTraceback(f"{where}\n\n{failure.traceback.rstrip()}")
+        rank, host = self._seated[worker]
+        error.__cause__ = WorkerTraceback(f"on rank {rank}, on {host}\n\n{failure.traceback.rstrip()}")
         return error
 
-    def names(self, ranks: Sequence[int]) -> str:
-        return ", ".join(f"rank {rank} on {self.crew.ground.posts[rank].host}" for rank in ranks)
+    def rank_of(self, worker: int) -> int:
+        return self._seated[worker][0]
+
+    def name(self, worker: int) -> str:
+        if worker not in self._seated:
+            return f"a new worker on {self.crew.ground.posts[worker].host}"
+        return "rank {} on {}".format(*self._seated[worker])
+
+    def suits(self, wanted: Any, found: sources.Sources, is_by_rank: bool) -> bool:
+        """Whether the next call can have these workers. If so, they are listened to again."""
+        posts = self.crew.ground.posts
+        has_grown = any(posts[each].seat >= self.starting_size for each in self.members)
+        if self.wanted != wanted or len(self.members) < self.fewest or (is_by_rank and has_grown):
+            return False
+        return not self._is_stale(found) and self.crew.wake()
 
     def new_sources(self, found: sources.Sources) -> sources.Sources:
         """Whole packages that have a new file, or changed data. Edits to code do not affect a running script."""
@@ -96,7 +147,7 @@ class Session:
         }
         return {root: files for root, files in wanted.items() if files}
 
-    def is_stale(self, found: sources.Sources) -> bool:
+    def _is_stale(self, found: sources.Sources) -> bool:
         """Whether a notebook may have reloaded a module that the workers hold."""
         code = ((name, digest) for name, digest in sources.digests(found).items() if name[1].endswith(".py"))
         return is_interactive() and any(self.code.get(name, digest) != digest for name, digest in code)
@@ -105,10 +156,14 @@ class Session:
 _sessions: list[Session] = []
 
 
-def open_for(cluster: "RayCluster | None", devices: Sequence[str], found: sources.Sources) -> Session:
-    """The workers of the last run if they suit, and otherwise new ones."""
+def open_for(cluster: "RayCluster | None", devices: Sequence[str], found: sources.Sources, is_by_rank: bool) -> Session:
+    """The workers of the last run if they suit, and otherwise new ones.
+
+    Args:
+        is_by_rank: Whether the call has settings with a value for each starting rank.
+    """
     wanted = _wanted(cluster) if cluster else list(devices)
-    if _sessions and (_sessions[0].wanted != wanted or _sessions[0].is_stale(found) or not _sessions[0].crew.wake()):
+    if _sessions and not _sessions[0].suits(wanted, found, is_by_rank):
         close()
     if not _sessions:
         _sessions.append(Session(copy.deepcopy(wanted), _on_ray(cluster) if cluster else ThisMachine(devices)))
@@ -126,6 +181,10 @@ def open_for(cluster: "RayCluster | None", devices: Sequence[str], found: source
 def close(only: "RayCluster | None" = None) -> None:
     if _sessions and _sessions[0].owner == os.getpid() and (only is None or _sessions[0].wanted == _wanted(only)):
         _sessions.pop().crew.close()
+
+
+def say(message: str) -> None:
+    print(f"hetero: {message}", file=sys.stderr)
 
 
 def _on_ray(cluster: "RayCluster") -> Ground:

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing.reduction
 import os
+import platform
 import shutil
 import signal
 import sys
@@ -18,17 +19,15 @@ import torch
 
 from lightning_hetero import compat
 from lightning_hetero.devices import choice, rng
-from lightning_hetero.launch import network, start
-from lightning_hetero.launch.job import Job
-from lightning_hetero.launch.watch import is_echo
+from lightning_hetero.launch.membership import Role, Standing
 from lightning_hetero.remote import ambient, parcel, proxies, sources
 from lightning_hetero.remote.anchors import Anchors
+from lightning_hetero.remote.enlisted import Enlisted
 from lightning_hetero.remote.ledger import Claim, Kept
 from lightning_hetero.remote.link import Link
-from lightning_hetero.remote.messages import Failure, Order, Outcome, Preface, Welcome
+from lightning_hetero.remote.messages import Card, Failure, Order, Outcome, Preface, Release, Report, Terms, Welcome
 from lightning_hetero.remote.mirror import Mirror
-
-_REACH = 10.0  # Seconds to reach a store that is known to be up.
+from lightning_hetero.remote.rank import Rank, failure_of
 
 
 def main() -> None:
@@ -44,24 +43,19 @@ def main() -> None:
     link = Link(int(descriptor), vanish)
     worker = _Worker(link, Path(scratch))
     try:
-        worker.join(link.receive())
+        worker.introduce(link.receive())
         while worker.serve():
             gc.collect()
     except BaseException as error:
-        link.send("done", Failure.of(error), None, None)
+        link.send("done", Failure.of(error), Standing(), None, is_last=True)
     # The driver ends a worker that has failed, once it has heard from the others.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if worker.job:
-        worker.job.watch.close()
-        if worker.job.role.rank and worker.job.watch.failed:
-            os._exit(1)  # That frees rank 0, which has the state to send, from any collective.
     while True:
         link.next_parcel()
 
 
 class _Worker:
     def __init__(self, link: Link, scratch: Path) -> None:
-        self.job: Job | None = None
         self._link, self._scratch = link, scratch
         self._kept: dict[int, dict[str, tuple[Any, bool]]] = {}
         self._around: ambient.Surroundings | None = None
@@ -69,63 +63,61 @@ class _Worker:
         self._proxies: dict[Any, Any] = {}
         link.key, link.find = self._argument_key, self._find
 
-    def join(self, welcome: Welcome) -> None:
-        self._welcome, role = welcome, welcome.role
-        hosts, port = [network.LOOPBACK], 0
-        if role.rank == 0:
-            store, port = network.serve_store("" if welcome.address else network.LOOPBACK, 0)
-            hosts = network.candidates(welcome.address) if welcome.address else hosts
+    def introduce(self, welcome: Welcome) -> None:
+        self._welcome, self._membership = welcome, Enlisted(self._link.send, welcome.address)
+        self._link.on_urgent, self._membership.on_lineup = self._membership.hear, self._log_missed
+        # Otherwise NCCL ends the process when another rank is lost.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
         if welcome.on_cluster:
-            _check_device(torch.device(welcome.devices[role.local_rank]))
-        self._link.send("ready", (hosts, port))
-        hosts, port = self._link.receive()
-        address = welcome.address or network.LOOPBACK
-        if role.rank:
-            try:
-                store, reached = network.reach_store(hosts, port, "rank 0", _REACH, _REACH)
-            except network.Unreachable as error:
-                raise network.Unreachable(f"{error} Let its firewall admit the other nodes on every port.") from None
-            address = reached
-        start.adopt(job := Job(store, role, address))
-        job.export({"MASTER_ADDR": address, "MASTER_PORT": str(port)})
-        self.job = job
-        self._link.send("ready", None)
+            _check_device(torch.device(welcome.device))
+        self._link.send("ready", Card(platform.system(), torch.distributed.is_nccl_available()))
 
     def serve(self) -> bool:
         """Carry out one order, and say whether it went well."""
         link = self._link
+        self._anchors, self._proxies = Anchors(), {}
         preface: Preface = link.receive()
+        self._membership.begin(preface.terms)
         order, anchors = self._open(preface)
-        self._adapt(order)
-        trainer, first = order.trainer, self._welcome.role.rank == 0
+        trainer, rank = order.trainer, self._adapt(order, preface.terms)
         owners = [trainer.lightning_module, order.datamodule]
-        # Every rank keeps its own data, but only rank 0's changes go back.
-        watched = anchors if first else [each for each in owners if each is not None]
-        mirror = Mirror(trainer, watched, order.datamodule, self._key)
+        # Any rank may end as the one whose changes go back.
+        mirror = Mirror(trainer, anchors, order.datamodule, self._key)
         self._put_back(owners, preface.claim)
-        link.send("ready", {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in preface.packages})
-        link.receive()
+        link.send("opened", {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in preface.packages})
         ambient.apply(order.ambient)
         result, failure, is_fit = None, None, trainer.state.fn == "fit"
+        sanity_steps = trainer.num_sanity_val_steps
+        trainer.num_sanity_val_steps = 0 if preface.terms.alone else sanity_steps
         try:
             with proxies.drivers_files(trainer, link):
                 result = compat.run_stage(trainer, order.function, *order.args, **order.kwargs)
+                if rank.must_start_again:
+                    return True
                 link.ask("answer")  # An error of a call that was not awaited comes back no later than this.
         except BaseException as error:
-            failure = Failure.of(error, is_echo(error))
+            failure = failure_of(error)
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-            if self.job:
-                self.job.watch.close()
+        trainer.num_sanity_val_steps = sanity_steps
         kept = self._keep(owners, preface.claim, mirror)
+        if trainer.is_global_zero:
+            self._report(trainer, result, mirror, is_fit, is_last=False)
+        link.send("done", failure, rank.standing, kept, is_last=True)
+        if isinstance(self._membership.await_one_of(Report, Release), Report):
+            self._report(trainer, result, mirror, is_fit, is_last=True)
+            self._membership.await_one_of(Release)
+        self._membership.leave_group()
+        self._anchors, self._proxies = Anchors(), {}
+        return failure is None
+
+    def _report(self, trainer: compat.Trainer, result: Any, mirror: Mirror, is_fit: bool, is_last: bool) -> None:
         try:
-            outcome = self._outcome(trainer, result, mirror, is_fit) if first else None
-            link.send("done", failure, outcome, kept, key=self._key)
+            outcome = self._outcome(trainer, result, mirror, is_fit)
+            self._link.send("outcome", outcome, None, key=self._key, is_last=is_last)
         except Exception as error:
             path = parcel.culprit({"the result": result}, self._key)
             named = TypeError(f"{path}, cannot be pickled, so it cannot go back to the driver.") if path else error
-            link.send("done", failure := failure or Failure.of(named), None, None)
-        self._anchors, self._proxies = Anchors(), {}
-        return failure is None
+            self._link.send("outcome", None, Failure.of(named), is_last=is_last)
 
     def _open(self, preface: Preface) -> tuple[Order, list[Any]]:
         """The next order, and those of its anchors that a run may change."""
@@ -148,7 +140,7 @@ class _Worker:
     def _put_back(self, owners: list[Any], claim: Claim) -> None:
         self._kept = {number: kept for number, kept in self._kept.items() if number in claim.alive}
         for owner, (number, names) in _claimed(owners, claim):
-            kept = self._kept.pop(number, {})
+            kept = self._kept.get(number, {})
             vars(owner).update({name: kept[name][0] for name in names if name in kept})
 
     def _keep(self, owners: list[Any], claim: Claim, mirror: Mirror) -> list[Kept]:
@@ -157,15 +149,20 @@ class _Worker:
         kept = [self._kept[each[0]] if each else {} for each in claim.owners]
         return [{name: is_data for name, (_, is_data) in each.items()} for each in kept]
 
-    def _adapt(self, order: Order) -> None:
-        """Make the driver's Trainer into this rank's."""
+    def _adapt(self, order: Order, terms: Terms) -> Rank:
+        """Make the driver's Trainer into this rank's, and return its launcher."""
         trainer, strategy = order.trainer, order.trainer.strategy
         if self._welcome.on_cluster:
             legacy = compat.module(trainer, "trainer").__name__.startswith("pytorch_lightning")
             strategy.accelerator = import_module("lightning_hetero" + ".pytorch_lightning" * legacy).HeteroAccelerator()
-        strategy.parallel_devices = [torch.device(each) for each in self._welcome.devices]
-        strategy.cluster, strategy.num_nodes, strategy.has_driver = None, 1, True
-        compat.rewire(trainer, partial(self._link.ask, "find_checkpoint"))
+        strategy.parallel_devices = [torch.device(self._welcome.device)]
+        strategy.cluster, strategy.num_nodes, strategy.has_driver, strategy.is_driver = None, 1, True, False
+        # Until it has joined, a worker passes for the last of the first ranks, on a node that is not rank 0's.
+        strategy.role = Role(terms.starting_size - 1, terms.starting_size, int(not terms.prepares), 1)
+        strategy.is_joining, rank = True, Rank(strategy, self._membership, self._link.send)
+        # The state of a worker that joins comes from a live rank.
+        compat.rewire(trainer, rank, _no_checkpoint if terms.alone else partial(self._link.ask, "find_checkpoint"))
+        strategy.set_world_ranks()
         if order.compiler is not None:
             compat.compile_again(trainer.lightning_module, order.compiler)
         bars = compat.module(trainer, "callbacks")
@@ -173,6 +170,7 @@ class _Worker:
             # Rich draws in a notebook only from the kernel's own process.
             trainer.callbacks[trainer.callbacks.index(bar)] = plain = bars.TQDMProgressBar()
             self._anchors.stand_in(plain, bar)
+        return rank
 
     def _outcome(self, trainer: compat.Trainer, result: Any, mirror: Mirror, is_fit: bool) -> Outcome:
         strategy = trainer.strategy
@@ -189,6 +187,14 @@ class _Worker:
         precision = trainer.precision_plugin.state_dict()
         return Outcome(result, mirror.changes(), own, precision, rng.capture(), is_fit and bool(trainer.optimizers))
 
+    def _is_first(self) -> bool:
+        return self._membership.lineup.rank == 0 and not self._membership.is_joining
+
+    def _log_missed(self) -> None:
+        for each in self._proxies.values():
+            if type(each) is proxies.LoggerProxy:
+                each.log_missed()
+
     def _key(self, value: Any) -> Any:
         return self._anchors.key(value) or proxies.key_of(value)
 
@@ -204,10 +210,14 @@ class _Worker:
         if what == "anchor":
             return self._anchors.objects[details[0]]
         if details[0] not in self._proxies:
-            logger = partial(proxies.LoggerProxy, rank=self._welcome.role.rank)
+            logger = partial(proxies.LoggerProxy, is_first=self._is_first)
             make = logger if what == "logger" else proxies.DriverDisk
             self._proxies[details[0]] = make(self._link, *details)
         return self._proxies[details[0]]
+
+
+def _no_checkpoint(*args: Any, **kwargs: Any) -> None:
+    return None
 
 
 def _claimed(owners: list[Any], claim: Claim) -> list[tuple[Any, tuple[int, list[str]]]]:

@@ -25,13 +25,12 @@ class Drift:
 
     def __init__(self, world: World, module: nn.Module, say: Callable[[str], None]) -> None:
         self._world, self._module, self._say = world, module, say
-        self._period: int | None = None
+        self.period: int | None = None
 
-    def after_step(self, global_step: int, optimizers: Iterable[Optimizer]) -> None:
-        period, before = global_step // INTERVAL, self._period
-        self._period = period
-        if before not in (None, period):
-            self.repair(optimizers)
+    def is_due(self, global_step: int) -> bool:
+        """Asked after every step."""
+        before, self.period = self.period, global_step // INTERVAL
+        return before not in (None, self.period)
 
     @torch.no_grad()
     def repair(self, optimizers: Iterable[Optimizer]) -> None:

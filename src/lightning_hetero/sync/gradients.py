@@ -77,6 +77,11 @@ class Reducer:
         """How often the latest backward added to each parameter's gradient."""
         return self._reached
 
+    @property
+    def is_reduced(self) -> bool:
+        """Whether no rank holds a part of a gradient that the others lack."""
+        return not self._unreduced
+
     def backward(
         self, run: Callable[[], None], *, overlap: bool, discard: bool, served: Counter[Tensor] | None = None
     ) -> None:

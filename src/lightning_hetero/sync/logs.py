@@ -63,7 +63,7 @@ class Logs:
     def __init__(self, find_metric: Callable[[str], Metric], summed: bool) -> None:
         self._find_metric, self._summed = find_metric, summed
         self.held: list[Entry] = []
-        self._sizings: dict[tuple[str, str, int], _Sizing] = {}
+        self.sizings: dict[tuple[str, str, int], _Sizing] = {}
 
     def take(self) -> list[Entry]:
         """The entries for the next exchange. Reading their values waits until the device has computed them."""
@@ -124,7 +124,7 @@ class Logs:
         Such a ``batch_size`` is a hyperparameter and no measure of a slice, so it cannot weight the ranks.
         """
         first = entries[0]
-        sizing = self._sizings.setdefault(
+        sizing = self.sizings.setdefault(
             (first.hook, first.name, first.loader),
             _Sizing(first.batch_size, first.samples, (first.batch_size or 0) * len(entries)),
         )

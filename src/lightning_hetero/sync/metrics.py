@@ -1,9 +1,11 @@
 """torchmetrics across ranks that hold unequal amounts, or nothing but borrowed samples."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -36,7 +38,13 @@ class Metrics:
         """For each micro-batch of the step."""
         self._unmasked: dict[int, tuple[Metric, State, int]] = {}
         self._masked = False
-        self._saved: dict[int, tuple[Metric, State]] | None = None
+        self._saved: dict[str, dict[int, tuple[Metric, State]]] = {}
+        """For each savepoint, how the metrics were before they first changed."""
+        self._begun: WeakValueDictionary[int, Metric] = WeakValueDictionary()
+        self._partial: WeakValueDictionary[int, Metric] = WeakValueDictionary()
+        """Of the metrics that have been updated since their reset, those that lack a lost rank's samples."""
+        self.on_partial: Callable[[Metric], None] = lambda _: None
+        """Called as one of those is computed."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -58,55 +66,109 @@ class Metrics:
                 self.end_step()
 
     @contextmanager
-    def held_by_first(self, find: Callable[[], dict[str, Metric]]) -> Iterator[None]:
-        """For ranks that all start as copies of one process, to which only rank 0 returns. Entered on all ranks."""
+    def held_by_first(self, find: Callable[[], dict[str, Metric]], joining: bool) -> Iterator[None]:
+        """For ranks that all start as copies of one process, to which any one of them returns. Entered on all ranks."""
         for metric in find().values():
-            self._deal_out(metric)
+            self._deal_out(metric, joining)
         yield
         metrics = find()
-        own = {name: _state(metric) for name, metric in metrics.items() if metric._update_count}
-        everyone = self._channel.exchange("finishing the metrics", own)
-        for name, metric in metrics.items() if self._channel.rank == 0 else ():
-            if any(name in theirs for theirs in everyone[1:]):
+        everyone = self._channel.exchange("finishing the metrics", _updated(metrics))
+        for name, metric in metrics.items():
+            if any(name in theirs for rank, theirs in enumerate(everyone) if rank != self._channel.rank):
                 _pool(metric, [theirs[name] for theirs in everyone if name in theirs])
+            if id(metric) in self._partial:
+                self.on_partial(metric)
 
-    def _deal_out(self, metric: Metric) -> None:
+    def hand_over(self, metrics: dict[str, Metric], leaves: bool) -> None:
+        """Move what the ranks that leave have counted to the first that stays. Called on all ranks."""
+        movable = {name: metric for name, metric in metrics.items() if _adds_up(metric)}
+        everyone = self._channel.exchange("handing metrics over", _updated(movable) if leaves else None)
+        if not (given := [theirs for theirs in everyone if theirs is not None]) or None not in everyone:
+            return
+        self.lose_part(but=set(map(id, movable.values())))
+        for name, metric in movable.items():
+            if states := [theirs[name] for theirs in given if name in theirs]:
+                if self._channel.rank == everyone.index(None):
+                    _pool(metric, [*_updated({name: metric}).values(), *states])
+                elif leaves:
+                    metric.reset()
+
+    def lose_part(self, but: Container[int] = ()) -> None:
+        """Note that a rank has gone, with its part of the metrics that are under way."""
+        self._partial.update({key: metric for key, metric in self._begun.items() if key not in but})
+
+    def take_up(self, metrics: dict[str, Metric], is_new: bool) -> None:
+        """Have all ranks take part in each metric's next computation, a new rank with no samples. Called on all."""
+        for metric in metrics.values() if is_new else ():
+            metric.reset()
+        marks = (self._begun, self._partial)
+        own = [[name for name, metric in metrics.items() if id(metric) in marked] for marked in marks]
+        for marked, names in zip(marks, self._channel.broadcast("taking up the metrics", own), strict=True):
+            marked.update({id(metrics[name]): metrics[name] for name in names if name in metrics})
+        for metric in (*metrics.values(), *self._begun.values()):
+            vars(metric)["_computed"] = None
+
+    def _deal_out(self, metric: Metric, joining: bool) -> None:
         """Have each sample that an earlier call left in ``metric`` count on one rank."""
-        rank, metric._computed = self._channel.rank, None
-        updates, parts = vars(metric).pop(_PARTS, (None, []))
-        if updates != metric._update_count:
-            parts = [_state(metric)]
+        rank, vars(metric)["_computed"] = self._channel.rank, None
+        (updates, parts), updates_so_far = vars(metric).pop(_PARTS, (None, [])), metric._update_count
+        if joining or updates != updates_so_far:
+            parts = [] if joining else [_state(metric)]
         if len(parts) > self._channel.size:
             raise ValueError(f"A {type(metric).__name__} holds the states of more ranks than this call has. Reset it.")
         if rank < len(parts):
             _set_state(metric, parts[rank])
         elif metric._update_count:
             metric.reset()
+        if parts and updates_so_far:
+            self._begun[id(metric)] = metric
 
     def start_step(self, borrowed: bool) -> None:
         self._masked = borrowed
 
     def savepoint(self) -> Callable[[], None]:
         """The result undoes what has happened to any metric since this call, even half-way through an update."""
-        saved = self._saved = {}
+        undo = self._note_changes("micro-batch")
         batch_states: dict[int, State] = {}
         self._batch_states.append(batch_states)
 
         def take_back() -> None:
             batch_states.clear()
-            while saved:
-                _set_state(*saved.popitem()[1])
+            undo()
 
         return take_back
 
+    def long_savepoint(self) -> Callable[[], None]:
+        """The same over any number of steps, for after a loss. It holds until the next, or until `drop_savepoint`."""
+        undo, begun, lacking = self._note_changes("loss"), dict(self._begun), dict(self._partial)
+
+        def take_back() -> None:
+            self.end_step()
+            undo()
+            self._begun, self._partial = WeakValueDictionary(begun), WeakValueDictionary(lacking)
+
+        return take_back
+
+    def drop_savepoint(self) -> None:
+        self._saved.pop("loss", None)
+
     def end_step(self) -> None:
         """Undo what borrowed samples did to any metric."""
-        self._batch_states = [{}]
-        self._masked, self._saved = False, None
+        self._batch_states, self._masked = [{}], False
+        self._saved.pop("micro-batch", None)
         while self._unmasked:
             metric, state, updates = self._unmasked.popitem()[1]
             _set_state(metric, state)
-            metric._update_count, metric._computed = updates, None
+            vars(metric).update(_update_count=updates, _computed=None)
+
+    def _note_changes(self, savepoint: str) -> Callable[[], None]:
+        saved = self._saved[savepoint] = {}
+
+        def undo() -> None:
+            while saved:
+                _set_state(*saved.popitem()[1])
+
+        return undo
 
     def batch_states(self, metric: Metric, whole_step: bool) -> list[State]:
         """What the latest call of ``metric`` built from its batch alone, in this micro-batch or in each."""
@@ -153,12 +215,16 @@ class Metrics:
         everyone = self._channel.exchange(f"computing {type(metric).__name__}", (bool(updates), state))
         states = [state for updated, state in everyone if updated] or [everyone[0][1]]
         _set_state(metric, _merged(metric, states))
+        if id(metric) in self._partial and id(metric) not in self._forwarding:
+            self.on_partial(metric)
         return None
 
     def _before_change(self, set_attribute: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
         # `update` is wrapped on each instance, and this is the first thing that it does.
         if name == "_computed":
             self._keep(metric)
+            if value is None and vars(metric).get("_defaults") and not hasattr(metric, "meta"):
+                self._begun[id(metric)] = metric
         set_attribute(metric, name, value)
 
     def _keep(self, metric: Metric) -> None:
@@ -167,13 +233,16 @@ class Metrics:
             return
         if self._masked and id(metric) not in self._unmasked:
             self._unmasked[id(metric)] = (metric, _state(metric, clone=True), metric._update_count)
-        if self._saved is not None and id(metric) not in self._saved:
-            self._saved[id(metric)] = (metric, vars(metric) | _state(metric, clone=True))
+        for saved in self._saved.values():
+            if id(metric) not in saved:
+                saved[id(metric)] = (metric, vars(metric) | _state(metric, clone=True))
 
     def _reset(self, reset: Callable[[Metric], None], metric: Metric) -> None:
+        self._keep(metric)
         reset(metric)
         if id(metric) not in self._forwarding:
-            self._unmasked.pop(id(metric), None)
+            for marked in (self._unmasked, self._begun, self._partial):
+                marked.pop(id(metric), None)
 
 
 def _pool(metric: Metric, states: Sequence[State]) -> None:
@@ -182,9 +251,19 @@ def _pool(metric: Metric, states: Sequence[State]) -> None:
     joined = {name: [item for state in states for item in state[name]] for name in lists}
     _set_state(metric, _merged(metric, states) | joined)
     metric._update_count, metric._computed = max(metric._update_count, 1), None
-    if any(metric._reductions[name] not in _CUMULATIVE for name in states[0].keys() - lists):
+    if not _adds_up(metric):
         # Such as a correlation, whose merged state is a stack that only `compute` understands.
         vars(metric)[_PARTS] = (metric._update_count, states)
+
+
+def _adds_up(metric: Metric) -> bool:
+    """Whether several ranks' states merge into one that can be updated further."""
+    defaults = metric._defaults.items()
+    return all(isinstance(default, list) or metric._reductions[name] in _CUMULATIVE for name, default in defaults)
+
+
+def _updated(metrics: dict[str, Metric]) -> dict[str, State]:
+    return {name: _state(metric) for name, metric in metrics.items() if metric._update_count}
 
 
 def metrics_in(owners: Sequence[object]) -> dict[str, Metric]:
@@ -199,6 +278,12 @@ def metrics_in(owners: Sequence[object]) -> dict[str, Metric]:
                     if isinstance(each, Metric):
                         found.setdefault(id(each), (f"{number}/{prefix}/{keystr(path)}/{name}", each))
     return dict(found.values())
+
+
+def name_of(metric: Metric, found: dict[str, Metric]) -> str:
+    """As its owner calls it, given what `metrics_in` found."""
+    path = next((name.partition("/")[2] for name, each in found.items() if each is metric), "")
+    return ".".join(re.findall(r"\w+", path)) or type(metric).__name__
 
 
 def _weighted_update(fraction: Callable[[], float | None]) -> property:

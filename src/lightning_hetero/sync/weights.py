@@ -66,6 +66,10 @@ class Weights:
     def open_window(self) -> None:
         self._divisor, self._window_total, self._explicit = None, 0.0, None
 
+    def forget_totals(self) -> None:
+        """Be as a new rank is, which has no total to guess from."""
+        self._last_total = None
+
     def needs_stakes(self, accumulation: int) -> bool:
         """Whether ranks must swap stakes before backward. Once batches are added up, none can be corrected alone."""
         return not self._summed and (accumulation > 1 or self._last_total is None)

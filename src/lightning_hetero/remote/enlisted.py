@@ -1,0 +1,189 @@
+"""A worker's membership of its driver's ranks."""
+
+import json
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from typing_extensions import override
+
+from lightning_hetero.comm.cords import Cords
+from lightning_hetero.comm.errors import PeerLost
+from lightning_hetero.launch import network, nodes
+from lightning_hetero.launch.membership import Lineup, Membership, Standing, open_default_group, renumber
+from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.remote.messages import Again, Arrivals, Dissolve, Door, Formation, Halt, Replay, Stop, Terms
+
+_REACH = 5.0  # Seconds to reach a store that is known to be up.
+_POLL = 0.1
+
+
+class StartAgain(BaseException):
+    """A rank was lost while nothing had been trained, so the driver sends the call again."""
+
+
+class Enlisted(Membership):
+    """One for the life of the process. The driver decides who the ranks are, and each group has a new store.
+
+    Args:
+        send: Tells the driver.
+        address: This node's, as Ray knows it.
+    """
+
+    survives = may_change = True
+
+    def __init__(self, send: Callable[..., None], address: str) -> None:
+        super().__init__(Lineup((), 0), 1)
+        self.on_lineup: Callable[[], None] = lambda: None
+        self._send, self._address = send, address
+        self._inbox: queue.Queue[Any] = queue.Queue()
+        self._cords, self._lock = Cords(), threading.Lock()
+        self._generation: int | None = None
+        self._dissolved = -1
+        self._cause: str | None = None
+        self._store: dist.Store | None = None
+        self._exported: list[str] = []
+        self._is_chosen = False
+
+    def begin(self, terms: Terms) -> None:
+        self.starting_size, self.fewest, self._is_chosen = terms.starting_size, terms.fewest, terms.is_chosen
+        self.is_joining, self.has_arrivals = terms.alone is not None, False
+        if terms.alone:
+            self.lineup = Lineup((terms.alone,), 0)
+
+    def hear(self, message: Any) -> None:
+        """Called by the thread that listens to the driver."""
+        if isinstance(message, Halt):
+            self.must_stop = True
+        elif isinstance(message, Arrivals):
+            self.has_arrivals = True
+        elif isinstance(message, Dissolve | Stop):
+            self._dissolved = max(self._dissolved, getattr(message, "generation", -1))
+            self._cause = self._cause or getattr(message, "cause", None)
+            threading.Thread(target=self._keep_cutting, name="hetero-cut", daemon=True).start()
+        if isinstance(message, Formation):
+            self.has_arrivals = False
+        if not isinstance(message, Halt | Arrivals | Dissolve):
+            self._inbox.put(message)
+
+    def await_one_of(self, *kinds: type) -> Any:
+        while not isinstance(message := self._inbox.get(), kinds):
+            pass
+        return message
+
+    @property
+    @override
+    def is_broken(self) -> bool:
+        return self._generation is not None and (self._cause is not None or self._dissolved >= self._generation)
+
+    @override
+    def may_retire(self, rank: int) -> bool:
+        return self._is_chosen
+
+    @override
+    def regroup(self, standing: Standing) -> Sequence[bytes] | None:
+        if self._cause is not None:
+            raise RankFailure(self._cause)
+        self._send("standing", standing)
+        answer = self.await_one_of(Replay, Formation, Again, Stop)
+        if isinstance(answer, Replay):
+            return answer.messages
+        if isinstance(answer, Stop):
+            raise RankFailure(answer.cause)
+        self.leave_group()
+        if isinstance(answer, Again):
+            raise StartAgain
+        self.lineup = answer.lineup
+        with self._lock:
+            self._generation = answer.generation
+        if self.is_broken:
+            self.hear(Dissolve(answer.generation))
+        renumber(self.lineup.role)
+        self.on_lineup()
+        return None
+
+    @override
+    def connect(self, backend: str, device: torch.device, timeout: timedelta) -> None:
+        for name in self._exported:
+            os.environ.pop(name, None)
+        role, hook = self.lineup.role, sys.excepthook
+        self._store, variables = (
+            self._meet() if role.size > 1 else (dist.HashStore(), network.settings_for(network.LOOPBACK))
+        )
+        self._exported = [name for name in variables if name not in os.environ]
+        os.environ.update({name: variables[name] for name in self._exported})
+        try:
+            open_default_group(backend, dist.PrefixStore("group", self._store), role, device, timeout)
+        finally:
+            sys.excepthook = hook  # torch wraps it once more each time.
+
+    @override
+    def connecting(self) -> AbstractContextManager[None]:
+        return self._cords.noting()
+
+    def leave_group(self) -> None:
+        with self._lock:
+            self._generation = None
+        self._cords.destroy()
+        self._store = None
+
+    def _meet(self) -> tuple[dist.Store, dict[str, str]]:
+        """The store, which this group's rank 0 holds, and the variables that name this node's address."""
+        lineup, generation = self.lineup, self._generation
+        at = [place.node for place in lineup.places]
+        leaders = {at.index(node): f"rank {at.index(node)}'s node" for node in at}
+        assert generation is not None
+        if lineup.rank == 0:
+            store, port = network.serve_store("" if len(leaders) > 1 else network.LOOPBACK, 0)
+            hosts = network.candidates(self._address) if len(leaders) > 1 else [network.LOOPBACK]
+            self._send("door", Door(generation, hosts, port))
+            reached = self._address if len(leaders) > 1 else network.LOOPBACK
+        else:
+            _, hosts, port = self._door(generation)
+            try:
+                store, reached = network.reach_store(hosts, port, "rank 0", 0, _REACH)
+            except network.Unreachable as error:
+                advice = "Let its firewall admit the other nodes on every port."
+                raise network.Unreachable(f"{error} {advice}", lineup.rank) from None
+        address = network.LOOPBACK
+        if len(leaders) > 1:
+            chosen = nodes.addresses(partial(self._swap, store), lineup.rank, leaders, reached)
+            address = chosen[at.index(at[lineup.rank])]
+        return store, network.settings_for(address) | {"MASTER_ADDR": reached, "MASTER_PORT": str(port)}
+
+    def _door(self, generation: int) -> Door:
+        while True:
+            self._check()
+            with suppress(queue.Empty):
+                if isinstance(door := self._inbox.get(timeout=_POLL), Door) and door.generation == generation:
+                    return door
+
+    def _swap(self, store: dist.Store, topic: str, value: Any) -> list[Any]:
+        keys = [f"{topic}/{rank}" for rank in range(len(self.lineup.members))]
+        store.set(keys[self.lineup.rank], json.dumps(value))
+        while not store.check(keys):
+            self._check()
+            time.sleep(0.005)
+        return [json.loads(each) for each in store.multi_get(keys)]
+
+    def _check(self) -> None:
+        if self.is_broken:
+            raise PeerLost("A rank was lost while the group was forming.")
+
+    def _keep_cutting(self) -> None:
+        """More than once, since the main thread may be making connections."""
+        while True:
+            with self._lock:
+                if not self.is_broken:
+                    return
+                self._cords.cut()
+            time.sleep(2 * _POLL)

@@ -1,0 +1,210 @@
+"""Workers of this process are lost and replaced. Each test leaves three, so that the next need not start any."""
+
+import random
+import sys
+
+import lightning as L
+import psutil
+import pytest
+import torch
+from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint
+from torch import nn
+from torch.utils.data import BatchSampler, DataLoader
+
+from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.remote import session
+from support.faults import Average, Fault, Faults, Stateful
+from support.models import Net, Recorder, Stream, fitted, mlp, samples, weights
+from support.processes import STARTUP
+from support.rig import Rig
+
+TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _interactive():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "ps1", ">>> ", raising=False)
+        patch.syspath_prepend(STARTUP)
+        yield
+    session.close()
+    assert not [each for each in psutil.Process().children() if "remote.worker" in " ".join(each.cmdline())]
+
+
+@pytest.fixture
+def match(tmp_path):
+    """Runs ``scenario(rig, faults)`` through the faults and as the reference. Returns the world size of each batch."""
+
+    def match(scenario, *faults, backend="bridge", whole_again=None):
+        def play(rig):
+            callback = Faults(tmp_path, *faults, whole_again=whole_again)
+            return rig.play(lambda rig: scenario(rig, callback)), callback
+
+        result, callback = play(Rig(3, tmp_path / "ranks", backend=backend))
+        assert callback.fired() == [True] * len(faults)
+        torch.testing.assert_close(result, play(Rig(3, tmp_path / "reference", reference=True))[0], **TOLERANCE)
+        return callback.sizes
+
+    return match
+
+
+def everything(rig, faults, split="measured", **options):
+    """Three epochs of eight batches, and all that they leave behind but the metric which a loss makes partial."""
+    best = ModelCheckpoint(rig.folder, "{step}", monitor="held_out", save_top_k=2, save_last=True)
+    stopping, average, logger = EarlyStopping("held_out", patience=99), Average(), Recorder()
+    options = {"max_epochs": 3, "log_every_n_steps": 1, "sync_batchnorm": not rig.reference} | options
+    callbacks = [faults, average, best, stopping]
+    trainer = rig.trainer(split, callbacks=callbacks, logger=logger, enable_checkpointing=True, **options)
+    model = Stateful()
+    trainer.fit(model, rig.loader(samples(93), 4, True), rig.loader(samples(29, 1), 2))
+    faults.logged = logger.all
+    files = {each.name: torch.load(each)["state_dict"] for each in rig.folder.iterdir()}
+    logged = {name: rows for name, rows in logger.values.items() if name not in ("train_accuracy", "epoch")}
+    states = [stopping.wait_count, stopping.best_score, best.best_model_score, average.weight, model.count]
+    return weights(model), trainer.global_step, files, logged, states
+
+
+def test_rank_0_killed_in_forward_and_another_in_the_reduction(match, capsys):
+    faults = (Fault("forward", 0, 2), Fault("reduction", 1, 11))
+    sizes = match(lambda *args: everything(*args, enable_progress_bar=True), *faults, whole_again={5: 3, 14: 3})
+    assert sizes[:6] == [3, 3, 2, 2, 2, 2]
+    assert (sizes[10:12], sizes[-1], len(sizes)) == ([3, 2], 3, 24)
+    printed = capsys.readouterr()
+    assert "rank 0 on" in printed.err
+    assert "was killed by SIGKILL" in printed.err
+    assert printed.out.count("going on with a global batch of 12") == 4
+    assert [f"train_accuracy is partial in epoch {epoch}" in printed.out for epoch in range(3)] == [True, True, False]
+    assert "accuracy is partial" not in printed.out.replace("train_accuracy", "")
+    assert printed.out.count("Epoch 2: 100%") > 1
+
+
+def test_a_step_that_only_one_survivor_saw_agreed_and_a_loss_in_a_checkpoint_save(match):
+    faults = (Fault("commit", 1, 3), Fault("checkpoint", 0, 16))
+    sizes = match(lambda *args: everything(*args, [3, 1, 2]), *faults, whole_again={5: 3, 17: 3})
+    assert sizes[3:5] == [3, 2], "the step was applied, and not run again"
+
+
+def test_between_accumulation_steps_and_again_during_that_recovery_on_gloo(match):
+    def scenario(rig, faults):
+        return everything(rig, faults, accumulate_grad_batches=3, val_check_interval=4, max_epochs=4)
+
+    faults = (Fault("accumulation", 2, 1), Fault("recovery", 0, 1))
+    assert set(match(scenario, *faults, backend="gloo", whole_again={3: 3})) == {1, 2, 3} - {2} | {2} & {2}
+
+
+def test_frozen_in_validation_and_a_worker_lost_as_it_joins(match, capsys):
+    faults = (Fault("validation", 1, 8, "SIGSTOP"), Fault("joining", 2, 0))
+    assert match(everything, *faults, backend="gloo", whole_again={10: 3})[-1] == 3
+    assert "has been frozen" in capsys.readouterr().err
+
+
+def test_manual_optimization_after_the_first_of_two_optimizer_steps(match):
+    class Two(Net):
+        def __init__(self):
+            super().__init__()
+            self.other, self.automatic_optimization = mlp(), False
+
+        def training_step(self, batch):
+            (first, second), logits = self.optimizers(), self(batch[0])
+            first.zero_grad()
+            self.manual_backward(nn.functional.cross_entropy(logits, batch[1]))
+            first.step()
+            self.lr_schedulers().step()
+            second.zero_grad()
+            self.manual_backward(nn.functional.mse_loss(self.other(batch[0]), logits.detach()))
+            second.step()
+
+        def configure_optimizers(self):
+            optimizers = [torch.optim.SGD(each.parameters(), 0.1, 0.9) for each in (self.layers, self.other)]
+            return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)]
+
+    def scenario(rig, faults):
+        return fitted(rig.trainer("lopsided", callbacks=faults), Two(), rig.loader(samples(93), 4, True))
+
+    assert match(scenario, Fault("reduction", 0, 5), whole_again={10: 3})[-1] == 3
+
+
+def test_samplers_streams_and_fine_tuning_go_on_in_a_worker_that_came_late_and_became_rank_0(match):
+    class Shuffling:
+        def __init__(self):
+            self.random, self.order = random.Random(3), list(range(72))
+
+        def __iter__(self):
+            self.random.shuffle(self.order)
+            return iter(self.order)
+
+        def __len__(self):
+            return len(self.order)
+
+    class Tuned(Net):
+        def __init__(self):
+            super().__init__()
+            self.backbone = nn.Linear(6, 6)
+
+        def training_step(self, batches):
+            return sum(self.loss([self.backbone(batch[0]), batch[1]]) for batch in batches)
+
+        def validation_step(self, batch):
+            (index,) = batch[2] if not self.trainer.strategy.__class__.__name__.startswith("Single") else batch[2][:1]
+            self.log("index", batch[2].float().mean() + 0 * index)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.layers.parameters(), 0.1, 0.9)
+
+    def scenario(rig, faults):
+        trainer = rig.trainer("equal", callbacks=[faults, BackboneFinetuning(1)], max_epochs=5)
+        ordered = DataLoader(samples(72), batch_sampler=BatchSampler(Shuffling(), 12, False), num_workers=1)
+        loaders = [ordered, rig.loader(Stream(samples(72, 2)), 4)]
+        return fitted(trainer, Tuned(), loaders, DataLoader(samples(7), 1)), trainer.callback_metrics["index"]
+
+    faults = (Fault("optimizer", 0, 2), Fault("epoch end", 0, 12), Fault("forward", 0, 21))
+    assert match(scenario, *faults, whole_again={8: 3, 14: 3, 23: 3})[-1] == 3
+
+
+def test_a_worker_that_gets_sigterm_leaves_with_nothing_partial_and_a_slow_step_is_no_death(match, capsys):
+    class Slow(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if (trainer.global_rank, trainer.global_step) == (1, 2):
+                # Longer than a worker may be frozen, and with the GIL held.
+                __import__("ctypes").PyDLL(None).sleep(7)
+
+    def scenario(rig, faults):
+        trainer = rig.trainer("lopsided", callbacks=[faults, Slow()], sync_batchnorm=not rig.reference, max_epochs=1)
+        trainer.fit(model := Stateful(), rig.loader(samples(140), 4, True))
+        return weights(model), trainer.callback_metrics["train_accuracy"]
+
+    sizes = match(scenario, Fault("forward", 1, 0, "SIGTERM")._replace(rank=2), whole_again={5: 3})
+    assert (sizes[:3], sizes[-1]) == ([3, 2, 2], 3)
+    printed = capsys.readouterr()
+    assert "has received SIGTERM, and leaves" in printed.err
+    assert "partial" not in printed.out
+
+
+def test_a_call_with_nothing_trained_starts_again_and_the_result_outlives_rank_0(match, capsys):
+    def scenario(rig, faults):
+        data = rig.loader(samples(29, 1), 2)
+        return rig.trainer("measured", callbacks=faults).test(Stateful(), data)
+
+    match(scenario, Fault("test", 1, 0), Fault("teardown", 0, 0))
+    assert "starting this call again, on 2 worker(s)" in capsys.readouterr().err
+    session.close()
+
+
+def test_data_that_each_rank_reads_for_itself_stops_the_fit_with_a_checkpoint(tmp_path):
+    class Shard(Stream):
+        def __iter__(self):
+            return (self.dataset[index] for index in range(torch.distributed.get_rank(), 64, 2))
+
+    def scenario(rig):
+        faults = Faults(tmp_path, Fault("forward", 0, 3))
+        trainer = rig.trainer("equal", hetero={"stream": "sharded"}, callbacks=faults)
+        with pytest.raises(RankFailure, match=r"cannot go on because each rank reads its own data") as caught:
+            trainer.fit(Net(), rig.loader(Shard(samples(64)), 4))
+        return str(caught.value)
+
+    path = tmp_path / "interrupted.ckpt"
+    assert Rig(2, tmp_path).play(scenario).endswith(f"To resume: trainer.fit(..., ckpt_path={str(path)!r})")
+    expected = Rig(2, tmp_path, True).play(
+        lambda rig: fitted(rig.trainer(max_steps=3), Net(), rig.loader(samples(64), 4))
+    )
+    torch.testing.assert_close(torch.load(path)["state_dict"], expected)

@@ -1,0 +1,182 @@
+"""Faults that strike a driver's workers at a named rank and step, and a model with every kind of state to lose."""
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import lightning as L
+import torch
+import torchmetrics
+from torch import nn
+
+from lightning_hetero.comm.bridge import links
+from lightning_hetero.comm.channel import Channel
+from lightning_hetero.comm.world import World
+from lightning_hetero.remote import proxies
+from lightning_hetero.run import Run
+from support.models import CLASSES, Net
+
+
+class Fault(NamedTuple):
+    where: str
+    rank: int
+    step: int
+    """It strikes at the first chance with at least this ``global_step``."""
+    how: str = "SIGKILL"
+    """A signal's name, or a shell command."""
+
+
+class Faults(L.Callback):
+    """Each fires once, and leaves a file that holds the time. Keep it first among the callbacks.
+
+    Args:
+        whole_again: For a step, the number of ranks. From that step on, training waits for them to have started.
+    """
+
+    def __init__(self, folder, *faults, whole_again=None):
+        self.folder, self.faults, self.whole_again = str(folder), faults, tuple((whole_again or {}).items())
+        self.sizes = []
+
+    def fired(self):
+        return [self._mark(fault).exists() for fault in self.faults]
+
+    def strike(self, trainer, where, before=None):
+        for fault in self.faults:
+            due = (fault.where, fault.rank) == (where, trainer.global_rank) and trainer.global_step >= fault.step
+            is_member = where == "joining" or not trainer.strategy.is_joining
+            if due and is_member and trainer.strategy.has_driver and not self._mark(fault).exists():
+                self._mark(fault).write_text(str(time.time()))
+                if before:
+                    before()
+                if fault.how.startswith("SIG"):
+                    os.kill(os.getpid(), getattr(signal, fault.how))
+                else:
+                    subprocess.run(fault.how, shell=True, check=True)
+
+    def setup(self, trainer, model, stage):
+        if getattr(trainer.strategy, "has_driver", False):
+            _TARGET[:] = [self, trainer]
+            _install()
+            self.strike(trainer, "setup")
+        else:
+            self.faults = ()
+
+    def on_train_batch_start(self, trainer, model, batch, batch_idx):
+        self.sizes.append(trainer.world_size)
+        if batch_idx % trainer.accumulate_grad_batches:
+            self.strike(trainer, "accumulation")
+        wanted = [size for step, size in self.whole_again if step <= trainer.global_step < step + 6]
+        if self.faults and wanted and trainer.world_size < wanted[-1]:
+            deadline = time.monotonic() + 90
+            while not trainer.strategy.run._membership.has_arrivals:
+                assert time.monotonic() < deadline, "no worker arrived"
+                time.sleep(0.02)
+
+    def on_before_zero_grad(self, trainer, *_):
+        self.strike(trainer, "forward")
+
+    def on_before_optimizer_step(self, trainer, *_):
+        self.strike(trainer, "optimizer")
+
+    def on_validation_batch_end(self, trainer, model, outputs, batch, batch_idx):
+        if batch_idx:
+            self.strike(trainer, "validation")
+
+    def on_test_batch_end(self, trainer, *_):
+        self.strike(trainer, "test")
+
+    def on_train_epoch_end(self, trainer, model):
+        self.strike(trainer, "epoch end")
+
+    def teardown(self, trainer, *_, **__):
+        self.strike(trainer, "teardown")
+
+    def _mark(self, fault):
+        return Path(self.folder, f"fired-{fault.where}-{fault.rank}-{fault.step}")
+
+
+_TARGET = []
+
+
+def _install():
+    """Places that no hook reaches."""
+
+    def before(owner, name, strike):
+        if not hasattr(stock := getattr(owner, name), "is_stricken"):
+
+            def stricken(self, *args, **kwargs):
+                strike(self, *args)
+                return stock(self, *args, **kwargs)
+
+            stricken.is_stricken = True
+            setattr(owner, name, stricken)
+
+    def at(where):
+        return lambda *_: _TARGET[0].strike(_TARGET[1], where)
+
+    def half_a_commit(channel, purpose, value):
+        def tell_one():
+            # Of two survivors, one then sees the step agreed on, and the other does not.
+            send, first = links._try_send, next(iter(channel._carrier._links._links.values()))
+            links._try_send = lambda link, *message: link is not first or send(link, *message)
+            channel.post(purpose, value).result()
+            time.sleep(0.2)
+
+        if purpose == "agreeing that the work counts":
+            _TARGET[0].strike(_TARGET[1], "commit", tell_one)
+
+    before(World, "finish", at("reduction"))
+    before(Channel, "exchange", half_a_commit)
+    before(proxies._Upload, "close", lambda upload: (upload.flush(), at("checkpoint")()))
+    before(Run, "connect", at("connecting"))
+    before(Run, "regroup", lambda _, is_new: at("joining" if is_new else "recovery")())
+
+
+class Stateful(Net):
+    """Its result depends on a plain counter, a value set once an epoch, buffers and a scheduler."""
+
+    def __init__(self):
+        super().__init__(nn.BatchNorm1d(8))
+        self.count, self.scale = 0, 1.0
+        self.register_buffer("calls", torch.zeros(()))
+        self.train_accuracy = torchmetrics.Accuracy("multiclass", num_classes=CLASSES)
+        self.accuracy = self.train_accuracy.clone()
+        self.validated = torchmetrics.SumMetric()
+
+    def on_train_epoch_start(self):
+        self.scale = 1 + self.current_epoch / 4
+
+    def training_step(self, batch):
+        self.count += 1
+        self.calls += 1
+        logits = self(batch[0])
+        loss = nn.functional.cross_entropy(logits, batch[1])
+        self.train_accuracy.update(logits, batch[1])
+        self.log("loss", loss, on_epoch=True)
+        self.log("train_accuracy", self.train_accuracy, on_step=False, on_epoch=True)
+        return loss * self.scale * (1 + self.count / 100)
+
+    def validation_step(self, batch):
+        self.accuracy.update(self(batch[0]), batch[1])
+        self.validated.update(batch[2] + 1)
+        self.log_dict({"held_out": self.loss(batch), "accuracy": self.accuracy, "validated": self.validated})
+
+    test_step = validation_step
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Average(L.Callback):
+    """It saves nothing in a checkpoint, and would show a hook that ran twice or never."""
+
+    def on_train_start(self, trainer, model):
+        self.weight = model.layers[0].weight.detach().clone()
+
+    def on_train_batch_end(self, trainer, model, *_):
+        self.weight.lerp_(model.layers[0].weight.detach(), 0.2)
