@@ -54,9 +54,10 @@ class Display:
 
     def say(self, message: str) -> None:
         """Show ``message``, unless this run already has."""
-        if self._active and message not in self._said:
+        if message not in self._said:
             self._said.add(message)
-            self._print(f"hetero: {message}")
+            if self._active:
+                self._print(f"hetero: {message}")
 
     def record(self, plan: Plan | None, laps: Sequence[Lap]) -> None:
         if self._started and plan is not None:

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
-from datetime import timedelta
 from unittest import mock
 
 import lightning as L
@@ -483,12 +483,13 @@ def test_a_workers_exception_is_raised_here_and_the_training_so_far_is_kept(rig,
     assert not workers()
 
 
-def test_a_killed_worker_is_named_and_no_checkpoint_is_overwritten(rig, tmp_path):
+def test_the_last_workers_loss_is_named_and_no_checkpoint_is_overwritten(rig, tmp_path):
     with warnings.catch_warnings(action="ignore"):
         trainer = rig.trainer("lopsided", callbacks=OnExceptionCheckpoint(tmp_path), enable_checkpointing=True)
-        with pytest.raises(RankFailure, match="rank 0 was killed by SIGKILL"):
+        # Whichever becomes rank 0 meets the same fault.
+        with pytest.raises(RankFailure, match=r"rank 0 on \S+ was killed by SIGKILL.* No worker is left"):
             trainer.fit(Stricken("SIGKILL"), rig.loader(samples(64), 4, num_workers=1))
-    assert not (tmp_path / "on_exception.ckpt").exists()
+    assert not list(tmp_path.glob("**/*.ckpt"))
     assert not workers()
 
 
@@ -503,20 +504,18 @@ def test_a_module_that_a_notebook_has_reloaded_gets_new_workers(rig, monkeypatch
     assert found == [{"value": 1}, {"value": 22}]
 
 
-def test_a_worker_that_has_frozen_between_calls_is_named(rig):
-    trainer = rig.trainer("equal", hetero={"timeout": timedelta(seconds=5)})
+def test_a_worker_that_has_frozen_between_calls_is_replaced(rig):
+    trainer = rig.trainer("equal")
     trainer.test(Scored(), rig.loader(samples(8), 4))
-    next(each for each in workers() if each.environ()["RANK"] == "1").suspend()
-    with (
-        mock.patch.object(session, "_UNPACKING", 0),
-        pytest.raises(TimeoutError, match=r"rank 1 on \S+ did not answer"),
-    ):
-        trainer.test(Scored(), rig.loader(samples(8), 4))
-    assert not workers()
+    (frozen := workers()[0]).suspend()
+    while frozen.status() != psutil.STATUS_STOPPED:
+        time.sleep(0.01)
+    trainer.test(Scored(), rig.loader(samples(8), 4))
+    assert (trainer.world_size, frozen.is_running()) == (2, False)
 
 
 @pytest.mark.parametrize(("name", "code"), [("SIGINT", 1), ("SIGTERM", 143)])
-def test_a_signal_to_the_driver_stops_the_workers_and_brings_back_the_weights(rig, name, code):
+def test_a_signal_to_the_driver_stops_the_workers_and_brings_back_the_weights(rig, name, code, capsys):
     model = Stricken(name)
     before, trainer = model.layers[0].weight.clone(), rig.trainer("lopsided", max_steps=10**6)
     try:
@@ -528,4 +527,8 @@ def test_a_signal_to_the_driver_stops_the_workers_and_brings_back_the_weights(ri
     assert (trainer.interrupted, caught.value.code) == (True, code)
     assert trainer.global_step >= 3
     assert not torch.equal(before, model.layers[0].weight)
+    if name == "SIGTERM":
+        path = str(rig.folder / "interrupted.ckpt")
+        assert f"To resume: trainer.fit(..., ckpt_path={path!r})" in capsys.readouterr().err
+        torch.testing.assert_close(torch.load(path)["state_dict"], weights(model))
     assert not workers()

@@ -3,8 +3,12 @@
 import csv
 import json
 import os
+import re
+import signal
 import socket
 import sys
+import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,8 +19,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 
 from lightning_hetero import HeteroStrategy, RayCluster
+from lightning_hetero.launch.watch import RankFailure
 from support import rays
 from support.console import Console
+from support.faults import Fault, Faults, Stateful
 from support.lan import Lan, need_namespaces
 from support.models import Net, fitted, samples, weights
 from support.processes import ROOT
@@ -61,9 +67,9 @@ def on_ray(rig, cluster, split="lopsided", backend=None, **options):
     return rig.trainer(split, strategy=strategy, accelerator="hetero", devices="auto", **options)
 
 
-def match(console, size, scenario, tmp_path):
+def match(console, size, scenario, tmp_path, **tolerance):
     result = console.run(lambda: Rig(size, Path.cwd()).play(scenario))
-    torch.testing.assert_close(result, Rig(size, tmp_path, reference=True).play(scenario))
+    torch.testing.assert_close(result, Rig(size, tmp_path, reference=True).play(scenario), **tolerance)
 
 
 def seats(trainer):
@@ -282,6 +288,78 @@ def test_the_users_own_connection_is_used_and_may_be_shut_down(head, lan):
     assert_given_back(lan)
 
 
+def test_rank_0_killed_the_next_cut_off_as_it_saves_and_a_node_that_joins(head, lan, credentials, tmp_path):
+    # The link comes back when the others have gone on, and the rank then tries to finish its file.
+    unplugged = "ip link set eth0 down; (sleep 19; ip link set eth0 up) > /dev/null 2>&1 &"
+    faults, folder = (Fault("forward", 0, 2), Fault("checkpoint", 0, 8, unplugged)), lan.folder
+
+    def scenario(rig):
+        callback, best = Faults(folder, *faults, whole_again={3: 3, 9: 4}), ModelCheckpoint(rig.folder / "kept")
+        options = {"callbacks": [callback, best], "enable_checkpointing": True, "sync_batchnorm": not rig.reference}
+        trainer = on_ray(rig, cluster := RayCluster(), "measured", max_epochs=3, **options)
+        found = fitted(trainer, Stateful(), rig.loader(samples(93), 4, True), rig.loader(samples(29, 1), 2))
+        assert rig.reference or (callback.fired(), callback.sizes[8], trainer.world_size) == ([True, True], 2, 4)
+        cluster.close()
+        return found, {each.name: torch.load(each)["state_dict"] for each in (rig.folder / "kept").iterdir()}
+
+    def start_node():
+        while not over.wait(0.2):
+            if Faults(folder, *faults).fired()[1]:
+                return stack.enter_context(rays.node(lan.hosts[3], credentials))
+        return None
+
+    with ExitStack() as stack:
+        over, starter = threading.Event(), threading.Thread(target=start_node)
+        starter.start()
+        try:
+            match(head, 3, scenario, tmp_path, rtol=1e-4, atol=1e-5)
+        finally:
+            over.set()
+            starter.join()
+    assert "rank 0 on beta has not answered for 15 s" in head.output
+    assert all(f"on {host} is joining" in head.output for host in ("alpha", "beta", "laptop"))
+    assert_given_back(lan)
+
+
+def test_a_weak_link_is_retired_and_too_few_workers_stop_with_a_checkpoint(head, lan, tmp_path):
+    class Wide(Net):
+        def __init__(self):
+            super().__init__()
+            self.wide = torch.nn.Parameter(torch.zeros(1 << 16))
+
+        def training_step(self, batch):
+            time.sleep(0.004 * len(batch[0]) * (self.trainer.world_size > 1))
+            if self.trainer.world_size == 2 and self.global_rank == 0 and self.global_step % 8 == 5:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return self.loss(batch) + self.wide.sum()
+
+    def job():
+        rig = Rig(3, Path.cwd())
+        torch.manual_seed(0)
+        with pytest.raises(RankFailure, match="Only 1 worker.* left, and min_workers is 2") as caught:
+            on_ray(rig, RayCluster(min_workers=2), "measured", max_epochs=30).fit(
+                Wide(), rig.loader(samples(93), 4, True)
+            )
+        return str(caught.value)
+
+    def resume(rig, **options):
+        return fitted(rig.trainer(max_steps=steps + 5), Wide(), rig.loader(samples(93), 4, True), **options)
+
+    gamma = lan.hosts[2]
+    gamma.sh("tc qdisc add dev eth0 root tbf rate 20mbit burst 16kb latency 400ms")
+    try:
+        message = head.run(job)
+    finally:
+        gamma.sh("tc qdisc del dev eth0 root")
+    assert re.search(r"retiring rank 2 \(cpu on gamma\)\. Rank 2 needs .* ms .* and its link .* ms", head.output)
+    assert head.output.count("retiring") == 1
+    assert message.endswith(f"trainer.fit(..., ckpt_path='{lan.disk}/project/interrupted.ckpt')")
+    steps = torch.load(path := head.folder / "interrupted.ckpt")["global_step"]
+    resumed = Rig(1, tmp_path).play(lambda rig: resume(rig, ckpt_path=path))
+    torch.testing.assert_close(resumed, Rig(3, tmp_path, reference=True).play(resume), rtol=1e-4, atol=1e-4)
+    assert_given_back(lan)
+
+
 def test_lightning_cli_from_yaml_on_a_machine_outside_the_cluster(lan, credentials):
     laptop = lan.hosts[3]
     config = ROOT / "examples/cluster.yaml"
@@ -332,17 +410,20 @@ def test_a_gpu_that_torch_lacks_is_named_and_a_killed_driver_leaves_nothing(lan,
         with pytest.raises(RuntimeError, match="Ray counts a GPU on this node, but its torch") as caught:
             fit(workers=1)
         assert "on laptop" in str(caught.value.__cause__)
-        fit(workers={"cpu": 1})
 
-    laptop = lan.hosts[3]
-    options = [f"--address={rays.HEAD}:6379", f"--node-ip-address={laptop.address}", "--num-cpus=1", "--num-gpus=1"]
+    def fit_until_killed():
+        rig, driver = Rig(2, Path.cwd()), os.getpid()
+        faults = Faults(rig.folder, Fault("forward", 1, 3, f"kill -KILL {driver}"))
+        trainer = on_ray(rig, RayCluster(workers={"cpu": 2}), callbacks=faults, max_epochs=10**6)
+        trainer.fit(Net(), rig.loader(samples(8), 2))
+
     with ExitStack() as stack:
-        hidden = credentials | {"CUDA_VISIBLE_DEVICES": "99"}
-        stack.enter_context(laptop.start(rays.RAY, "start", "--block", *options, env=hidden)).wait_for("--block")
+        stack.enter_context(rays.node(lan.hosts[3], credentials | {"CUDA_VISIBLE_DEVICES": "99"}, "--num-gpus=1"))
         console = Console(stack, lan, lan.hosts[0], credentials)
         console.run(job)
-        assert any("remote.worker" in line for host in lan.hosts for line in host.processes().values())
-        console.program.process.kill()
+        with pytest.raises(EOFError):
+            console.run(fit_until_killed)
+        assert (console.folder / "fired-forward-1-3").exists()
         assert_given_back(lan)
 
 

@@ -1,5 +1,6 @@
 """Workers of this process are lost and replaced. Each test leaves three, so that the next need not start any."""
 
+import ctypes
 import random
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import DataLoader
 
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote import session
@@ -43,6 +44,7 @@ def match(tmp_path):
         result, callback = play(Rig(3, tmp_path / "ranks", backend=backend))
         assert callback.fired() == [True] * len(faults)
         torch.testing.assert_close(result, play(Rig(3, tmp_path / "reference", reference=True))[0], **TOLERANCE)
+        match.partial = getattr(callback, "partial", None)
         return callback.sizes
 
     return match
@@ -57,7 +59,7 @@ def everything(rig, faults, split="measured", **options):
     trainer = rig.trainer(split, callbacks=callbacks, logger=logger, enable_checkpointing=True, **options)
     model = Stateful()
     trainer.fit(model, rig.loader(samples(93), 4, True), rig.loader(samples(29, 1), 2))
-    faults.logged = logger.all
+    faults.partial = [step for step, _ in logger.all.get("hetero/partial/train_accuracy", [])]
     files = {each.name: torch.load(each)["state_dict"] for each in rig.folder.iterdir()}
     logged = {name: rows for name, rows in logger.values.items() if name not in ("train_accuracy", "epoch")}
     states = [stopping.wait_count, stopping.best_score, best.best_model_score, average.weight, model.count]
@@ -74,6 +76,7 @@ def test_rank_0_killed_in_forward_and_another_in_the_reduction(match, capsys):
     assert "was killed by SIGKILL" in printed.err
     assert printed.out.count("going on with a global batch of 12") == 4
     assert [f"train_accuracy is partial in epoch {epoch}" in printed.out for epoch in range(3)] == [True, True, False]
+    assert match.partial == [8, 16]
     assert "accuracy is partial" not in printed.out.replace("train_accuracy", "")
     assert printed.out.count("Epoch 2: 100%") > 1
 
@@ -86,10 +89,12 @@ def test_a_step_that_only_one_survivor_saw_agreed_and_a_loss_in_a_checkpoint_sav
 
 def test_between_accumulation_steps_and_again_during_that_recovery_on_gloo(match):
     def scenario(rig, faults):
-        return everything(rig, faults, accumulate_grad_batches=3, val_check_interval=4, max_epochs=4)
+        return everything(rig, faults, accumulate_grad_batches=3, val_check_interval=4, max_epochs=5)
 
-    faults = (Fault("accumulation", 2, 1), Fault("recovery", 0, 1))
-    assert set(match(scenario, *faults, backend="gloo", whole_again={3: 3})) == {1, 2, 3} - {2} | {2} & {2}
+    # The first strikes just after a validation inside the window, whose first batch is then not run again.
+    faults = (Fault("accumulation", 2, 1), Fault("recovery", 0, 1), Fault("accumulation", 0, 8))
+    sizes = match(scenario, *faults, backend="gloo", whole_again={3: 3, 9: 3})
+    assert (sizes[:6], sizes[21:23], sizes[-1]) == ([3, 3, 3, 3, 1, 1], [3, 2], 3)
 
 
 def test_frozen_in_validation_and_a_worker_lost_as_it_joins(match, capsys):
@@ -145,15 +150,14 @@ def test_samplers_streams_and_fine_tuning_go_on_in_a_worker_that_came_late_and_b
             return sum(self.loss([self.backbone(batch[0]), batch[1]]) for batch in batches)
 
         def validation_step(self, batch):
-            (index,) = batch[2] if not self.trainer.strategy.__class__.__name__.startswith("Single") else batch[2][:1]
-            self.log("index", batch[2].float().mean() + 0 * index)
+            self.log("index", float(batch[2].item()), batch_size=1)
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.layers.parameters(), 0.1, 0.9)
 
     def scenario(rig, faults):
         trainer = rig.trainer("equal", callbacks=[faults, BackboneFinetuning(1)], max_epochs=5)
-        ordered = DataLoader(samples(72), batch_sampler=BatchSampler(Shuffling(), 12, False), num_workers=1)
+        ordered = rig.loader(samples(72), 4, sampler=Shuffling(), num_workers=1)
         loaders = [ordered, rig.loader(Stream(samples(72, 2)), 4)]
         return fitted(trainer, Tuned(), loaders, DataLoader(samples(7), 1)), trainer.callback_metrics["index"]
 
@@ -166,14 +170,14 @@ def test_a_worker_that_gets_sigterm_leaves_with_nothing_partial_and_a_slow_step_
         def on_train_batch_end(self, trainer, *_):
             if (trainer.global_rank, trainer.global_step) == (1, 2):
                 # Longer than a worker may be frozen, and with the GIL held.
-                __import__("ctypes").PyDLL(None).sleep(7)
+                ctypes.PyDLL(None).sleep(7)
 
     def scenario(rig, faults):
         trainer = rig.trainer("lopsided", callbacks=[faults, Slow()], sync_batchnorm=not rig.reference, max_epochs=1)
         trainer.fit(model := Stateful(), rig.loader(samples(140), 4, True))
         return weights(model), trainer.callback_metrics["train_accuracy"]
 
-    sizes = match(scenario, Fault("forward", 1, 0, "SIGTERM")._replace(rank=2), whole_again={5: 3})
+    sizes = match(scenario, Fault("forward", 2, 0, "SIGTERM"), whole_again={5: 3})
     assert (sizes[:3], sizes[-1]) == ([3, 2, 2], 3)
     printed = capsys.readouterr()
     assert "has received SIGTERM, and leaves" in printed.err

@@ -16,6 +16,7 @@ from lightning_hetero.comm.bridge import links
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.comm.world import World
 from lightning_hetero.remote import proxies
+from lightning_hetero.retirement import Retirement
 from lightning_hetero.run import Run
 from support.models import CLASSES, Net
 
@@ -128,6 +129,7 @@ def _install():
         if purpose == "agreeing that the work counts":
             _TARGET[0].strike(_TARGET[1], "commit", tell_one)
 
+    Retirement.is_due = False  # With a model this small, no second rank pays.
     before(World, "finish", at("reduction"))
     before(Channel, "exchange", half_a_commit)
     before(proxies._Upload, "close", lambda upload: (upload.flush(), at("checkpoint")()))

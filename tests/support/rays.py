@@ -27,3 +27,14 @@ def running(lan, cpus=(2, 1, 1), env=None):
         for program in others:
             program.wait_for("--block")
         yield environment
+
+
+@contextmanager
+def node(host, environment, *options):
+    """One more node, which tells the head when it leaves."""
+    options += (f"--address={HEAD}:6379", f"--node-ip-address={host.address}", "--num-cpus=1")
+    with host.start(RAY, "start", "--block", "--object-store-memory=200000000", *options, env=environment) as program:
+        program.wait_for("--block")
+        yield
+        program.process.terminate()
+        program.finish(60)

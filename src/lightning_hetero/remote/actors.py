@@ -160,16 +160,20 @@ class RayGround:
             return found | {name: free.get(name, 0) for name in ("CPU", "GPU")}
 
         task: Any = ray.remote(ask)
-        options, ids = (
-            {"num_cpus": 0, "max_retries": 0, "runtime_env": self._runtime_env},
-            [e["NodeID"] for e in listed],
-        )
-        calls = [
-            task.options(**options, scheduling_strategy=NodeAffinitySchedulingStrategy(id, soft=False)).remote(id)
-            for id in ids
-        ]
-        facts = dict(zip(ids, patience.get(calls, "asking the nodes what they have"), strict=True))
-        whole = [node_of(each, facts[each["NodeID"]]["system"]) for each in listed]
+        options = {"num_cpus": 0, "max_retries": 0, "runtime_env": self._runtime_env}
+        calls = {
+            id: task.options(**options, scheduling_strategy=NodeAffinitySchedulingStrategy(id, soft=False)).remote(id)
+            for id in (each["NodeID"] for each in listed)
+        }
+        facts = {}
+        for id, call in calls.items():
+            try:
+                (facts[id],) = patience.get([call], "asking the nodes what they have", id)
+            except (RayError, TimeoutError):
+                # Ray lists a node for a while after it has left.
+                if _is_up(id):
+                    raise
+        whole = [node_of(each, facts[each["NodeID"]]["system"]) for each in listed if each["NodeID"] in facts]
         return whole, [node._replace(cpus=facts[node.id]["CPU"], gpus=facts[node.id]["GPU"]) for node in whole], facts
 
     def _compare(self, bundles: Sequence[Bundle], facts: dict[str, dict[str, Any]]) -> None:
@@ -248,7 +252,7 @@ class _Patience:
     def get(self, calls: list[Any], doing: str, node: str | None = None) -> list[Any]:
         """With a ``node``, only for as long as that is up."""
         self._deadline = max(self._deadline, time.monotonic() + _FAREWELL)
-        while not self.is_over() and (node is None or node in [each["NodeID"] for each in _listed()]):
+        while not self.is_over() and (node is None or _is_up(node)):
             with suppress(GetTimeoutError):
                 return list(ray.get(calls, timeout=_LOOK))
         raise TimeoutError(
@@ -265,6 +269,10 @@ def _listed() -> list[dict[str, Any]]:
     except RayError as error:
         raise ConnectionError(f"Ray does not list its nodes: {error}") from error
     return sorted(listed, key=lambda each: (each["NodeManagerHostname"], each["NodeManagerAddress"], each["NodeID"]))
+
+
+def _is_up(node: str) -> bool:
+    return any(each["NodeID"] == node for each in _listed())
 
 
 def _lost(error: Exception) -> RankFailure:

@@ -59,6 +59,7 @@ class Crew:
         self._is_active, self._is_closing = threading.Event(), threading.Event()
         self._dismissals: list[threading.Thread] = []
         self._shared = {TOKEN: secrets.token_hex(32), "PYTHONIOENCODING": "utf-8:replace"} | _terminal()
+        self._name = secrets.token_hex(4)
         self._is_active.set()
         _spawn(self._count_silence)
 
@@ -176,7 +177,8 @@ class Crew:
         post, fill = self.ground.posts[worker], parcel.filler(self._stream(worker, line))
         try:
             try:
-                self._call(worker, "start", self._shared | role.variables() | dict(post.environment), post.defaults)
+                environment = self._shared | role.variables() | dict(post.environment)
+                self._call(worker, "start", f"{self._name}-{post.seat}", environment, post.defaults)
             finally:
                 line.is_started.set()
             while True:

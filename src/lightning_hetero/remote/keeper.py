@@ -7,6 +7,7 @@ This module goes to Ray by value, and must import only what Ray has: it has to r
 node that lacks this package.
 """
 
+import glob
 import os
 import secrets
 import selectors
@@ -35,9 +36,13 @@ class Keeper:
     def variables(self, names: list[str]) -> dict[str, str]:
         return {name: os.environ[name] for name in names if name in os.environ}
 
-    def start(self, environment: Mapping[str, str], defaults: Mapping[str, str]) -> None:
+    def start(self, name: str, environment: Mapping[str, str], defaults: Mapping[str, str]) -> None:
+        """``name`` is that of any worker which this one replaces."""
+        stem = os.path.join(tempfile.gettempdir(), f"hetero-{name}-")
+        for left in glob.glob(f"{glob.escape(stem)}*"):
+            shutil.rmtree(left, ignore_errors=True)
         # The worker makes it if it needs it: nothing can remove it once Ray has killed both.
-        self._folder = os.path.join(tempfile.gettempdir(), f"hetero-{secrets.token_hex(8)}")
+        self._folder = stem + secrets.token_hex(8)
         self._socket, theirs = socket.socketpair()
         with theirs:
             # In a group of its own, so that Ctrl-C reaches it only through the driver.

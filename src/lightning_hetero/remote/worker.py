@@ -155,6 +155,7 @@ class _Worker:
         if self._welcome.on_cluster:
             legacy = compat.module(trainer, "trainer").__name__.startswith("pytorch_lightning")
             strategy.accelerator = import_module("lightning_hetero" + ".pytorch_lightning" * legacy).HeteroAccelerator()
+            strategy.accelerator.has_strategy = True
         strategy.parallel_devices = [torch.device(self._welcome.device)]
         strategy.cluster, strategy.num_nodes, strategy.has_driver, strategy.is_driver = None, 1, True, False
         # Until it has joined, a worker passes for the last of the first ranks, on a node that is not rank 0's.
