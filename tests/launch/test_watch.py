@@ -61,8 +61,10 @@ def test_sigterm_on_one_rank_stops_all_at_one_step_with_a_whole_checkpoint(tmp_p
         program.wait_for("fault fired")
         assert program.finish(PROMISE) == 128 + signal.SIGTERM, program.output
         assert "rank 1 received SIGTERM" in program.output
-    checkpoint = torch.load(tmp_path / "on_exception.ckpt")
-    assert (checkpoint["global_step"], len(checkpoint["hetero"]["rng"])) == (4, 2)
+        assert program.output.count("To resume: trainer.fit(..., ckpt_path=") == 1
+    for name in ("interrupted.ckpt", "on_exception.ckpt"):
+        checkpoint = torch.load(tmp_path / name)
+        assert (checkpoint["global_step"], len(checkpoint["hetero"]["rng"])) == (4, 2)
 
 
 @pytest.mark.parametrize(("send", "backend"), [(os.killpg, "gloo"), (os.kill, "bridge")], ids=["terminal", "rank 0"])

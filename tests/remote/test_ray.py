@@ -336,7 +336,7 @@ def test_a_weak_link_is_retired_and_too_few_workers_stop_with_a_checkpoint(head,
     def job():
         rig = Rig(3, Path.cwd())
         torch.manual_seed(0)
-        with pytest.raises(RankFailure, match="Only 1 worker.* left, and min_workers is 2") as caught:
+        with pytest.raises(RankFailure, match=r"Only 1 worker.* left, and min_workers is 2") as caught:
             on_ray(rig, RayCluster(min_workers=2), "measured", max_epochs=30).fit(
                 Wide(), rig.loader(samples(93), 4, True)
             )

@@ -1,5 +1,6 @@
 """A machine with a GPU's stand-in, and a CPU that is too slow to be of use:  useless.py DEVICES"""
 
+import copy
 import os
 import sys
 import time
@@ -34,7 +35,7 @@ class Slow(Net):
 
 def scenario(rig):
     model, data = Slow(), rig.loader(samples(400), 8, True)
-    found = [fitted(rig.trainer("measured"), model, data), model.total]
+    found = [copy.deepcopy(fitted(rig.trainer("measured"), model, data)), model.total]
     # The global batch stays as it was.
     again = rig.trainer("measured", max_steps=2)
     found += [fitted(again, model, data), again.test(model, rig.loader(samples(9), 2), verbose=False)]
