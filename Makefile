@@ -23,6 +23,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/unequal_cores.py
 	$(BIN)/python benchmarks/bridge.py
 	$(BIN)/python benchmarks/drift.py
+	$(BIN)/python benchmarks/retirement.py
+	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/clusters.py
 
 # The pin holds for this environment only: the package itself takes torch 2.7 and later.

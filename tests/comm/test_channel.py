@@ -1,6 +1,7 @@
 import time
 from contextlib import nullcontext
 from datetime import timedelta
+from unittest import mock
 
 import torch
 
@@ -62,3 +63,18 @@ def test_ranks_on_different_paths_get_an_error(ranks):
         in_world(lambda world: world.channel.exchange("saving" if world.rank else "logging", None)),
         "rank 0 is logging while rank 1 is saving",
     )
+
+
+def test_the_short_time_that_gloo_has_to_connect_does_not_limit_later_waits(two_ranks):
+    def late(world):
+        time.sleep(2.5 * world.rank)
+        world.finish(world.start_sum(total := torch.ones(1)))
+        time.sleep(2.5 * world.rank)
+        return total.item(), world.channel.exchange("testing", world.rank)
+
+    def scenario(rig):
+        with mock.patch("lightning_hetero.comm.world._GLOO_CONNECTS", timedelta(seconds=2)):
+            torch.distributed.barrier()
+            return in_world(late)(rig)
+
+    assert two_ranks.run(scenario) == [(2, [0, 1])] * 2

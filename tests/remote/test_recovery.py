@@ -82,7 +82,7 @@ def test_rank_0_killed_in_forward_and_another_in_the_reduction(match, capsys):
 
 
 def test_a_step_that_only_one_survivor_saw_agreed_and_a_loss_in_a_checkpoint_save(match):
-    faults = (Fault("commit", 1, 3), Fault("checkpoint", 0, 16))
+    faults = (Fault("commit", 0, 3), Fault("checkpoint", 0, 16))
     sizes = match(lambda *args: everything(*args, [3, 1, 2]), *faults, whole_again={5: 3, 17: 3})
     assert sizes[3:5] == [3, 2], "the step was applied, and not run again"
 

@@ -1,0 +1,220 @@
+"""One fit on Ray through 50 random kills, freezes and arrivals, and the time that each loss costs.
+
+Needs Linux and the right to make namespaces. docs/performance.md explains the method.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from statistics import median
+
+import lightning as L
+import psutil
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from lightning_hetero import HeteroStrategy, RayCluster
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from support import rays
+from support.console import Console
+from support.lan import Lan, can_make_namespaces
+
+SAMPLES, BATCH, HANG = 1000, 48, 120
+AFTER_KILL, GROWTH_MB, TOLERANCE = 5, 20, 1e-9
+
+
+class Model(L.LightningModule):
+    """Training forgets an early mistake, so `witness` does not: it adds up every step's samples, by step."""
+
+    def __init__(self, folder=None):
+        super().__init__()
+        self.layer, self.witness = torch.nn.Linear(256, 256), torch.nn.Parameter(torch.zeros(()))
+        self.folder = folder
+
+    def loss(self, batch):
+        return torch.nn.functional.cross_entropy(self.layer(batch[0]), batch[1])
+
+    def training_step(self, batch):
+        # Without some work to share, no second rank would pay.
+        time.sleep(0.006 * len(batch[0]) * bool(self.folder))
+        return self.loss(batch) + self.witness * (batch[2] * (1 + self.global_step % 7)).sin().mean()
+
+    def validation_step(self, batch):
+        self.log("loss", self.loss(batch))
+
+    def on_train_batch_end(self, *_):
+        if self.folder:
+            status = {"time": time.time(), "ranks": self.trainer.world_size, "rank": self.global_rank}
+            (draft := Path(self.folder, f".{os.getpid()}")).write_text(json.dumps(status))
+            draft.replace(Path(self.folder, f"{os.getpid()}.status"))
+
+    def on_train_epoch_end(self):
+        self.trainer.should_stop = bool(self.folder) and Path(self.folder, "stop").exists()
+
+    def configure_optimizers(self):
+        groups = [{"params": self.layer.parameters(), "weight_decay": 0.01}, {"params": [self.witness]}]
+        return torch.optim.SGD(groups, lr=0.05, momentum=0.9)
+
+
+def train(folder=None, epochs=-1):
+    """On Ray until told to stop, or with no ``folder`` as the reference."""
+    L.seed_everything(0, verbose=False)
+    data = TensorDataset(torch.randn(SAMPLES, 256), torch.randint(256, (SAMPLES,)), torch.arange(SAMPLES).double())
+    options = {"strategy": HeteroStrategy(global_batch_size=BATCH, cluster=RayCluster()), "accelerator": "hetero"}
+    trainer = L.Trainer(
+        precision="64-true",
+        max_epochs=epochs,
+        accumulate_grad_batches=2,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        enable_checkpointing=bool(folder),
+        **options if folder else {"accelerator": "cpu"},
+    )
+    order = DistributedSampler(data, 1, 0)
+    trainer.fit(model := Model(folder), DataLoader(data, BATCH, sampler=order), DataLoader(data, 100))
+    return model.state_dict(), trainer.current_epoch, trainer.global_step
+
+
+class Chaos:
+    """It strikes from outside, so at any point of a step, a validation, a save or a recovery."""
+
+    def __init__(self, lan, environment, fit, seed):
+        self.counts, self.delays = Counter(), {"kill": [], "freeze": []}
+        self.spared = None
+        self._lan, self._environment, self._fit, self._random = lan, environment, fit, random.Random(seed)
+        self._struck = set()
+        self.extra_node = ExitStack()
+        self._has_extra_node = False
+
+    def ranks(self):
+        """The latest status of each live process that has ended a step, by its id."""
+        found = {int(each.stem): json.loads(each.read_text()) for each in self._lan.folder.glob("*.status")}
+        return {pid: status for pid, status in found.items() if pid not in self._struck and psutil.pid_exists(pid)}
+
+    def wait_for(self, condition, what):
+        deadline = time.monotonic() + HANG
+        while not condition():
+            if self._fit.done():
+                self._fit.result()
+            if self._fit.done() or time.monotonic() > deadline:
+                raise SystemExit(f"HUNG or ended, waiting for {what}.")
+            time.sleep(0.01)
+
+    def settle(self):
+        """Until all four nodes' workers train."""
+        self._add_node()
+        self.wait_for(lambda: [each["ranks"] for each in self.ranks().values()] == [4] * 4, "all workers")
+        time.sleep(3)
+
+    def strike(self):
+        kind = self._random.choices(["kill", "freeze", "kill a newcomer", "node"], [5, 2, 1, 2])[0]
+        pick, pause, hurry = self._random.random(), self._random.uniform(0, 2), self._random.random() < 0.2
+        self.wait_for(lambda: len(self.ranks()) > 1, "a second rank")
+        time.sleep(pause)
+        ranks, on_extra_node = self.ranks(), set(self._lan.hosts[3].processes())
+        targets = sorted(ranks.keys() - {self.spared}, key=lambda pid: ranks[pid]["rank"])
+        if kind == "node" and not self._has_extra_node:
+            kind = "a node arrives"
+            self._add_node()
+        elif kind == "node" and self.ranks().keys() - on_extra_node and self.spared not in on_extra_node:
+            kind = "a node leaves"
+            self._struck |= on_extra_node
+            self.extra_node.close()
+            self._has_extra_node = False
+        elif kind == "kill a newcomer" and (starting := self._starting()):
+            self._signal(starting[0], signal.SIGKILL)
+        else:
+            kind, victim = "freeze" if kind == "freeze" else "kill", targets[int(pick**2 * len(targets))]
+            self.counts["of which on rank 0"] += self.ranks()[victim]["rank"] == 0
+            self._signal(victim, signal.SIGSTOP if kind == "freeze" else signal.SIGKILL)
+            if not hurry:
+                self.delays[kind].append(self._until_training(time.time()))
+        self.counts[kind] += 1
+
+    def _until_training(self, struck):
+        """To the end of the first step without the lost rank."""
+
+        def going_on():
+            ranks = self.ranks().values()
+            return all(each["time"] > struck + 0.05 and each["ranks"] <= len(ranks) for each in ranks)
+
+        self.wait_for(going_on, "training to go on")
+        return time.time() - struck
+
+    def _starting(self):
+        running = {pid for host in self._lan.hosts for pid, line in host.processes().items() if "remote.worker" in line}
+        return sorted(running - self.ranks().keys() - self._struck)
+
+    def _signal(self, pid, number):
+        self._struck.add(pid)
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+    def _add_node(self):
+        if not self._has_extra_node:
+            self.extra_node.enter_context(rays.node(self._lan.hosts[3], self._environment))
+            self._has_extra_node = True
+
+
+def usage(pid):
+    """The least over a few seconds, since a checkpoint or a call of Ray takes more for a moment."""
+    process, seen = psutil.Process(pid), []
+    for _ in range(15):
+        seen.append((process.memory_info().rss / 2**20, process.num_fds(), process.num_threads()))
+        time.sleep(0.2)
+    return [min(each) for each in zip(*seen, strict=True)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--events", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if not can_make_namespaces():
+        sys.exit("This benchmark needs iproute2 and the right to make network and mount namespaces.")
+    with Lan() as lan, rays.running(lan, cpus=(1, 1, 1)) as environment, ExitStack() as stack:
+        driver, folder = Console(stack, lan, lan.hosts[0], environment), str(lan.folder)
+        stack.callback(lambda: Path("soak.log").write_text(driver.program.output) if sys.exception() else None)
+        fit = ThreadPoolExecutor(1).submit(driver.run, lambda: train(folder), 3600)
+        chaos = Chaos(lan, environment, fit, args.seed)
+        stack.push(chaos.extra_node)
+        for number in range(args.events):
+            if number == args.events * 2 // 5:
+                # From here one worker is spared, to see whether it grows. Rank 0 keeps its number, and so its work.
+                chaos.settle()
+                chaos.spared = next(pid for pid, status in chaos.ranks().items() if status["rank"] == 0)
+                watched = {"driver": driver.program.process.pid, "worker": chaos.spared}
+                before = {name: usage(pid) for name, pid in watched.items()}
+            chaos.strike()
+        chaos.settle()
+        after = {name: usage(pid) for name, pid in watched.items()}
+        Path(folder, "stop").touch()
+        weights, epochs, steps = fit.result(HANG)
+        joined = driver.output.count("is joining")
+    expected, _, expected_steps = train(epochs=epochs)
+    error = max((weights[name] - expected[name]).abs().max().item() for name in expected)
+    print(f"{steps} steps through {dict(chaos.counts)}; {joined} workers joined.")
+    for kind, delays in chaos.delays.items():
+        print(f"From a {kind} to the end of the next step: {median(delays):.1f} s, at most {max(delays):.1f}.")
+    growth = {name: [new - old for new, old in zip(after[name], before[name], strict=True)] for name in watched}
+    for name, (memory, files, threads) in growth.items():
+        print(f"The {name} grew by {memory:.1f} MB, {files} open files and {threads} threads.")
+    print(f"The weights differ from the reference's by {error:.1e}.")
+    is_flat = all(memory <= GROWTH_MB and files <= 0 for memory, files, _ in growth.values())
+    met = steps == expected_steps and error < TOLERANCE and is_flat and max(chaos.delays["kill"]) <= AFTER_KILL
+    print(f"Targets: {'met' if met else 'MISSED'}.")
+    sys.exit(0 if met else 1)
+
+
+if __name__ == "__main__":
+    main()
