@@ -1,6 +1,6 @@
-"""One call of fit, validate, test or predict: its parts, and the order in which they are called."""
+"""One call of fit, validate, test or predict: its parts, and how they are fitted to the ranks."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -12,9 +12,8 @@ from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.comm.backends import choose_backend
 from lightning_hetero.comm.world import World
-from lightning_hetero.data.loaders import Kind
 from lightning_hetero.data.steps import Step
-from lightning_hetero.devices import device_for, rng
+from lightning_hetero.devices import device_for
 from lightning_hetero.disk import FirstDisk
 from lightning_hetero.display import Display
 from lightning_hetero.launch.membership import Membership
@@ -28,31 +27,22 @@ from lightning_hetero.randomness import Randomness
 from lightning_hetero.recovery import Recovery
 from lightning_hetero.reports import Reports, Whereabouts
 from lightning_hetero.resume import Resume
+from lightning_hetero.schedule import STAGES, Schedule
 from lightning_hetero.settings import Settings
 from lightning_hetero.sync import batchnorm, replicas
 from lightning_hetero.sync.collectives import Collectives
 from lightning_hetero.sync.drift import Drift
 from lightning_hetero.sync.lists import OutputLists
 from lightning_hetero.sync.metrics import Metrics, metrics_in, name_of
-from lightning_hetero.sync.predictions import Predictions
 from lightning_hetero.sync.weights import Stake
 from lightning_hetero.training import Outcome, Training
 
-_STAGES = ("train", "validation", "test", "predict")
-_BATCH_ENDS = {f"on_{stage}_batch_end" for stage in _STAGES}
-_EPOCH_ENDS = {f"on_{stage}_epoch_end" for stage in _STAGES}
-# The hooks outside steps in which values can be logged, or a stop asked for.
-_MEETINGS = (
-    _EPOCH_ENDS
-    | {f"on_{stage}_{when}" for stage in _STAGES[:3] for when in ("start", "epoch_start")}
-    | {"on_validation_end"}
-)
 # Over any other backend, each step's gradients pass through the host, which drains the device's queue anyway.
 LAGGING_BACKENDS = ("nccl",)
 
 
 class Run:
-    """Made on all ranks together, once the default group exists. It is `compat.intercept`'s listener.
+    """Made on all ranks together, once the default group exists.
 
     Args:
         on_sigterm: Called from the signal handler.
@@ -67,7 +57,7 @@ class Run:
         on_sigterm: Callable[[], None],
     ) -> None:
         self._trainer, self._settings, self._on_sigterm = trainer, settings, on_sigterm
-        self._membership = membership
+        self.membership = membership
         self._device = device_for(trainer.strategy.root_device)
         self._device.prepare()
         self._clock = Clock(self._device)
@@ -81,22 +71,18 @@ class Run:
         self.collectives = Collectives(self.world, self._borrowed, self._warn_of_unequal_gather)
         self.metrics = Metrics(channel, self._fraction)
         self.metrics.on_partial = self._report_partial
-        self._summed = settings.loss_reduction == "sum"
-        self.reports = Reports(trainer, channel, self.metrics, self._summed, self._whereabouts, membership)
+        self.summed = settings.loss_reduction == "sum"
+        self.reports = Reports(trainer, channel, self.metrics, self.summed, self._whereabouts, membership)
         self.precision = Precision(trainer, self._device, channel)
         self.display = Display(trainer, self.world)
-        self._drift = Drift(self.world, trainer.lightning_module, self.display.say)
+        self.drift = Drift(self.world, trainer.lightning_module, self.display.say)
         self.randomness = Randomness(channel, self._device)
-        self.loops = {stage: self._make_loop(stage) for stage in _STAGES}
+        self.loops = {stage: self._make_loop(stage) for stage in STAGES}
         self.loops["train"].on_laps = self._take_laps
         self.loading = Loading(trainer, settings, channel, membership, self.randomness, self.loops, self.display.say)
-        self.request_loaders, self.prepare_loader = self.loading.request, self.loading.prepare
-        self.open_loaders = self.loading.open
         self.resume = Resume(trainer, self.loading, self.randomness)
         self.first_disk = FirstDisk(self.world, shared=trainer.num_nodes == 1 and not trainer.strategy.has_driver)
         self.recovery = Recovery(trainer, self, membership)
-        self._requeued = False
-        self._predictions = Predictions(channel)
         self._patches = ExitStack()
 
     @contextmanager
@@ -105,7 +91,7 @@ class Run:
         trainer, enter = self._trainer, self._patches.enter_context
         with self._patches:
             self._patches.callback(self._release)
-            enter(compat.intercept(trainer, self))
+            enter(compat.intercept(trainer, Schedule(trainer, self, self._on_sigterm)))
             enter(compat.intercept_loops(trainer, self.recovery))
             enter(self.precision.applied())
             if isinstance(trainer.accelerator, AnyDevice) and self._device.kind == "cpu":
@@ -114,7 +100,7 @@ class Run:
             enter(compat.intercept_logging(trainer, self.reports.log, self.reports.read_back))
             enter(self.metrics.installed())
             self.randomness.align()
-            pooled = self.metrics.held_by_first(self.own_metrics, self._membership.is_joining)
+            pooled = self.metrics.held_by_first(self.own_metrics, self.membership.is_joining)
             with pooled if trainer.strategy.has_driver else nullcontext():
                 yield
             self.randomness.align()
@@ -125,13 +111,13 @@ class Run:
         self.world.forget()
         if self.training:
             self.training.buffers.regroup()
-        self._trainer.strategy.take_place(self._membership.lineup, self._membership.is_joining)
+        self._trainer.strategy.take_place(self.membership.lineup, self.membership.is_joining)
 
     def connect(self) -> None:
-        places = self._membership.lineup.places
+        places = self.membership.lineup.places
         backend = choose_backend(self._settings.process_group_backend, places)
-        with self._membership.connecting():
-            self._membership.connect(backend, self._device.device, self._settings.timeout)
+        with self.membership.connecting():
+            self.membership.connect(backend, self._device.device, self._settings.timeout)
             self.world.open(backend, places)
 
     def regroup(self, is_new: bool) -> None:
@@ -142,10 +128,10 @@ class Run:
         for loop in self.loops.values():
             loop.abandon_step()
             loop.lagging = world.backend in LAGGING_BACKENDS
-        learned, self._drift.period = world.channel.broadcast("regrouping", (buffers.state_dict(), self._drift.period))
+        learned, self.drift.period = world.channel.broadcast("regrouping", (buffers.state_dict(), self.drift.period))
         buffers.load_state_dict(learned)
-        if self._membership.lineup.newcomers:
-            self._drift.repair(self._trainer.optimizers)
+        if self.membership.lineup.newcomers:
+            self.drift.repair(self._trainer.optimizers)
         buffers.align()
         self.metrics.take_up(self.own_metrics(), is_new)
         self.reports.regroup()
@@ -156,9 +142,9 @@ class Run:
         self.loading.regroup()
 
     def finish_joining(self) -> None:
-        if self._membership.is_joining:
-            self._membership.finish_joining()
-            self._trainer.strategy.take_place(self._membership.lineup)
+        if self.membership.is_joining:
+            self.membership.finish_joining()
+            self._trainer.strategy.take_place(self.membership.lineup)
 
     def abandon_step(self) -> None:
         self.step = None
@@ -176,7 +162,7 @@ class Run:
         replicas.refuse_ignored_parameters(module)
         replicas.copy_from_first(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
         replicas.copy_unsaved_buffers(self.world, module)
-        several = self.world.size > 1 or self._membership.survives
+        several = self.world.size > 1 or self.membership.survives
         synchronised = several and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
         if synchronised:
             self._patches.enter_context(batchnorm.synchronised(self.collectives, lambda: self.step is not None))
@@ -195,7 +181,7 @@ class Run:
                 self._report_training,
                 on_gradients=self.recovery.on_gradients,
                 on_closure_again=self.recovery.on_closure_again,
-                summed=self._summed,
+                summed=self.summed,
                 sync_batchnorm=synchronised,
             )
         self.randomness.diverge()
@@ -203,14 +189,10 @@ class Run:
     @property
     def plan(self) -> Plan | None:
         """The running loop's plan, and outside any loop the one for training."""
-        steps = self._loop.steps or self.loops["train"].steps
+        steps = self.loop.steps or self.loops["train"].steps
         if self.step is not None:
             return self.step.plan
         return steps.plan() if steps else None
-
-    @property
-    def validation_is_due(self) -> bool:
-        return self.reports.validation_is_due
 
     def checkpoint_state(self, together: bool) -> dict[str, Any]:
         """Our part of a checkpoint. If the ranks call it ``together``, it is complete and the call blocks."""
@@ -219,124 +201,26 @@ class Run:
     def evaluate(self, batch: Any, run: Callable[[Any], Any]) -> Any:
         """Run a validation, test or predict step."""
         assert self.step is not None
-        passes = self._loop.passes
+        passes = self.loop.passes
         passes.begin(self.step, batch, run)
         while passes.forward():
             pass
-        return passes.output(self._summed, self._loop.stage == "predict")
-
-    def walk(self, limits: list[int | float] | None) -> Generator[Step]:
-        loop, progress, skip = self._loop, self.resume.progress, 0
-        again = False
-        steps = loop.steps
-        assert steps is not None
-        if loop.stage == "train":
-            skip = compat.batches_done(self._trainer)
-            again = self.resume.start_epoch(steps, skip, may_repeat=self._membership.may_change)
-            self.display.start(steps.plan())
-        loop.seen = loop.seen if again and skip else 0
-        epoch = self._trainer.fit_loop.epoch_progress.current.processed
-        seed = rng.derive_seed(
-            self.randomness.seed, loop.stage, epoch, 0 if loop.stage == "train" else self._trainer.global_step
-        )
-        for number, step in enumerate(steps.walk(limits, seed, skip, progress.position.advance)):
-            if number == 0:
-                # The first fetch starts the loader's workers, which says nothing about a step.
-                loop.timer.start()
-                if loop.stage == "train":
-                    progress.check_order()
-            self._start_step(loop, step)
-            yield step
-            loop.timer.start()
-        if loop.stage == "train":
-            progress.position.finished = True
-
-    def before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None:
-        if hook == "on_train_batch_end" and self.training and self.step:
-            self.training.finish(args[0])
-            self.recovery.on_step_end()
-            self.resume.progress.finish_step(self.step)
-            if self._drift.is_due(self._trainer.global_step):
-                self._repair_drift()
-        elif hook == "on_train_epoch_start":
-            self.resume.plateau.catch_up()
-        elif hook == "on_train_end":
-            self.resume.plateau.catch_up()
-            self._repair_drift()
-            self.display.end_training()
-        elif hook == "on_train_epoch_end":
-            if self.step is not None:
-                # `on_train_batch_start` returned -1.
-                self._end_step(self._loop, self.step)
-                self.resume.progress.position.finished = True
-            self._meet(hook)
-        if hook in ("on_train_epoch_end", "on_validation_start") and self.training:
-            self.recovery.atomically(self._align_buffers)
-        if hook in ("on_train_epoch_end", "on_validation_end") and self.training and not self._trainer.sanity_checking:
-            self.resume.plateau.due = self.resume.progress.position.finished
-
-    def after_callbacks(self, hook: str) -> None:
-        if hook in _EPOCH_ENDS:
-            self._meet(hook)
-
-    def after_module(self, hook: str) -> None:
-        if hook in _BATCH_ENDS and (step := self.step):
-            self._finish_step(self._loop, step)
-        if hook == "on_train_batch_end" and self.reports.requeue_is_due and not self._requeued:
-            self._requeued = True
-            compat.requeue(self._trainer)
-        if hook == "on_train_start" and self.training:
-            self.resume.start_training(self.training)
-        if hook == "on_fit_start":
-            self.recovery.start_fit()
-        if hook in _MEETINGS:
-            self._meet(hook)
-        if hook == "on_validation_epoch_end":
-            self.recovery.commit()
-        if hook in _EPOCH_ENDS:
-            self._loop.lists.take_back()
-        if hook == "on_predict_epoch_end" and (outputs := compat.predictions(self._trainer)) is not None:
-            sources = self._loop.steps.sources if self._loop.steps else []
-            for index, source in enumerate(sources):
-                if source.kind is not Kind.UNSLICED:
-                    outputs[index] = self._predictions.gather(index, outputs[index])
-
-    def on_sigterm(self) -> None:
-        self.reports.sigterm = True
-        self._on_sigterm()
-
-    def on_requeue(self) -> None:
-        self.reports.requeue = True
-
-    def find_checkpoint(self, find: Callable[[], Any]) -> Any:
-        return self.first_disk.find(find)
-
-    def restore_checkpoint(self, restore: Callable[[], None]) -> None:
-        with self.first_disk.together():
-            restore()
-        if self._trainer.ckpt_path:
-            self.first_disk.compare(compat.cli_hparams(self._trainer))
+        return passes.output(self.summed, self.loop.stage == "predict")
 
     def gather(self, tensor: torch.Tensor, sync_grads: bool) -> torch.Tensor:
         return self.recovery.atomically(lambda: self.collectives.gather(tensor, sync_grads))
 
-    def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any:
-        return self.recovery.atomically(lambda: self.collectives.gather_collection(data, gather, sync_grads))
-
-    def on_plateau_step(self) -> None:
-        self.resume.plateau.done()
-
     @property
-    def _loop(self) -> Loop:
+    def loop(self) -> Loop:
         return self.loops[compat.stage_of(self._trainer)]
 
     def _borrowed(self) -> bool:
-        return not self.step.count if self.step else self._loop.lists.holds_placeholder
+        return not self.step.count if self.step else self.loop.lists.holds_placeholder
 
     def _whereabouts(self) -> Whereabouts:
         if self.step is None:
-            return Whereabouts(self._loop.seen)
-        part, samples = self._loop.passes.running or (0, self.step.count)
+            return Whereabouts(self.loop.seen)
+        part, samples = self.loop.passes.running or (0, self.step.count)
         return Whereabouts(samples, True, self.step.loader_idx, part)
 
     def _fraction(self) -> float | None:
@@ -351,7 +235,7 @@ class Run:
             callbacks = [] if stage == "train" else [each for each in trainer.callbacks if not compat.is_stock(each)]
             return [trainer.lightning_module, *callbacks]
 
-        lineup = self._membership.lineup
+        lineup = self.membership.lineup
         (cap,) = self._settings.for_seats([lineup.members[lineup.rank].seat]).caps(1)
         passes = Passes(self.world, self._savepoint, cap)
         loop = Loop(stage, StepTimer(self._clock), OutputLists(owners), passes, self.reports)
@@ -359,7 +243,7 @@ class Run:
         return loop
 
     def _savepoint(self) -> Callable[[], None]:
-        loop = self._loop
+        loop = self.loop
         parts = [self.reports.savepoint(), self.metrics.savepoint(), loop.lists.savepoint()]
         if loop.stage == "train" and self.training:
             parts.append(self.training.buffers.savepoint())
@@ -371,33 +255,11 @@ class Run:
         return take_back
 
     def _warn_of_unequal_gather(self) -> None:
-        if self.step and self._loop.stage == "train":
+        if self.step and self.loop.stage == "train":
             self.display.say(
                 "all_gather has joined unequal batches, so an offset such as rank * batch_size is wrong. "
                 "Gather the labels too, or both sides of a contrastive loss, and use flatten(0, 1)."
             )
-
-    def _start_step(self, loop: Loop, step: Step) -> None:
-        self.step = step
-        loop.lists.start_step(borrowed=not step.count)
-        self.metrics.start_step(borrowed=not step.count)
-        if loop.stage == "train" and self.training:
-            self.training.start(step)
-
-    def _finish_step(self, loop: Loop, step: Step) -> None:
-        if loop.stage == "train":
-            self.reports.close_step()
-            self.display.end_step()
-        else:
-            loop.report(step, None, loop.passes.stakes(self._summed))
-        if loop.stage == "predict" and step.count:
-            self._predictions.note(step.loader_idx, step.batch_idx)
-        self._end_step(loop, step)
-
-    def _end_step(self, loop: Loop, step: Step) -> None:
-        self.metrics.end_step()
-        loop.end_step(step)
-        self.step = None
 
     def _report_training(self, outcome: Outcome, stakes: Sequence[Stake]) -> list[Outcome]:
         assert self.step is not None
@@ -407,21 +269,8 @@ class Run:
         self.display.record(step.plan, laps)
         self.recovery.retirement.record(laps)
 
-    def _repair_drift(self) -> None:
-        self.recovery.atomically(lambda: self._drift.repair(self._trainer.optimizers))
-
-    def _align_buffers(self) -> None:
-        assert self.training is not None
-        self.training.buffers.align()
-
     def _report_partial(self, metric: Metric) -> None:
         self.display.partial(name_of(metric, self.own_metrics()))
-
-    def _meet(self, hook: str) -> None:
-        self.reports.exchange(f"in {hook}", None)
-        if hook in _EPOCH_ENDS:
-            # Metrics are computed on first use, which for a progress bar would be on rank 0 alone.
-            _ = self._trainer.callback_metrics
 
     def _release(self) -> None:
         for loop in self.loops.values():

@@ -72,7 +72,7 @@ class Faults(L.Callback):
         wanted = [size for step, size in self.whole_again if step <= trainer.global_step < step + 6]
         if self.faults and wanted and trainer.world_size < wanted[-1]:
             deadline = time.monotonic() + 90
-            while not trainer.strategy.run._membership.has_arrivals:
+            while not trainer.strategy.run.membership.has_arrivals:
                 assert time.monotonic() < deadline, "no worker arrived"
                 time.sleep(0.02)
 
