@@ -1,9 +1,10 @@
 """What a run shows its user, through Lightning's progress bar and loggers."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from lightning_hetero import compat
+from lightning_hetero.attributes import Path
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.comm.world import World
 from lightning_hetero.loop import Lap
@@ -51,6 +52,21 @@ class Display:
         self.say(f"{name} is partial in epoch {self._trainer.current_epoch}: it lacks a lost rank's samples.")
         for logger in self._trainer.loggers:
             logger.log_metrics({f"hetero/partial/{name}": 1.0}, step=compat.logging_step(self._trainer))
+
+    def tallies(self, values: Mapping[Path, object]) -> None:
+        """Given the attributes that have changed in this epoch, when a rank has gone."""
+        if names := sorted({str(path[-1]) for path in values}):
+            self.say(
+                f"epoch {self._trainer.current_epoch} has changed {', '.join(names)}. Any of these that each rank "
+                "collects from its own samples is now partial."
+            )
+
+    def copied(self, paths: Iterable[Path]) -> None:
+        """Given the attributes that have changed in this epoch, and that a lone rank gives to a new one."""
+        if names := sorted({str(path[-1]) for path in paths}):
+            self.say(
+                f"the new worker gets {', '.join(names)}. Any that sums this epoch's samples now counts some twice."
+            )
 
     def say(self, message: str) -> None:
         """Show ``message``, unless this run already has."""

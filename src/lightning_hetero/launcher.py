@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from lightning_hetero import compat, rescue
+from lightning_hetero import compat
 from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.comm.backends import Place, choose_backend
 from lightning_hetero.comm.errors import PeerTimeout, Regrouped
@@ -178,9 +178,11 @@ def conduct(trainer: compat.Trainer, run: Run, function: Callable[[], Any]) -> A
                 if run.reports.terminated_by is None:
                     raise
                 # Lightning's own exception would exit with 0.
-                error.code, advice = _TERMINATED, f" {rescue.save(trainer)}" if run.training else ""
+                error.code = _TERMINATED
+                has_trained = run.training and trainer.global_step and not trainer.sanity_checking
+                advice = f" {run.recovery.save_and_end()}" if has_trained else ""
                 raise
-            except (RankFailure, PeerTimeout, Regrouped):
+            except (RankFailure, PeerTimeout, Regrouped, MemoryError):
                 run.recovery.give_up()
                 raise
     except BaseException:

@@ -43,6 +43,8 @@ class Loading:
         """Whether the model normalises each rank's batch on its own."""
         self.drawn_from: dict[str, Any] | None = None
         """The random state in which the training loaders were made."""
+        self.on_request: Callable[[], None] = lambda: None
+        """Called before they are."""
         self._trainer, self._settings, self._channel, self._membership = trainer, settings, channel, membership
         self._randomness, self._loops, self._say = randomness, loops, say
         uses_sampler = compat.uses_distributed_sampler(trainer)
@@ -62,6 +64,7 @@ class Loading:
             if stage == "train":
                 self.global_batch.new_loaders()
                 self.drawn_from = rng.capture()
+                self.on_request()
             return request() if self._held is None else self._held
 
     @contextmanager

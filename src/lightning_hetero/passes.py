@@ -21,7 +21,6 @@ from lightning_hetero.devices import device_for
 from lightning_hetero.sync.weights import Stake, combined, stake_in
 
 _PROBES = 3  # Steps. A moving average of weights may not move in the first, when both copies are equal.
-_CHANGES_MODEL = "the step changes parameters or buffers"
 
 Savepoint = Callable[[], Callable[[], None]]
 """Notes what has been logged and counted so far. The result takes back all that came after."""
@@ -53,8 +52,6 @@ class Passes:
         """The number and the samples of the micro-batch whose forward is running."""
         self.disturbed = False
         """Whether this step ran out of memory, so that its timing means nothing."""
-        self.changes_model = False
-        """Whether a step has been seen to change parameters or buffers."""
         self.fingerprint: Callable[[], object] = _idle
         """Of what a step must leave alone to be run more than once."""
         self._probes, self._versions = _PROBES, 0
@@ -193,13 +190,12 @@ class Passes:
         probing = self._probes >= 0 and not self.obstacle
         return {
             "the step calls a collective": self._world.collectives_made(),
-            _CHANGES_MODEL: self.fingerprint() if probing else None,
+            "the step changes parameters or buffers": self.fingerprint() if probing else None,
         }
 
     def _note_effects(self, before: dict[str, object]) -> None:
         if not self.obstacle and (changed := [why for why, now in self._effects().items() if now != before[why]]):
             self.obstacle = self._hindrance = changed[0]
-            self.changes_model = _CHANGES_MODEL in changed
             if self.is_split:
                 raise self._refusal()
 

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 
-from lightning_hetero import compat, rescue, savepoint
+from lightning_hetero import compat, rescue
 from lightning_hetero.comm.errors import Regrouped
 from lightning_hetero.handover import Handover
 from lightning_hetero.launch.membership import Membership, Standing
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.retirement import Retirement
+from lightning_hetero.savepoint import Savepoints
 
 if TYPE_CHECKING:
     from lightning_hetero.run import Run
@@ -31,7 +32,8 @@ class Recovery:
     def __init__(self, trainer: compat.Trainer, run: "Run", membership: Membership) -> None:
         self._trainer, self._run, self._membership = trainer, run, membership
         self._channel = run.world.channel
-        self._handover = Handover(trainer, run, membership)
+        self._handover = Handover(trainer, run)
+        self._savepoints = Savepoints(trainer, run)
         self.retirement = Retirement(trainer, run.world, membership, run.display)
         self._in_fit = self._is_training = False
         self._holders: set[int] = set()
@@ -40,7 +42,7 @@ class Recovery:
         self._has_changed = self._has_lost = self._has_stepped = self._reruns_closures = False
         if membership.survives:
             self._channel.mend, run.world.is_broken = self._mend, lambda: membership.is_broken
-            run.reports.can_spare = self._can_spare
+            run.reports.can_spare, run.loading.on_request = self._can_spare, self._handover.note_loaders
 
     def standing(self, **more: Any) -> Standing:
         return Standing(self._channel.completed, self._channel.last, self._is_training, **more)
@@ -80,7 +82,7 @@ class Recovery:
 
         def attempt() -> None:
             self._adapt()
-            self._open(with_weights=False)
+            self._open(self._savepoints.before_validation)
             self._run.loading.before_validation()
             results.append(run())
             self.commit()
@@ -102,6 +104,7 @@ class Recovery:
 
     def on_step_end(self) -> None:
         self._has_stepped = True
+        self._run.membership.note_step()
         if self._run.training and self._run.training.is_reduced:
             self.commit()
 
@@ -117,6 +120,7 @@ class Recovery:
             self._channel.exchange("agreeing that the work counts", None)
             self._channel.tentative, self._take_back = False, None
             self._run.metrics.drop_savepoint()
+            self._savepoints.on_commit()
 
     def atomically(self, work: Callable[[], T]) -> T:
         """Do ``work``, which needs all ranks and may be repeated, until it has ended with no rank lost."""
@@ -135,6 +139,13 @@ class Recovery:
         finally:
             self._channel.tentative = False
         return results[-1]
+
+    def save_and_end(self) -> str:
+        """Save the checkpoint of a fit that goes no further, and return what to tell the user."""
+        while not self._attempt(self.secure):
+            self._roll_back()
+        self._channel.tentative, self._take_back = False, None
+        return rescue.save(self._trainer)
 
     def give_up(self) -> None:
         """After a loss that ends the run, leave the state at the end of a whole step. No other rank takes part."""
@@ -184,7 +195,8 @@ class Recovery:
             if self._holders - set(membership.lineup.numbers):
                 self._holders &= set(membership.lineup.numbers)
                 self._has_lost = True
-                run.metrics.lose_part()
+                if self._take_back is None:
+                    self._lose_part()
             try:
                 run.connect()
             except Exception as error:
@@ -201,7 +213,11 @@ class Recovery:
         take_back()
         self._run.metrics.drop_savepoint()
         if self._has_lost:
-            self._run.metrics.lose_part()
+            self._lose_part()
+
+    def _lose_part(self) -> None:
+        self._run.metrics.lose_part()
+        self._run.display.tallies(self._handover.tallies.changed())
 
     def _between_steps(self) -> None:
         run, membership = self._run, self._membership
@@ -212,11 +228,13 @@ class Recovery:
             else:
                 self._channel.exchange("starting to train", None)
                 self._is_training, self._holders = True, set(membership.lineup.numbers)
+        if membership.may_change and not membership.is_joining and not compat.batches_done(self._trainer):
+            self._handover.tallies.start_epoch()
         self._adapt()
         assert run.training is not None
         if self._has_stepped and not run.training.mid_window and run.training.is_reduced:
             self._change_if_due()
-        self._open(self._steps_in_parts() or run.loops["train"].passes.changes_model)
+        self._open(lambda: self._savepoints.before_step(self._steps_in_parts()))
 
     def _change_if_due(self) -> None:
         run, steps, notice = self._run, self._run.loops["train"].steps, None
@@ -234,6 +252,8 @@ class Recovery:
             if arriving:
                 self._handover.pack()
             run.metrics.hand_over(run.own_metrics(), leaves)
+            if retiring or departing:
+                self._handover.tallies.hand_over(leaves)
             self._channel.close()
             # After a loss, the change waits for the end of the next step.
             if not self._has_changed:
@@ -241,6 +261,9 @@ class Recovery:
                 self._regroup(is_planned=True, retiring=retiring, departing=departing, admits=arriving)
                 if notice and not set(retiring) & set(self._membership.lineup.numbers):
                     run.display.say(notice.message)
+                if retiring or departing:
+                    changed = self._handover.tallies.changed().items()
+                    run.display.tallies({path: value for path, value in changed if not isinstance(value, list)})
         self._adapt()
 
     def _adapt(self) -> None:
@@ -265,6 +288,7 @@ class Recovery:
             try:
                 adapted = self._attempt(attempt, blame_newcomers=True)
             except ValueError as error:
+                self._channel.tentative = False
                 if membership.is_joining:
                     raise
                 self._stop(f"The {size} rank(s) that are left cannot go on. {error}")
@@ -275,9 +299,9 @@ class Recovery:
                 run.finish_joining()
                 gc.collect()
 
-    def _open(self, with_weights: bool) -> None:
+    def _open(self, take: Callable[[], Callable[[], None]]) -> None:
         if self._is_training and self._channel.size > 1:
-            self._take_back = savepoint.take(self._trainer, self._run, with_weights)
+            self._take_back = take()
             self._channel.tentative = True
 
     def _sum_and_commit(self) -> None:
@@ -296,5 +320,4 @@ class Recovery:
         return enough and self._is_training and not self._run.loading.tied_because
 
     def _stop(self, why: str) -> NoReturn:
-        self._channel.tentative = False
-        raise rescue.Stopped(f"{why} {rescue.save(self._trainer)}")
+        raise rescue.Stopped(f"{why} {self.save_and_end()}")

@@ -18,7 +18,8 @@ def save(trainer: compat.Trainer) -> str:
     """Called on all ranks together, or on a driver. Returns what to tell the user."""
     folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
     path = os.path.join(folder, _NAME)
-    trainer.save_checkpoint(path)
+    with compat.validation_still_due(trainer):
+        trainer.save_checkpoint(path)
     return f"A checkpoint is saved. To resume: {command(path)}"
 
 

@@ -55,7 +55,8 @@ class Retirement:
     def review(self, balancer: Balancer | None, may_change: bool) -> Notice | None:
         """Who is to retire. Ranks that should, but may not, get a warning. Blocks."""
         steps, self._steps, self._seconds = self._steps, [], 0.0
-        if balancer is None or (costs := balancer.costs()) is None:
+        # After a loss it is called again, with timings and a balancer that are the old ranks'.
+        if not steps or balancer is None or (costs := balancer.costs()) is None:
             return None
         world, ranks = self._world, range(self._world.size)
         exchanging = fmean(waited for _, waited in steps)

@@ -128,11 +128,10 @@ class Run:
         for loop in self.loops.values():
             loop.abandon_step()
             loop.lagging = world.backend in LAGGING_BACKENDS
-        learned, self.drift.period = world.channel.broadcast("regrouping", (buffers.state_dict(), self.drift.period))
-        buffers.load_state_dict(learned)
+        self.drift.period = world.channel.broadcast("regrouping", self.drift.period)
         if self.membership.lineup.newcomers:
             self.drift.repair(self._trainer.optimizers)
-        buffers.align()
+        buffers.relearn()
         self.metrics.take_up(self.own_metrics(), is_new)
         self.reports.regroup()
         self.resume.progress.regroup()

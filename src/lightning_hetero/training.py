@@ -87,17 +87,16 @@ class Training:
 
     def savepoint(self) -> Callable[[], None]:
         """Taken between steps, with the gradients reduced. The result drops all that has been computed since."""
-        parameters = list(replicas.named_parameters(self._module, self._trainer.optimizers))
+        parameters = list(self._names or replicas.named_parameters(self._module, self._trainer.optimizers))
         carried = self.mid_window or not self._module.automatic_optimization
         gradients = {each: each.grad.clone() for each in parameters if carried and each.grad is not None}
-        weights, mid_window, buffers = self._weights.state_dict(), self._mid_window, self.buffers.long_savepoint()
+        weights, mid_window = self._weights.state_dict(), self._mid_window
 
         def take_back() -> None:
             for parameter in parameters:
                 parameter.grad = gradients[parameter].clone() if parameter in gradients else None
             self._weights.load_state_dict(weights)
             self._mid_window, self._reducing, self._step, self._first = mid_window, True, None, None
-            buffers()
             self.regroup()
 
         return take_back

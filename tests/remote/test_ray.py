@@ -329,9 +329,17 @@ def test_a_weak_link_is_retired_and_too_few_workers_stop_with_a_checkpoint(head,
 
         def training_step(self, batch):
             time.sleep(0.004 * len(batch[0]) * (self.trainer.world_size > 1))
-            if self.trainer.world_size == 2 and self.global_rank == 0 and self.global_step % 8 == 5:
-                os.kill(os.getpid(), signal.SIGKILL)
             return self.loss(batch) + self.wide.sum()
+
+        def validation_step(self, batch):
+            if (self.trainer.world_size, self.global_rank) == (2, 0):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def on_validation_epoch_end(self):
+            self.wide.data += not self.trainer.sanity_checking
+
+        def val_dataloader(self):
+            return torch.utils.data.DataLoader(samples(8), 2)
 
     def job():
         rig = Rig(3, Path.cwd())

@@ -1,14 +1,18 @@
 """Workers of this process are lost and replaced. Each test leaves three, so that the next need not start any."""
 
 import ctypes
+import os
 import random
+import signal
 import sys
+import time
 
 import lightning as L
 import psutil
 import pytest
 import torch
-from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint
+import torchmetrics
+from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint, WeightAveraging
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -37,6 +41,9 @@ def match(tmp_path):
     """Runs ``scenario(rig, faults)`` through the faults and as the reference. Returns the world size of each batch."""
 
     def match(scenario, *faults, backend="bridge", whole_again=None):
+        if session._sessions and len(session._sessions[0].members) < 3:
+            session.close()
+
         def play(rig):
             callback = Faults(tmp_path, *faults, whole_again=whole_again)
             return rig.play(lambda rig: scenario(rig, callback)), callback
@@ -50,12 +57,12 @@ def match(tmp_path):
     return match
 
 
-def everything(rig, faults, split="measured", **options):
+def everything(rig, faults, split="measured", more=(), **options):
     """Three epochs of eight batches, and all that they leave behind but the metric which a loss makes partial."""
     best = ModelCheckpoint(rig.folder, "{step}", monitor="held_out", save_top_k=2, save_last=True)
     stopping, average, logger = EarlyStopping("held_out", patience=99), Average(), Recorder()
     options = {"max_epochs": 3, "log_every_n_steps": 1, "sync_batchnorm": not rig.reference} | options
-    callbacks = [faults, average, best, stopping]
+    callbacks = [faults, average, *more, best, stopping]
     trainer = rig.trainer(split, callbacks=callbacks, logger=logger, enable_checkpointing=True, **options)
     model = Stateful()
     trainer.fit(model, rig.loader(samples(93), 4, True), rig.loader(samples(29, 1), 2))
@@ -76,15 +83,17 @@ def test_rank_0_killed_in_forward_and_another_in_the_reduction(match, capsys):
     assert "was killed by SIGKILL" in printed.err
     assert printed.out.count("going on with a global batch of 12") == 4
     assert [f"train_accuracy is partial in epoch {epoch}" in printed.out for epoch in range(3)] == [True, True, False]
+    assert "epoch 0 has changed count, sizes. Any of these that each rank collects" in printed.out
     assert match.partial == [8, 16]
     assert "accuracy is partial" not in printed.out.replace("train_accuracy", "")
     assert printed.out.count("Epoch 2: 100%") > 1
 
 
 def test_a_step_that_only_one_survivor_saw_agreed_and_a_loss_in_a_checkpoint_save(match):
-    faults = (Fault("commit", 0, 3), Fault("checkpoint", 0, 16))
-    sizes = match(lambda *args: everything(*args, [3, 1, 2]), *faults, whole_again={5: 3, 17: 3})
+    faults = (Fault("commit", 0, 3), Fault("checkpoint", 0, 8))
+    sizes = match(lambda *args: everything(*args, [3, 1, 2]), *faults, whole_again={5: 3, 10: 3})
     assert sizes[3:5] == [3, 2], "the step was applied, and not run again"
+    assert (sizes[7:9], sizes[-1]) == ([3, 2], 3)
 
 
 def test_between_accumulation_steps_and_again_during_that_recovery_on_gloo(match):
@@ -97,13 +106,16 @@ def test_between_accumulation_steps_and_again_during_that_recovery_on_gloo(match
     assert (sizes[:6], sizes[21:23], sizes[-1]) == ([3, 3, 3, 3, 1, 1], [3, 2], 3)
 
 
-def test_frozen_in_validation_and_a_worker_lost_as_it_joins(match, capsys):
-    faults = (Fault("validation", 1, 8, "SIGSTOP"), Fault("joining", 2, 0))
-    assert match(everything, *faults, backend="gloo", whole_again={10: 3})[-1] == 3
+def test_validations_that_swap_weights_are_redone_and_a_worker_is_lost_as_it_joins(match, capsys):
+    def scenario(rig, faults):
+        return everything(rig, faults, more=[WeightAveraging(use_buffers=False)])
+
+    faults = (Fault("validation", 1, 8, "SIGSTOP"), Fault("joining", 2, 0), Fault("validation end", 0, 16))
+    assert match(scenario, *faults, backend="gloo", whole_again={10: 3, 17: 3})[-1] == 3
     assert "has been frozen" in capsys.readouterr().err
 
 
-def test_manual_optimization_after_the_first_of_two_optimizer_steps(match):
+def test_manual_optimization_after_the_first_of_two_optimizer_steps_with_reloaded_loaders(match):
     class Two(Net):
         def __init__(self):
             super().__init__()
@@ -123,10 +135,20 @@ def test_manual_optimization_after_the_first_of_two_optimizer_steps(match):
             optimizers = [torch.optim.SGD(each.parameters(), 0.1, 0.9) for each in (self.layers, self.other)]
             return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)]
 
-    def scenario(rig, faults):
-        return fitted(rig.trainer("lopsided", callbacks=faults), Two(), rig.loader(samples(93), 4, True))
+    class Chunks(L.LightningDataModule):
+        def __init__(self, rig):
+            super().__init__()
+            self.make, self.chunk = Rig(3, None, rig.reference).loader, 0
 
-    assert match(scenario, Fault("reduction", 0, 5), whole_again={10: 3})[-1] == 3
+        def train_dataloader(self):
+            self.chunk += 1
+            return self.make(samples(93, self.chunk), 4, True)
+
+    def scenario(rig, faults):
+        trainer = rig.trainer("lopsided", callbacks=faults, reload_dataloaders_every_n_epochs=1)
+        return fitted(trainer, Two(), Chunks(rig))
+
+    assert match(scenario, Fault("reduction", 0, 15), whole_again={18: 3})[-1] == 3
 
 
 def test_samplers_streams_and_fine_tuning_go_on_in_a_worker_that_came_late_and_became_rank_0(match):
@@ -161,21 +183,31 @@ def test_samplers_streams_and_fine_tuning_go_on_in_a_worker_that_came_late_and_b
         loaders = [ordered, rig.loader(Stream(samples(72, 2)), 4)]
         return fitted(trainer, Tuned(), loaders, DataLoader(samples(7), 1)), trainer.callback_metrics["index"]
 
-    faults = (Fault("optimizer", 0, 2), Fault("epoch end", 0, 12), Fault("forward", 0, 21))
+    faults = (Fault("review", 0, 5), Fault("epoch end", 0, 12), Fault("forward", 0, 21))
     assert match(scenario, *faults, whole_again={8: 3, 14: 3, 23: 3})[-1] == 3
 
 
 def test_a_worker_that_gets_sigterm_leaves_with_nothing_partial_and_a_slow_step_is_no_death(match, capsys):
-    class Slow(L.Callback):
-        def on_train_batch_end(self, trainer, *_):
-            if (trainer.global_rank, trainer.global_step) == (1, 2):
-                # Longer than a worker may be frozen, and with the GIL held.
-                ctypes.PyDLL(None).sleep(7)
+    class Collecting(Net):
+        def __init__(self):
+            super().__init__()
+            self.outputs, self.indices = [], torchmetrics.SumMetric()
+
+        def training_step(self, batch):
+            if (self.global_rank, self.global_step) == (1, 2):
+                ctypes.PyDLL(None).sleep(7)  # Longer than a worker may be frozen, and with the GIL held.
+            self.outputs.append(batch[2])
+            self.indices.update(batch[2])
+            return self.loss(batch)
+
+        def on_train_end(self):
+            self.found = self.all_gather(torch.cat(self.outputs)).flatten().sort().values, self.indices.compute()
 
     def scenario(rig, faults):
-        trainer = rig.trainer("lopsided", callbacks=[faults, Slow()], sync_batchnorm=not rig.reference, max_epochs=1)
-        trainer.fit(model := Stateful(), rig.loader(samples(140), 4, True))
-        return weights(model), trainer.callback_metrics["train_accuracy"]
+        model = Collecting()
+        return fitted(
+            rig.trainer("equal", callbacks=faults, max_epochs=1), model, rig.loader(samples(140), 4)
+        ), model.found
 
     sizes = match(scenario, Fault("forward", 2, 0, "SIGTERM"), whole_again={5: 3})
     assert (sizes[:3], sizes[-1]) == ([3, 2, 2], 3)
@@ -184,14 +216,26 @@ def test_a_worker_that_gets_sigterm_leaves_with_nothing_partial_and_a_slow_step_
     assert "partial" not in printed.out
 
 
-def test_a_call_with_nothing_trained_starts_again_and_the_result_outlives_rank_0(match, capsys):
+def test_a_call_that_trains_nothing_starts_again_logs_once_and_outlives_rank_0(match, capsys):
     def scenario(rig, faults):
-        data = rig.loader(samples(29, 1), 2)
-        return rig.trainer("measured", callbacks=faults).test(Stateful(), data)
+        trainer = rig.trainer("measured", callbacks=faults, logger=(logger := Recorder()))
+        return trainer.test(Stateful(), rig.loader(samples(29, 1), 2)), logger.values
 
-    match(scenario, Fault("test", 1, 0), Fault("teardown", 0, 0))
+    match(scenario, Fault("test end", 1, 0), Fault("outcome", 0, 0))
     assert "starting this call again, on 2 worker(s)" in capsys.readouterr().err
-    session.close()
+
+
+def test_the_users_own_error_just_after_a_loss_is_raised_as_it_is(tmp_path):
+    class Broken(Net):
+        def on_train_epoch_end(self):
+            if self.global_rank:
+                os.kill(os.getpid(), signal.SIGKILL)
+            while not self.trainer.strategy.run.membership.is_broken:
+                time.sleep(0.01)
+            raise RuntimeError("the user's own")
+
+    with pytest.raises(RuntimeError, match="the user's own"):
+        Rig(2, tmp_path).play(lambda rig: rig.trainer().fit(Broken(), rig.loader(samples(16), 4)))
 
 
 def test_data_that_each_rank_reads_for_itself_stops_the_fit_with_a_checkpoint(tmp_path):

@@ -1,7 +1,11 @@
+from unittest import mock
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_hetero.launch.membership import Standing
+from lightning_hetero.remote.ground import Post
+from lightning_hetero.remote.recruiter import Vacancies
 from lightning_hetero.remote.roster import CatchUp, Drop, Form, GiveUp, Restart, Roster
 
 
@@ -80,3 +84,15 @@ def test_before_training_the_call_starts_again_unless_too_few_are_left():
         (roster := Roster([0, 1, 2], fewest)).remove(0)
         standings = {1: at(2, is_training=False), 2: at(0, is_training=False, is_stuck=True)}
         assert decided(roster, standings) == [expected]
+
+
+def test_a_seat_whose_workers_keep_failing_is_tried_ever_more_rarely():
+    vacancies, post, pauses = Vacancies(), Post(0, "node", "host", "", "cpu", {}, {}), []
+    with mock.patch("time.monotonic", return_value=0) as clock:
+        for failed in (False, True, True, True, False):
+            vacancies.add(post, failed)
+            start = clock.return_value
+            while not vacancies.take(lambda _: True):
+                clock.return_value += 1
+            pauses.append(clock.return_value - start)
+    assert pauses == [0, 1, 3, 7, 0]

@@ -1,13 +1,16 @@
 """Faults that strike a driver's workers at a named rank and step, and a model with every kind of state to lose."""
 
+import copy
 import os
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import lightning as L
+import numpy as np
 import torch
 import torchmetrics
 from torch import nn
@@ -15,7 +18,9 @@ from torch import nn
 from lightning_hetero.comm.bridge import links
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.comm.world import World
+from lightning_hetero.recovery import Recovery
 from lightning_hetero.remote import proxies
+from lightning_hetero.remote.worker import _Worker
 from lightning_hetero.retirement import Retirement
 from lightning_hetero.run import Run
 from support.models import CLASSES, Net
@@ -44,6 +49,9 @@ class Faults(L.Callback):
     def fired(self):
         return [self._mark(fault).exists() for fault in self.faults]
 
+    def has(self, trainer, where):
+        return any((each.where, each.step) == (where, trainer.global_step) for each in self.faults)
+
     def strike(self, trainer, where, before=None):
         for fault in self.faults:
             due = (fault.where, fault.rank) == (where, trainer.global_rank) and trainer.global_step >= fault.step
@@ -61,7 +69,6 @@ class Faults(L.Callback):
         if getattr(trainer.strategy, "has_driver", False):
             _TARGET[:] = [self, trainer]
             _install()
-            self.strike(trainer, "setup")
         else:
             self.faults = ()
 
@@ -86,14 +93,11 @@ class Faults(L.Callback):
         if batch_idx:
             self.strike(trainer, "validation")
 
-    def on_test_batch_end(self, trainer, *_):
-        self.strike(trainer, "test")
-
     def on_train_epoch_end(self, trainer, model):
         self.strike(trainer, "epoch end")
 
-    def teardown(self, trainer, *_, **__):
-        self.strike(trainer, "teardown")
+    def on_test_end(self, trainer, model):
+        self.strike(trainer, "test end")
 
     def _mark(self, fault):
         return Path(self.folder, f"fired-{fault.where}-{fault.rank}-{fault.step}")
@@ -118,6 +122,10 @@ def _install():
     def at(where):
         return lambda *_: _TARGET[0].strike(_TARGET[1], where)
 
+    def end_of_validation(recovery, *_):
+        if sys._getframe(2).f_locals.get("hook") == "on_validation_epoch_end":
+            at("validation end")()
+
     def half_a_commit(channel, purpose, value):
         def tell_one():
             # Of two survivors, one then sees the step agreed on, and the other does not.
@@ -129,7 +137,11 @@ def _install():
         if purpose == "agreeing that the work counts":
             _TARGET[0].strike(_TARGET[1], "commit", tell_one)
 
-    Retirement.is_due = False  # With a model this small, no second rank pays.
+    # With a model this small, no second rank pays.
+    Retirement.is_due = property(lambda _: _TARGET[0].has(_TARGET[1], "review"))
+    before(Retirement, "_agreed", at("review"))
+    before(_Worker, "_outcome", at("outcome"))
+    before(Recovery, "commit", end_of_validation)
     before(World, "finish", at("reduction"))
     before(Channel, "exchange", half_a_commit)
     before(proxies._Upload, "close", lambda upload: (upload.flush(), at("checkpoint")()))
@@ -137,29 +149,46 @@ def _install():
     before(Run, "regroup", lambda _, is_new: at("joining" if is_new else "recovery")())
 
 
+class Meter:
+    steps = 0
+
+
 class Stateful(Net):
-    """Its result depends on a plain counter, a value set once an epoch, buffers and a scheduler."""
+    """Its result depends on every kind of state that no checkpoint holds."""
 
     def __init__(self):
         super().__init__(nn.BatchNorm1d(8))
-        self.count, self.scale = 0, 1.0
+        self.count, self.meter, self.scale, self.criterion = 0, Meter(), np.float64(1), nn.CrossEntropyLoss()
         self.register_buffer("calls", torch.zeros(()))
+        self.layers[0].register_buffer("unsaved", torch.ones(()), persistent=False)
+        self.teacher = copy.deepcopy(self.layers[0]).requires_grad_(False)
         self.train_accuracy = torchmetrics.Accuracy("multiclass", num_classes=CLASSES)
         self.accuracy = self.train_accuracy.clone()
         self.validated = torchmetrics.SumMetric()
 
     def on_train_epoch_start(self):
-        self.scale = 1 + self.current_epoch / 4
+        self.scale = np.exp(-self.current_epoch / 4)
+        if self.current_epoch == 1:
+            self.criterion = nn.MultiMarginLoss()
 
     def training_step(self, batch):
         self.count += 1
+        self.meter.steps += 1
         self.calls += 1
+        self.layers[0].unsaved *= 0.99
         logits = self(batch[0])
-        loss = nn.functional.cross_entropy(logits, batch[1])
+        loss = self.criterion(logits, batch[1])
         self.train_accuracy.update(logits, batch[1])
         self.log("loss", loss, on_epoch=True)
         self.log("train_accuracy", self.train_accuracy, on_step=False, on_epoch=True)
-        return loss * self.scale * (1 + self.count / 100)
+        return loss * self.scale * self.layers[0].unsaved.item() * (1 + (self.count + self.meter.steps) / 200)
+
+    def on_before_zero_grad(self, optimizer):
+        self.teacher.weight.lerp_(self.layers[0].weight.detach(), 0.3)
+
+    def on_validation_epoch_end(self):
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self.optimizers().param_groups[0]["lr"] *= 0.8
 
     def validation_step(self, batch):
         self.accuracy.update(self(batch[0]), batch[1])

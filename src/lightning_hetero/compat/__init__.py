@@ -11,8 +11,8 @@ from lightning_hetero.compat.loops import (
     loop_savepoint,
     prepare_validation_again,
     show_progress,
-    stateful_callbacks,
     stop_fetching,
+    validation_still_due,
 )
 from lightning_hetero.compat.setup import (
     StrategyInternals,
@@ -106,11 +106,11 @@ __all__ = [
     "sees_slurm",
     "show_progress",
     "stage_of",
-    "stateful_callbacks",
     "step_plateau_schedulers",
     "stop_fetching",
     "uncompiled",
     "uses_distributed_sampler",
+    "validation_still_due",
     "validation_time_has_come",
     "write_log",
     "writes_logs_now",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from lightning_hetero.compat.state import Trainer, is_stock, module
+from lightning_hetero.compat.state import Trainer, module
 from lightning_hetero.patching import wrapped
 
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
@@ -183,14 +183,18 @@ def show_progress(trainer: Trainer) -> None:
     bar.on_train_epoch_start(trainer, trainer.lightning_module)
 
 
-def stateful_callbacks(trainer: Trainer) -> list[Any]:
-    """Those whose plain attributes a step or a validation may change, such that it matters."""
-    bar = trainer.progress_bar_callback
-    return [each for each in trainer.callbacks if each is not bar and (not is_stock(each) or _saves(trainer, each))]
-
-
-def _saves(trainer: Trainer, callback: Any) -> bool:
-    return isinstance(callback, module(trainer, "callbacks").Checkpoint)
+@contextmanager
+def validation_still_due(trainer: Trainer) -> Iterator[None]:
+    """A checkpoint that is saved in here, inside a validation, has a resumed run start with that validation."""
+    progress = trainer.fit_loop.epoch_loop.val_loop.batch_progress
+    before = progress.state_dict()
+    if trainer.validating:
+        progress.reset()
+        progress.total.ready = progress.total.started = 1
+    try:
+        yield
+    finally:
+        progress.load_state_dict(before)
 
 
 def _describe(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -80,7 +80,7 @@ class _Finder:
         self._strategy, self._find = strategy, find
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._strategy.run.find_checkpoint(lambda: self._find(*args, **kwargs))
+        return self._strategy.run.first_disk.find(lambda: self._find(*args, **kwargs))
 
     def __reduce__(self) -> Any:
         return object, ()

@@ -121,6 +121,9 @@ class Membership:
             "suspect": None if suspect is None else self.lineup.numbers[suspect],
         }
 
+    def note_step(self) -> None:
+        """Called at the end of each training step."""
+
     def finish_joining(self) -> None:
         self.is_joining = False
 

@@ -83,7 +83,13 @@ class RayGround:
         del self.posts[worker]
 
     def nodes(self) -> tuple[list[str], list[str]]:
-        used, listed = {post.node for post in list(self._bundles)}, [each["NodeID"] for each in _listed()]
+        posts, listed = list(self._bundles), [each["NodeID"] for each in _listed()]
+        # A node that comes back has a new id.
+        for group in {self._bundles.pop(post)[1] for post in posts if post.node not in listed}:
+            if all(group is not other for _, other, _ in list(self._bundles.values())):
+                self._groups.remove(group)
+                ray.util.remove_placement_group(group)
+        used = {post.node for post in posts}
         return [each for each in listed if each in used], [each for each in listed if each not in used]
 
     def rehire(self, post: Post, stop: threading.Event) -> int:

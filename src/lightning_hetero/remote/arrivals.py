@@ -1,5 +1,6 @@
 """New workers during a fit, from being hired until they have started up. The ranks train meanwhile."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -29,7 +30,10 @@ class Arrivals:
         """The nodes on which ``prepare_data`` has been taken care of."""
         self._queues: dict[str, list[int]] = {}
         """For each other node, the worker that prepares it and then those that wait for that."""
-        self._starting: set[int] = set()
+        self._unproven: set[int] = set()
+        """The workers that were hired in this call, and have not trained yet."""
+        self._starting: dict[int, float] = {}
+        """When each of those that are still starting up was hired."""
 
     def __enter__(self) -> None:
         if self._recruit:
@@ -39,13 +43,20 @@ class Arrivals:
     def __exit__(self, *_: object) -> None:
         if self._recruiter:
             self._recruiter.stop()
-            for worker in [*self._recruiter.hired(), *self._starting.difference(self._session.members)]:
+            for worker in [*self._recruiter.hired(), *self._unproven.difference(self._session.members)]:
                 self._session.dismiss(worker)
 
     def start_hired(self) -> None:
         for worker in self._recruiter.hired() if self._recruiter else ():
-            self._starting.add(worker)
+            self._unproven.add(worker)
+            self._starting[worker] = time.monotonic()
             self._session.welcome(worker)
+
+    def overdue(self, seconds: float) -> list[int]:
+        return [worker for worker, since in self._starting.items() if time.monotonic() - since > seconds]
+
+    def is_unproven(self, worker: int) -> bool:
+        return worker in self._unproven
 
     def brief(self, worker: int, card: Card) -> None:
         """Once its process is up."""
@@ -58,12 +69,15 @@ class Arrivals:
                 self._send(worker)
 
     def has_started(self, worker: int) -> None:
+        del self._starting[worker]
         self._prepared.add(node := self._node(worker))
         for other in self._queues.pop(node, [])[1:]:
             self._send(other)
 
     def forget(self, worker: int) -> None:
-        self._starting.discard(worker)
+        """Once it has gone, or is a member like any other."""
+        self._unproven.discard(worker)
+        self._starting.pop(worker, None)
         if worker in (waiting := self._queues.get(self._node(worker), [])):
             was_first = waiting[0] == worker
             waiting.remove(worker)

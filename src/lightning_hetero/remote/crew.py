@@ -29,6 +29,10 @@ _SILENCE = 15.0  # Seconds for which a keeper may not answer.
 _FAREWELL = 7.0
 
 
+class Exited(RankFailure):
+    """A worker has ended by itself, as it does if it cannot import a package."""
+
+
 class Event(NamedTuple):
     worker: int
     content: Parcel | RankFailure
@@ -201,7 +205,7 @@ class Crew:
                 if text:
                     self._tell((worker, name, decoder.decode(text)), line)
             if code is not None:
-                raise RankFailure(describe_ending(code))
+                raise (RankFailure if code < 0 else Exited)(describe_ending(code))
             if len(data) > _LARGE:
                 self.last_data = time.monotonic()
             yield data

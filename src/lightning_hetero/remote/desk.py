@@ -5,7 +5,7 @@ import itertools
 import os
 import tempfile
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from numbers import Number
@@ -43,6 +43,7 @@ class Desk:
         self._files: dict[int, tuple[IO[bytes], ExitStack, int]] = {}
         self._file_numbers = itertools.count()
         self._logged: deque[Any] = deque(maxlen=_REMEMBERED)
+        self._repeats: Counter[Any] = Counter()
 
     def __enter__(self) -> "Desk":
         return self
@@ -74,8 +75,15 @@ class Desk:
         return getattr(owner, name)(*args, **kwargs)
 
     def log_metrics(self, logger: Any, mark: Any, args: Any, kwargs: Any) -> None:
-        self._logged.append((id(logger), mark))
-        logger.log_metrics(*args, **kwargs)
+        if self._repeats[row := (id(logger), mark)] > 0:
+            self._repeats[row] -= 1
+        else:
+            self._logged.append(row)
+            logger.log_metrics(*args, **kwargs)
+
+    def start_again(self) -> None:
+        """The rows that have been logged are about to come once more."""
+        self._repeats = Counter(self._logged)
 
     def log_missed(self, logger: Any, rows: list[tuple[Any, Any, Any]]) -> None:
         """Given a new rank 0's latest rows, log those after the last that the old one got through."""

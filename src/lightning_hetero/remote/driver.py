@@ -100,7 +100,9 @@ class Driver:
                 self._take(trainer, outcome, desk, serving.missing)
             session.ledger.record(owners, serving.kept, current.number)
             if error:
-                is_loss = isinstance(error, RankFailure | PeerTimeout) and not isinstance(error, rescue.Stopped)
+                is_loss = isinstance(error, RankFailure | PeerTimeout | MemoryError) and not isinstance(
+                    error, rescue.Stopped
+                )
                 if is_loss and outcome and outcome.is_fit and serving.roster.has_trained:
                     error.add_note(f"hetero: {rescue.save(trainer)}")
                 raise error

@@ -24,6 +24,7 @@ from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote.messages import Again, Arrivals, Dissolve, Door, Formation, Halt, Replay, Stop, Terms
 
 _REACH = 5.0  # Seconds to reach a store that is known to be up.
+_PROOF = 3  # Steps, after which a new worker's loss is not put down to its machine being unfit.
 _POLL = 0.1
 
 
@@ -53,6 +54,7 @@ class Enlisted(Membership):
         self._store: dist.Store | None = None
         self._exported: list[str] = []
         self._is_chosen = False
+        self._steps = 0
 
     def begin(self, terms: Terms) -> None:
         self.starting_size, self.fewest, self._is_chosen = terms.starting_size, terms.fewest, terms.is_chosen
@@ -84,6 +86,12 @@ class Enlisted(Membership):
     @override
     def is_broken(self) -> bool:
         return self._generation is not None and (self._cause is not None or self._dissolved >= self._generation)
+
+    @override
+    def note_step(self) -> None:
+        self._steps += 1
+        if self._steps == _PROOF:
+            self._send("proven")
 
     @override
     def may_retire(self, rank: int) -> bool:

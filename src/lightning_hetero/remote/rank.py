@@ -1,12 +1,13 @@
 """Lightning's launcher hook on a driver's worker."""
 
+import signal
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning_hetero import compat
 from lightning_hetero.comm.backends import choose_backend
-from lightning_hetero.comm.errors import PeerTimeout, Regrouped
+from lightning_hetero.comm.errors import PeerTimeout, Regrouped, lost_contact
 from lightning_hetero.launch.membership import Standing
 from lightning_hetero.launch.watch import RankFailure, is_echo
 from lightning_hetero.launcher import conduct, is_termination
@@ -56,7 +57,9 @@ class Rank:
         except (Exception, Regrouped) as error:
             if isinstance(error, PeerTimeout) and not membership.is_broken:
                 error.add_note("hetero: if a rank is only slow, pass a longer HeteroStrategy(timeout=...).")
-            if membership.is_joining or not (isinstance(error, Regrouped) or membership.excuses(error)):
+            # Nothing is run again once training has begun, so an error that may be the user's own must be raised.
+            is_plain = lost_contact(error) or not self.standing.is_training
+            if membership.is_joining or not (isinstance(error, Regrouped) or (is_plain and membership.excuses(error))):
                 raise
             stuck = self.standing._replace(is_stuck=True, **membership.complaint(error))
         membership.regroup(stuck)
@@ -73,7 +76,14 @@ class Rank:
         strategy.accelerator.setup_device(strategy.root_device)
         with membership.connecting():
             membership.connect(backend, strategy.root_device, settings.timeout)
-        run = Run(trainer, settings, backend, membership, lambda: None)
+
+        def on_sigterm() -> None:
+            # With nothing to hand over, it leaves as any lost worker does.
+            if not run.recovery.standing().is_training:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTERM)
+
+        run = Run(trainer, settings, backend, membership, on_sigterm)
         try:
             return conduct(trainer, run, function)
         finally:

@@ -1,5 +1,6 @@
 """Finding more workers while a fit runs: for the seats that have fallen vacant, and on nodes that have joined."""
 
+import math
 import queue
 import threading
 import time
@@ -59,6 +60,7 @@ class Recruiter:
         self._hired: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._next_try: dict[str, float] = {}
+        self._reported: set[str] = set()
         self._threads: list[threading.Thread] = []
         self._looker = threading.Thread(target=self._look, name="hetero-recruit", daemon=True)
         self._looker.start()
@@ -79,15 +81,17 @@ class Recruiter:
             self._threads = [each for each in self._threads if each.is_alive()]
             # If the cluster has gone, the workers' own lines say so.
             with suppress(ConnectionError):
-                used, unused = self._ground.nodes()
-                for post in self._vacancies.take(lambda post: post.node in used and self._is_seat(post)):  # noqa: B023
-                    self._spawn(self._refill, post)
-                for node in unused:
-                    if self._next_try.get(node, 0) <= time.monotonic():
-                        orphans = self._vacancies.take(lambda post: post.node not in used and self._is_seat(post))  # noqa: B023
-                        if orphans or self._seats is None:
-                            self._next_try[node] = float("inf")
-                            self._spawn(self._take_on, node, orphans)
+                self._fill(*self._ground.nodes())
+
+    def _fill(self, used: list[str], unused: list[str]) -> None:
+        for post in self._vacancies.take(lambda post: post.node in used and self._is_seat(post)):
+            self._spawn(self._refill, post)
+        for node in unused:
+            if self._next_try.get(node, 0) <= time.monotonic():
+                orphans = self._vacancies.take(lambda post: post.node not in used and self._is_seat(post))
+                if orphans or self._seats is None:
+                    self._next_try[node] = math.inf
+                    self._spawn(self._take_on, node, orphans)
 
     def _is_seat(self, post: Post) -> bool:
         return self._seats is None or post.seat < self._seats
@@ -107,10 +111,11 @@ class Recruiter:
         workers = []
         try:
             workers = self._ground.hire(node, orphans, self._seats is None, self._stop)
-            self._next_try[node] = time.monotonic() + _BUSY_NODE
         except Exception as error:
-            if not self._stop.is_set():
+            if not self._stop.is_set() and node not in self._reported:
+                self._reported.add(node)
                 self._say(f"a node that has joined the cluster cannot be used. {error}")
+        self._next_try[node] = time.monotonic() + _BUSY_NODE
         filled = {self._ground.posts[each].seat for each in workers}
         for post in orphans:
             if post.seat not in filled:

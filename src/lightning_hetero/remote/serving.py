@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_hetero.launch.membership import Standing
+from lightning_hetero.launch.network import START_UP
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote import messages, parcel, roster
 from lightning_hetero.remote.anchors import Anchors
@@ -72,12 +73,14 @@ class Serving:
                     self._pass_on(number)
                     passed_on += 1
                 if time.monotonic() - max(self._last_news, crew.last_data) > self._patience(timeout):
-                    if self._is_stopping or self._signals or not self.roster.silent:
+                    if self._is_impatient or not self.roster.silent:
                         if self._reporter is not None or not self._ask_for_outcome():
                             break
                     else:
                         self._lose_silent(timeout)
                 self._arrivals.start_hired()
+                for worker in self._arrivals.overdue(max(timeout, START_UP.seconds)):
+                    self._lose(worker, "has not finished starting up.")
                 if event := crew.hear(0.25):
                     self._handle(*event)
                 for decision in [] if self._is_stopping else self.roster.decide():
@@ -102,8 +105,13 @@ class Serving:
         self._crew.notify([able[0]], messages.Report())
         return True
 
+    @property
+    def _is_impatient(self) -> bool:
+        """One SIGTERM waits for the step, however long. Whoever sent it has SIGKILL for a deadline."""
+        return self._is_stopping or self._signals not in ([], [signal.SIGTERM])
+
     def _patience(self, timeout: float) -> float:
-        if self._is_stopping or self._signals:
+        if self._is_impatient:
             return _AFTER_FIRST if self._outcome else _LAST_WORDS
         return max(timeout, _UNPACKING) if self._endings or self.roster.standings else math.inf
 
@@ -130,6 +138,8 @@ class Serving:
             "ready": self._arrivals.brief,
             "opened": self._on_opened,
             "standing": self._on_standing,
+            "proven": self._arrivals.forget,
+            "again": lambda worker: self._send_order([worker]),
             "door": self._on_door,
             "failed": self._on_failed,
             "done": self._on_done,
@@ -166,7 +176,7 @@ class Serving:
 
     def _on_failed(self, worker: int, failure: Failure, is_joining: bool) -> None:
         if is_joining or worker not in self.roster.members:
-            self._lose(worker, f"could not join.\n{failure.traceback.rstrip()}", failed_to_join=True)
+            self._lose(worker, f"could not join.\n{failure.traceback.rstrip()}")
         else:
             self._early_failures[worker] = failure
             self._stop(f"{self._session.name(worker)} failed: {failure.summary}")
@@ -174,7 +184,7 @@ class Serving:
     def _on_done(self, worker: int, failure: Failure | None, standing: Standing, kept: list[Kept] | None) -> None:
         if worker not in self.roster.members:
             why = failure.traceback.rstrip() if failure else "Its fit ended before the first step."
-            self._lose(worker, f"could not join.\n{why}", failed_to_join=True)
+            self._lose(worker, f"could not join.\n{why}")
             return
         self._endings[worker] = failure
         self.roster.end(worker, standing)
@@ -190,14 +200,13 @@ class Serving:
             self._early_failures.setdefault(worker, failure)
             self._versions.clear()
 
-    def _lose(self, worker: int, what: str, failed_to_join: bool = False) -> None:
+    def _lose(self, worker: int, what: str) -> None:
         is_member = worker in self.roster.members
         self._last_loss = f"{self._session.name(worker)} {what}"
         self.roster.remove(worker)
-        self._dismiss(worker, failed_to_join=failed_to_join or not is_member)
-        if self._is_stopping or worker in self._endings:
-            return
-        say(self._last_loss)
+        self._dismiss(worker, failed_to_join=self._arrivals.is_unproven(worker))
+        if not self._is_stopping and worker not in self._endings:
+            say(self._last_loss)
         if is_member:
             self._last_news = time.monotonic()
             self._dissolve()
@@ -235,9 +244,9 @@ class Serving:
             self._given_up = RankFailure(f"{self._last_loss} {decision.why}".strip())
             self._stop(str(self._given_up))
         elif isinstance(decision, roster.Restart):
-            say(f"nothing is lost by starting this call again, on {len(members)} worker(s).")
+            say(f"starting this call again, on {len(members)} worker(s).")
+            self._desk.start_again()
             crew.notify(members, messages.Again())
-            self._send_order(members)
         else:
             self.roster.members = self._session.form(members, decision.newcomers)
             self._is_dissolved = False
@@ -255,7 +264,7 @@ class Serving:
             first = min(own, key=self._session.rank_of)
             return self._session.error_of(first, failures[first])
         error = self._given_up or next((self._session.error_of(*each) for each in failures.items()), None)
-        if error is None and signal.SIGTERM in self._signals:
+        if (error is None or not self.roster.has_trained) and signal.SIGTERM in self._signals:
             return SystemExit(128 + signal.SIGTERM)
         if silent := [each for each in self.roster.members if each not in self._endings]:
             error = error or RankFailure("The run did not end on every rank.")

@@ -19,7 +19,7 @@ from lightning_hetero.launch.membership import Lineup, Member, Role
 from lightning_hetero.launch.network import START_UP
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote import parcel, sources
-from lightning_hetero.remote.crew import Crew
+from lightning_hetero.remote.crew import Crew, Exited
 from lightning_hetero.remote.ground import Ground, ThisMachine
 from lightning_hetero.remote.ledger import Ledger
 from lightning_hetero.remote.messages import Card, Failure, Formation, Welcome
@@ -66,7 +66,12 @@ class Session:
             if (event := self.crew.hear(0.2)) is None:
                 continue
             if isinstance(event.content, RankFailure):
-                raise RankFailure(f"{self.name(event.worker)} {event.content}")
+                loss = f"{self.name(event.worker)} {event.content}"
+                if isinstance(event.content, Exited) or len(self.members) <= self.fewest:
+                    raise RankFailure(loss)
+                say(loss)
+                self.dismiss(event.worker, failed_to_join=True)
+                continue
             kind, answer, *_ = parcel.unpacker(event.content)()
             if kind == "done":
                 raise self.error_of(event.worker, answer)

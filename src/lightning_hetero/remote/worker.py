@@ -32,8 +32,6 @@ from lightning_hetero.remote.rank import Rank, failure_of
 
 def main() -> None:
     descriptor, scratch = sys.argv[1:]
-    # It is inherited as ignored from a process that runs in the background.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     vars(multiprocessing.reduction)["dump"] = _dump_for_spawn
 
     def vanish() -> None:
@@ -77,6 +75,7 @@ class _Worker:
         link = self._link
         self._anchors, self._proxies = Anchors(), {}
         preface: Preface = link.receive()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         self._membership.begin(preface.terms)
         order, anchors = self._open(preface)
         trainer, rank = order.trainer, self._adapt(order, preface.terms)
@@ -92,12 +91,14 @@ class _Worker:
         try:
             with proxies.drivers_files(trainer, link):
                 result = compat.run_stage(trainer, order.function, *order.args, **order.kwargs)
-                if rank.must_start_again:
-                    return True
                 link.ask("answer")  # An error of a call that was not awaited comes back no later than this.
+                if rank.must_start_again:
+                    link.send("again")
+                    return True
         except BaseException as error:
             failure = failure_of(error)
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # There is nothing left to interrupt but the result's way back.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         trainer.num_sanity_val_steps = sanity_steps
         kept = self._keep(owners, preface.claim, mirror)
         if trainer.is_global_zero:

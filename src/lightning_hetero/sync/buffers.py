@@ -1,7 +1,6 @@
 """Keeping buffers equal across ranks as training changes them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +35,6 @@ class Buffers:
         self._versions: dict[str, tuple[Tensor, int]] = {}
         self._checksums: dict[str, tuple[int, ...]] = {}
         self._hidden: set[str] = set()
-        self._written: set[str] = set()
         self._probes = _PROBES
         self._leader = 0
         self._sum: tuple[Tensor, Wait] | None = None
@@ -49,7 +47,7 @@ class Buffers:
             self._find_hidden_writes()
         self._copy(sorted(self._hidden & self._versions.keys()), self._leader)
         if self._statistics:
-            self._before, self._untouched = self._flatten(self._statistics), True
+            self._before, self._untouched = self._flat_statistics(), True
 
     def others(self) -> list[Tensor]:
         """Those that are not running statistics."""
@@ -59,27 +57,8 @@ class Buffers:
         """The result puts the running statistics back as they are now."""
         if not self._statistics:
             return lambda: None
-        saved, self._untouched = self._before if self._untouched else self._flatten(self._statistics), False
-        return lambda: _unflatten(saved, self._statistics)
-
-    def long_savepoint(self) -> Callable[[], None]:
-        """The result puts back all that steps are known to change, and while that is being learned, every buffer."""
-        statistics, others = [], []
-        for owner, name, buffer in persistent_buffers(self._module):
-            if _is_statistic(owner, name):
-                statistics.append(buffer)
-            elif self._probes or name in self._written or name in self._hidden:
-                others.append((owner, name.rpartition(".")[2], buffer, buffer.detach().clone()))
-        # A kernel for each of them would show in a step's time.
-        flat = self._flatten(statistics) if statistics else None
-
-        def take_back() -> None:
-            if flat is not None:
-                _unflatten(flat, statistics)
-            for owner, name, buffer, value in others:
-                buffer.data, owner._buffers[name] = value.clone(), buffer
-
-        return take_back
+        saved, self._untouched = self._before if self._untouched else self._flat_statistics(), False
+        return lambda: self._set_statistics(saved)
 
     def start(self, count: int) -> Changes:
         """Start combining what a step of ``count`` real samples changed. All ranks call it, then `finish`."""
@@ -87,9 +66,7 @@ class Buffers:
             return {}
         if self._statistics:
             # Summing changes, not values, leaves frozen statistics exactly as they were.
-            change = (
-                (self._flatten(self._statistics) - self._before) * count if count else torch.zeros_like(self._before)
-            )
+            change = (self._flat_statistics() - self._before) * count if count else torch.zeros_like(self._before)
             flat = torch.cat([change, change.new_full((1,), count)])
             self._sum = (flat, self._world.start_sum(flat))
         changes = {}
@@ -104,38 +81,36 @@ class Buffers:
             (flat, wait), self._sum = self._sum, None
             self._world.finish(wait)
             self._before = self._before + flat[:-1] / flat[-1].clamp(min=1)
-            _unflatten(self._before, self._statistics)
+            self._set_statistics(self._before)
         real = [rank for rank, count in enumerate(counts) if count] or [0]
         self._leader = real[0]
         for name in sorted({name for changed in changes for name in changed}):
             source = next((rank for rank in real if name in changes[rank]), real[0])
             self._copy([name], source)
             self._checksums.pop(name, None)
-            self._written.add(name)
 
     def align(self) -> None:
         """Copy every buffer from a rank that had real samples. Blocks."""
-        if self._world.size > 1 and (names := [name for _, name, _ in persistent_buffers(self._module)]):
+        if self._world.size > 1:
             self._collect()
             self._find_hidden_writes()
             self._probes = _PROBES
-            self._copy(names, self._leader)
+            self._copy([name for _, name, _ in persistent_buffers(self._module)], self._leader)
 
     def regroup(self) -> None:
         """Forget the ranks' numbers, and a step that did not end."""
         self._leader, self._sum = 0, None
 
-    def state_dict(self) -> dict[str, Any]:
-        """What has been learned about the buffers."""
-        return {"hidden": set(self._hidden), "written": set(self._written), "probes": self._probes}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._hidden, self._written, self._probes = set(state["hidden"]), set(state["written"]), state["probes"]
+    def relearn(self) -> None:
+        """Take rank 0's knowledge of hidden writes, and its buffers. Blocks."""
+        self._hidden = set(self._world.channel.broadcast("regrouping", self._hidden))
+        self._checksums, self._probes = {}, _PROBES
+        self.align()
 
     def _collect(self) -> None:
         self._statistics, self._versions = [], {}
         for owner, name, buffer in persistent_buffers(self._module):
-            if not _is_statistic(owner, name):
+            if not (isinstance(owner, _NormBase) and name.rpartition(".")[2] in _STATISTICS):
                 self._versions[name] = (buffer, _version(buffer))
             elif not (self._synchronised and isinstance(owner, nn.modules.batchnorm._BatchNorm)):
                 self._statistics.append(buffer)
@@ -163,20 +138,15 @@ class Buffers:
             {name: (each, _version(each)) for name, each in zip(names, buffers, strict=True) if name in self._versions}
         )
 
-    def _flatten(self, statistics: list[Tensor]) -> Tensor:
-        dtype = torch.float64 if statistics[0].dtype == torch.float64 else torch.float32
-        return torch.cat([buffer.detach().reshape(-1).to(self._world.device, dtype) for buffer in statistics])
+    def _flat_statistics(self) -> Tensor:
+        dtype = torch.float64 if self._statistics[0].dtype == torch.float64 else torch.float32
+        return torch.cat([buffer.detach().reshape(-1).to(self._world.device, dtype) for buffer in self._statistics])
 
-
-def _unflatten(flat: Tensor, statistics: list[Tensor]) -> None:
-    for buffer, part in zip(statistics, flat.split([each.numel() for each in statistics]), strict=True):
-        # A count of batches goes up if any rank ran the layer.
-        value = part if buffer.is_floating_point() else (part - 1e-4).ceil()
-        buffer.data.copy_(value.view(buffer.shape))
-
-
-def _is_statistic(owner: nn.Module, name: str) -> bool:
-    return isinstance(owner, _NormBase) and name.rpartition(".")[2] in _STATISTICS
+    def _set_statistics(self, flat: Tensor) -> None:
+        for buffer, part in zip(self._statistics, flat.split([each.numel() for each in self._statistics]), strict=True):
+            # A count of batches goes up if any rank ran the layer.
+            value = part if buffer.is_floating_point() else (part - 1e-4).ceil()
+            buffer.data.copy_(value.view(buffer.shape))
 
 
 def _version(buffer: Tensor) -> int:
