@@ -113,9 +113,10 @@ class _Found:
         modules = [each for each in owners if isinstance(each, nn.Module)]
         for path, value, is_entered in attributes.walk(owners):
             if isinstance(value, Tensor):
-                if value.layout == torch.strided and not (value.is_meta or value.grad_fn or value.is_quantized):
+                is_odd = value.is_meta or value.is_quantized or value.is_nested or value.layout != torch.strided
+                if not (is_odd or value.grad_fn):
                     in_long_list = isinstance(path[-1], int) and path[-1] >= _SHORT
-                    is_small = value.numel() <= _SMALL and not isinstance(value, nn.Parameter) and not in_long_list
+                    is_small = value.numel() <= _SMALL and type(value) is Tensor and not in_long_list
                     tensors[id(value)] = (value, is_small)
             elif type(value) is np.ndarray and attributes.is_plain(value) and value.flags.writeable:
                 self.holders.append(value)

@@ -78,16 +78,22 @@ class Tallies:
             for name, value in vars(owner).items():
                 if isinstance(value, list):
                     found[number, name] = len(value)
-                elif type(value) in (int, float) or (isinstance(value, Tensor | np.generic) and not np.ndim(value)):
+                elif _is_number(value):
                     found[number, name] = float(value.detach() if isinstance(value, Tensor) else value)
         return found
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not (value.ndim or value.is_meta or value.is_complex() or value.is_quantized)
+    return type(value) in (int, float) or isinstance(value, np.integer | np.floating)
 
 
 def _gist(value: Any) -> list[Any]:
     """Enough of a value to tell it from another rank's."""
     gist: list[Any] = []
     for each in tree_leaves(value):
-        if isinstance(each, Tensor) and each.layout == torch.strided and not each.is_meta:
+        if isinstance(each, Tensor) and each.layout == torch.strided and not (each.is_meta or each.is_nested):
             gist += [tuple(each.shape), float(each.detach().float().abs().sum())]
         elif isinstance(each, np.ndarray) and each.dtype.kind in "biuf":
             gist += [each.shape, float(np.abs(each.astype(float)).sum())]

@@ -33,7 +33,7 @@ class RayCluster:
             cpus_per_worker: The CPUs that each worker reserves. A node without GPUs then gets as many workers
                 as fit. By default a node's workers divide its CPUs.
             gpus_per_worker: What a GPU worker reserves. Below 1, workers share a GPU.
-            min_workers: The fewest workers to train with.
+            min_workers: The fewest workers to train with. A fit that is left with fewer saves a checkpoint and stops.
             placement_timeout: Seconds to wait for the workers' resources.
             runtime_env: Ray's description of the workers' packages, files and variables.
         """
