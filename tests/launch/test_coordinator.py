@@ -67,7 +67,7 @@ def test_a_node_that_cannot_be_reached_is_named_with_each_address_tried(port):
             return [own, doors if topic == "doors" else [None] * len(own)]
 
         with pytest.raises(network.Unreachable) as caught:
-            nodes._addresses(swap, 0, {0: "node 0 (a)", 1: "node 1 (b)"}, "127.0.0.1")
+            nodes.addresses(swap, 0, {0: "node 0 (a)", 1: "node 1 (b)"}, "127.0.0.1")
     tried = "127.0.0.2 (from node 0 (a): Connection refused), 127.0.0.3 (from node 0 (a): another machine answered)"
     assert f"No address of node 1 (b) can be reached by all other nodes. Tried {tried}." in str(caught.value)
 

@@ -101,7 +101,7 @@ def test_between_accumulation_steps_and_again_during_that_recovery_on_gloo(match
         return everything(rig, faults, accumulate_grad_batches=3, val_check_interval=4, max_epochs=5)
 
     # The first strikes just after a validation inside the window, whose first batch is then not run again.
-    faults = (Fault("accumulation", 2, 1), Fault("recovery", 0, 1), Fault("accumulation", 0, 8))
+    faults = (Fault("accumulation", 2, 1), Fault("recovery", 0, 1), Fault("accumulation", 1, 8))
     sizes = match(scenario, *faults, backend="gloo", whole_again={3: 3, 9: 3})
     assert (sizes[:6], sizes[21:23], sizes[-1]) == ([3, 3, 3, 3, 1, 1], [3, 2], 3)
 
