@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple, TypeVar
 
+from lightning_hetero.balance.link import lateness
 from lightning_hetero.data.steps import Step, Steps
 from lightning_hetero.monitor.clock import StepTimer, Timing
 from lightning_hetero.passes import Passes
@@ -76,7 +77,7 @@ class Loop:
                 timings = [lap.timing for lap in laps] if same_plan and all(lap.full for lap in laps) else []
                 balancer.set_caps([each.cap for each in statuses], all(each.can_split for each in statuses))
                 balancer.advance(
-                    [each.working for each in timings] or None,
+                    _lateness(timings) if timings else None,
                     max(each.frontier for each in statuses),
                     [each.once for each in timings],
                 )
@@ -102,3 +103,8 @@ class Loop:
         self.passes.end()
         if self.steps:
             self.steps.close()
+
+
+def _lateness(timings: Sequence[Timing]) -> list[float]:
+    stalled = min(each.waiting for each in timings)
+    return lateness([each.working for each in timings], [each.sending for each in timings], stalled)

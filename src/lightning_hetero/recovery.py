@@ -254,6 +254,8 @@ class Recovery:
             run.metrics.hand_over(run.own_metrics(), leaves)
             if retiring or departing:
                 self._handover.tallies.hand_over(leaves)
+                if run.training and run.training.powersgd:
+                    run.training.powersgd.pool(self.atomically, stays=not leaves)
             self._channel.close()
             # After a loss, the change waits for the end of the next step.
             if not self._has_changed:

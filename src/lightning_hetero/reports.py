@@ -173,8 +173,8 @@ class Reports:
     def _finish_closing(self) -> None:
         if self._closing is not None:
             (pending, results), self._closing = self._closing, None
-            entries = [entries for entries, _ in pending.result()]
-            self._write(results, entries, [()] * len(entries))
+            if any(entries := [entries for entries, _ in pending.result()]):
+                self._write(results, entries, [()] * len(entries))
 
     def _write(self, results: Any, entries: list[list[Entry]], stakes: Sequence[Sequence[Stake]]) -> None:
         merged = self._logs.merge(entries, stakes)

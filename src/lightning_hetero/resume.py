@@ -30,7 +30,8 @@ class Resume:
 
         Args:
             training: Given when all ranks are calling together. After a failure they are not, so the
-                random states are left out and an open accumulation window is set to run again.
+                random states and PowerSGD's remainders are left out, and an open accumulation window is set to
+                run again.
         """
         trainer, position = self._trainer, self.progress.position
         unsaved = 0 if training else position.batches % trainer.accumulate_grad_batches
@@ -44,6 +45,7 @@ class Resume:
             **self.progress.state_dict(unsaved),
             "rng": self._randomness.gather() if training else [],
             "window": training.window_state() if training else None,
+            "powersgd": training.powersgd.pool(trainer.strategy.atomically) if training and training.powersgd else None,
             "plateau": self.plateau.state_dict(),
             "scaler": trainer.precision_plugin.state_dict(),
             "costs": steps.balancer.state_dict() if steps and steps.balancer else self._loading.costs,
@@ -74,6 +76,8 @@ class Resume:
         if self._loaded:
             compat.restore_callbacks(self._trainer)
             self._randomness.load(self._loaded["rng"])
+            if training.powersgd and self._loaded.get("powersgd"):
+                training.powersgd.load_state_dict(self._loaded["powersgd"])
             if self._loaded["window"]:
                 training.load_window_state(self._loaded["window"])
 

@@ -13,6 +13,7 @@ from lightning_hetero.comm.world import World
 from lightning_hetero.display import Display
 from lightning_hetero.launch.membership import Membership
 from lightning_hetero.loop import Lap
+from lightning_hetero.sync.gradients import payload
 
 T = TypeVar("T")
 
@@ -99,7 +100,7 @@ class Retirement:
         return [next((team[0] for team in world.teams if rank in team), rank) for rank in range(world.size)]
 
     def _payload(self) -> int:
-        return sum(each.nbytes for each in self._trainer.lightning_module.parameters() if each.requires_grad)
+        return payload(self._trainer.lightning_module.parameters(), self._trainer.strategy.settings.compression)
 
     def _describe(self, verdict: Verdict, accounts: Accounts, unit: int, step: float) -> tuple[str, str]:
         seats, sizes = self._display.seats, accounts.sizes

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 from lightning_hetero import compat
 from lightning_hetero.accelerator import AnyDevice
+from lightning_hetero.advice import Advice
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.comm.backends import choose_backend
 from lightning_hetero.comm.world import World
@@ -62,6 +63,7 @@ class Run:
         self._device.prepare()
         self._clock = Clock(self._device)
         self.world = World(self._device, settings.timeout, self._clock.waiting)
+        self.world.on_sending = self._clock.sending
         with membership.connecting():
             self.world.open(backend, membership.lineup.places)
         channel = self.world.channel
@@ -75,6 +77,7 @@ class Run:
         self.reports = Reports(trainer, channel, self.metrics, self.summed, self._whereabouts, membership)
         self.precision = Precision(trainer, self._device, channel)
         self.display = Display(trainer, self.world)
+        self._advice = Advice(trainer, self.world, self.display, settings.compression)
         self.drift = Drift(self.world, trainer.lightning_module, self.display.say)
         self.randomness = Randomness(channel, self._device)
         self.loops = {stage: self._make_loop(stage) for stage in STAGES}
@@ -131,6 +134,8 @@ class Run:
         self.drift.period = world.channel.broadcast("regrouping", self.drift.period)
         if self.membership.lineup.newcomers:
             self.drift.repair(self._trainer.optimizers)
+            if self.training.powersgd:
+                self.training.powersgd.admit(is_new)
         buffers.relearn()
         self.metrics.take_up(self.own_metrics(), is_new)
         self.reports.regroup()
@@ -182,6 +187,7 @@ class Run:
                 on_closure_again=self.recovery.on_closure_again,
                 summed=self.summed,
                 sync_batchnorm=synchronised,
+                compression=self._settings.compression,
             )
         self.randomness.diverge()
 
@@ -266,6 +272,7 @@ class Run:
 
     def _take_laps(self, step: Step, laps: Sequence[Lap]) -> None:
         self.display.record(step.plan, laps)
+        self._advice.record(laps)
         self.recovery.retirement.record(laps)
 
     def _report_partial(self, metric: Metric) -> None:

@@ -18,6 +18,7 @@ class Settings:
     stream: str
     timeout: timedelta
     process_group_backend: str | None
+    compression: str | None
 
     def __post_init__(self) -> None:
         size = self.global_batch_size
@@ -35,6 +36,7 @@ class Settings:
         _check_choice("loss_reduction", self.loss_reduction, ("mean", "sum"))
         _check_choice("stream", self.stream, ("shared", "sharded"))
         _check_choice("process_group_backend", self.process_group_backend, (None, *BACKENDS))
+        _check_choice("compression", self.compression, (None, "bf16", "powersgd"))
 
     def caps(self, size: int) -> tuple[int | None, ...]:
         """The most samples that each of ``size`` ranks may hold at once."""

@@ -46,6 +46,7 @@ class Hooks(compat.StrategyInternals, _Base):
         stream: Literal["shared", "sharded"] = "shared",
         timeout: timedelta = timedelta(minutes=30),
         process_group_backend: Literal["gloo", "nccl", "bridge"] | None = None,
+        compression: Literal["bf16", "powersgd"] | None = None,
         cluster: RayCluster | None = None,
     ) -> None:
         """Data-parallel training in which each rank's batch is sized by its measured speed.
@@ -63,13 +64,16 @@ class Hooks(compat.StrategyInternals, _Base):
             timeout: How long a live rank may keep the others waiting. A dead one is noticed sooner.
             process_group_backend: By default NCCL where each rank has a CUDA device, Gloo for other CPU and
                 CUDA ranks on one machine, and otherwise the bridge.
+            compression: For slow links. "bf16" halves the gradients. "powersgd" sends low-rank factors of the
+                matrices, and what they leave out follows later. Either departs from one process's result.
             cluster: The Ray cluster to train on. By default this machine, or the ranks that a launcher started.
         """
         if cluster is not None and not isinstance(cluster, RayCluster):
             raise ValueError(f"cluster must be a RayCluster, such as RayCluster('auto'), but it is {cluster!r}.")
         caps = tuple(max_batch_size) if isinstance(max_batch_size, Sequence) else max_batch_size
+        pinned = checked_shares(shares)
         self.settings = Settings(
-            global_batch_size, checked_shares(shares), caps, loss_reduction, stream, timeout, process_group_backend
+            global_batch_size, pinned, caps, loss_reduction, stream, timeout, process_group_backend, compression
         )
         super().__init__(timeout=timeout, process_group_backend=process_group_backend)
         self.cluster = cluster

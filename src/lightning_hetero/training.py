@@ -17,6 +17,7 @@ from lightning_hetero.sync import replicas
 from lightning_hetero.sync.buffers import Buffers, Changes
 from lightning_hetero.sync.collectives import Collectives
 from lightning_hetero.sync.gradients import Reducer, Usage
+from lightning_hetero.sync.powersgd import PowerSgd
 from lightning_hetero.sync.weights import Stake, Weights, expected
 
 
@@ -50,12 +51,15 @@ class Training:
         on_closure_again: Callable[[], None],
         summed: bool,
         sync_batchnorm: bool,
+        compression: str | None,
     ) -> None:
         self._trainer, self._world, self._collectives, self._report = trainer, world, collectives, report
         self._module = trainer.lightning_module
         self._passes, self._summed = passes, summed
         self._on_gradients, self._on_closure_again = on_gradients, on_closure_again
-        self._reducer = Reducer(world)
+        self._compression, self._reducer = compression, Reducer(world, compression)
+        self.powersgd = PowerSgd(world) if compression == "powersgd" else None
+        self._matrices: dict[Tensor, str] = {}
         self._weights = Weights(summed)
         self.buffers = Buffers(world, self._module, sync_batchnorm)
         self._names: dict[Tensor, str] = {}
@@ -91,11 +95,13 @@ class Training:
         carried = self.mid_window or not self._module.automatic_optimization
         gradients = {each: each.grad.clone() for each in parameters if carried and each.grad is not None}
         weights, mid_window = self._weights.state_dict(), self._mid_window
+        take_remainders_back = self.powersgd.savepoint() if self.powersgd else lambda: None
 
         def take_back() -> None:
             for parameter in parameters:
                 parameter.grad = gradients[parameter].clone() if parameter in gradients else None
             self._weights.load_state_dict(weights)
+            take_remainders_back()
             self._mid_window, self._reducing, self._step, self._first = mid_window, True, None, None
             self.regroup()
 
@@ -104,7 +110,7 @@ class Training:
     def regroup(self) -> None:
         """Start afresh with other ranks, between steps."""
         self._reducer.close()
-        self._reducer, self._names = Reducer(self._world), {}
+        self._reducer, self._names = Reducer(self._world, self._compression), {}
         self._weights.forget_totals()
         self.buffers.regroup()
 
@@ -170,6 +176,7 @@ class Training:
             self._reducer.clear()
         elif self._reducing:
             self._reducer.scale(self._weights.correction(planned if accumulation == 1 else None))
+            self._sum_matrices()
         if self._reducing:
             self._on_gradients()
 
@@ -273,10 +280,19 @@ class Training:
         outcomes = self._report(Outcome(stakes[0], usage, changes, step.count), stakes)
         self._reported = True
         if reduce:
-            self._reducer.finish([each.usage for each in outcomes if each.usage])
+            self._matrices = self._reducer.finish([each.usage for each in outcomes if each.usage], leave_matrices=True)
         self.buffers.finish([each.buffers for each in outcomes], [each.samples for each in outcomes])
         self._loss = self._weights.add([each.stake for each in outcomes])
         return outcomes
+
+    def _sum_matrices(self) -> None:
+        if self.powersgd:
+            scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+            loss_scale = 1.0 if scaler is None else scaler.get_scale()
+            if self._world.size == 1:
+                self.powersgd.flush(self._names, loss_scale)
+            else:
+                self.powersgd.sum(self._matrices, loss_scale)
 
     def _global_loss(self, like: Tensor) -> Tensor | None:
         if self._loss is None:
@@ -287,11 +303,21 @@ class Training:
     def _track_parameters(self) -> None:
         names = replicas.named_parameters(self._module, self._trainer.optimizers)
         if names.keys() != self._names.keys():
+            if self.powersgd and (obstacle := obstacle_to_powersgd(self._trainer)):
+                raise ValueError(f"compression='powersgd' cannot be used, because {obstacle}. Pass 'bf16' instead.")
             # Each rank has its own random numbers, so a layer made mid-run starts unequal.
             own = set(self._module.parameters()) if not self._names else self._names
             replicas.copy_from_first(self._world, {each: name for each, name in names.items() if each not in own})
             self._names = names
             self._reducer.track(names, replicas.sparse_parameters(self._module))
+
+
+def obstacle_to_powersgd(trainer: compat.Trainer) -> str | None:
+    if not trainer.lightning_module.automatic_optimization:
+        return "under manual optimization a gradient may be thrown away, and its remainder would reach a later step"
+    if any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers):
+        return "LBFGS needs the same gradient whenever it asks at the same weights"
+    return None
 
 
 def _loss_of(output: Any) -> Tensor:

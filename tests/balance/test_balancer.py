@@ -73,6 +73,29 @@ def test_equal_ranks_stay_equal_under_noise(ranks, steps):
     assert simulation.changes == 0
 
 
+@pytest.mark.parametrize("part", [1.0, 0.5])
+def test_a_load_that_moves_to_another_rank_is_followed_at_once_even_from_the_middle_of_a_step(part):
+    balancer = Balancer(128, [1, 1])
+
+    def step(*per_sample):
+        balancer.advance([each * size for each, size in zip(per_sample, balancer.sizes, strict=True)], 0)
+
+    for _ in range(20):
+        step(1, 3)
+    assert balancer.sizes == (96, 32)
+    step(1 + 2 * part, 3 - 2 * part)
+    assert balancer.sizes == ((32, 96) if part == 1 else (64, 64))
+    step(3, 1)
+    assert balancer.sizes == (32, 96)
+
+
+def test_short_steps_are_pooled_and_still_followed():
+    simulation = Simulation([cpu(1e-5), cpu(1e-5)], 128).run(40)
+    simulation.costs[1] = cpu(3e-5)
+    assert simulation.run(10).changes == 0
+    assert simulation.run(60).balancer.sizes == (96, 32)
+
+
 def test_outliers_are_ignored():
     balancer = Balancer(128, [1, 1])
     for step in range(100):

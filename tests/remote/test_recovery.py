@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote import session
+from support.compressed import POWERSGD, Linear, with_remainders
 from support.faults import Average, Fault, Faults, Stateful
 from support.models import Net, Recorder, Stream, fitted, mlp, samples, weights
 from support.processes import STARTUP
@@ -214,6 +215,18 @@ def test_a_worker_that_gets_sigterm_leaves_with_nothing_partial_and_a_slow_step_
     printed = capsys.readouterr()
     assert "has received SIGTERM, and leaves" in printed.err
     assert "partial" not in printed.out
+
+
+def test_powersgd_keeps_its_remainders_when_ranks_leave_and_join_and_a_step_is_redone(match):
+    def scenario(rig, faults):
+        # A rank that is killed takes its own remainders with it. This one has no share, and so has none.
+        trainer = rig.trainer([0, 1, 2], hetero=POWERSGD, callbacks=faults)
+        trainer.fit(Linear(), rig.loader(samples(144), 6, True))
+        return with_remainders(rig, trainer)
+
+    faults = (Fault("commit pending", 0, 2), Fault("forward", 1, 8, "SIGTERM"))
+    sizes = match(scenario, *faults, whole_again={4: 3, 11: 3})
+    assert (sizes[:3], sizes[8:10], sizes[-1]) == ([3, 3, 2], [3, 2], 3)
 
 
 def test_a_call_that_trains_nothing_starts_again_logs_once_and_outlives_rank_0(match, capsys):

@@ -142,6 +142,7 @@ def _install():
     before(Retirement, "_agreed", at("review"))
     before(_Worker, "_outcome", at("outcome"))
     before(Recovery, "commit", end_of_validation)
+    before(Recovery, "on_gradients", at("commit pending"))
     before(World, "finish", at("reduction"))
     before(Channel, "exchange", half_a_commit)
     before(proxies._Upload, "close", lambda upload: (upload.flush(), at("checkpoint")()))

@@ -74,13 +74,13 @@ class Simulation:
             sizes = balancer.sizes
             warm_up = 5 if sizes != self._previous else 1
             self._previous = sizes
-            seconds = [
-                cost(max(size, 1)) * warm_up * self.rng.lognormvariate(0, self.noise)
-                for cost, size in zip(self.costs, sizes, strict=True)
-            ]
-            balancer.advance(seconds, balancer.step + 1)
+            balancer.advance([warm_up * seconds for seconds in self.timings()], balancer.step + 1)
             self.changes += balancer.sizes != sizes
         return self
+
+    def timings(self):
+        sizes = zip(self.costs, self.balancer.sizes, strict=True)
+        return [cost(max(size, 1)) * self.rng.lognormvariate(0, self.noise) for cost, size in sizes]
 
     def excess(self):
         """How much longer a step takes than under the best fixed split, as a fraction."""

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from lightning_hetero.balance.caps import Capped, passes, within
@@ -17,6 +17,9 @@ _LEAST_TIMINGS = 2
 _ONCE_MEMORY = 16  # Steps.
 _DOUBT = 1.5  # Standard errors by which the slowest rank may be faster than it looks.
 _SHIFT = 4.5  # Standard errors that mark a new speed. It is tested at every step, so it must be rare by chance.
+_LEAST_JOLT = 0.2  # As a logarithm. A smaller change of speed is not acted on after one step.
+# Learning takes time too, so short steps are pooled into timings of at least so many seconds.
+_POOL, _POOL_PER_RANK = 0.016, 0.002
 
 
 class Balancer:
@@ -49,6 +52,8 @@ class Balancer:
         # Among many ranks one always looks slow by chance: by about this many standard errors.
         self._luck = math.sqrt(2 * math.log(len(shares)))
         self._timed = -1
+        self._pooled: list[tuple[Sequence[float], Sequence[float]]] = []
+        self._is_news = self._was_jolted = False
         self._frontier = 0
         self._lock = threading.RLock()
 
@@ -99,7 +104,7 @@ class Balancer:
         """
         self.step += 1
         if seconds is not None:
-            self._observe(seconds, once or [0.0] * len(seconds))
+            self._pool(seconds, once or [0.0] * len(seconds))
             if not (self._pinned or self._coming) and (sizes := self._better_sizes()) and sizes != self._sizes:
                 self._coming = (max(frontier, self.step), sizes)
         if self._coming and self._coming[0] <= self.step:
@@ -125,7 +130,7 @@ class Balancer:
             model.load_state_dict(cost)
 
     def _adopt(self, sizes: tuple[int, ...]) -> None:
-        self._sizes, self._coming, self._timed = sizes, None, -1
+        self._sizes, self._coming, self._timed, self._pooled = sizes, None, -1, []
 
     def _allowed(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
         if self._can_split:
@@ -133,17 +138,47 @@ class Balancer:
         # A loader beside others is split in samples, and its part of a unit is not known here.
         return within(sizes, self._caps) if self.unit == 1 or sum(sizes) == self.total else sizes
 
+    def _pool(self, seconds: Sequence[float], once: Sequence[float]) -> None:
+        self._pooled.append((seconds, once))
+        is_enough = len(self._pooled) * max(seconds) >= _POOL + _POOL_PER_RANK * len(seconds)
+        self._is_news = is_enough or self._timed < _LEAST_TIMINGS
+        if self._is_news:
+            pooled, self._pooled = self._pooled, []
+            self._observe(*(list(map(fmean, zip(*steps, strict=True))) for steps in zip(*pooled, strict=True)))
+
     def _observe(self, seconds: Sequence[float], once: Sequence[float]) -> None:
         """Each model learns the cost of a step of one micro-batch."""
-        # A plan's first step pays for kernel selection, compilation and new allocations.
+        usual, deviations = median(model.noise for model in self._models), math.hypot(_SHIFT, self._luck)
+        points = []
+        for size, cap, spent, fixed in zip(self._sizes, self._caps, seconds, once, strict=True):
+            count = passes(size := max(size, self.minimum), cap)
+            points.append((size / count, fixed + (spent - fixed) / count))
         self._timed += 1
-        if self._timed > 0:
-            usual, deviations = median(model.noise for model in self._models), math.hypot(_SHIFT, self._luck)
-            for rank, (model, spent) in enumerate(zip(self._models, seconds, strict=True)):
-                size = max(self._sizes[rank], self.minimum)
-                count = passes(size, self._caps[rank])
-                self._once[rank] += (once[rank] - self._once[rank]) / min(self._timed, _ONCE_MEMORY)
-                model.observe(size / count, once[rank] + (spent - once[rank]) / count, usual, deviations)
+        jolts = self._jolts(points, usual, deviations)
+        self._was_jolted = any(jolts)
+        self._timed = max(self._timed, _LEAST_TIMINGS) if self._was_jolted else self._timed
+        # A plan's first step pays for kernel selection, compilation and new allocations.
+        for rank, model in enumerate(self._models) if self._timed > 0 else ():
+            self._once[rank] += (once[rank] - self._once[rank]) / min(self._timed, _ONCE_MEMORY)
+            if jolts[rank]:
+                model.jump(*points[rank], jolts[rank])
+            else:
+                model.observe(*points[rank], usual, deviations)
+
+    def _jolts(self, points: list[tuple[float, float]], usual: float, deviations: float) -> list[float]:
+        """Each rank's change of speed, as a logarithm, where this one step is enough to show it.
+
+        A disturbance only adds time. So a rank that is far faster than expected has really changed, and
+        another that is far slower in the same step has most likely been given its load. Such a step may have
+        seen only a part of the change, so the next is read likewise, although it starts a plan.
+        """
+        jolts = [0.0] * len(points)
+        if self._was_jolted or self._timed > _LEAST_TIMINGS:
+            for rank, (model, point) in enumerate(zip(self._models, points, strict=True)):
+                noise = max(model.noise, usual)
+                if abs(surprise := model.surprise(*point, noise)) > max(deviations * noise, _LEAST_JOLT):
+                    jolts[rank] = surprise
+        return jolts if min(jolts) < 0 else [0.0] * len(points)
 
     def _step_seconds(self, rank: int) -> float:
         one = self._models[rank].seconds
@@ -157,7 +192,7 @@ class Balancer:
         return Capped(curve, cap, self._once[rank] * scale, self.total if self._can_split else cap)
 
     def _better_sizes(self) -> tuple[int, ...] | None:
-        if self._timed < _LEAST_TIMINGS:
+        if self._timed < _LEAST_TIMINGS or not self._is_news:
             return None
         models, ranks = self._models, range(len(self._models))
         usual = median(model.noise for model in models)

@@ -67,6 +67,18 @@ class CostModel:
         self._follow_shift(max(noise, self._noise), deviations)
         self._level = _middle(self._window)
 
+    def surprise(self, size: float, seconds: float, noise: float) -> float:
+        """The logarithm of a timing over its estimate."""
+        expected = self.seconds if size == self._size else self.curve(noise, self.seconds).seconds(size)
+        return math.log(max(seconds, 1e-9) / max(expected, 1e-9))
+
+    def jump(self, size: float, seconds: float, surprise: float) -> None:
+        """Add a timing that shows a new speed."""
+        if size != self._size:
+            self._move_to(size)
+        self._level = math.log(max(seconds, 1e-9))
+        self._change_speed(surprise, [self._level])
+
     def curve(self, noise: float, seconds: float) -> Curve:
         """The curve on which the size in use takes ``seconds``, given the standard deviation of a timing."""
         here = _Point(self._size, self._level, self.timings)
@@ -123,10 +135,12 @@ class CostModel:
             one_sided = span > 3 or min(newer) > before or max(newer) < before
             error = noise * math.sqrt(1 / span + 1 / len(older))
             if one_sided and abs(after - before) > max(deviations * error, _LEAST_SHIFT):
-                shift = _middle(newer) - before
-                self._earlier = [point._replace(level=point.level + shift) for point in self._earlier]
-                self._window = deque(newer, maxlen=_WINDOW)
+                self._change_speed(_middle(newer) - before, newer)
                 return
+
+    def _change_speed(self, shift: float, timings: list[float]) -> None:
+        self._earlier = [point._replace(level=point.level + shift) for point in self._earlier]
+        self._window = deque(timings, maxlen=_WINDOW)
 
 
 def _middle(values: Iterable[float]) -> float:

@@ -3,13 +3,14 @@
 import heapq
 import math
 from collections.abc import Sequence
+from statistics import median
 
 from lightning_hetero.balance.caps import Capped
 from lightning_hetero.balance.curve import Curve
 
 Cost = Curve | Capped
 
-_BISECTIONS = 40
+_TRIES = 60
 
 
 def best_split(curves: Sequence[Cost], total: int, minimum: int = 1) -> tuple[int, ...]:
@@ -20,6 +21,8 @@ def best_split(curves: Sequence[Cost], total: int, minimum: int = 1) -> tuple[in
     """
     minimum = min(minimum, total)
     seats = min(len(curves), total // minimum)
+    if seats == len(curves):
+        return tuple(_fill(curves, total, minimum))
     fullest = total - minimum * (seats - 1)
     seated = sorted(sorted(range(len(curves)), key=lambda rank: curves[rank].seconds(fullest))[:seats])
     sizes = [0] * len(curves)
@@ -35,20 +38,23 @@ def finish(curves: Sequence[Cost], sizes: Sequence[int], minimum: int = 1) -> fl
 
 def _fill(curves: Sequence[Cost], total: int, minimum: int) -> list[int]:
     # Handing each sample to the rank that would finish it soonest is optimal but slow, so a
-    # bisection on the deadline first places all but about one sample a rank.
-    sizes = [minimum] * len(curves)
-    early, late = 0.0, min(curve.seconds(total) for curve in curves)
+    # search for the deadline first places all but about one sample a rank.
+    sizes, equal = [minimum] * len(curves), -(-total // len(curves))
+    finishes = [curve.seconds(equal) for curve in curves]
+    early, late = 0.0, max(finishes)
     if late == math.inf:
-        late = max(curve.seconds(curve.most) for curve in curves if isinstance(curve, Capped))
-    for _ in range(_BISECTIONS):
+        late = max(curve.seconds(curve.most if isinstance(curve, Capped) else total) for curve in curves)
+    deadline, last, aim = min(median(finishes), late), (0.0, 0), total - len(curves) / 2
+    for _ in range(_TRIES):
         if total - sum(sizes) <= len(curves):
             break
-        deadline = (early + late) / 2
         fitted = [max(minimum, int(curve.size(deadline))) for curve in curves]
-        if sum(fitted) <= total:
+        if (count := sum(fitted)) <= total:
             early, sizes = deadline, fitted
         else:
             late = deadline
+        secant = deadline + (aim - count) * (deadline - last[0]) / (count - last[1] or math.nan)
+        deadline, last = secant if early < secant < late else (early + late) / 2, (deadline, count)
 
     queue = [(curve.seconds(sizes[rank] + 1), rank) for rank, curve in enumerate(curves)]
     heapq.heapify(queue)

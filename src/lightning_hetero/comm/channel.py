@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from lightning_hetero.comm.bridge import Bridge
 from lightning_hetero.comm.errors import PeerTimeout, lost_contact
+from lightning_hetero.comm.loopback import Loopback
 from lightning_hetero.comm.slots import Slots, as_tensor
 
 T = TypeVar("T")
@@ -43,14 +44,14 @@ class Channel:
         """Given why an exchange failed. If it returns, that is settled, or is made again in a new group."""
         self.tentative = False
         """Whether the work in hand is done again if a rank is lost. Its open exchange is then dropped."""
-        self._carrier: Bridge | Slots | None = None
+        self._carrier: Bridge | Loopback | Slots | None = None
         self._timeout, self._waiting = timeout, waiting
         self._open: Pending[Any] | None = None
 
-    def attach(self, group: dist.ProcessGroup | None) -> None:
+    def attach(self, group: dist.ProcessGroup | None, shortcut: Loopback | None = None) -> None:
         """Go on in a Gloo or bridge group that nothing else uses, or with ``None`` alone."""
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
-        self._carrier = group if group is None or isinstance(group, Bridge) else Slots(group, self._timeout)
+        self._carrier = group if group is None or isinstance(group, Bridge) else shortcut or Slots(group, self._timeout)
         self.completed, self.last = 0, []
         if self._open is not None:
             self._open.receive = None
@@ -108,9 +109,9 @@ class Channel:
     def _send(self, message: bytes, background: bool) -> Callable[[], list[bytes]]:
         if self._carrier is None:
             return lambda: [message]
-        if isinstance(self._carrier, Slots):
-            return self._carrier.post(message)
-        return self._carrier.share(message, background).result
+        if isinstance(self._carrier, Bridge):
+            return self._carrier.share(message, background).result
+        return self._carrier.post(message)
 
     def _collect(self, pending: "Pending[Any]") -> None:
         try:

@@ -3,17 +3,21 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from lightning_hetero.comm import loopback
 from lightning_hetero.comm.backends import Place, teams
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.comm.errors import PeerLost
+from lightning_hetero.comm.loopback import Loopback
 from lightning_hetero.devices import Device
 
 _GLOO_CONNECTS = timedelta(seconds=60)
+_SMALL_SUM = 4 << 20  # Bytes that a rank sends, if it sends its whole tensor to every other.
 
 Wait = Callable[[], object]
 """Blocks until a collective has ended, or on a device's own backend makes the device's queue do so."""
@@ -34,13 +38,18 @@ class World:
         self.backend = ""
         self.teams: list[list[int]] = []
         self.places: Sequence[Place] = ()
+        self.is_one_node = True
         self.is_broken: Callable[[], bool] = lambda: False
         """Whether the groups have been cut."""
+        self.on_sending: Callable[[], None] = lambda: None
+        """Called as a sum starts to cross to another node."""
         self._device, self._patience, self._timeout = device, timeout, timeout + timedelta(seconds=10)
         self._groups: list[dist.ProcessGroup] = []
         self._all: dist.ProcessGroup | None = None
         self._leaders: dist.ProcessGroup | None = None
         self._team: tuple[dist.ProcessGroup, int] | None = None
+        self._loopbacks: list[Loopback] = []
+        self._small_sums: Loopback | None = None
 
     @property
     def rank(self) -> int:
@@ -53,11 +62,16 @@ class World:
     def open(self, backend: str, places: Sequence[Place]) -> None:
         """Once the default group exists."""
         self.backend, self.places, self.teams = backend, places, teams(backend, places)
+        self.is_one_node = len({place.node for place in places}) == 1
         if dist.get_world_size() == 1:
             return
         # On Gloo the channel keeps the time limit itself, since a group that has timed out cannot be polled.
         limit = self._patience if backend == "bridge" else 2 * self._patience + timedelta(minutes=1)
-        self.channel.attach(self._open(self._host_backend, limit))
+        group = self._open(self._host_backend, limit)
+        on_loopback = backend != "bridge" and self.is_one_node
+        self.channel.attach(group, self._open_loopback(group, self._patience) if on_loopback else None)
+        if on_loopback and all(place.device == "cpu" for place in places):
+            self._small_sums = self._open_loopback(group, self._timeout)
         self._all = self._leaders = self._open(backend, self._timeout)
         for team in self.teams:
             group = self._open(places[team[0]].kind.team_backend, self._timeout, team)
@@ -75,6 +89,10 @@ class World:
 
         A team sums among itself first, and only its leader takes part in the sum over the slower backend.
         """
+        if not self.is_one_node:
+            self.on_sending()
+        if self._small_sums and tensor.nbytes * (self.size - 1) <= _SMALL_SUM:
+            return self._small_sums.start_sum(tensor)
         if self._team is None:
             work: dist.Work = dist.all_reduce(tensor, group=self._leaders, async_op=True)
             return work.wait
@@ -133,12 +151,15 @@ class World:
 
     def close(self, destroy: bool = True) -> None:
         self.channel.close()
-        while destroy and self._groups:
-            dist.destroy_process_group(self._groups.pop())
+        if destroy:
+            self._close_loopbacks()
+            while self._groups:
+                dist.destroy_process_group(self._groups.pop())
 
     def forget(self) -> None:
         """Let go of groups that have been destroyed along with the default one."""
         self._groups, self._all, self._leaders, self._team = [], None, None, None
+        self._close_loopbacks()
         self.channel.attach(None)
 
     @property
@@ -148,6 +169,18 @@ class World:
     def _open(self, backend: str | None, timeout: timedelta, ranks: list[int] | None = None) -> dist.ProcessGroup:
         self._groups.append(new_group(ranks, timeout, backend))
         return self._groups[-1]
+
+    def _open_loopback(self, group: dist.ProcessGroup, timeout: timedelta) -> Loopback | None:
+        # The run's own channel may have an open exchange, which is to be made again.
+        (meeting := Channel(self._patience, self.waiting)).attach(group)
+        opened = loopback.connect(meeting.rank, partial(meeting.exchange, "connecting"), timeout)
+        self._loopbacks += [opened] if opened else []
+        return opened
+
+    def _close_loopbacks(self) -> None:
+        self._small_sums = None
+        while self._loopbacks:
+            self._loopbacks.pop().close()
 
 
 def new_group(ranks: list[int] | None, timeout: timedelta, backend: str | None) -> dist.ProcessGroup:

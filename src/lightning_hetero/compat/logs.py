@@ -44,7 +44,13 @@ def intercept_logging(
     def read(stock: Callable[[Trainer], Any], owner: Trainer) -> Any:
         return read_back(partial(stock, owner)) if owner is trainer else stock(owner)
 
+    def move(stock: Callable[..., Any], metric: Any, *args: Any, **kwargs: Any) -> Any:
+        """Lightning copies a logged value's whole record at every call, which is a tenth of a short step."""
+        device = vars(metric)["value"].device if metric.is_tensor else None
+        return metric if args == (device,) and not kwargs else stock(metric, *args, **kwargs)
+
     with (
+        wrapped(results_module._ResultMetric, "to", move),
         wrapped(results_module._ResultCollection, "log", torch.compiler.disable(log)),
         wrapped(module(trainer, "trainer").Trainer, "callback_metrics", read),
     ):

@@ -18,6 +18,8 @@ class Timing(NamedTuple):
     waiting: float
     once: float = 0.0
     """The part of ``working`` that came after the gradients, which micro-batches do not repeat."""
+    sending: float = 0.0
+    """From the start of the first sum between nodes to the end of the lap."""
 
 
 class _Span(NamedTuple):
@@ -33,6 +35,11 @@ class Clock:
         self.device = device
         self.waits: list[tuple[Any, Any]] | None = None
         """Where waits are noted, while a step is being timed."""
+        self.first_sum: Any = None
+
+    def sending(self) -> None:
+        if self.first_sum is None:
+            self.first_sum = self.device.mark()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -59,7 +66,7 @@ class StepTimer:
 
     def start(self) -> None:
         self._open = _Span(self._clock.device.mark(), None, [])
-        self._clock.waits = self._open.waits
+        self._clock.waits, self._clock.first_sum = self._open.waits, None
 
     def stop(self) -> None:
         if self._open is not None:
@@ -69,13 +76,14 @@ class StepTimer:
     def lap(self) -> Callable[[], Timing]:
         """End a lap. The result reads it, and blocks until the device has got that far."""
         self.stop()
-        spans, self._spans = self._spans, []
+        spans, self._spans, first_sum = self._spans, [], self._clock.first_sum
         self.start()
         between = self._clock.device.seconds_between
 
         def read() -> Timing:
             waiting = [sum(between(*wait) for wait in span.waits) for span in spans]
             working = [between(span.start, span.end) - waited for span, waited in zip(spans, waiting, strict=True)]
-            return Timing(sum(working), sum(waiting), sum(working[:-1]))
+            sending = 0.0 if first_sum is None or not spans else between(first_sum, spans[-1].end)
+            return Timing(sum(working), sum(waiting), sum(working[:-1]), sending)
 
         return read

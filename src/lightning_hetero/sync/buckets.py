@@ -6,17 +6,19 @@ import torch
 from torch import Tensor
 
 _SMALLEST = 1 << 20
-_LARGEST = 25 << 20
+_LARGEST = 25 << 20  # Above 32 MB, glibc maps fresh memory every time, and each page of it faults.
 
 
-def assign_buckets(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Buckets of one dtype each, last layers first, which is roughly the order of backward."""
-    # The last bucket cannot overlap backward, so even a small model gets several.
-    capacity = min(max(sum(parameter.nbytes for parameter in parameters) // 4, _SMALLEST), _LARGEST)
+def assign_buckets(parameters: Sequence[Tensor], parts: int) -> list[list[Tensor]]:
+    """About ``parts`` buckets of one dtype each, last layers first, which is roughly the order of backward."""
+    capacity = min(max(sum(parameter.nbytes for parameter in parameters) // parts, _SMALLEST), _LARGEST)
     buckets: list[list[Tensor]] = []
     filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
     for parameter in reversed(parameters):
         bucket, size = filling.pop(parameter.dtype, ([], 0))
+        if bucket and size + parameter.nbytes > _LARGEST:
+            buckets.append(bucket)
+            bucket, size = [], 0
         bucket.append(parameter)
         if size + parameter.nbytes >= capacity:
             buckets.append(bucket)
@@ -38,10 +40,15 @@ def pack(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None], devic
     )
 
 
+def can_narrow(tensor: Tensor) -> bool:
+    """Whether it is smaller in bfloat16."""
+    return tensor.dtype in (torch.float32, torch.float64)
+
+
 @torch.no_grad()
 def unpack(parameters: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
     """Views of ``flat``, or copies where a parameter has another layout, which fused optimizers mind."""
-    parts = flat.split([parameter.numel() for parameter in parameters])
+    parts = flat.to(parameters[0].dtype).split([parameter.numel() for parameter in parameters])
     return [
         part.view(parameter.shape)
         if parameter.is_contiguous() and parameter.device == part.device

@@ -7,7 +7,8 @@ makes the first sentence true again.
 Buckets start in a fixed order, each as soon as its gradients and all earlier buckets are ready. Those
 held back by an unused parameter start when backward ends. Ranks then swap a `Usage`, to learn which
 parameters nobody used, and which have gradients that missed their bucket: sparse ones, and those that
-backward reached twice. These are summed in a second round.
+backward reached twice. These are summed in a second round. So are PowerSGD's matrices, unless an optimizer
+step follows, for which the caller sums them.
 
 A backward that fails half-way has left some parameters with its whole gradient, perhaps already sent. When
 its samples run again, those parameters sit out.
@@ -25,7 +26,12 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_hetero.comm.world import Wait, World
-from lightning_hetero.sync.buckets import assign_buckets, pack, unpack
+from lightning_hetero.devices import device_for
+from lightning_hetero.sync import powersgd
+from lightning_hetero.sync.buckets import assign_buckets, can_narrow, pack, unpack
+
+# The link idles until the first bucket is full, and the last cannot overlap backward. But each costs a collective.
+_BUCKETS_ON_ONE_NODE, _BUCKETS_BETWEEN_NODES = 4, 16
 
 
 class Usage(NamedTuple):
@@ -38,25 +44,26 @@ class Usage(NamedTuple):
 
 
 class _Layout:
-    def __init__(self, parameters: list[Tensor], names: dict[Tensor, str], sparse: set[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor], names: dict[Tensor, str], apart: set[Tensor], parts: int) -> None:
         self.parameters = parameters
         self.names = [names[parameter] for parameter in parameters]
         self.digest = zlib.crc32("\n".join(self.names).encode())
         self.bits = {parameter: 1 << index for index, parameter in enumerate(parameters)}
-        self.buckets = assign_buckets([parameter for parameter in parameters if parameter not in sparse])
+        self.buckets = assign_buckets([parameter for parameter in parameters if parameter not in apart], parts)
         self.bucket_of = {parameter: index for index, bucket in enumerate(self.buckets) for parameter in bucket}
 
 
 class Reducer:
     """All ranks call each method together, except `check_strays`."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, world: World, compression: str | None) -> None:
+        self._world, self._compression = world, compression
         self._names: dict[Tensor, str] = {}
         self._sparse: set[Tensor] = set()
+        self._matrices: set[Tensor] = set()
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._layouts: dict[tuple[int, ...], _Layout] = {}
-        self._layout = _Layout([], {}, set())
+        self._layout = _Layout([], {}, set(), 1)
         self._unreduced: set[Tensor] = set()
         self._strays: set[Tensor] = set()
         self._in_backward = False
@@ -69,6 +76,7 @@ class Reducer:
     def track(self, names: dict[Tensor, str], sparse: Iterable[Tensor]) -> None:
         """Take the model's parameters, and those of them that are known to get sparse gradients."""
         self._names, self._sparse = names, set(sparse)
+        self._matrices = set(filter(powersgd.columns_for, names)) if self._compression == "powersgd" else set()
         self._layouts.clear()
         self._choose_layout()
 
@@ -125,18 +133,22 @@ class Reducer:
                 late[parameter.grad.is_sparse] |= bit
         return Usage(self._layout.digest, self._bucketed, late[False], late[True])
 
-    def finish(self, usages: Sequence[Usage]) -> None:
-        """Block until every parameter has the summed gradient, or ``None`` if no rank gave it one."""
+    def finish(self, usages: Sequence[Usage], leave_matrices: bool = False) -> dict[Tensor, str]:
+        """Block until every parameter has the summed gradient, or ``None`` if no rank gave it one.
+
+        Returns the matrices that have been left as they were.
+        """
         if self._world.size == 1:
-            return
+            return {}
         if any(usage.layout != self._layout.digest for usage in usages):
             self._agree(self._layout)
         bucketed, dense, sparse = (reduce(or_, masks) for masks in list(zip(*usages, strict=True))[1:])
-        bits = self._layout.bits
+        bits, matrices = self._layout.bits, self._matrices if leave_matrices else ()
+        left = {each: self._names[each] for each, bit in bits.items() if bit & dense and each in matrices}
         late = {
             parameter: self._sum_late(parameter, bool(bit & dense))
             for parameter, bit in bits.items()
-            if bit & (dense | sparse)
+            if bit & (dense | sparse) and parameter not in left
         }
         for bucket, (flat, work) in zip(self._layout.buckets, self._started, strict=True):
             self._world.finish(work)
@@ -148,6 +160,7 @@ class Reducer:
             )
         self._started, self._bucketed = [], 0
         self._unreduced.clear()
+        return left
 
     def reduce_now(self) -> None:
         """Sum whatever has accumulated. Blocks."""
@@ -183,7 +196,8 @@ class Reducer:
         parameters = [each for each in self._names if each.requires_grad or each in self._unreduced]
         key = tuple(map(id, parameters))
         if key not in self._layouts:
-            self._layouts[key] = layout = _Layout(parameters, self._names, self._sparse)
+            parts = _BUCKETS_ON_ONE_NODE if self._world.is_one_node else _BUCKETS_BETWEEN_NODES
+            self._layouts[key] = layout = _Layout(parameters, self._names, self._sparse | self._matrices, parts)
             self._agree(layout)
             for parameter in parameters:
                 if parameter.requires_grad and parameter not in self._hooks:
@@ -221,18 +235,24 @@ class Reducer:
     def _start_bucket(self) -> None:
         bucket = self._layout.buckets[len(self._started)]
         gradients = [None if each.grad is None or each.grad.is_sparse else each.grad for each in bucket]
-        flat = pack(bucket, gradients, self._world.device)
+        flat = self._pack(bucket, gradients)
         for parameter, gradient in zip(bucket, gradients, strict=True):
             if gradient is not None:
                 parameter.grad = None
                 self._bucketed |= self._layout.bits[parameter]
         self._started.append((flat, self._world.start_sum(flat)))
 
+    def _pack(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Tensor:
+        flat = pack(parameters, gradients, self._world.device)
+        if self._compression != "bf16" or not can_narrow(flat):
+            return flat
+        return (flat if device_for(flat.device).has(torch.bfloat16) else flat.cpu()).to(torch.bfloat16)
+
     @torch.no_grad()
     def _sum_late(self, parameter: Tensor, dense: bool) -> Tensor:
         gradient = parameter.grad
         if dense:
-            flat = pack([parameter], [None if gradient is None else gradient.to_dense()], self._world.device)
+            flat = self._pack([parameter], [None if gradient is None else gradient.to_dense()])
             self._world.finish(self._world.start_sum(flat))
             return unpack([parameter], flat)[0]
         own = None if gradient is None else ((gradient := gradient.coalesce()).indices(), gradient.values())
@@ -240,3 +260,11 @@ class Reducer:
         indices, values = torch.cat([part[0] for part in parts], 1), torch.cat([part[1] for part in parts])
         summed = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
         return summed.coalesce().to(parameter.device)
+
+
+def payload(parameters: Iterable[Tensor], compression: str | None) -> int:
+    """The bytes of one step's gradients as they travel."""
+    trained = [each for each in parameters if each.requires_grad]
+    if compression == "powersgd":
+        return sum(map(powersgd.bytes_sent, trained))
+    return sum(2 * each.numel() if compression and can_narrow(each) else each.nbytes for each in trained)

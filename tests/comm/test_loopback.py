@@ -1,0 +1,72 @@
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from datetime import timedelta
+
+import pytest
+import torch
+
+from lightning_hetero.comm import loopback
+from lightning_hetero.comm.errors import PeerLost, PeerTimeout, ProtocolError
+
+
+@pytest.fixture
+def connect():
+    """Ranks as threads. ``meddle`` sees each round's values before they do."""
+
+    def connect(size, meddle=lambda values: values, seconds=30):
+        values, seen = [None] * size, []
+        barrier = threading.Barrier(size, lambda: seen.append(meddle(list(values))), timeout=30)
+
+        def join(rank):
+            def swap(value):
+                values[rank] = value
+                barrier.wait()
+                return seen[-1]
+
+            return loopback.connect(rank, swap, timedelta(seconds=seconds))
+
+        with ThreadPoolExecutor(size) as threads:
+            ranks = list(threads.map(join, range(size)))
+        for rank in filter(None, ranks):
+            stack.callback(rank.close)
+        return ranks
+
+    with ExitStack() as stack:
+        yield connect
+
+
+def test_three_ranks_get_the_same_bits_where_the_order_of_a_sum_matters(connect):
+    totals = [torch.tensor([value]) for value in (1e8, -1e8, 1.0)]
+    for wait in [rank.start_sum(total) for rank, total in zip(connect(3), totals, strict=True)]:
+        wait()
+    assert [total.item() for total in totals] == [1, 1, 1]
+
+
+def test_a_caller_without_the_secret_is_turned_away(connect):
+    def knock(cards):
+        if cards[0]:
+            with socket.create_connection(("127.0.0.1", cards[0].port)) as stranger:
+                stranger.sendall(bytes(16) + (1).to_bytes(8, "little"))
+        return cards
+
+    posts = [rank.post(message) for rank, message in zip(connect(2, knock), [b"a", b"b"], strict=True)]
+    assert [collect() for collect in posts] == [[b"a", b"b"]] * 2
+
+
+def test_ranks_in_containers_of_their_own_do_without(connect):
+    assert connect(2, lambda cards: [cards[0], cards[1]._replace(network="another")]) == [None, None]
+
+
+def test_a_rank_that_is_silent_or_gone_or_out_of_step_is_an_error(connect):
+    first, _ = connect(2, seconds=0.1)
+    with pytest.raises(PeerTimeout):
+        first.post(b"")()
+    first, second = connect(2)
+    second.start_sum(torch.ones(2))
+    with pytest.raises(ProtocolError, match=r"summing \[4, 8\] bytes"):
+        first.start_sum(torch.ones(1))()
+    second.close()
+    with pytest.raises(PeerLost, match="rank 1"):
+        first.post(b"")()
