@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+BENCH := .venv/bench
+BENCHMARKS ?= cores links scaling bridge drift retirement soak clusters
 
 .PHONY: demo test test-gpu lint bench
 
@@ -19,17 +21,17 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY)
-	$(BIN)/python benchmarks/unequal_cores.py
-	$(BIN)/python benchmarks/bridge.py
-	$(BIN)/python benchmarks/drift.py
-	$(BIN)/python benchmarks/retirement.py
-	$(BIN)/python benchmarks/soak.py
-	$(BIN)/python benchmarks/clusters.py
+# Every benchmark runs, even after one has missed a target.
+bench: $(BENCH)/.ready
+	@status=0; for name in $(BENCHMARKS); do $(BENCH)/bin/python benchmarks/$$name.py || status=1; done; exit $$status
 
-# The pin holds for this environment only: the package itself takes torch 2.7 and later.
-$(READY): pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+# The benchmarks have their own environment, since torchmetrics imports transformers wherever that is installed.
+$(READY): EXTRA := dev
+$(BENCH)/.ready: EXTRA := dev,bench
+
+# The pin holds for these environments only: the package itself takes torch 2.7 and later.
+$(READY) $(BENCH)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRA)]"
 	touch $@

@@ -1,0 +1,114 @@
+"""Speed over a slow link between two namespaces, and what compression does to accuracy.
+
+Needs Linux, two cores, the right to make namespaces, and an otherwise idle machine. docs/performance.md explains
+the method.
+"""
+
+import argparse
+import sys
+from contextlib import ExitStack
+from functools import partial
+from statistics import fmean, median
+
+from harness import HERE, Contestant, Targets, interleaved, ratios, speed, spread, together, two_cores, worker
+
+sys.path.append(str(HERE.parent / "tests"))
+from support.lan import Lan, can_make_namespaces
+
+CORES = two_cores()
+COMPRESSIONS = ("bf16", "powersgd")
+DEEP_MLP_BITS = 32 * (16 * 513 * 512 + 65 * 512 + 513 * 10)
+ON_THE_WIRE = 1.05  # For the headers of Ethernet, IP and TCP.
+
+
+def across(stack, lan, strategy, port):
+    """A rank on each of two hosts."""
+
+    def command(address, node):
+        settings = f"MASTER_ADDR={lan.hosts[0].address} MASTER_PORT={port} WORLD_SIZE=2 GLOO_SOCKET_IFNAME=eth0"
+        settings += f" RANK={node} HETERO_TOKEN=secret" if strategy == "hetero" else f" NODE_RANK={node} LOCAL_RANK=0"
+        return [*lan.hosts[node].enter, "env", *settings.split(), *worker(address, strategy, [CORES[node]])]
+
+    return Contestant(stack, 2, lambda address: [command(address, node) for node in range(2)])
+
+
+def shape(lan, bits):
+    """Limit what each host sends a second."""
+    for host in lan.hosts[:2]:
+        host.sh(f"tc qdisc replace dev eth0 root tbf rate {bits:.0f}bit burst 128kb latency 50ms")
+
+
+def step_seconds(ranks, workload, steps, warm_up, **order):
+    result = ranks.run(workload, steps=warm_up + steps, **order)[0]
+    return result["batch"] / speed(result, warm_up)
+
+
+def overlap(targets, stack, args):
+    lan = stack.enter_context(Lan())
+    hetero, plain = across(stack, lan, "hetero", 29500), across(stack, lan, "ddp", 29600)
+    with ExitStack() as briefly:
+        backward = median(together(briefly, "hetero", CORES[:1]).run("deep MLP", steps=12)[0]["backwards"])
+    slow = DEEP_MLP_BITS * ON_THE_WIRE / backward
+    print(f"Backward takes {backward * 1e3:.0f} ms, and so does the sum at {slow / 1e6:.0f} Mbit/s.")
+
+    def case(name, ranks, bits):
+        shape(lan, bits)
+        return {name: step_seconds(ranks, "deep MLP", 10, 3)}
+
+    contestants = {"hetero": hetero, "ddp": plain}
+    cases = [partial(case, name, ranks, slow) for name, ranks in contestants.items()]
+    cases += [partial(case, f"{name}, fast link", ranks, 50e9) for name, ranks in contestants.items()]
+    rounds = interleaved(cases, args.rounds, "seconds a step")
+    hidden = {name: [1 - (e[name] - e[f"{name}, fast link"]) / backward for e in rounds] for name in contestants}
+    targets.check("A sum as long as backward: hidden", hidden["hetero"], ".0%", 0.8)
+    print(
+        f"ddp hides {spread(hidden['ddp'], '.0%')}. hetero is {spread(ratios(rounds, 'ddp', 'hetero'), '.2f')} times ddp."
+    )
+
+
+def compression(targets, stack, args):
+    lan = stack.enter_context(Lan())
+    hetero, plain = across(stack, lan, "hetero", 29500), across(stack, lan, "ddp", 29600)
+    shape(lan, 100e6)
+
+    def case(name, ranks, steps, **order):
+        return {name: step_seconds(ranks, "digits MLP", steps, 2, **order)}
+
+    cases = [partial(case, "ddp", plain, 2), partial(case, "bf16", hetero, 3, hetero={"compression": "bf16"})]
+    cases.append(partial(case, "powersgd", hetero, 10, hetero={"compression": "powersgd"}))
+    rounds = interleaved(cases, max(args.rounds // 2, 1), "seconds a step")
+    for name, target in zip(COMPRESSIONS, (1.8, 5), strict=True):
+        targets.check(f"100 Mbit/s, {name}: times ddp", ratios(rounds, "ddp", name), ".2f", target)
+
+
+def accuracy(targets, stack, args):
+    """On one machine, since the link's speed has no bearing on it."""
+    hetero = together(stack, "hetero", CORES)
+
+    def case(name, seeds):
+        order = {"hetero": {"compression": name, "shares": [5, 3]}, "seed": next(seeds)}
+        return {name or "exact": 100 * hetero.run("digits MLP", steps=160, **order)[0]["accuracy"]}
+
+    seeds = range(max(args.rounds // 2, 1))
+    rounds = interleaved([partial(case, name, iter(seeds)) for name in (None, *COMPRESSIONS)], len(seeds), "accuracy")
+    print(f"Without compression: {fmean(each['exact'] for each in rounds):.2f}%.")
+    for name in COMPRESSIONS:
+        targets.check(f"{name}: points of accuracy lost", (e["exact"] - e[name] for e in rounds), ".2f", most=0.5)
+
+
+def main():
+    parts = {each.__name__: each for each in (overlap, compression, accuracy)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=7, help="The longer cases run half as many.")
+    args = parser.parse_args()
+    if not can_make_namespaces():
+        sys.exit("This benchmark needs iproute2 and the right to make network and mount namespaces.")
+    with Targets() as targets:
+        for name in args.only:
+            with ExitStack() as stack:
+                parts[name](targets, stack, args)
+
+
+if __name__ == "__main__":
+    main()

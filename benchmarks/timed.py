@@ -1,0 +1,78 @@
+"""One timed call of a Trainer, as every contestant makes it."""
+
+import logging
+import resource
+import time
+import warnings
+from multiprocessing.connection import Client
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader
+from workloads import WORKLOADS, accuracy
+
+
+class Stopwatch(L.Callback):
+    """Notes when each step ends. A lone rank may stop after so many ``seconds``, and any run at an accuracy."""
+
+    def __init__(self, seconds, goal):
+        self.seconds, self.goal = seconds, goal
+        self.ends, self.busy, self.backwards = [], [], []
+
+    def on_train_batch_end(self, trainer, *_):
+        self.on_validation_batch_end()
+        if self.seconds and self.ends[-1] - self.ends[0] > self.seconds:
+            trainer.should_stop = True
+
+    def on_validation_batch_end(self, *_):
+        self.ends.append(time.monotonic())
+        self.busy.append(time.process_time())
+
+    def on_validation_end(self, trainer, model):
+        if self.goal and trainer.callback_metrics["accuracy"] >= self.goal:
+            trainer.should_stop = True
+
+    def on_before_backward(self, *_):
+        self.backwards.append(-time.monotonic())
+
+    def on_after_backward(self, *_):
+        self.backwards[-1] += time.monotonic()
+
+
+def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None, goal=None, seed=0, **options):
+    """Fit, or validate with ``stage="validate"``. Other ``options`` go to ``make_trainer``."""
+    stage, stopwatch = options.pop("stage", "fit"), Stopwatch(seconds, goal)
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = make_trainer(max_steps=steps, callbacks=[stopwatch], num_sanity_val_steps=0, **quiet, **options)
+    build, usual = WORKLOADS[workload]
+    batch = batch or usual
+    L.seed_everything(seed, verbose=False)
+    model, data, *held_out = build(samples or steps * batch * trainer.world_size)
+    loaders = [DataLoader(data, batch, shuffle=stage == "fit", drop_last=True)]
+    loaders += [DataLoader(held_out[0], batch)] if goal else []
+    started = time.monotonic()
+    getattr(trainer, stage)(model, *loaders, **({} if stage == "fit" else {"verbose": False}))
+    plan = getattr(trainer.strategy, "plan", None)
+    return {
+        "batch": batch * trainer.world_size,
+        "ends": stopwatch.ends,
+        "busy": stopwatch.busy,
+        "backwards": stopwatch.backwards,
+        "seconds": time.monotonic() - started,
+        "split": plan and plan.batch_sizes,
+        "accuracy": accuracy(model, held_out[0]) if held_out and not goal else None,
+        "peak bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+    }
+
+
+def serve(address, number, make_trainer):
+    """Run what the `harness.Contestant` at ``address`` asks for. It orders its ranks by ``number``."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    # The first fit starts the other rank.
+    run(make_trainer, "tiny MLP", 1)
+    with Client(address) as driver:
+        driver.send(number)
+        while order := driver.recv():
+            driver.send(run(make_trainer, **order))
