@@ -217,7 +217,7 @@ def test_a_worker_that_gets_sigterm_leaves_with_nothing_partial_and_a_slow_step_
     assert "partial" not in printed.out
 
 
-def test_powersgd_keeps_its_remainders_when_ranks_leave_and_join_and_a_step_is_redone(match):
+def test_powersgd_keeps_its_remainders_when_ranks_leave_and_join_and_a_step_is_redone(match, tmp_path):
     def scenario(rig, faults):
         # A rank that is killed takes its own remainders with it. This one has no share, and so has none.
         trainer = rig.trainer([0, 1, 2], hetero=POWERSGD, callbacks=faults)
@@ -227,6 +227,13 @@ def test_powersgd_keeps_its_remainders_when_ranks_leave_and_join_and_a_step_is_r
     faults = (Fault("commit pending", 0, 2), Fault("forward", 1, 8, "SIGTERM"))
     sizes = match(scenario, *faults, whole_again={4: 3, 11: 3})
     assert (sizes[:3], sizes[8:10], sizes[-1]) == ([3, 3, 2], [3, 2], 3)
+
+    def afterwards(rig):
+        (trainer := rig.trainer([1, 2, 3], max_steps=1)).fit(Net(), rig.loader(samples(6), 2))
+        return trainer.strategy.plan.batch_sizes
+
+    # Rank 0's replacement came last, but a new call numbers the ranks as the first did.
+    assert Rig(3, tmp_path, backend="bridge").play(afterwards) == (1, 2, 3)
 
 
 def test_a_call_that_trains_nothing_starts_again_logs_once_and_outlives_rank_0(match, capsys):

@@ -130,11 +130,13 @@ class Session:
         return "rank {} on {}".format(*self._seated[worker])
 
     def suits(self, wanted: Any, found: sources.Sources, is_by_rank: bool) -> bool:
-        """Whether the next call can have these workers. If so, they are listened to again."""
+        """Whether the next call can have these workers. If so, they are put in order and listened to again."""
         posts = self.crew.ground.posts
         has_grown = any(posts[each].seat >= self.starting_size for each in self.members)
         if self.wanted != wanted or len(self.members) < self.fewest or (is_by_rank and has_grown):
             return False
+        # Losses have renumbered the ranks. A new call finds each device under the rank that it first had.
+        self.members.sort(key=lambda each: posts[each].seat)
         return not self._is_stale(found) and self.crew.wake()
 
     def new_sources(self, found: sources.Sources) -> sources.Sources:
