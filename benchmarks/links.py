@@ -61,9 +61,8 @@ def overlap(targets, stack, args):
     rounds = interleaved(cases, args.rounds, "seconds a step")
     hidden = {name: [1 - (e[name] - e[f"{name}, fast link"]) / backward for e in rounds] for name in contestants}
     targets.check("A sum as long as backward: hidden", hidden["hetero"], ".0%", 0.8)
-    print(
-        f"ddp hides {spread(hidden['ddp'], '.0%')}. hetero is {spread(ratios(rounds, 'ddp', 'hetero'), '.2f')} times ddp."
-    )
+    print(f"ddp hides {spread(hidden['ddp'], '.0%')}.")
+    print(f"hetero is {spread(ratios(rounds, 'ddp', 'hetero'), '.2f')} times ddp.")
 
 
 def compression(targets, stack, args):

@@ -66,7 +66,7 @@ def planner(targets, args):
 
     plans, curves, steps = zip(*map(plan, range(9)), strict=True)
     targets.check("A plan for 1,024 ranks: ms", plans, ".1f", most=10)
-    print(f"Their curves take {median(curves):.0f} ms to build, and a whole review of their timings {median(steps):.0f} ms.")
+    print(f"Their curves take {median(curves):.0f} ms to build, and a whole review {median(steps):.0f} ms.")
 
 
 def projection(targets, args):

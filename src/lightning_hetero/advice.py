@@ -52,10 +52,8 @@ class Advice:
         for choice in choices:
             is_possible = choice == "bf16" or not obstacle_to_powersgd(self._trainer)
             if is_possible and now >= _LATENCY_BOUND and (then := self._payload(choice)) <= 0.6 * now:
-                return (
-                    f'HeteroStrategy(compression="{choice}") would send {then / 1e6:,.2f} MB, less exactly'
-                )
+                return f'HeteroStrategy(compression="{choice}") would send {then / 1e6:,.2f} MB, less exactly'
         return "A larger global batch would need fewer exchanges"
 
     def _payload(self, compression: str | None) -> int:
-        return payload(self._trainer.lightning_module.parameters(), compression)
+        return payload(self._trainer.lightning_module, compression)

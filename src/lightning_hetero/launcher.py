@@ -25,7 +25,7 @@ from lightning_hetero.launch.membership import Lineup, Member, Membership
 from lightning_hetero.launch.nodes import Site
 from lightning_hetero.launch.outside import Outside, detect
 from lightning_hetero.launch.siblings import Siblings
-from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.launch.watch import RankFailure, Watch
 from lightning_hetero.run import Run
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class Launcher:
         run = Run(trainer, settings, backend, membership, job.watch.expect_termination if job else _ignore)
         for remark in remarks:
             run.display.say(remark)
-        result = conduct(trainer, run, function)
+        result = conduct(trainer, run, function, job.watch if job else None)
         if job:
             job.watch.end()
         return result
@@ -165,7 +165,7 @@ class Launcher:
         return seating.Offer(platform.system(), dist.is_nccl_available(), list(map(str, self._named)), takes_cpu)
 
 
-def conduct(trainer: compat.Trainer, run: Run, function: Callable[[], Any]) -> Any:
+def conduct(trainer: compat.Trainer, run: Run, function: Callable[[], Any], watch: Watch | None = None) -> Any:
     """Carry out one call of the Trainer on this rank."""
     strategy, advice = trainer.strategy, None
     _keep_garbage_in_forks()
@@ -179,6 +179,8 @@ def conduct(trainer: compat.Trainer, run: Run, function: Callable[[], Any]) -> A
                     raise
                 # Lightning's own exception would exit with 0.
                 error.code = _TERMINATED
+                if watch:
+                    watch.note_step_ended()
                 has_trained = run.training and trainer.global_step and not trainer.sanity_checking
                 advice = f" {run.recovery.save_and_end()}" if has_trained else ""
                 raise

@@ -145,6 +145,10 @@ class Recovery:
         while not self._attempt(self.secure):
             self._roll_back()
         self._channel.tentative, self._take_back = False, None
+        if (training := self._run.training) and training.powersgd and self._channel.size > 1:
+            # The remainders cross a slow link whole, and a launcher may kill the job before that ends.
+            with training.powersgd.withheld():
+                rescue.save(self._trainer)
         return rescue.save(self._trainer)
 
     def give_up(self) -> None:

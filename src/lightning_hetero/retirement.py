@@ -100,7 +100,7 @@ class Retirement:
         return [next((team[0] for team in world.teams if rank in team), rank) for rank in range(world.size)]
 
     def _payload(self) -> int:
-        return payload(self._trainer.lightning_module.parameters(), self._trainer.strategy.settings.compression)
+        return payload(self._trainer.lightning_module, self._trainer.strategy.settings.compression)
 
     def _describe(self, verdict: Verdict, accounts: Accounts, unit: int, step: float) -> tuple[str, str]:
         seats, sizes = self._display.seats, accounts.sizes

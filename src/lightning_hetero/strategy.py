@@ -285,8 +285,10 @@ class Hooks(compat.StrategyInternals, _Base):
         fitting = self.run is not None and self.run.training is not None and not self._finished
         if self.run:
             self.run.recovery.secure()
-        state = self.run.checkpoint_state(together=True) if self.run and fitting else self.fit_state
-        if state is not None and "optimizer_states" in checkpoint:
+        state = None
+        if "optimizer_states" in checkpoint:
+            state = self.run.checkpoint_state(together=True) if self.run and fitting else self.fit_state
+        if state is not None:
             checkpoint[checkpoints.KEY] = state
             checkpoint |= self.fit_optimizers() if self.fit_optimizers else {}
         save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
@@ -361,7 +363,9 @@ class Hooks(compat.StrategyInternals, _Base):
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "run": None, "watch": None, "fit_optimizers": None}
+        # PowerSGD's remainders are as large as the model, and like the optimizers' state serve only a save.
+        fit_state = self.fit_state and self.fit_state | {"powersgd": None}
+        return {**super().__getstate__(), "run": None, "watch": None, "fit_optimizers": None, "fit_state": fit_state}
 
 
 class HeteroStrategy(Hooks, DDPStrategy):

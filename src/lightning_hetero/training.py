@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -183,6 +183,8 @@ class Training:
     def closure(self, closure: Callable[[], Any]) -> Any:
         """Run an optimizer's closure, and return the global loss, by which LBFGS steers."""
         if self._reported and self._module.automatic_optimization:
+            if self.powersgd:
+                _refuse_powersgd("the optimizer asks for several gradients a step, whose remainders would mix")
             self._on_closure_again()
         loss = closure()
         if self._world.size > 1:
@@ -288,11 +290,13 @@ class Training:
     def _sum_matrices(self) -> None:
         if self.powersgd:
             scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-            loss_scale = 1.0 if scaler is None else scaler.get_scale()
+            loss_scale = scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
+            groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+            stepped = {parameter for group in groups for parameter in group["params"]}
             if self._world.size == 1:
-                self.powersgd.flush(self._names, loss_scale)
+                self.powersgd.flush(self._names, stepped, loss_scale)
             else:
-                self.powersgd.sum(self._matrices, loss_scale)
+                self.powersgd.sum(self._matrices, stepped, loss_scale)
 
     def _global_loss(self, like: Tensor) -> Tensor | None:
         if self._loss is None:
@@ -304,7 +308,7 @@ class Training:
         names = replicas.named_parameters(self._module, self._trainer.optimizers)
         if names.keys() != self._names.keys():
             if self.powersgd and (obstacle := obstacle_to_powersgd(self._trainer)):
-                raise ValueError(f"compression='powersgd' cannot be used, because {obstacle}. Pass 'bf16' instead.")
+                _refuse_powersgd(obstacle)
             # Each rank has its own random numbers, so a layer made mid-run starts unequal.
             own = set(self._module.parameters()) if not self._names else self._names
             replicas.copy_from_first(self._world, {each: name for each, name in names.items() if each not in own})
@@ -318,6 +322,10 @@ def obstacle_to_powersgd(trainer: compat.Trainer) -> str | None:
     if any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers):
         return "LBFGS needs the same gradient whenever it asks at the same weights"
     return None
+
+
+def _refuse_powersgd(obstacle: str) -> NoReturn:
+    raise ValueError(f"compression='powersgd' cannot be used, because {obstacle}. Pass 'bf16' instead.")
 
 
 def _loss_of(output: Any) -> Tensor:

@@ -53,7 +53,7 @@ def test_queued_work_counts_as_work_and_a_late_reading_does_not_wait():
     queue.launch(5)
     timer.lap()
     before = queue.host
-    assert readers[2]() == pytest.approx((6, 2, 1))
+    assert readers[2]() == pytest.approx((6, 2, 1, 0))
     assert queue.host == before < queue.drained_at
 
 

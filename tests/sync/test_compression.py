@@ -1,3 +1,6 @@
+import signal
+import time
+
 import lightning as L
 import pytest
 import torch
@@ -9,9 +12,10 @@ from torch import nn
 
 from lightning_hetero import HeteroStrategy
 from lightning_hetero.comm.world import World
+from lightning_hetero.launch import watch
 from lightning_hetero.sync import powersgd
 from lightning_hetero.sync.gradients import payload
-from support.compressed import POWERSGD, Linear, Wide, with_remainders
+from support.compressed import POWERSGD, RATE, WIDTH, Linear, Wide, with_remainders
 from support.models import fitted, samples, weights
 
 
@@ -106,12 +110,22 @@ def test_remainders_resume_on_more_ranks_and_a_lone_rank_delivers_them(two_ranks
     torch.testing.assert_close(two_ranks.reference(alone), two_ranks.reference(lambda rig: fit(rig, 3)))
 
 
-def test_a_step_that_overflows_leaves_no_trace_and_remainders_do_not_follow_the_loss_scale(two_ranks):
+@pytest.mark.parametrize("where", ["everywhere", "in a bias", "beside a matrix in no optimizer"])
+def test_a_step_that_overflows_leaves_no_trace_and_remainders_do_not_follow_the_loss_scale(two_ranks, where):
     class Overflowing(Linear):
+        def __init__(self):
+            super().__init__()
+            self.idle = nn.Parameter(torch.ones(WIDTH, WIDTH), requires_grad="optimizer" in where)
+
         def training_step(self, batch, batch_idx):
             with torch.autocast(self.device.type, enabled=False):
-                loss = super().training_step(batch, batch_idx)["loss"]
-            return loss * torch.inf if batch_idx == 2 and self.global_rank == self.trainer.world_size - 1 else loss
+                loss = super().training_step(batch, batch_idx)["loss"] + self.idle.mean()
+            if batch_idx != 2 or self.global_rank != self.trainer.world_size - 1:
+                return loss
+            return loss + self.layers.bias[0] * torch.inf if where == "in a bias" else loss * torch.inf
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.layers.parameters(), lr=RATE)
 
     def scenario(rig):
         scaler = torch.amp.GradScaler(rig.accelerator, init_scale=64, growth_interval=2)
@@ -120,6 +134,49 @@ def test_a_step_that_overflows_leaves_no_trace_and_remainders_do_not_follow_the_
         return with_remainders(rig, trainer), trainer.precision_plugin.scaler.get_scale()
 
     assert two_ranks.match_reference(scenario)[1] != 64
+
+
+def test_remainders_travel_once_for_all_saves_of_a_step_and_never_for_weights_alone(two_ranks):
+    class Save(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            for name in ("best", "last"):
+                trainer.save_checkpoint(f"{trainer.default_root_dir}/{name}.ckpt", weights_only=trainer.global_step < 3)
+
+    def scenario(rig):
+        sent, stock = [], World.start_sum
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(World, "start_sum", lambda world, flat: sent.append(flat.numel()) or stock(world, flat))
+            trainer = rig.trainer(hetero=POWERSGD, callbacks=Save(), max_steps=4)
+            trainer.fit(Linear(), rig.loader(samples(48), 6))
+        assert rig.reference or sent.count(WIDTH * WIDTH) == 2
+        return with_remainders(rig, trainer)
+
+    two_ranks.match_reference(scenario)
+
+
+def test_sigterm_leaves_a_checkpoint_before_the_remainders_travel_and_then_waits_for_them(two_ranks):
+    class Terminate(L.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 2:
+                signal.raise_signal(signal.SIGTERM)
+
+    def scenario(rig):
+        path, early, stock = rig.folder / "interrupted.ckpt", [], World.start_sum
+
+        def slowly(world, flat):
+            if flat.numel() == WIDTH * WIDTH:
+                time.sleep(2.5)
+                early.append(torch.load(path))
+            return stock(world, flat)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(World, "start_sum", slowly)
+            patch.setattr(watch, "_TERMINATION", 2.0)
+            with pytest.raises(SystemExit):
+                rig.trainer(hetero=POWERSGD, callbacks=Terminate()).fit(Linear(), rig.loader(samples(60), 6))
+        return [(each["global_step"], bool(each["hetero"]["powersgd"])) for each in (*early, torch.load(path))]
+
+    assert two_ranks.run(scenario) == [[(3, False), (3, True)]] * 2
 
 
 @pytest.mark.parametrize("compression", ["bf16", "powersgd"])
@@ -144,7 +201,12 @@ def test_what_powersgd_cannot_serve_is_refused(two_ranks):
         def configure_optimizers(self):
             return torch.optim.LBFGS(self.parameters())
 
-    for kind, cause in [(Manual, "manual optimization"), (Searching, "LBFGS")]:
+    class Probing(Wide):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            optimizer.step(closure)
+            optimizer.step(closure)
+
+    for kind, cause in [(Manual, "manual optimization"), (Searching, "LBFGS"), (Probing, "several gradients")]:
         two_ranks.refuse(
             lambda rig, kind=kind: rig.trainer(hetero=POWERSGD).fit(kind(), rig.loader(samples(8), 2)), cause, "'bf16'"
         )
@@ -155,5 +217,11 @@ def test_what_powersgd_cannot_serve_is_refused(two_ranks):
 @given(st.lists(st.integers(0, 3000), max_size=3), st.sampled_from([torch.float32, torch.float64, torch.bfloat16]))
 def test_compression_never_sends_more(shape, dtype):
     parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
-    assert payload([parameter], "bf16") == 2 * parameter.numel()
-    assert payload([parameter], "powersgd") <= parameter.nbytes / (4 if powersgd.columns_for(parameter) else 1)
+    assert payload(nn.ParameterList([parameter]), "bf16") == 2 * parameter.numel()
+    assert payload(nn.ParameterList([parameter]), "powersgd") <= parameter.nbytes / (
+        4 if powersgd.columns_for(parameter) else 1
+    )
+
+
+def test_a_sparse_embedding_is_not_counted_as_if_it_travelled_whole():
+    assert payload(nn.Sequential(nn.Embedding(1000, 200, sparse=True), nn.Linear(200, 1)), None) == 4 * 201

@@ -173,8 +173,12 @@ class Watch:
         self._reported = self._cause is not None
 
     def expect_termination(self) -> None:
-        """Stop the job by force unless this run ends soon."""
+        """Stop the job by force unless the step ends soon."""
         self._terminate_by = self._terminate_by or time.monotonic() + _TERMINATION
+
+    def note_step_ended(self) -> None:
+        """Leave the checkpoint after SIGTERM the time that it needs, unless another signal comes."""
+        self._terminate_by = None
 
     def announce_exit(self) -> None:
         if self._cause != _GONE:

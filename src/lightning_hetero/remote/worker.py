@@ -185,7 +185,7 @@ class _Worker:
                 proxies.upload(self._link, None, state)
             except Exception as error:
                 print(f"hetero: the optimizers' state cannot go back to the driver: {error!r}", file=sys.stderr)
-        own = {name: getattr(strategy, name) for name in ("fit_state", "last_plan", "num_nodes")}
+        own = {name: getattr(strategy, name) for name in ("last_plan", "num_nodes", *["fit_state"] * is_fit)}
         precision = trainer.precision_plugin.state_dict()
         return Outcome(result, mirror.changes(), own, precision, rng.capture(), is_fit and bool(trainer.optimizers))
 

@@ -22,12 +22,12 @@ from operator import or_
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_hetero.comm.world import Wait, World
 from lightning_hetero.devices import device_for
-from lightning_hetero.sync import powersgd
+from lightning_hetero.sync import powersgd, replicas
 from lightning_hetero.sync.buckets import assign_buckets, can_narrow, pack, unpack
 
 # The link idles until the first bucket is full, and the last cannot overlap backward. But each costs a collective.
@@ -262,9 +262,10 @@ class Reducer:
         return summed.coalesce().to(parameter.device)
 
 
-def payload(parameters: Iterable[Tensor], compression: str | None) -> int:
-    """The bytes of one step's gradients as they travel."""
-    trained = [each for each in parameters if each.requires_grad]
+def payload(module: nn.Module, compression: str | None) -> int:
+    """The bytes of one step's gradients as they travel. Sparse ones are left out, since their size varies."""
+    sparse = set(replicas.sparse_parameters(module))
+    trained = [each for each in module.parameters() if each.requires_grad and each not in sparse]
     if compression == "powersgd":
         return sum(map(powersgd.bytes_sent, trained))
     return sum(2 * each.numel() if compression and can_narrow(each) else each.nbytes for each in trained)

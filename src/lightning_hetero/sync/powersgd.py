@@ -6,7 +6,8 @@ rank's matrix, so the result depends on the sum of the gradients and of the rema
 
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,15 +40,109 @@ class PowerSgd:
         self._world = world
         self._bases: dict[str, Tensor] = {}
         self._remainders: dict[str, Tensor] = {}
+        self._pooled: dict[str, Tensor] | None = None
+        self._is_withheld = False
+
+    def sum(self, names: Mapping[Tensor, str], stepped: set[Tensor], loss_scale: float | None) -> None:
+        """Replace each parameter's own gradient by an approximate sum. Called on all ranks, and blocks.
+
+        Args:
+            stepped: The optimizer's parameters. Nothing clears the others' gradients, so an overflow there
+                lasts. They are summed apart, and keep no remainder.
+            loss_scale: If there is a scaler, which skips a step that overflows.
+        """
+        self._pooled = None
+        idle = {each: name for each, name in names.items() if each not in stepped}
+        is_skipped = loss_scale is not None and _overflows(stepped - names.keys())
+        self._approximate({each: names[each] for each in names if each in stepped}, loss_scale or 1.0, is_skipped)
+        self._approximate(idle, loss_scale or 1.0, is_skipped=False)
+        self._forget(idle.values())
 
     @torch.no_grad()
-    def sum(self, names: Mapping[Tensor, str], loss_scale: float) -> None:
-        """Replace each parameter's own gradient by an approximate sum. Called on all ranks, and blocks."""
+    def flush(self, names: Mapping[Tensor, str], stepped: set[Tensor], loss_scale: float | None) -> None:
+        """On a lone rank, which sends nothing: add the remainders to the gradients, whole."""
+        ready = {each: name for each, name in names.items() if name in self._remainders and each.grad is not None}
+        if not ready or (loss_scale is not None and _overflows(stepped)):
+            return
+        for parameter, name in ready.items():
+            whole = self._matrix(parameter, name, _dtype([parameter]), loss_scale or 1.0)
+            parameter.grad = _laid_out_as(parameter, whole * (loss_scale or 1.0))
+        self._pooled = None
+        self._forget(ready.values())
+
+    def pool(self, atomically: Callable[[Callable[[], Any]], Any], stays: bool = True) -> dict[str, Any] | None:
+        """Sum the remainders, and divide them equally among the ranks that stay. Called on all ranks, and blocks.
+
+        Returns what `load_state_dict` takes. Until the next step, a further call sends nothing.
+
+        Args:
+            atomically: Does some work again if a rank is lost meanwhile.
+        """
+
+        def add_up() -> tuple[dict[str, Tensor], int]:
+            own = {name: (each.shape, each.dtype) for name, each in self._remainders.items()}
+            stance = (own, stays, self._pooled is not None)
+            everyone = self._world.channel.exchange("pooling what compression has left out", stance)
+            staying = sum(each for _, each, _ in everyone)
+            if self._pooled is not None and all(has_sums for _, _, has_sums in everyone):
+                return self._pooled, staying
+            sums = {}
+            for name, (shape, dtype) in {
+                name: kind for theirs, *_ in everyone for name, kind in theirs.items()
+            }.items():
+                part = self._remainders[name] if name in own else torch.zeros(shape, dtype=dtype, device=device)
+                sums[name] = self._sum([part])[0].cpu()
+            return sums, staying
+
+        if self._is_withheld:
+            return None
+        device = self._world.device
+        sums, staying = atomically(add_up)
+        self._pooled = sums
+        if staying:
+            self._remainders = {name: each.to(device) / staying for name, each in sums.items() if stays}
+        return {"remainders": dict(sums), "bases": {name: each.cpu() for name, each in self._bases.items()}}
+
+    @contextmanager
+    def withheld(self) -> Iterator[None]:
+        """Entered on all ranks, for a checkpoint that cannot wait for the remainders."""
+        self._is_withheld = True
+        try:
+            yield
+        finally:
+            self._is_withheld = False
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        device, size = self._world.device, self._world.size
+        self._remainders = {name: each.to(device) / size for name, each in state["remainders"].items()}
+        self._bases = {name: each.to(device) for name, each in state["bases"].items()}
+        self._pooled = None
+
+    def admit(self, is_new: bool) -> None:
+        """Called on all ranks when some have joined, and blocks. The others hold all of the remainders."""
+        if is_new:
+            self._remainders, self._pooled = {}, None
+        bases = self._world.channel.broadcast("regrouping", self._bases)
+        self._bases = {name: each.to(self._world.device) for name, each in bases.items()}
+
+    def savepoint(self) -> Callable[[], None]:
+        bases, remainders = dict(self._bases), dict(self._remainders)
+
+        def take_back() -> None:
+            self._bases, self._remainders, self._pooled = dict(bases), dict(remainders), None
+
+        return take_back
+
+    @torch.no_grad()
+    def _approximate(self, names: Mapping[Tensor, str], loss_scale: float, is_skipped: bool) -> None:
         if not names:
             return
         dtype = _dtype(list(names))
         matrices = [self._matrix(parameter, name, dtype, loss_scale) for parameter, name in names.items()]
         bases = [self._basis(parameter, name, dtype) for parameter, name in names.items()]
+        if is_skipped:
+            # Through the sum, so that all ranks take one path.
+            matrices[0].fill_(math.nan)
         lefts = self._sum([matrix @ basis for matrix, basis in zip(matrices, bases, strict=True)])
         if (orthonormal := self._orthonormal(lefts)) is None:
             # The scaler skips this step, so it must leave no trace here.
@@ -63,59 +158,9 @@ class PowerSgd:
             self._bases[name] = torch.where(lengths > 0, right / lengths, bases[index])
             parameter.grad = _laid_out_as(parameter, left @ (right.T * loss_scale))
 
-    @torch.no_grad()
-    def flush(self, names: Mapping[Tensor, str], loss_scale: float) -> None:
-        """On a lone rank, which sends nothing: add the remainders to the gradients, whole."""
-        ready = {each: name for each, name in names.items() if name in self._remainders and each.grad is not None}
-        wholes = {each: self._matrix(each, name, _dtype([each]), loss_scale) for each, name in ready.items()}
-        if all(whole.isfinite().all() for whole in wholes.values()):
-            self._remainders = {name: each for name, each in self._remainders.items() if name not in ready.values()}
-        for parameter, whole in wholes.items():
-            parameter.grad = _laid_out_as(parameter, whole * loss_scale)
-
-    def pool(self, atomically: Callable[[Callable[[], Any]], Any], stays: bool = True) -> dict[str, Any]:
-        """Sum the remainders, and divide them equally among the ranks that stay. Called on all ranks, and blocks.
-
-        Returns what `load_state_dict` takes.
-
-        Args:
-            atomically: Does some work again if a rank is lost meanwhile.
-        """
-
-        def add_up() -> tuple[dict[str, Tensor], int]:
-            own = {name: (each.shape, each.dtype) for name, each in self._remainders.items()}
-            everyone = self._world.channel.exchange("pooling what compression has left out", (own, stays))
-            kinds = {name: kind for theirs, _ in everyone for name, kind in theirs.items()}
-            sums = {}
-            for name, (shape, dtype) in kinds.items():
-                part = self._remainders[name] if name in own else torch.zeros(shape, dtype=dtype, device=device)
-                sums[name] = self._sum([part])[0].cpu()
-            return sums, sum(staying for _, staying in everyone)
-
-        device = self._world.device
-        sums, staying = atomically(add_up)
-        if staying:
-            self._remainders = {name: each.to(device) / staying for name, each in sums.items() if stays}
-        return {"remainders": sums, "bases": {name: each.cpu() for name, each in self._bases.items()}}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        device, size = self._world.device, self._world.size
-        self._remainders = {name: each.to(device) / size for name, each in state["remainders"].items()}
-        self._bases = {name: each.to(device) for name, each in state["bases"].items()}
-
-    def admit(self, is_new: bool) -> None:
-        """Called on all ranks when some have joined, and blocks. The others hold all of the remainders."""
-        self._remainders = {} if is_new else self._remainders
-        bases = self._world.channel.broadcast("regrouping", self._bases)
-        self._bases = {name: each.to(self._world.device) for name, each in bases.items()}
-
-    def savepoint(self) -> Callable[[], None]:
-        bases, remainders = dict(self._bases), dict(self._remainders)
-
-        def take_back() -> None:
-            self._bases, self._remainders = dict(bases), dict(remainders)
-
-        return take_back
+    def _forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._remainders.pop(name, None)
 
     def _matrix(self, parameter: Tensor, name: str, dtype: torch.dtype, loss_scale: float) -> Tensor:
         """Takes the gradient's memory where it can."""
@@ -149,10 +194,17 @@ class PowerSgd:
         if not flat.isfinite().all():
             return None
         if self._world.rank == 0:
-            # MPS has no QR.
-            flat = _joined([torch.linalg.qr(each).Q for each in _parted(flat.cpu(), lefts)]).to(flat.device)
+            # All ranks wait for this, so it must not count against rank 0's share. MPS has no QR.
+            with self._world.waiting():
+                flat = _joined([torch.linalg.qr(each).Q for each in _parted(flat.cpu(), lefts)]).to(flat.device)
         self._world.copy_from(0, [flat])
         return _parted(flat, lefts)
+
+
+def _overflows(parameters: Iterable[Tensor]) -> bool:
+    gradients = [each.grad for each in parameters if each.grad is not None]
+    finite = [(each.coalesce().values() if each.is_sparse else each).isfinite().all() for each in gradients]
+    return bool(finite) and not torch.stack([each.to(finite[0].device) for each in finite]).all()
 
 
 def _shape(parameter: Tensor) -> tuple[int, int]:
