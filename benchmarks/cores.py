@@ -16,7 +16,7 @@ import psutil
 from harness import HERE, Contestant, Targets, apart, hogs, interleaved, ratios, speed, spread, together, two_cores
 
 MODELS = ("conv net", "transformer")
-SWEEP = (68, 72, 76, 80)  # The fast core's percentage.
+SWEEP = (72, 76, 80, 84)  # The fast core's percentage.
 WARM_UP = 12  # Steps. The balancer starts each round from an equal split.
 CORES = two_cores()
 

@@ -31,6 +31,8 @@ def rank(config):
 if __name__ == "__main__":
     address, *cores = sys.argv[1:]
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    # Ray lowers its workers' priority, which would leave one next to nothing of the shared core.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).resolve().parent), *sys.path])
     ray.init(num_cpus=3, include_dashboard=False, logging_level="ERROR", log_to_driver=False)
     TorchTrainer(

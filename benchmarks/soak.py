@@ -4,6 +4,7 @@ Needs Linux and the right to make namespaces. docs/performance.md explains the m
 """
 
 import argparse
+import ctypes
 import json
 import os
 import random
@@ -29,7 +30,20 @@ from support.console import Console
 from support.lan import Lan, can_make_namespaces
 
 SAMPLES, BATCH, HANG = 1000, 48, 120
-AFTER_KILL, GROWTH_MB, TOLERANCE = 5, 20, 1e-9
+AFTER_KILL, TOLERANCE = 5, 1e-9
+# Growth that is no leak: a CPU rank keeps what it frees, and one step's memory differs from another's.
+LEEWAY = {"MB resident": 40, "MB in use": 2, "Python objects": 5000, "open files": 0, "threads": 0}
+
+
+def heap():
+    """What this process holds now, by glibc's and Python's own counts."""
+
+    class Info(ctypes.Structure):
+        _fields_ = (("before", ctypes.c_size_t * 4), ("mapped", ctypes.c_size_t), ("rest", ctypes.c_size_t * 5))
+
+    (count := ctypes.CDLL(None).mallinfo2).restype = Info
+    info = count()
+    return {"MB in use": (info.mapped + info.rest[2]) / 2**20, "Python objects": sys.getallocatedblocks()}
 
 
 class Model(L.LightningModule):
@@ -54,6 +68,7 @@ class Model(L.LightningModule):
     def on_train_batch_end(self, *_):
         if self.folder:
             status = {"time": time.time(), "ranks": self.trainer.world_size, "rank": self.global_rank}
+            status["heap"] = heap()
             (draft := Path(self.folder, f".{os.getpid()}")).write_text(json.dumps(status))
             draft.replace(Path(self.folder, f"{os.getpid()}.status"))
 
@@ -166,13 +181,14 @@ class Chaos:
             self._has_extra_node = True
 
 
-def usage(pid):
+def usage(pid, chaos):
     """The least over a few seconds, since a checkpoint or a call of Ray takes more for a moment."""
     process, seen = psutil.Process(pid), []
     for _ in range(15):
-        seen.append((process.memory_info().rss / 2**20, process.num_fds(), process.num_threads()))
+        now = {"MB resident": process.memory_info().rss / 2**20, "open files": process.num_fds()}
+        seen.append(now | {"threads": process.num_threads()} | chaos.ranks().get(pid, {}).get("heap", {}))
         time.sleep(0.2)
-    return [min(each) for each in zip(*seen, strict=True)]
+    return {what: min(each[what] for each in seen) for what in seen[0]}
 
 
 def main():
@@ -194,10 +210,10 @@ def main():
                 chaos.settle()
                 chaos.spared = next(pid for pid, status in chaos.ranks().items() if status["rank"] == 0)
                 watched = {"driver": driver.program.process.pid, "worker": chaos.spared}
-                before = {name: usage(pid) for name, pid in watched.items()}
+                before = {name: usage(pid, chaos) for name, pid in watched.items()}
             chaos.strike()
         chaos.settle()
-        after = {name: usage(pid) for name, pid in watched.items()}
+        after = {name: usage(pid, chaos) for name, pid in watched.items()}
         Path(folder, "stop").touch()
         weights, epochs, steps = fit.result(HANG)
         joined = driver.output.count("is joining")
@@ -206,11 +222,11 @@ def main():
     print(f"{steps} steps through {dict(chaos.counts)}; {joined} workers joined.")
     for kind, delays in chaos.delays.items():
         print(f"From a {kind} to the end of the next step: {median(delays):.1f} s, at most {max(delays):.1f}.")
-    growth = {name: [new - old for new, old in zip(after[name], before[name], strict=True)] for name in watched}
-    for name, (memory, files, threads) in growth.items():
-        print(f"The {name} grew by {memory:.1f} MB, {files} open files and {threads} threads.")
+    growth = {name: {what: after[name][what] - old for what, old in before[name].items()} for name in watched}
+    for name, grown in growth.items():
+        print(f"The {name} grew by", ", ".join(f"{amount:.4g} {what}" for what, amount in grown.items()))
     print(f"The weights differ from the reference's by {error:.1e}.")
-    is_flat = all(memory <= GROWTH_MB and files <= 0 for memory, files, _ in growth.values())
+    is_flat = all(amount <= LEEWAY[what] for grown in growth.values() for what, amount in grown.items())
     met = steps == expected_steps and error < TOLERANCE and is_flat and max(chaos.delays["kill"]) <= AFTER_KILL
     print(f"Targets: {'met' if met else 'MISSED'}.")
     sys.exit(0 if met else 1)
