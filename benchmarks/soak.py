@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -31,8 +32,9 @@ from support.lan import Lan, can_make_namespaces
 
 SAMPLES, BATCH, HANG = 1000, 48, 120
 AFTER_KILL, TOLERANCE = 5, 1e-9
-# Growth that is no leak: a CPU rank keeps what it frees, and one step's memory differs from another's.
-LEEWAY = {"MB resident": 40, "MB in use": 2, "Python objects": 5000, "open files": 0, "threads": 0}
+# A leak grows in every stretch of events, and a library's cache or the allocator's reserve only until it is full.
+STRETCHES = 3
+LEEWAY = {"MB resident": 10, "MB in use": 0.5, "Python objects": 2000, "open files": 0, "threads": 0}
 
 
 def heap():
@@ -204,16 +206,14 @@ def main():
         fit = ThreadPoolExecutor(1).submit(driver.run, lambda: train(folder), 3600)
         chaos = Chaos(lan, environment, fit, args.seed)
         stack.push(chaos.extra_node)
-        for number in range(args.events):
-            if number == args.events * 2 // 5:
-                # From here one worker is spared, to see whether it grows. Rank 0 keeps its number, and so its work.
-                chaos.settle()
-                chaos.spared = next(pid for pid, status in chaos.ranks().items() if status["rank"] == 0)
-                watched = {"driver": driver.program.process.pid, "worker": chaos.spared}
-                before = {name: usage(pid, chaos) for name, pid in watched.items()}
-            chaos.strike()
-        chaos.settle()
-        after = {name: usage(pid, chaos) for name, pid in watched.items()}
+        stretch, readings = args.events // (STRETCHES + 2), []
+        for count in [args.events - STRETCHES * stretch] + [stretch] * STRETCHES:
+            for _ in range(count):
+                chaos.strike()
+            chaos.settle()
+            # From here one worker is spared, to see whether it grows. Rank 0 keeps its number, and so its work.
+            chaos.spared = chaos.spared or next(pid for pid, status in chaos.ranks().items() if status["rank"] == 0)
+            readings.append({"driver": usage(driver.program.process.pid, chaos), "worker": usage(chaos.spared, chaos)})
         Path(folder, "stop").touch()
         weights, epochs, steps = fit.result(HANG)
         joined = driver.output.count("is joining")
@@ -222,11 +222,13 @@ def main():
     print(f"{steps} steps through {dict(chaos.counts)}; {joined} workers joined.")
     for kind, delays in chaos.delays.items():
         print(f"From a {kind} to the end of the next step: {median(delays):.1f} s, at most {max(delays):.1f}.")
-    growth = {name: {what: after[name][what] - old for what, old in before[name].items()} for name in watched}
-    for name, grown in growth.items():
-        print(f"The {name} grew by", ", ".join(f"{amount:.4g} {what}" for what, amount in grown.items()))
     print(f"The weights differ from the reference's by {error:.1e}.")
-    is_flat = all(amount <= LEEWAY[what] for grown in growth.values() for what, amount in grown.items())
+    is_flat = True
+    for name, first in readings[0].items():
+        for what in first:
+            growth = [new[name][what] - old[name][what] for old, new in pairwise(readings)]
+            print(f"The {name}'s {what} grew by", ", ".join(f"{amount:.4g}" for amount in growth))
+            is_flat &= median(growth) <= LEEWAY[what]
     met = steps == expected_steps and error < TOLERANCE and is_flat and max(chaos.delays["kill"]) <= AFTER_KILL
     print(f"Targets: {'met' if met else 'MISSED'}.")
     sys.exit(0 if met else 1)
