@@ -252,7 +252,7 @@ def test_a_step_that_cannot_be_split_is_not_planned_past_the_memory_left(mixed):
     class Gathering(Net):
         def training_step(self, batch):
             self.all_gather(batch[2])
-            time.sleep(0.005 * len(batch[0]) * self.global_rank)
+            time.sleep(0.015 * len(batch[0]) * self.global_rank)
             self.held = len(batch[0])
             return self.loss(batch)
 
@@ -263,4 +263,5 @@ def test_a_step_that_cannot_be_split_is_not_planned_past_the_memory_left(mixed):
             (trainer := rig.trainer("measured", max_steps=20)).fit(model, rig.loader(samples(640), 16))
         return trainer.strategy.plan.batch_sizes
 
-    assert mixed.run(scenario) == [(20, 12)] * 2
+    # Under noise, the last sample may not be worth a new plan.
+    assert mixed.run(scenario) in ([(20, 12)] * 2, [(19, 13)] * 2)

@@ -45,8 +45,9 @@ def endings(tmp_path_factory):
             # A hang becomes a fault only once the script's timeout of 5 s has passed.
             return program.finish(PROMISE + 5 * fault.startswith("hang")), program.output
 
+    # Each test waits for its own job only, so that the time limit is not one for all of them.
     with ThreadPoolExecutor(2) as threads:
-        return {fault: threads.submit(end, fault, tmp_path_factory.mktemp("fault")) for fault in FAULTS}
+        yield {fault: threads.submit(end, fault, tmp_path_factory.mktemp("fault")) for fault in FAULTS}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -1,5 +1,6 @@
 """A real Ray cluster on the hosts of a `Lan`, with token authentication."""
 
+import os
 import secrets
 import sys
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,9 @@ def running(lan, cpus=(2, 1, 1), env=None):
     environment = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_USAGE_STATS_ENABLED": "0"}
     # Otherwise the server for ray:// now and then dies as it forks.
     env = {"GRPC_ENABLE_FORK_SUPPORT": "0"} | (env or {})
+    if "PYTEST_CURRENT_TEST" in os.environ:
+        # Ray lowers its workers' priority, and the tests that run beside these would starve them.
+        env["RAY_worker_niceness"] = "0"
     with ExitStack() as stack:
 
         def start(host, count, *options):
