@@ -18,7 +18,7 @@ from support.simulation import Simulation, best_time, cpu, gpu, step_time
 
 CORES = two_cores()
 FLAT = 1.05
-INDEX_BYTES = 8
+INDEX_BYTES = 48  # torch's RandomSampler holds an int64, and a Python int with its place in a list.
 SLACK = 4  # MB by which peaks differ between equal runs.
 # A fast GPU, an old one, a laptop's and a CPU, in ms.
 KINDS = [gpu(0.5, full_at=64, fixed=5), gpu(1.5, full_at=24, fixed=8), gpu(4, full_at=8, fixed=12), cpu(20, fixed=25)]
