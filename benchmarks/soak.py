@@ -228,7 +228,8 @@ def main():
         for what in first:
             growth = [new[name][what] - old[name][what] for old, new in pairwise(readings)]
             print(f"The {name}'s {what} grew by", ", ".join(f"{amount:.4g}" for amount in growth))
-            is_flat &= median(growth) <= LEEWAY[what]
+            # Files and threads have no cache to fill.
+            is_flat &= median(growth) <= LEEWAY[what] if LEEWAY[what] else sum(growth) <= 0
     met = steps == expected_steps and error < TOLERANCE and is_flat and max(chaos.delays["kill"]) <= AFTER_KILL
     print(f"Targets: {'met' if met else 'MISSED'}.")
     sys.exit(0 if met else 1)
