@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Listener
 from pathlib import Path
 from statistics import median
@@ -44,15 +44,23 @@ class Contestant:
     def __init__(self, stack, size, commands):
         self.folder = stack.enter_context(tempfile.TemporaryDirectory())
         listener = stack.enter_context(Listener(f"{self.folder}/socket"))
-        listener._listener._socket.settimeout(300)
+        listener._listener._socket.settimeout(1)
         options = {"env": os.environ | {"OMP_NUM_THREADS": "1"}, "stdout": subprocess.DEVNULL, "cwd": self.folder}
         self.processes = [start(stack, *command, **options) for command in commands(listener.address)]
-        ends = [stack.enter_context(listener.accept()) for _ in range(size)]
+        ends = [stack.enter_context(self._accept(listener)) for _ in range(size)]
         self._ranks = [end for _, end in sorted((end.recv(), end) for end in ends)]
         for process in self.processes:
             stack.callback(process.wait, 60)
         for rank in self._ranks:
             stack.callback(rank.send, None)
+
+    def _accept(self, listener):
+        for _ in range(300):
+            with suppress(TimeoutError):
+                return listener.accept()
+            if any(process.poll() is not None for process in self.processes):
+                sys.exit("A contestant ended as it started.")
+        sys.exit("A contestant has not started in 5 minutes.")
 
     def run(self, workload, steps, **order):
         """What `timed.run` returns on each rank. ``steps`` may have a number for each."""

@@ -1,9 +1,10 @@
 import random
+from statistics import median
 
 import pytest
 
 from lightning_hetero.balance.balancer import Balancer
-from support.simulation import Simulation, cpu, gpu, random_costs, slowed
+from support.simulation import MovingLoad, Simulation, cpu, gpu, random_costs, slowed
 
 KINDS = [cpu(1, fixed=2), gpu(0.02, full_at=200, fixed=1), cpu(0.3, fixed=1), gpu(0.1, full_at=64, fixed=1)]
 WORLDS = {
@@ -87,6 +88,31 @@ def test_a_load_that_moves_to_another_rank_is_followed_at_once_even_from_the_mid
     assert balancer.sizes == ((32, 96) if part == 1 else (64, 64))
     step(3, 1)
     assert balancer.sizes == (32, 96)
+
+
+def test_a_load_that_moves_as_a_plan_starts_is_not_taken_for_a_flat_curve():
+    balancer = Balancer(128, [1, 1])
+
+    def step(*per_sample):
+        balancer.advance([each * size for each, size in zip(per_sample, balancer.sizes, strict=True)], 0)
+
+    for _ in range(20):
+        step(1, 3)
+    while balancer.sizes == (96, 32):
+        step(1.15, 3)
+    step(3, 1)
+    assert balancer.sizes == (32, 96)
+
+
+@pytest.mark.parametrize(("step_seconds", "usual", "worst"), [(0.25, 0.81, 0.72), (0.1, 0.87, 0.7)])
+def test_a_load_that_moves_every_5_seconds_costs_little_more_than_a_step_each_time(step_seconds, usual, worst):
+    cost = cpu(step_seconds / 102, fixed=step_seconds / 17)
+    worlds = [MovingLoad(cost, 128, period=5, seed=seed) for seed in range(30)]
+    for world in worlds:
+        world.efficiency(12)
+    efficiencies = [world.efficiency(100) for world in worlds]
+    assert median(efficiencies) > usual
+    assert min(efficiencies) > worst
 
 
 def test_short_steps_are_pooled_and_still_followed():

@@ -1,6 +1,7 @@
 """Simulated ranks with known cost curves, to drive the balancer without a clock."""
 
 import random
+from functools import cache
 
 from lightning_hetero.balance.balancer import Balancer
 
@@ -85,3 +86,39 @@ class Simulation:
     def excess(self):
         """How much longer a step takes than under the best fixed split, as a fraction."""
         return step_time(self.costs, self.balancer.sizes) / best_time(self.costs, self.balancer.total) - 1
+
+
+class MovingLoad:
+    """Two equal ranks, of which one is 3 times slower. The load changes sides every ``period``, at any point of a step.
+
+    As on a virtual machine, each rank also flits between two speeds that are a quarter apart.
+    """
+
+    def __init__(self, cost, total, period, seed):
+        self.cost, self.period, self.rng = cost, period, random.Random(seed)
+        self.balancer = Balancer(total, [1, 1])
+        self.now = self.rng.uniform(0, 2 * period)
+        self._paces = [1.0, 1.0]
+        self._best = cache(lambda *factors: best_time([slowed(cost, each) for each in factors], total))
+
+    def efficiency(self, steps):
+        """Its speed, as a fraction of that under the best split for each moment."""
+        spent = least = 0.0
+        for _ in range(steps):
+            self._paces = [2.25 - pace if self.rng.random() < 0.1 else pace for pace in self._paces]
+            seconds = [self._finish(rank, size) for rank, size in enumerate(self.balancer.sizes)]
+            loaded = self._loaded(self.now)
+            least += self._best(3 * self._paces[loaded], self._paces[1 - loaded])
+            spent += max(seconds)
+            self.now += max(seconds)
+            self.balancer.advance(seconds, 0)
+        return least / spent
+
+    def _loaded(self, moment):
+        return int(moment // self.period) % 2
+
+    def _finish(self, rank, size):
+        work = self.cost(size) * self._paces[rank] * self.rng.lognormvariate(0, 0.03)
+        left = self.period - self.now % self.period
+        now, then = (3, 1) if self._loaded(self.now) == rank else (1, 3)
+        return work * now if work * now <= left else left + (work - left / now) * then

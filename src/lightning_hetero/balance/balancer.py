@@ -170,14 +170,16 @@ class Balancer:
 
         A disturbance only adds time. So a rank that is far faster than expected has really changed, and
         another that is far slower in the same step has most likely been given its load. Such a step may have
-        seen only a part of the change, so the next is read likewise, although it starts a plan.
+        seen only a part of the change, so the next is read against the curve. Any other step at a new size must be
+        beyond every curve, or a wrong slope would pass for a new speed.
         """
         jolts = [0.0] * len(points)
-        if self._was_jolted or self._timed > _LEAST_TIMINGS:
+        if self._was_jolted or self._timed > _LEAST_TIMINGS or self._models[0].knows_noise:
             for rank, (model, point) in enumerate(zip(self._models, points, strict=True)):
                 noise = max(model.noise, usual)
-                if abs(surprise := model.surprise(*point, noise)) > max(deviations * noise, _LEAST_JOLT):
-                    jolts[rank] = surprise
+                surprise = model.surprise(*point, noise) if self._was_jolted else model.least_surprise(*point)
+                if abs(surprise) > max(deviations * noise, _LEAST_JOLT):
+                    jolts[rank] = model.surprise(*point, noise)
         return jolts if min(jolts) < 0 else [0.0] * len(points)
 
     def _step_seconds(self, rank: int) -> float:

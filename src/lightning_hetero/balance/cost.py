@@ -23,12 +23,16 @@ _FIRST_PROBE = 1.5  # How far past the largest size timed its slope is trusted.
 _LATER_PROBE = 1.04  # A knee just past the largest size costs this much, so it stays under 5%.
 _FIRST_JUMPS = 16  # Until there are this many, the noise comes from their median. Then it is a running mean.
 _NOISE_MEMORY = 200
+_LEAST_JUMPS = 3
+_SHIFTS = 8  # Changes of speed that are remembered.
 
 
 class _Point(NamedTuple):
     size: float
     level: float
     timings: int
+    drift: float = 0.0
+    """The variance that changes of speed add to its comparison with another point."""
 
 
 class CostModel:
@@ -40,6 +44,8 @@ class CostModel:
         self._jumps = 0
         self._noise = 0.0
         self._earlier: list[_Point] = []
+        self._shifts: deque[tuple[int, float]] = deque(maxlen=_SHIFTS)
+        self._observed = 0
 
     @property
     def timings(self) -> int:
@@ -56,6 +62,10 @@ class CostModel:
         """The standard deviation of one timing, as a fraction. Outliers and shifts barely move it."""
         return self._noise
 
+    @property
+    def knows_noise(self) -> bool:
+        return self._jumps >= _LEAST_JUMPS
+
     def observe(self, size: float, seconds: float, noise: float, deviations: float) -> None:
         """Add a timing. One that differs from the rest by ``deviations`` times ``noise`` may mean a new speed."""
         timing = math.log(max(seconds, 1e-9))
@@ -64,6 +74,7 @@ class CostModel:
         if self._window:
             self._note_jump(abs(timing - self._window[-1]))
         self._window.append(timing)
+        self._observed += 1
         self._follow_shift(max(noise, self._noise), deviations)
         self._level = _middle(self._window)
 
@@ -71,6 +82,13 @@ class CostModel:
         """The logarithm of a timing over its estimate."""
         expected = self.seconds if size == self._size else self.curve(noise, self.seconds).seconds(size)
         return math.log(max(seconds, 1e-9) / max(expected, 1e-9))
+
+    def least_surprise(self, size: float, seconds: float) -> float:
+        """The part of a timing's `surprise` that no shape of the curve explains, from flat to proportional."""
+        if not self._window:
+            return 0.0
+        gap, run = math.log(max(seconds, 1e-9)) - self._level, math.log(size / self._size)
+        return gap - min(max(gap, min(run, 0.0)), max(run, 0.0))
 
     def jump(self, size: float, seconds: float, surprise: float) -> None:
         """Add a timing that shows a new speed."""
@@ -81,11 +99,11 @@ class CostModel:
 
     def curve(self, noise: float, seconds: float) -> Curve:
         """The curve on which the size in use takes ``seconds``, given the standard deviation of a timing."""
-        here = _Point(self._size, self._level, self.timings)
+        here = self._here()
         earlier = sorted(self._earlier)
         below = _walk(here, (point for point in reversed(earlier) if point.size < here.size), noise)
         above = _walk(here, (point for point in earlier if point.size > here.size), noise)
-        points = [(size, seconds * math.exp(level - here.level)) for size, level, _ in (*reversed(below), here, *above)]
+        points = [(size, seconds * math.exp(level - here.level)) for size, level, *_ in (*reversed(below), here, *above)]
         if len(points) == 1:
             return Curve([(0.0, 0.0), *points])
         # Far past the largest size timed, cost is taken to be proportional, which is the worst case. A
@@ -97,10 +115,16 @@ class CostModel:
 
     def state_dict(self) -> dict[str, list[list[float]]]:
         here = [[self._size, self._level, self.timings]] if self._window else []
-        return {"points": [list(point) for point in self._earlier] + here}
+        return {"points": [list(point[:3]) for point in self._earlier] + here}
 
     def load_state_dict(self, state: dict[str, list[list[float]]]) -> None:
         self._earlier = [_Point(size, level, int(timings)) for size, level, timings in state["points"]]
+
+    def _here(self) -> _Point:
+        """A change of speed that comes with a change of size looks like a slope. One change says nothing of more."""
+        squares = sorted(shift**2 for _, shift in self._shifts)[:-1]
+        per_timing = sum(squares) / (self._observed - self._shifts[0][0] + 1) if squares else 0.0
+        return _Point(self._size, self._level, self.timings, per_timing / 2)
 
     def _move_to(self, size: float) -> None:
         stretch = math.log(size / self._size) if self._window else math.inf
@@ -109,7 +133,7 @@ class CostModel:
             self._window = deque((timing + stretch for timing in self._window), maxlen=_WINDOW)
         elif self._window:
             kept = [point for point in self._earlier if not _near(point.size, self._size)]
-            self._earlier = [*kept, _Point(self._size, self._level, self.timings)][-_POINTS:]
+            self._earlier = [*kept, self._here()][-_POINTS:]
             self._window.clear()
         self._size = size
 
@@ -139,6 +163,7 @@ class CostModel:
                 return
 
     def _change_speed(self, shift: float, timings: list[float]) -> None:
+        self._shifts.append((self._observed, shift))
         self._earlier = [point._replace(level=point.level + shift) for point in self._earlier]
         self._window = deque(timings, maxlen=_WINDOW)
 
@@ -159,7 +184,7 @@ def _near(size: float, other: float) -> bool:
 def _walk(start: _Point, points: Iterable[_Point], noise: float) -> list[_Point]:
     """Chain ``points`` outwards from ``start``, each costing between the same and proportionally more.
 
-    A slope that noise could explain is drawn towards proportional, which makes for the smallest move.
+    A slope that noise or changes of speed could explain is drawn towards proportional, the smallest move.
     """
     chain: list[_Point] = []
     measured = last = start
@@ -167,7 +192,7 @@ def _walk(start: _Point, points: Iterable[_Point], noise: float) -> list[_Point]
         if _near(point.size, last.size):
             continue
         run = math.log(point.size / last.size)
-        variance = noise**2 * (1 / point.timings + 1 / measured.timings) / run**2
+        variance = (noise**2 * (1 / point.timings + 1 / measured.timings) + point.drift + measured.drift) / run**2
         trust = _EXPONENT_SPREAD**2 / (_EXPONENT_SPREAD**2 + variance)
         exponent = 1 - trust * (1 - (point.level - measured.level) / run)
         measured = point
