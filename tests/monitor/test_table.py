@@ -18,8 +18,10 @@ def test_a_table_is_due_when_the_split_settles_and_when_it_has_moved_a_lot():
         "     0  tower   cuda:0  16-mixed      75      750.0      25%\n"
         "     1  laptop  cpu     32-true       25      250.0       0%"
     ]
-    assert tables(board, (72, 28), 50) == []
+    assert tables(board, (72, 28), 400) == []
     assert ["has moved" in table for table in tables(board, (50, 50), 50)] == [True]
+    assert tables(board, (75, 25), 200) == [], "only 24 seconds have passed"
+    assert len(tables(board, (75, 25), 200)) == 1
 
 
 def test_a_large_world_is_cut_short():

@@ -8,6 +8,7 @@ from lightning_hetero.monitor.clock import Timing
 
 _SETTLED_AFTER = 12  # Steps under one plan.
 _LARGE_MOVE = 0.1  # The fraction of the global batch that has changed hands since the last table.
+_QUIET = 30.0  # Seconds of steps between tables. Where batches cost next to nothing, noise moves the split far.
 _AVERAGED_STEPS = 10
 _MOST_ROWS = 16
 
@@ -33,6 +34,7 @@ class Scoreboard:
         self._sizes: tuple[int, ...] = ()
         self._shown: tuple[int, ...] | None = None
         self._steady = 0
+        self._since_table = 0.0
         self._steps: deque[tuple[Sequence[int], Sequence[Timing]]] = deque(maxlen=_AVERAGED_STEPS)
 
     def start(self, sizes: tuple[int, ...], connection: str, again: bool = False) -> str:
@@ -48,14 +50,15 @@ class Scoreboard:
         if self._steady <= 2:
             self._steps.clear()
         self._steps.append((counts, timings))
-        if self._steady != _SETTLED_AFTER:
+        self._since_table += timings[0].working + timings[0].waiting
+        if self._steady < _SETTLED_AFTER or sizes == self._shown:
             return None
         if self._shown is not None:
             moved = sum(abs(new - old) for new, old in zip(sizes, self._shown, strict=True)) / 2
-            if moved < _LARGE_MOVE * sum(sizes):
+            if moved < _LARGE_MOVE * sum(sizes) or self._since_table < _QUIET:
                 return None
         title = "the split has settled" if self._shown is None else "the split has moved"
-        self._shown = sizes
+        self._shown, self._since_table = sizes, 0.0
         return self._table(title)
 
     def metrics(self) -> dict[str, float]:
