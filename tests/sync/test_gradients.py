@@ -54,6 +54,25 @@ def test_schedulers(ranks, interval):
     )
 
 
+def test_large_gradients_that_backward_leaves_in_one_block_of_memory(ranks):
+    class Offsets(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.own, self.first, self.second = (nn.Parameter(torch.randn(1024, 1024)) for _ in range(3))
+
+        def forward(self, inputs):
+            table = (self.first.view(-1) + self.second.view(-1)).view(1024, 1024) * self.own
+            return inputs @ table[:FEATURES, :CLASSES]
+
+    def scenario(rig):
+        model = Net()
+        model.layers = Offsets()
+        trained = fitted(rig.trainer(max_epochs=1), model, rig.loader(samples(24), 4))
+        return {name: each[:FEATURES, :CLASSES] for name, each in trained.items()}
+
+    ranks.match_reference(scenario)
+
+
 def test_tied_and_frozen_weights(ranks):
     def scenario(rig):
         first, second, frozen = (nn.Linear(8, 8) for _ in range(3))

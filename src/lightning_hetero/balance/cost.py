@@ -103,7 +103,9 @@ class CostModel:
         earlier = sorted(self._earlier)
         below = _walk(here, (point for point in reversed(earlier) if point.size < here.size), noise)
         above = _walk(here, (point for point in earlier if point.size > here.size), noise)
-        points = [(size, seconds * math.exp(level - here.level)) for size, level, *_ in (*reversed(below), here, *above)]
+        points = [
+            (size, seconds * math.exp(level - here.level)) for size, level, *_ in (*reversed(below), here, *above)
+        ]
         if len(points) == 1:
             return Curve([(0.0, 0.0), *points])
         # Far past the largest size timed, cost is taken to be proportional, which is the worst case. A

@@ -51,6 +51,9 @@ class Device(ABC):
     def is_fast_in(self, dtype: torch.dtype) -> bool:
         """Whether it has hardware for this 16-bit float."""
 
+    def before_backward(self) -> None:  # noqa: B027
+        """Called when the optimizer has just freed the gradients, or they are about to be added to."""
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         """Whether this device, or the host that feeds it, ran out."""
         # As text, because some kinds have no class and `torch.compile` wraps the others.

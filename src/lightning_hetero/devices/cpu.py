@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from functools import cache
 from typing import Any
 
 import psutil
@@ -13,10 +14,12 @@ from lightning_hetero.devices.base import Device
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_GROWTH = 64 << 20
 
 
 class Cpu(Device):
     backends = ("gloo", "bridge")
+    _heap_end: int | None = None
 
     @classmethod
     @override
@@ -29,8 +32,22 @@ class Cpu(Device):
 
     @override
     def release(self) -> None:
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+        if libc := _glibc():
+            libc.malloc_trim(0)
+
+    @override
+    def before_backward(self) -> None:
+        """Before 2.38, glibc often cannot fit an aligned block into the hole of an equal one, and grows the heap.
+
+        The last step's gradients are such holes now. Their pages go back to the kernel for as long as that goes on.
+        """
+        if libc := _glibc():
+            end = libc.sbrk(0)
+            if self._heap_end is None:
+                self._heap_end = end
+            elif end > self._heap_end + _GROWTH:
+                self._heap_end = end
+                self.release()
 
     @override
     def stats(self) -> dict[str, Any]:
@@ -60,8 +77,16 @@ def keep_freed_memory() -> None:
     set in the environment are left alone.
     """
     chosen = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & os.environ.keys()
-    if platform.libc_ver()[0] != "glibc" or chosen or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+    if not (libc := _glibc()) or chosen or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
         return
-    libc = ctypes.CDLL(None)
     libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
     libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that every glibc accepts.
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    libc = ctypes.CDLL(None)
+    libc.sbrk.argtypes, libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_size_t
+    return libc

@@ -7,6 +7,8 @@ from torch import Tensor
 
 _SMALLEST = 1 << 20
 _LARGEST = 25 << 20  # Above 32 MB, glibc maps fresh memory every time, and each page of it faults.
+# A gradient of this size is summed where it is. A copy would leave a hole that glibc cannot give to the next one.
+_ALONE = 4 << 20
 
 
 def assign_buckets(parameters: Sequence[Tensor], parts: int) -> list[list[Tensor]]:
@@ -15,10 +17,10 @@ def assign_buckets(parameters: Sequence[Tensor], parts: int) -> list[list[Tensor
     buckets: list[list[Tensor]] = []
     filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
     for parameter in reversed(parameters):
+        if parameter.nbytes >= _ALONE:
+            buckets.append([parameter])
+            continue
         bucket, size = filling.pop(parameter.dtype, ([], 0))
-        if bucket and size + parameter.nbytes > _LARGEST:
-            buckets.append(bucket)
-            bucket, size = [], 0
         bucket.append(parameter)
         if size + parameter.nbytes >= capacity:
             buckets.append(bucket)
@@ -38,6 +40,15 @@ def pack(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None], devic
             for parameter, gradient in zip(parameters, gradients, strict=True)
         ]
     )
+
+
+def is_unshared(gradient: Tensor) -> bool:
+    """Whether it may be overwritten. Backward can give one block of memory to several gradients, as views."""
+    if type(gradient) is not Tensor or gradient.requires_grad or not gradient.is_contiguous():
+        return False
+    storage = gradient.untyped_storage()
+    # The tensor and `storage` hold one reference each.
+    return storage.nbytes() == gradient.nbytes and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
 def can_narrow(tensor: Tensor) -> bool:

@@ -28,7 +28,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_hetero.comm.world import Wait, World
 from lightning_hetero.devices import device_for
 from lightning_hetero.sync import powersgd, replicas
-from lightning_hetero.sync.buckets import assign_buckets, can_narrow, pack, unpack
+from lightning_hetero.sync.buckets import assign_buckets, can_narrow, is_unshared, pack, unpack
 
 # The link idles until the first bucket is full, and the last cannot overlap backward. But each costs a collective.
 _BUCKETS_ON_ONE_NODE, _BUCKETS_BETWEEN_NODES = 4, 16
@@ -58,6 +58,7 @@ class Reducer:
 
     def __init__(self, world: World, compression: str | None) -> None:
         self._world, self._compression = world, compression
+        self._device = device_for(world.device)
         self._names: dict[Tensor, str] = {}
         self._sparse: set[Tensor] = set()
         self._matrices: set[Tensor] = set()
@@ -110,6 +111,7 @@ class Reducer:
             parameter.grad = None
         if overlap and not kept and self._world.size > 1:
             self._awaited = [set(bucket) for bucket in self._layout.buckets]
+        self._device.before_backward()
         self._in_backward = True
         try:
             run()
@@ -243,10 +245,14 @@ class Reducer:
         self._started.append((flat, self._world.start_sum(flat)))
 
     def _pack(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Tensor:
-        flat = pack(parameters, gradients, self._world.device)
+        lone = gradients[0] if len(gradients) == 1 else None
+        if lone is not None and lone.device == self._world.device and is_unshared(lone):
+            flat = lone.view(-1)
+        else:
+            flat = pack(parameters, gradients, self._world.device)
         if self._compression != "bf16" or not can_narrow(flat):
             return flat
-        return (flat if device_for(flat.device).has(torch.bfloat16) else flat.cpu()).to(torch.bfloat16)
+        return (flat if self._device.has(torch.bfloat16) else flat.cpu()).to(torch.bfloat16)
 
     @torch.no_grad()
     def _sum_late(self, parameter: Tensor, dense: bool) -> Tensor:
