@@ -165,10 +165,11 @@ def accuracy(targets, stack, args):
         order = {"batch": 128 if name == "fast core alone" else 64, "goal": 0.97, "seed": next(seeds)}
         return {name: contestants[name].run("digits conv net", steps=1000, **order)[0]["seconds"]}
 
-    count = max(args.rounds // 2, 1)
-    rounds = interleaved([partial(case, name, iter(range(count))) for name in contestants], count, "seconds to 97%")
+    cases = [partial(case, name, iter(range(args.rounds))) for name in contestants]
+    rounds = interleaved(cases, args.rounds, "seconds to 97%")
     for name in contestants:
         print(f"| {name} | {spread((each[name] for each in rounds), '.1f')} s |")
+    print(f"Times as fast as the fast core alone: {spread(ratios(rounds, 'fast core alone', 'hetero'), '.2f')}")
 
 
 def pretrained(targets, stack, args):
@@ -176,7 +177,7 @@ def pretrained(targets, stack, args):
     hogs(stack, CORES[1])
     model = "distilgpt2"
     cases = [timing("hetero", hetero, model, 5, 7), timing("ddp", plain, model, 2, 2), limit(alone, model, 20)]
-    rounds = interleaved(cases, max(args.rounds // 3, 1), model)
+    rounds = interleaved(cases, max(args.rounds // 2, 1), model)
     show(rounds, ["ddp", "fast core alone", "hetero"])
 
 
@@ -184,7 +185,7 @@ def main():
     parts = {each.__name__: each for each in (unequal, others, changing, equal, validation, accuracy, pretrained)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=7, help="The longer cases run a half or a third as many.")
+    parser.add_argument("--rounds", type=int, default=7, help="The longer cases run half as many.")
     parser.add_argument("--plot", help="Where to draw the comparison with other ways, as SVG or PNG.")
     args = parser.parse_args()
     with Targets() as targets:

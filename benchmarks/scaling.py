@@ -32,20 +32,35 @@ def fresh(name, strategy, workload, **order):
 
 
 def memory(targets, args):
-    cases = [partial(fresh, name, name, "100M MLP", steps=11) for name in ("hetero", "ddp")]
+    cases = [partial(fresh, name, name, "100M MLP", steps=16) for name in ("hetero", "ddp")]
     rounds = interleaved(cases, args.rounds, "100M parameters")
     targets.check("Peak memory of a rank: times ddp", ratios(rounds, "hetero MB", "ddp MB"), ".2f", most=1)
     print(f"Its speed is {spread(ratios(rounds, 'hetero', 'ddp'), '.2f')} times ddp.")
 
 
-def length(targets, args):
-    orders = {"base": (1_000_000, 1000), "samples": (10_000_000, 1000), "steps": (1_000_000, 10_000)}
-    cases = [partial(fresh, name, "hetero", "tiny MLP", samples=n, steps=steps) for name, (n, steps) in orders.items()]
-    rounds = interleaved(cases, args.rounds, "ten times")
-    for name, allowed in [("samples", 9 * INDEX_BYTES), ("steps", 0)]:
-        targets.check(f"Ten times the {name}: time a step", ratios(rounds, "base", name), ".2f", most=FLAT)
-        grown = (each[f"{name} MB"] - each["base MB"] for each in rounds)
-        targets.check(f"Ten times the {name}: MB more", grown, ".0f", most=allowed + SLACK)
+def samples(targets, args):
+    counts = {"1M": 1_000_000, "10M": 10_000_000}
+    peaks = {}
+    for name, count in counts.items():
+        peaks |= fresh(name, "hetero", "tiny MLP", samples=count, steps=300)
+    most = 9 * INDEX_BYTES + SLACK
+    targets.check("Ten times the samples: MB more", [peaks["10M MB"] - peaks["1M MB"]], ".0f", most=most)
+    with ExitStack() as stack:
+        ranks = together(stack, "hetero", CORES)
+
+        def case(name):
+            return {name: speed(ranks.run("tiny MLP", samples=counts[name], steps=600)[0], 5)}
+
+        rounds = interleaved([partial(case, name) for name in counts], 4 * args.rounds, "samples")
+    targets.check("Ten times the samples: time a step", ratios(rounds, "1M", "10M"), ".2f", most=FLAT)
+
+
+def steps(targets, args):
+    counts = {"short": 1000, "long": 10_000}
+    cases = [partial(fresh, name, "hetero", "tiny MLP", samples=1_000_000, steps=n) for name, n in counts.items()]
+    rounds = interleaved(cases, args.rounds, "steps")
+    targets.check("Ten times the steps: time a step", ratios(rounds, "short", "long"), ".2f", most=FLAT)
+    targets.check("Ten times the steps: MB more", (e["long MB"] - e["short MB"] for e in rounds), ".0f", most=SLACK)
 
 
 def planner(targets, args):
@@ -82,7 +97,7 @@ def projection(targets, args):
 
 
 def main():
-    parts = {each.__name__: each for each in (memory, length, planner, projection)}
+    parts = {each.__name__: each for each in (memory, samples, steps, planner, projection)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
