@@ -176,7 +176,7 @@ def pretrained(targets, stack, args):
     hetero, plain, alone = together(stack, "hetero", CORES), together(stack, "ddp", CORES), apart(stack, CORES)
     hogs(stack, CORES[1])
     model = "distilgpt2"
-    cases = [timing("hetero", hetero, model, 5, 7), timing("ddp", plain, model, 2, 2), limit(alone, model, 20)]
+    cases = [timing("hetero", hetero, model, 4, 6), timing("ddp", plain, model, 2, 2), limit(alone, model, 20)]
     rounds = interleaved(cases, max(args.rounds // 2, 1), model)
     show(rounds, ["ddp", "fast core alone", "hetero"])
 

@@ -21,7 +21,7 @@ class Stopwatch(L.Callback):
 
     def on_train_batch_end(self, trainer, *_):
         self.on_validation_batch_end()
-        if self.seconds and self.ends[-1] - self.ends[0] > self.seconds:
+        if self.seconds and len(self.ends) >= 4 and self.ends[-1] - self.ends[0] > self.seconds:
             trainer.should_stop = True
 
     def on_validation_batch_end(self, *_):

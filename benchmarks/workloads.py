@@ -126,5 +126,5 @@ WORKLOADS = {
     "100M MLP": (mlp(2048, 24), 16),
     "digits conv net": (digits_conv_net, 64),
     "digits MLP": (digits_mlp, 32),
-    "distilgpt2": (distilgpt2, 16),
+    "distilgpt2": (distilgpt2, 8),
 }
