@@ -1,7 +1,7 @@
 """What a run shows its user, through Lightning's progress bar and loggers."""
 
 import socket
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from lightning_hetero import compat
 from lightning_hetero.attributes import Path
@@ -12,9 +12,14 @@ from lightning_hetero.monitor.table import Scoreboard, Seat
 
 
 class Display:
-    """Only rank 0 shows anything, whichever process that is."""
+    """Only rank 0 shows anything, whichever process that is.
 
-    def __init__(self, trainer: compat.Trainer, world: World) -> None:
+    Args:
+        on_message: Given each message that is said.
+    """
+
+    def __init__(self, trainer: compat.Trainer, world: World, on_message: Callable[[str], None]) -> None:
+        self._on_message = on_message
         self._trainer, self._world, self._board = trainer, world, Scoreboard([])
         self.seats: list[Seat] = []
         self._said: set[str] = set()
@@ -72,6 +77,7 @@ class Display:
         """Show ``message``, unless this run already has."""
         if message not in self._said:
             self._said.add(message)
+            self._on_message(message)
             if self._active:
                 self._print(f"hetero: {message}")
 

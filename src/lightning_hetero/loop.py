@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 from lightning_hetero.balance.link import lateness
 from lightning_hetero.data.steps import Step, Steps
 from lightning_hetero.monitor.clock import StepTimer, Timing
+from lightning_hetero.monitor.gauge import Gauge
 from lightning_hetero.passes import Passes
 from lightning_hetero.reports import Reports
 from lightning_hetero.sync.lists import OutputLists
@@ -21,6 +22,7 @@ class Lap(NamedTuple):
     samples: int
     timing: Timing
     full: bool
+    memory: int = 0
 
 
 class _Status(NamedTuple):
@@ -39,7 +41,9 @@ class _Timed(NamedTuple):
 class Loop:
     """Every rank has one for each stage."""
 
-    def __init__(self, stage: str, timer: StepTimer, lists: OutputLists, passes: Passes, reports: Reports) -> None:
+    def __init__(
+        self, stage: str, timer: StepTimer, gauge: Gauge, lists: OutputLists, passes: Passes, reports: Reports
+    ) -> None:
         self.lagging = False
         """Whether to report each step's timing with the next step. By then the device has finished it, so that
         reading it does not drain the device's queue.
@@ -50,7 +54,7 @@ class Loop:
         self.on_laps: Callable[[Step, Sequence[Lap]], None] = lambda *_: None
         self.loaders: Sequence[object] = ()
         self.steps: Steps | None = None
-        self._reports = reports
+        self._gauge, self._reports = gauge, reports
         self._reported: Step | None = None
         self._unread: _Timed | None = None
 
@@ -64,7 +68,7 @@ class Loop:
         if self.lagging:
             timed, self._unread = self._unread, timed
         with balancer.frontier() if balancer else nullcontext(0) as frontier:
-            lap = timed and Lap(timed.step.count, timed.read(), timed.full)
+            lap = timed and Lap(timed.step.count, timed.read(), timed.full, self._gauge.read())
             everyone = self._reports.exchange(
                 purpose, (_Status(lap, frontier, passes.plannable(), not passes.obstacle), extra), stakes
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,10 +22,13 @@ from lightning_hetero.launch.membership import Membership
 from lightning_hetero.loading import Loading
 from lightning_hetero.loop import Lap, Loop
 from lightning_hetero.monitor.clock import Clock, StepTimer
+from lightning_hetero.monitor.gauge import Gauge
+from lightning_hetero.monitor.record import Record
 from lightning_hetero.passes import Passes
 from lightning_hetero.patching import wrapped
 from lightning_hetero.precision import Precision
 from lightning_hetero.randomness import Randomness
+from lightning_hetero.recording import Recording, folder_of
 from lightning_hetero.recovery import Recovery
 from lightning_hetero.reports import Reports, Whereabouts
 from lightning_hetero.resume import Resume
@@ -69,6 +73,8 @@ class Run:
         channel = self.world.channel
         settings.check_agreement(channel.exchange("starting", settings))
         self.step: Step | None = None
+        self.laps: Sequence[Lap] = ()
+        """The latest that the ranks have reported in training."""
         self.training: Training | None = None
         self.collectives = Collectives(self.world, self._borrowed, self._warn_of_unequal_gather)
         self.metrics = Metrics(channel, self._fraction)
@@ -76,7 +82,9 @@ class Run:
         self.summed = settings.loss_reduction == "sum"
         self.reports = Reports(trainer, channel, self.metrics, self.summed, self._whereabouts, membership)
         self.precision = Precision(trainer, self._device, channel)
-        self.display = Display(trainer, self.world)
+        self._record = Record(partial(folder_of, trainer))
+        self.recording = Recording(trainer, trainer.strategy.drivers_record or self._record.add, settings.compression)
+        self.display = Display(trainer, self.world, self.recording.note)
         self._advice = Advice(trainer, self.world, self.display, settings.compression)
         self.drift = Drift(self.world, trainer.lightning_module, self.display.say)
         self.randomness = Randomness(channel, self._device)
@@ -93,6 +101,7 @@ class Run:
         """After an exception the groups are left open, since closing one waits for its pending work."""
         trainer, enter = self._trainer, self._patches.enter_context
         with self._patches:
+            self._patches.push(self._end_record)
             self._patches.callback(self._release)
             enter(compat.intercept(trainer, Schedule(trainer, self, self._on_sigterm)))
             enter(compat.intercept_loops(trainer, self.recovery))
@@ -141,7 +150,7 @@ class Run:
         self.reports.regroup()
         self.resume.progress.regroup()
         self.resume.world_size = world.size
-        self.display.seat(self.precision.name)
+        self._seat()
         self.display.take_over()
         self.loading.regroup()
 
@@ -162,7 +171,7 @@ class Run:
     def take_model(self, sync_batchnorm: bool, fitting: bool) -> None:
         """Make the replicas equal, once the model is on its device."""
         module = self._trainer.lightning_module
-        self.display.seat(self.precision.name)
+        self._seat()
         replicas.refuse_ignored_parameters(module)
         replicas.copy_from_first(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
         replicas.copy_unsaved_buffers(self.world, module)
@@ -219,6 +228,11 @@ class Run:
     def loop(self) -> Loop:
         return self.loops[compat.stage_of(self._trainer)]
 
+    def _seat(self) -> None:
+        self.display.seat(self.precision.name)
+        numbers = [member.seat for member in self.membership.lineup.members]
+        self.recording.seat(self.display.seats, numbers, self.world.backend)
+
     def _borrowed(self) -> bool:
         return not self.step.count if self.step else self.loop.lists.holds_placeholder
 
@@ -243,7 +257,7 @@ class Run:
         lineup = self.membership.lineup
         (cap,) = self._settings.for_seats([lineup.members[lineup.rank].seat]).caps(1)
         passes = Passes(self.world, self._savepoint, cap)
-        loop = Loop(stage, StepTimer(self._clock), OutputLists(owners), passes, self.reports)
+        loop = Loop(stage, StepTimer(self._clock), Gauge(self._device), OutputLists(owners), passes, self.reports)
         loop.lagging = self.world.backend in LAGGING_BACKENDS
         return loop
 
@@ -271,12 +285,20 @@ class Run:
         return self.loops["train"].report(self.step, outcome, stakes)
 
     def _take_laps(self, step: Step, laps: Sequence[Lap]) -> None:
+        self.laps = laps
         self.display.record(step.plan, laps)
+        self.recording.record(step, laps)
         self._advice.record(laps)
         self.recovery.retirement.record(laps)
 
     def _report_partial(self, metric: Metric) -> None:
         self.display.partial(name_of(metric, self.own_metrics()))
+
+    def _end_record(self, _: object, error: BaseException | None, __: object) -> None:
+        # A worker's failure may be that it has no driver any more.
+        if not self._trainer.strategy.has_driver:
+            self.recording.flush()
+            self._record.end(None if error is None or compat.is_tuners_exit(error) else error)
 
     def _release(self) -> None:
         for loop in self.loops.values():

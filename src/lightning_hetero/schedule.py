@@ -86,6 +86,7 @@ class Schedule:
             run.resume.plateau.catch_up()
             self._repair_drift()
             run.display.end_training()
+            run.recording.flush()
         elif hook == "on_train_epoch_end":
             if run.step is not None:
                 # `on_train_batch_start` returned -1.
@@ -149,6 +150,7 @@ class Schedule:
     def _start_step(self, loop: Loop, step: Step) -> None:
         run = self._run
         run.step = step
+        loop.timer.loaded()
         loop.lists.start_step(borrowed=not step.count)
         run.metrics.start_step(borrowed=not step.count)
         if loop.stage == "train" and run.training:
@@ -159,6 +161,7 @@ class Schedule:
         if loop.stage == "train":
             run.reports.close_step()
             run.display.end_step()
+            run.recording.end_step(run.training.loss if run.training else None)
         else:
             loop.report(step, None, loop.passes.stakes(run.summed))
         if loop.stage == "predict" and step.count:

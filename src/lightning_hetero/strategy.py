@@ -87,6 +87,8 @@ class Hooks(compat.StrategyInternals, _Base):
         """Whether this worker's run has failed, so that there is nobody to wait for."""
         self.fit_optimizers: Callable[[], dict[str, Any]] | None = None
         """On a driver, reads the part of a checkpoint that the last fit's optimizers and schedulers left."""
+        self.drivers_record: Callable[[dict[str, Any]], None] | None = None
+        """On a worker, takes a line for the run's record."""
         self.run: Run | None = None
         self.watch: Watch | None = None
         self.fit_state: dict[str, Any] | None = None
@@ -365,7 +367,8 @@ class Hooks(compat.StrategyInternals, _Base):
     def __getstate__(self) -> dict[str, Any]:
         # PowerSGD's remainders are as large as the model, and like the optimizers' state serve only a save.
         fit_state = self.fit_state and self.fit_state | {"powersgd": None}
-        return {**super().__getstate__(), "run": None, "watch": None, "fit_optimizers": None, "fit_state": fit_state}
+        unsent = dict.fromkeys(["run", "watch", "fit_optimizers", "drivers_record"])
+        return {**super().__getstate__(), **unsent, "fit_state": fit_state}
 
 
 class HeteroStrategy(Hooks, DDPStrategy):

@@ -82,6 +82,11 @@ class Training:
         return self._mid_window and self._module.automatic_optimization
 
     @property
+    def loss(self) -> float | None:
+        """The latest step's, over the global batch."""
+        return self._loss
+
+    @property
     def is_reduced(self) -> bool:
         return self._reducer.is_reduced
 

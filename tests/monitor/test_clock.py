@@ -43,6 +43,8 @@ def test_queued_work_counts_as_work_and_a_late_reading_does_not_wait():
     timer, readers = StepTimer(clock := Clock(device)), []
     for _ in range(3):
         timer.start()
+        queue.host += 1.5  # A fetch, of which the optimizer's queued work hides a second.
+        timer.loaded()
         queue.launch(5)
         readers.append(timer.lap())
         with clock.waiting():
@@ -53,7 +55,7 @@ def test_queued_work_counts_as_work_and_a_late_reading_does_not_wait():
     queue.launch(5)
     timer.lap()
     before = queue.host
-    assert readers[2]() == pytest.approx((6, 2, 1, 0))
+    assert readers[2]() == pytest.approx((6.5, 2, 1, 0, 0.5))
     assert queue.host == before < queue.drained_at
 
 

@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, Model
 from torch import nn
 from torch.utils.data import DataLoader
 
+from hetero_cli import record
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote import session
 from support.compressed import POWERSGD, Linear, with_remainders
@@ -68,13 +69,13 @@ def everything(rig, faults, split="measured", more=(), **options):
     model = Stateful()
     trainer.fit(model, rig.loader(samples(93), 4, True), rig.loader(samples(29, 1), 2))
     faults.partial = [step for step, _ in logger.all.get("hetero/partial/train_accuracy", [])]
-    files = {each.name: torch.load(each)["state_dict"] for each in rig.folder.iterdir()}
+    files = {each.name: torch.load(each)["state_dict"] for each in rig.folder.glob("*.ckpt")}
     logged = {name: rows for name, rows in logger.values.items() if name not in ("train_accuracy", "epoch")}
     states = [stopping.wait_count, stopping.best_score, best.best_model_score, average.weight, model.count]
     return weights(model), trainer.global_step, files, logged, states
 
 
-def test_rank_0_killed_in_forward_and_another_in_the_reduction(match, capsys):
+def test_rank_0_killed_in_forward_and_another_in_the_reduction(match, capsys, tmp_path):
     faults = (Fault("forward", 0, 2), Fault("reduction", 1, 11))
     sizes = match(lambda *args: everything(*args, enable_progress_bar=True), *faults, whole_again={5: 3, 14: 3})
     assert sizes[:6] == [3, 3, 2, 2, 2, 2]
@@ -88,6 +89,11 @@ def test_rank_0_killed_in_forward_and_another_in_the_reduction(match, capsys):
     assert match.partial == [8, 16]
     assert "accuracy is partial" not in printed.out.replace("train_accuracy", "")
     assert printed.out.count("Epoch 2: 100%") > 1
+    summary = record.read(record.latest(tmp_path / "ranks")).summary()
+    assert (summary["state"], summary["step"], summary["samples"]) == ("finished", 24, 3 * 93)
+    changes = [each["text"] for each in summary["events"] if each["topic"] == "ranks"]
+    assert "was killed by SIGKILL" in changes[0]
+    assert changes[1].startswith("going on without 0 ")
 
 
 def test_a_step_that_only_one_survivor_saw_agreed_and_a_loss_in_a_checkpoint_save(match):

@@ -45,6 +45,10 @@ class Device(ABC):
     def stats(self) -> dict[str, Any]: ...
 
     @abstractmethod
+    def memory(self) -> int:
+        """The bytes that this process holds on it."""
+
+    @abstractmethod
     def has(self, dtype: torch.dtype) -> bool: ...
 
     @abstractmethod

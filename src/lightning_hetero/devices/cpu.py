@@ -58,6 +58,10 @@ class Cpu(Device):
         }
 
     @override
+    def memory(self) -> int:
+        return psutil.Process().memory_info().rss
+
+    @override
     def has(self, dtype: torch.dtype) -> bool:
         return True
 

@@ -41,6 +41,10 @@ class Mps(Device):
         return {name: getattr(self._api, name)() for name in names}
 
     @override
+    def memory(self) -> int:
+        return int(self._api.driver_allocated_memory())
+
+    @override
     def has(self, dtype: torch.dtype) -> bool:
         if dtype == torch.bfloat16:
             return bool(getattr(torch.backends, self.kind).is_macos_or_newer(14, 0))

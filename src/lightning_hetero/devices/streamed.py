@@ -32,6 +32,10 @@ class Streamed(Device):
         return dict(self._api.memory_stats(self.device))
 
     @override
+    def memory(self) -> int:
+        return int(self._api.memory_reserved(self.device))
+
+    @override
     def headroom(self) -> float:
         free, _ = self._api.mem_get_info(self.device)
         ours = free + self._api.memory_reserved(self.device)

@@ -20,12 +20,15 @@ class Timing(NamedTuple):
     """The part of ``working`` that came after the gradients, which micro-batches do not repeat."""
     sending: float = 0.0
     """From the start of the first sum between nodes to the end of the lap."""
+    loading: float = 0.0
+    """The part of ``working`` in which the device had no batch."""
 
 
 class _Span(NamedTuple):
     start: Any
     end: Any
     waits: list[tuple[Any, Any]]
+    loaded: Any = None
 
 
 class Clock:
@@ -68,6 +71,10 @@ class StepTimer:
         self._open = _Span(self._clock.device.mark(), None, [])
         self._clock.waits, self._clock.first_sum = self._open.waits, None
 
+    def loaded(self) -> None:
+        if self._open is not None:
+            self._open = self._open._replace(loaded=self._clock.device.mark())
+
     def stop(self) -> None:
         if self._open is not None:
             self._spans.append(self._open._replace(end=self._clock.device.mark()))
@@ -84,6 +91,7 @@ class StepTimer:
             waiting = [sum(between(*wait) for wait in span.waits) for span in spans]
             working = [between(span.start, span.end) - waited for span, waited in zip(spans, waiting, strict=True)]
             sending = 0.0 if first_sum is None or not spans else between(first_sum, spans[-1].end)
-            return Timing(sum(working), sum(waiting), sum(working[:-1]), sending)
+            loading = sum(between(span.start, span.loaded) for span in spans if span.loaded is not None)
+            return Timing(sum(working), sum(waiting), sum(working[:-1]), sending, min(loading, sum(working)))
 
         return read

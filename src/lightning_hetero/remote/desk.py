@@ -8,6 +8,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from numbers import Number
 from pathlib import PurePath
 from typing import IO, Any, NamedTuple
@@ -18,6 +19,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from lightning_hetero import checkpoints, compat
+from lightning_hetero.monitor.record import Line, Record
+from lightning_hetero.recording import folder_of
 
 _REMEMBERED = 1024  # Logged rows.
 _VALUES = (type(None), Number, str, bytes, PurePath, torch.Tensor, np.ndarray)
@@ -38,6 +41,7 @@ class Desk:
         self.caller = 0
         """The worker whose call is being answered."""
         self.optimizers: IO[bytes] | None = None
+        self._record = Record(partial(folder_of, trainer))
         self._numbers: dict[int, int] = {}
         self._trainer = trainer
         self._files: dict[int, tuple[IO[bytes], ExitStack, int]] = {}
@@ -48,7 +52,8 @@ class Desk:
     def __enter__(self) -> "Desk":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._record.end(error)
         for worker in {owner for *_, owner in self._files.values()}:
             self.discard_files(worker)
 
@@ -80,6 +85,9 @@ class Desk:
         else:
             self._logged.append(row)
             logger.log_metrics(*args, **kwargs)
+
+    def add_to_record(self, line: Line) -> None:
+        self._record.add(line)
 
     def start_again(self) -> None:
         """The rows that have been logged are about to come once more."""

@@ -11,6 +11,7 @@ from typing import Any
 from lightning_hetero.launch.membership import Standing
 from lightning_hetero.launch.network import START_UP
 from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.monitor import record
 from lightning_hetero.remote import messages, parcel, roster
 from lightning_hetero.remote.anchors import Anchors
 from lightning_hetero.remote.arrivals import Arrivals
@@ -206,7 +207,7 @@ class Serving:
         self.roster.remove(worker)
         self._dismiss(worker, failed_to_join=self._arrivals.is_unproven(worker))
         if not self._is_stopping and worker not in self._endings:
-            say(self._last_loss)
+            self._say(self._last_loss)
         if is_member:
             self._last_news = time.monotonic()
             self._dissolve()
@@ -220,6 +221,10 @@ class Serving:
         self._desk.discard_files(worker)
         self._arrivals.forget(worker)
         self._session.dismiss(worker, failed_to_join, is_retired)
+
+    def _say(self, message: str) -> None:
+        say(message)
+        self._desk.add_to_record(record.event("ranks", message))
 
     def _dissolve(self) -> None:
         if not self._is_dissolved:
@@ -238,20 +243,20 @@ class Serving:
         elif isinstance(decision, roster.Drop):
             if not decision.is_retired:
                 what = f"is left out. {decision.why}" if decision.why else "has received SIGTERM, and leaves."
-                say(f"{self._session.name(decision.worker)} {what}")
+                self._say(f"{self._session.name(decision.worker)} {what}")
             self._dismiss(decision.worker, bool(decision.why), decision.is_retired)
         elif isinstance(decision, roster.GiveUp):
             self._given_up = RankFailure(f"{self._last_loss} {decision.why}".strip())
             self._stop(str(self._given_up))
         elif isinstance(decision, roster.Restart):
-            say(f"starting this call again, on {len(members)} worker(s).")
+            self._say(f"starting this call again, on {len(members)} worker(s).")
             self._desk.start_again()
             crew.notify(members, messages.Again())
         else:
             self.roster.members = self._session.form(members, decision.newcomers)
             self._is_dissolved = False
             for worker in decision.newcomers:
-                say(f"{self._session.name(worker)} is joining.")
+                self._say(f"{self._session.name(worker)} is joining.")
             if self.roster.waiting:
                 crew.notify(members, messages.Arrivals())
 

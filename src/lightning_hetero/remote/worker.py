@@ -162,6 +162,7 @@ class _Worker:
         # Until it has joined, a worker passes for the last of the first ranks, on a node that is not rank 0's.
         strategy.role = Role(terms.starting_size - 1, terms.starting_size, int(not terms.prepares), 1)
         strategy.is_joining, rank = True, Rank(strategy, self._membership, self._link.send)
+        strategy.drivers_record = partial(self._link.tell, "add_to_record")
         # The state of a worker that joins comes from a live rank.
         compat.rewire(trainer, rank, _no_checkpoint if terms.alone else partial(self._link.ask, "find_checkpoint"))
         strategy.set_world_ranks()

@@ -1,0 +1,151 @@
+"""Reading a run's record, and summing it up. `docs/dashboard.md` gives the format."""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+FORMAT = 1
+PARTS = ("loading", "compute", "communication", "waiting")
+
+_PATTERN = "hetero-*.jsonl"
+
+
+class Unreadable(Exception):
+    """There is no record, or none that this release understands."""
+
+
+class Work(NamedTuple):
+    """One rank's, in a spell. The `PARTS` are seconds."""
+
+    steps: int
+    samples: int
+    loading: float
+    compute: float
+    communication: float
+    waiting: float
+    megabytes: float
+
+
+class Spell(NamedTuple):
+    time: float
+    step: int
+    steps: int
+    seconds: float
+    loss: float | None
+    equal: float | None
+    bytes: int
+    metrics: dict[str, float | None]
+    ranks: dict[str, Work]
+
+    @property
+    def samples(self) -> int:
+        return sum(work.samples for work in self.ranks.values())
+
+
+@dataclass
+class Record:
+    path: Path
+    started: float
+    age: float
+    """Seconds since it was last written to."""
+    spells: list[Spell] = field(default_factory=list)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    backend: str | None = None
+    has_ended: bool = False
+    error: str | None = None
+    skipped: int = 0
+    """Lines that are cut off or damaged."""
+
+    @property
+    def names(self) -> list[str]:
+        """Of every rank that has trained."""
+        return list(dict.fromkeys(name for spell in self.spells for name in spell.ranks))
+
+    def summary(self) -> dict[str, Any]:
+        spells = self.spells
+        seconds, samples = sum(each.seconds for each in spells), sum(each.samples for each in spells)
+        known = [each for each in spells if each.equal]
+        gain = _ratio(sum(each.seconds * (each.equal or 0) for each in known), sum(each.seconds for each in known))
+        return {
+            "record": str(self.path),
+            "started": self.started,
+            "state": "unfinished" if not self.has_ended else "failed" if self.error else "finished",
+            "error": self.error,
+            "backend": self.backend,
+            "step": spells[-1].step if spells else 0,
+            "loss": spells[-1].loss if spells else None,
+            "samples": samples,
+            "samples_per_second": _ratio(samples, seconds),
+            "estimated_gain_over_equal_split": gain,
+            "ranks": [self._rank(name, samples) for name in self.names],
+            "events": self.events,
+            "skipped_lines": self.skipped,
+        }
+
+    def _rank(self, name: str, everyones: int) -> dict[str, Any]:
+        own = [spell.ranks[name] for spell in self.spells if name in spell.ranks]
+        steps = sum(work.steps for work in own)
+        return {
+            "name": name,
+            "share": _ratio(sum(work.samples for work in own), everyones),
+            "ms_per_step": {part: _ratio(1e3 * sum(getattr(work, part) for work in own), steps) for part in PARTS},
+            "peak_megabytes": max(work.megabytes for work in own),
+        }
+
+
+def latest(place: Path) -> Path:
+    """``place`` itself if it is a file, or else the record in or below it that was started last."""
+    if place.is_file():
+        return place
+    if found := max(place.rglob(_PATTERN), key=lambda path: path.name, default=None):
+        return found
+    raise Unreadable(f"There is no record ({_PATTERN}) in {place}. Name the log folder of a fit under 'hetero'.")
+
+
+def read(path: Path) -> Record:
+    try:
+        first, *lines = path.read_bytes().splitlines() or [b""]
+        age = time.time() - path.stat().st_mtime
+    except OSError as error:
+        raise Unreadable(f"{path} cannot be read: {error.strerror}.") from None
+    try:
+        header = json.loads(first)
+        is_newer, record = header["format"] > FORMAT, Record(path, float(header["started"]), age)
+    except (ValueError, KeyError, TypeError):
+        raise Unreadable(f"{path} does not start as a run's record does. Name a log folder, or a {_PATTERN}.") from None
+    if is_newer:
+        raise Unreadable(f"{path} has format {header['format']}, and this release reads {FORMAT}. Upgrade the package.")
+    for line in filter(bytes.strip, lines):
+        record.skipped += 1
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            _take(record, json.loads(line, parse_constant=lambda _: None))
+            record.skipped -= 1
+    return record
+
+
+def _take(record: Record, line: dict[str, Any]) -> None:
+    if line["kind"] == "spell":
+        ranks = {name: Work(*map(_checked, work)) for name, work in line["ranks"].items()}
+        counts = {name: _checked(line[name]) for name in ("time", "step", "steps", "seconds", "bytes")}
+        means = {name: line[name] and _checked(line[name]) for name in ("loss", "equal")}
+        spell = Spell(**counts, **means, metrics=dict(line["metrics"]), ranks=ranks)
+        record.spells += [spell] if spell.seconds and spell.steps else []
+    elif line["kind"] == "event":
+        record.events.append({key: line[key] for key in ("time", "step", "topic", "text")})
+    elif line["kind"] == "ranks":
+        record.backend = line["backend"]
+    elif line["kind"] == "end":
+        record.has_ended, record.error = True, line["error"]
+
+
+def _checked(number: Any) -> Any:
+    if not isinstance(number, int | float):
+        raise TypeError(number)
+    return number
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None

@@ -1,0 +1,122 @@
+"""The file in which a fit's history is kept. `docs/dashboard.md` gives the format."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+LARGEST = 2_000_000  # Bytes.
+
+Line = dict[str, Any]
+
+_LONGEST_TEXT = 400
+_KEPT_EVENTS = 100  # Of each topic. The first fifth are the oldest, and the others the latest.
+_LEAST_SPELLS = 2
+
+
+class Record:
+    """Appends lines, and merges old spells whenever the file has grown to `LARGEST`.
+
+    A failure to write is reported once, and does not stop training.
+
+    Args:
+        find_folder: Asked when training starts. Without a folder, nothing is kept.
+    """
+
+    def __init__(self, find_folder: Callable[[], Path | None]) -> None:
+        self._find_folder: Callable[[], Path | None] | None = find_folder
+        self._path: Path | None = None
+        self._started, self._bytes, self._limit = time.monotonic(), 0, LARGEST
+        self._lines: list[Line] = [{"kind": "run", "format": FORMAT, "started": round(time.time(), 3)}]
+
+    def add(self, line: Line) -> None:
+        """Events wait for the first line of another kind, so that a call which trains nothing leaves no file."""
+        if self._path is None and self._find_folder is None:
+            return
+        self._lines.append(line := line | {"time": round(time.monotonic() - self._started, 3)})
+        try:
+            if self._path:
+                self._append(self._path, line)
+            elif line["kind"] not in ("event", "end"):
+                self._open()
+        except OSError as error:
+            self._path = None
+            print(f"hetero: the run's record cannot be written, so it ends here: {error}", file=sys.stderr)
+
+    def end(self, error: BaseException | None) -> None:
+        cause = error and f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_TEXT]
+        self.add({"kind": "end", "error": cause})
+
+    def _open(self) -> None:
+        assert self._find_folder is not None
+        find, self._find_folder = self._find_folder, None
+        if folder := find():
+            folder.mkdir(parents=True, exist_ok=True)
+            self._path = folder / f"hetero-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.jsonl"
+            self._rewrite(self._path)
+
+    def _append(self, path: Path, line: Line) -> None:
+        text = _encode(line)
+        if self._bytes + len(text) > self._limit:
+            self._lines = _thinned(self._lines)
+            self._rewrite(path)
+        else:
+            with path.open("a") as file:
+                self._bytes += file.write(text)
+
+    def _rewrite(self, path: Path) -> None:
+        self._bytes = (unfinished := path.with_suffix(".part")).write_text("".join(map(_encode, self._lines)))
+        os.replace(unfinished, path)
+        # With thousands of ranks, even a thinned record is large.
+        self._limit = max(LARGEST, 3 * self._bytes // 2)
+
+
+def event(topic: str, text: str, step: int | None = None) -> Line:
+    return {"kind": "event", "topic": topic, "text": text[:_LONGEST_TEXT], "step": step}
+
+
+def merged(earlier: Line, later: Line) -> Line:
+    """One spell for two."""
+    ranks = dict(earlier["ranks"])
+    for name, (*sums, memory) in later["ranks"].items():
+        *before, most = ranks.get(name, [0] * (len(sums) + 1))
+        ranks[name] = [*(round(a + b, 5) for a, b in zip(before, sums, strict=True)), max(most, memory)]
+    both = (earlier, later)
+    totals = {key: round(earlier[key] + later[key], 5) for key in ("steps", "seconds", "bytes")}
+    means = {"loss": _mean(both, "loss", "steps"), "equal": _mean(both, "equal", "seconds")}
+    return later | totals | means | {"ranks": ranks, "metrics": later["metrics"] or earlier["metrics"]}
+
+
+def _mean(spells: tuple[Line, Line], key: str, weight: str) -> float | None:
+    known = [each for each in spells if each[key] is not None and each[weight]]
+    if not known:
+        return None
+    return float(f"{sum(each[key] * each[weight] for each in known) / sum(each[weight] for each in known):.6g}")
+
+
+def _thinned(lines: list[Line]) -> list[Line]:
+    spells = [line for line in lines if line["kind"] == "spell"]
+    count = max(int(len(spells) * LARGEST / 3 / max(sum(len(_encode(each)) for each in spells), 1)), _LEAST_SPELLS)
+    groups: dict[int, list[Line]] = {}
+    total, passed = sum(each["seconds"] for each in spells) or 1.0, 0.0
+    for spell in spells:
+        groups.setdefault(int(passed / total * count), []).append(spell)
+        passed += spell["seconds"]
+    kept = [reduce(merged, group) for group in groups.values()]
+    events = [line for line in lines if line["kind"] == "event"]
+    for topic in {each["topic"] for each in events}:
+        alike, oldest = [each for each in events if each["topic"] == topic], _KEPT_EVENTS // 5
+        kept += alike[:oldest] + alike[oldest:][oldest - _KEPT_EVENTS :]
+    # Of the others, only the latest of each kind counts.
+    kept += {line["kind"]: line for line in lines[1:] if line["kind"] not in ("spell", "event")}.values()
+    return [lines[0], *sorted(kept, key=lambda line: line["time"])]
+
+
+def _encode(line: Line) -> str:
+    return json.dumps(line, separators=(",", ":")) + "\n"

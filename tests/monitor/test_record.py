@@ -1,0 +1,121 @@
+import math
+import time
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import default_collate
+
+from hetero_cli import record as reader
+from lightning_hetero import recording
+from lightning_hetero.monitor import record as writer
+from support.models import Net, samples
+from support.records import spell, started
+
+
+def read(folder):
+    return reader.read(reader.latest(folder))
+
+
+def test_the_reader_knows_the_writers_format():
+    assert reader.FORMAT == writer.FORMAT
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(st.integers(1, 40), st.integers(200, 900), st.integers(1, 50))
+def test_a_long_record_stays_small_and_loses_no_sample(tmp_path_factory, ranks, spells, churn):
+    folder, total = tmp_path_factory.mktemp("record"), 0
+    with mock.patch.object(writer, "LARGEST", 100_000):
+        record = started(folder, 0)
+        for number in range(1, spells + 1):
+            present = [f"{rank} host cpu" for rank in range(ranks + number // churn % 2)]
+            record.add(spell(10 * number, present))
+            record.add(writer.event("plan", f"number {number}"))
+            total += 200 + 100 * len(present)
+            assert reader.latest(folder).stat().st_size <= 100_000
+    found = read(folder)
+    summary = found.summary()
+    assert (summary["samples"], summary["step"], summary["backend"]) == (total, 10 * spells, "bridge")
+    assert summary["estimated_gain_over_equal_split"] == pytest.approx(1.5)
+    assert summary["ranks"][0]["ms_per_step"] == pytest.approx(dict(zip(reader.PARTS, (10, 60, 20, 10), strict=True)))
+    assert [found.events[0]["text"], found.events[-1]["text"]] == ["number 1", f"number {spells}"]
+    mean = sum(10 / number for number in range(1, spells + 1)) / spells
+    assert sum(each.loss * each.steps for each in found.spells) / (10 * spells) == pytest.approx(mean, rel=1e-4)
+
+
+def test_a_record_that_is_cut_off_anywhere_opens_with_its_whole_lines(tmp_path):
+    started(tmp_path).end(None)
+    whole = (path := reader.latest(tmp_path)).read_bytes()
+    for length in range(whole.index(b"\n"), len(whole) - 1):
+        path.write_bytes(whole[:length])
+        summary = read(tmp_path).summary()
+        assert summary["samples"] == 400 * max(whole[: length + 1].count(b"\n") - 2, 0)
+        assert summary["state"] == "unfinished"
+
+
+def test_a_full_disk_ends_the_record_and_nothing_else(tmp_path, capsys):
+    record = started(tmp_path)
+    (path := reader.latest(tmp_path)).unlink()
+    path.mkdir()
+    record.add(spell(40))
+    record.add(spell(50))
+    assert capsys.readouterr().err.count("the run's record cannot be written") == 1
+
+
+class Timed(Net):
+    """A sample takes 2 ms on rank 0, and 6 on rank 1."""
+
+    def training_step(self, batch):
+        time.sleep(len(batch[0]) * (0.002, 0.006)[self.global_rank])
+        self.log("<b>odd</b>", math.nan)
+        self.log("seven", 7.0)
+        return self.loss(batch) * 0 + 3
+
+
+def test_a_fit_leaves_its_steps_in_its_log_folder(two_ranks):
+    def scenario(rig):
+        def collate(items):
+            time.sleep(0.05 * (rig.rank == 0))
+            return default_collate(items)
+
+        trainer = rig.trainer([1, 3], logger=CSVLogger(rig.folder), max_epochs=1)
+        with mock.patch.object(recording, "_SPELL", 0.5):
+            trainer.fit(Timed(), rig.loader(samples(640), 32, collate_fn=collate))
+        rig.trainer("equal", logger=CSVLogger(rig.folder)).validate(Validated(), rig.loader(samples(8), 4))
+        rig.trainer("equal", max_epochs=1).fit(Net(), rig.loader(samples(8), 4))
+
+    class Validated(Net):
+        def validation_step(self, batch):
+            pass
+
+    two_ranks.run(scenario)
+    (path,) = two_ranks.folder.rglob("hetero-*")
+    assert path.parent == two_ranks.folder / "lightning_logs/version_0"
+    summary = (found := reader.read(path)).summary()
+    assert (summary["state"], summary["step"], summary["samples"], summary["loss"]) == ("finished", 10, 640, 3)
+    assert len(found.spells) >= 4
+    assert found.spells[-1].metrics == {"<b>odd</b>": None, "seven": 7}
+    assert [each["text"] for each in found.events if each["topic"] == "plan"] == ["the plan is [16, 48]"]
+    assert [each["share"] for each in summary["ranks"]] == [0.25, 0.75]
+    assert all(each["peak_megabytes"] > 100 for each in summary["ranks"])
+    first, second = (each["ms_per_step"] for each in summary["ranks"])
+    # Sleeps give lower bounds, however busy the machine is. The first fetch is not timed.
+    assert first["loading"] >= 45 > second["loading"]
+    assert second["compute"] >= 288
+    assert first["waiting"] > second["waiting"]
+    assert 0.6 < summary["estimated_gain_over_equal_split"] < 0.9, "this split is worse than an equal one"
+
+
+def test_a_fit_that_fails_says_why(two_ranks):
+    class Failing(Net):
+        def on_train_epoch_end(self):
+            raise KeyError("a missing key")
+
+    def scenario(rig):
+        rig.trainer(enable_checkpointing=True).fit(Failing(), rig.loader(samples(16), 4))
+
+    two_ranks.refuse(scenario, "a missing key")
+    summary = read(two_ranks.folder).summary()
+    assert (summary["state"], summary["error"], summary["samples"]) == ("failed", "KeyError: 'a missing key'", 16)
