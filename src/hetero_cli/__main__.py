@@ -1,15 +1,20 @@
 import click
 
+from hetero_cli.benchmark import benchmark
+from hetero_cli.cluster import cluster
+from hetero_cli.dashboard import dashboard
+from hetero_cli.doctor import doctor
 from hetero_cli.launch import launch
+from hetero_cli.report import report
+from hetero_cli.selftest import selftest
+from hetero_cli.submit import submit
 
 
-@click.group()
+@click.group(commands=[benchmark, cluster, dashboard, doctor, launch, report, selftest, submit])
 @click.version_option(package_name="lightning-hetero")
 def main() -> None:
     """Train Lightning models on unequal devices."""
 
-
-main.add_command(launch)
 
 if __name__ == "__main__":
     main(prog_name="hetero")

@@ -8,10 +8,16 @@ import os
 import runpy
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from functools import wraps
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+
+from hetero_cli.helpers import Helpers
+from hetero_cli.placement import Placement
+from hetero_cli.trials.running import Measured
 
 _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
@@ -19,11 +25,17 @@ _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.tra
 class _Override:
     """Waits for the script to import Lightning, since a script may set variables that torch reads on import."""
 
-    def __init__(self, script: str, devices: str | None, meeting: list[Any] | None) -> None:
+    def __init__(self, script: str, placement: Placement, helpers: Helpers, trial: dict[str, Any] | None) -> None:
         self.trainers = 0
-        self._script, self._devices, self._meeting = script, devices, meeting
+        self._script, self._placement, self._helpers, self._trial = script, placement, helpers, trial
         self._is_deliberate = False
         """Whether the script has asked for several ranks, and so means it when it asks for one."""
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+        # Some environments import it as Python starts.
+        for name in sys.modules.keys() & _TRAINERS:
+            self._take_over(sys.modules[name])
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name in _TRAINERS else None
@@ -33,18 +45,29 @@ class _Override:
 
             def load_and_wrap(module: ModuleType) -> None:
                 load(module)
-                module.Trainer.__init__ = self._wrap(module.Trainer.__init__)
+                self._take_over(module)
 
             loader.exec_module = load_and_wrap
         return spec
 
-    def _wrap(self, stock: Callable[..., None]) -> Callable[..., None]:
+    def _take_over(self, module: ModuleType) -> None:
+        module.Trainer.__init__ = self._wrap(module.Trainer.__init__, module.__name__.removesuffix(".trainer.trainer"))
+
+    def _wrap(self, stock: Callable[..., None], package: str) -> Callable[..., None]:
         @wraps(stock)
         def make(trainer: Any, *args: Any, **given: Any) -> None:
             self._announce()
-            changes = self._changes(given.get("strategy", "auto"), given.get("devices"))
-            stock(trainer, *args, **given | changes)
+            changes = self._changes(given)
             said = [f"{key}={value!r}" for key, value in changes.items() if given.get(key) != value]
+            if self._placement.address and (changes or self._is_ours(given.get("strategy"))):
+                changes["strategy"] = self._on_ray((given | changes)["strategy"], package)
+                said.append(f"on the Ray cluster {self._placement.address!r}")
+            if self._trial:
+                from hetero_cli.trials import stopwatch
+
+                changes |= stopwatch.arguments(given | changes, package, self._trial)
+            stock(trainer, *args, **given | changes)
+            self._helpers.have_met = True
             if said and trainer.local_rank == 0:
                 print(f"hetero: running the script's Trainer with {', '.join(said)}.", file=sys.stderr)
 
@@ -54,31 +77,66 @@ class _Override:
         from lightning_hetero.launch import command, coordinator, start
 
         if not self.trainers:
-            settings = json.dumps({"devices": self._devices, "meeting": None})
-            command.runner[:] = ["-P", "-m", "hetero_cli.runner", settings, self._script]
-            start.coordinators[:] = [coordinator.Coordinator(*self._meeting)] if self._meeting else []
+            placement = self._placement
+            settings = {"placement": asdict(replace(placement, coordinator=None)), "trial": self._trial}
+            command.runner[:] = ["-P", "-m", "hetero_cli.runner", json.dumps(settings), self._script]
+            if placement.coordinator:
+                start.coordinators[:] = [
+                    coordinator.Coordinator(*placement.coordinator, placement.nodes, placement.wait)
+                ]
         self.trainers += 1
 
-    def _changes(self, strategy: Any, devices: Any) -> dict[str, Any]:
+    def _changes(self, given: dict[str, Any]) -> dict[str, Any]:
+        strategy, placement = given.get("strategy", "auto"), self._placement
         name = strategy.lower() if isinstance(strategy, str) else type(strategy).__name__
-        is_ours = name == "hetero" or any(kind.__name__ == "HeteroStrategy" for kind in type(strategy).__mro__)
-        if name == "auto" and devices in (1, [0]):
+        if name == "auto" and given.get("devices") in (1, [0]):
             if self._is_deliberate:
                 return {}
-        elif is_ours or name in ("auto", "DDPStrategy") or name.startswith("ddp"):
+        elif self._is_ours(strategy) or name in ("auto", "DDPStrategy") or name.startswith("ddp"):
             self._is_deliberate = True
         else:
             raise ValueError(f"hetero launch replaces 'auto' and 'ddp', but the strategy is {name}. Remove it.")
-        placed = {"accelerator": "hetero", "devices": self._devices} if self._devices else {}
-        return placed if is_ours else placed | {"strategy": "hetero"}
+        changes: dict[str, Any] = {}
+        if placement.address or placement.devices:
+            changes = {"accelerator": "hetero", "devices": "auto" if placement.address else placement.devices}
+        if placement.address and given.get("num_nodes", 1) != 1:
+            changes["num_nodes"] = 1
+        return changes if self._is_ours(strategy) else changes | {"strategy": "hetero"}
+
+    def _on_ray(self, strategy: Any, package: str) -> Any:
+        """A cluster that the script names keeps its other arguments."""
+        ours = import_module("lightning_hetero" + ".pytorch_lightning" * (package == "pytorch_lightning"))
+        strategy = ours.HeteroStrategy() if isinstance(strategy, str) else strategy
+        placement = self._placement
+        named = {name: value for name, value in vars(strategy.cluster or ours.RayCluster()).items() if name[0] != "_"}
+        workers = {"workers": placement.workers} if placement.devices else {}
+        strategy.cluster = ours.RayCluster(**named | workers | {"address": placement.address})
+        strategy.cluster._hosts = placement.hosts
+        return strategy
+
+    @staticmethod
+    def _is_ours(strategy: Any) -> bool:
+        if isinstance(strategy, str):
+            return strategy.lower() == "hetero"
+        return any(kind.__name__ == "HeteroStrategy" for kind in type(strategy).__mro__)
 
 
 def main() -> None:
     settings, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
     script = sys.argv[0] = os.path.abspath(sys.argv[0])
     sys.path.insert(0, os.path.dirname(script))
-    sys.meta_path.insert(0, override := _Override(script, **settings))
-    runpy.run_path(script, run_name="__main__")
+    helpers = Helpers(*settings.get("helpers") or [[]])
+    if helpers.commands:
+        helpers.start()
+    override = _Override(script, Placement(**settings["placement"]), helpers, settings.get("trial"))
+    override.install()
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Measured as result:
+        result.save(settings["trial"]["folder"])
+    except BaseException as error:
+        helpers.has_failed = not isinstance(error, SystemExit) or bool(error.code)
+        raise
     if not override.trainers:
         sys.exit("hetero: the script made no Lightning Trainer, so it ran on its own, as it does without this command.")
 

@@ -59,6 +59,10 @@ class Loading:
         """Why the loaders work with only the ranks that they were made for, if they do."""
         return self._intake.tied_because
 
+    def pin(self, shares: Sequence[float]) -> None:
+        """For the loaders that are opened from now on."""
+        self._settings = replace(self._settings, shares=tuple(shares))
+
     def request(self, stage: str, request: Callable[[], Any]) -> Any:
         with self._randomness.aligned():
             if stage == "train":

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from lightning_hetero.launch import coordinator, network, nodes
-from support.processes import Program, run_python
+from support.processes import Program
 
 
 @pytest.fixture
@@ -120,9 +120,3 @@ def test_a_script_imports_torch_itself_and_is_told_if_it_makes_no_trainer(tmp_pa
     with Program(sys.executable, "-m", "hetero_cli", "launch", "train.py", "--help", "a b", cwd=tmp_path) as program:
         assert program.finish(30) == 1
         assert "False ['--help', 'a b']\nhetero: the script made no Lightning Trainer" in program.output
-
-
-def test_help_needs_no_torch(tmp_path):
-    output = run_python("-X", "importtime", "-m", "hetero_cli", "launch", "--help", cwd=tmp_path)
-    assert "--coordinator" in output
-    assert "torch" not in output

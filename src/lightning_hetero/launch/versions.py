@@ -7,6 +7,8 @@ from importlib import metadata
 ABSENT = "not installed"
 Versions = Mapping[str, str]
 
+_MUST_MATCH = ("python", "lightning-hetero", "lightning", "torch")
+
 
 def installed() -> dict[str, str]:
     """Without the build's suffix: a Mac's torch and a CUDA one are the same release."""
@@ -30,3 +32,9 @@ def differences(machines: Mapping[str, Versions]) -> dict[str, str]:
             places = (f"{version} on {', '.join(names)}" for version, names in holders.items())
             clauses[package] = f"{package} is {' but '.join(places)}"
     return clauses
+
+
+def obstacles_to_pickles(machines: Mapping[str, Versions]) -> list[str]:
+    """A pickled Trainer or module opens only in the release that made it. Patch releases of torch are alike."""
+    series = {name: {**each, "torch": ".".join(each["torch"].split(".")[:2])} for name, each in machines.items()}
+    return [package for package in differences(series) if package in _MUST_MATCH]

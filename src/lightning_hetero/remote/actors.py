@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from lightning_hetero.remote.cluster import RayCluster
 
 _MASKS = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"]
-_MUST_MATCH = ("python", "lightning-hetero", "lightning", "torch")
 _SHARED_ABOVE = 1 << 16
 _FAREWELL = 5.0
 _LOOK = 1.0
@@ -57,7 +56,7 @@ class RayGround:
             ray.cloudpickle.register_pickle_by_value(versions)
             self._keeper_class: Any = ray.remote(keeper.Keeper)
             patience = _Patience(self._timeout)
-            self._take_on(self._choose(patience), [], patience)
+            self._take_on(self._choose(cluster._hosts, patience), [], patience)
             self._cleanup = cleanup.pop_all()
 
     def call(self, workers: Iterable[int], method: str, *args: Any) -> list[Any]:
@@ -142,8 +141,9 @@ class RayGround:
                 return _lost(error)
         return call
 
-    def _choose(self, patience: "_Patience") -> list[Bundle]:
-        whole, free, facts = self._survey(_listed(), patience)
+    def _choose(self, hosts: Sequence[str] | None, patience: "_Patience") -> list[Bundle]:
+        listed = [each for each in _listed() if hosts is None or each["NodeManagerHostname"] in hosts]
+        whole, free, facts = self._survey(listed, patience)
         self.has_folder = any(each["folder"] for each in facts.values())
         bundles = most = place(whole, self._request)
         # If the free part is too small, the rest may yet come free.
@@ -323,10 +323,8 @@ def _ids(mask: dict[str, str], name: str) -> list[str]:
 
 
 def _compare(machines: dict[str, dict[str, str]]) -> None:
-    """A pickled Trainer or module opens only in the release that made it. Patch releases of torch are alike."""
-    series = {name: each | {"torch": ".".join(each["torch"].split(".")[:2])} for name, each in machines.items()}
     clauses = versions.differences(machines)
-    if fatal := [clauses[name] for name in versions.differences(series) if name in _MUST_MATCH]:
+    if fatal := [clauses[name] for name in versions.obstacles_to_pickles(machines)]:
         raise RuntimeError(
             f"{'; '.join(fatal)}. Install the same on every machine, or name them in RayCluster(runtime_env=...)."
         )

@@ -60,6 +60,8 @@ class RayCluster:
         self.address, self.workers = address, workers
         self.cpus_per_worker, self.gpus_per_worker = cpus_per_worker, gpus_per_worker
         self.min_workers, self.placement_timeout, self.runtime_env = min_workers, placement_timeout, runtime_env
+        self._hosts: list[str] | None = None
+        """The only nodes to start on, for `hetero benchmark`."""
 
     def close(self) -> None:
         """Give the workers back now, and not when this process ends. A later run starts new ones."""

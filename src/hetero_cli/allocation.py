@@ -1,0 +1,137 @@
+"""The nodes of the SLURM or PBS job that this process is in, and the commands that start a script on them."""
+
+import os
+import re
+import secrets
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import click
+from typing_extensions import override
+
+from hetero_cli.helpers import Helpers
+from hetero_cli.placement import TOKEN, Placement
+
+_RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PALS_RANKID")
+_SPECIAL_STEPS = 0xFFFFFFF0  # SLURM's numbers for the batch script and an interactive shell.
+_OF_ONE_NODE = re.compile(r"PBS_.*|HOST(NAME)?|TMPDIR|NCPUS|OMP_NUM_THREADS|.*_VISIBLE_DEVICES|ZE_AFFINITY_MASK")
+
+
+class Allocation(ABC):
+    hosts: list[str]
+    here: str | None
+    """Which of them this machine is. A login node is none."""
+
+    @property
+    def is_here(self) -> bool:
+        return self.here is not None
+
+    def spread(self, placement: Placement, script: str, arguments: Sequence[str]) -> tuple[Placement, Helpers]:
+        """How the nodes meet, and what starts all but this one."""
+        os.environ[TOKEN] = os.environ.get(TOKEN) or secrets.token_hex(16)
+        coordinator = (socket.gethostname(), _free_port()) if self.here else (self.hosts[0], _likely_port())
+        placement = replace(placement, coordinator=coordinator, nodes=len(self.hosts))
+        devices = ["--devices", placement.devices] if placement.devices else []
+        launch = [sys.executable, "-P", "-m", "hetero_cli", "launch", *devices, *placement.meeting_options()]
+        click.echo(f"hetero: running on the {len(self.hosts)} node(s) of this job.", err=True)
+        return placement, self._helpers([*launch, "--", script, *arguments])
+
+    @abstractmethod
+    def _helpers(self, command: list[str]) -> Helpers: ...
+
+
+class Slurm(Allocation):
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        lists = [environ[f"SLURM_JOB_NODELIST_HET_GROUP_{n}"] for n in range(int(environ.get("SLURM_HET_SIZE", 0)))]
+        self._is_heterogeneous = bool(lists)
+        self._groups = [_expanded(each) for each in lists or [environ["SLURM_JOB_NODELIST"]]]
+        self.hosts = list(dict.fromkeys(host for group in self._groups for host in group))
+        self.here = _among(self.hosts, environ.get("SLURMD_NODENAME"))
+
+    @override
+    def _helpers(self, command: list[str]) -> Helpers:
+        commands, started = [], {self.here}
+        for number, group in enumerate(self._groups):
+            if hosts := [host for host in group if host not in started]:
+                started.update(hosts)
+                options = [f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--nodelist={','.join(hosts)}"]
+                options += [f"--het-group={number}"] * self._is_heterogeneous
+                # One task has the whole of each node, and starts the ranks there.
+                options += ["--ntasks-per-node=1", "--whole", "--overlap", "--cpu-bind=none", "--export=ALL"]
+                commands.append([_program("srun"), *options, *command])
+        return Helpers(commands)
+
+
+class Pbs(Allocation):
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._slots = Path(environ["PBS_NODEFILE"]).read_text().split()
+        self.hosts = list(dict.fromkeys(self._slots))
+        self.here = _among(self.hosts, None) or self.hosts[0]
+
+    @override
+    def _helpers(self, command: list[str]) -> Helpers:
+        """pbsdsh passes no variables on, and other users can read a command line. So both go in a private file."""
+        pbsdsh = _program("pbsdsh")
+        shared = (name for name in os.environ if name.isidentifier() and not _OF_ONE_NODE.fullmatch(name))
+        lines = [f"export {name}={shlex.quote(os.environ[name])}" for name in shared]
+        lines += [f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(command)}"]
+        with tempfile.NamedTemporaryFile("w", prefix=".hetero-", suffix=".sh", dir=os.getcwd(), delete=False) as file:
+            file.write("\n".join(lines) + "\n")
+        slots = [self._slots.index(host) for host in self.hosts if host != self.here]
+        return Helpers([[pbsdsh, "-n", str(slot), "--", "/bin/sh", file.name] for slot in slots], file.name)
+
+
+def find(environ: Mapping[str, str]) -> Allocation | None:
+    """``None`` unless a job has other nodes than this, on which no launcher has started the script."""
+    is_step = 0 <= int(environ.get("SLURM_STEP_ID", -1)) < _SPECIAL_STEPS
+    if any(name in environ for name in _RANKS) or (is_step and environ.get("SLURM_NTASKS", "1") != "1"):
+        return None
+    found: Allocation
+    if "SLURM_JOB_NODELIST" in environ and not is_step:
+        found = Slurm(environ)
+    elif os.path.isfile(environ.get("PBS_NODEFILE", "")):
+        found = Pbs(environ)
+    else:
+        return None
+    return None if found.hosts == [found.here] else found
+
+
+def _expanded(nodelist: str) -> list[str]:
+    if "[" not in nodelist:
+        return nodelist.split(",")
+    result = subprocess.run([_program("scontrol"), "show", "hostnames", nodelist], capture_output=True, text=True)
+    if result.returncode:
+        raise click.ClickException(f"scontrol cannot list the nodes {nodelist}: {result.stderr.strip()}")
+    return result.stdout.split()
+
+
+def _among(hosts: list[str], name: str | None) -> str | None:
+    short = socket.gethostname().partition(".")[0]
+    return next((host for host in hosts if host == name or host.partition(".")[0] == short), None)
+
+
+def _program(name: str) -> str:
+    if (path := shutil.which(name)) is None:
+        raise click.ClickException(
+            f"This job has other nodes, but {name} is not on the PATH to start them. Add it, or start the script "
+            "with mpiexec."
+        )
+    return path
+
+
+def _free_port() -> int:
+    with socket.create_server(("", 0)) as spare:
+        return int(spare.getsockname()[1])
+
+
+def _likely_port() -> int:
+    """For another machine: below those that its system hands out."""
+    return 15000 + secrets.randbelow(15000)

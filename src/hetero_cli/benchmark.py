@@ -1,0 +1,126 @@
+"""`hetero benchmark`: which devices are worth using together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hetero_cli.output import as_json, emit, table
+from hetero_cli.placement import Placement, placed
+from hetero_cli.trials import running
+
+_BUILT_IN = str(Path(running.__file__).with_name("conv_net.py"))
+_WORTH_IT = 1.05  # A smaller gain is within the noise of one short run.
+
+Case = dict[str, Any]
+Rank = dict[str, Any]
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@placed
+@click.option(
+    "--seconds", type=click.FloatRange(0, 3600), default=10, show_default=True, help="The least to train in each case."
+)
+@as_json
+@click.argument("script", required=False, type=click.Path(exists=True, dir_okay=False))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def benchmark(placement: Placement, seconds: float, json: bool, script: str | None, arguments: tuple[str, ...]) -> None:
+    """Time each device alone, an equal split and a balanced one, and say which devices to use.
+
+    It trains a small conv net, or the first fit of SCRIPT, with the same global batch in every case. The script's
+    loggers and checkpoints are turned off, and it ends with that fit.
+    """
+    placement.prepare("benchmark", ["--seconds", f"{seconds:g}", *([script, *arguments] if script else [])])
+    trials = _Trials(replace(placement, devices=placement.devices or "auto"), script or _BUILT_IN, arguments, seconds)
+    try:
+        cases = trials.run_all()
+    except running.Failure as failure:
+        raise click.ClickException(f"Training failed. Its output ended as follows.\n\n{failure}") from None
+    best = choose(cases)
+    advice = _advice(best, cases, placement)
+    if json:
+        emit({"global_batch_size": trials.global_batch_size, "cases": cases, "best": best, "advice": advice})
+        return
+    rows = [(each["name"], f"{each['samples_per_second']:,.1f}", _ranks(each["ranks"])) for each in cases]
+    emit(f"With a global batch of {trials.global_batch_size}:\n\n{table(rows, ['case', 'samples/s', 'ranks'])}")
+    emit(f"\n{advice}")
+
+
+class _Trials:
+    def __init__(self, placement: Placement, script: str, arguments: Sequence[str], seconds: float) -> None:
+        self.global_batch_size: int | None = None
+        self._placement, self._script, self._arguments, self._seconds = placement, script, arguments, seconds
+
+    def run_all(self) -> list[Case]:
+        """With a coordinator, each machine times its own devices alone, and brings the results to the last case."""
+        placement = self._placement
+        first = self._run("an equal split", placement, is_equal=True)
+        self.global_batch_size, ranks = first["global_batch_size"], first["ranks"]
+        if len(ranks) == 1:
+            return [_case("alone", first)]
+        if placement.coordinator:
+            lone = [Placement(device) for device in dict.fromkeys(first["devices_here"])]
+            everyone = replace(placement, devices=",".join(first["devices_here"]))
+        else:
+            lone = [self._only([rank]) for rank in {self._identity(rank): rank for rank in ranks}.values()]
+            everyone = self._only(ranks)
+        alone = [_case("alone", self._run(f"{each.devices} alone", each)) for each in lone]
+        balanced = self._run("a balanced split", everyone, notes=alone if placement.coordinator else [])
+        cases = [*(balanced["notes"] or alone), _case("equal split", first), _case("balanced", balanced)]
+        # The rank that does least is left out, for as long as that costs nothing.
+        while len(kept := cases[-1]["ranks"]) > 2 and not placement.coordinator:
+            weakest = min(kept, key=lambda rank: rank["share"])
+            fewer = self._only([rank for rank in kept if rank is not weakest])
+            cases.append(_case("balanced", self._run(f"{len(kept) - 1} ranks", fewer)))
+            if cases[-1]["samples_per_second"] * _WORTH_IT < cases[-2]["samples_per_second"]:
+                break
+        return cases
+
+    def _run(self, what: str, where: Placement, is_equal: bool = False, notes: Sequence[Case] = ()) -> dict[str, Any]:
+        click.echo(f"hetero: timing {what}{' on ' + ', '.join(where.hosts) if where.hosts else ''}.", err=True)
+        timing = {"seconds": self._seconds, "is_equal": is_equal, "notes": notes}
+        return running.run(where, self._script, self._arguments, timing | {"global_batch_size": self.global_batch_size})
+
+    def _only(self, ranks: Sequence[Rank]) -> Placement:
+        hosts = sorted({rank["host"] for rank in ranks}) if self._placement.address else None
+        return replace(self._placement, devices=",".join(rank["device"] for rank in ranks), hosts=hosts)
+
+    def _identity(self, rank: Rank) -> tuple[str, str]:
+        """Ray picks among a node's GPUs itself."""
+        return rank["host"], rank["device"].partition(":")[0] if self._placement.address else rank["device"]
+
+
+def choose(cases: Sequence[Case]) -> Case:
+    """The case with the fewest ranks of those that are about as fast as any."""
+    usable = [each for each in cases if each["name"] != "equal split"]
+    fastest = max(each["samples_per_second"] for each in usable)
+    near = [each for each in usable if each["samples_per_second"] * _WORTH_IT >= fastest]
+    return min(near, key=lambda each: (len(each["ranks"]), -each["samples_per_second"]))
+
+
+def _case(name: str, result: dict[str, Any]) -> Case:
+    ranks = [{key: rank[key] for key in ("host", "device", "share")} for rank in result["ranks"]]
+    return {"name": name, "samples_per_second": result["samples_per_second"], "ranks": ranks}
+
+
+def _ranks(ranks: Sequence[Rank]) -> str:
+    shares = [f" ({each['share']:.0%})" if len(ranks) > 1 else "" for each in ranks]
+    return ", ".join(f"{each['device']} on {each['host']}{share}" for each, share in zip(ranks, shares, strict=True))
+
+
+def _advice(best: Case, cases: Sequence[Case], placement: Placement) -> str:
+    names = " and ".join(f"{each['device']} on {each['host']}" for each in best["ranks"])
+    option = "" if placement.address or placement.coordinator else ",".join(each["device"] for each in best["ranks"])
+    advice = f"Use {names}{' alone' * (len(best['ranks']) == 1)}{option and f' (--devices {option})'}."
+    if len(cases) == 1:
+        return f"{advice} There is no other device. For other machines, pass --address or --coordinator."
+
+    def fastest(name: str) -> float:
+        return float(max(each["samples_per_second"] for each in cases if each["name"] == name))
+
+    if len(best["ranks"]) == 1:
+        return f"{advice} Devices together reach {fastest('balanced') / best['samples_per_second']:.0%} of its speed."
+    alone, equal = (best["samples_per_second"] / fastest(name) for name in ("alone", "equal split"))
+    return f"{advice} That is {alone:.2f} times as fast as the best device alone, and {equal:.2f} times an equal split."

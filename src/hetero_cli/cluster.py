@@ -1,0 +1,229 @@
+"""`hetero cluster`: a Ray cluster of one's own machines."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+
+from hetero_cli import node
+from hetero_cli.output import as_json, emit, table
+from hetero_cli.placement import host_and_port
+
+_SETTINGS = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Otherwise the server for ray:// now and then dies as it forks.
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+    # At Ray's own low priority, any other work on a machine starves its rank.
+    "RAY_worker_niceness": "0",
+    "PYTHONUNBUFFERED": "1",
+}
+_START_UP, _FAREWELL, _KNOCK = 120.0, 20.0, 5.0
+
+
+@click.group()
+def cluster() -> None:
+    """Start, join, inspect and stop a Ray cluster of Macs and Linux machines, with a secret token."""
+
+
+def _node_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--gpus", type=click.IntRange(min=0), help="How many to offer. Default: all."),
+        click.option("--cpus", type=click.IntRange(min=0), help="How many to offer. Default: all."),
+        click.option("--host", help="This machine's address, if the others cannot reach the one that is chosen."),
+    ):
+        command = option(command)
+    return command
+
+
+@cluster.command()
+@click.option("--port", type=click.IntRange(1, 65535), default=6379, show_default=True)
+@_node_options
+def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
+    """Make this machine the head, and print the line to paste on the others."""
+    _refuse_second_node()
+    if _fault("127.0.0.1", port) is None:
+        raise click.ClickException(f"Port {port} is in use, perhaps by another Ray or by Redis. Pass another --port.")
+    host = _own_address(host, None)
+    usual = _usual_token_file()
+    token = os.environ.get(node.TOKEN) or (usual.exists() and usual.read_text().strip()) or secrets.token_hex(32)
+    options = ["--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats"]
+    _start(f"{host}:{port}", token, [*options, *_resources(host, cpus, gpus)])
+    emit(f"The cluster is up. On each other machine, run\n\n  {node.TOKEN}={token} hetero cluster join {host}:{port}\n")
+    emit("Then train with\n\n  hetero launch --address auto train.py")
+
+
+@cluster.command()
+@click.argument("address", metavar="HOST:PORT", callback=host_and_port)
+@_node_options
+def join(address: tuple[str, int], host: str | None, cpus: int | None, gpus: int | None) -> None:
+    """Add this machine to the cluster whose head is at HOST:PORT."""
+    _refuse_second_node()
+    if not (token := os.environ.get(node.TOKEN, "").strip()):
+        raise click.UsageError(f"{node.TOKEN} is not set. Paste the whole line that `hetero cluster up` printed.")
+    head = "{}:{}".format(*address)
+    os.environ["RAY_AUTH_MODE"] = "token"
+    _nodes(head, "Paste the line that `hetero cluster up` printed last, and check firewalls.")
+    _start(head, token, [f"--address={head}", *_resources(_own_address(host, address[0]), cpus, gpus)])
+    emit(f"This machine has joined the cluster at {head}.")
+
+
+@cluster.command()
+@as_json
+def status(json: bool) -> None:
+    """List the nodes of this machine's cluster. The exit code is 1 if it is in none."""
+    if not (own := node.load()) or not own.process():
+        why = f"This machine's node has stopped. See {_log()}." if own else "This machine has started no node."
+        emit({"running": False, "nodes": []} if json else f"{why} Run `hetero cluster up` or `join`.")
+        raise SystemExit(1)
+    os.environ |= {node.TOKEN: (node.folder() / "token").read_text(), "RAY_AUTH_MODE": "token"}
+    nodes = _nodes(own.address, "Run `hetero cluster down` here, and start again.")
+    if json:
+        emit({"running": True, "address": own.address, "head": own.is_head, "nodes": nodes})
+    else:
+        emit(f"This machine is {'the head' if own.is_head else 'a node'} of the cluster at {own.address}.\n")
+        emit(table([list(each.values()) for each in nodes], ["host", "address", "CPUs", "GPUs"]))
+
+
+@cluster.command()
+def down() -> None:
+    """Stop the node that `up` or `join` started on this machine, and no other Ray."""
+    if not (own := node.load()):
+        emit("This machine has started no node.")
+        return
+    if process := own.process():
+        _stop(process)
+    _forget(own)
+    emit("This machine's node has stopped." + " Without their head, the others stop too." * own.is_head)
+
+
+def _refuse_second_node() -> None:
+    if (own := node.load()) and own.process():
+        raise click.ClickException(f"This machine is in the cluster at {own.address}. Run `hetero cluster down` first.")
+
+
+def _own_address(given: str | None, towards: str | None) -> str:
+    """Ray would take the one that leads to the internet, or that of the host's name, which is often loopback."""
+    from lightning_hetero.launch import network
+
+    if given and not network.is_here(given):
+        raise click.BadParameter(f"This machine has {', '.join(network.interfaces())}.", param_hint="--host")
+    return given or (network.candidates(towards)[0] if towards else next(iter(network.interfaces())))
+
+
+def _resources(host: str, cpus: int | None, gpus: int | None) -> list[str]:
+    counts = (f"--num-{name}={count}" for name, count in (("cpus", cpus), ("gpus", gpus)) if count is not None)
+    return [f"--node-ip-address={host}", *counts]
+
+
+def _start(address: str, token: str, options: list[str]) -> None:
+    """With --block, all of the node's processes are children of one, by which `down` knows them."""
+    node.write_private(token_file := node.folder() / "token", token)
+    node.write_private(_log(), "")
+    environment = {name: value for name, value in os.environ.items() if name not in (node.TOKEN, "RAY_ADDRESS")}
+    with _log().open("a") as log:
+        process = psutil.Popen(
+            [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block", *options],
+            env=environment | _SETTINGS | {node.TOKEN_PATH: str(token_file)},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    node.save(own := node.Node(address, "--head" in options, process.pid, node.birth(process)))
+    deadline = time.monotonic() + _START_UP
+    try:
+        while "--block" not in (said := _log().read_text(errors="replace")):
+            if process.poll() is not None or time.monotonic() > deadline:
+                ending = "\n".join(said.splitlines()[-8:])
+                raise click.ClickException(
+                    f"Ray did not start:\n\n{ending}\n\nAll machines need the same Python and Ray. See {_log()}."
+                )
+            time.sleep(0.2)
+    except BaseException:
+        _stop(process)
+        _forget(own)
+        raise
+    if not (usual := _usual_token_file()).exists():
+        node.write_private(usual, token)
+    elif usual.read_text().strip() != token:
+        emit(f"{usual} has another token. For scripts run without `hetero`, set {node.TOKEN_PATH}={token_file}\n")
+
+
+def _stop(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        family = [process, *process.children(recursive=True)]
+        process.terminate()
+        deadline = time.monotonic() + _FAREWELL
+        while _is_alive(process) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        for each in family:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _forget(own: node.Node) -> None:
+    """Ray leaves its address in a file, where "auto" would find it."""
+    from ray._common.utils import reset_ray_address
+    from ray._private.utils import read_ray_address
+
+    if read_ray_address() == own.address:
+        reset_ray_address()
+    node.save(None)
+
+
+def _nodes(address: str, remedy: str) -> list[dict[str, Any]]:
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+    from ray.exceptions import AuthenticationError, RpcError
+
+    host, _, port = address.rpartition(":")
+    try:
+        if fault := _fault(host, int(port)):
+            raise ConnectionError(fault)
+        listed = GcsClient(address=address).get_all_node_info(timeout=_KNOCK).values()
+    except AuthenticationError:
+        raise click.ClickException(f"The cluster at {address} has another token. {remedy}") from None
+    except (RpcError, ConnectionError) as error:
+        raise click.ClickException(f"No Ray head answers at {address} ({error}). {remedy}") from None
+    return [
+        {
+            "host": each.node_manager_hostname,
+            "address": each.node_manager_address,
+            "cpus": int(each.resources_total.get("CPU", 0)),
+            "gpus": int(each.resources_total.get("GPU", 0)),
+        }
+        for each in sorted(listed, key=lambda each: each.node_manager_hostname)
+        if each.state == each.ALIVE
+    ]
+
+
+def _fault(host: str, port: int) -> str | None:
+    try:
+        socket.create_connection((host, port), _KNOCK).close()
+    except OSError as error:
+        return error.strerror or "no answer"
+    return None
+
+
+def _usual_token_file() -> Path:
+    return Path.home() / ".ray" / "auth_token"
+
+
+def _log() -> Path:
+    return node.folder() / "ray.log"

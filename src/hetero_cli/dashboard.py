@@ -1,0 +1,56 @@
+"""`hetero dashboard`: a run's page, kept up to date."""
+
+import ipaddress
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hetero_cli import page, record
+from hetero_cli.page.view import view_of
+
+
+@click.command()
+@click.argument("logdir", type=click.Path(path_type=Path))
+@click.option("--port", type=click.IntRange(0, 65535), default=8050, show_default=True, help="0 takes a free one.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Whoever reaches it can see the run.")
+def dashboard(logdir: Path, port: int, host: str) -> None:
+    """Follow the latest run in LOGDIR in a browser, until Ctrl-C. The run need not have started."""
+    page.require("plotly", "starlette", "uvicorn")
+    import uvicorn
+
+    try:
+        listener = socket.create_server((host, port))
+    except OSError as error:
+        raise click.ClickException(f"Port {port} of {host} cannot be used ({error}). Pass another.") from None
+    address, port = listener.getsockname()
+    # Otherwise any web site could read the page, by pointing a name of its own at loopback.
+    names = ["localhost", host, address] if ipaddress.ip_address(address).is_loopback else ["*"]
+    server = uvicorn.Server(uvicorn.Config(_application(logdir, names), log_level="warning"))
+    click.echo(f"Following {logdir}{'' if logdir.exists() else ', which does not exist yet,'} at http://{host}:{port}")
+    with listener, suppress(KeyboardInterrupt):
+        server.run([listener])
+
+
+def _application(logdir: Path, names: list[str]) -> Any:
+    from starlette.applications import Starlette
+    from starlette.middleware import Middleware
+    from starlette.middleware.trustedhost import TrustedHostMiddleware
+    from starlette.responses import HTMLResponse, JSONResponse
+    from starlette.routing import Route
+
+    html = page.html(None)
+    routes = [
+        Route("/", lambda _: HTMLResponse(html)),
+        Route("/view.json", lambda _: JSONResponse(_view(logdir), headers={"Cache-Control": "no-store"})),
+    ]
+    return Starlette(routes=routes, middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=names)])
+
+
+def _view(logdir: Path) -> dict[str, Any]:
+    try:
+        return view_of(record.read(record.latest(logdir)))
+    except record.Unreadable as error:
+        return {"state": "Waiting for a run", "about": str(error), "tiles": [], "figures": [], "events": []}

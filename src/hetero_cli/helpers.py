@@ -1,0 +1,82 @@
+"""The scheduler's commands that run a script on a job's other nodes, from their start to their end."""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+_LAST_WORDS = 40.0  # Seconds. Ranks stop by themselves within 30 of a failure.
+
+
+class Helpers:
+    """Runs ``commands``.
+
+    Args:
+        file: One that the commands read, to be removed after them.
+    """
+
+    def __init__(self, commands: list[list[str]], file: str | None = None) -> None:
+        self.commands, self.file = commands, file
+        self.have_met = self.has_failed = False
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    def start(self) -> None:
+        """Beside a script in this process, whose exit then waits for them."""
+        self._spawn()
+        atexit.register(self._at_exit)
+        threading.Thread(target=self._guard_meeting, name="hetero-helpers", daemon=True).start()
+
+    def run(self) -> int:
+        """With no script here. Returns the first exit code that is not 0."""
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        self._spawn()
+        try:
+            return self._wait(float("inf"))
+        finally:
+            self._stop()
+
+    def _spawn(self) -> None:
+        # In groups of their own, since the ranks pass Ctrl-C on in an orderly way and srun does not.
+        self._processes = [subprocess.Popen(each, stdin=subprocess.DEVNULL, process_group=0) for each in self.commands]
+
+    def _guard_meeting(self) -> None:
+        while not self.have_met:
+            if (code := self._failure()) and not self.have_met and not self.has_failed:
+                print("hetero: the script could not start on the job's other nodes. See above.", file=sys.stderr)
+                self._stop()
+                os._exit(code)
+            time.sleep(0.2)
+
+    def _failure(self) -> int:
+        code = next(filter(None, (each.poll() for each in self._processes)), 0)
+        return 128 - code if code < 0 else code
+
+    def _wait(self, seconds: float) -> int:
+        deadline = time.monotonic() + seconds
+        while any(each.poll() is None for each in self._processes) and time.monotonic() < deadline:
+            deadline = min(deadline, time.monotonic() + _LAST_WORDS) if self._failure() else deadline
+            time.sleep(0.1)
+        return self._failure()
+
+    def _at_exit(self) -> None:
+        code = self._wait(0 if not self.have_met else _LAST_WORDS if self.has_failed else float("inf"))
+        self._stop()
+        if code and not self.has_failed:
+            print(f"hetero: the script ended with code {code} on another node.", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(code)
+
+    def _stop(self) -> None:
+        for process in self._processes:
+            process.terminate()
+        for process in self._processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            process.kill()
+        if self.file:
+            Path(self.file).unlink(missing_ok=True)

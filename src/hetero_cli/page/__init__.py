@@ -1,0 +1,25 @@
+"""The page that `hetero dashboard` serves and `hetero report` writes. It loads nothing from anywhere else."""
+
+import json
+from importlib import resources
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+
+def require(*packages: str) -> None:
+    if missing := [name for name in packages if find_spec(name) is None]:
+        raise click.ClickException(f"This needs {', '.join(missing)}. In a clone, run: pip install '.[dashboard]'")
+
+
+def html(view: dict[str, Any] | None) -> str:
+    """Without a ``view``, the page keeps asking its server for one."""
+    from plotly.offline import get_plotlyjs
+
+    files = resources.files(__name__)
+    # Inside a script element, only "<" can begin markup.
+    data = json.dumps(view).replace("<", "\\u003c")
+    scripts = [get_plotlyjs(), f"const fixedView = {data};", files.joinpath("page.js").read_text("utf-8")]
+    head, _, tail = files.joinpath("page.html").read_text("utf-8").partition("<!-- scripts -->")
+    return head + "".join(f"<script>{each}</script>\n" for each in scripts) + tail

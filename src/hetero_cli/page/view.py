@@ -1,0 +1,117 @@
+"""What the page shows of a record: texts, and figures for Plotly."""
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from html import escape
+from typing import Any
+
+from hetero_cli.record import PARTS, Record, Spell, Work
+
+_RANKS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a5195", "#8c8c8c")
+_PARTS = ("#e69f00", "#0072b2", "#cc79a7", "#c8ccd2")
+_GREY = "#6b7280"
+_MOST_RANKS, _MOST_METRICS, _MOST_EVENTS = 32, 8, 200
+_SILENCE = 30.0  # Seconds.
+
+Figure = dict[str, Any]
+
+
+def view_of(record: Record) -> dict[str, Any]:
+    summary = record.summary()
+    started = f"{datetime.fromtimestamp(record.started, UTC):%Y-%m-%d %H:%M} UTC"
+    notes = [f"Started {started}", f"over {record.backend}" if len(record.names) > 1 else "", str(record.path)]
+    notes.append(f"{record.skipped} damaged line(s) left out" if record.skipped else "")
+    notes.append(f"{_MOST_RANKS} of {len(record.names)} ranks drawn" if len(record.names) > _MOST_RANKS else "")
+    return {
+        "state": _state(record),
+        "about": " · ".join(filter(None, notes)),
+        "tiles": [
+            ["Step", f"{summary['step']:,}"],
+            ["Loss", _number(summary["loss"], "{:.4g}")],
+            ["Samples a second", _number(summary["samples_per_second"], "{:,.1f}")],
+            ["Over an equal split (estimate)", _number(summary["estimated_gain_over_equal_split"], "{:.2f} times")],
+        ],
+        "figures": _figures(record, summary["ranks"][:_MOST_RANKS]) if record.spells else [],
+        "events": [
+            [str(timedelta(seconds=round(each["time"]))), _number(each["step"], "{:,}"), each["topic"], each["text"]]
+            for each in record.events[: -_MOST_EVENTS - 1 : -1]
+        ],
+    }
+
+
+def _state(record: Record) -> str:
+    if record.has_ended:
+        return f"Stopped by {record.error}" if record.error else "Finished"
+    return "Running" if record.age < _SILENCE else f"No news for {timedelta(seconds=round(record.age))}"
+
+
+def _figures(record: Record, ranks: list[dict[str, Any]]) -> list[Figure]:
+    spells, names = record.spells, [each["name"] for each in ranks]
+
+    def line(name: str, values: Iterable[float | None], colour: str = _RANKS[0], **style: Any) -> dict[str, Any]:
+        mode = "lines" if len(spells) > 1 else "markers"
+        points = {"x": [each.step for each in spells], "y": list(values)}
+        return {"name": _text(name), "mode": mode, "line": {"color": colour, **style}, **points}
+
+    def by_rank(read: Callable[[Spell, Work], float], absent: float | None = None) -> list[dict[str, Any]]:
+        return [
+            line(name, (read(e, e.ranks[name]) if name in e.ranks else absent for e in spells), _RANKS[n % len(_RANKS)])
+            for n, name in enumerate(names)
+        ]
+
+    speeds = [each.samples / each.seconds for each in spells]
+    equal = (each.equal and speed / each.equal for each, speed in zip(spells, speeds, strict=True))
+    shares = by_rank(lambda spell, work: 100 * work.samples / max(spell.samples, 1), absent=0)
+    stalls = (max(100 * work.communication / each.seconds for work in each.ranks.values()) for each in spells)
+    traffic = line("gradients, MB/s", (each.bytes / each.seconds / 1e6 for each in spells), _GREY) | {"yaxis": "y2"}
+    right = {"overlaying": "y", "side": "right", "rangemode": "tozero", "showgrid": False, "title": {"text": "MB/s"}}
+    metrics = list(dict.fromkeys(name for each in spells for name in each.metrics))[:_MOST_METRICS]
+    return [
+        _figure("Loss", [line("loss", (each.loss for each in spells))], "", from_zero=False),
+        _figure(
+            "Throughput",
+            [line("measured", speeds), line("equal split (estimate)", equal, _GREY, dash="dot")],
+            "samples/s",
+        ),
+        _figure("Each rank's share", [each | {"stackgroup": "shares"} for each in shares], "% of the global batch"),
+        _steps(ranks),
+        _figure("Memory", by_rank(lambda _, work: work.megabytes), "MB"),
+        _figure("Link health", [line("all ranks wait for the link", stalls), traffic], "% of a step", yaxis2=right),
+        *(_figure(f"Logged: {m}", [line(m, (e.metrics.get(m) for e in spells))], "", from_zero=False) for m in metrics),
+    ]
+
+
+def _steps(ranks: Sequence[dict[str, Any]]) -> Figure:
+    names = [_text(each["name"]) for each in ranks]
+    bars = [
+        {"type": "bar", "orientation": "h", "name": part, "marker": {"color": colour}, "y": names}
+        | {"x": [each["ms_per_step"][part] for each in ranks]}
+        for part, colour in zip(PARTS, _PARTS, strict=True)
+    ]
+    xaxis, yaxis = {"title": {"text": "ms"}}, {"type": "category", "autorange": "reversed", "automargin": True}
+    return _figure(
+        "Each rank's average step", bars, "", barmode="stack", hovermode="y unified", xaxis=xaxis, yaxis=yaxis
+    )
+
+
+def _figure(title: str, data: list[dict[str, Any]], unit: str, from_zero: bool = True, **layout: Any) -> Figure:
+    usual = {
+        "xaxis": {"title": {"text": "step"}, "zeroline": False},
+        "yaxis": {"title": {"text": unit}, "rangemode": "tozero" if from_zero else "normal", "zeroline": False},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
+        "margin": {"l": 55, "r": 50 if "yaxis2" in layout else 15, "t": 30, "b": 40},
+        "hovermode": "x unified",
+        "height": 260,
+        # So that a zoom outlasts new data.
+        "uirevision": "kept",
+    }
+    return {"title": title, "data": data, "layout": usual | layout}
+
+
+def _text(name: str) -> str:
+    """Plotly reads a name as HTML."""
+    return escape(name, quote=False)
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else form.format(value)

@@ -1,0 +1,109 @@
+"""Where a script's ranks run: the options that `launch`, `test` and `benchmark` share."""
+
+import json
+import os
+import re
+import secrets
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import wraps
+from typing import Any
+
+import click
+
+from hetero_cli import node
+
+TOKEN = "HETERO_TOKEN"
+_WAIT = 600
+
+
+@dataclass(frozen=True)
+class Placement:
+    devices: str | None = None
+    address: str | None = None
+    """Of a Ray cluster."""
+    hosts: list[str] | None = None
+    """The only ones of its nodes to use."""
+    coordinator: tuple[str, int] | None = None
+    nodes: int = 1
+    wait: int = _WAIT
+
+    @property
+    def workers(self) -> int | dict[str, int] | None:
+        """What ``devices`` asks of a Ray cluster."""
+        text = (self.devices or "auto").strip().lower()
+        if text == "auto" or text.isdigit():
+            return int(text) if text.isdigit() else None
+        return dict(Counter(name.partition(":")[0] for name in re.findall(r"[^\s,]+", text)))
+
+    def meeting_options(self) -> list[str]:
+        assert self.coordinator is not None
+        wait = [] if self.wait == _WAIT else ["--wait", str(self.wait)]
+        return ["--coordinator", "{}:{}".format(*self.coordinator), "--nodes", str(self.nodes), *wait]
+
+    def prepare(self, command: str, arguments: Sequence[str]) -> None:
+        """Put the secrets that it needs in the environment. A new one is shown, in a line for the other machines."""
+        if self.address:
+            node.offer_token()
+        if self.coordinator and not os.environ.get(TOKEN):
+            os.environ[TOKEN] = secrets.token_hex(16)
+            line = shlex.join(["hetero", command, *self.meeting_options(), *arguments])
+            if self.nodes > 1:
+                click.echo(f"hetero: on each other machine, run\n\n  {TOKEN}={os.environ[TOKEN]} {line}\n", err=True)
+
+    def command(self, script: str, arguments: Sequence[str], **more: Any) -> list[str]:
+        """The command line that runs ``script`` there. ``more`` is for `hetero_cli.runner`."""
+        settings = json.dumps({"placement": asdict(self), **more})
+        return [sys.executable, "-P", "-m", "hetero_cli.runner", settings, script, *arguments]
+
+
+def host_and_port(context: click.Context, option: click.Parameter, value: str | None) -> tuple[str, int] | None:
+    if value is None:
+        return None
+    match = re.fullmatch(r"([\w.-]+):(\d+)", value.strip())
+    if not match or not 0 < int(match[2]) < 65536 or match[1] == "0.0.0.0":
+        raise click.BadParameter(f"{value!r} is not HOST:PORT. Name one of the machines, as in 192.168.1.10:29400.")
+    return match[1], int(match[2])
+
+
+def ray_address(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not re.fullmatch(r"auto|local|ray://\S+|[^\s/]+:\d+", value):
+        raise click.BadParameter(f"{value!r} is not auto, local, HOST:PORT or ray://HOST:PORT.")
+    return value
+
+
+def placed(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options, and passes them on as one `Placement`."""
+
+    @click.option("--devices", help="This machine's devices, such as auto or cuda:0,cpu. On Ray, the workers' kinds.")
+    @click.option("--address", callback=ray_address, help="A Ray cluster: auto, local, HOST:PORT or ray://HOST:PORT.")
+    @click.option(
+        "--coordinator", metavar="HOST:PORT", callback=host_and_port, help="Without Ray: a machine, and a free port."
+    )
+    @click.option("--nodes", type=click.IntRange(min=1), help="How many machines take part, the coordinator included.")
+    @click.option(
+        "--wait", type=click.IntRange(min=1), default=_WAIT, show_default=True, help="Seconds to wait for the others."
+    )
+    @wraps(command)
+    def with_placement(
+        devices: str | None,
+        address: str | None,
+        coordinator: tuple[str, int] | None,
+        nodes: int | None,
+        wait: int,
+        **others: Any,
+    ) -> None:
+        if (coordinator is None) != (nodes is None):
+            raise click.UsageError("Pass --coordinator and --nodes together, or neither.")
+        if coordinator and address:
+            raise click.UsageError("--address is for Ray, and --coordinator for machines without it. Pass one.")
+        placement = Placement(devices, address, None, coordinator, nodes or 1, wait)
+        wanted = placement.workers if address else None
+        if wanted in (0, {}) or (isinstance(wanted, dict) and not wanted.keys() <= {"cuda", "xpu", "mps", "cpu"}):
+            raise click.UsageError("On Ray, --devices is auto, a count, or a kind for each worker, as in cuda,mps,cpu.")
+        command(placement, **others)
+
+    return with_placement

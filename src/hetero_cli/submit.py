@@ -1,0 +1,151 @@
+"""`hetero submit`: write and submit a SLURM or PBS job that runs `hetero launch`."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from hetero_cli.output import as_json, emit
+
+_PROGRAMS = {"slurm": "sbatch", "pbs": "qsub"}
+
+
+class Request(NamedTuple):
+    name: str
+    nodes: int
+    gpus: int | None
+    cpus: int | None
+    time: str | None
+    queue: str | None
+    account: str | None
+    directives: tuple[str, ...]
+
+
+def _one_line(context: click.Context, option: click.Parameter, value: str | tuple[str, ...] | None) -> object:
+    """Schedulers read their directives line by line, and disagree with the shell about backslashes."""
+    for text in [value] if isinstance(value, str) else value or ():
+        if not text.strip() or not text.isprintable() or "\\" in text:
+            raise click.BadParameter(f"{text!r} must be one line, with no backslash.")
+    return value
+
+
+def _duration(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not re.fullmatch(r"\d+:[0-5]\d:[0-5]\d", value):
+        raise click.BadParameter(f"{value!r} is not HOURS:MM:SS, as in 36:00:00.")
+    return value
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--scheduler", type=click.Choice(list(_PROGRAMS)), help="Default: the one that is installed.")
+@click.option("--nodes", type=click.IntRange(min=1), default=1, show_default=True)
+@click.option("--gpus", type=click.IntRange(min=1), help="On each node.")
+@click.option("--cpus", type=click.IntRange(min=1), help="On each node.")
+@click.option("--time", metavar="HOURS:MM:SS", callback=_duration, help="The time limit.")
+@click.option("--queue", callback=_one_line, help="The queue, or SLURM's partition.")
+@click.option("--account", callback=_one_line)
+@click.option("--name", callback=_one_line, help="Default: the script's.")
+@click.option(
+    "--directive", "directives", multiple=True, callback=_one_line, help="Any other, as in --directive=--mem=64G."
+)
+@click.option("--devices", help="Each node's devices, as for `hetero launch`.")
+@click.option("--dry-run", is_flag=True, help="Print the job, and neither write nor submit it.")
+@as_json
+@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def submit(
+    scheduler: str | None,
+    nodes: int,
+    gpus: int | None,
+    cpus: int | None,
+    time: str | None,
+    queue: str | None,
+    account: str | None,
+    name: str | None,
+    directives: tuple[str, ...],
+    devices: str | None,
+    dry_run: bool,
+    json: bool,
+    script: str,
+    arguments: tuple[str, ...],
+) -> None:
+    """Submit a SLURM or PBS job that runs SCRIPT on all of its nodes.
+
+    The job's file is kept in this folder, which the nodes must share, along with this Python.
+    """
+    scheduler = scheduler or _installed()
+    stem = re.sub(r"[^A-Za-z0-9_-]", "_", Path(script).stem)
+    request = Request(name or stem, nodes, gpus, cpus, time, queue, account, directives)
+    launch = [sys.executable, "-P", "-m", "hetero_cli", "launch", *(["--devices", devices] if devices else [])]
+    lines = ["#!/bin/sh", *(_slurm if scheduler == "slurm" else _pbs)(request), "", "set -e"]
+    lines += [f"cd {_quoted(os.getcwd())}", f"exec {_quoted(*launch, '--', script, *arguments)}", ""]
+    text = "\n".join(lines)
+    if dry_run:
+        emit({"scheduler": scheduler, "script": text} if json else text.removesuffix("\n"))
+        return
+    path = Path(f"{stem}-{datetime.now():%Y%m%d-%H%M%S-%f}.{scheduler}").absolute()
+    job = _send(scheduler, path, text)
+    emit({"scheduler": scheduler, "script": text, "file": str(path), "job": job} if json else f"Job {job} is {path}")
+
+
+def _quoted(*words: str) -> str:
+    """sbatch takes any line that starts like a directive for one, even inside the quotes of a command."""
+    return shlex.join(words).replace("\n", "\n''")
+
+
+def _slurm(request: Request) -> list[str]:
+    options = {
+        "job-name": request.name,
+        "nodes": request.nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": request.gpus,
+        "cpus-per-task": request.cpus,
+        "time": request.time,
+        "partition": request.queue,
+        "account": request.account,
+    }
+    own = [f"--{name}={shlex.quote(str(value))}" for name, value in options.items() if value]
+    return [f"#SBATCH {each}" for each in (*own, *request.directives)]
+
+
+def _pbs(request: Request) -> list[str]:
+    amounts = (f":{name}={count}" for name, count in (("ncpus", request.cpus), ("ngpus", request.gpus)) if count)
+    options = [
+        ("N", request.name),
+        ("l", f"select={request.nodes}{''.join(amounts)}"),
+        ("l", "place=scatter"),
+        ("l", request.time and f"walltime={request.time}"),
+        ("q", request.queue),
+        ("A", request.account),
+        ("j", "oe"),
+    ]
+    own = [f"-{letter} {shlex.quote(value)}" for letter, value in options if value]
+    return [f"#PBS {each}" for each in (*own, "-V", *request.directives)]
+
+
+def _installed() -> str:
+    """SLURM comes first, since it may bring a qsub of its own."""
+    for scheduler, program in _PROGRAMS.items():
+        if shutil.which(program):
+            return scheduler
+    raise click.UsageError("Neither sbatch nor qsub is on the PATH. To see the job, pass --scheduler and --dry-run.")
+
+
+def _send(scheduler: str, path: Path, text: str) -> str:
+    if not shutil.which(program := _PROGRAMS[scheduler]):
+        raise click.ClickException(f"{program} is not on the PATH. Run this on the cluster's login node.")
+    try:
+        path.write_text(text, errors="surrogateescape")
+    except OSError as error:
+        raise click.ClickException(f"The job cannot be written: {error}. Run this in a folder of your own.") from None
+    options = ["--parsable"] if scheduler == "slurm" else []
+    result = subprocess.run([program, *options, path], stdout=subprocess.PIPE, text=True)
+    if result.returncode:
+        raise click.ClickException(f"{program} refused {path}. Change the options, or edit that file and submit it.")
+    return result.stdout.strip().partition(";")[0]

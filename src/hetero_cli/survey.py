@@ -1,0 +1,91 @@
+"""The doctor's checks of a Ray cluster: what each node has, and the links between them."""
+
+import platform
+import secrets
+import textwrap
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import permutations
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from hetero_cli import probe
+from hetero_cli.output import Check
+from lightning_hetero.launch import versions
+from lightning_hetero.remote import connection
+
+_PATIENCE = 90.0
+_ALL_PAIRS_UP_TO = 6  # Nodes. Among more, only the first node's links are tried.
+
+
+def examine(address: str) -> tuple[list[Check], dict[str, Any]]:
+    """The checks, and the figures behind them."""
+    nodes: list[dict[str, Any]] = []
+    links: list[dict[str, Any]] = []
+    with ExitStack() as stack:
+        try:
+            connection.connect(address, None, stack)
+        except (OSError, RuntimeError, RayError) as error:
+            remedy = "Start a cluster with `hetero cluster up`, or join it with the line that this printed."
+            return [Check("cluster", textwrap.fill(str(error), 90), remedy)], {"nodes": nodes, "links": links}
+        for module in (probe, versions):
+            ray.cloudpickle.register_pickle_by_value(module)
+        probes: list[tuple[Any, int]] = []
+        checks = [*_nodes(nodes, probes), *_versions(nodes), *_links(nodes, probes, links)]
+    return checks, {"nodes": nodes, "links": links}
+
+
+def _nodes(nodes: list[dict[str, Any]], probes: list[tuple[Any, int]]) -> Iterator[Check]:
+    """Adds those that answer to ``nodes``, and to ``probes`` each one's actor and port."""
+    secret = secrets.token_bytes(16)
+    ask: Any = ray.remote(lambda: {"system": platform.system(), "versions": versions.installed()})
+    actor: Any = ray.remote(probe.Probe)
+    started = []
+    for listed in sorted((each for each in ray.nodes() if each["Alive"]), key=lambda each: each["NodeManagerHostname"]):
+        there = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(listed["NodeID"], soft=False)}
+        end = actor.options(**there).remote(secret)
+        started.append((listed, end, [ask.options(**there).remote(), end.listen.remote(listed["NodeManagerAddress"])]))
+    for listed, end, calls in started:
+        host, address = listed["NodeManagerHostname"], listed["NodeManagerAddress"]
+        try:
+            facts, port = ray.get(calls, timeout=_PATIENCE)
+        except (RayError, OSError) as error:
+            remedy = "Check its firewall. Then run `hetero cluster down` there, and join again."
+            yield Check(f"node {host}", f"{address} does not answer ({type(error).__name__})", remedy)
+            continue
+        cpus, gpus = (int(listed["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
+        nodes.append({"host": host, "address": address, "cpus": cpus, "gpus": gpus, **facts})
+        probes.append((end, port))
+        installed = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
+        yield Check(f"node {host}", f"{address}, {facts['system']}, {cpus} CPU(s), {gpus} GPU(s)\n{installed}")
+
+
+def _versions(nodes: list[dict[str, Any]]) -> Iterator[Check]:
+    machines = {"this machine": versions.installed()} | {f"{e['host']} ({e['address']})": e["versions"] for e in nodes}
+    clauses, fatal = versions.differences(machines), versions.obstacles_to_pickles(machines)
+    for package, clause in clauses.items():
+        yield Check("versions", clause, f"Install the same {package} on every machine." if package in fatal else None)
+    if not clauses:
+        yield Check("versions", "the same on every node")
+
+
+def _links(nodes: list[dict[str, Any]], probes: list[tuple[Any, int]], links: list[dict[str, Any]]) -> Iterator[Check]:
+    """One at a time, and each way. Adds those that work to ``links``."""
+    for source, target in permutations(range(len(nodes)), 2):
+        if len(nodes) > _ALL_PAIRS_UP_TO and 0 not in (source, target):
+            continue
+        ends = {"from": nodes[source]["host"], "to": nodes[target]["host"]}
+        call = probes[source][0].measure.remote(nodes[target]["address"], probes[target][1])
+        try:
+            result = ray.get(call, timeout=_PATIENCE)
+        except RayError as error:
+            result = type(error).__name__
+        name = "link {from} to {to}".format(**ends)
+        if isinstance(result, str):
+            yield Check(name, result, "Ranks connect on any TCP port. Allow that in the firewall, and check the route.")
+        else:
+            links.append(ends | {"latency_ms": 1e3 * result[0], "mbit_per_second": result[1] / 1e6})
+            yield Check(name, f"{1e3 * result[0]:.2f} ms there and back, {result[1] / 1e6:,.0f} Mbit/s")

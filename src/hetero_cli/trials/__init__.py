@@ -1,0 +1,1 @@
+"""The short runs that `hetero test` and `hetero benchmark` make."""

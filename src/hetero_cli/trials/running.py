@@ -1,0 +1,54 @@
+"""Running a trial in a process of its own, and getting its result back."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hetero_cli.placement import Placement
+
+_RESULT = "result.json"
+_LAST_LINES = 25
+
+
+class Measured(BaseException):
+    """Raised on every rank to end a script, with the result. The script's own handlers should not catch it."""
+
+    def save(self, folder: str) -> None:
+        save(self.args[0], folder)
+
+
+class Failure(Exception):
+    """A trial gave no result. It holds the end of its output."""
+
+
+def save(result: dict[str, Any], folder: str) -> None:
+    """Any number of ranks may save the same result."""
+    (own := Path(folder, f"{os.getpid()}.part")).write_text(json.dumps(result))
+    own.replace(Path(folder, _RESULT))
+
+
+def run(placement: Placement, script: str, arguments: Sequence[str], timing: dict[str, Any] | None) -> dict[str, Any]:
+    """With ``timing``, the script's first fit is timed. Without, the script gets a folder to `save` its result in."""
+    with tempfile.TemporaryDirectory(prefix="hetero-") as folder, tempfile.TemporaryFile("a+", errors="replace") as log:
+        if timing:
+            command = placement.command(script, arguments, trial=timing | {"folder": folder})
+        else:
+            command = placement.command(script, [*arguments, folder])
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
+            try:
+                process.wait()
+            finally:
+                process.terminate()
+        if process.returncode or not (path := Path(folder, _RESULT)).exists():
+            log.seek(0)
+            ending = "\n".join(log.read().splitlines()[-_LAST_LINES:])
+            raise Failure(ending if process.returncode else f"{ending}\nThe script ended without a call of `fit`.")
+        result: dict[str, Any] = json.loads(path.read_text())
+        return result

@@ -1,0 +1,100 @@
+"""Making a script's Trainer time a short fit, write no files, and end the script."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from hetero_cli.trials.running import Measured
+from lightning_hetero.data.steps import Step
+from lightning_hetero.loop import Lap
+
+_STEPS_ALONE, _STEPS_BALANCING = 6, 20  # The fewest. The first half are warm-up.
+_WRITERS = ("Checkpoint", "SaveConfigCallback", "EarlyStopping", "ProgressBar")
+
+
+class Stopwatch:
+    """It goes by the timings that ranks swap, so all stop at the same step. To be mixed with ``Callback``.
+
+    Args:
+        notes: For the other machines, which get every machine's with the result.
+    """
+
+    def __init__(self, seconds: float, is_equal: bool, notes: list[Any]) -> None:
+        self._seconds, self._is_equal, self._notes = seconds, is_equal, notes
+        self._laps: list[Sequence[Lap]] = []
+        self._spent = 0.0
+
+    def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
+        trainer.callbacks = _without_writers(trainer.callbacks)
+        if self._is_equal:
+            # Only now is the number of ranks known.
+            trainer.strategy.run.loading.pin([1] * trainer.world_size)
+
+    def on_train_start(self, trainer: Any, *_: Any) -> None:
+        def on_laps(step: Step, laps: Sequence[Lap]) -> None:
+            self._laps.append(laps)
+            self._spent += _seconds(laps) if len(self._laps) > 1 else 0.0
+
+        # In place of the run's own, so that no rank is retired.
+        trainer.strategy.run.loops["train"].on_laps = on_laps
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        is_balancing = trainer.world_size > 1 and not self._is_equal
+        if self._spent >= self._seconds and len(self._laps) >= (_STEPS_BALANCING if is_balancing else _STEPS_ALONE):
+            self.on_train_end(trainer)
+
+    def on_train_end(self, trainer: Any, *_: Any) -> None:
+        if len(self._laps) < _STEPS_ALONE:
+            raise ValueError(f"The fit has {len(self._laps)} steps, which is too few to time. Let it train for longer.")
+        run, timed = trainer.strategy.run, self._laps[len(self._laps) // 2 :]
+        samples = [sum(lap.samples for lap in own) for own in zip(*timed, strict=True)]
+        notes = run.world.channel.exchange("ending a trial", self._notes if trainer.local_rank == 0 else [])
+        places = zip(run.display.seats, run.world.places, samples, strict=True)
+        ranks = [
+            {"host": seat.host, "node": place.node, "device": seat.device, "share": count / sum(samples)}
+            for seat, place, count in places
+        ]
+        raise Measured(
+            {
+                "samples_per_second": sum(samples) / sum(map(_seconds, timed)),
+                "global_batch_size": max(sum(lap.samples for lap in laps) for laps in self._laps),
+                "ranks": ranks,
+                "devices_here": [each["device"] for each in ranks if each["node"] == trainer.node_rank],
+                "notes": [note for each in notes for note in each],
+            }
+        )
+
+
+def arguments(given: dict[str, Any], package: str, trial: dict[str, Any]) -> dict[str, Any]:
+    """Those of the Trainer's to replace."""
+    lightning, strategy = import_module(package), given.get("strategy", "auto")
+    if isinstance(strategy, str):
+        strategy = import_module("lightning_hetero" + ".pytorch_lightning" * ("." not in package)).HeteroStrategy()
+    # What the script gives for each of its ranks does not fit another set of devices.
+    settings, caps = strategy.settings, strategy.settings.max_batch_size
+    strategy.settings = replace(
+        settings,
+        shares=None,
+        max_batch_size=min(filter(None, caps), default=None) if isinstance(caps, tuple) else caps,
+        global_batch_size=trial["global_batch_size"] or settings.global_batch_size,
+    )
+    callbacks = given.get("callbacks") or []
+    kind = type("Stopwatch", (Stopwatch, lightning.Callback), {})
+    stopwatch = kind(trial["seconds"], trial["is_equal"], trial["notes"])
+    return {
+        "strategy": strategy,
+        "callbacks": [*_without_writers(callbacks if isinstance(callbacks, list) else [callbacks]), stopwatch],
+        "logger": import_module(f"{package}.loggers.logger").DummyLogger(),
+        "default_root_dir": trial["folder"],
+        "num_sanity_val_steps": 0,
+        **dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary", "barebones"], False),
+    }
+
+
+def _without_writers(callbacks: list[Any]) -> list[Any]:
+    return [each for each in callbacks if not any(kind.__name__ in _WRITERS for kind in type(each).__mro__)]
+
+
+def _seconds(laps: Sequence[Lap]) -> float:
+    return sum(lap.timing.working + lap.timing.waiting for lap in laps) / len(laps)

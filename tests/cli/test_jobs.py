@@ -1,0 +1,133 @@
+"""`hetero submit`, and `hetero launch` inside a scheduler's job."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+import time
+
+import pytest
+import torch
+
+from hetero_cli import allocation
+from support import nodes, slurm
+from support.command import HETERO, STOCK_SCRIPT, finished, invoke, json_in
+from support.lan import Lan, need_namespaces
+from support.processes import run
+
+ODD = ["a b", "it's", '"; touch ran; "', "$(touch ran)", "*", "", "two\n#SBATCH --nodes=9\n#PBS -q x", "--devices"]
+
+
+@pytest.fixture
+def lan():
+    need_namespaces()
+    with Lan() as lan:
+        (lan.folder / "shared dir").mkdir()
+        (lan.folder / "shared dir/train.py").write_text(STOCK_SCRIPT)
+        yield lan
+
+
+def assert_trained(lan, ranks, arguments):
+    result = torch.load(lan.folder / "shared dir/result.pt")
+    assert (result["ranks"], result["arguments"]) == (ranks, arguments)
+    torch.testing.assert_close(result["weights"], nodes.reference(lan.folder, 2))
+    assert not (lan.folder / "shared dir/ran").exists()
+    lan.wait_until_quiet("python")
+
+
+def in_shared_folder(lan, *command, env):
+    return lan.hosts[0].start("env", "--chdir", lan.folder / "shared dir", *command, env=env)
+
+
+def test_a_submitted_slurm_job_trains_on_all_of_its_nodes(lan):
+    if not shutil.which("slurmd"):
+        pytest.skip("needs slurmd")
+    name = 'it\'s a "$run" #1'
+    with slurm.running(lan) as environment:
+        refused = in_shared_folder(lan, HETERO, "submit", "--queue", "absent", "train.py", env=environment)
+        assert "sbatch refused" in finished(refused, 1)
+        options = ["--nodes", "3", "--name", name, "--time", "0:10:00", "--json"]
+        job = json_in(finished(in_shared_folder(lan, HETERO, "submit", *options, "train.py", *ODD, env=environment)))
+        ask = ["squeue", "--noheader", "--states=all", f"--jobs={job['job']}", "--format=%T %j"]
+        deadline = time.monotonic() + 300
+        while (state := finished(lan.hosts[0].start(*ask, env=environment))).startswith(("PEND", "RUN", "COMPLETING")):
+            assert time.monotonic() < deadline
+            time.sleep(1)
+        assert state == f"COMPLETED {name}\n", (lan.folder / f"shared dir/slurm-{job['job']}.out").read_text()
+    assert_trained(lan, 3, ODD)
+
+
+def test_a_pbs_job_with_stand_ins_for_qsub_and_pbsdsh(lan):
+    (bin := lan.folder / "bin").mkdir()
+    (listing := lan.folder / "nodefile").write_text("alpha\nalpha\nbeta\n")
+    (bin / "qsub").write_text(f'#!/bin/sh\ncd /; PBS_NODEFILE={listing} sh "$1" >&2\necho "$?.server"\n')
+    (bin / "pbsdsh").write_text(
+        f'#!/bin/sh\n[ "$1 $2 $3" = "-n 2 --" ] && [ "$(stat -c %a "$5")" = 600 ] || exit 9\nshift 3\n'
+        f'exec {shlex.join(lan.hosts[1].enter)} env -i "$@"\n'
+    )
+    for each in bin.iterdir():
+        each.chmod(0o755)
+    environment = {"PATH": f"{bin}:{os.environ['PATH']}"}
+    submit = [HETERO, "submit", "--scheduler", "pbs", "--nodes", "2", "train.py", *ODD, "--fail"]
+    assert "Job 7.server" in finished(in_shared_folder(lan, *submit, env=environment)), "the script's exit code"
+    assert_trained(lan, 2, [*ODD, "--fail"])
+
+    listing.write_text("alpha\nbeta\n")
+    output = finished(in_shared_folder(lan, *submit, env=environment), timeout=60)
+    assert "could not start on the job's other nodes" in output
+    assert "Job 9.server" in output
+    assert not list((lan.folder / "shared dir").glob(".hetero-*"))
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "expected"),
+    [
+        ("slurm", ["--job-name='a b'", "--nodes=2", "--gpus-per-node=4", "--time=36:00:00", "--partition=big", "-x y"]),
+        ("pbs", ["-N 'a b'", "-l select=2:ngpus=4", "-l walltime=36:00:00", "-q big", "-V", "-x y"]),
+    ],
+)
+def test_a_dry_run_prints_the_job_and_writes_nothing(tmp_path, monkeypatch, scheduler, expected):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+    options = ["--name", "a b", "--nodes", 2, "--gpus", 4, "--time", "36:00:00", "--queue", "big", "--directive=-x y"]
+    result = invoke("submit", "--scheduler", scheduler, "--dry-run", "--json", *options, "train.py", *ODD)
+    directives, _, body = json.loads(result.stdout)["script"].partition("\n\n")
+    assert set(expected) <= {line.partition(" ")[2] for line in directives.splitlines()}
+    assert shlex.split(body)[-len(ODD) - 1 :] == ["train.py", *ODD]
+    assert "\n#" not in body
+    assert os.listdir() == ["train.py"]
+
+
+@pytest.mark.parametrize("option", [["--name", "a\nb"], ["--queue", " "], ["--time", "90"], ["--directive", "a\\"]])
+def test_text_that_would_leave_its_directive_is_refused(option):
+    result = invoke("submit", "--scheduler", "slurm", "--dry-run", *option, __file__)
+    assert (result.exit_code, option[0] in result.output) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("more", "hosts"),
+    [
+        ({}, ["a", "b"]),
+        ({"SLURM_STEP_ID": "4294967290"}, ["a", "b"]),
+        ({"SLURM_JOB_NODELIST": "a"}, None),
+        ({"SLURM_JOB_NODELIST": "b"}, ["b"]),
+        ({"SLURM_STEP_ID": "0", "SLURM_NTASKS": "2"}, None),
+        ({"PMI_RANK": "0"}, None),
+        ({"SLURM_HET_SIZE": "2"} | {f"SLURM_JOB_NODELIST_HET_GROUP_{n}": "ac"[n] for n in range(2)}, ["a", "c"]),
+    ],
+)
+def test_only_a_job_whose_other_nodes_are_idle_is_spread(more, hosts):
+    found = allocation.find({"SLURM_JOB_NODELIST": "a,b", "SLURMD_NODENAME": "a"} | more)
+    assert (found and found.hosts) == hosts
+
+
+def test_every_command_has_help_without_torch_or_ray(tmp_path):
+    code = """
+import sys
+from hetero_cli.__main__ import main
+for command in ([], *([name] for name in main.commands), *(["cluster", n] for n in main.commands["cluster"].commands)):
+    assert main([*command, "--help"], standalone_mode=False) == 0
+assert not {"torch", "ray", "plotly", "lightning"} & sys.modules.keys()
+"""
+    assert run(sys.executable, "-c", code, cwd=tmp_path).count("Usage:") == 13

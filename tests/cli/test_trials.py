@@ -1,0 +1,159 @@
+"""`hetero doctor`, `test` and `benchmark`. They run on Ray in `test_cluster.py`."""
+
+import json
+import os
+import re
+import shlex
+import socket
+from importlib import metadata
+from unittest import mock
+
+import pytest
+import torch
+
+from hetero_cli.benchmark import choose
+from support.command import HETERO, finished, invoke, json_in
+from support.lan import Lan, need_namespaces
+from support.processes import ROOT, Program
+
+
+def failures(result):
+    return {each["name"]: each["remedy"] for each in json.loads(result.stdout)["checks"] if not each["ok"]}
+
+
+def test_the_doctor_finds_this_machine_well():
+    result = invoke("doctor")
+    assert result.exit_code == 0
+    assert all(word in result.stdout for word in (torch.__version__.partition("+")[0], "cores", "gloo", "bridge"))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that finds no GPU")
+def test_the_doctor_has_a_remedy_for_an_old_package_and_an_unseen_gpu(tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A card (UUID: GPU-1)'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    os.environ["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    real = metadata.version
+    with mock.patch.object(metadata, "version", lambda name: "2.1.0" if name == "lightning" else real(name)):
+        result = invoke("doctor", "--json")
+    assert result.exit_code == 1
+    assert failures(result).keys() == {"lightning", "cuda"}
+    assert "pip install --upgrade 'lightning>=" in failures(result)["lightning"]
+
+
+def test_the_doctor_has_a_remedy_for_a_cluster_that_does_not_answer():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        result = invoke("doctor", "--json", "--address", f"127.0.0.1:{closed.getsockname()[1]}")
+    assert result.exit_code == 1
+    assert "hetero cluster up" in failures(result)["cluster"]
+
+
+def test_the_self_test_passes_on_two_ranks(tmp_path):
+    report = json_in(finished(Program(HETERO, "test", "--devices", "cpu,cpu", "--json", cwd=tmp_path)))
+    names = [each["name"] for each in report["checks"]]
+    assert report["ok"]
+    assert {"torch", "rank 1", "unequal shares", "synchronised BatchNorm", "measured shares"} <= set(names)
+    assert not list(tmp_path.iterdir())
+
+
+WRONG_SUMS = """
+import sys
+
+if "hetero_cli.runner" in sys.orig_argv:
+    from lightning_hetero.sync.weights import Weights
+
+    Weights.factor = lambda *_: 0.5
+"""
+
+
+def test_the_self_test_fails_if_ranks_are_weighted_equally(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WRONG_SUMS)
+    program = Program(HETERO, "test", "--devices", "cpu,cpu", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)})
+    lines = [line.split()[:3] for line in finished(program, 1).splitlines()]
+    assert ["FAILED", "unequal", "shares"] in lines
+    assert ["ok", "a", "logged"] in lines
+
+
+SLEEPY = f"""
+import sys, time
+sys.path.insert(0, {str(ROOT / "tests")!r})
+import lightning as L, torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from support.models import Net, samples
+
+class Sleepy(Net):
+    def training_step(self, batch):
+        self.logger.experiment.add_image("a picture", None)
+        time.sleep(len(batch[0]) * float(sys.argv[1 + self.global_rank]))
+        return self.loss(batch)
+
+try:
+    trainer = L.Trainer(max_epochs=99, callbacks=ModelCheckpoint("saved", every_n_train_steps=1))
+    trainer.fit(Sleepy(), torch.utils.data.DataLoader(samples(4000), 20))
+except Exception:
+    pass
+open("after", "w")
+"""
+
+
+def test_the_benchmark_of_a_script_says_which_devices_to_use(tmp_path):
+    (tmp_path / "train.py").write_text(SLEEPY)
+    command = [HETERO, "benchmark", "--devices", "cpu,cpu", "--seconds", "1", "--json", "train.py", "0.01", "0.03"]
+    report = json_in(finished(Program(*command, cwd=tmp_path)))
+    speeds = {each["name"]: each["samples_per_second"] for each in report["cases"]}
+    assert report["global_batch_size"] == 40
+    # Sleeps give upper bounds, however busy the machine is.
+    assert speeds["equal split"] < 40 / 0.6
+    assert speeds["equal split"] < speeds["alone"] < 100
+    assert speeds["equal split"] < speeds["balanced"] < 134
+    assert report["cases"][-1]["ranks"][0]["share"] == pytest.approx(0.75, abs=0.1)
+    assert report["best"] == choose(report["cases"])
+    assert "--devices cpu" in report["advice"]
+    assert os.listdir(tmp_path) == ["train.py"]
+
+
+def test_the_built_in_benchmark_on_one_device(tmp_path):
+    output = finished(Program(HETERO, "benchmark", "--devices", "cpu", "--seconds", "0", cwd=tmp_path))
+    assert "With a global batch of 32" in output
+    assert "alone (--devices cpu). There is no other device." in output
+
+
+def test_the_benchmark_shows_why_a_script_failed(tmp_path):
+    (tmp_path / "train.py").write_text("raise KeyError('no such column')")
+    assert "no such column" in finished(Program(HETERO, "benchmark", "train.py", cwd=tmp_path), 1)
+
+
+@pytest.mark.parametrize(("pair", "trio", "ranks"), [(103, 90, 1), (130, 133, 2), (130, 140, 3)])
+def test_a_device_is_chosen_only_for_a_clear_gain(pair, trio, ranks):
+    cases = [("alone", 100, 1), ("alone", 30, 1), ("equal split", 150, 3), ("balanced", trio, 3), ("balanced", pair, 2)]
+    best = choose([{"name": name, "samples_per_second": speed, "ranks": [{}] * count} for name, speed, count in cases])
+    assert (len(best["ranks"]), best["samples_per_second"]) == (ranks, [100, pair, trio][ranks - 1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--address", "http://a"],
+        ["--address", "auto", "--devices", "tpu"],
+        ["--address=auto", "--coordinator=a:1", "--nodes=2"],
+    ],
+)
+def test_places_that_make_no_sense_are_refused(options):
+    assert invoke("test", *options).exit_code == 2
+
+
+def test_the_benchmark_on_two_machines_without_ray(tmp_path):
+    need_namespaces()
+    (script := tmp_path / "train.py").write_text(SLEEPY)
+    with Lan() as lan:
+        alpha, beta, *_ = lan.hosts
+        options = ["--coordinator", "alpha:29400", "--nodes", "2", "--devices", "cpu", "--seconds", "0", "--json"]
+        with alpha.start(HETERO, "benchmark", *options, script, "0.001", "0.001") as first:
+            first.wait_for("train.py")
+            token, _, *line = shlex.split(re.search(r"HETERO_TOKEN=.*", first.output)[0])
+            second = beta.start(HETERO, line[0], "--json", "--devices", "cpu", *line[1:], env=dict([token.split("=")]))
+            theirs = json_in(finished(second))
+            assert first.finish() == 0
+            assert json_in(first.output) == theirs
+    hosts = [[rank["host"] for rank in case["ranks"]] for case in theirs["cases"]]
+    assert hosts == [["alpha"], ["beta"], ["alpha", "beta"], ["alpha", "beta"]]
