@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from lightning_hetero.devices import KINDS
 
+ANY_GPU = "gpu"
+
 
 class Node(NamedTuple):
     id: str
@@ -38,13 +40,19 @@ class Shortfall(RuntimeError):
 
 
 def place(nodes: Sequence[Node], request: Request) -> list[Bundle]:
-    """The workers in rank order: a node's are together, and the fastest kind of node comes first."""
+    """The workers in rank order: a node's are together, and the fastest kind of node comes first.
+
+    A count of `ANY_GPU` takes as many GPUs as there are, up to that.
+    """
     nodes = sorted(nodes, key=lambda node: list(KINDS).index(node.kind))
     chosen: dict[Node, list[str]] = {node: [] for node in nodes}
     wanted = request.workers
     for kind in KINDS:
         placed = sum(map(len, chosen.values()))
         count = wanted.get(kind, 0) if isinstance(wanted, Mapping) else math.inf if wanted is None else wanted - placed
+        if isinstance(wanted, Mapping) and ANY_GPU in wanted and kind != "cpu":
+            _add_gpu(chosen, kind, wanted[ANY_GPU] - placed, request)
+            continue
         found = _add_cpu(chosen, count, request) if kind == "cpu" else _add_gpu(chosen, kind, count, request)
         if found < count and (isinstance(wanted, Mapping) or (wanted and kind == "cpu")):
             raise Shortfall(_describe(nodes, request, kind, int(count), found, placed))

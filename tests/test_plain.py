@@ -1,0 +1,113 @@
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+from lightning_hetero.plain import DistributedTrainer, TrainingConfig, quick_start
+from lightning_hetero.remote import session
+from support.plain import Factory, InTurn, Noise
+from support.processes import ROOT, STARTUP, run_python
+
+CONFIG = TrainingConfig(6, 0.1, 2, gradient_clipping=0.5, checkpoint_interval=2, num_gpu_workers=0, num_cpu_workers=2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _shared_workers(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("plain"))
+        patch.syspath_prepend(STARTUP)
+        yield
+        session.close()
+
+
+def one_process(steps):
+    factory, loader, results = Factory(), InTurn(), []
+    optimizer = factory.create_optimizer(model := factory.create_model(), CONFIG)
+    for _ in range(steps):
+        inputs, targets = loader.get_batch(12, "cpu")
+        optimizer.zero_grad()
+        (loss := factory.create_criterion()(outputs := model(inputs), targets)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        results += [loss.item(), (outputs.argmax(1) == targets).float().mean().item()]
+    return model.state_dict(), results
+
+
+def test_two_calls_of_train_match_one_process():
+    trainer, calls = DistributedTrainer(Factory(), InTurn(), CONFIG), []
+    results = trainer.train(3) + trainer.train(4, lambda number, result: calls.append((number, result, os.getpid())))
+    weights, expected = one_process(7)
+    torch.testing.assert_close(trainer.model.state_dict(), weights)
+    assert [each[key] for each in results for key in ("avg_loss", "avg_accuracy")] == pytest.approx(expected, abs=1e-5)
+    assert [(each["iteration"], each["num_workers"], each["devices_used"]) for each in results] == [
+        (number, 2, ["cpu"]) for number in range(1, 8)
+    ]
+    assert calls == [(number, results[2 + number], os.getpid()) for number in range(1, 5)]
+
+
+def test_checkpoints_go_on_with_the_same_random_batches(tmp_path):
+    unbroken = DistributedTrainer(Factory(), Noise(), CONFIG)
+    losses = [each["avg_loss"] for each in unbroken.train(5, checkpoint_path=tmp_path / "new/auto")]
+    assert sorted(each.name for each in (tmp_path / "new").iterdir()) == ["auto_iter_2.pt", "auto_iter_4.pt"]
+    assert len(set(losses)) == 5
+    for path, steps in [("new/auto_iter_2.pt", 1), ("saved.pt", 2)]:
+        trainer = DistributedTrainer(Factory(), Noise(), CONFIG)
+        trainer.load_checkpoint(tmp_path / path)
+        results = trainer.train(steps)
+        trainer.save_checkpoint(tmp_path / "saved.pt")
+    assert [each["avg_loss"] for each in results] == pytest.approx(losses[3:], abs=1e-5)
+    torch.testing.assert_close(trainer.model.state_dict(), unbroken.model.state_dict())
+
+
+def test_with_no_number_it_trains_for_its_epochs():
+    assert len(DistributedTrainer(Factory(), Noise(), CONFIG).train()) == 17
+
+
+def test_a_lost_worker_changes_nothing_and_leaving_ends_the_rest(tmp_path):
+    class Fatal(InTurn):
+        def get_batch(self, batch_size, device):
+            if self.position == 36 and torch.distributed.get_rank() == 1 and not (tmp_path / "fired").exists():
+                (tmp_path / "fired").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().get_batch(batch_size, device)
+
+    before = set(psutil.Process().children())
+    with DistributedTrainer(Factory(), Fatal(), CONFIG) as trainer:
+        results = trainer.train(7)
+    assert [each["iteration"] for each in results] == list(range(1, 8))
+    assert (results[0]["num_workers"], results[4]["num_workers"]) == (2, 1)
+    torch.testing.assert_close(trainer.model.state_dict(), one_process(7)[0])
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_script_with_no_guard_runs_once(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "from lightning_hetero.plain import quick_start\nfrom support.plain import Factory, Noise\n"
+        "print('steps:', len(quick_start(Factory(), Noise(), num_iterations=3).train()))\n"
+    )
+    assert run_python("train.py", cwd=tmp_path, env={"PYTHONPATH": str(ROOT / "tests")}).count("steps: 3") == 1
+
+
+def test_gpu_workers_beyond_those_present_are_left_out(capsys):
+    DistributedTrainer(Factory(), Noise(), TrainingConfig(num_gpu_workers=99))
+    assert "num_gpu_workers is 99, but there are GPUs for" in capsys.readouterr().err
+
+
+def test_bad_input_is_refused_before_any_worker_starts(tmp_path):
+    with pytest.raises(ValueError, match="batch_size must be a whole number, above 0"):
+        TrainingConfig(batch_size=0)
+    with pytest.raises(TypeError, match="data_loader has no get_batch or get_dataset_size"):
+        quick_start(Factory(), [])
+    trainer = DistributedTrainer(Factory(), Noise(), CONFIG)
+    with pytest.raises(ValueError, match="num_iterations must be"):
+        trainer.train(2.5)
+    torch.save(trainer.model.state_dict(), tmp_path / "weights.pt")
+    with pytest.raises(ValueError, match="is not a DistributedTrainer's checkpoint"):
+        trainer.load_checkpoint(tmp_path / "weights.pt")
+    trainer.save_checkpoint(tmp_path / "saved.pt")
+    trainer.model.append(nn.Linear(3, 3))
+    with pytest.raises(ValueError, match="holds another model"):
+        trainer.load_checkpoint(tmp_path / "saved.pt")
