@@ -1,4 +1,4 @@
-# Half a million parameters: a few minutes on two CPU cores.
+# Half a million parameters: about five minutes on two CPU cores.
 seed_everything: 0
 trainer:
   accelerator: cpu

@@ -1,5 +1,6 @@
 import os
 import signal
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -66,6 +67,30 @@ def test_with_no_number_it_trains_for_its_epochs():
     assert len(DistributedTrainer(Factory(), Noise(), CONFIG).train()) == 17
 
 
+def test_the_loss_scale_and_training_mode_outlast_an_evaluation(tmp_path):
+    trainer = DistributedTrainer(Factory(), Noise(), replace(CONFIG, use_mixed_precision=True))
+    trainer.train(2)
+    trainer.model.eval()
+    trainer.train(3)
+    trainer.save_checkpoint(tmp_path / "saved.pt")
+    assert torch.load(tmp_path / "saved.pt")["scaler"]["_growth_tracker"] == 5
+    assert all(each.training for each in trainer.model.modules())
+
+
+def test_a_position_that_cannot_be_wound_back_stops_the_call_after_a_loss(tmp_path):
+    class Nested(Noise):
+        def __init__(self):
+            self.inner = InTurn()
+
+        def get_batch(self, batch_size, device):
+            if self.inner.position == 36 and torch.distributed.get_rank() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return self.inner.get_batch(batch_size, device)
+
+    with pytest.raises(ValueError, match="does not give the same batches again"):
+        DistributedTrainer(Factory(), Nested(), CONFIG).train(7)
+
+
 def test_a_lost_worker_changes_nothing_and_leaving_ends_the_rest(tmp_path):
     class Fatal(InTurn):
         def get_batch(self, batch_size, device):
@@ -76,10 +101,10 @@ def test_a_lost_worker_changes_nothing_and_leaving_ends_the_rest(tmp_path):
 
     before = set(psutil.Process().children())
     with DistributedTrainer(Factory(), Fatal(), CONFIG) as trainer:
-        results = trainer.train(7)
-    assert [each["iteration"] for each in results] == list(range(1, 8))
+        results = trainer.train(7) + trainer.train(4)
+    assert [each["iteration"] for each in results] == list(range(1, 12))
     assert (results[0]["num_workers"], results[4]["num_workers"]) == (2, 1)
-    torch.testing.assert_close(trainer.model.state_dict(), one_process(7)[0])
+    torch.testing.assert_close(trainer.model.state_dict(), one_process(11)[0])
     assert set(psutil.Process().children()) <= before
 
 

@@ -39,7 +39,7 @@ def benchmark(placement: Placement, seconds: float, json: bool, script: str | No
     except running.Failure as failure:
         raise click.ClickException(f"Training failed. Its output ended as follows.\n\n{failure}") from None
     best = choose(cases)
-    advice = _advice(best, cases, placement)
+    advice = "".join(f"Training failed with {each}. " for each in trials.failures) + _advice(best, cases, placement)
     if json:
         emit({"global_batch_size": trials.global_batch_size, "cases": cases, "best": best, "advice": advice})
         return
@@ -51,6 +51,7 @@ def benchmark(placement: Placement, seconds: float, json: bool, script: str | No
 class _Trials:
     def __init__(self, placement: Placement, script: str, arguments: Sequence[str], seconds: float) -> None:
         self.global_batch_size: int | None = None
+        self.failures: list[str] = []
         self._placement, self._script, self._arguments, self._seconds = placement, script, arguments, seconds
 
     def run_all(self) -> list[Case]:
@@ -66,20 +67,31 @@ class _Trials:
         else:
             lone = [self._only([rank]) for rank in {self._identity(rank): rank for rank in ranks}.values()]
             everyone = self._only(ranks)
-        alone = [_case("alone", self._run(f"{each.devices} alone", each)) for each in lone]
+        alone = [case for each in lone if (case := self._try("alone", f"{each.devices} alone", each))]
         balanced = self._run("a balanced split", everyone, notes=alone if placement.coordinator else [])
         cases = [*(balanced["notes"] or alone), _case("equal split", first), _case("balanced", balanced)]
         # The rank that does least is left out, for as long as that costs nothing.
         while len(kept := cases[-1]["ranks"]) > 2 and not placement.coordinator:
             weakest = min(kept, key=lambda rank: rank["share"])
             fewer = self._only([rank for rank in kept if rank is not weakest])
-            cases.append(_case("balanced", self._run(f"{len(kept) - 1} ranks", fewer)))
+            if not (case := self._try("balanced", f"{len(kept) - 1} ranks", fewer)):
+                break
+            cases.append(case)
             if cases[-1]["samples_per_second"] * _WORTH_IT < cases[-2]["samples_per_second"]:
                 break
         return cases
 
+    def _try(self, name: str, what: str, where: Placement) -> Case | None:
+        """Some of the devices may be unable to hold the global batch, which says nothing against the others."""
+        try:
+            return _case(name, self._run(what, where))
+        except running.Failure as failure:
+            self.failures.append(f"{what}{_on(where)}")
+            click.echo(f"hetero: that failed. Its output ended as follows.\n\n{failure}\n", err=True)
+            return None
+
     def _run(self, what: str, where: Placement, is_equal: bool = False, notes: Sequence[Case] = ()) -> dict[str, Any]:
-        click.echo(f"hetero: timing {what}{' on ' + ', '.join(where.hosts) if where.hosts else ''}.", err=True)
+        click.echo(f"hetero: timing {what}{_on(where)}.", err=True)
         timing = {"seconds": self._seconds, "is_equal": is_equal, "notes": notes}
         return running.run(where, self._script, self._arguments, timing | {"global_batch_size": self.global_batch_size})
 
@@ -98,6 +110,10 @@ def choose(cases: Sequence[Case]) -> Case:
     fastest = max(each["samples_per_second"] for each in usable)
     near = [each for each in usable if each["samples_per_second"] * _WORTH_IT >= fastest]
     return min(near, key=lambda each: (len(each["ranks"]), -each["samples_per_second"]))
+
+
+def _on(where: Placement) -> str:
+    return f" on {', '.join(where.hosts)}" if where.hosts else ""
 
 
 def _case(name: str, result: dict[str, Any]) -> Case:
@@ -122,5 +138,10 @@ def _advice(best: Case, cases: Sequence[Case], placement: Placement) -> str:
 
     if len(best["ranks"]) == 1:
         return f"{advice} Devices together reach {fastest('balanced') / best['samples_per_second']:.0%} of its speed."
-    alone, equal = (best["samples_per_second"] / fastest(name) for name in ("alone", "equal split"))
-    return f"{advice} That is {alone:.2f} times as fast as the best device alone, and {equal:.2f} times an equal split."
+    others = {"alone": "the best device alone", "equal split": "an equal split"}
+    gains = (
+        f"{best['samples_per_second'] / fastest(name):.2f} times as fast as {words}"
+        for name, words in others.items()
+        if any(each["name"] == name for each in cases)
+    )
+    return f"{advice} That is {', and '.join(gains)}."

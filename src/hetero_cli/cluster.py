@@ -103,8 +103,12 @@ def down() -> None:
         return
     if process := own.process():
         _stop(process)
+    for orphan in own.orphans():
+        with suppress(psutil.NoSuchProcess):
+            orphan.kill()
     _forget(own)
-    emit("This machine's node has stopped." + " Without their head, the others stop too." * own.is_head)
+    others = " Without their head, the others stop too." * own.is_head
+    emit(f"This machine's node {'has' if process else 'had already'} stopped.{others}")
 
 
 def _refuse_second_node() -> None:
@@ -140,7 +144,7 @@ def _start(address: str, token: str, options: list[str]) -> None:
             stderr=log,
             start_new_session=True,
         )
-    node.save(own := node.Node(address, "--head" in options, process.pid, node.birth(process)))
+    node.save(own := node.Node(address, "--head" in options, process.pid, process.create_time(), psutil.boot_time()))
     deadline = time.monotonic() + _START_UP
     try:
         while "--block" not in (said := _log().read_text(errors="replace")):

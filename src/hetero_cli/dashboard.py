@@ -53,4 +53,11 @@ def _view(logdir: Path) -> dict[str, Any]:
     try:
         return view_of(record.read(record.latest(logdir)))
     except record.Unreadable as error:
-        return {"state": "Waiting for a run", "about": str(error), "tiles": [], "figures": [], "events": []}
+        return {
+            "state": "Waiting for a run",
+            "about": str(error),
+            "tiles": [],
+            "figures": [],
+            "events": [],
+            "logged": [],
+        }

@@ -22,7 +22,7 @@ class Helpers:
 
     def __init__(self, commands: list[list[str]], file: str | None = None) -> None:
         self.commands, self.file = commands, file
-        self.have_met = self.has_failed = False
+        self._have_met = self.has_failed = False
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def start(self) -> None:
@@ -31,9 +31,16 @@ class Helpers:
         atexit.register(self._at_exit)
         threading.Thread(target=self._guard_meeting, name="hetero-helpers", daemon=True).start()
 
+    def note_meeting(self) -> None:
+        """From now on, the ranks see to signals and to each other's failures."""
+        if self.commands and not self._have_met:
+            self._have_met = True
+            self._remove_file()
+            if signal.getsignal(signal.SIGTERM) is _exit_in_order:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
     def run(self) -> int:
         """With no script here. Returns the first exit code that is not 0."""
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         self._spawn()
         try:
             return self._wait(float("inf"))
@@ -41,12 +48,13 @@ class Helpers:
             self._stop()
 
     def _spawn(self) -> None:
+        signal.signal(signal.SIGTERM, _exit_in_order)
         # In groups of their own, since the ranks pass Ctrl-C on in an orderly way and srun does not.
         self._processes = [subprocess.Popen(each, stdin=subprocess.DEVNULL, process_group=0) for each in self.commands]
 
     def _guard_meeting(self) -> None:
-        while not self.have_met:
-            if (code := self._failure()) and not self.have_met and not self.has_failed:
+        while not self._have_met:
+            if (code := self._failure()) and not self._have_met and not self.has_failed:
                 print("hetero: the script could not start on the job's other nodes. See above.", file=sys.stderr)
                 self._stop()
                 os._exit(code)
@@ -64,7 +72,7 @@ class Helpers:
         return self._failure()
 
     def _at_exit(self) -> None:
-        code = self._wait(0 if not self.have_met else _LAST_WORDS if self.has_failed else float("inf"))
+        code = self._wait(0 if not self._have_met else _LAST_WORDS if self.has_failed else float("inf"))
         self._stop()
         if code and not self.has_failed:
             print(f"hetero: the script ended with code {code} on another node.", file=sys.stderr, flush=True)
@@ -78,5 +86,12 @@ class Helpers:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(5)
             process.kill()
+        self._remove_file()
+
+    def _remove_file(self) -> None:
         if self.file:
             Path(self.file).unlink(missing_ok=True)
+
+
+def _exit_in_order(number: int, _: object) -> None:
+    sys.exit(128 + number)

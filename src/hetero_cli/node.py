@@ -17,19 +17,26 @@ class Node(NamedTuple):
     """The head's."""
     is_head: bool
     pid: int
-    born: float
-    """Seconds from the boot to the start of that process, whose number may since have gone to another."""
+    created: float
+    booted: float
+    """With these, that process is told from a later one of the same number. Setting the clock moves one or both."""
 
     def process(self) -> psutil.Process | None:
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            if abs(birth(process) - self.born) < 2 and process.status() != psutil.STATUS_ZOMBIE:
-                return process if "ray.scripts.scripts" in process.cmdline() else None
+            moved = process.create_time() - self.created
+            is_same = min(abs(moved), abs(moved - psutil.boot_time() + self.booted)) < 2
+            return process if is_same and "ray.scripts.scripts" in process.cmdline() else None
         return None
 
-
-def birth(process: psutil.Process) -> float:
-    return process.create_time() - psutil.boot_time()
+    def orphans(self) -> list[psutil.Process]:
+        """Those of Ray's that are left in its session, if it was killed."""
+        found = []
+        for process in [] if psutil.pid_exists(self.pid) else psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) == self.pid and any("ray" in word for word in process.cmdline()):
+                    found.append(process)
+        return found
 
 
 def folder() -> Path:

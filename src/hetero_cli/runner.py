@@ -59,6 +59,8 @@ class _Override:
             self._announce()
             changes = self._changes(given)
             said = [f"{key}={value!r}" for key, value in changes.items() if given.get(key) != value]
+            if type(given.get("strategy")).__name__ == "DDPStrategy":
+                said.append("without the DDPStrategy's arguments")
             if self._placement.address and (changes or self._is_ours(given.get("strategy"))):
                 changes["strategy"] = self._on_ray((given | changes)["strategy"], package)
                 said.append(f"on the Ray cluster {self._placement.address!r}")
@@ -67,7 +69,7 @@ class _Override:
 
                 changes |= stopwatch.arguments(given | changes, package, self._trial)
             stock(trainer, *args, **given | changes)
-            self._helpers.have_met = True
+            self._helpers.note_meeting()
             if said and trainer.local_rank == 0:
                 print(f"hetero: running the script's Trainer with {', '.join(said)}.", file=sys.stderr)
 
@@ -110,7 +112,8 @@ class _Override:
         placement = self._placement
         named = {name: value for name, value in vars(strategy.cluster or ours.RayCluster()).items() if name[0] != "_"}
         workers = {"workers": placement.workers} if placement.devices else {}
-        strategy.cluster = ours.RayCluster(**named | workers | {"address": placement.address})
+        fewest = {"min_workers": 1} if self._trial else {}
+        strategy.cluster = ours.RayCluster(**named | workers | fewest | {"address": placement.address})
         strategy.cluster._hosts = placement.hosts
         return strategy
 

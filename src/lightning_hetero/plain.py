@@ -19,6 +19,7 @@ from typing_extensions import override
 
 from lightning_hetero import checkpoints
 from lightning_hetero.data import samplers
+from lightning_hetero.data.batches import digest
 from lightning_hetero.devices import choice, rng
 from lightning_hetero.remote import session
 from lightning_hetero.remote.cluster import RayCluster
@@ -97,6 +98,7 @@ class DistributedTrainer:
         self.config = config
         self._default_iterations: int | None = None
         self._module = _Module(model_factory, data_loader, config)
+        self._in_eval = {name for name, part in self.model.named_modules() if not part.training}
         self._cluster, self._devices = None, _local_devices(config) if cluster_address is None else "auto"
         if cluster_address is not None:
             self._cluster = RayCluster(
@@ -125,6 +127,9 @@ class DistributedTrainer:
         module.wanted = self._default_iterations if num_iterations is None else num_iterations
         if module.wanted is not None:
             _check_number("num_iterations", module.wanted, whole=True)
+        # The caller may have evaluated it meanwhile.
+        for name, part in self.model.named_modules():
+            part.training = name not in self._in_eval
         module.checkpoint_path = checkpoint_path and Path(checkpoint_path).absolute()
         is_sum = getattr(module.criterion, "reduction", None) == "sum"
         strategy = _Driven(loss_reduction="sum" if is_sum else "mean", cluster=self._cluster)
@@ -146,12 +151,13 @@ class DistributedTrainer:
         finally:
             if strategy.fit_optimizers:
                 (module.optimizer_state,) = strategy.fit_optimizers()["optimizer_states"]
+                module.scaler_state = trainer.precision_plugin.state_dict()
         return history.results
 
     def save_checkpoint(self, path: str | Path) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with checkpoints.written_whole(path) as unfinished:
-            torch.save(self._module.checkpoint(self._module.optimizer_state), unfinished)
+            torch.save(self._module.checkpoint(self._module.optimizer_state, self._module.scaler_state), unfinished)
 
     def load_checkpoint(self, path: str | Path) -> None:
         saved = checkpoints.read(path, lambda: torch.load(path, "cpu", weights_only=True))
@@ -165,7 +171,7 @@ class DistributedTrainer:
             raise ValueError(f"{path} holds another model than the factory makes. Use the factory that trained it.")
         module.model.load_state_dict(saved["model_state_dict"])
         module.optimizer_state, module.iteration = saved["optimizer_state_dict"], saved["iteration"]
-        module.seed = saved["seed"]
+        module.seed, module.scaler_state = saved["seed"], saved["scaler"]
 
     def __enter__(self) -> "DistributedTrainer":
         return self
@@ -201,6 +207,7 @@ class _Module(L.LightningModule):
         self.factory, self.loader, self.config = factory, loader, config
         self.iteration, self.seed = 0, int(torch.randint(1 << 31, ()))
         self.optimizer_state: dict[str, Any] | None = None
+        self.scaler_state: dict[str, Any] = {}
         self.wanted: int | None = None
         self.checkpoint_path: Any = None
         self._seats: list[tuple[str, str]] = []
@@ -215,7 +222,9 @@ class _Module(L.LightningModule):
 
     @override
     def train_dataloader(self) -> DataLoader[Any]:
-        size, workers = self.config.batch_size, self.trainer.world_size
+        strategy: Any = self.trainer.strategy
+        # The global batch stays as it was, even if an earlier call has lost a worker.
+        size, workers = self.config.batch_size, strategy.run.membership.starting_size
         steps = self.wanted or math.ceil(self.config.num_epochs * self.loader.get_dataset_size() / (size * workers))
         iterations = range(self.iteration, self.iteration + steps)
         return DataLoader(_Stream(self.loader, size * workers, iterations, self.seed), size)
@@ -259,15 +268,24 @@ class _Module(L.LightningModule):
         history.log_metrics(result, step=self.iteration)
         if self.checkpoint_path and self.iteration % self.config.checkpoint_interval == 0 and strategy.is_global_zero:
             path = f"{self.checkpoint_path}_iter_{self.iteration}.pt"
-            strategy.checkpoint_io.save_checkpoint(self.checkpoint(optimizer.state_dict()), path)
+            checkpoint = self.checkpoint(optimizer.state_dict(), strategy.precision_plugin.state_dict())
+            strategy.checkpoint_io.save_checkpoint(checkpoint, path)
 
     @override
     def on_train_start(self) -> None:
         self._seats = []
+        if self.scaler_state:
+            self.trainer.precision_plugin.load_state_dict(self.scaler_state)
 
-    def checkpoint(self, optimizer_state: dict[str, Any] | None) -> dict[str, Any]:
+    def checkpoint(self, optimizer_state: dict[str, Any] | None, scaler_state: dict[str, Any]) -> dict[str, Any]:
         state = {"model_state_dict": self.model.state_dict(), "optimizer_state_dict": optimizer_state}
-        return {"plain_format": _FORMAT, **state, "iteration": self.iteration, "seed": self.seed}
+        return {
+            "plain_format": _FORMAT,
+            **state,
+            "scaler": scaler_state,
+            "iteration": self.iteration,
+            "seed": self.seed,
+        }
 
 
 class _Stream(IterableDataset[Any]):
@@ -276,6 +294,7 @@ class _Stream(IterableDataset[Any]):
     def __init__(self, loader: _Loader, size: int, iterations: range, seed: int) -> None:
         self._loader, self._size, self._iterations, self._seed = loader, size, iterations, seed
         self._start = samplers.capture([loader])
+        self._digests: dict[int, int] = {}
 
     def __iter__(self) -> Iterator[Any]:
         # When the workers change, the stream is walked again.
@@ -287,6 +306,11 @@ class _Stream(IterableDataset[Any]):
                 raise ValueError(
                     f"get_batch was asked for {self._size} samples, and gave {len(inputs)} inputs and {len(targets)} "
                     "targets. At the end of the data, go on from its start."
+                )
+            if self._digests.setdefault(iteration, checksum := digest([inputs, targets])) != checksum:
+                raise ValueError(
+                    "The workers have changed, and get_batch does not give the same batches again. Keep its position "
+                    "as a number in the loader's own attributes. The steps so far are kept, so `train` can go on."
                 )
             yield from zip(inputs, targets, strict=True)
 

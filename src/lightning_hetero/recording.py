@@ -54,6 +54,8 @@ class Recording:
         self._pass_on(event(topic, text, self._trainer.global_step))
 
     def record(self, step: Step, laps: Sequence[Lap]) -> None:
+        if self._is_rehearsal:
+            return
         if self._introduction:
             self._pass_on(self._introduction)
             self._introduction = None
@@ -81,6 +83,11 @@ class Recording:
         if self._sums and self._sums[0][0] and self._trainer.is_global_zero:
             self._add(self._spell())
         self._start_spell()
+
+    @property
+    def _is_rehearsal(self) -> bool:
+        """The tuner and ``fast_dev_run`` put this in place of the loggers."""
+        return self._trainer.logger.__class__.__name__ == "DummyLogger"
 
     def _start_spell(self) -> None:
         self._sums: list[list[float]] = [[0] * 7 for _ in self._names]

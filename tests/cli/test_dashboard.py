@@ -54,7 +54,8 @@ def test_a_report_is_one_file_in_which_names_stay_text(tmp_path, browser):
     assert invoke("report", tmp_path / "logs", "-o", tmp_path / "run.html").exit_code == 0
     shutil.rmtree(tmp_path / "logs")
     with opened(browser, (tmp_path / "run.html").as_uri()) as page:
-        expect(page.locator("#figures h2")).to_have_text([*TITLES, f"Logged: {MARKUP}"])
+        expect(page.locator("#figures h2")).to_have_text(TITLES)
+        expect(page.locator("#logged h2")).to_have_text([f"Logged: {MARKUP}"])
         expect(page.locator("dd")).to_have_text(["30", "3.333", "400.0", "1.50 times"])
         expect(page.locator("#about")).to_contain_text("1 damaged line(s)")
         expect(page.locator("#events td").last).to_have_text(f"rank 1 on {MARKUP} was lost.")

@@ -75,15 +75,19 @@ def test_the_self_test_fails_if_ranks_are_weighted_equally(tmp_path):
 
 
 SLEEPY = f"""
-import sys, time
+import os, sys, time
 sys.path.insert(0, {str(ROOT / "tests")!r})
 import lightning as L, torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support.models import Net, samples
 
 class Sleepy(Net):
+    def on_train_start(self):
+        self.log_dir = self.trainer.log_dir
+
     def training_step(self, batch):
         self.logger.experiment.add_image("a picture", None)
+        assert os.path.isdir(self.log_dir) and (self.trainer.world_size > 1 or "--never-alone" not in sys.argv)
         time.sleep(len(batch[0]) * float(sys.argv[1 + self.global_rank]))
         return self.loss(batch)
 
@@ -91,7 +95,7 @@ try:
     trainer = L.Trainer(max_epochs=99, callbacks=ModelCheckpoint("saved", every_n_train_steps=1))
     trainer.fit(Sleepy(), torch.utils.data.DataLoader(samples(4000), 20))
 except Exception:
-    pass
+    sys.exit("The fit has failed.")
 open("after", "w")
 """
 
@@ -110,6 +114,15 @@ def test_the_benchmark_of_a_script_says_which_devices_to_use(tmp_path):
     assert report["best"] == choose(report["cases"])
     assert "--devices cpu" in report["advice"]
     assert os.listdir(tmp_path) == ["train.py"]
+
+
+def test_the_benchmark_goes_on_without_a_device_that_cannot_train_alone(tmp_path):
+    (tmp_path / "train.py").write_text(SLEEPY.replace("max_epochs=99", "max_epochs=99, accumulate_grad_batches=4"))
+    command = [HETERO, "benchmark", "--devices", "cpu,cpu", "--seconds", "0", "train.py", "0", "0", "--never-alone"]
+    advice = finished(Program(*command, cwd=tmp_path)).splitlines()[-1]
+    assert re.fullmatch(
+        r"Training failed with cpu alone\. Use .*cpu,cpu\)\. That is \S+ times .* an equal split\.", advice
+    )
 
 
 def test_the_built_in_benchmark_on_one_device(tmp_path):

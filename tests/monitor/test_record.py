@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import default_collate
 
@@ -106,6 +107,20 @@ def test_a_fit_leaves_its_steps_in_its_log_folder(two_ranks):
     assert second["compute"] >= 288
     assert first["waiting"] > second["waiting"]
     assert 0.6 < summary["estimated_gain_over_equal_split"] < 0.9, "this split is worse than an equal one"
+
+
+def test_the_tuners_steps_are_not_recorded(two_ranks):
+    class Tunable(Net):
+        lr = 0.1
+
+    def scenario(rig):
+        finder = LearningRateFinder(num_training_steps=3, update_attr=False)
+        trainer = rig.trainer("equal", logger=CSVLogger(rig.folder), callbacks=finder, max_epochs=1)
+        trainer.fit(Tunable(), rig.loader(samples(40), 4))
+
+    two_ranks.run(scenario)
+    (path,) = two_ranks.folder.rglob("hetero-*")
+    assert (path.parent.name, reader.read(path).summary()["samples"]) == ("version_0", 40)
 
 
 def test_a_fit_that_fails_says_why(two_ranks):

@@ -16,15 +16,19 @@ function show(view) {
     ...view.tiles.map(([name, value]) => element("div", element("dt", name), element("dd", value))),
   );
   byId("events").replaceChildren(...view.events.map((row) => element("tr", ...row.map((cell) => element("td", cell)))));
-  const cards = byId("figures");
-  while (cards.children.length > view.figures.length) {
+  draw(byId("figures"), view.figures);
+  draw(byId("logged"), view.logged);
+}
+
+function draw(cards, figures) {
+  while (cards.children.length > figures.length) {
     Plotly.purge(cards.lastChild.lastChild);
     cards.lastChild.remove();
   }
-  while (cards.children.length < view.figures.length) {
+  while (cards.children.length < figures.length) {
     cards.append(element("section", element("h2"), element("div")));
   }
-  view.figures.forEach(({ title, data, layout }, index) => {
+  figures.forEach(({ title, data, layout }, index) => {
     const [heading, plot] = cards.children[index].children;
     heading.textContent = title;
     Plotly.react(plot, data, layout, { responsive: true, displayModeBar: false });

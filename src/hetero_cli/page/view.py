@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from html import escape
 from typing import Any
 
@@ -10,7 +11,7 @@ from hetero_cli.record import PARTS, Record, Spell, Work
 _RANKS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a5195", "#8c8c8c")
 _PARTS = ("#e69f00", "#0072b2", "#cc79a7", "#c8ccd2")
 _GREY = "#6b7280"
-_MOST_RANKS, _MOST_METRICS, _MOST_EVENTS = 32, 8, 200
+_MOST_RANKS, _MOST_METRICS, _MOST_EVENTS, _MOST_PLANS = 32, 8, 200, 3
 _SILENCE = 30.0  # Seconds.
 
 Figure = dict[str, Any]
@@ -22,6 +23,9 @@ def view_of(record: Record) -> dict[str, Any]:
     notes = [f"Started {started}", f"over {record.backend}" if len(record.names) > 1 else "", str(record.path)]
     notes.append(f"{record.skipped} damaged line(s) left out" if record.skipped else "")
     notes.append(f"{_MOST_RANKS} of {len(record.names)} ranks drawn" if len(record.names) > _MOST_RANKS else "")
+    # Plans are many, and the figure of the shares has them all.
+    older_plans = {id(each) for each in [e for e in record.events if e["topic"] == "plan"][:-_MOST_PLANS]}
+    events = [each for each in reversed(record.events) if id(each) not in older_plans]
     return {
         "state": _state(record),
         "about": " · ".join(filter(None, notes)),
@@ -32,9 +36,10 @@ def view_of(record: Record) -> dict[str, Any]:
             ["Over an equal split (estimate)", _number(summary["estimated_gain_over_equal_split"], "{:.2f} times")],
         ],
         "figures": _figures(record, summary["ranks"][:_MOST_RANKS]) if record.spells else [],
+        "logged": _logged(record.spells),
         "events": [
             [str(timedelta(seconds=round(each["time"]))), _number(each["step"], "{:,}"), each["topic"], each["text"]]
-            for each in record.events[: -_MOST_EVENTS - 1 : -1]
+            for each in events[:_MOST_EVENTS]
         ],
     }
 
@@ -48,10 +53,7 @@ def _state(record: Record) -> str:
 def _figures(record: Record, ranks: list[dict[str, Any]]) -> list[Figure]:
     spells, names = record.spells, [each["name"] for each in ranks]
 
-    def line(name: str, values: Iterable[float | None], colour: str = _RANKS[0], **style: Any) -> dict[str, Any]:
-        mode = "lines" if len(spells) > 1 else "markers"
-        points = {"x": [each.step for each in spells], "y": list(values)}
-        return {"name": _text(name), "mode": mode, "line": {"color": colour, **style}, **points}
+    line = partial(_line, spells)
 
     def by_rank(read: Callable[[Spell, Work], float], absent: float | None = None) -> list[dict[str, Any]]:
         return [
@@ -63,9 +65,10 @@ def _figures(record: Record, ranks: list[dict[str, Any]]) -> list[Figure]:
     equal = (each.equal and speed / each.equal for each, speed in zip(spells, speeds, strict=True))
     shares = by_rank(lambda spell, work: 100 * work.samples / max(spell.samples, 1), absent=0)
     stalls = (max(100 * work.communication / each.seconds for work in each.ranks.values()) for each in spells)
-    traffic = line("gradients, MB/s", (each.bytes / each.seconds / 1e6 for each in spells), _GREY) | {"yaxis": "y2"}
-    right = {"overlaying": "y", "side": "right", "rangemode": "tozero", "showgrid": False, "title": {"text": "MB/s"}}
-    metrics = list(dict.fromkeys(name for each in spells for name in each.metrics))[:_MOST_METRICS]
+    traffic = line("gradients", (each.bytes / each.seconds / 1e6 for each in spells), _GREY) | {"yaxis": "y2"}
+    right = {"overlaying": "y", "side": "right", "rangemode": "tozero", "tickmode": "auto", "showgrid": False}
+    left = {"title": {"text": "% of a step"}, "range": [0, 100]}
+    link = {"yaxis": left, "yaxis2": right | {"title": {"text": "MB/s"}}}
     return [
         _figure("Loss", [line("loss", (each.loss for each in spells))], "", from_zero=False),
         _figure(
@@ -76,9 +79,22 @@ def _figures(record: Record, ranks: list[dict[str, Any]]) -> list[Figure]:
         _figure("Each rank's share", [each | {"stackgroup": "shares"} for each in shares], "% of the global batch"),
         _steps(ranks),
         _figure("Memory", by_rank(lambda _, work: work.megabytes), "MB"),
-        _figure("Link health", [line("all ranks wait for the link", stalls), traffic], "% of a step", yaxis2=right),
-        *(_figure(f"Logged: {m}", [line(m, (e.metrics.get(m) for e in spells))], "", from_zero=False) for m in metrics),
+        _figure("Link health", [line("all ranks wait", stalls), traffic], "", True, **link),
     ]
+
+
+def _logged(spells: Sequence[Spell]) -> list[Figure]:
+    names = list(dict.fromkeys(name for each in spells for name in each.metrics))[:_MOST_METRICS]
+    lines = (_line(spells, name, (each.metrics.get(name) for each in spells)) for name in names)
+    return [_figure(f"Logged: {name}", [line], "", from_zero=False) for name, line in zip(names, lines, strict=True)]
+
+
+def _line(
+    spells: Sequence[Spell], name: str, values: Iterable[float | None], colour: str = _RANKS[0], **style: Any
+) -> dict[str, Any]:
+    mode = "lines" if len(spells) > 1 else "markers"
+    points = {"x": [each.step for each in spells], "y": list(values)}
+    return {"name": _text(name), "mode": mode, "line": {"color": colour, **style}, **points}
 
 
 def _steps(ranks: Sequence[dict[str, Any]]) -> Figure:

@@ -37,7 +37,9 @@ def run(placement: Placement, script: str, arguments: Sequence[str], timing: dic
     """With ``timing``, the script's first fit is timed. Without, the script gets a folder to `save` its result in."""
     with tempfile.TemporaryDirectory(prefix="hetero-") as folder, tempfile.TemporaryFile("a+", errors="replace") as log:
         if timing:
-            command = placement.command(script, arguments, trial=timing | {"folder": folder})
+            command = placement.command(
+                script, arguments, trial=timing | {"folder": folder, "is_on_ray": bool(placement.address)}
+            )
         else:
             command = placement.command(script, [*arguments, folder])
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -41,13 +41,16 @@ class Stopwatch:
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         is_balancing = trainer.world_size > 1 and not self._is_equal
-        if self._spent >= self._seconds and len(self._laps) >= (_STEPS_BALANCING if is_balancing else _STEPS_ALONE):
+        fewest = max(_STEPS_BALANCING if is_balancing else _STEPS_ALONE, 2 * trainer.accumulate_grad_batches + 1)
+        if self._spent >= self._seconds and len(self._laps) >= fewest:
             self.on_train_end(trainer)
 
     def on_train_end(self, trainer: Any, *_: Any) -> None:
-        if len(self._laps) < _STEPS_ALONE:
+        # A whole number of accumulation windows holds as many sums and optimizer steps, wherever it starts.
+        count = len(self._laps) // 2 // trainer.accumulate_grad_batches * trainer.accumulate_grad_batches
+        if len(self._laps) < _STEPS_ALONE or not count:
             raise ValueError(f"The fit has {len(self._laps)} steps, which is too few to time. Let it train for longer.")
-        run, timed = trainer.strategy.run, self._laps[len(self._laps) // 2 :]
+        run, timed = trainer.strategy.run, self._laps[-count:]
         samples = [sum(lap.samples for lap in own) for own in zip(*timed, strict=True)]
         notes = run.world.channel.exchange("ending a trial", self._notes if trainer.local_rank == 0 else [])
         places = zip(run.display.seats, run.world.places, samples, strict=True)
@@ -71,6 +74,8 @@ def arguments(given: dict[str, Any], package: str, trial: dict[str, Any]) -> dic
     lightning, strategy = import_module(package), given.get("strategy", "auto")
     if isinstance(strategy, str):
         strategy = import_module("lightning_hetero" + ".pytorch_lightning" * ("." not in package)).HeteroStrategy()
+    if strategy.cluster and not trial["is_on_ray"]:
+        raise ValueError("The script names a Ray cluster, so pass its --address to `hetero benchmark` too.")
     # What the script gives for each of its ranks does not fit another set of devices.
     settings, caps = strategy.settings, strategy.settings.max_batch_size
     strategy.settings = replace(
@@ -82,10 +87,11 @@ def arguments(given: dict[str, Any], package: str, trial: dict[str, Any]) -> dic
     callbacks = given.get("callbacks") or []
     kind = type("Stopwatch", (Stopwatch, lightning.Callback), {})
     stopwatch = kind(trial["seconds"], trial["is_equal"], trial["notes"])
+    dummy = import_module(f"{package}.loggers.logger").DummyLogger
     return {
         "strategy": strategy,
         "callbacks": [*_without_writers(callbacks if isinstance(callbacks, list) else [callbacks]), stopwatch],
-        "logger": import_module(f"{package}.loggers.logger").DummyLogger(),
+        "logger": type("DummyLogger", (dummy,), dict.fromkeys(["log_dir", "save_dir"], trial["folder"]))(),
         "default_root_dir": trial["folder"],
         "num_sanity_val_steps": 0,
         **dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary", "barebones"], False),
