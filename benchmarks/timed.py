@@ -1,5 +1,6 @@
 """One timed call of a Trainer, as every contestant makes it."""
 
+import gc
 import logging
 import resource
 import time
@@ -75,4 +76,7 @@ def serve(address, number, make_trainer):
     with Client(address) as driver:
         driver.send(number)
         while order := driver.recv():
-            driver.send(run(make_trainer, **order))
+            result = run(make_trainer, **order)
+            # A Trainer is in a cycle with its model, and several contestants' old ones would fill the machine.
+            gc.collect()
+            driver.send(result)

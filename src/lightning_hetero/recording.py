@@ -87,7 +87,7 @@ class Recording:
     @property
     def _is_rehearsal(self) -> bool:
         """The tuner and ``fast_dev_run`` put this in place of the loggers."""
-        return self._trainer.logger.__class__.__name__ == "DummyLogger"
+        return bool(self._trainer.logger.__class__.__name__ == "DummyLogger")
 
     def _start_spell(self) -> None:
         self._sums: list[list[float]] = [[0] * 7 for _ in self._names]
