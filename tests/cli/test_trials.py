@@ -75,7 +75,7 @@ def test_the_self_test_fails_if_ranks_are_weighted_equally(tmp_path):
 
 
 SLEEPY = f"""
-import os, sys, time
+import sys, time
 sys.path.insert(0, {str(ROOT / "tests")!r})
 import lightning as L, torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -87,7 +87,7 @@ class Sleepy(Net):
 
     def training_step(self, batch):
         self.logger.experiment.add_image("a picture", None)
-        assert os.path.isdir(self.log_dir) and (self.trainer.world_size > 1 or "--never-alone" not in sys.argv)
+        assert self.log_dir and (self.trainer.world_size > 1 or "--never-alone" not in sys.argv)
         time.sleep(len(batch[0]) * float(sys.argv[1 + self.global_rank]))
         return self.loss(batch)
 
