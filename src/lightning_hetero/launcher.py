@@ -5,6 +5,7 @@ import os
 import platform
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -208,8 +209,22 @@ def devices_are_chosen(trainer: compat.Trainer) -> bool:
 
 @cache
 def _keep_garbage_in_forks() -> None:
-    """A forked loader worker crashes if it collects an earlier run: groups and reduced gradients need their threads."""
-    os.register_at_fork(after_in_child=gc.freeze)
+    """A forked loader worker crashes if it collects an earlier run: groups and reduced gradients need their threads.
+
+    Other hooks run in the child before ours, so collection is off from before the fork.
+    """
+    forking = threading.local()
+
+    def pause() -> None:
+        forking.was_enabled = gc.isenabled()
+        gc.disable()
+
+    def resume() -> None:
+        if forking.was_enabled:
+            gc.enable()
+
+    os.register_at_fork(before=pause, after_in_child=gc.freeze)
+    os.register_at_fork(after_in_child=resume, after_in_parent=resume)
 
 
 def _ignore() -> None:
