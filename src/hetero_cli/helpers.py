@@ -36,7 +36,7 @@ class Helpers:
         if self.commands and not self._have_met:
             self._have_met = True
             self._remove_file()
-            if signal.getsignal(signal.SIGTERM) is _exit_in_order:
+            if signal.getsignal(signal.SIGTERM) is exit_in_order:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def run(self) -> int:
@@ -48,7 +48,7 @@ class Helpers:
             self._stop()
 
     def _spawn(self) -> None:
-        signal.signal(signal.SIGTERM, _exit_in_order)
+        signal.signal(signal.SIGTERM, exit_in_order)
         # In groups of their own, since the ranks pass Ctrl-C on in an orderly way and srun does not.
         self._processes = [subprocess.Popen(each, stdin=subprocess.DEVNULL, process_group=0) for each in self.commands]
 
@@ -93,5 +93,6 @@ class Helpers:
             Path(self.file).unlink(missing_ok=True)
 
 
-def _exit_in_order(number: int, _: object) -> None:
+def exit_in_order(number: int, _: object) -> None:
+    """A signal handler that lets ``finally`` blocks and exit hooks run."""
     sys.exit(128 + number)

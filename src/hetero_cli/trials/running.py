@@ -4,12 +4,12 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hetero_cli.helpers import exit_in_order
 from hetero_cli.placement import Placement
 
 _RESULT = "result.json"
@@ -42,7 +42,7 @@ def run(placement: Placement, script: str, arguments: Sequence[str], timing: dic
             )
         else:
             command = placement.command(script, [*arguments, folder])
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        signal.signal(signal.SIGTERM, exit_in_order)
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
             try:
                 process.wait()

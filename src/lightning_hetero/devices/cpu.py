@@ -37,7 +37,7 @@ class Cpu(Device):
 
     @override
     def before_backward(self) -> None:
-        """Before 2.38, glibc often cannot fit an aligned block into the hole of an equal one, and grows the heap.
+        """glibc 2.36 often cannot fit an aligned block into the hole of an equal one, and grows the heap.
 
         The last step's gradients are such holes now. Their pages go back to the kernel for as long as that goes on.
         """
