@@ -32,6 +32,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("mps") and not torch.backends.mps.is_available():
         pytest.skip("needs an Apple GPU")
+    if item.get_closest_marker("standin") and not hasattr(torch.utils.backend_registration, "_DummyBackendModule"):
+        pytest.skip("needs a torch in which a device can be written in Python")
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +72,7 @@ def three_ranks(request, pools, tmp_path):
 @pytest.fixture(
     scope="session",
     params=[
-        ("standin", None),
+        pytest.param(("standin", None), marks=pytest.mark.standin),
         pytest.param(("cuda", None), marks=pytest.mark.cuda),
         pytest.param(("cuda", "bridge"), marks=pytest.mark.cuda),
         pytest.param(("mps", None), marks=pytest.mark.mps),

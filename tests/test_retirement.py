@@ -2,11 +2,14 @@ import re
 import time
 from unittest import mock
 
+import pytest
+
 from lightning_hetero import retirement
 from support.models import Net, samples
 from support.processes import ROOT, run_python
 
 
+@pytest.mark.standin
 def test_a_cpu_beside_a_far_faster_device_is_retired_and_the_script_goes_on_without_it(tmp_path):
     output = run_python(ROOT / "tests/support/useless.py", "auto", cwd=tmp_path)
     said = r"retiring rank 1 \(cpu on \S+\)\. Rank 1 needs 1\d\d\.\d ms for \d+ of 16 samples\. A step takes .* ms"

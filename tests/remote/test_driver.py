@@ -404,7 +404,7 @@ def test_a_compiled_model_and_the_other_import_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", ["standin", pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("mps", marks=pytest.mark.mps)]
+    "kind", [pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("standin", "cuda", "mps")]
 )
 def test_what_comes_back_from_a_gpu_is_on_the_cpu(tmp_path, kind):
     assert "matches the reference" in run_python(ROOT / "tests/support/mixed_driver.py", kind, cwd=tmp_path)

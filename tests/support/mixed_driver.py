@@ -8,7 +8,6 @@ import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 sys.path[0] = str(Path(__file__).parents[1])
-from support import standin  # noqa: E402
 from support.models import Net, fitted, samples  # noqa: E402
 from support.rig import Rig  # noqa: E402
 
@@ -21,7 +20,9 @@ class Hardware:
 
 
 def install():
-    if KIND == standin.KIND and not hasattr(torch.backends, KIND):
+    if KIND == "standin" and not hasattr(torch.backends, KIND):
+        from support import standin
+
         standin.install(as_a_mac=False)
     return Hardware()
 

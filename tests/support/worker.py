@@ -13,7 +13,6 @@ import torch
 TESTS = Path(__file__).resolve().parents[1]
 sys.path[:1] = [str(TESTS), str(TESTS.parent)]
 
-from support import standin  # noqa: E402
 from support.models import Net, samples  # noqa: E402
 from support.rig import Rig  # noqa: E402
 
@@ -24,6 +23,8 @@ def no_gloo(*args, **kwargs):
 
 def main(address, size, backend, devices):
     if devices and "standin" in devices:
+        from support import standin
+
         standin.install(as_a_mac=os.environ.get("LOCAL_RANK", "0") == "0")
     if backend == "bridge" or (devices and "cuda" not in devices):
         torch.distributed.distributed_c10d.ProcessGroupGloo = no_gloo
