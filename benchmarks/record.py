@@ -13,7 +13,7 @@ from workloads import WORKLOADS
 
 from lightning_hetero.monitor.clock import StepTimer
 from lightning_hetero.monitor.gauge import Gauge
-from lightning_hetero.recording import Recording
+from lightning_hetero.run.recording import Recording
 
 TARGET = 0.01
 STEPS = 3000

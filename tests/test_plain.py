@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_hetero.plain import DistributedTrainer, TrainingConfig, quick_start
-from lightning_hetero.remote import session
+from lightning_hetero.remote.driver import session
 from support.plain import Factory, InTurn, Noise
 from support.processes import ROOT, STARTUP, run_python
 

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from hetero_cli import probe
 from hetero_cli.output import Check
 from lightning_hetero.launch import versions
-from lightning_hetero.remote import connection
+from lightning_hetero.remote.ground import connection
 
 _PATIENCE = 90.0
 _ALL_PAIRS_UP_TO = 6  # Nodes. Among more, only the first node's links are tried.

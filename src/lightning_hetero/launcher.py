@@ -27,7 +27,7 @@ from lightning_hetero.launch.nodes import Site
 from lightning_hetero.launch.outside import Outside, detect
 from lightning_hetero.launch.siblings import Siblings
 from lightning_hetero.launch.watch import RankFailure, Watch
-from lightning_hetero.run import Run
+from lightning_hetero.run.parts import Run
 
 if TYPE_CHECKING:
     from lightning_hetero.strategy import Hooks

@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
-from lightning_hetero import checkpoints
 from lightning_hetero.data import samplers
 from lightning_hetero.data.batches import digest
 from lightning_hetero.devices import choice, rng
-from lightning_hetero.remote import session
 from lightning_hetero.remote.cluster import RayCluster
-from lightning_hetero.remote.driver import Driver
-from lightning_hetero.remote.placement import ANY_GPU
+from lightning_hetero.remote.driver import session
+from lightning_hetero.remote.driver.launcher import Driver
+from lightning_hetero.remote.ground.placement import ANY_GPU
+from lightning_hetero.resume import checkpoints
 from lightning_hetero.strategy import HeteroStrategy
 
 __all__ = ["DistributedTrainer", "TrainingConfig", "quick_start"]

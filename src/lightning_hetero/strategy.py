@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_hetero import checkpoints, compat
+from lightning_hetero import compat
 from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.data.batches import leaves
@@ -21,8 +21,9 @@ from lightning_hetero.launch.membership import Lineup, Role
 from lightning_hetero.launch.watch import RankFailure, Watch
 from lightning_hetero.launcher import Launcher, needs_workers
 from lightning_hetero.remote.cluster import RayCluster
-from lightning_hetero.remote.driver import Driver
-from lightning_hetero.run import Run
+from lightning_hetero.remote.driver.launcher import Driver
+from lightning_hetero.resume import checkpoints
+from lightning_hetero.run.parts import Run
 from lightning_hetero.settings import Settings, checked_shares
 
 T = TypeVar("T")

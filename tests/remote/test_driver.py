@@ -23,7 +23,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_hetero.launch.watch import RankFailure
-from lightning_hetero.remote import session
+from lightning_hetero.remote.driver import session
 from support.models import Net, Recorder, fitted, mlp, samples, weights
 from support.processes import ROOT, STARTUP, run_python
 from support.rig import Rig

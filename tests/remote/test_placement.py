@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_hetero import HeteroStrategy, RayCluster
-from lightning_hetero.remote import actors
-from lightning_hetero.remote.placement import Bundle, Node, Request, Shortfall, place
+from lightning_hetero.remote.ground import actors
+from lightning_hetero.remote.ground.placement import Bundle, Node, Request, Shortfall, place
 
 BOX, MAC, SPARE = Node("1", "box", "cuda", 16, 2), Node("2", "mac", "mps", 8, 1), Node("3", "spare", "cpu", 4, 0)
 

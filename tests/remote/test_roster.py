@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_hetero.launch.membership import Standing
-from lightning_hetero.remote.ground import Post
-from lightning_hetero.remote.recruiter import Vacancies
-from lightning_hetero.remote.roster import CatchUp, Drop, Form, GiveUp, Restart, Roster
+from lightning_hetero.remote.driver.recruiter import Vacancies
+from lightning_hetero.remote.driver.roster import CatchUp, Drop, Form, GiveUp, Restart, Roster
+from lightning_hetero.remote.ground.base import Post
 
 
 def at(completed, **more):

@@ -18,11 +18,11 @@ from torch import nn
 from lightning_hetero.comm.bridge import links
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.comm.world import World
-from lightning_hetero.recovery import Recovery
-from lightning_hetero.remote import proxies
-from lightning_hetero.remote.worker import _Worker
-from lightning_hetero.retirement import Retirement
-from lightning_hetero.run import Run
+from lightning_hetero.recovery.guard import Recovery
+from lightning_hetero.recovery.retirement import Retirement
+from lightning_hetero.remote.worker import proxies
+from lightning_hetero.remote.worker.process import _Worker
+from lightning_hetero.run.parts import Run
 from support.models import CLASSES, Net
 
 

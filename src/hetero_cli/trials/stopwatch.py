@@ -7,7 +7,7 @@ from typing import Any
 
 from hetero_cli.trials.running import Measured
 from lightning_hetero.data.steps import Step
-from lightning_hetero.loop import Lap
+from lightning_hetero.run.loop import Lap
 
 _STEPS_ALONE, _STEPS_BALANCING = 6, 20  # The fewest. The first half are warm-up.
 _WRITERS = ("Checkpoint", "SaveConfigCallback", "EarlyStopping", "ProgressBar")

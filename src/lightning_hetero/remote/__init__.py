@@ -1,1 +1,1 @@
-"""Runs that a driver hands to workers: on Ray, and from a notebook."""
+"""Runs that a driver hands to workers: on Ray, and from a notebook. The files here serve both sides."""

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from lightning_hetero.devices import KINDS
-from lightning_hetero.remote import session
+from lightning_hetero.remote.driver import session
 
 
 class RayCluster:

@@ -29,6 +29,13 @@ class Card(NamedTuple):
     has_nccl: bool
 
 
+class Handle(NamedTuple):
+    """Stands for an object that stays on the driver."""
+
+    number: int
+    is_callable: bool
+
+
 class Terms(NamedTuple):
     """How the ranks of a call may change."""
 

@@ -1,0 +1,1 @@
+"""The places where a driver's workers run: this machine, and Ray."""

@@ -1,0 +1,341 @@
+"""Workers on Ray: a placement group, and a keeper in each of its bundles."""
+
+import itertools
+import math
+import platform
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from lightning_hetero.launch import versions
+from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.remote.ground import connection, keeper
+from lightning_hetero.remote.ground.base import Post
+from lightning_hetero.remote.ground.placement import Bundle, Node, Request, Shortfall, place
+
+if TYPE_CHECKING:
+    from lightning_hetero.remote.cluster import RayCluster
+
+_MASKS = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"]
+_SHARED_ABOVE = 1 << 16
+_FAREWELL = 5.0
+_LOOK = 1.0
+_FAULTS = (RayError, ConnectionError, ValueError)
+
+
+class RayGround:
+    """Made whole or not at all: a failure gives back what it had taken.
+
+    The first workers share a placement group, and those of each later node have one. A worker that is replaced
+    leaves its bundle to the next.
+    """
+
+    is_local = False
+
+    def __init__(self, cluster: "RayCluster") -> None:
+        self.posts: dict[int, Post] = {}
+        self._timeout = cluster.placement_timeout
+        self._request = Request(cluster.workers, cluster.cpus_per_worker, cluster.gpus_per_worker, cluster.min_workers)
+        self._keepers: dict[int, Any] = {}
+        self._bundles: dict[Post, tuple[Bundle, Any, int]] = {}
+        self._groups: list[Any] = []
+        self._numbers, self._seats = itertools.count(), itertools.count()
+        with ExitStack() as cleanup:
+            self._runtime_env = connection.connect(cluster.address, cluster.runtime_env, cleanup)
+            self._connection = connection.identity()
+            cleanup.callback(self._give_all_back)
+            ray.cloudpickle.register_pickle_by_value(keeper)
+            ray.cloudpickle.register_pickle_by_value(versions)
+            self._keeper_class: Any = ray.remote(keeper.Keeper)
+            patience = _Patience(self._timeout)
+            self._take_on(self._choose(cluster._hosts, patience), [], patience)
+            self._cleanup = cleanup.pop_all()
+
+    def call(self, workers: Iterable[int], method: str, *args: Any) -> list[Any]:
+        workers = list(workers)
+        # Any call of Ray would start a local one.
+        if not ray.is_initialized():
+            return [RankFailure("was lost with the connection to Ray.") for _ in workers]
+        if method == "send" and len(workers) > 1 and len(args[0]) > _SHARED_ABOVE:
+            args = (ray.put(args[0]),)
+        is_brief = method in ("stop", "signal", "condition")
+        deadline = time.monotonic() + (_FAREWELL if is_brief else math.inf)
+        calls = [self._begin(worker, method, args) for worker in workers]
+        return [self._finish(worker, call, deadline) for worker, call in zip(workers, calls, strict=True)]
+
+    def dismiss(self, worker: int) -> None:
+        if self.is_connected():
+            self.call([worker], "stop")
+        if (actor := self._keepers.pop(worker, None)) is not None and self.is_connected():
+            with suppress(*_FAULTS):
+                ray.kill(actor)
+
+    def forget(self, worker: int) -> None:
+        del self.posts[worker]
+
+    def nodes(self) -> tuple[list[str], list[str]]:
+        posts, listed = list(self._bundles), [each["NodeID"] for each in _listed()]
+        # A node that comes back has a new id.
+        for group in {self._bundles.pop(post)[1] for post in posts if post.node not in listed}:
+            if all(group is not other for _, other, _ in list(self._bundles.values())):
+                self._groups.remove(group)
+                ray.util.remove_placement_group(group)
+        used = {post.node for post in posts}
+        return [each for each in listed if each in used], [each for each in listed if each not in used]
+
+    def rehire(self, post: Post, stop: threading.Event) -> int:
+        actor = self._actor(*self._bundles[post])
+        try:
+            _Patience(math.inf, stop).get([actor.variables.remote([])], "starting an actor", post.node)
+        except BaseException:
+            ray.kill(actor)
+            raise
+        return self._enrol(post, actor)
+
+    def hire(self, node: str, orphans: Sequence[Post], grow: bool, stop: threading.Event) -> list[int]:
+        patience = _Patience(self._timeout, stop)
+        listed = [each for each in _listed() if each["NodeID"] == node]
+        _, free, facts = self._survey(listed, patience)
+        kinds = [post.device.partition(":")[0] for post in orphans]
+        for count in range(len(kinds), -1, -1):
+            # Of the seats, those first that suit this node.
+            wanted = Counter(sorted(kinds, key=lambda kind: [each.kind for each in free] != [kind])[:count])
+            with suppress(Shortfall):
+                if bundles := place(free, self._request._replace(workers=None if grow else wanted, min_workers=0)):
+                    self._compare(bundles, facts)
+                    return self._take_on(bundles, orphans, patience)
+        return []
+
+    def is_connected(self) -> bool:
+        """False once the script has shut Ray down, even if it has connected again."""
+        return connection.identity() == self._connection
+
+    def release(self) -> None:
+        # Ray removes what a job has made when that job ends.
+        if self.is_connected():
+            self._cleanup.close()
+
+    def _begin(self, worker: int, method: str, args: tuple[Any, ...]) -> Any:
+        try:
+            return getattr(self._keepers[worker], method).remote(*args)
+        except (*_FAULTS, KeyError) as error:
+            return _lost(error)
+
+    def _finish(self, worker: int, call: Any, deadline: float) -> Any:
+        """Ray takes a minute to give up on a node that is cut off, and a call for a dismissed worker ends sooner."""
+        while not isinstance(call, RankFailure):
+            try:
+                return ray.get(call, timeout=min(max(deadline - time.monotonic(), 0.1), _LOOK))
+            except GetTimeoutError as error:
+                if worker not in self._keepers or time.monotonic() > deadline:
+                    return _lost(error)
+            except _FAULTS as error:
+                return _lost(error)
+        return call
+
+    def _choose(self, hosts: Sequence[str] | None, patience: "_Patience") -> list[Bundle]:
+        listed = [each for each in _listed() if hosts is None or each["NodeManagerHostname"] in hosts]
+        whole, free, facts = self._survey(listed, patience)
+        self.has_folder = any(each["folder"] for each in facts.values())
+        bundles = most = place(whole, self._request)
+        # If the free part is too small, the rest may yet come free.
+        with suppress(Shortfall):
+            bundles = place(free, self._request)
+        if len(bundles) < len(most):
+            print(f"hetero: other jobs hold part of the cluster, so {len(bundles)} of {len(most)} workers will train.")
+        self._compare(bundles, facts)
+        return bundles
+
+    def _survey(
+        self, listed: list[dict[str, Any]], patience: "_Patience"
+    ) -> tuple[list[Node], list[Node], dict[str, dict[str, Any]]]:
+        """The nodes whole, the nodes as far as they are free, and what each says of itself."""
+
+        def ask(node: str) -> dict[str, Any]:
+            free = ray._private.state.available_resources_per_node().get(node, {})
+            found: dict[str, Any] = {"system": platform.system(), "versions": versions.installed()}
+            found["folder"] = bool(ray.get_runtime_context().runtime_env.get("working_dir"))
+            return found | {name: free.get(name, 0) for name in ("CPU", "GPU")}
+
+        task: Any = ray.remote(ask)
+        options = {"num_cpus": 0, "max_retries": 0, "runtime_env": self._runtime_env}
+        calls = {
+            id: task.options(**options, scheduling_strategy=NodeAffinitySchedulingStrategy(id, soft=False)).remote(id)
+            for id in (each["NodeID"] for each in listed)
+        }
+        facts = {}
+        for id, call in calls.items():
+            try:
+                (facts[id],) = patience.get([call], "asking the nodes what they have", id)
+            except (RayError, TimeoutError):
+                # Ray lists a node for a while after it has left.
+                if _is_up(id):
+                    raise
+        whole = [node_of(each, facts[each["NodeID"]]["system"]) for each in listed if each["NodeID"] in facts]
+        return whole, [node._replace(cpus=facts[node.id]["CPU"], gpus=facts[node.id]["GPU"]) for node in whole], facts
+
+    def _compare(self, bundles: Sequence[Bundle], facts: dict[str, dict[str, Any]]) -> None:
+        used = {f"{node.host} ({node.address})": facts[node.id]["versions"] for node, *_ in bundles}
+        _compare({"the driver": versions.installed()} | used)
+
+    def _take_on(self, bundles: Sequence[Bundle], orphans: Sequence[Post], patience: "_Patience") -> list[int]:
+        with ExitStack() as undo:
+            group = self._reserve(bundles, undo, patience)
+            actors = [self._actor(bundle, group, index) for index, bundle in enumerate(bundles)]
+            for actor in actors:
+                undo.callback(ray.kill, actor)
+            masks = patience.get([each.variables.remote(_MASKS) for each in actors], "starting the actors")
+            undo.pop_all()
+        self._groups.append(group)
+        # So that a call of Ray in the user's code finds this cluster, and starts none.
+        defaults = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+        workers, unfilled = [], list(orphans)
+        for index, (bundle, (device, environment)) in enumerate(zip(bundles, devices_of(bundles, masks), strict=True)):
+            alike = [each for each in unfilled if each.device.startswith(bundle.kind)]
+            seat = unfilled.pop(unfilled.index(alike[0])).seat if alike else next(self._seats)
+            post = Post(seat, bundle.node.id, bundle.node.host, bundle.node.address, device, environment, defaults)
+            self._bundles[post] = (bundle, group, index)
+            workers.append(self._enrol(post, actors[index]))
+        return workers
+
+    def _enrol(self, post: Post, actor: Any) -> int:
+        worker = next(self._numbers)
+        self.posts[worker], self._keepers[worker] = post, actor
+        return worker
+
+    def _reserve(self, bundles: Sequence[Bundle], undo: ExitStack, patience: "_Patience") -> Any:
+        wanted = [{name: n for name, n in (("CPU", each.cpus), ("GPU", each.gpus)) if n} for each in bundles]
+        nodes = [{"ray.io/node-id": each.node.id} for each in bundles]
+        group = ray.util.placement_group(wanted, bundle_label_selector=nodes)
+        undo.callback(_give_back, [group])
+        while not group.wait(1):
+            if patience.is_over():
+                free = ray.available_resources()
+                amounts = {name: sum(each.get(name, 0) for each in wanted) for name in ("GPU", "CPU")}
+                gaps = (
+                    f"needed {name}={n:g}, available {name}={free.get(name, 0):g}" for name, n in amounts.items() if n
+                )
+                raise TimeoutError(
+                    f"Other jobs still hold the workers' resources after {self._timeout:g} s: {'; '.join(gaps)}. "
+                    "Stop them, ask for fewer workers, or pass a longer RayCluster(placement_timeout=...)."
+                )
+        return group
+
+    def _actor(self, bundle: Bundle, group: Any, index: int) -> Any:
+        return self._keeper_class.options(
+            num_cpus=bundle.cpus,
+            num_gpus=bundle.gpus,
+            max_concurrency=6,
+            max_restarts=0,
+            enable_task_events=False,
+            runtime_env=self._runtime_env,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+        ).remote()
+
+    def _give_all_back(self) -> None:
+        while self._keepers:
+            ray.kill(self._keepers.popitem()[1])
+        _give_back(self._groups)
+
+
+class _Patience:
+    """How long to wait for Ray."""
+
+    def __init__(self, seconds: float, stop: threading.Event | None = None) -> None:
+        self._seconds, self._deadline, self._stop = seconds, time.monotonic() + seconds, stop or threading.Event()
+
+    def is_over(self) -> bool:
+        return self._stop.is_set() or time.monotonic() > self._deadline
+
+    def get(self, calls: list[Any], doing: str, node: str | None = None) -> list[Any]:
+        """With a ``node``, only for as long as that is up."""
+        self._deadline = max(self._deadline, time.monotonic() + _FAREWELL)
+        while not self.is_over() and (node is None or _is_up(node)):
+            with suppress(GetTimeoutError):
+                return list(ray.get(calls, timeout=_LOOK))
+        raise TimeoutError(
+            f"Ray was still {doing} after {self._seconds:g} s. Check `ray status`, or if a runtime_env is being "
+            "installed, pass a longer RayCluster(placement_timeout=...)."
+        )
+
+
+def _listed() -> list[dict[str, Any]]:
+    if not ray.is_initialized():
+        raise ConnectionError("The connection to Ray has ended.")
+    try:
+        listed = [each for each in ray.nodes() if each["Alive"] and {"CPU", "GPU"} & each["Resources"].keys()]
+    except RayError as error:
+        raise ConnectionError(f"Ray does not list its nodes: {error}") from error
+    return sorted(listed, key=lambda each: (each["NodeManagerHostname"], each["NodeManagerAddress"], each["NodeID"]))
+
+
+def _is_up(node: str) -> bool:
+    return any(each["NodeID"] == node for each in _listed())
+
+
+def _lost(error: Exception) -> RankFailure:
+    return RankFailure(f"was lost by Ray: {' '.join(str(error).split())}")
+
+
+def node_of(listed: dict[str, Any], system: str) -> Node:
+    """Ray calls every GPU "GPU"."""
+    resources = listed["Resources"]
+    intel = any(name.startswith("accelerator_type:Intel") for name in resources)
+    kind = "cpu" if not resources.get("GPU") else "mps" if system == "Darwin" else "xpu" if intel else "cuda"
+    amounts = (resources.get("CPU", 0), resources.get("GPU", 0))
+    return Node(listed["NodeID"], listed["NodeManagerHostname"], kind, *amounts, listed.get("NodeManagerAddress", ""))
+
+
+def devices_of(bundles: Sequence[Bundle], masks: Sequence[dict[str, str]]) -> list[tuple[str, dict[str, str]]]:
+    """Each worker's device and variables, from the variables by which Ray showed each actor its GPUs.
+
+    A node's workers all see the GPUs that any of them holds, as NCCL needs, and no others.
+    """
+    found: list[tuple[str, dict[str, str]]] = []
+    for bundle, own in zip(bundles, masks, strict=True):
+        held = [mask for other, mask in zip(bundles, masks, strict=True) if other.node == bundle.node and other.gpus]
+        ids = {name: list(dict.fromkeys(each for mask in held for each in _ids(mask, name))) for name in _MASKS}
+        environment = {name: ",".join(each) for name, each in ids.items() if each} if held else {_MASKS[0]: ""}
+        if bundle.kind == "cpu":
+            device = "cpu"
+        elif any(len(_ids(mask, name)) > math.ceil(bundle.gpus) for mask in held for name in _MASKS) or not environment:
+            # Ray has set no mask of its own, so the GPUs are taken in order.
+            earlier = sum(other.node == bundle.node for other in bundles[: len(found)])
+            index = earlier // int(1 / bundle.gpus) if bundle.gpus < 1 else earlier * int(bundle.gpus)
+            device = f"{bundle.kind}:{index}"
+        else:
+            name = next(iter(environment))
+            device = f"{bundle.kind}:{ids[name].index(_ids(own, name)[0])}"
+        found.append((device, environment))
+    return found
+
+
+def _ids(mask: dict[str, str], name: str) -> list[str]:
+    return list(filter(None, mask.get(name, "").split(",")))
+
+
+def _compare(machines: dict[str, dict[str, str]]) -> None:
+    clauses = versions.differences(machines)
+    if fatal := [clauses[name] for name in versions.obstacles_to_pickles(machines)]:
+        raise RuntimeError(
+            f"{'; '.join(fatal)}. Install the same on every machine, or name them in RayCluster(runtime_env=...)."
+        )
+    if clauses:
+        print(f"hetero: {'; '.join(clauses.values())}. Their results may differ slightly.", file=sys.stderr)
+
+
+def _give_back(groups: Sequence[Any]) -> None:
+    """Waits until the resources are free, or the next run would plan without them."""
+    for group in groups:
+        ray.util.remove_placement_group(group)
+    deadline, ids = time.monotonic() + _FAREWELL, [group.id.hex() for group in groups]
+    while time.monotonic() < deadline and any(id in name for name in ray.cluster_resources() for id in ids):
+        time.sleep(0.05)

@@ -1,0 +1,248 @@
+"""The worker process: one rank, which runs each call of the Trainer that its driver sends."""
+
+import gc
+import multiprocessing.reduction
+import os
+import platform
+import shutil
+import signal
+import sys
+from collections import ChainMap
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import torch
+
+from lightning_hetero import compat
+from lightning_hetero.devices import choice, rng
+from lightning_hetero.launch.membership import Role, Standing
+from lightning_hetero.remote import ambient, parcel, sources
+from lightning_hetero.remote.anchors import Anchors
+from lightning_hetero.remote.ledger import Claim, Kept
+from lightning_hetero.remote.messages import Card, Failure, Order, Outcome, Preface, Release, Report, Terms, Welcome
+from lightning_hetero.remote.mirror import Mirror
+from lightning_hetero.remote.worker import proxies
+from lightning_hetero.remote.worker.enlisted import Enlisted
+from lightning_hetero.remote.worker.link import Link
+from lightning_hetero.remote.worker.rank import Rank, failure_of
+
+
+def main() -> None:
+    descriptor, scratch = sys.argv[1:]
+    vars(multiprocessing.reduction)["dump"] = _dump_for_spawn
+
+    def vanish() -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+    link = Link(int(descriptor), vanish)
+    worker = _Worker(link, Path(scratch))
+    try:
+        worker.introduce(link.receive())
+        while worker.serve():
+            gc.collect()
+    except BaseException as error:
+        link.send("done", Failure.of(error), Standing(), None, is_last=True)
+    # The driver ends a worker that has failed, once it has heard from the others.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    while True:
+        link.next_parcel()
+
+
+class _Worker:
+    def __init__(self, link: Link, scratch: Path) -> None:
+        self._link, self._scratch = link, scratch
+        self._kept: dict[int, dict[str, tuple[Any, bool]]] = {}
+        self._around: ambient.Surroundings | None = None
+        self._anchors = Anchors()
+        self._proxies: dict[Any, Any] = {}
+        link.key, link.find = self._argument_key, self._find
+
+    def introduce(self, welcome: Welcome) -> None:
+        self._welcome, self._membership = welcome, Enlisted(self._link.send, welcome.address)
+        self._link.on_urgent, self._membership.on_lineup = self._membership.hear, self._log_missed
+        # Otherwise NCCL ends the process when another rank is lost.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+        if welcome.on_cluster:
+            _check_device(torch.device(welcome.device))
+        self._link.send("ready", Card(platform.system(), torch.distributed.is_nccl_available()))
+
+    def serve(self) -> bool:
+        """Carry out one order, and say whether it went well."""
+        link = self._link
+        self._anchors, self._proxies = Anchors(), {}
+        preface: Preface = link.receive()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        self._membership.begin(preface.terms)
+        order, anchors = self._open(preface)
+        trainer, rank = order.trainer, self._adapt(order, preface.terms)
+        owners = [trainer.lightning_module, order.datamodule]
+        # Any rank may end as the one whose changes go back.
+        mirror = Mirror(trainer, anchors, order.datamodule, self._key)
+        self._put_back(owners, preface.claim)
+        link.send("opened", {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in preface.packages})
+        ambient.apply(order.ambient)
+        result, failure, is_fit = None, None, trainer.state.fn == "fit"
+        sanity_steps = trainer.num_sanity_val_steps
+        trainer.num_sanity_val_steps = 0 if preface.terms.alone else sanity_steps
+        try:
+            with proxies.drivers_files(trainer, link):
+                result = compat.run_stage(trainer, order.function, *order.args, **order.kwargs)
+                link.ask("answer")  # An error of a call that was not awaited comes back no later than this.
+                if rank.must_start_again:
+                    link.send("again")
+                    return True
+        except BaseException as error:
+            failure = failure_of(error)
+        # There is nothing left to interrupt but the result's way back.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        trainer.num_sanity_val_steps = sanity_steps
+        kept = self._keep(owners, preface.claim, mirror)
+        if trainer.is_global_zero:
+            self._report(trainer, result, mirror, is_fit, is_last=False)
+        link.send("done", failure, rank.standing, kept, is_last=True)
+        if isinstance(self._membership.await_one_of(Report, Release), Report):
+            self._report(trainer, result, mirror, is_fit, is_last=True)
+            self._membership.await_one_of(Release)
+        self._membership.leave_group()
+        self._anchors, self._proxies = Anchors(), {}
+        return failure is None
+
+    def _report(self, trainer: compat.Trainer, result: Any, mirror: Mirror, is_fit: bool, is_last: bool) -> None:
+        try:
+            outcome = self._outcome(trainer, result, mirror, is_fit)
+            self._link.send("outcome", outcome, None, key=self._key, is_last=is_last)
+        except Exception as error:
+            path = parcel.culprit({"the result": result}, self._key)
+            named = TypeError(f"{path}, cannot be pickled, so it cannot go back to the driver.") if path else error
+            self._link.send("outcome", None, Failure.of(named), is_last=is_last)
+
+    def _open(self, preface: Preface) -> tuple[Order, list[Any]]:
+        """The next order, and those of its anchors that a run may change."""
+        ambient.enter(preface.surroundings, self._around, self._welcome.has_folder)
+        self._around = preface.surroundings
+        sources.install(preface.sources, self._scratch)
+        load = parcel.unpacker(self._link.next_parcel(), self._find)
+        try:
+            order, anchors, copied = load(), load(), load()
+        except ImportError as error:
+            error.add_note("hetero: install it on that node, or name it in RayCluster(runtime_env=...).")
+            raise
+        for each in copied:
+            # A checkpoint names the script's classes, and pickle looks them up.
+            if each.__module__ == "__main__" and each.__qualname__.isidentifier():
+                setattr(sys.modules["__main__"], each.__qualname__, each)
+        self._anchors = Anchors([*anchors, *copied])
+        return order, anchors
+
+    def _put_back(self, owners: list[Any], claim: Claim) -> None:
+        self._kept = {number: kept for number, kept in self._kept.items() if number in claim.alive}
+        for owner, (number, names) in _claimed(owners, claim):
+            kept = self._kept.get(number, {})
+            vars(owner).update({name: kept[name][0] for name in names if name in kept})
+
+    def _keep(self, owners: list[Any], claim: Claim, mirror: Mirror) -> list[Kept]:
+        for owner, (number, _) in _claimed(owners, claim):
+            self._kept[number] = mirror.kept(owner)
+        kept = [self._kept[each[0]] if each else {} for each in claim.owners]
+        return [{name: is_data for name, (_, is_data) in each.items()} for each in kept]
+
+    def _adapt(self, order: Order, terms: Terms) -> Rank:
+        """Make the driver's Trainer into this rank's, and return its launcher."""
+        trainer, strategy = order.trainer, order.trainer.strategy
+        if self._welcome.on_cluster:
+            legacy = compat.module(trainer, "trainer").__name__.startswith("pytorch_lightning")
+            strategy.accelerator = import_module("lightning_hetero" + ".pytorch_lightning" * legacy).HeteroAccelerator()
+            strategy.accelerator.has_strategy = True
+        strategy.parallel_devices = [torch.device(self._welcome.device)]
+        strategy.cluster, strategy.num_nodes, strategy.has_driver, strategy.is_driver = None, 1, True, False
+        # Until it has joined, a worker passes for the last of the first ranks, on a node that is not rank 0's.
+        strategy.role = Role(terms.starting_size - 1, terms.starting_size, int(not terms.prepares), 1)
+        strategy.is_joining, rank = True, Rank(strategy, self._membership, self._link.send)
+        strategy.drivers_record = partial(self._link.tell, "add_to_record")
+        # The state of a worker that joins comes from a live rank.
+        compat.rewire(trainer, rank, _no_checkpoint if terms.alone else partial(self._link.ask, "find_checkpoint"))
+        strategy.set_world_ranks()
+        if order.compiler is not None:
+            compat.compile_again(trainer.lightning_module, order.compiler)
+        bars = compat.module(trainer, "callbacks")
+        if order.in_notebook and type(bar := trainer.progress_bar_callback) is bars.RichProgressBar:
+            # Rich draws in a notebook only from the kernel's own process.
+            trainer.callbacks[trainer.callbacks.index(bar)] = plain = bars.TQDMProgressBar()
+            self._anchors.stand_in(plain, bar)
+        return rank
+
+    def _outcome(self, trainer: compat.Trainer, result: Any, mirror: Mirror, is_fit: bool) -> Outcome:
+        strategy = trainer.strategy
+        if is_fit and trainer.optimizers:
+            state = {
+                "optimizer_states": [strategy.optimizer_state(each) for each in trainer.optimizers],
+                "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+            }
+            try:
+                proxies.upload(self._link, None, state)
+            except Exception as error:
+                print(f"hetero: the optimizers' state cannot go back to the driver: {error!r}", file=sys.stderr)
+        own = {name: getattr(strategy, name) for name in ("last_plan", "num_nodes", *["fit_state"] * is_fit)}
+        precision = trainer.precision_plugin.state_dict()
+        return Outcome(result, mirror.changes(), own, precision, rng.capture(), is_fit and bool(trainer.optimizers))
+
+    def _is_first(self) -> bool:
+        return self._membership.lineup.rank == 0 and not self._membership.is_joining
+
+    def _log_missed(self) -> None:
+        for each in self._proxies.values():
+            if type(each) is proxies.LoggerProxy:
+                each.log_missed()
+
+    def _key(self, value: Any) -> Any:
+        return self._anchors.key(value) or proxies.key_of(value)
+
+    def _argument_key(self, value: Any) -> Any:
+        """A logger must get tensors and modules as they are now, and the driver's are as the run found them."""
+        if type(value) is proxies.Same:
+            return self._anchors.key(value.anchor)
+        is_fixed = issubclass(type(value), type | FunctionType) or type(value).__name__ == "Trainer"
+        return self._key(value) if is_fixed else proxies.key_of(value)
+
+    def _find(self, key: Any) -> Any:
+        what, *details = key
+        if what == "anchor":
+            return self._anchors.objects[details[0]]
+        if details[0] not in self._proxies:
+            logger = partial(proxies.LoggerProxy, is_first=self._is_first)
+            make = logger if what == "logger" else proxies.DriverDisk
+            self._proxies[details[0]] = make(self._link, *details)
+        return self._proxies[details[0]]
+
+
+def _no_checkpoint(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _claimed(owners: list[Any], claim: Claim) -> list[tuple[Any, tuple[int, list[str]]]]:
+    return [(owner, each) for owner, each in zip(owners, claim.owners, strict=True) if each]
+
+
+def _check_device(device: torch.device) -> None:
+    if device not in (present := choice.present()):
+        raise RuntimeError(
+            f"Ray counts a GPU on this node, but its torch ({torch.__version__}) finds only "
+            f"{', '.join(map(str, present))}, and not {device}. Install a torch that is built for that GPU, "
+            "start the node with --num-gpus=0, or pick in RayCluster(workers=...)."
+        )
+
+
+def _dump_for_spawn(value: Any, file: Any, protocol: int | None = None) -> None:
+    """A spawned loader worker, as on a Mac, has no script to import a dataset's class from."""
+    reducers = vars(multiprocessing.reduction.ForkingPickler)["_extra_reducers"]
+    table = ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        dispatch_table = table
+
+    Pickler(file, protocol).dump(value)

@@ -1,0 +1,59 @@
+"""Telling the user, once, that a run is bound by its link, and what would help."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from lightning_hetero import compat
+from lightning_hetero.comm.world import World
+from lightning_hetero.run.display import Display
+from lightning_hetero.run.loop import Lap
+from lightning_hetero.run.training import obstacle_to_powersgd
+from lightning_hetero.sync.gradients import payload
+
+_STEPS, _SECONDS = 3, 1.0  # The least in a spell.
+_SPELLS = 2  # In a row, so that a hiccup passes.
+_BOUND = 0.25  # Of a step.
+_BEYOND_BF16 = 0.6  # Of a step. Halving that leaves the run bound still.
+_LATENCY_BOUND = 1 << 18  # Bytes. Sending fewer would save next to nothing.
+
+
+class Advice:
+    """All ranks give it the same laps."""
+
+    def __init__(self, trainer: compat.Trainer, world: World, display: Display, compression: str | None) -> None:
+        self._trainer, self._world, self._display, self._compression = trainer, world, display, compression
+        self._batches = self._spells = 0
+        self._seconds = self._waiting = 0.0
+
+    def record(self, laps: Sequence[Lap]) -> None:
+        if self._spells == _SPELLS or len(laps) == 1 or self._world.is_one_node:
+            return
+        self._batches += 1
+        self._seconds += fmean(lap.timing.working + lap.timing.waiting for lap in laps)
+        # Even the last rank waits so long, and so not for another.
+        self._waiting += min(lap.timing.waiting for lap in laps)
+        steps, odd = divmod(self._batches, self._trainer.accumulate_grad_batches)
+        if steps >= _STEPS and not odd and self._seconds >= _SECONDS:
+            self._spells = self._spells + 1 if self._waiting >= _BOUND * self._seconds else 0
+            if self._spells == _SPELLS:
+                self._display.say(self._message(self._seconds / steps, self._waiting / steps))
+            self._batches, self._seconds, self._waiting = 0, 0.0, 0.0
+
+    def _message(self, step: float, waiting: float) -> str:
+        return (
+            f"training is bound by the link between nodes. Of a step's {1000 * step:,.0f} ms, all ranks wait "
+            f"{1000 * waiting:,.0f} ms ({waiting / step:.0%}) for {self._payload(self._compression) / 1e6:,.2f} MB of "
+            f"gradients. {self._remedy(waiting / step)}."
+        )
+
+    def _remedy(self, bound: float) -> str:
+        now = self._payload(self._compression)
+        choices = ["bf16", "powersgd"] if bound < _BEYOND_BF16 else ["powersgd", "bf16"]
+        for choice in choices:
+            is_possible = choice == "bf16" or not obstacle_to_powersgd(self._trainer)
+            if is_possible and now >= _LATENCY_BOUND and (then := self._payload(choice)) <= 0.6 * now:
+                return f'HeteroStrategy(compression="{choice}") would send {then / 1e6:,.2f} MB, less exactly'
+        return "A larger global batch would need fewer exchanges"
+
+    def _payload(self, compression: str | None) -> int:
+        return payload(self._trainer.lightning_module, compression)

@@ -1,0 +1,150 @@
+"""A run's loaders: asking for them, preparing them, and opening them for the ranks that are present."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from lightning_hetero import compat
+from lightning_hetero.balance.balancer import state_for
+from lightning_hetero.comm.channel import Channel
+from lightning_hetero.data.intake import GlobalBatch, Intake
+from lightning_hetero.data.steps import Steps
+from lightning_hetero.devices import rng
+from lightning_hetero.launch.membership import Membership
+from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.run.loop import Loop
+from lightning_hetero.run.planning import Planning
+from lightning_hetero.run.randomness import Randomness
+from lightning_hetero.settings import Settings
+
+
+class Loading:
+    """Every method is called on all ranks together.
+
+    Args:
+        say: Shows a message to the user, once.
+    """
+
+    def __init__(
+        self,
+        trainer: compat.Trainer,
+        settings: Settings,
+        channel: Channel,
+        membership: Membership,
+        randomness: Randomness,
+        loops: Mapping[str, Loop],
+        say: Callable[[str], None],
+    ) -> None:
+        self.global_batch = GlobalBatch(settings.global_batch_size, membership.starting_size)
+        self.costs: dict[str, Any] | None = None
+        """What has been learned before the training loaders in use, by this fit or by an earlier one."""
+        self.normalises = False
+        """Whether the model normalises each rank's batch on its own."""
+        self.drawn_from: dict[str, Any] | None = None
+        """The random state in which the training loaders were made."""
+        self.on_request: Callable[[], None] = lambda: None
+        """Called before they are."""
+        self._trainer, self._settings, self._channel, self._membership = trainer, settings, channel, membership
+        self._randomness, self._loops, self._say = randomness, loops, say
+        uses_sampler = compat.uses_distributed_sampler(trainer)
+        self._intake = Intake(channel, self.global_batch, membership.starting_size, settings.stream, uses_sampler, say)
+        self._planned_for = membership.lineup.numbers
+        self._training_mode = ""
+        self._held: Any = None
+        self._has_regrouped = self._validation_is_stale = False
+
+    @property
+    def tied_because(self) -> str | None:
+        """Why the loaders work with only the ranks that they were made for, if they do."""
+        return self._intake.tied_because
+
+    def pin(self, shares: Sequence[float]) -> None:
+        """For the loaders that are opened from now on."""
+        self._settings = replace(self._settings, shares=tuple(shares))
+
+    def request(self, stage: str, request: Callable[[], Any]) -> Any:
+        with self._randomness.aligned():
+            if stage == "train":
+                self.global_batch.new_loaders()
+                self.drawn_from = rng.capture()
+                self.on_request()
+            return request() if self._held is None else self._held
+
+    @contextmanager
+    def answering_with(self, loaders: Any) -> Iterator[None]:
+        """Asked again, the user's hook might give other data."""
+        self._held = loaders
+        try:
+            yield
+        finally:
+            self._held = None
+
+    def prepare(self, stage: str, loader: Any) -> Any:
+        prepared = self._intake.prepare(loader, stage, self._randomness.shuffle_seed)
+        if self._has_regrouped and self.tied_because:
+            raise RankFailure(f"The ranks have changed, and the fit cannot go on because {self.tied_because}.")
+        return prepared
+
+    def open(self, stage: str, loaders: Sequence[Any], mode: str) -> None:
+        loop, training = self._loops[stage], stage == "train"
+        if loop.loaders is loaders:
+            return
+        obstacle = self._channel.broadcast("opening loaders", loop.passes.obstacle)
+        self._close(loop)
+        learned = self._loops["train"].steps
+        start = learned.balancer.sizes if not training and learned and learned.balancer else None
+        members, _, _ = lineup = self._membership.lineup
+        if self._membership.is_joining and self._channel.size == 1:
+            settings = replace(self._settings, shares=None, max_batch_size=None)
+        else:
+            settings = self._settings.for_seats([member.seat for member in members])
+        planning = Planning(
+            settings,
+            self._channel.size,
+            stage,
+            self._say,
+            start=start if start and len(start) == self._channel.size else None,
+            costs=self._costs_for(lineup.numbers) if training else None,
+            normalises=training and self.normalises,
+            obstacle=obstacle,
+        )
+        loop.loaders, loop.steps = loaders, Steps(loaders, mode, self._channel, planning)
+        if training:
+            self._training_mode = mode
+            if planning.one_at_a_time(loop.steps.sources):
+                self._intake.tied_because = "each rank takes one sample a step (batch_size=1)"
+
+    def regroup(self) -> None:
+        """Go on with other ranks, from the batch that the training loop has come to."""
+        loop, lineup = self._loops["train"], self._membership.lineup
+        compat.stop_fetching(self._trainer)
+        for each in self._loops.values():
+            self._close(each)
+        self._has_regrouped = self._validation_is_stale = True
+        own = (self.costs, self._planned_for)
+        self.costs, self._planned_for = self._channel.broadcast("opening loaders", own)
+        if lineup.newcomers:
+            for loader in loop.loaders:
+                self._intake.prepare(loader, "train", self._randomness.shuffle_seed)
+            if len(set(lengths := self._channel.exchange("opening loaders", self._trainer.num_training_batches))) > 1:
+                raise ValueError(f"The ranks count {lengths} steps in this epoch. Give the sampler a fixed length.")
+        self.open("train", list(loop.loaders), self._training_mode)
+
+    def before_validation(self) -> None:
+        if self._validation_is_stale:
+            compat.prepare_validation_again(self._trainer, self.answering_with)
+            self._validation_is_stale = False
+
+    def _close(self, loop: Loop) -> None:
+        if loop.steps:
+            loop.steps.close()
+            if loop.stage == "train" and loop.steps.balancer:
+                self.costs = loop.steps.balancer.state_dict()
+        loop.steps = None
+
+    def _costs_for(self, members: list[int]) -> dict[str, Any] | None:
+        before, self._planned_for = self._planned_for, members
+        if self.costs and before != members and len(before) == len(self.costs["sizes"]):
+            self.costs = state_for(self.costs, [before.index(each) if each in before else None for each in members])
+        return self.costs

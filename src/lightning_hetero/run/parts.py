@@ -1,0 +1,307 @@
+"""One call of fit, validate, test or predict: its parts, and how they are fitted to the ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from lightning_hetero import compat
+from lightning_hetero.accelerator import AnyDevice
+from lightning_hetero.balance.plan import Plan
+from lightning_hetero.comm.backends import choose_backend
+from lightning_hetero.comm.world import World
+from lightning_hetero.data.steps import Step
+from lightning_hetero.devices import device_for
+from lightning_hetero.launch.membership import Membership
+from lightning_hetero.monitor.clock import Clock, StepTimer
+from lightning_hetero.monitor.gauge import Gauge
+from lightning_hetero.monitor.record import Record
+from lightning_hetero.patching import wrapped
+from lightning_hetero.precision import Precision
+from lightning_hetero.recovery.guard import Recovery
+from lightning_hetero.resume.disk import FirstDisk
+from lightning_hetero.resume.state import Resume
+from lightning_hetero.run.advice import Advice
+from lightning_hetero.run.display import Display
+from lightning_hetero.run.loading import Loading
+from lightning_hetero.run.loop import Lap, Loop
+from lightning_hetero.run.passes import Passes
+from lightning_hetero.run.randomness import Randomness
+from lightning_hetero.run.recording import Recording, folder_of
+from lightning_hetero.run.reports import Reports, Whereabouts
+from lightning_hetero.run.schedule import STAGES, Schedule
+from lightning_hetero.run.training import Outcome, Training
+from lightning_hetero.settings import Settings
+from lightning_hetero.sync import batchnorm, replicas
+from lightning_hetero.sync.collectives import Collectives
+from lightning_hetero.sync.drift import Drift
+from lightning_hetero.sync.lists import OutputLists
+from lightning_hetero.sync.metrics import Metrics, metrics_in, name_of
+from lightning_hetero.sync.weights import Stake
+
+# Over any other backend, each step's gradients pass through the host, which drains the device's queue anyway.
+LAGGING_BACKENDS = ("nccl",)
+
+
+class Run:
+    """Made on all ranks together, once the default group exists.
+
+    Args:
+        on_sigterm: Called from the signal handler.
+    """
+
+    def __init__(
+        self,
+        trainer: compat.Trainer,
+        settings: Settings,
+        backend: str,
+        membership: Membership,
+        on_sigterm: Callable[[], None],
+    ) -> None:
+        self._trainer, self._settings, self._on_sigterm = trainer, settings, on_sigterm
+        self.membership = membership
+        self._device = device_for(trainer.strategy.root_device)
+        self._device.prepare()
+        self._clock = Clock(self._device)
+        self.world = World(self._device, settings.timeout, self._clock.waiting)
+        self.world.on_sending = self._clock.sending
+        with membership.connecting():
+            self.world.open(backend, membership.lineup.places)
+        channel = self.world.channel
+        settings.check_agreement(channel.exchange("starting", settings))
+        self.step: Step | None = None
+        self.laps: Sequence[Lap] = ()
+        """The latest that the ranks have reported in training."""
+        self.training: Training | None = None
+        self.collectives = Collectives(self.world, self._borrowed, self._warn_of_unequal_gather)
+        self.metrics = Metrics(channel, self._fraction)
+        self.metrics.on_partial = self._report_partial
+        self.summed = settings.loss_reduction == "sum"
+        self.reports = Reports(trainer, channel, self.metrics, self.summed, self._whereabouts, membership)
+        self.precision = Precision(trainer, self._device, channel)
+        self._record = Record(partial(folder_of, trainer))
+        self.recording = Recording(trainer, trainer.strategy.drivers_record or self._record.add, settings.compression)
+        self.display = Display(trainer, self.world, self.recording.note)
+        self._advice = Advice(trainer, self.world, self.display, settings.compression)
+        self.drift = Drift(self.world, trainer.lightning_module, self.display.say)
+        self.randomness = Randomness(channel, self._device)
+        self.loops = {stage: self._make_loop(stage) for stage in STAGES}
+        self.loops["train"].on_laps = self._take_laps
+        self.loading = Loading(trainer, settings, channel, membership, self.randomness, self.loops, self.display.say)
+        self.resume = Resume(trainer, self.loading, self.randomness)
+        self.first_disk = FirstDisk(self.world, shared=trainer.num_nodes == 1 and not trainer.strategy.has_driver)
+        self.recovery = Recovery(trainer, self, membership)
+        self._patches = ExitStack()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """After an exception the groups are left open, since closing one waits for its pending work."""
+        trainer, enter = self._trainer, self._patches.enter_context
+        with self._patches:
+            self._patches.push(self._end_record)
+            self._patches.callback(self._release)
+            enter(compat.intercept(trainer, Schedule(trainer, self, self._on_sigterm)))
+            enter(compat.intercept_loops(trainer, self.recovery))
+            enter(self.precision.applied())
+            if isinstance(trainer.accelerator, AnyDevice) and self._device.kind == "cpu":
+                # Lightning, optimizers and loaders each open a CUDA context if they see that they can.
+                enter(wrapped(torch.cuda, "is_available", lambda _: False))
+            enter(compat.intercept_logging(trainer, self.reports.log, self.reports.read_back))
+            enter(self.metrics.installed())
+            self.randomness.align()
+            pooled = self.metrics.held_by_first(self.own_metrics, self.membership.is_joining)
+            with pooled if trainer.strategy.has_driver else nullcontext():
+                yield
+            self.randomness.align()
+        self.world.close(destroy=not trainer.strategy.has_driver)
+
+    def disconnect(self) -> None:
+        """Take this rank's new numbers, once the old groups have been destroyed."""
+        self.world.forget()
+        if self.training:
+            self.training.buffers.regroup()
+        self._trainer.strategy.take_place(self.membership.lineup, self.membership.is_joining)
+
+    def connect(self) -> None:
+        places = self.membership.lineup.places
+        backend = choose_backend(self._settings.process_group_backend, places)
+        with self.membership.connecting():
+            self.membership.connect(backend, self._device.device, self._settings.timeout)
+            self.world.open(backend, places)
+
+    def regroup(self, is_new: bool) -> None:
+        """Between steps, fit every part to the ranks that there are now."""
+        assert self.training is not None
+        world, buffers = self.world, self.training.buffers
+        self.training.regroup()
+        for loop in self.loops.values():
+            loop.abandon_step()
+            loop.lagging = world.backend in LAGGING_BACKENDS
+        self.drift.period = world.channel.broadcast("regrouping", self.drift.period)
+        if self.membership.lineup.newcomers:
+            self.drift.repair(self._trainer.optimizers)
+            if self.training.powersgd:
+                self.training.powersgd.admit(is_new)
+        buffers.relearn()
+        self.metrics.take_up(self.own_metrics(), is_new)
+        self.reports.regroup()
+        self.resume.progress.regroup()
+        self.resume.world_size = world.size
+        self._seat()
+        self.display.take_over()
+        self.loading.regroup()
+
+    def finish_joining(self) -> None:
+        if self.membership.is_joining:
+            self.membership.finish_joining()
+            self._trainer.strategy.take_place(self.membership.lineup)
+
+    def abandon_step(self) -> None:
+        self.step = None
+        for loop in self.loops.values():
+            loop.abandon_step()
+        self.loops["validation"].lists.take_back()
+
+    def own_metrics(self) -> dict[str, Metric]:
+        return metrics_in([self._trainer.lightning_module, *self._trainer.callbacks])
+
+    def take_model(self, sync_batchnorm: bool, fitting: bool) -> None:
+        """Make the replicas equal, once the model is on its device."""
+        module = self._trainer.lightning_module
+        self._seat()
+        replicas.refuse_ignored_parameters(module)
+        replicas.copy_from_first(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
+        replicas.copy_unsaved_buffers(self.world, module)
+        several = self.world.size > 1 or self.membership.survives
+        synchronised = several and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
+        if synchronised:
+            self._patches.enter_context(batchnorm.synchronised(self.collectives, lambda: self.step is not None))
+        self.loading.normalises = not synchronised and batchnorm.has_batchnorm(module)
+        passes = self.loops["train"].passes
+        if not module.automatic_optimization:
+            passes.obstacle = "optimization is manual"
+        elif (sync_batchnorm and batchnorm.has_batchnorm(module)) or batchnorm.has_sync_batchnorm(module):
+            passes.obstacle = "batch normalisation is synchronised"
+        if fitting:
+            self.training = Training(
+                self._trainer,
+                self.world,
+                self.collectives,
+                passes,
+                self._report_training,
+                on_gradients=self.recovery.on_gradients,
+                on_closure_again=self.recovery.on_closure_again,
+                summed=self.summed,
+                sync_batchnorm=synchronised,
+                compression=self._settings.compression,
+            )
+        self.randomness.diverge()
+
+    @property
+    def plan(self) -> Plan | None:
+        """The running loop's plan, and outside any loop the one for training."""
+        steps = self.loop.steps or self.loops["train"].steps
+        if self.step is not None:
+            return self.step.plan
+        return steps.plan() if steps else None
+
+    def checkpoint_state(self, together: bool) -> dict[str, Any]:
+        """Our part of a checkpoint. If the ranks call it ``together``, it is complete and the call blocks."""
+        return self.resume.state(self.loops["train"].steps, self.training if together else None)
+
+    def evaluate(self, batch: Any, run: Callable[[Any], Any]) -> Any:
+        """Run a validation, test or predict step."""
+        assert self.step is not None
+        passes = self.loop.passes
+        passes.begin(self.step, batch, run)
+        while passes.forward():
+            pass
+        return passes.output(self.summed, self.loop.stage == "predict")
+
+    def gather(self, tensor: torch.Tensor, sync_grads: bool) -> torch.Tensor:
+        return self.recovery.atomically(lambda: self.collectives.gather(tensor, sync_grads))
+
+    @property
+    def loop(self) -> Loop:
+        return self.loops[compat.stage_of(self._trainer)]
+
+    def _seat(self) -> None:
+        self.display.seat(self.precision.name)
+        numbers = [member.seat for member in self.membership.lineup.members]
+        self.recording.seat(self.display.seats, numbers, self.world.backend)
+
+    def _borrowed(self) -> bool:
+        return not self.step.count if self.step else self.loop.lists.holds_placeholder
+
+    def _whereabouts(self) -> Whereabouts:
+        if self.step is None:
+            return Whereabouts(self.loop.seen)
+        part, samples = self.loop.passes.running or (0, self.step.count)
+        return Whereabouts(samples, True, self.step.loader_idx, part)
+
+    def _fraction(self) -> float | None:
+        samples = self._whereabouts().samples
+        return samples / self.step.total if self.step and samples else None
+
+    def _make_loop(self, stage: str) -> Loop:
+        trainer = self._trainer
+
+        def owners() -> list[object]:
+            # In training, callbacks' lists tend to hold figures about the step and not about samples.
+            callbacks = [] if stage == "train" else [each for each in trainer.callbacks if not compat.is_stock(each)]
+            return [trainer.lightning_module, *callbacks]
+
+        lineup = self.membership.lineup
+        (cap,) = self._settings.for_seats([lineup.members[lineup.rank].seat]).caps(1)
+        passes = Passes(self.world, self._savepoint, cap)
+        loop = Loop(stage, StepTimer(self._clock), Gauge(self._device), OutputLists(owners), passes, self.reports)
+        loop.lagging = self.world.backend in LAGGING_BACKENDS
+        return loop
+
+    def _savepoint(self) -> Callable[[], None]:
+        loop = self.loop
+        parts = [self.reports.savepoint(), self.metrics.savepoint(), loop.lists.savepoint()]
+        if loop.stage == "train" and self.training:
+            parts.append(self.training.buffers.savepoint())
+
+        def take_back() -> None:
+            for part in parts:
+                part()
+
+        return take_back
+
+    def _warn_of_unequal_gather(self) -> None:
+        if self.step and self.loop.stage == "train":
+            self.display.say(
+                "all_gather has joined unequal batches, so an offset such as rank * batch_size is wrong. "
+                "Gather the labels too, or both sides of a contrastive loss, and use flatten(0, 1)."
+            )
+
+    def _report_training(self, outcome: Outcome, stakes: Sequence[Stake]) -> list[Outcome]:
+        assert self.step is not None
+        return self.loops["train"].report(self.step, outcome, stakes)
+
+    def _take_laps(self, step: Step, laps: Sequence[Lap]) -> None:
+        self.laps = laps
+        self.display.record(step.plan, laps)
+        self.recording.record(step, laps)
+        self._advice.record(laps)
+        self.recovery.retirement.record(laps)
+
+    def _report_partial(self, metric: Metric) -> None:
+        self.display.partial(name_of(metric, self.own_metrics()))
+
+    def _end_record(self, _: object, error: BaseException | None, __: object) -> None:
+        # A worker's failure may be that it has no driver any more.
+        if not self._trainer.strategy.has_driver:
+            self.recording.flush()
+            self._record.end(None if error is None or compat.is_tuners_exit(error) else error)
+
+    def _release(self) -> None:
+        for loop in self.loops.values():
+            loop.close()
+        if self.training:
+            self.training.close()

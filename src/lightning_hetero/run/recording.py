@@ -1,0 +1,140 @@
+"""What goes into a fit's record: its steps, gathered into spells of about a second, and its events."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lightning_hetero import compat
+from lightning_hetero.balance.balancer import Balancer
+from lightning_hetero.balance.plan import Plan, apportion
+from lightning_hetero.balance.planner import finish
+from lightning_hetero.data.steps import Step
+from lightning_hetero.monitor.record import Line, event
+from lightning_hetero.monitor.table import Seat
+from lightning_hetero.run.loop import Lap
+from lightning_hetero.sync.gradients import payload
+
+_SPELL, _SPELL_PER_RANK = 1.0, 0.01  # Seconds. Writing a spell takes longer with more ranks.
+_MOST_METRICS, _LONGEST_NAME = 16, 100
+
+
+class Recording:
+    """Every rank gathers the same spells, and whichever is rank 0 passes them on. No method blocks.
+
+    Args:
+        add: Takes a line for the record.
+    """
+
+    def __init__(self, trainer: compat.Trainer, add: Callable[[Line], None], compression: str | None) -> None:
+        self._trainer, self._add, self._compression = trainer, add, compression
+        self._names: list[str] = []
+        self._introduction: Line | None = None
+        self._plan: Plan | None = None
+        self._balancer: Balancer | None = None
+        self._equal: float | None = None
+        self._start_spell()
+
+    def seat(self, seats: Sequence[Seat], numbers: Sequence[int], backend: str) -> None:
+        """Take the ranks that there are from now on. ``numbers`` are those that they first had."""
+        self.flush()
+        names = [f"{number} {seat.host} {seat.device}" for number, seat in zip(numbers, seats, strict=True)]
+        if self._plan is not None:
+            changes = [f"without {name}" for name in self._names if name not in names]
+            changes += [f"with {name}" for name in names if name not in self._names]
+            self.note(f"going on {', '.join(changes) or 'in a new group'}", "ranks")
+        self._names, self._equal = names, None
+        precisions = {name: seat.precision for name, seat in zip(names, seats, strict=True)}
+        self._introduction = {"kind": "ranks", "backend": backend, "precisions": precisions}
+        self._start_spell()
+
+    def note(self, text: str, topic: str = "message") -> None:
+        self._pass_on(event(topic, text, self._trainer.global_step))
+
+    def record(self, step: Step, laps: Sequence[Lap]) -> None:
+        if self._is_rehearsal:
+            return
+        if self._introduction:
+            self._pass_on(self._introduction)
+            self._introduction = None
+        if step.plan != self._plan and step.plan is not None:
+            self.note(f"the plan is {list(step.plan.batch_sizes)}", "plan")
+        self._plan, self._balancer = step.plan, step.balancer
+        # Even the last rank waits so long, and so not for another.
+        stalled = min(lap.timing.waiting for lap in laps)
+        for sums, (samples, timing, _, memory) in zip(self._sums, laps, strict=True):
+            sums[0] += 1
+            sums[1] += samples
+            sums[2] += timing.loading
+            sums[3] += timing.working - timing.loading
+            sums[4] += stalled
+            sums[5] += timing.waiting - stalled
+            sums[6] = max(sums[6], memory / 1e6)
+
+    def end_step(self, loss: float | None) -> None:
+        if loss is not None:
+            self._losses.append(loss)
+        if sum(self._sums[0][2:6]) >= _SPELL + _SPELL_PER_RANK * len(self._sums):
+            self.flush()
+
+    def flush(self) -> None:
+        if self._sums and self._sums[0][0] and self._trainer.is_global_zero:
+            self._add(self._spell())
+        self._start_spell()
+
+    @property
+    def _is_rehearsal(self) -> bool:
+        """The tuner and ``fast_dev_run`` put this in place of the loggers."""
+        return bool(self._trainer.logger.__class__.__name__ == "DummyLogger")
+
+    def _start_spell(self) -> None:
+        self._sums: list[list[float]] = [[0] * 7 for _ in self._names]
+        self._losses: list[float] = []
+
+    def _pass_on(self, line: Line) -> None:
+        if self._trainer.is_global_zero:
+            self._add(line)
+
+    def _spell(self) -> Line:
+        trainer, steps = self._trainer, self._sums[0][0]
+        sums = steps / trainer.accumulate_grad_batches if len(self._names) > 1 else 0
+        metrics = islice(compat.known_metrics(trainer).items(), _MOST_METRICS)
+        return {
+            "kind": "spell",
+            "step": trainer.global_step,
+            "steps": steps,
+            "seconds": round(sum(sum(each[2:6]) for each in self._sums) / len(self._sums), 5),
+            "loss": _number(sum(self._losses) / len(self._losses)) if self._losses else None,
+            "equal": self._under_equal_split(self._sums[0][4] / steps),
+            "bytes": round(sums * payload(trainer.lightning_module, self._compression)),
+            "metrics": {name[:_LONGEST_NAME]: _number(value) for name, value in metrics},
+            "ranks": {name: [round(x, 5) for x in each] for name, each in zip(self._names, self._sums, strict=True)},
+        }
+
+    def _under_equal_split(self, stalled: float) -> float | None:
+        """How many times as long a step would take, by the cost curves. They are unknown as a plan starts."""
+        if (balancer := self._balancer) and len(balancer.sizes) == len(self._names) and (costs := balancer.costs()):
+            equal = apportion(balancer.total, [1] * len(costs), balancer.minimum)
+            then, now = (finish(costs, sizes, balancer.minimum) + stalled for sizes in (equal, balancer.sizes))
+            self._equal = _number(then / now)
+        return self._equal
+
+
+def folder_of(trainer: compat.Trainer) -> Path | None:
+    """Where the record goes. ``trainer.log_dir`` would wait for the other ranks."""
+    if not trainer.loggers and not trainer.checkpoint_callbacks:
+        return None
+    folders = [each for logger in trainer.loggers for each in (logger.log_dir, logger.save_dir)]
+    for folder in [*folders, trainer.default_root_dir]:
+        if isinstance(folder, str | Path) and "://" not in str(folder):
+            return Path(folder).absolute()
+    print("hetero: this run keeps no record, since none of its log folders is on a local disk.", file=sys.stderr)
+    return None
+
+
+def _number(value: Any) -> float | None:
+    """JSON has no NaN."""
+    is_scalar = isinstance(value, int | float) or (hasattr(value, "numel") and value.numel() == 1)
+    return float(f"{float(value):.6g}") if is_scalar and math.isfinite(value) else None

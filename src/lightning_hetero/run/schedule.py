@@ -1,0 +1,187 @@
+"""What each of a run's parts does at which of Lightning's hooks."""
+
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any
+
+from lightning_hetero import compat
+from lightning_hetero.data.loaders import Kind
+from lightning_hetero.data.steps import Step
+from lightning_hetero.devices import rng
+from lightning_hetero.run.loop import Loop
+from lightning_hetero.sync.predictions import Predictions
+
+if TYPE_CHECKING:
+    from lightning_hetero.run.parts import Run
+
+STAGES = ("train", "validation", "test", "predict")
+_BATCH_ENDS = {f"on_{stage}_batch_end" for stage in STAGES}
+_EPOCH_ENDS = {f"on_{stage}_epoch_end" for stage in STAGES}
+# The hooks outside steps in which values can be logged, or a stop asked for.
+_MEETINGS = (
+    _EPOCH_ENDS
+    | {f"on_{stage}_{when}" for stage in STAGES[:3] for when in ("start", "epoch_start")}
+    | {"on_validation_end"}
+)
+
+
+class Schedule:
+    """It is `compat.intercept`'s listener.
+
+    Args:
+        on_sigterm: Called from the signal handler.
+    """
+
+    def __init__(self, trainer: compat.Trainer, run: "Run", on_sigterm: Callable[[], None]) -> None:
+        self._trainer, self._run, self._on_sigterm = trainer, run, on_sigterm
+        self.request_loaders, self.prepare_loader = run.loading.request, run.loading.prepare
+        self.open_loaders = run.loading.open
+        self._predictions = Predictions(run.world.channel)
+        self._requeued = False
+
+    @property
+    def step(self) -> Step | None:
+        return self._run.step
+
+    @property
+    def validation_is_due(self) -> bool:
+        return self._run.reports.validation_is_due
+
+    def walk(self, limits: list[int | float] | None) -> Generator[Step]:
+        run = self._run
+        loop, progress, skip, again = run.loop, run.resume.progress, 0, False
+        steps = loop.steps
+        assert steps is not None
+        if loop.stage == "train":
+            skip = compat.batches_done(self._trainer)
+            again = run.resume.start_epoch(steps, skip, may_repeat=run.membership.may_change)
+            run.display.start(steps.plan())
+        loop.seen = loop.seen if again and skip else 0
+        epoch = self._trainer.fit_loop.epoch_progress.current.processed
+        seed = rng.derive_seed(
+            run.randomness.seed, loop.stage, epoch, 0 if loop.stage == "train" else self._trainer.global_step
+        )
+        for number, step in enumerate(steps.walk(limits, seed, skip, progress.position.advance)):
+            if number == 0:
+                # The first fetch starts the loader's workers, which says nothing about a step.
+                loop.timer.start()
+                if loop.stage == "train":
+                    progress.check_order()
+            self._start_step(loop, step)
+            yield step
+            loop.timer.start()
+        if loop.stage == "train":
+            progress.position.finished = True
+
+    def before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None:
+        run = self._run
+        if hook == "on_train_batch_end" and run.training and run.step:
+            run.training.finish(args[0])
+            run.recovery.on_step_end()
+            run.resume.progress.finish_step(run.step)
+            if run.drift.is_due(self._trainer.global_step):
+                self._repair_drift()
+        elif hook == "on_train_epoch_start":
+            run.resume.plateau.catch_up()
+        elif hook == "on_train_end":
+            run.resume.plateau.catch_up()
+            self._repair_drift()
+            run.display.end_training()
+            run.recording.flush()
+        elif hook == "on_train_epoch_end":
+            if run.step is not None:
+                # `on_train_batch_start` returned -1.
+                self._end_step(run.loop, run.step)
+                run.resume.progress.position.finished = True
+            self._meet(hook)
+        if hook in ("on_train_epoch_end", "on_validation_start") and run.training:
+            run.recovery.atomically(self._align_buffers)
+        if hook in ("on_train_epoch_end", "on_validation_end") and run.training and not self._trainer.sanity_checking:
+            run.resume.plateau.due = run.resume.progress.position.finished
+
+    def after_callbacks(self, hook: str) -> None:
+        if hook in _EPOCH_ENDS:
+            self._meet(hook)
+
+    def after_module(self, hook: str) -> None:
+        run = self._run
+        if hook in _BATCH_ENDS and (step := run.step):
+            self._finish_step(run.loop, step)
+        if hook == "on_train_batch_end" and run.reports.requeue_is_due and not self._requeued:
+            self._requeued = True
+            compat.requeue(self._trainer)
+        if hook == "on_train_start" and run.training:
+            run.resume.start_training(run.training)
+        if hook == "on_fit_start":
+            run.recovery.start_fit()
+        if hook in _MEETINGS:
+            self._meet(hook)
+        if hook == "on_validation_epoch_end":
+            run.recovery.commit()
+        if hook in _EPOCH_ENDS:
+            run.loop.lists.take_back()
+        if hook == "on_predict_epoch_end" and (outputs := compat.predictions(self._trainer)) is not None:
+            sources = run.loop.steps.sources if run.loop.steps else []
+            for index, source in enumerate(sources):
+                if source.kind is not Kind.UNSLICED:
+                    outputs[index] = self._predictions.gather(index, outputs[index])
+
+    def on_sigterm(self) -> None:
+        self._run.reports.sigterm = True
+        self._on_sigterm()
+
+    def on_requeue(self) -> None:
+        self._run.reports.requeue = True
+
+    def find_checkpoint(self, find: Callable[[], Any]) -> Any:
+        return self._run.first_disk.find(find)
+
+    def restore_checkpoint(self, restore: Callable[[], None]) -> None:
+        with self._run.first_disk.together():
+            restore()
+        if self._trainer.ckpt_path:
+            self._run.first_disk.compare(compat.cli_hparams(self._trainer))
+
+    def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any:
+        return self._run.recovery.atomically(lambda: self._run.collectives.gather_collection(data, gather, sync_grads))
+
+    def on_plateau_step(self) -> None:
+        self._run.resume.plateau.done()
+
+    def _start_step(self, loop: Loop, step: Step) -> None:
+        run = self._run
+        run.step = step
+        loop.timer.loaded()
+        loop.lists.start_step(borrowed=not step.count)
+        run.metrics.start_step(borrowed=not step.count)
+        if loop.stage == "train" and run.training:
+            run.training.start(step)
+
+    def _finish_step(self, loop: Loop, step: Step) -> None:
+        run = self._run
+        if loop.stage == "train":
+            run.reports.close_step()
+            run.display.end_step()
+            run.recording.end_step(run.training.loss if run.training else None)
+        else:
+            loop.report(step, None, loop.passes.stakes(run.summed))
+        if loop.stage == "predict" and step.count:
+            self._predictions.note(step.loader_idx, step.batch_idx)
+        self._end_step(loop, step)
+
+    def _end_step(self, loop: Loop, step: Step) -> None:
+        self._run.metrics.end_step()
+        loop.end_step(step)
+        self._run.step = None
+
+    def _repair_drift(self) -> None:
+        self._run.recovery.atomically(lambda: self._run.drift.repair(self._trainer.optimizers))
+
+    def _align_buffers(self) -> None:
+        assert self._run.training is not None
+        self._run.training.buffers.align()
+
+    def _meet(self, hook: str) -> None:
+        self._run.reports.exchange(f"in {hook}", None)
+        if hook in _EPOCH_ENDS:
+            # Metrics are computed on first use, which for a progress bar would be on rank 0 alone.
+            _ = self._trainer.callback_metrics

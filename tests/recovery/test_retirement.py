@@ -1,0 +1,34 @@
+import re
+import time
+from unittest import mock
+
+import pytest
+
+from lightning_hetero.recovery import retirement
+from support.models import Net, samples
+from support.processes import ROOT, run_python
+
+
+@pytest.mark.standin
+def test_a_cpu_beside_a_far_faster_device_is_retired_and_the_script_goes_on_without_it(tmp_path):
+    output = run_python(ROOT / "tests/support/useless.py", "auto", cwd=tmp_path)
+    said = r"retiring rank 1 \(cpu on \S+\)\. Rank 1 needs 1\d\d\.\d ms for \d+ of 16 samples\. A step takes .* ms"
+    assert len(re.findall(said, output)) == 1, output
+    assert "not using cpu, which an earlier fit has retired" in output
+    assert output.count("matches the reference") == 1
+    assert output.count("ends with 1 rank(s)") == 3, "twice as the reference, and then on rank 0 alone"
+
+
+def test_a_device_that_the_user_named_gets_one_warning_and_stays(two_ranks):
+    class Slow(Net):
+        def training_step(self, batch):
+            time.sleep(0.05 * self.global_rank)
+            return self.loss(batch)
+
+    def scenario(rig):
+        with mock.patch.object(retirement, "_SHORTEST", 0.1):
+            (trainer := rig.trainer("measured", max_steps=40)).fit(Slow(), rig.loader(samples(400), 8))
+        return trainer.world_size
+
+    assert two_ranks.run(scenario) == [2, 2]
+    assert two_ranks.output.count("training would be faster without rank 1 (") == 1
