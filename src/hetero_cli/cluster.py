@@ -3,32 +3,16 @@
 import os
 import secrets
 import socket
-import subprocess
-import sys
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import click
-import psutil
 
 from hetero_cli import node
 from hetero_cli.output import as_json, emit, table
 from hetero_cli.placement import host_and_port
 
-_SETTINGS = {
-    "RAY_AUTH_MODE": "token",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Otherwise the server for ray:// now and then dies as it forks.
-    "GRPC_ENABLE_FORK_SUPPORT": "0",
-    # At Ray's own low priority, any other work on a machine starves its rank.
-    "RAY_worker_niceness": "0",
-    "PYTHONUNBUFFERED": "1",
-}
-_START_UP, _FAREWELL, _KNOCK = 120.0, 20.0, 5.0
+_KNOCK = 5.0
 
 
 @click.group()
@@ -55,10 +39,10 @@ def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
     if _fault("127.0.0.1", port) is None:
         raise click.ClickException(f"Port {port} is in use, perhaps by another Ray or by Redis. Pass another --port.")
     host = _own_address(host, None)
-    usual = _usual_token_file()
+    usual = node.usual_token_file()
     token = os.environ.get(node.TOKEN) or (usual.exists() and usual.read_text().strip()) or secrets.token_hex(32)
     options = ["--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats"]
-    _start(f"{host}:{port}", token, [*options, *_resources(host, cpus, gpus)])
+    node.start(f"{host}:{port}", token, [*options, *_resources(host, cpus, gpus)])
     emit(f"The cluster is up. On each other machine, run\n\n  {node.TOKEN}={token} hetero cluster join {host}:{port}\n")
     emit("Then train with\n\n  hetero launch --address auto train.py")
 
@@ -74,7 +58,7 @@ def join(address: tuple[str, int], host: str | None, cpus: int | None, gpus: int
     head = "{}:{}".format(*address)
     os.environ["RAY_AUTH_MODE"] = "token"
     _nodes(head, "Paste the line that `hetero cluster up` printed last, and check firewalls.")
-    _start(head, token, [f"--address={head}", *_resources(_own_address(host, address[0]), cpus, gpus)])
+    node.start(head, token, [f"--address={head}", *_resources(_own_address(host, address[0]), cpus, gpus)])
     emit(f"This machine has joined the cluster at {head}.")
 
 
@@ -83,7 +67,7 @@ def join(address: tuple[str, int], host: str | None, cpus: int | None, gpus: int
 def status(json: bool) -> None:
     """List the nodes of this machine's cluster. The exit code is 1 if it is in none."""
     if not (own := node.load()) or not own.process():
-        why = f"This machine's node has stopped. See {_log()}." if own else "This machine has started no node."
+        why = f"This machine's node has stopped. See {node.log_file()}." if own else "This machine has started no node."
         emit({"running": False, "nodes": []} if json else f"{why} Run `hetero cluster up` or `join`.")
         raise SystemExit(1)
     os.environ |= {node.TOKEN: (node.folder() / "token").read_text(), "RAY_AUTH_MODE": "token"}
@@ -101,14 +85,9 @@ def down() -> None:
     if not (own := node.load()):
         emit("This machine has started no node.")
         return
-    if process := own.process():
-        _stop(process)
-    for orphan in own.orphans():
-        with suppress(psutil.NoSuchProcess):
-            orphan.kill()
-    _forget(own)
+    was_running = node.stop(own)
     others = " Without their head, the others stop too." * own.is_head
-    emit(f"This machine's node {'has' if process else 'had already'} stopped.{others}")
+    emit(f"This machine's node {'has' if was_running else 'had already'} stopped.{others}")
 
 
 def _refuse_second_node() -> None:
@@ -128,68 +107,6 @@ def _own_address(given: str | None, towards: str | None) -> str:
 def _resources(host: str, cpus: int | None, gpus: int | None) -> list[str]:
     counts = (f"--num-{name}={count}" for name, count in (("cpus", cpus), ("gpus", gpus)) if count is not None)
     return [f"--node-ip-address={host}", *counts]
-
-
-def _start(address: str, token: str, options: list[str]) -> None:
-    """With --block, all of the node's processes are children of one, by which `down` knows them."""
-    node.write_private(token_file := node.folder() / "token", token)
-    node.write_private(_log(), "")
-    environment = {name: value for name, value in os.environ.items() if name not in (node.TOKEN, "RAY_ADDRESS")}
-    with _log().open("a") as log:
-        process = psutil.Popen(
-            [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block", *options],
-            env=environment | _SETTINGS | {node.TOKEN_PATH: str(token_file)},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    node.save(own := node.Node(address, "--head" in options, process.pid, process.create_time(), psutil.boot_time()))
-    deadline = time.monotonic() + _START_UP
-    try:
-        while "--block" not in (said := _log().read_text(errors="replace")):
-            if process.poll() is not None or time.monotonic() > deadline:
-                ending = "\n".join(said.splitlines()[-8:])
-                raise click.ClickException(
-                    f"Ray did not start:\n\n{ending}\n\nAll machines need the same Python and Ray. See {_log()}."
-                )
-            time.sleep(0.2)
-    except BaseException:
-        _stop(process)
-        _forget(own)
-        raise
-    if not (usual := _usual_token_file()).exists():
-        node.write_private(usual, token)
-    elif usual.read_text().strip() != token:
-        emit(f"{usual} has another token. For scripts run without `hetero`, set {node.TOKEN_PATH}={token_file}\n")
-
-
-def _stop(process: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        family = [process, *process.children(recursive=True)]
-        process.terminate()
-        deadline = time.monotonic() + _FAREWELL
-        while _is_alive(process) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        for each in family:
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def _forget(own: node.Node) -> None:
-    """Ray leaves its address in a file, where "auto" would find it."""
-    from ray._common.utils import reset_ray_address
-    from ray._private.utils import read_ray_address
-
-    if read_ray_address() == own.address:
-        reset_ray_address()
-    node.save(None)
 
 
 def _nodes(address: str, remedy: str) -> list[dict[str, Any]]:
@@ -223,11 +140,3 @@ def _fault(host: str, port: int) -> str | None:
     except OSError as error:
         return error.strerror or "no answer"
     return None
-
-
-def _usual_token_file() -> Path:
-    return Path.home() / ".ray" / "auth_token"
-
-
-def _log() -> Path:
-    return node.folder() / "ray.log"

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import wraps
-from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -51,9 +50,9 @@ class _Override:
         return spec
 
     def _take_over(self, module: ModuleType) -> None:
-        module.Trainer.__init__ = self._wrap(module.Trainer.__init__, module.__name__.removesuffix(".trainer.trainer"))
+        module.Trainer.__init__ = self._wrap(module.Trainer.__init__)
 
-    def _wrap(self, stock: Callable[..., None], package: str) -> Callable[..., None]:
+    def _wrap(self, stock: Callable[..., None]) -> Callable[..., None]:
         @wraps(stock)
         def make(trainer: Any, *args: Any, **given: Any) -> None:
             self._announce()
@@ -62,12 +61,12 @@ class _Override:
             if type(given.get("strategy")).__name__ == "DDPStrategy":
                 said.append("without the DDPStrategy's arguments")
             if self._placement.address and (changes or self._is_ours(given.get("strategy"))):
-                changes["strategy"] = self._on_ray((given | changes)["strategy"], package)
+                changes["strategy"] = self._on_ray((given | changes)["strategy"], trainer)
                 said.append(f"on the Ray cluster {self._placement.address!r}")
             if self._trial:
                 from hetero_cli.trials import stopwatch
 
-                changes |= stopwatch.arguments(given | changes, package, self._trial)
+                changes |= stopwatch.arguments(given | changes, trainer, self._trial)
             stock(trainer, *args, **given | changes)
             self._helpers.note_meeting()
             if said and trainer.local_rank == 0:
@@ -105,9 +104,11 @@ class _Override:
             changes["num_nodes"] = 1
         return changes if self._is_ours(strategy) else changes | {"strategy": "hetero"}
 
-    def _on_ray(self, strategy: Any, package: str) -> Any:
+    def _on_ray(self, strategy: Any, trainer: Any) -> Any:
         """A cluster that the script names keeps its other arguments."""
-        ours = import_module("lightning_hetero" + ".pytorch_lightning" * (package == "pytorch_lightning"))
+        from lightning_hetero import compat
+
+        ours = compat.our_classes(trainer)
         strategy = ours.HeteroStrategy() if isinstance(strategy, str) else strategy
         placement = self._placement
         named = {name: value for name, value in vars(strategy.cluster or ours.RayCluster()).items() if name[0] != "_"}

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_hetero import HeteroStrategy, RayCluster
-from lightning_hetero.remote.ground import actors
+from lightning_hetero.remote.ground.inventory import node_of
+from lightning_hetero.remote.ground.masks import devices_of
 from lightning_hetero.remote.ground.placement import Bundle, Node, Request, Shortfall, place
 
 BOX, MAC, SPARE = Node("1", "box", "cuda", 16, 2), Node("2", "mac", "mps", 8, 1), Node("3", "spare", "cpu", 4, 0)
@@ -84,14 +85,14 @@ def test_what_is_placed_fits_and_is_what_was_asked_for(shapes, workers, cpus, gp
     ],
 )
 def test_apples_gpus_are_told_apart(system, resources, kind):
-    assert actors.node_of({"NodeID": "1", "NodeManagerHostname": "a", "Resources": resources}, system).kind == kind
+    assert node_of({"NodeID": "1", "NodeManagerHostname": "a", "Resources": resources}, system).kind == kind
 
 
 def test_a_nodes_workers_see_the_gpus_that_ray_gave_them_and_no_others():
     bundles = [Bundle(BOX, "cuda", 1, 1)] * 2 + [Bundle(BOX, "cpu", 1, 0), Bundle(MAC, "mps", 1, 1)]
     masks = [{"CUDA_VISIBLE_DEVICES": each} for each in ("3", "1", "0,1,2,3")] + [{}, {"CUDA_VISIBLE_DEVICES": "0"}]
     ours = {"CUDA_VISIBLE_DEVICES": "3,1"}
-    assert actors.devices_of([*bundles, Bundle(SPARE, "cpu", 1, 0)], masks) == [
+    assert devices_of([*bundles, Bundle(SPARE, "cpu", 1, 0)], masks) == [
         *[("cuda:0", ours), ("cuda:1", ours), ("cpu", ours)],
         *[("mps:0", {}), ("cpu", {"CUDA_VISIBLE_DEVICES": ""})],
     ]

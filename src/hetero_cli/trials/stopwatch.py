@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 from hetero_cli.trials.running import Measured
+from lightning_hetero import compat
 from lightning_hetero.data.steps import Step
-from lightning_hetero.run.loop import Lap
+from lightning_hetero.run.loop import Lap, duration
 
 _STEPS_ALONE, _STEPS_BALANCING = 6, 20  # The fewest. The first half are warm-up.
 _WRITERS = ("Checkpoint", "SaveConfigCallback", "EarlyStopping", "ProgressBar")
@@ -34,7 +34,7 @@ class Stopwatch:
     def on_train_start(self, trainer: Any, *_: Any) -> None:
         def on_laps(step: Step, laps: Sequence[Lap]) -> None:
             self._laps.append(laps)
-            self._spent += _seconds(laps) if len(self._laps) > 1 else 0.0
+            self._spent += duration(laps) if len(self._laps) > 1 else 0.0
 
         # In place of the run's own, so that no rank is retired.
         trainer.strategy.run.loops["train"].on_laps = on_laps
@@ -60,7 +60,7 @@ class Stopwatch:
         ]
         raise Measured(
             {
-                "samples_per_second": sum(samples) / sum(map(_seconds, timed)),
+                "samples_per_second": sum(samples) / sum(map(duration, timed)),
                 "global_batch_size": max(sum(lap.samples for lap in laps) for laps in self._laps),
                 "ranks": ranks,
                 "devices_here": [each["device"] for each in ranks if each["node"] == trainer.node_rank],
@@ -69,11 +69,11 @@ class Stopwatch:
         )
 
 
-def arguments(given: dict[str, Any], package: str, trial: dict[str, Any]) -> dict[str, Any]:
+def arguments(given: dict[str, Any], trainer: Any, trial: dict[str, Any]) -> dict[str, Any]:
     """Those of the Trainer's to replace."""
-    lightning, strategy = import_module(package), given.get("strategy", "auto")
+    strategy = given.get("strategy", "auto")
     if isinstance(strategy, str):
-        strategy = import_module("lightning_hetero" + ".pytorch_lightning" * ("." not in package)).HeteroStrategy()
+        strategy = compat.our_classes(trainer).HeteroStrategy()
     if strategy.cluster and not trial["is_on_ray"]:
         raise ValueError("The script names a Ray cluster, so pass its --address to `hetero benchmark` too.")
     # What the script gives for each of its ranks does not fit another set of devices.
@@ -85,9 +85,9 @@ def arguments(given: dict[str, Any], package: str, trial: dict[str, Any]) -> dic
         global_batch_size=trial["global_batch_size"] or settings.global_batch_size,
     )
     callbacks = given.get("callbacks") or []
-    kind = type("Stopwatch", (Stopwatch, lightning.Callback), {})
+    kind = type("Stopwatch", (Stopwatch, compat.module(trainer, "callbacks").Callback), {})
     stopwatch = kind(trial["seconds"], trial["is_equal"], trial["notes"])
-    dummy = import_module(f"{package}.loggers.logger").DummyLogger
+    dummy = compat.module(trainer, "loggers.logger").DummyLogger
     return {
         "strategy": strategy,
         "callbacks": [*_without_writers(callbacks if isinstance(callbacks, list) else [callbacks]), stopwatch],
@@ -100,7 +100,3 @@ def arguments(given: dict[str, Any], package: str, trial: dict[str, Any]) -> dic
 
 def _without_writers(callbacks: list[Any]) -> list[Any]:
     return [each for each in callbacks if not any(kind.__name__ in _WRITERS for kind in type(each).__mro__)]
-
-
-def _seconds(laps: Sequence[Lap]) -> float:
-    return sum(lap.timing.working + lap.timing.waiting for lap in laps) / len(laps)

@@ -23,9 +23,17 @@ STAGES = {
 
 def module(owner: object, name: str) -> Any:
     """The module ``name`` of the copy of Lightning that ``owner`` belongs to."""
+    return import_module(f"{'pytorch_lightning' if _is_legacy(owner) else 'lightning.pytorch'}.{name}")
+
+
+def our_classes(owner: object) -> Any:
+    """The module that has this package's classes for that copy."""
+    return import_module("lightning_hetero.pytorch_lightning" if _is_legacy(owner) else "lightning_hetero")
+
+
+def _is_legacy(owner: object) -> bool:
     kind = owner if isinstance(owner, type) else type(owner)
-    legacy = any(cls.__module__.startswith("pytorch_lightning.") for cls in kind.__mro__)
-    return import_module(f"{'pytorch_lightning' if legacy else 'lightning.pytorch'}.{name}")
+    return any(cls.__module__.startswith("pytorch_lightning.") for cls in kind.__mro__)
 
 
 def is_stock(callback: object) -> bool:

@@ -2,7 +2,6 @@
 
 import secrets
 import socket
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -60,8 +59,8 @@ def _compare(nodes: dict[str, versions.Versions], rank: int) -> None:
     clauses = versions.differences(nodes)
     if "lightning-hetero" in clauses:
         raise ValueError(f"{clauses['lightning-hetero']}. Install the same release on every node.")
-    if clauses and rank == 0:
-        print(f"hetero: {'; '.join(clauses.values())}. Their results may differ slightly.", file=sys.stderr)
+    if rank == 0:
+        versions.warn(clauses)
 
 
 def addresses(swap: Swap, rank: int, names: dict[int, str], towards: str) -> dict[int, str]:

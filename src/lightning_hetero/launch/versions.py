@@ -1,6 +1,7 @@
 """Naming the packages whose versions differ between machines."""
 
 import platform
+import sys
 from collections.abc import Mapping
 from importlib import metadata
 
@@ -32,6 +33,11 @@ def differences(machines: Mapping[str, Versions]) -> dict[str, str]:
             places = (f"{version} on {', '.join(names)}" for version, names in holders.items())
             clauses[package] = f"{package} is {' but '.join(places)}"
     return clauses
+
+
+def warn(clauses: Mapping[str, str]) -> None:
+    if clauses:
+        print(f"hetero: {'; '.join(clauses.values())}. Their results may differ slightly.", file=sys.stderr)
 
 
 def obstacles_to_pickles(machines: Mapping[str, Versions]) -> list[str]:

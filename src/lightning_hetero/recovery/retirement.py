@@ -12,7 +12,7 @@ from lightning_hetero.comm.probe import time_links
 from lightning_hetero.comm.world import World
 from lightning_hetero.launch.membership import Membership
 from lightning_hetero.run.display import Display
-from lightning_hetero.run.loop import Lap
+from lightning_hetero.run.loop import Lap, duration, stall
 from lightning_hetero.sync.gradients import payload
 
 T = TypeVar("T")
@@ -45,8 +45,8 @@ class Retirement:
 
     def record(self, laps: Sequence[Lap]) -> None:
         if len(laps) > 1 and all(lap.full for lap in laps):
-            seconds = fmean(lap.timing.working + lap.timing.waiting for lap in laps)
-            self._steps.append((seconds, min(lap.timing.waiting for lap in laps)))
+            seconds = duration(laps)
+            self._steps.append((seconds, stall(laps)))
             self._seconds += seconds
 
     @property

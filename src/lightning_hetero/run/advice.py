@@ -1,12 +1,11 @@
 """Telling the user, once, that a run is bound by its link, and what would help."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 from lightning_hetero import compat
 from lightning_hetero.comm.world import World
 from lightning_hetero.run.display import Display
-from lightning_hetero.run.loop import Lap
+from lightning_hetero.run.loop import Lap, duration, stall
 from lightning_hetero.run.training import obstacle_to_powersgd
 from lightning_hetero.sync.gradients import payload
 
@@ -29,9 +28,8 @@ class Advice:
         if self._spells == _SPELLS or len(laps) == 1 or self._world.is_one_node:
             return
         self._batches += 1
-        self._seconds += fmean(lap.timing.working + lap.timing.waiting for lap in laps)
-        # Even the last rank waits so long, and so not for another.
-        self._waiting += min(lap.timing.waiting for lap in laps)
+        self._seconds += duration(laps)
+        self._waiting += stall(laps)
         steps, odd = divmod(self._batches, self._trainer.accumulate_grad_batches)
         if steps >= _STEPS and not odd and self._seconds >= _SECONDS:
             self._spells = self._spells + 1 if self._waiting >= _BOUND * self._seconds else 0

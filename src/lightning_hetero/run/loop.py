@@ -25,6 +25,16 @@ class Lap(NamedTuple):
     memory: int = 0
 
 
+def duration(laps: Sequence[Lap]) -> float:
+    """Of the step that these are every rank's laps of."""
+    return sum(lap.timing.working + lap.timing.waiting for lap in laps) / len(laps)
+
+
+def stall(laps: Sequence[Lap]) -> float:
+    """How long even the last rank waited, and so for the link and not for another rank."""
+    return min(lap.timing.waiting for lap in laps)
+
+
 class _Status(NamedTuple):
     lap: Lap | None
     frontier: int

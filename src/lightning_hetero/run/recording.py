@@ -14,7 +14,7 @@ from lightning_hetero.balance.planner import finish
 from lightning_hetero.data.steps import Step
 from lightning_hetero.monitor.record import Line, event
 from lightning_hetero.monitor.table import Seat
-from lightning_hetero.run.loop import Lap
+from lightning_hetero.run.loop import Lap, stall
 from lightning_hetero.sync.gradients import payload
 
 _SPELL, _SPELL_PER_RANK = 1.0, 0.01  # Seconds. Writing a spell takes longer with more ranks.
@@ -62,8 +62,7 @@ class Recording:
         if step.plan != self._plan and step.plan is not None:
             self.note(f"the plan is {list(step.plan.batch_sizes)}", "plan")
         self._plan, self._balancer = step.plan, step.balancer
-        # Even the last rank waits so long, and so not for another.
-        stalled = min(lap.timing.waiting for lap in laps)
+        stalled = stall(laps)
         for sums, (samples, timing, _, memory) in zip(self._sums, laps, strict=True):
             sums[0] += 1
             sums[1] += samples

@@ -3,10 +3,8 @@
 import json
 import os
 import pickle
-import shutil
 import socket
 import struct
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +17,7 @@ import zmq
 
 from lightning_hetero.comm.bridge import algorithms, meeting, wire
 from lightning_hetero.comm.errors import PeerLost, ProtocolError
+from support.lan import can_make_namespaces
 from support.processes import ROOT, run
 
 
@@ -120,11 +119,6 @@ def test_a_bad_frame_is_named(join, name):
 
 def test_the_header_is_as_documented():
     assert wire.Header(wire.Kind.MORE, 2, 3, "test").encode() == header(1, 2, 3, version=1)
-
-
-def can_make_namespaces():
-    tools = all(map(shutil.which, ["unshare", "nsenter", "ip"]))
-    return tools and subprocess.run(["unshare", "--net", "true"], capture_output=True, check=False).returncode == 0
 
 
 TWO_HOSTS = """

@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import platform
-import sys
 import threading
 import time
 from collections import Counter
@@ -13,18 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from lightning_hetero.launch import versions
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote.ground import connection, keeper
 from lightning_hetero.remote.ground.base import Post
-from lightning_hetero.remote.ground.placement import Bundle, Node, Request, Shortfall, place
+from lightning_hetero.remote.ground.inventory import Inventory, Patience, listing
+from lightning_hetero.remote.ground.masks import MASKS, devices_of
+from lightning_hetero.remote.ground.placement import Bundle, Request, Shortfall, place
 
 if TYPE_CHECKING:
     from lightning_hetero.remote.cluster import RayCluster
 
-_MASKS = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"]
 _SHARED_ABOVE = 1 << 16
 _FAREWELL = 5.0
 _LOOK = 1.0
@@ -53,9 +51,8 @@ class RayGround:
             self._connection = connection.identity()
             cleanup.callback(self._give_all_back)
             ray.cloudpickle.register_pickle_by_value(keeper)
-            ray.cloudpickle.register_pickle_by_value(versions)
             self._keeper_class: Any = ray.remote(keeper.Keeper)
-            patience = _Patience(self._timeout)
+            patience = Patience(self._timeout)
             self._take_on(self._choose(cluster._hosts, patience), [], patience)
             self._cleanup = cleanup.pop_all()
 
@@ -82,7 +79,7 @@ class RayGround:
         del self.posts[worker]
 
     def nodes(self) -> tuple[list[str], list[str]]:
-        posts, listed = list(self._bundles), [each["NodeID"] for each in _listed()]
+        posts, listed = list(self._bundles), [each["NodeID"] for each in listing()]
         # A node that comes back has a new id.
         for group in {self._bundles.pop(post)[1] for post in posts if post.node not in listed}:
             if all(group is not other for _, other, _ in list(self._bundles.values())):
@@ -94,23 +91,25 @@ class RayGround:
     def rehire(self, post: Post, stop: threading.Event) -> int:
         actor = self._actor(*self._bundles[post])
         try:
-            _Patience(math.inf, stop).get([actor.variables.remote([])], "starting an actor", post.node)
+            Patience(math.inf, stop).get([actor.variables.remote([])], "starting an actor", post.node)
         except BaseException:
             ray.kill(actor)
             raise
         return self._enrol(post, actor)
 
     def hire(self, node: str, orphans: Sequence[Post], grow: bool, stop: threading.Event) -> list[int]:
-        patience = _Patience(self._timeout, stop)
-        listed = [each for each in _listed() if each["NodeID"] == node]
-        _, free, facts = self._survey(listed, patience)
+        patience = Patience(self._timeout, stop)
+        listed = [each for each in listing() if each["NodeID"] == node]
+        found = Inventory(listed, self._runtime_env, patience)
         kinds = [post.device.partition(":")[0] for post in orphans]
         for count in range(len(kinds), -1, -1):
             # Of the seats, those first that suit this node.
-            wanted = Counter(sorted(kinds, key=lambda kind: [each.kind for each in free] != [kind])[:count])
+            wanted = Counter(sorted(kinds, key=lambda kind: [each.kind for each in found.free] != [kind])[:count])
             with suppress(Shortfall):
-                if bundles := place(free, self._request._replace(workers=None if grow else wanted, min_workers=0)):
-                    self._compare(bundles, facts)
+                if bundles := place(
+                    found.free, self._request._replace(workers=None if grow else wanted, min_workers=0)
+                ):
+                    found.check_versions(bundles)
                     return self._take_on(bundles, orphans, patience)
         return []
 
@@ -141,58 +140,26 @@ class RayGround:
                 return _lost(error)
         return call
 
-    def _choose(self, hosts: Sequence[str] | None, patience: "_Patience") -> list[Bundle]:
-        listed = [each for each in _listed() if hosts is None or each["NodeManagerHostname"] in hosts]
-        whole, free, facts = self._survey(listed, patience)
-        self.has_folder = any(each["folder"] for each in facts.values())
-        bundles = most = place(whole, self._request)
+    def _choose(self, hosts: Sequence[str] | None, patience: Patience) -> list[Bundle]:
+        listed = [each for each in listing() if hosts is None or each["NodeManagerHostname"] in hosts]
+        found = Inventory(listed, self._runtime_env, patience)
+        self.has_folder = found.has_folder
+        bundles = most = place(found.whole, self._request)
         # If the free part is too small, the rest may yet come free.
         with suppress(Shortfall):
-            bundles = place(free, self._request)
+            bundles = place(found.free, self._request)
         if len(bundles) < len(most):
             print(f"hetero: other jobs hold part of the cluster, so {len(bundles)} of {len(most)} workers will train.")
-        self._compare(bundles, facts)
+        found.check_versions(bundles)
         return bundles
 
-    def _survey(
-        self, listed: list[dict[str, Any]], patience: "_Patience"
-    ) -> tuple[list[Node], list[Node], dict[str, dict[str, Any]]]:
-        """The nodes whole, the nodes as far as they are free, and what each says of itself."""
-
-        def ask(node: str) -> dict[str, Any]:
-            free = ray._private.state.available_resources_per_node().get(node, {})
-            found: dict[str, Any] = {"system": platform.system(), "versions": versions.installed()}
-            found["folder"] = bool(ray.get_runtime_context().runtime_env.get("working_dir"))
-            return found | {name: free.get(name, 0) for name in ("CPU", "GPU")}
-
-        task: Any = ray.remote(ask)
-        options = {"num_cpus": 0, "max_retries": 0, "runtime_env": self._runtime_env}
-        calls = {
-            id: task.options(**options, scheduling_strategy=NodeAffinitySchedulingStrategy(id, soft=False)).remote(id)
-            for id in (each["NodeID"] for each in listed)
-        }
-        facts = {}
-        for id, call in calls.items():
-            try:
-                (facts[id],) = patience.get([call], "asking the nodes what they have", id)
-            except (RayError, TimeoutError):
-                # Ray lists a node for a while after it has left.
-                if _is_up(id):
-                    raise
-        whole = [node_of(each, facts[each["NodeID"]]["system"]) for each in listed if each["NodeID"] in facts]
-        return whole, [node._replace(cpus=facts[node.id]["CPU"], gpus=facts[node.id]["GPU"]) for node in whole], facts
-
-    def _compare(self, bundles: Sequence[Bundle], facts: dict[str, dict[str, Any]]) -> None:
-        used = {f"{node.host} ({node.address})": facts[node.id]["versions"] for node, *_ in bundles}
-        _compare({"the driver": versions.installed()} | used)
-
-    def _take_on(self, bundles: Sequence[Bundle], orphans: Sequence[Post], patience: "_Patience") -> list[int]:
+    def _take_on(self, bundles: Sequence[Bundle], orphans: Sequence[Post], patience: Patience) -> list[int]:
         with ExitStack() as undo:
             group = self._reserve(bundles, undo, patience)
             actors = [self._actor(bundle, group, index) for index, bundle in enumerate(bundles)]
             for actor in actors:
                 undo.callback(ray.kill, actor)
-            masks = patience.get([each.variables.remote(_MASKS) for each in actors], "starting the actors")
+            masks = patience.get([each.variables.remote(MASKS) for each in actors], "starting the actors")
             undo.pop_all()
         self._groups.append(group)
         # So that a call of Ray in the user's code finds this cluster, and starts none.
@@ -211,7 +178,7 @@ class RayGround:
         self.posts[worker], self._keepers[worker] = post, actor
         return worker
 
-    def _reserve(self, bundles: Sequence[Bundle], undo: ExitStack, patience: "_Patience") -> Any:
+    def _reserve(self, bundles: Sequence[Bundle], undo: ExitStack, patience: Patience) -> Any:
         wanted = [{name: n for name, n in (("CPU", each.cpus), ("GPU", each.gpus)) if n} for each in bundles]
         nodes = [{"ray.io/node-id": each.node.id} for each in bundles]
         group = ray.util.placement_group(wanted, bundle_label_selector=nodes)
@@ -246,90 +213,8 @@ class RayGround:
         _give_back(self._groups)
 
 
-class _Patience:
-    """How long to wait for Ray."""
-
-    def __init__(self, seconds: float, stop: threading.Event | None = None) -> None:
-        self._seconds, self._deadline, self._stop = seconds, time.monotonic() + seconds, stop or threading.Event()
-
-    def is_over(self) -> bool:
-        return self._stop.is_set() or time.monotonic() > self._deadline
-
-    def get(self, calls: list[Any], doing: str, node: str | None = None) -> list[Any]:
-        """With a ``node``, only for as long as that is up."""
-        self._deadline = max(self._deadline, time.monotonic() + _FAREWELL)
-        while not self.is_over() and (node is None or _is_up(node)):
-            with suppress(GetTimeoutError):
-                return list(ray.get(calls, timeout=_LOOK))
-        raise TimeoutError(
-            f"Ray was still {doing} after {self._seconds:g} s. Check `ray status`, or if a runtime_env is being "
-            "installed, pass a longer RayCluster(placement_timeout=...)."
-        )
-
-
-def _listed() -> list[dict[str, Any]]:
-    if not ray.is_initialized():
-        raise ConnectionError("The connection to Ray has ended.")
-    try:
-        listed = [each for each in ray.nodes() if each["Alive"] and {"CPU", "GPU"} & each["Resources"].keys()]
-    except RayError as error:
-        raise ConnectionError(f"Ray does not list its nodes: {error}") from error
-    return sorted(listed, key=lambda each: (each["NodeManagerHostname"], each["NodeManagerAddress"], each["NodeID"]))
-
-
-def _is_up(node: str) -> bool:
-    return any(each["NodeID"] == node for each in _listed())
-
-
 def _lost(error: Exception) -> RankFailure:
     return RankFailure(f"was lost by Ray: {' '.join(str(error).split())}")
-
-
-def node_of(listed: dict[str, Any], system: str) -> Node:
-    """Ray calls every GPU "GPU"."""
-    resources = listed["Resources"]
-    intel = any(name.startswith("accelerator_type:Intel") for name in resources)
-    kind = "cpu" if not resources.get("GPU") else "mps" if system == "Darwin" else "xpu" if intel else "cuda"
-    amounts = (resources.get("CPU", 0), resources.get("GPU", 0))
-    return Node(listed["NodeID"], listed["NodeManagerHostname"], kind, *amounts, listed.get("NodeManagerAddress", ""))
-
-
-def devices_of(bundles: Sequence[Bundle], masks: Sequence[dict[str, str]]) -> list[tuple[str, dict[str, str]]]:
-    """Each worker's device and variables, from the variables by which Ray showed each actor its GPUs.
-
-    A node's workers all see the GPUs that any of them holds, as NCCL needs, and no others.
-    """
-    found: list[tuple[str, dict[str, str]]] = []
-    for bundle, own in zip(bundles, masks, strict=True):
-        held = [mask for other, mask in zip(bundles, masks, strict=True) if other.node == bundle.node and other.gpus]
-        ids = {name: list(dict.fromkeys(each for mask in held for each in _ids(mask, name))) for name in _MASKS}
-        environment = {name: ",".join(each) for name, each in ids.items() if each} if held else {_MASKS[0]: ""}
-        if bundle.kind == "cpu":
-            device = "cpu"
-        elif any(len(_ids(mask, name)) > math.ceil(bundle.gpus) for mask in held for name in _MASKS) or not environment:
-            # Ray has set no mask of its own, so the GPUs are taken in order.
-            earlier = sum(other.node == bundle.node for other in bundles[: len(found)])
-            index = earlier // int(1 / bundle.gpus) if bundle.gpus < 1 else earlier * int(bundle.gpus)
-            device = f"{bundle.kind}:{index}"
-        else:
-            name = next(iter(environment))
-            device = f"{bundle.kind}:{ids[name].index(_ids(own, name)[0])}"
-        found.append((device, environment))
-    return found
-
-
-def _ids(mask: dict[str, str], name: str) -> list[str]:
-    return list(filter(None, mask.get(name, "").split(",")))
-
-
-def _compare(machines: dict[str, dict[str, str]]) -> None:
-    clauses = versions.differences(machines)
-    if fatal := [clauses[name] for name in versions.obstacles_to_pickles(machines)]:
-        raise RuntimeError(
-            f"{'; '.join(fatal)}. Install the same on every machine, or name them in RayCluster(runtime_env=...)."
-        )
-    if clauses:
-        print(f"hetero: {'; '.join(clauses.values())}. Their results may differ slightly.", file=sys.stderr)
 
 
 def _give_back(groups: Sequence[Any]) -> None:

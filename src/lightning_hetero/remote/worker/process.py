@@ -9,7 +9,6 @@ import signal
 import sys
 from collections import ChainMap
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -155,8 +154,7 @@ class _Worker:
         """Make the driver's Trainer into this rank's, and return its launcher."""
         trainer, strategy = order.trainer, order.trainer.strategy
         if self._welcome.on_cluster:
-            legacy = compat.module(trainer, "trainer").__name__.startswith("pytorch_lightning")
-            strategy.accelerator = import_module("lightning_hetero" + ".pytorch_lightning" * legacy).HeteroAccelerator()
+            strategy.accelerator = compat.our_classes(trainer).HeteroAccelerator()
             strategy.accelerator.has_strategy = True
         strategy.parallel_devices = [torch.device(self._welcome.device)]
         strategy.cluster, strategy.num_nodes, strategy.has_driver, strategy.is_driver = None, 1, True, False
