@@ -30,10 +30,6 @@ class Allocation(ABC):
     here: str | None
     """Which of them this machine is. A login node is none."""
 
-    @property
-    def is_here(self) -> bool:
-        return self.here is not None
-
     def spread(self, placement: Placement, script: str, arguments: Sequence[str]) -> tuple[Placement, Helpers]:
         """How the nodes meet, and what starts all but this one."""
         os.environ[TOKEN] = os.environ.get(TOKEN) or secrets.token_hex(16)
@@ -50,11 +46,19 @@ class Allocation(ABC):
 
 class Slurm(Allocation):
     def __init__(self, environ: Mapping[str, str]) -> None:
+        self._name = f"hetero-{secrets.token_hex(4)}"
         lists = [environ[f"SLURM_JOB_NODELIST_HET_GROUP_{n}"] for n in range(int(environ.get("SLURM_HET_SIZE", 0)))]
         self._is_heterogeneous = bool(lists)
         self._groups = [_expanded(each) for each in lists or [environ["SLURM_JOB_NODELIST"]]]
         self.hosts = list(dict.fromkeys(host for group in self._groups for host in group))
         self.here = _among(self.hosts, environ.get("SLURMD_NODENAME"))
+
+    def pass_on(self, number: int) -> bool:
+        """Signal the steps that `spread` has started, if they run. Given SIGTERM, srun itself would kill them."""
+        ask = [_program("squeue"), "--steps", "--noheader", f"--user={os.getuid()}", "--format=%i %j"]
+        rows = (line.split() for line in subprocess.run(ask, capture_output=True, text=True).stdout.splitlines())
+        steps = [row[0] for row in rows if row[1:] == [self._name]]
+        return bool(steps) and not subprocess.run([_program("scancel"), f"--signal={number}", *steps]).returncode
 
     @override
     def _helpers(self, command: list[str]) -> Helpers:
@@ -63,7 +67,7 @@ class Slurm(Allocation):
             if hosts := [host for host in group if host not in started]:
                 started.update(hosts)
                 options = [f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--nodelist={','.join(hosts)}"]
-                options += [f"--het-group={number}"] * self._is_heterogeneous
+                options += [f"--job-name={self._name}", *[f"--het-group={number}"] * self._is_heterogeneous]
                 # One task has the whole of each node, and starts the ranks there.
                 options += ["--ntasks-per-node=1", "--whole", "--overlap", "--cpu-bind=none", "--export=ALL"]
                 commands.append([_program("srun"), *options, *command])

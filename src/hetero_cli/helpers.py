@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,10 +40,21 @@ class Helpers:
             if signal.getsignal(signal.SIGTERM) is exit_in_order:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def run(self) -> int:
-        """With no script here. Returns the first exit code that is not 0."""
+    def run(self, pass_on: Callable[[int], bool]) -> int:
+        """With no script here. Returns the first exit code that is not 0.
+
+        Args:
+            pass_on: Sends a signal to the scripts, and says whether any had started.
+        """
+
+        def handle(number: int, frame: object) -> None:
+            if not pass_on(number):
+                exit_in_order(number, frame)
+
         self._spawn()
         try:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, handle)
             return self._wait(float("inf"))
         finally:
             self._stop()

@@ -22,8 +22,8 @@ def launch(placement: Placement, script: str, arguments: tuple[str, ...]) -> Non
     helpers = None
     if not (placement.address or placement.coordinator) and (job := allocation.find(os.environ)):
         placement, helpers = job.spread(placement, script, arguments)
-        if not job.is_here:
-            raise SystemExit(helpers.run())
+        if isinstance(job, allocation.Slurm) and job.here is None:
+            raise SystemExit(helpers.run(job.pass_on))
     placement.prepare("launch", [script, *arguments])
     # The script takes this process over, so that signals and the exit code are its own.
     command = placement.command(script, arguments, helpers=helpers and [helpers.commands, helpers.file])

@@ -1,7 +1,10 @@
 """One cluster, made by `hetero cluster` and used by the other commands. The tests run in order."""
 
+import json
+import os
 import re
 import shlex
+import signal
 import sys
 
 import pytest
@@ -9,7 +12,7 @@ import torch
 
 from hetero_cli.record import latest, read
 from support import nodes
-from support.command import HETERO, STOCK_SCRIPT, finished, json_in
+from support.command import HETERO, LEGACY_APP, STOCK_SCRIPT, finished, json_in
 from support.lan import Lan, need_namespaces
 from support.processes import ROOT
 
@@ -64,11 +67,10 @@ def test_the_doctor_measures_each_way_of_a_link(lan):
     assert all(each["latency_ms"] > 0 for each in report["links"])
 
 
-def test_launch_runs_a_stock_script_on_the_cluster(lan):
-    # These hosts see each other's processes, by which Ray would take a driver on any of them for one on the head.
-    (folder := lan.hosts[0].files / "work").mkdir()
+def test_launch_runs_a_stock_script_from_a_node_that_is_not_the_head(lan):
+    (folder := lan.hosts[1].files / "work").mkdir()
     (folder / "train.py").write_text(STOCK_SCRIPT)
-    output = hetero(lan.hosts[0], "launch", "--address", "auto", "train.py", "--fail", "a b", cwd="work", code=7)
+    output = hetero(lan.hosts[1], "launch", "--address", "auto", "train.py", "--fail", "a b", cwd="work", code=7)
     assert "accelerator='hetero', devices='auto', strategy='hetero', on the Ray cluster 'auto'" in output
     result = torch.load(folder / "result.pt")
     assert (result["ranks"], result["arguments"]) == (2, ["--fail", "a b"])
@@ -77,8 +79,11 @@ def test_launch_runs_a_stock_script_on_the_cluster(lan):
 
 
 def test_the_benchmark_times_each_node_alone(lan):
-    (lan.hosts[0].files / "train.py").write_text(STOCK_SCRIPT.replace("max_epochs=2", "max_epochs=9"))
-    report = json_in(hetero(lan.hosts[0], "benchmark", "--address", "auto", "--seconds", "0", "--json", "train.py"))
+    (lan.hosts[0].files / "app.py").write_text(LEGACY_APP)
+    own = {"class_path": "lightning_hetero.RayCluster", "init_args": {"address": "gone:1", "min_workers": 2}}
+    strategy = {"class_path": "lightning_hetero.pytorch_lightning.HeteroStrategy", "init_args": {"cluster": own}}
+    app = ["app.py", "fit", f"--trainer.strategy={json.dumps(strategy)}"]
+    report = json_in(hetero(lan.hosts[0], "benchmark", "--address", "auto", "--seconds", "0", "--json", *app))
     hosts = [(case["name"], [rank["host"] for rank in case["ranks"]]) for case in report["cases"]]
     both = ["alpha", "beta"]
     assert hosts == [("alone", ["alpha"]), ("alone", ["beta"]), ("equal split", both), ("balanced", both)]
@@ -111,6 +116,16 @@ def test_plain_pytorch_on_a_cluster_without_gpus(lan):
     output = finished(lan.hosts[0].python("-c", PLAIN, env={"PYTHONPATH": str(ROOT / "tests")}))
     assert "num_gpu_workers is 2, but there are GPUs for 0" in output
     assert "['alpha', 'beta']" in output
+
+
+def test_down_clears_up_after_a_node_that_was_killed(lan):
+    gamma = lan.hosts[2]
+    hetero(gamma, *lan.join, "--cpus", "0", env=lan.token)
+    (leader,) = [pid for pid, line in gamma.processes().items() if "ray.scripts.scripts" in line]
+    os.kill(leader, signal.SIGKILL)
+    assert "has stopped" in hetero(gamma, "cluster", "status", code=1)
+    assert "had already stopped" in hetero(gamma, "cluster", "down")
+    assert not gamma.processes()
 
 
 def test_down_stops_only_what_was_started(lan):

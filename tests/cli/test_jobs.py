@@ -4,9 +4,11 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 
@@ -36,13 +38,15 @@ def assert_trained(lan, ranks, arguments):
     lan.wait_until_quiet("python")
 
 
-def in_shared_folder(lan, *command, env):
-    return lan.hosts[0].start("env", "--chdir", lan.folder / "shared dir", *command, env=env)
+def in_shared_folder(lan, *command, env, host=0):
+    return lan.hosts[host].start("env", "--chdir", lan.folder / "shared dir", *command, env=env)
 
 
+needs_slurm = pytest.mark.skipif(not shutil.which("slurmd"), reason="needs slurmd")
+
+
+@needs_slurm
 def test_a_submitted_slurm_job_trains_on_all_of_its_nodes(lan):
-    if not shutil.which("slurmd"):
-        pytest.skip("needs slurmd")
     name = 'it\'s a "$run" #1'
     with slurm.running(lan) as environment:
         refused = in_shared_folder(lan, HETERO, "submit", "--queue", "absent", "train.py", env=environment)
@@ -56,6 +60,27 @@ def test_a_submitted_slurm_job_trains_on_all_of_its_nodes(lan):
             time.sleep(1)
         assert state == f"COMPLETED {name}\n", (lan.folder / f"shared dir/slurm-{job['job']}.out").read_text()
     assert_trained(lan, 3, ODD)
+
+
+@needs_slurm
+@pytest.mark.parametrize("host", [0, 3], ids=["on a node", "on a login node"])
+def test_sigterm_to_launch_in_a_heterogeneous_job_leaves_a_checkpoint(lan, host):
+    script = STOCK_SCRIPT.replace("max_epochs=2", "max_epochs=-1").replace(
+        "(Net):", '(Net):\n    def on_train_epoch_end(self):\n        print("an epoch on", self.trainer.world_size)\n'
+    )
+    (lan.folder / "shared dir/train.py").write_text(script)
+    salloc = ["salloc", "--nodelist=alpha", "--ntasks=2", ":", "--nodelist=beta,gamma", "--nodes=2"]
+    with (
+        slurm.running(lan) as environment,
+        in_shared_folder(lan, *salloc, HETERO, "launch", "train.py", env=environment, host=host) as program,
+    ):
+        program.wait_for("an epoch on 3")
+        (launch,) = psutil.Process(program.process.pid).children()
+        launch.send_signal(signal.SIGTERM)
+        assert program.finish(60) == 143, program.output[-3000:]
+    (checkpoint,) = lan.folder.glob("shared dir/**/interrupted.ckpt")
+    assert torch.load(checkpoint)["hetero"]["world_size"] == 3
+    lan.wait_until_quiet("python")
 
 
 def test_a_pbs_job_with_stand_ins_for_qsub_and_pbsdsh(lan):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from hetero_cli.benchmark import choose
-from support.command import HETERO, finished, invoke, json_in
+from support.command import HETERO, LEGACY_APP, finished, invoke, json_in
 from support.lan import Lan, need_namespaces
 from support.processes import ROOT, Program
 
@@ -123,6 +123,16 @@ def test_the_benchmark_goes_on_without_a_device_that_cannot_train_alone(tmp_path
     assert re.fullmatch(
         r"Training failed with cpu alone\. Use .*cpu,cpu\)\. That is \S+ times .* an equal split\.", advice
     )
+
+
+def test_the_benchmark_of_a_legacy_cli_app_on_three_ranks_also_tries_two(tmp_path):
+    (tmp_path / "app.py").write_text(LEGACY_APP)
+    command = [HETERO, "benchmark", "--devices", "cpu,cpu,cpu", "--seconds", "0", "--json", "app.py", "fit"]
+    report = json_in(finished(Program(*command, cwd=tmp_path)))
+    cases = [(each["name"], len(each["ranks"])) for each in report["cases"]]
+    assert cases == [("alone", 1), ("equal split", 3), ("balanced", 3), ("balanced", 2)]
+    assert report["global_batch_size"] == 12
+    assert os.listdir(tmp_path) == ["app.py"]
 
 
 def test_the_built_in_benchmark_on_one_device(tmp_path):

@@ -6,6 +6,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from support.models import Net, Recorder, Stream, fitted, samples, weights
+from support.releases import since
 
 
 class Joint(Net):
@@ -90,6 +91,7 @@ def test_reloaded_loaders_may_change_size(ranks):
     ranks.match_reference(scenario)
 
 
+@since("lightning", "2.6")
 def test_validation_by_time_starts_on_all_ranks_together(ranks):
     class Skewed(Validated):
         validated_at = ()

@@ -14,6 +14,7 @@ import torch
 from support import nodes, slurm
 from support.lan import Lan, need_namespaces
 from support.processes import ROOT
+from support.releases import since
 
 SCRIPT = nodes.__file__
 HETERO = Path(sys.executable).with_name("hetero")
@@ -287,6 +288,7 @@ main()
 """
 
 
+@since("lightning", "2.6")
 def test_a_sweep_whose_second_job_would_build_another_model_where_the_checkpoint_is_not(lan):
     (script := lan.folder / "sweep.py").write_text(TWO_FITS + SWEEP)
     line = [HETERO, "launch", "--coordinator", "alpha:29400", "--nodes", "2", "--wait", "40", script, "-m", "+job=1,2"]

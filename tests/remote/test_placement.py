@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from lightning_hetero import HeteroStrategy, RayCluster
 from lightning_hetero.remote.ground.inventory import node_of
 from lightning_hetero.remote.ground.masks import devices_of
-from lightning_hetero.remote.ground.placement import Bundle, Node, Request, Shortfall, place
+from lightning_hetero.remote.ground.placement import ANY_GPU, Bundle, Node, Request, Shortfall, place
 
 BOX, MAC, SPARE = Node("1", "box", "cuda", 16, 2), Node("2", "mac", "mps", 8, 1), Node("3", "spare", "cpu", 4, 0)
 
@@ -26,6 +26,8 @@ def placed(workers=None, cpus=None, gpus=1, least=1):
         ({"workers": 3}, "box/cuda/8 box/cuda/8 mac/mps/8"),
         ({"workers": {"cuda": 3}, "gpus": 0.5}, "box/cuda/5 box/cuda/5 box/cuda/5"),
         ({"workers": {"cuda": 1, "cpu": 2}, "cpus": 4}, "box/cuda/4 box/cpu/4 spare/cpu/4"),
+        ({"workers": {ANY_GPU: 1, "cpu": 1}}, "box/cuda/16 spare/cpu/4"),
+        ({"workers": {ANY_GPU: 9, "cpu": 0}}, "box/cuda/8 box/cuda/8 mac/mps/8"),
     ],
     ids=str,
 )

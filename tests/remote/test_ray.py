@@ -247,10 +247,10 @@ def test_requests_that_cannot_be_met_on_a_ray_that_the_user_started(head, lan):
         states = sorted(
             each["state"] for each in ray.util.placement_group_table().values() if each["state"] != "REMOVED"
         )
-        (older := Path("/tmp") / os.environ["HOME"].split("/")[2] / "older/lightning-2.5.0.dist-info").mkdir(
+        (older := Path("/tmp") / os.environ["HOME"].split("/")[2] / "older/lightning-2.4.0.dist-info").mkdir(
             parents=True
         )
-        (older / "METADATA").write_text("Name: lightning\nVersion: 2.5.0\n")
+        (older / "METADATA").write_text("Name: lightning\nVersion: 2.4.0\n")
         errors.append(refused(RuntimeError, runtime_env={"env_vars": {"PYTHONPATH": str(older.parent)}}))
         assert ray.is_initialized()
         ray.shutdown()
@@ -261,7 +261,7 @@ def test_requests_that_cannot_be_met_on_a_ray_that_the_user_started(head, lan):
     assert f"already connected to the Ray at {rays.HEAD}:6379" in elsewhere
     assert "needed CPU=4, available CPU=2" in busy
     assert states == ["CREATED"]
-    assert f"lightning is {L.__version__} on the driver but 2.5.0 on beta (10.9.0.2), gamma (10.9.0.3)" in older
+    assert f"lightning is {L.__version__} on the driver but 2.4.0 on beta (10.9.0.2), gamma (10.9.0.3)" in older
     assert "2 of 3 workers will train" in head.output
 
 
@@ -401,7 +401,7 @@ def test_a_cluster_that_cannot_be_used_is_an_error_and_never_a_local_run(lan, cr
         console.end()
     assert "Tried port 10001 of beta (Connection refused)" in absent
     assert all("ray get-auth-token" in each for each in wrong_token)
-    check = "from lightning_hetero.remote.connection import connect; connect('alpha:6379', None, None)"
+    check = "from lightning_hetero.remote.ground.connection import connect; connect('alpha:6379', None, None)"
     with lan.hosts[3].python("-c", check, env=credentials) as program:
         assert program.finish(60) == 1
         assert (

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -23,6 +23,7 @@ from support.compressed import POWERSGD, Linear, with_remainders
 from support.faults import Average, Fault, Faults, Stateful
 from support.models import Net, Recorder, Stream, fitted, mlp, samples, weights
 from support.processes import STARTUP
+from support.releases import since
 from support.rig import Rig
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
@@ -113,9 +114,10 @@ def test_between_accumulation_steps_and_again_during_that_recovery_on_gloo(match
     assert (sizes[:6], sizes[21:23], sizes[-1]) == ([3, 3, 3, 3, 1, 1], [3, 2], 3)
 
 
+@since("lightning", "2.6")
 def test_validations_that_swap_weights_are_redone_and_a_worker_is_lost_as_it_joins(match, capsys):
     def scenario(rig, faults):
-        return everything(rig, faults, more=[WeightAveraging(use_buffers=False)])
+        return everything(rig, faults, more=[L.pytorch.callbacks.WeightAveraging(use_buffers=False)])
 
     faults = (Fault("validation", 1, 8, "SIGSTOP"), Fault("joining", 2, 0), Fault("validation end", 0, 16))
     assert match(scenario, *faults, backend="gloo", whole_again={10: 3, 17: 3})[-1] == 3

@@ -29,6 +29,27 @@ sys.exit(7 if "--fail" in sys.argv else 0)
 """
 """It never imports the package, and trains as `support.nodes.reference` does for two epochs."""
 
+LEGACY_APP = """
+import pytorch_lightning as pl, torch
+from pytorch_lightning.cli import LightningCLI
+
+class Line(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+
+    def training_step(self, batch):
+        return self.layer(batch).square().mean()
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.ones(900, 2), 4)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+LightningCLI(Line)
+"""
+
 
 def invoke(*arguments, **options):
     """In this process, for commands that start nothing."""

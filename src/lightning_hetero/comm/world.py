@@ -192,8 +192,11 @@ def new_group(ranks: list[int] | None, timeout: timedelta, backend: str | None) 
 
 
 def connecting_time(backend: str | None, timeout: timedelta) -> timedelta:
-    """Gloo waits for its whole timeout for a rank that dies just before it connects, so it starts with a short one."""
-    return _GLOO_CONNECTS if backend == "gloo" else timeout
+    """Gloo waits for its whole timeout for a rank that dies just before it connects, so it starts with a short one.
+
+    Before torch 2.9, a group would keep that one.
+    """
+    return _GLOO_CONNECTS if backend == "gloo" and torch.__version__ >= "2.9" else timeout
 
 
 def connected(group: dist.ProcessGroup | None, timeout: timedelta) -> None:

@@ -295,7 +295,10 @@ def _weighted_update(fraction: Callable[[], float | None]) -> property:
             return partial(stock, metric)
 
         def weighted(value: Any, weight: Any = None) -> None:
-            update(value, fraction() if weight is None and not getattr(value, "ndim", 0) else weight)
+            if weight is None and not getattr(value, "ndim", 0):
+                weight = fraction()
+            # Older releases take no None.
+            update(value, *([] if weight is None else [weight]))
 
         return weighted
 

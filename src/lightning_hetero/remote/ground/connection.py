@@ -36,7 +36,7 @@ def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack
     address = _find() if address == "auto" else address
     _check_answers(address)
     if not address.startswith(_CLIENT):
-        _check_member(address)
+        options["_node_ip_address"] = _own_node(address)
     cleanup.callback(ray.shutdown)
     try:
         ray.init(address, **options)
@@ -83,8 +83,11 @@ def _check_answers(address: str) -> None:
         time.sleep(0.5)
 
 
-def _check_member(address: str) -> None:
-    """On a machine that is no node of the cluster, or that has no token, Ray would abort the process."""
+def _own_node(address: str) -> str | None:
+    """The address of this machine's node, unless Ray can be left to choose among this machine's.
+
+    On a machine that is no node of the cluster, or that has no token, Ray would abort the process.
+    """
     ensure_token_if_auth_enabled(create_token_if_missing=False)
     remedy = f"From outside the cluster, use 'ray://{_split(address)[0]}:{_CLIENT_PORT}'."
     try:
@@ -93,6 +96,9 @@ def _check_member(address: str) -> None:
         raise ConnectionError(f"What answers at {address} is not the head of a Ray cluster. {remedy}") from error
     if not any(os.path.exists(node.raylet_socket_name) for node in nodes):
         raise ConnectionError(f"This machine is not a node of the Ray cluster at {address}. {remedy}")
+    # Ray takes any node whose processes it sees, so in a container that shares those it would take another's.
+    own = {each.node_manager_address for each in nodes if each.state == each.ALIVE} & network.interfaces().keys()
+    return own.pop() if len(own) == 1 else None
 
 
 def _check_same(address: str) -> None:
