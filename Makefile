@@ -29,7 +29,7 @@ bench: $(BENCH)/.ready
 $(READY): EXTRA := dev
 $(BENCH)/.ready: EXTRA := dev,bench
 
-# The pin holds for these environments only: the package itself takes torch 2.7 and later.
+# The pin holds for these environments only: the package itself takes torch 2.8 and later.
 $(READY) $(BENCH)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet torch==2.13.0

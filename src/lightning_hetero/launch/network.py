@@ -9,10 +9,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
 
 import psutil
-import torch
 import torch.distributed as dist
 
 from lightning_hetero.comm.bridge import ADDRESS, route_to
@@ -114,9 +112,7 @@ def serve_store(address: str, port: int) -> tuple[dist.Store, int]:
     # TCPStore would listen on every interface, whatever host it is given, if it made the socket itself.
     listener = socket.create_server((address, port), backlog=1024)
     port = listener.getsockname()[1]
-    # Before torch 2.8, only the older of its two servers takes a socket.
-    options: dict[str, Any] = {"master_listen_fd": listener.detach(), "use_libuv": torch.__version__ >= "2.8"}
-    store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, **options)
+    store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     store.set_timeout(START_UP)
     return store, port
 

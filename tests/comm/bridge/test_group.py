@@ -17,7 +17,6 @@ from lightning_hetero.comm.bridge import links
 from lightning_hetero.comm.errors import PeerLost, PeerTimeout, ProtocolError
 from support.collectives import CALLS, LAYOUTS, compare_backends, groups_of
 from support.pool import Pool, Ranks
-from support.releases import since
 
 REDUCIBLE = [
     torch.float32,
@@ -39,9 +38,7 @@ def five(tmp_path_factory):
     pool.close()
 
 
-@pytest.mark.parametrize(
-    "call", [pytest.param(each, marks=since("torch", "2.8") if each == "reduce_scatter" else ()) for each in CALLS]
-)
+@pytest.mark.parametrize("call", CALLS)
 @settings(max_examples=25)
 @given(
     size=st.integers(2, 5),
