@@ -75,6 +75,8 @@ class Decoder(L.LightningModule):
 
     def configure_optimizers(self):
         optimizer, steps = torch.optim.AdamW(self.parameters(), self.hparams.lr, (0.9, 0.95)), self.trainer.max_steps
+        if steps < 1:
+            raise ValueError("The learning rate falls to zero at the last step. Set --trainer.max_steps.")
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(20 * (n + 1) / steps, 1 - n / steps))
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 

@@ -63,6 +63,15 @@ def test_checkpoints_go_on_with_the_same_random_batches(tmp_path):
     torch.testing.assert_close(trainer.model.state_dict(), unbroken.model.state_dict())
 
 
+def test_a_changed_learning_rate_applies_to_an_optimizer_that_has_state(capsys):
+    trainer = DistributedTrainer(Factory(), InTurn(), replace(CONFIG))
+    trainer.train(2)
+    trainer.config.learning_rate = 0
+    assert trainer.train(2)[-1]["learning_rate"] == 0
+    torch.testing.assert_close(trainer.model.state_dict(), one_process(2)[0])
+    assert capsys.readouterr().out.count("the learning rate was [0.1]") == 1
+
+
 def test_with_no_number_it_trains_for_its_epochs():
     assert len(DistributedTrainer(Factory(), Noise(), CONFIG).train()) == 17
 
@@ -75,6 +84,17 @@ def test_the_loss_scale_and_training_mode_outlast_an_evaluation(tmp_path):
     trainer.save_checkpoint(tmp_path / "saved.pt")
     assert torch.load(tmp_path / "saved.pt")["scaler"]["_growth_tracker"] == 5
     assert all(each.training for each in trainer.model.modules())
+
+
+def test_the_callback_cannot_save_stale_weights_and_the_steps_so_far_are_kept(tmp_path):
+    trainer = DistributedTrainer(Factory(), InTurn(), CONFIG)
+    with pytest.raises(RuntimeError, match="on the workers until `train` returns"):
+        trainer.train(50, lambda *_: trainer.save_checkpoint(tmp_path / "best.pt"))
+    assert not (tmp_path / "best.pt").exists()
+    trainer.save_checkpoint(tmp_path / "saved.pt")
+    saved = torch.load(tmp_path / "saved.pt")
+    assert saved["iteration"] > 0
+    torch.testing.assert_close(saved["model_state_dict"], one_process(saved["iteration"])[0])
 
 
 def test_a_position_that_cannot_be_wound_back_stops_the_call_after_a_loss(tmp_path):

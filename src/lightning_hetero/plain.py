@@ -97,7 +97,8 @@ class DistributedTrainer:
             raise ValueError("num_gpu_workers and num_cpu_workers are both 0. Ask for at least one worker.")
         self.config = config
         self._default_iterations: int | None = None
-        self._module = _Module(model_factory, data_loader, config)
+        self._is_training = False
+        self._state = _Module(model_factory, data_loader, config)
         self._in_eval = {name for name, part in self.model.named_modules() if not part.training}
         self._cluster, self._devices = None, _local_devices(config) if cluster_address is None else "auto"
         if cluster_address is not None:
@@ -124,6 +125,7 @@ class DistributedTrainer:
             checkpoint_path: Checkpoints are saved as ``{checkpoint_path}_iter_{iteration}.pt``.
         """
         module, config = self._module, self.config
+        module.config = config
         module.wanted = self._default_iterations if num_iterations is None else num_iterations
         if module.wanted is not None:
             _check_number("num_iterations", module.wanted, whole=True)
@@ -147,8 +149,10 @@ class DistributedTrainer:
             enable_model_summary=False,
         )
         try:
+            self._is_training = True
             trainer.fit(module)
         finally:
+            self._is_training = False
             if strategy.fit_optimizers:
                 (module.optimizer_state,) = strategy.fit_optimizers()["optimizer_states"]
                 module.scaler_state = trainer.precision_plugin.state_dict()
@@ -172,6 +176,15 @@ class DistributedTrainer:
         module.model.load_state_dict(saved["model_state_dict"])
         module.optimizer_state, module.iteration = saved["optimizer_state_dict"], saved["iteration"]
         module.seed, module.scaler_state = saved["seed"], saved["scaler"]
+
+    @property
+    def _module(self) -> "_Module":
+        if self._is_training:
+            raise RuntimeError(
+                "The weights are on the workers until `train` returns, so progress_callback cannot use or save them. "
+                "Pass checkpoint_path, or call train(n) in a loop and do that between the calls."
+            )
+        return self._state
 
     def __enter__(self) -> "DistributedTrainer":
         return self
@@ -217,7 +230,12 @@ class _Module(L.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         optimizer = self.factory.create_optimizer(self.model, self.config)
         if self.optimizer_state:
+            rates = [group["lr"] for group in optimizer.param_groups]
             optimizer.load_state_dict(self.optimizer_state)
+            if (earlier := [group["lr"] for group in optimizer.param_groups]) != rates:
+                self.print(f"hetero: the learning rate was {earlier}, and the factory and the config make it {rates}.")
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
         return optimizer
 
     @override
