@@ -77,6 +77,7 @@ class Record:
             "backend": self.backend,
             "step": spells[-1].step if spells else 0,
             "loss": spells[-1].loss if spells else None,
+            "metrics": spells[-1].metrics if spells else {},
             "samples": samples,
             "samples_per_second": _ratio(samples, seconds),
             "estimated_gain_over_equal_split": gain,
@@ -133,6 +134,8 @@ def _take(record: Record, line: dict[str, Any]) -> None:
         means = {name: line[name] and _checked(line[name]) for name in ("loss", "equal")}
         spell = Spell(**counts, **means, metrics=dict(line["metrics"]), ranks=ranks)
         record.spells += [spell] if spell.seconds and spell.steps else []
+    elif line["kind"] == "result" and record.spells:
+        record.spells[-1].metrics.update(line["metrics"])
     elif line["kind"] == "event":
         record.events.append({key: line[key] for key in ("time", "step", "topic", "text")})
     elif line["kind"] == "ranks":

@@ -109,6 +109,25 @@ def test_a_fit_leaves_its_steps_in_its_log_folder(two_ranks):
     assert 0.6 < summary["estimated_gain_over_equal_split"] < 0.9, "this split is worse than an equal one"
 
 
+def test_the_last_validation_and_the_first_loss_that_is_no_number_are_recorded(two_ranks):
+    class Diverging(Net):
+        def training_step(self, batch):
+            return self.loss(batch) + (math.inf if self.global_step else 0)
+
+        def validation_step(self, batch):
+            self.log("epoch number", float(self.current_epoch))
+
+    def scenario(rig):
+        with mock.patch.multiple(recording, _SPELL=0, _SPELL_PER_RANK=0):
+            loader = rig.loader(samples(16), 4)
+            rig.trainer("equal", logger=CSVLogger(rig.folder)).fit(Diverging(), loader, loader)
+
+    two_ranks.run(scenario)
+    summary = read(two_ranks.folder).summary()
+    assert (summary["metrics"], summary["loss"]) == ({"epoch number": 1}, None)
+    assert [each["step"] for each in summary["events"] if "the loss is inf" in each["text"]] == [2]
+
+
 def test_the_tuners_steps_are_not_recorded(two_ranks):
     class Tunable(Net):
         lr = 0.1
@@ -117,10 +136,11 @@ def test_the_tuners_steps_are_not_recorded(two_ranks):
         finder = LearningRateFinder(num_training_steps=3, update_attr=False)
         trainer = rig.trainer("equal", logger=CSVLogger(rig.folder), callbacks=finder, max_epochs=1)
         trainer.fit(Tunable(), rig.loader(samples(40), 4))
+        return trainer.global_step
 
-    two_ranks.run(scenario)
+    steps, _ = two_ranks.run(scenario)
     (path,) = two_ranks.folder.rglob("hetero-*")
-    assert (path.parent.name, reader.read(path).summary()["samples"]) == ("version_0", 40)
+    assert (path.parent.name, reader.read(path).summary()["samples"]) == ("version_0", 8 * steps)
 
 
 def test_a_fit_that_fails_says_why(two_ranks):

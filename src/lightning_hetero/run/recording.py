@@ -35,6 +35,7 @@ class Recording:
         self._plan: Plan | None = None
         self._balancer: Balancer | None = None
         self._equal: float | None = None
+        self._has_trained = self._has_diverged = False
         self._start_spell()
 
     def seat(self, seats: Sequence[Seat], numbers: Sequence[int], backend: str) -> None:
@@ -61,7 +62,7 @@ class Recording:
             self._introduction = None
         if step.plan != self._plan and step.plan is not None:
             self.note(f"the plan is {list(step.plan.batch_sizes)}", "plan")
-        self._plan, self._balancer = step.plan, step.balancer
+        self._plan, self._balancer, self._has_trained = step.plan, step.balancer, True
         stalled = stall(laps)
         for sums, (samples, timing, _, memory) in zip(self._sums, laps, strict=True):
             sums[0] += 1
@@ -75,8 +76,17 @@ class Recording:
     def end_step(self, loss: float | None) -> None:
         if loss is not None:
             self._losses.append(loss)
+            if not (math.isfinite(loss) or self._has_diverged or self._is_rehearsal):
+                self._has_diverged = True
+                self.note(f"the loss is {loss}, for the first time")
         if sum(self._sums[0][2:6]) >= _SPELL + _SPELL_PER_RANK * len(self._sums):
             self.flush()
+
+    def end_training(self) -> None:
+        """The last validation may have come after the last spell."""
+        self.flush()
+        if self._has_trained:
+            self._pass_on({"kind": "result", "metrics": self._metrics()})
 
     def flush(self) -> None:
         if self._sums and self._sums[0][0] and self._trainer.is_global_zero:
@@ -99,7 +109,6 @@ class Recording:
     def _spell(self) -> Line:
         trainer, steps = self._trainer, self._sums[0][0]
         sums = steps / trainer.accumulate_grad_batches if len(self._names) > 1 else 0
-        metrics = islice(compat.known_metrics(trainer).items(), _MOST_METRICS)
         return {
             "kind": "spell",
             "step": trainer.global_step,
@@ -108,9 +117,13 @@ class Recording:
             "loss": _number(sum(self._losses) / len(self._losses)) if self._losses else None,
             "equal": self._under_equal_split(self._sums[0][4] / steps),
             "bytes": round(sums * payload(trainer.lightning_module, self._compression)),
-            "metrics": {name[:_LONGEST_NAME]: _number(value) for name, value in metrics},
+            "metrics": self._metrics(),
             "ranks": {name: [round(x, 5) for x in each] for name, each in zip(self._names, self._sums, strict=True)},
         }
+
+    def _metrics(self) -> dict[str, float | None]:
+        metrics = islice(compat.known_metrics(self._trainer).items(), _MOST_METRICS)
+        return {name[:_LONGEST_NAME]: _number(value) for name, value in metrics}
 
     def _under_equal_split(self, stalled: float) -> float | None:
         """How many times as long a step would take, by the cost curves. They are unknown as a plan starts."""

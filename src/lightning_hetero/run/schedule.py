@@ -86,7 +86,7 @@ class Schedule:
             run.resume.plateau.catch_up()
             self._repair_drift()
             run.display.end_training()
-            run.recording.flush()
+            run.recording.end_training()
         elif hook == "on_train_epoch_end":
             if run.step is not None:
                 # `on_train_batch_start` returned -1.
