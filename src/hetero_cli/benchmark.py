@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from hetero_cli.output import as_json, emit, table
-from hetero_cli.placement import Placement, placed
+from hetero_cli.placement import Placement, global_batch, placed
 from hetero_cli.trials import running
 
 _BUILT_IN = str(Path(running.__file__).with_name("conv_net.py"))
@@ -20,6 +20,7 @@ Rank = dict[str, Any]
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @placed
+@global_batch
 @click.option(
     "--seconds", type=click.FloatRange(0, 3600), default=10, show_default=True, help="The least to train in each case."
 )
@@ -30,7 +31,7 @@ def benchmark(placement: Placement, seconds: float, json: bool, script: str | No
     """Time each device alone, an equal split and a balanced one, and say which devices to use.
 
     It trains a small conv net, or the first fit of SCRIPT, with the same global batch in every case. The script's
-    loggers and checkpoints are turned off, and it ends with that fit.
+    loggers and checkpoints are turned off, and it ends with that fit. Files that its own hooks write are written.
     """
     placement.prepare("benchmark", ["--seconds", f"{seconds:g}", *([script, *arguments] if script else [])])
     trials = _Trials(replace(placement, devices=placement.devices or "auto"), script or _BUILT_IN, arguments, seconds)
@@ -39,7 +40,8 @@ def benchmark(placement: Placement, seconds: float, json: bool, script: str | No
     except running.Failure as failure:
         raise click.ClickException(f"Training failed. Its output ended as follows.\n\n{failure}") from None
     best = choose(cases)
-    advice = "".join(f"Training failed with {each}. " for each in trials.failures) + _advice(best, cases, placement)
+    failures = "".join(f"Training failed with {each}. " for each in trials.failures)
+    advice = failures + _advice(best, cases, trials.options_for(best))
     if json:
         emit({"global_batch_size": trials.global_batch_size, "cases": cases, "best": best, "advice": advice})
         return
@@ -51,6 +53,7 @@ def benchmark(placement: Placement, seconds: float, json: bool, script: str | No
 class _Trials:
     def __init__(self, placement: Placement, script: str, arguments: Sequence[str], seconds: float) -> None:
         self.global_batch_size: int | None = None
+        self._settable: int | None = placement.global_batch_size
         self.failures: list[str] = []
         self._placement, self._script, self._arguments, self._seconds = placement, script, arguments, seconds
 
@@ -59,6 +62,7 @@ class _Trials:
         placement = self._placement
         first = self._run("an equal split", placement, is_equal=True)
         self.global_batch_size, ranks = first["global_batch_size"], first["ranks"]
+        self._settable = None if first["is_fixed_by_loader"] else self.global_batch_size
         if len(ranks) == 1:
             return [_case("alone", first)]
         if placement.coordinator:
@@ -81,6 +85,14 @@ class _Trials:
                 break
         return cases
 
+    def options_for(self, case: Case) -> list[str]:
+        """Those with which `hetero launch` repeats it. Under a coordinator, each machine has its own devices."""
+        where = self._only(case["ranks"])
+        options = [f"--address {where.address} --hosts {','.join(where.hosts)}"] if where.hosts else []
+        options += [] if where.coordinator else [f"--devices {where.devices}"]
+        is_own = self._settable and self._script != _BUILT_IN
+        return options + ([f"--global-batch-size {self._settable}"] if is_own else [])
+
     def _try(self, name: str, what: str, where: Placement) -> Case | None:
         """Some of the devices may be unable to hold the global batch, which says nothing against the others."""
         try:
@@ -93,7 +105,7 @@ class _Trials:
     def _run(self, what: str, where: Placement, is_equal: bool = False, notes: Sequence[Case] = ()) -> dict[str, Any]:
         click.echo(f"hetero: timing {what}{_on(where)}.", err=True)
         timing = {"seconds": self._seconds, "is_equal": is_equal, "notes": notes}
-        return running.run(where, self._script, self._arguments, timing | {"global_batch_size": self.global_batch_size})
+        return running.run(replace(where, global_batch_size=self._settable), self._script, self._arguments, timing)
 
     def _only(self, ranks: Sequence[Rank]) -> Placement:
         hosts = sorted({rank["host"] for rank in ranks}) if self._placement.address else None
@@ -126,10 +138,9 @@ def _ranks(ranks: Sequence[Rank]) -> str:
     return ", ".join(f"{each['device']} on {each['host']}{share}" for each, share in zip(ranks, shares, strict=True))
 
 
-def _advice(best: Case, cases: Sequence[Case], placement: Placement) -> str:
+def _advice(best: Case, cases: Sequence[Case], options: Sequence[str]) -> str:
     names = " and ".join(f"{each['device']} on {each['host']}" for each in best["ranks"])
-    option = "" if placement.address or placement.coordinator else ",".join(each["device"] for each in best["ranks"])
-    advice = f"Use {names}{' alone' * (len(best['ranks']) == 1)}{option and f' (--devices {option})'}."
+    advice = f"Use {names}{' alone' * (len(best['ranks']) == 1)}" + (f" ({' '.join(options)})." if options else ".")
     if len(cases) == 1:
         return f"{advice} There is no other device. For other machines, pass --address or --coordinator."
 

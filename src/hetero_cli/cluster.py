@@ -34,7 +34,11 @@ def _node_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--port", type=click.IntRange(1, 65535), default=6379, show_default=True)
 @_node_options
 def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
-    """Make this machine the head, and print the line to paste on the others."""
+    """Make this machine the head, and print the line to paste on the others. If it is one, print that again."""
+    if (own := node.load()) and own.is_head and own.process():
+        emit("To change this node's options, run `hetero cluster down` first.")
+        _invite(own.address, (node.folder() / "token").read_text())
+        return
     _refuse_second_node()
     if _fault("127.0.0.1", port) is None:
         raise click.ClickException(f"Port {port} is in use, perhaps by another Ray or by Redis. Pass another --port.")
@@ -43,8 +47,7 @@ def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
     token = os.environ.get(node.TOKEN) or (usual.exists() and usual.read_text().strip()) or secrets.token_hex(32)
     options = ["--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats"]
     node.start(f"{host}:{port}", token, [*options, *_resources(host, cpus, gpus)])
-    emit(f"The cluster is up. On each other machine, run\n\n  {node.TOKEN}={token} hetero cluster join {host}:{port}\n")
-    emit("Then train with\n\n  hetero launch --address auto train.py")
+    _invite(f"{host}:{port}", token)
 
 
 @cluster.command()
@@ -54,10 +57,10 @@ def join(address: tuple[str, int], host: str | None, cpus: int | None, gpus: int
     """Add this machine to the cluster whose head is at HOST:PORT."""
     _refuse_second_node()
     if not (token := os.environ.get(node.TOKEN, "").strip()):
-        raise click.UsageError(f"{node.TOKEN} is not set. Paste the whole line that `hetero cluster up` printed.")
+        raise click.UsageError(f"{node.TOKEN} is not set. Paste the whole line that `hetero cluster up` prints.")
     head = "{}:{}".format(*address)
     os.environ["RAY_AUTH_MODE"] = "token"
-    _nodes(head, "Paste the line that `hetero cluster up` printed last, and check firewalls.")
+    _nodes(head, "Paste the line that `hetero cluster up` prints on the head, and check firewalls.")
     node.start(head, token, [f"--address={head}", *_resources(_own_address(host, address[0]), cpus, gpus)])
     emit(f"This machine has joined the cluster at {head}.")
 
@@ -88,6 +91,14 @@ def down() -> None:
     was_running = node.stop(own)
     others = " Without their head, the others stop too." * own.is_head
     emit(f"This machine's node {'has' if was_running else 'had already'} stopped.{others}")
+
+
+def _invite(address: str, token: str) -> None:
+    if address.startswith("127."):
+        emit("The cluster is up, but on loopback, so no other machine can join.\n")
+    else:
+        emit(f"The cluster is up. On each other machine, run\n\n  {node.TOKEN}={token} hetero cluster join {address}\n")
+    emit("Then train with\n\n  hetero launch --address auto train.py")
 
 
 def _refuse_second_node() -> None:

@@ -5,11 +5,12 @@ import os
 import click
 
 from hetero_cli import allocation
-from hetero_cli.placement import Placement, placed
+from hetero_cli.placement import Placement, global_batch, placed
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @placed
+@global_batch
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def launch(placement: Placement, script: str, arguments: tuple[str, ...]) -> None:

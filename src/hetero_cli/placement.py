@@ -18,6 +18,11 @@ from hetero_cli import node
 
 TOKEN = "HETERO_TOKEN"
 _WAIT = 600
+_KINDS = {"cuda", "xpu", "mps", "cpu"}
+
+global_batch = click.option(
+    "--global-batch-size", type=click.IntRange(min=1), help="Default: the loader's batch_size times the ranks."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Placement:
     coordinator: tuple[str, int] | None = None
     nodes: int = 1
     wait: int = _WAIT
+    global_batch_size: int | None = None
+    """So that it need not follow the number of ranks."""
 
     @property
     def workers(self) -> int | dict[str, int] | None:
@@ -40,9 +47,11 @@ class Placement:
         return dict(Counter(name.partition(":")[0] for name in re.findall(r"[^\s,]+", text)))
 
     def meeting_options(self) -> list[str]:
+        """Those that every machine needs."""
         assert self.coordinator is not None
-        wait = [] if self.wait == _WAIT else ["--wait", str(self.wait)]
-        return ["--coordinator", "{}:{}".format(*self.coordinator), "--nodes", str(self.nodes), *wait]
+        options = ["--coordinator", "{}:{}".format(*self.coordinator), "--nodes", str(self.nodes)]
+        options += [] if self.wait == _WAIT else ["--wait", str(self.wait)]
+        return options + (["--global-batch-size", str(self.global_batch_size)] if self.global_batch_size else [])
 
     def prepare(self, command: str, arguments: Sequence[str]) -> None:
         """Put the secrets that it needs in the environment. A new one is shown, in a line for the other machines."""
@@ -69,6 +78,13 @@ def host_and_port(context: click.Context, option: click.Parameter, value: str | 
     return match[1], int(match[2])
 
 
+def device_names(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    """Which of them exist is known only on the machine that runs the script."""
+    if set(re.findall(r"[a-z]+", (value or "").lower())) - {"auto", "gpu", "rocm", *_KINDS}:
+        raise click.BadParameter(f"{value!r} is not auto, a count, or names such as cuda:0,cuda:1,cpu.")
+    return value
+
+
 def ray_address(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
     if value is not None and not re.fullmatch(r"auto|local|ray://\S+|[^\s/]+:\d+", value):
         raise click.BadParameter(f"{value!r} is not auto, local, HOST:PORT or ray://HOST:PORT.")
@@ -76,10 +92,15 @@ def ray_address(context: click.Context, option: click.Parameter, value: str | No
 
 
 def placed(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options, and passes them on as one `Placement`."""
+    """Adds the options, and passes them on as one `Placement`, along with that of `global_batch`."""
 
-    @click.option("--devices", help="This machine's devices, such as auto or cuda:0,cpu. On Ray, the workers' kinds.")
+    @click.option(
+        "--devices",
+        callback=device_names,
+        help="This machine's, such as auto or cuda:0,cpu. On Ray, the workers' kinds.",
+    )
     @click.option("--address", callback=ray_address, help="A Ray cluster: auto, local, HOST:PORT or ray://HOST:PORT.")
+    @click.option("--hosts", help="With --address: the only nodes to use, as in box,laptop.")
     @click.option(
         "--coordinator", metavar="HOST:PORT", callback=host_and_port, help="Without Ray: a machine, and a free port."
     )
@@ -91,6 +112,7 @@ def placed(command: Callable[..., None]) -> Callable[..., None]:
     def with_placement(
         devices: str | None,
         address: str | None,
+        hosts: str | None,
         coordinator: tuple[str, int] | None,
         nodes: int | None,
         wait: int,
@@ -100,9 +122,13 @@ def placed(command: Callable[..., None]) -> Callable[..., None]:
             raise click.UsageError("Pass --coordinator and --nodes together, or neither.")
         if coordinator and address:
             raise click.UsageError("--address is for Ray, and --coordinator for machines without it. Pass one.")
-        placement = Placement(devices, address, None, coordinator, nodes or 1, wait)
+        named = None if hosts is None else re.findall(r"[^\s,]+", hosts)
+        if named is not None and not (named and address):
+            raise click.UsageError("--hosts names some nodes of the Ray cluster at --address. Pass both.")
+        size = others.pop("global_batch_size", None)
+        placement = Placement(devices, address, named, coordinator, nodes or 1, wait, size)
         wanted = placement.workers if address else None
-        if wanted in (0, {}) or (isinstance(wanted, dict) and not wanted.keys() <= {"cuda", "xpu", "mps", "cpu"}):
+        if wanted in (0, {}) or (isinstance(wanted, dict) and not wanted.keys() <= _KINDS):
             raise click.UsageError("On Ray, --devices is auto, a count, or a kind for each worker, as in cuda,mps,cpu.")
         command(placement, **others)
 

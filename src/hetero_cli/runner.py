@@ -16,7 +16,7 @@ from typing import Any
 
 from hetero_cli.helpers import Helpers
 from hetero_cli.placement import Placement
-from hetero_cli.trials.running import Measured
+from hetero_cli.trials.running import last_call
 
 _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
@@ -51,6 +51,8 @@ class _Override:
 
     def _take_over(self, module: ModuleType) -> None:
         module.Trainer.__init__ = self._wrap(module.Trainer.__init__)
+        if self._trial:
+            module.Trainer.fit = last_call(module.Trainer.fit, self._trial["folder"])
 
     def _wrap(self, stock: Callable[..., None]) -> Callable[..., None]:
         @wraps(stock)
@@ -69,10 +71,22 @@ class _Override:
                 changes |= stopwatch.arguments(given | changes, trainer, self._trial)
             stock(trainer, *args, **given | changes)
             self._helpers.note_meeting()
+            hint = self._set_global_batch(trainer.strategy, said) if self._is_ours(trainer.strategy) else ""
             if said and trainer.local_rank == 0:
-                print(f"hetero: running the script's Trainer with {', '.join(said)}.", file=sys.stderr)
+                print(f"hetero: running the script's Trainer with {', '.join(said)}.{hint}", file=sys.stderr)
 
         return make
+
+    def _set_global_batch(self, strategy: Any, said: list[str]) -> str:
+        """Returns a warning if it follows from a number of ranks that the script did not choose."""
+        placement = self._placement
+        if size := placement.global_batch_size:
+            strategy.settings = replace(strategy.settings, global_batch_size=size)
+            said.append(f"a global batch of {size}")
+        is_moved = placement.devices or placement.address or placement.nodes > 1
+        if is_moved and not strategy.settings.global_batch_size:
+            return " The global batch is the loader's batch_size times the ranks, unless you pass --global-batch-size."
+        return ""
 
     def _announce(self) -> None:
         from lightning_hetero.launch import command, coordinator, start
@@ -136,8 +150,6 @@ def main() -> None:
     override.install()
     try:
         runpy.run_path(script, run_name="__main__")
-    except Measured as result:
-        result.save(settings["trial"]["folder"])
     except BaseException as error:
         helpers.has_failed = not isinstance(error, SystemExit) or bool(error.code)
         raise

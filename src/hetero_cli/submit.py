@@ -8,17 +8,19 @@ import subprocess
 import sys
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 
 from hetero_cli.output import as_json, emit
+from hetero_cli.placement import device_names, global_batch
 
 _PROGRAMS = {"slurm": "sbatch", "pbs": "qsub"}
+_CPUS_A_GPU = 4  # A scheduler would give a node's one task, and so all of its ranks, one core.
 
 
 class Request(NamedTuple):
-    name: str
+    name: str | None
     nodes: int
     gpus: int | None
     cpus: int | None
@@ -26,6 +28,8 @@ class Request(NamedTuple):
     queue: str | None
     account: str | None
     directives: tuple[str, ...]
+    devices: str | None
+    global_batch_size: int | None
 
 
 def _one_line(context: click.Context, option: click.Parameter, value: str | tuple[str, ...] | None) -> object:
@@ -46,7 +50,7 @@ def _duration(context: click.Context, option: click.Parameter, value: str | None
 @click.option("--scheduler", type=click.Choice(list(_PROGRAMS)), help="Default: the one that is installed.")
 @click.option("--nodes", type=click.IntRange(min=1), default=1, show_default=True)
 @click.option("--gpus", type=click.IntRange(min=1), help="On each node.")
-@click.option("--cpus", type=click.IntRange(min=1), help="On each node.")
+@click.option("--cpus", type=click.IntRange(min=1), help=f"On each node. Default: {_CPUS_A_GPU} for each GPU.")
 @click.option("--time", metavar="HOURS:MM:SS", callback=_duration, help="The time limit.")
 @click.option("--queue", callback=_one_line, help="The queue, or SLURM's partition.")
 @click.option("--account", callback=_one_line)
@@ -54,44 +58,42 @@ def _duration(context: click.Context, option: click.Parameter, value: str | None
 @click.option(
     "--directive", "directives", multiple=True, callback=_one_line, help="Any other, as in --directive=--mem=64G."
 )
-@click.option("--devices", help="Each node's devices, as for `hetero launch`.")
+@click.option("--devices", callback=device_names, help="Each node's devices, as for `hetero launch`.")
+@global_batch
 @click.option("--dry-run", is_flag=True, help="Print the job, and neither write nor submit it.")
 @as_json
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def submit(
-    scheduler: str | None,
-    nodes: int,
-    gpus: int | None,
-    cpus: int | None,
-    time: str | None,
-    queue: str | None,
-    account: str | None,
-    name: str | None,
-    directives: tuple[str, ...],
-    devices: str | None,
-    dry_run: bool,
-    json: bool,
-    script: str,
-    arguments: tuple[str, ...],
+    scheduler: str | None, dry_run: bool, json: bool, script: str, arguments: tuple[str, ...], **options: Any
 ) -> None:
     """Submit a SLURM or PBS job that runs SCRIPT on all of its nodes.
 
     The job's file is kept in this folder, which the nodes must share, along with this Python.
     """
+    if "--dry-run" in arguments and not dry_run:
+        raise click.UsageError(
+            "Put --dry-run before the script. If it is the script's own, pass both, and submit the job that is printed."
+        )
     scheduler = scheduler or _installed()
     stem = re.sub(r"[^A-Za-z0-9_-]", "_", Path(script).stem)
-    request = Request(name or stem, nodes, gpus, cpus, time, queue, account, directives)
-    launch = [sys.executable, "-P", "-m", "hetero_cli", "launch", *(["--devices", devices] if devices else [])]
-    lines = ["#!/bin/sh", *(_slurm if scheduler == "slurm" else _pbs)(request), "", "set -e"]
-    lines += [f"cd {_quoted(os.getcwd())}", f"exec {_quoted(*launch, '--', script, *arguments)}", ""]
-    text = "\n".join(lines)
+    request = Request(**options)
+    cpus = request.cpus or (request.gpus and _CPUS_A_GPU * request.gpus)
+    text = _job(scheduler, request._replace(name=request.name or stem, cpus=cpus), [script, *arguments])
     if dry_run:
         emit({"scheduler": scheduler, "script": text} if json else text.removesuffix("\n"))
         return
     path = Path(f"{stem}-{datetime.now():%Y%m%d-%H%M%S-%f}.{scheduler}").absolute()
     job = _send(scheduler, path, text)
     emit({"scheduler": scheduler, "script": text, "file": str(path), "job": job} if json else f"Job {job} is {path}")
+
+
+def _job(scheduler: str, request: Request, command: list[str]) -> str:
+    options = {"devices": request.devices, "global-batch-size": request.global_batch_size}
+    launch = [sys.executable, "-P", "-m", "hetero_cli", "launch"]
+    launch += [f"--{name}={value}" for name, value in options.items() if value]
+    lines = ["#!/bin/sh", *(_slurm if scheduler == "slurm" else _pbs)(request), "", "set -e"]
+    return "\n".join([*lines, f"cd {_quoted(os.getcwd())}", f"exec {_quoted(*launch, '--', *command)}", ""])
 
 
 def _quoted(*words: str) -> str:

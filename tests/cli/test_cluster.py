@@ -51,6 +51,7 @@ def test_a_machine_joins_only_with_the_token_and_only_once(lan):
     assert "No Ray head answers" in hetero(gamma, "cluster", "join", "beta:6379", env=lan.token, code=1)
     assert "Run `hetero cluster down` first" in hetero(beta, *lan.join, env=lan.token, code=1)
     assert not gamma.processes()
+    assert f"{lan.token['RAY_AUTH_TOKEN']} hetero {' '.join(lan.join)}" in hetero(lan.hosts[0], "cluster", "up")
 
 
 def test_the_doctor_measures_each_way_of_a_link(lan):
@@ -72,6 +73,7 @@ def test_launch_runs_a_stock_script_from_a_node_that_is_not_the_head(lan):
     (folder / "train.py").write_text(STOCK_SCRIPT)
     output = hetero(lan.hosts[1], "launch", "--address", "auto", "train.py", "--fail", "a b", cwd="work", code=7)
     assert "accelerator='hetero', devices='auto', strategy='hetero', on the Ray cluster 'auto'" in output
+    assert "unless you pass --global-batch-size" in output
     result = torch.load(folder / "result.pt")
     assert (result["ranks"], result["arguments"]) == (2, ["--fail", "a b"])
     torch.testing.assert_close(result["weights"], nodes.reference(lan.folder, 2))
@@ -87,6 +89,10 @@ def test_the_benchmark_times_each_node_alone(lan):
     hosts = [(case["name"], [rank["host"] for rank in case["ranks"]]) for case in report["cases"]]
     both = ["alpha", "beta"]
     assert hosts == [("alone", ["alpha"]), ("alone", ["beta"]), ("equal split", both), ("balanced", both)]
+    best = ",".join(rank["host"] for rank in report["best"]["ranks"])
+    assert f"(--address auto --hosts {best} --devices cpu" in report["advice"]
+    output = hetero(lan.hosts[0], "launch", "--address", "auto", "--hosts", "alpha, betta", *app, code=1)
+    assert "has no node 'betta'. In --hosts, name some of alpha, beta." in output
 
 
 def test_the_self_test_passes_across_the_nodes(lan):

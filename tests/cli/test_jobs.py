@@ -51,7 +51,8 @@ def test_a_submitted_slurm_job_trains_on_all_of_its_nodes(lan):
     with slurm.running(lan) as environment:
         refused = in_shared_folder(lan, HETERO, "submit", "--queue", "absent", "train.py", env=environment)
         assert "sbatch refused" in finished(refused, 1)
-        options = ["--nodes", "3", "--name", name, "--time", "0:10:00", "--json"]
+        options = ["--nodes", "3", "--name", name, "--time", "0:10:00", "--global-batch-size", "12", "--json"]
+        (lan.folder / "shared dir/train.py").write_text(STOCK_SCRIPT.replace("12 // self.trainer.world_size", "6"))
         job = json_in(finished(in_shared_folder(lan, HETERO, "submit", *options, "train.py", *ODD, env=environment)))
         ask = ["squeue", "--noheader", "--states=all", f"--jobs={job['job']}", "--format=%T %j"]
         deadline = time.monotonic() + 300
@@ -109,7 +110,7 @@ def test_a_pbs_job_with_stand_ins_for_qsub_and_pbsdsh(lan):
     ("scheduler", "expected"),
     [
         ("slurm", ["--job-name='a b'", "--nodes=2", "--gpus-per-node=4", "--time=36:00:00", "--partition=big", "-x y"]),
-        ("pbs", ["-N 'a b'", "-l select=2:ngpus=4", "-l walltime=36:00:00", "-q big", "-V", "-x y"]),
+        ("pbs", ["-N 'a b'", "-l select=2:ncpus=16:ngpus=4", "-l walltime=36:00:00", "-q big", "-V", "-x y"]),
     ],
 )
 def test_a_dry_run_prints_the_job_and_writes_nothing(tmp_path, monkeypatch, scheduler, expected):
@@ -122,6 +123,11 @@ def test_a_dry_run_prints_the_job_and_writes_nothing(tmp_path, monkeypatch, sche
     assert shlex.split(body)[-len(ODD) - 1 :] == ["train.py", *ODD]
     assert "\n#" not in body
     assert os.listdir() == ["train.py"]
+
+
+def test_a_dry_run_after_the_scripts_name_submits_nothing():
+    result = invoke("submit", "--scheduler", "slurm", __file__, "--dry-run")
+    assert (result.exit_code, "Put --dry-run before the script" in result.output) == (2, True)
 
 
 @pytest.mark.parametrize("option", [["--name", "a\nb"], ["--queue", " "], ["--time", "90"], ["--directive", "a\\"]])

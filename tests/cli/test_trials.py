@@ -91,17 +91,20 @@ class Sleepy(Net):
         time.sleep(len(batch[0]) * float(sys.argv[1 + self.global_rank]))
         return self.loss(batch)
 
+options = {{}}
 try:
     trainer = L.Trainer(max_epochs=99, callbacks=ModelCheckpoint("saved", every_n_train_steps=1))
-    trainer.fit(Sleepy(), torch.utils.data.DataLoader(samples(4000), 20))
-except Exception:
-    sys.exit("The fit has failed.")
-open("after", "w")
+    trainer.fit(Sleepy(), torch.utils.data.DataLoader(samples(4000), 20, **options))
+except Exception as error:
+    sys.exit(f"The fit has failed: {{error}}")
+finally:
+    open("trained.pt", "w")
 """
 
 
 def test_the_benchmark_of_a_script_says_which_devices_to_use(tmp_path):
-    (tmp_path / "train.py").write_text(SLEEPY)
+    # The first plan starts only after the 16 batches that have been fetched ahead.
+    (tmp_path / "train.py").write_text(SLEEPY.replace("= {}", "= dict(num_workers=1, prefetch_factor=16)"))
     command = [HETERO, "benchmark", "--devices", "cpu,cpu", "--seconds", "1", "--json", "train.py", "0.01", "0.03"]
     report = json_in(finished(Program(*command, cwd=tmp_path)))
     speeds = {each["name"]: each["samples_per_second"] for each in report["cases"]}
@@ -111,8 +114,8 @@ def test_the_benchmark_of_a_script_says_which_devices_to_use(tmp_path):
     assert speeds["equal split"] < speeds["alone"] < 100
     assert speeds["equal split"] < speeds["balanced"] < 134
     assert report["cases"][-1]["ranks"][0]["share"] == pytest.approx(0.75, abs=0.1)
-    assert report["best"] == choose(report["cases"])
-    assert "--devices cpu" in report["advice"]
+    devices = ",".join(each["device"] for each in report["best"]["ranks"])
+    assert f"(--devices {devices} --global-batch-size 40)" in report["advice"]
     assert os.listdir(tmp_path) == ["train.py"]
 
 
@@ -121,7 +124,7 @@ def test_the_benchmark_goes_on_without_a_device_that_cannot_train_alone(tmp_path
     command = [HETERO, "benchmark", "--devices", "cpu,cpu", "--seconds", "0", "train.py", "0", "0", "--never-alone"]
     advice = finished(Program(*command, cwd=tmp_path)).splitlines()[-1]
     assert re.fullmatch(
-        r"Training failed with cpu alone\. Use .*cpu,cpu\)\. That is \S+ times .* an equal split\.", advice
+        r"Training failed with cpu alone\. Use .*cpu,cpu .*\)\. That is \S+ times .* an equal split\.", advice
     )
 
 
@@ -133,6 +136,12 @@ def test_the_benchmark_of_a_legacy_cli_app_on_three_ranks_also_tries_two(tmp_pat
     assert cases == [("alone", 1), ("equal split", 3), ("balanced", 3), ("balanced", 2)]
     assert report["global_batch_size"] == 12
     assert os.listdir(tmp_path) == ["app.py"]
+
+
+def test_the_benchmark_says_why_a_loader_has_no_split(tmp_path):
+    (tmp_path / "train.py").write_text(SLEEPY.replace("max_epochs=99", "use_distributed_sampler=False"))
+    output = finished(Program(HETERO, "benchmark", "--devices", "cpu,cpu", "train.py", "0", "0", cwd=tmp_path), 1)
+    assert re.search("no split to time, because .*use_distributed_sampler", output)
 
 
 def test_the_built_in_benchmark_on_one_device(tmp_path):
@@ -158,6 +167,8 @@ def test_a_device_is_chosen_only_for_a_clear_gain(pair, trio, ranks):
     [
         ["--address", "http://a"],
         ["--address", "auto", "--devices", "tpu"],
+        ["--devices", "gpus"],
+        ["--hosts", "box"],
         ["--address=auto", "--coordinator=a:1", "--nodes=2"],
     ],
 )

@@ -1,11 +1,13 @@
 """Running a trial in a process of its own, and getting its result back."""
 
+import atexit
 import json
 import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,7 @@ _LAST_LINES = 25
 
 
 class Measured(BaseException):
-    """Raised on every rank to end a script, with the result. The script's own handlers should not catch it."""
-
-    def save(self, folder: str) -> None:
-        save(self.args[0], folder)
+    """Raised on every rank to end a fit, with the result."""
 
 
 class Failure(Exception):
@@ -31,6 +30,21 @@ def save(result: dict[str, Any], folder: str) -> None:
     """Any number of ranks may save the same result."""
     (own := Path(folder, f"{os.getpid()}.part")).write_text(json.dumps(result))
     own.replace(Path(folder, _RESULT))
+
+
+def last_call(fit: Callable[..., None], folder: str) -> Callable[..., None]:
+    """Once ``fit`` is measured, the process ends. The script's ``finally`` might save over a trained model."""
+
+    @wraps(fit)
+    def fit_and_end(*args: Any, **kwargs: Any) -> None:
+        try:
+            return fit(*args, **kwargs)
+        except Measured as result:
+            save(result.args[0], folder)
+        atexit._run_exitfuncs()
+        os._exit(0)
+
+    return fit_and_end
 
 
 def run(placement: Placement, script: str, arguments: Sequence[str], timing: dict[str, Any] | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from lightning_hetero import compat
 from lightning_hetero.data.steps import Step
 from lightning_hetero.run.loop import Lap, duration
 
-_STEPS_ALONE, _STEPS_BALANCING = 6, 20  # The fewest. The first half are warm-up.
+_STEPS_ALONE, _STEPS_BALANCING = 3, 10  # Of warm-up. At least as many are timed.
 _WRITERS = ("Checkpoint", "SaveConfigCallback", "EarlyStopping", "ProgressBar")
 
 
@@ -24,6 +24,9 @@ class Stopwatch:
         self._seconds, self._is_equal, self._notes = seconds, is_equal, notes
         self._laps: list[Sequence[Lap]] = []
         self._spent = 0.0
+        self._least = self._warm_ups = 0
+        self._first: int | None = None
+        """The first step after the warm-up."""
 
     def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
         trainer.callbacks = _without_writers(trainer.callbacks)
@@ -32,25 +35,23 @@ class Stopwatch:
             trainer.strategy.run.loading.pin([1] * trainer.world_size)
 
     def on_train_start(self, trainer: Any, *_: Any) -> None:
-        def on_laps(step: Step, laps: Sequence[Lap]) -> None:
-            self._laps.append(laps)
-            self._spent += duration(laps) if len(self._laps) > 1 else 0.0
-
+        run, several = trainer.strategy.run, trainer.world_size > 1
+        if several and trainer.strategy.plan is None:
+            raise ValueError(
+                f"There is no split to time, because {run.loading.tied_because}. Give the Trainer a plain DataLoader."
+            )
+        self._least = _STEPS_BALANCING if several and not self._is_equal else _STEPS_ALONE
         # In place of the run's own, so that no rank is retired.
-        trainer.strategy.run.loops["train"].on_laps = on_laps
+        run.loops["train"].on_laps = self._take_laps
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        is_balancing = trainer.world_size > 1 and not self._is_equal
-        fewest = max(_STEPS_BALANCING if is_balancing else _STEPS_ALONE, 2 * trainer.accumulate_grad_batches + 1)
-        if self._spent >= self._seconds and len(self._laps) >= fewest:
+        if self._spent >= self._seconds and len(self._timed(trainer)) >= self._least:
             self.on_train_end(trainer)
 
     def on_train_end(self, trainer: Any, *_: Any) -> None:
-        # A whole number of accumulation windows holds as many sums and optimizer steps, wherever it starts.
-        count = len(self._laps) // 2 // trainer.accumulate_grad_batches * trainer.accumulate_grad_batches
-        if len(self._laps) < _STEPS_ALONE or not count:
+        run, timed = trainer.strategy.run, self._timed(trainer)
+        if len(timed) < _STEPS_ALONE:
             raise ValueError(f"The fit has {len(self._laps)} steps, which is too few to time. Let it train for longer.")
-        run, timed = trainer.strategy.run, self._laps[-count:]
         samples = [sum(lap.samples for lap in own) for own in zip(*timed, strict=True)]
         notes = run.world.channel.exchange("ending a trial", self._notes if trainer.local_rank == 0 else [])
         places = zip(run.display.seats, run.world.places, samples, strict=True)
@@ -62,11 +63,27 @@ class Stopwatch:
             {
                 "samples_per_second": sum(samples) / sum(map(duration, timed)),
                 "global_batch_size": max(sum(lap.samples for lap in laps) for laps in self._laps),
+                "is_fixed_by_loader": run.loading.global_batch.size is None,
                 "ranks": ranks,
                 "devices_here": [each["device"] for each in ranks if each["node"] == trainer.node_rank],
                 "notes": [note for each in notes for note in each],
             }
         )
+
+    def _take_laps(self, step: Step, laps: Sequence[Lap]) -> None:
+        self._laps.append(laps)
+        self._spent += duration(laps) if len(self._laps) > 1 else 0.0
+        # With many loader workers, each of the first few plans takes dozens of steps to start.
+        self._warm_ups += not (step.balancer and step.balancer.is_changing)
+        if self._first is None and self._warm_ups >= self._least:
+            self._first = len(self._laps)
+
+    def _timed(self, trainer: Any) -> list[Sequence[Lap]]:
+        """A whole number of accumulation windows holds as many sums and optimizer steps, wherever it starts."""
+        if self._first is None:
+            return []
+        laps = self._laps[max(self._first, len(self._laps) // 2) :]
+        return laps[len(laps) % trainer.accumulate_grad_batches :]
 
 
 def arguments(given: dict[str, Any], trainer: Any, trial: dict[str, Any]) -> dict[str, Any]:
@@ -82,7 +99,6 @@ def arguments(given: dict[str, Any], trainer: Any, trial: dict[str, Any]) -> dic
         settings,
         shares=None,
         max_batch_size=min(filter(None, caps), default=None) if isinstance(caps, tuple) else caps,
-        global_batch_size=trial["global_batch_size"] or settings.global_batch_size,
     )
     callbacks = given.get("callbacks") or []
     kind = type("Stopwatch", (Stopwatch, compat.module(trainer, "callbacks").Callback), {})

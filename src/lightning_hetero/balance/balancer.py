@@ -66,6 +66,11 @@ class Balancer:
     def is_pinned(self) -> bool:
         return self._pinned is not None
 
+    @property
+    def is_changing(self) -> bool:
+        """Whether a new plan waits for the batches that were fetched ahead to be used up."""
+        return self._coming is not None
+
     def split(self, step: int, total: int, minimum: int = 1) -> tuple[int, ...]:
         """Split a batch of any size at a step that may lie ahead. The answer is final."""
         with self._lock:

@@ -61,7 +61,7 @@ class RayCluster:
         self.cpus_per_worker, self.gpus_per_worker = cpus_per_worker, gpus_per_worker
         self.min_workers, self.placement_timeout, self.runtime_env = min_workers, placement_timeout, runtime_env
         self._hosts: list[str] | None = None
-        """The only nodes to start on, for `hetero benchmark`."""
+        """The only nodes to use, from the command's --hosts."""
 
     def close(self) -> None:
         """Give the workers back now, and not when this process ends. A later run starts new ones."""

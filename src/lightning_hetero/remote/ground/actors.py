@@ -40,7 +40,7 @@ class RayGround:
 
     def __init__(self, cluster: "RayCluster") -> None:
         self.posts: dict[int, Post] = {}
-        self._timeout = cluster.placement_timeout
+        self._timeout, self._hosts = cluster.placement_timeout, cluster._hosts
         self._request = Request(cluster.workers, cluster.cpus_per_worker, cluster.gpus_per_worker, cluster.min_workers)
         self._keepers: dict[int, Any] = {}
         self._bundles: dict[Post, tuple[Bundle, Any, int]] = {}
@@ -53,7 +53,7 @@ class RayGround:
             ray.cloudpickle.register_pickle_by_value(keeper)
             self._keeper_class: Any = ray.remote(keeper.Keeper)
             patience = Patience(self._timeout)
-            self._take_on(self._choose(cluster._hosts, patience), [], patience)
+            self._take_on(self._choose(patience), [], patience)
             self._cleanup = cleanup.pop_all()
 
     def call(self, workers: Iterable[int], method: str, *args: Any) -> list[Any]:
@@ -79,7 +79,7 @@ class RayGround:
         del self.posts[worker]
 
     def nodes(self) -> tuple[list[str], list[str]]:
-        posts, listed = list(self._bundles), [each["NodeID"] for each in listing()]
+        posts, listed = list(self._bundles), [each["NodeID"] for each in self._listing()]
         # A node that comes back has a new id.
         for group in {self._bundles.pop(post)[1] for post in posts if post.node not in listed}:
             if all(group is not other for _, other, _ in list(self._bundles.values())):
@@ -140,8 +140,14 @@ class RayGround:
                 return _lost(error)
         return call
 
-    def _choose(self, hosts: Sequence[str] | None, patience: Patience) -> list[Bundle]:
-        listed = [each for each in listing() if hosts is None or each["NodeManagerHostname"] in hosts]
+    def _listing(self) -> list[dict[str, Any]]:
+        return [each for each in listing() if self._hosts is None or each["NodeManagerHostname"] in self._hosts]
+
+    def _choose(self, patience: Patience) -> list[Bundle]:
+        hosts = [each["NodeManagerHostname"] for each in listing()]
+        if unknown := [host for host in self._hosts or () if host not in hosts]:
+            raise Shortfall(f"The cluster has no node {unknown[0]!r}. In --hosts, name some of {', '.join(hosts)}.")
+        listed = self._listing()
         found = Inventory(listed, self._runtime_env, patience)
         self.has_folder = found.has_folder
         bundles = most = place(found.whole, self._request)

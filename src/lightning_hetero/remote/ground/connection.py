@@ -64,8 +64,8 @@ def _find() -> str:
         address = "local"
     if address == "local":
         raise ConnectionError(
-            "RayCluster('auto') found no Ray on this machine, and RAY_ADDRESS names none. Run `ray start`, pass the "
-            "cluster's address, or pass 'local' for a private Ray."
+            "RayCluster('auto') found no Ray on this machine, and RAY_ADDRESS names none. Run `hetero cluster up`, "
+            "pass the cluster's address, or pass 'local' for a private Ray."
         )
     return address
 
@@ -78,7 +78,7 @@ def _check_answers(address: str) -> None:
         if time.monotonic() > deadline:
             raise ConnectionError(
                 f"No Ray cluster answers at {address}. Tried port {port} of {host} ({fault}). Check the address, "
-                "and that `ray start --head` has run there."
+                "and that `hetero cluster up` or `ray start --head` has run there."
             )
         time.sleep(0.5)
 
