@@ -99,7 +99,8 @@ def find(environ: Mapping[str, str]) -> Allocation | None:
     if any(name in environ for name in _RANKS) or (is_step and environ.get("SLURM_NTASKS", "1") != "1"):
         return None
     found: Allocation
-    if "SLURM_JOB_NODELIST" in environ and not is_step:
+    # salloc gives a heterogeneous job a list for each group, and no other.
+    if environ.keys() & {"SLURM_JOB_NODELIST", "SLURM_HET_SIZE"} and not is_step:
         found = Slurm(environ)
     elif os.path.isfile(environ.get("PBS_NODEFILE", "")):
         found = Pbs(environ)
