@@ -201,4 +201,5 @@ def connecting_time(backend: str | None, timeout: timedelta) -> timedelta:
 
 def connected(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
     if dist.get_backend(group) == "gloo":
-        dist.distributed_c10d._set_pg_timeout(timeout, group)
+        # The private name is deprecated in the releases that have the public one.
+        (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)

@@ -1,5 +1,6 @@
 """Nearly halves the time that each process of a test takes to import torch and Lightning. There are about 200."""
 
+import atexit
 import gc
 import sys
 import types
@@ -18,6 +19,8 @@ class Hurry:
                 del sys.modules["scipy.signal"]
             gc.freeze()
             gc.enable()
+            # Triton reports whatever is still frozen at exit as a leak, in lines that bury the program's last.
+            atexit.register(lambda: "triton" in sys.modules and gc.unfreeze())
 
 
 unused = types.ModuleType("scipy.signal")
