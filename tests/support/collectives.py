@@ -46,6 +46,10 @@ def _all_to_all(make, size, root, op, **options):
 
 def _reduce_scatter(make, size, root, op, **options):
     inputs = [make(1 + index) for index in range(size)]
+    if dist.get_backend(options["group"]) == "gloo":
+        # In torch 2.8, Gloo's own sums whatever the operation.
+        work = dist.all_reduce(stacked := torch.stack(inputs), op, **options)
+        return [stacked[dist.get_rank()]], work
     return [output := make(0)], dist.reduce_scatter(output, inputs, op, **options)
 
 
