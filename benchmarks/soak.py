@@ -17,6 +17,7 @@ from contextlib import ExitStack, suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import lightning as L
 import psutil
@@ -183,14 +184,28 @@ class Chaos:
             self._has_extra_node = True
 
 
+class Usage(NamedTuple):
+    amounts: dict[str, float]
+    threads: Counter[str]
+
+
+def thread_names(pid):
+    names = Counter()
+    for path in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            names[(path / "comm").read_text().strip()] += 1
+    return names
+
+
 def usage(pid, chaos):
     """The least over a few seconds, since a checkpoint or a call of Ray takes more for a moment."""
-    process, seen = psutil.Process(pid), []
+    process, seen, threads = psutil.Process(pid), [], []
     for _ in range(15):
         now = {"MB resident": process.memory_info().rss / 2**20, "open files": process.num_fds()}
-        seen.append(now | {"threads": process.num_threads()} | chaos.ranks().get(pid, {}).get("heap", {}))
+        threads.append(thread_names(pid))
+        seen.append(now | {"threads": threads[-1].total()} | chaos.ranks().get(pid, {}).get("heap", {}))
         time.sleep(0.2)
-    return {what: min(each[what] for each in seen) for what in seen[0]}
+    return Usage({what: min(each[what] for each in seen) for what in seen[0]}, min(threads, key=Counter.total))
 
 
 def main():
@@ -225,11 +240,13 @@ def main():
     print(f"The weights differ from the reference's by {error:.1e}.")
     is_flat = True
     for name, first in readings[0].items():
-        for what in first:
-            growth = [new[name][what] - old[name][what] for old, new in pairwise(readings)]
+        for what in first.amounts:
+            growth = [new[name].amounts[what] - old[name].amounts[what] for old, new in pairwise(readings)]
             print(f"The {name}'s {what} grew by", ", ".join(f"{amount:.4g}" for amount in growth))
             # Files and threads have no cache to fill.
             is_flat &= median(growth) <= LEEWAY[what] if LEEWAY[what] else sum(growth) <= 0
+        if gained := readings[-1][name].threads - first.threads:
+            print(f"The {name}'s new threads, by name: {dict(gained)}")
     met = steps == expected_steps and error < TOLERANCE and is_flat and max(chaos.delays["kill"]) <= AFTER_KILL
     print(f"Targets: {'met' if met else 'MISSED'}.")
     sys.exit(0 if met else 1)
