@@ -116,8 +116,8 @@ class CostModel:
         return Curve([*points, (reach, at_reach), (2 * reach, 2 * at_reach)])
 
     def state_dict(self) -> dict[str, list[list[float]]]:
-        here = [[self._size, self._level, self.timings]] if self._window else []
-        return {"points": [list(point[:3]) for point in self._earlier] + here}
+        points = self._with_here(_POINTS + 1) if self._window else self._earlier
+        return {"points": [list(point[:3]) for point in points]}
 
     def load_state_dict(self, state: dict[str, list[list[float]]]) -> None:
         self._earlier = [_Point(size, level, int(timings)) for size, level, timings in state["points"]]
@@ -128,14 +128,17 @@ class CostModel:
         per_timing = sum(squares) / (self._observed - self._shifts[0][0] + 1) if squares else 0.0
         return _Point(self._size, self._level, self.timings, per_timing / 2)
 
+    def _with_here(self, most: int) -> list[_Point]:
+        """The latest points, in which the size in use replaces its earlier timings."""
+        return [*(point for point in self._earlier if not _near(point.size, self._size)), self._here()][-most:]
+
     def _move_to(self, size: float) -> None:
         stretch = math.log(size / self._size) if self._window else math.inf
         if abs(stretch) < self.noise / 2:
             # Starting afresh would cost more accuracy than a wrong guess at the slope can.
             self._window = deque((timing + stretch for timing in self._window), maxlen=_WINDOW)
         elif self._window:
-            kept = [point for point in self._earlier if not _near(point.size, self._size)]
-            self._earlier = [*kept, self._here()][-_POINTS:]
+            self._earlier = self._with_here(_POINTS)
             self._window.clear()
         self._size = size
 
