@@ -53,6 +53,7 @@ def match(tmp_path):
 
         result, callback = play(Rig(3, tmp_path / "ranks", backend=backend))
         assert callback.fired() == [True] * len(faults)
+        assert callback.timeouts() == []
         torch.testing.assert_close(result, play(Rig(3, tmp_path / "reference", reference=True))[0], **TOLERANCE)
         match.partial = getattr(callback, "partial", None)
         return callback.sizes
@@ -112,6 +113,11 @@ def test_between_accumulation_steps_and_again_during_that_recovery_on_gloo(match
     faults = (Fault("accumulation", 2, 1), Fault("recovery", 0, 1), Fault("accumulation", 1, 8))
     sizes = match(scenario, *faults, backend="gloo", whole_again={3: 3, 9: 3})
     assert (sizes[:6], sizes[21:23], sizes[-1]) == ([3, 3, 3, 3, 1, 1], [3, 2], 3)
+
+
+def test_nobody_waits_for_a_worker_that_is_lost_just_before_it_connects_to_the_bridge(match):
+    sizes = match(everything, Fault("forward", 2, 2), Fault("dialling", 1, 2), whole_again={4: 3})
+    assert (sizes[:4], sizes[-1]) == ([3, 3, 1, 1], 3)
 
 
 @since("lightning", "2.6")

@@ -17,6 +17,7 @@ from torch import nn
 
 from lightning_hetero.comm.bridge import links
 from lightning_hetero.comm.channel import Channel
+from lightning_hetero.comm.errors import PeerTimeout
 from lightning_hetero.comm.world import World
 from lightning_hetero.recovery.guard import Recovery
 from lightning_hetero.recovery.retirement import Retirement
@@ -48,6 +49,10 @@ class Faults(L.Callback):
 
     def fired(self):
         return [self._mark(fault).exists() for fault in self.faults]
+
+    def timeouts(self):
+        """What a worker has waited for until its time ran out."""
+        return [each.read_text() for each in Path(self.folder).glob("timeout")]
 
     def has(self, trainer, where):
         return any((each.where, each.step) == (where, trainer.global_step) for each in self.faults)
@@ -147,6 +152,8 @@ def _install():
     before(Channel, "exchange", half_a_commit)
     before(proxies._Upload, "close", lambda upload: (upload.flush(), at("checkpoint")()))
     before(Run, "connect", at("connecting"))
+    before(links.Link, "connect", at("dialling"))
+    before(PeerTimeout, "__init__", lambda _, text: Path(_TARGET[0].folder, "timeout").write_text(text))
     before(Run, "regroup", lambda _, is_new: at("joining" if is_new else "recovery")())
 
 

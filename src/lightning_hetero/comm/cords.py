@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
+from lightning_hetero.comm.bridge.meeting import stop_meeting
+
 
 class Cords:
     """The connections of this process's groups."""
@@ -36,6 +38,7 @@ class Cords:
     def cut(self) -> None:
         """Any thread may call it, any number of times."""
         with self._lock:
+            stop_meeting()
             for descriptor, inode in self._present():
                 with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as end:
                     if os.fstat(end.fileno()).st_ino == inode and end.family != socket.AF_UNIX:

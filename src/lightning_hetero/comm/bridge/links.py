@@ -107,6 +107,7 @@ class Links:
         """May be set by another thread, to end a wait."""
         self._links, self._timeout, self._resources = links, timeout, resources
         self._posted = self._collected = 0
+        self._is_given_up = False
 
     def greet(self, timeout: float) -> None:
         usual, self._timeout = self._timeout, timeout
@@ -119,6 +120,10 @@ class Links:
             )
             raise
         self._timeout = usual
+
+    def stop_greeting(self) -> None:
+        """May be called by another thread. If the greeting has just ended, the next wait fails instead."""
+        self._is_given_up = True
 
     def post(
         self, call: str, payloads: Mapping[int, Bytes], totals: Mapping[int, int] | None = None, more: bool = False
@@ -174,7 +179,7 @@ class Links:
         return Message(header, np.frombuffer(frames[1].buffer, np.uint8))
 
     def _check(self, awaited: int, owing: list[int], call: str, deadline: float) -> None:
-        if self.closing:
+        if self.closing or self._is_given_up:
             raise PeerLost(f"The group was destroyed during {call}.")
         for peer in owing:
             if self._links[peer].is_cut() and not self._links[peer].socket.poll(_POLL_MS):

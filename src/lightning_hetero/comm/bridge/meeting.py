@@ -30,6 +30,7 @@ _ENCRYPT = "HETERO_ENCRYPT"
 _LOOPBACK = "127.0.0.1"
 _LARGE_BLOCK = 16 << 20
 _HANDSHAKE = 25.0  # Seconds to connect to a rank that is known to be listening.
+_greeting: set[Links] = set()
 
 
 def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Links:
@@ -39,12 +40,21 @@ def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Links:
         if size > 1:
             links = _Meeting(stack, _Board(store, rank, size, timeout)).connect()
         connected = Links(rank, size, links, timeout, stack.pop_all())
+    _greeting.add(connected)
     try:
         connected.greet(min(timeout, _HANDSHAKE))
     except BaseException:
         connected.close()
         raise
+    finally:
+        _greeting.remove(connected)
     return connected
+
+
+def stop_meeting() -> None:
+    """From another thread, end the wait for a rank that has yet to connect, and so has no connection to cut."""
+    for links in list(_greeting):
+        links.stop_greeting()
 
 
 class _Board:
