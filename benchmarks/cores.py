@@ -4,16 +4,27 @@ Needs Linux, two cores and an otherwise idle machine. docs/performance.md explai
 """
 
 import argparse
-import os
 import signal
 import sys
-import threading
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from statistics import median
 
 import psutil
-from harness import HERE, Contestant, Targets, apart, hogs, interleaved, ratios, speed, spread, together, two_cores
+from harness import (
+    HERE,
+    Contestant,
+    Targets,
+    apart,
+    hogs,
+    interleaved,
+    keep_moving,
+    ratios,
+    speed,
+    spread,
+    together,
+    two_cores,
+)
 
 MODELS = ("conv net", "transformer")
 SWEEP = (72, 76, 80, 84)  # The fast core's percentage.
@@ -121,16 +132,7 @@ def others(targets, stack, args):
 
 def changing(targets, stack, args):
     hetero, alone = together(stack, "hetero", CORES), apart(stack, CORES)
-    busy, done = hogs(stack, CORES[1]), threading.Event()
-
-    def move():
-        while not done.wait(5):
-            for process in busy:
-                os.sched_setaffinity(process.pid, set(CORES) - os.sched_getaffinity(process.pid))
-
-    (mover := threading.Thread(target=move)).start()
-    stack.callback(mover.join)
-    stack.callback(done.set)
+    keep_moving(stack, hogs(stack, CORES[1]), CORES)
     cases = [balanced(hetero, "conv net", 105), limit(alone, "conv net", 10)]
     against_the_limit(targets, "The slow core changes every 5 s", interleaved(cases, args.rounds, "changing"), 0.88)
 
@@ -174,11 +176,16 @@ def accuracy(targets, stack, args):
 
 def pretrained(targets, stack, args):
     hetero, plain, alone = together(stack, "hetero", CORES), together(stack, "ddp", CORES), apart(stack, CORES)
+    fast = together(stack, "hetero", CORES[:1])
     hogs(stack, CORES[1])
     model = "distilgpt2"
-    cases = [timing("hetero", hetero, model, 4, 6), timing("ddp", plain, model, 2, 2), limit(alone, model, 20)]
+    cases = [timing("hetero", hetero, model, 4, WARM_UP), timing("ddp", plain, model, 2, 2), limit(alone, model, 20)]
+    # A step's flat cost is large here, so one core is faster on the global batch than on its half of it.
+    cases += [timing("fast core, global batch", fast, model, 3, batch=16)]
     rounds = interleaved(cases, max(args.rounds // 2, 1), model)
-    show(rounds, ["ddp", "fast core alone", "hetero"])
+    show(rounds, ["ddp", "fast core alone", "fast core, global batch", "hetero"])
+    gains = ratios(rounds, "hetero", "fast core, global batch")
+    print(f"Times the fast core on the global batch: {spread(gains, '.2f')}")
 
 
 def main():

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Listener
 from pathlib import Path
@@ -32,6 +33,20 @@ def hogs(stack, core):
     for process in processes:
         os.sched_setaffinity(process.pid, {core})
     return processes
+
+
+def keep_moving(stack, processes, cores):
+    """Move each to the other of two ``cores`` every 5 s."""
+    done = threading.Event()
+
+    def move():
+        while not done.wait(5):
+            for process in processes:
+                os.sched_setaffinity(process.pid, set(cores) - os.sched_getaffinity(process.pid))
+
+    (mover := threading.Thread(target=move)).start()
+    stack.callback(mover.join)
+    stack.callback(done.set)
 
 
 class Contestant:
