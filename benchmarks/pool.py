@@ -1,6 +1,6 @@
 """Whether ranks should claim the last samples of a step as they go. The strategy does not, and this has no target.
 
-It is the best case for that design: no Lightning, no loader, and shared memory for the claims and the sum.
+It is a bare loop: no Lightning, no loader, and shared memory for the claims and the sum.
 Needs Linux, two cores and an otherwise idle machine. docs/performance.md explains the method.
 """
 
