@@ -63,6 +63,14 @@ def test_checkpoints_go_on_with_the_same_random_batches(tmp_path):
     torch.testing.assert_close(trainer.model.state_dict(), unbroken.model.state_dict())
 
 
+def test_a_checkpoint_of_the_first_release_goes_on_with_the_same_batches():
+    unbroken, trainer = DistributedTrainer(Factory(), Noise(), CONFIG), DistributedTrainer(Factory(), Noise(), CONFIG)
+    unbroken.train(4)
+    trainer.load_checkpoint(ROOT / "tests/stored/plain-1-2b9f8f7.pt")
+    assert [each["iteration"] for each in trainer.train(2)] == [3, 4]
+    torch.testing.assert_close(trainer.model.state_dict(), unbroken.model.state_dict())
+
+
 def test_a_changed_learning_rate_applies_to_an_optimizer_that_has_state(capsys):
     trainer = DistributedTrainer(Factory(), InTurn(), replace(CONFIG))
     trainer.train(2)
