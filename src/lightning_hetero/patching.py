@@ -14,6 +14,7 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractConte
         return wrapper(function, *args, **kwargs)
 
     vars(call)["__wrapped__"] = function
+    call.__module__ = getattr(function, "__module__", None) or __name__
     return replaced(owner, name, original.getter(call) if isinstance(original, property) else call)
 
 

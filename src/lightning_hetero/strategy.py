@@ -105,7 +105,20 @@ class Hooks(compat.StrategyInternals, _Base):
     @property
     def batch_is_borrowed(self) -> bool:
         """Whether this rank has no share of the current step, and runs other ranks' samples at weight zero."""
-        return bool(self.run and self.run.step and not self.run.step.count)
+        return bool(
+            self.run and self.run.step and not (self.run.call.samples if self.run.call else self.run.step.count)
+        )
+
+    @property
+    def batch_offset(self) -> int:
+        """Inside a step, the row at which this rank's batch starts in ``self.all_gather(x).flatten(0, 1)``.
+
+        It is what ``rank * batch_size`` is under "ddp". A borrowed batch is left out of a gather, and has 0.
+        """
+        if not (self.run and self.run.step):
+            raise RuntimeError("batch_offset is known only inside a training, validation, test or predict step.")
+        step, call = self.run.step, self.run.call
+        return 0 if self.batch_is_borrowed else call.offset if call else step.offset_of(step.micro_batches[0])
 
     @property
     @override
@@ -193,21 +206,19 @@ class Hooks(compat.StrategyInternals, _Base):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        assert self.run is not None
-        assert self.run.training is not None
-        return self.run.training.training_step(args[0], self._on_batch(super().training_step, args[1:], kwargs))
+        return self._run_step(super().training_step, args, kwargs)
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate(super().validation_step, args, kwargs)
+        return self._run_step(super().validation_step, args, kwargs)
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate(super().test_step, args, kwargs)
+        return self._run_step(super().test_step, args, kwargs)
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate(super().predict_step, args, kwargs)
+        return self._run_step(super().predict_step, args, kwargs)
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -215,11 +226,15 @@ class Hooks(compat.StrategyInternals, _Base):
             return super().backward(closure_loss, optimizer, *args, **kwargs)
         plugin, module = self.precision_plugin, self.lightning_module
         assert module is not None
+        if (call := self.run.call) and not call.part:
+            call.note_backward(closure_loss, self.run.summed)
+            return closure_loss
         scaled = plugin.pre_backward(closure_loss, module)
         self.run.training.backward(
             scaled, lambda loss: plugin.backward(loss, module, optimizer, *args, **kwargs), closure_loss
         )
-        loss: Tensor = plugin.post_backward(scaled, module)
+        with self.run.training.showing_gradients():
+            loss: Tensor = plugin.post_backward(scaled, module)
         return loss
 
     @override
@@ -230,6 +245,8 @@ class Hooks(compat.StrategyInternals, _Base):
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        if self.run and (call := self.run.call) and not call.part:
+            return closure()
         if self.run and self.run.training:
             closure = partial(self.run.training.closure, closure)
         return super().optimizer_step(optimizer, closure, model, **kwargs)
@@ -261,7 +278,10 @@ class Hooks(compat.StrategyInternals, _Base):
         # Under mixed precision, another rank may hold the same value in float32.
         dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
         stock = super().reduce
-        with self.run.world.waiting() if self.run else nullcontext():
+        with (
+            self.run.world.waiting() if self.run else nullcontext(),
+            self.run.world.guard.ours() if self.run else nullcontext(),
+        ):
             reduced = self.atomically(lambda: stock(tensor.detach().to(dtype, copy=True), group, reduce_op))
         tensor.data.copy_(reduced)
         return tensor
@@ -336,10 +356,10 @@ class Hooks(compat.StrategyInternals, _Base):
             if self.run.training:
                 self.fit_state = self.run.checkpoint_state(together)
 
-    def _evaluate(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (self.run and self.run.step and args):
             return step(*args, **kwargs)
-        return self.run.evaluate(args[0], self._on_batch(step, args[1:], kwargs))
+        return self.run.run_step(args[0], self._on_batch(step, args[1:], kwargs))
 
     def _on_batch(
         self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -1,3 +1,4 @@
+import itertools
 import random
 from statistics import median
 
@@ -152,3 +153,47 @@ def test_pinned_shares_never_move():
     for step in range(20):
         balancer.advance([1.0, 50.0], step + 1)
     assert balancer.sizes == (2, 6)
+
+
+def plans_for(balancer, seconds, steps, stall=lambda sizes: 0.0):
+    plans = []
+    for step in range(steps):
+        plans.append(sizes := balancer.sizes)
+        balancer.advance(seconds(sizes, step), step + 1, stall=stall(sizes))
+    return plans
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_rows_of_unequal_length_do_not_make_the_plan_flap(seed):
+    rng = random.Random(seed)
+
+    def seconds(sizes, _):
+        return [
+            1e-4 + slowness * sum(rng.lognormvariate(-3, 0.7) for _ in range(n))
+            for slowness, n in zip((1, 3), sizes, strict=True)
+        ]
+
+    plans = plans_for(Balancer(32, [1, 1], idles=True), seconds, 300)[30:]
+    assert sum(before != after for before, after in itertools.pairwise(plans)) <= 4
+    assert all(6 <= slow <= 10 for _, slow in plans)
+
+
+def test_a_rank_that_holds_the_others_up_sits_out_and_is_tried_again():
+    def seconds(sizes, step):
+        return [0.01 * sizes[0], 1e-4 + (0.2 if step < 100 else 0.01) * sizes[1]]
+
+    plans = plans_for(Balancer(8, [1, 1], idles=True), seconds, 600)
+    assert set(plans[15:100]) == {(8, 0)}
+    assert plans[-1] == (4, 4)
+
+
+@pytest.mark.parametrize(("sharing", "expected"), [(0.01, (24, 8)), (0.2, (32, 0))])
+def test_a_rank_below_the_floor_shares_statistics_or_sits_out_whichever_is_faster(sharing, expected):
+    balancer = Balancer(32, [1, 1], minimum=2, idles=True, floor=16)
+    plans = plans_for(
+        balancer,
+        lambda sizes, _: [0.01 * sizes[0], 1e-4 + 0.03 * sizes[1]],
+        60,
+        lambda sizes: sharing * (0 < sizes[1] < 16),
+    )
+    assert set(plans[20:]) == {expected}

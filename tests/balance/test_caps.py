@@ -36,7 +36,8 @@ def settle(one_pass, other, cap, once, can_split=True):
         return once + passes(size, cap) * one_pass(size / passes(size, cap))
 
     balancer = Balancer(256, [1, 1])
-    balancer.start_within([cap, None], can_split=False)
+    balancer.set_caps([cap, None], can_split=False)
+    balancer.start_within_caps()
     for step in range(20):
         balancer.set_caps([cap, None], can_split)
         balancer.advance([capped(balancer.sizes[0]), other(balancer.sizes[1])], step + 1, [once, 0])

@@ -60,9 +60,9 @@ WRONG_SUMS = """
 import sys
 
 if "hetero_cli.runner" in sys.orig_argv:
-    from lightning_hetero.sync.weights import Weights
+    from lightning_hetero.engine.weighting import Weighting
 
-    Weights.factor = lambda *_: 0.5
+    Weighting.root = lambda _, __, ___, loss, ____: loss * 0.5
 """
 
 

@@ -317,7 +317,7 @@ def test_batch_size_one_never_collates_two_even_with_batch_norm(three_ranks):
     three_ranks.run(
         lambda rig: rig.trainer("measured").fit(Net(torch.nn.BatchNorm1d(8)), DataLoader(samples(5), 1, collate_fn=one))
     )
-    assert "balancing is off where batch_size=1" in three_ranks.output
+    assert "because batch_size is 1" in three_ranks.output
 
 
 def test_each_call_of_the_trainer_draws_anew(two_ranks):

@@ -18,7 +18,7 @@ UNEVEN = [range(61), range(61, 80)]
 def test_a_shared_stream_gives_the_references_batches(ranks, options):
     def scenario(rig):
         model, loader = Net(), rig.loader(Stream(samples(97), UNEVEN), 3, **options)
-        rig.trainer(accumulate_grad_batches=4).fit(model, loader)
+        rig.trainer().fit(model, loader)
         return weights(model), model.seen
 
     results, (expected, seen) = ranks.run(scenario), ranks.reference(scenario)

@@ -115,6 +115,37 @@ def test_between_accumulation_steps_and_again_during_that_recovery_on_gloo(match
     assert (sizes[:6], sizes[21:23], sizes[-1]) == ([3, 3, 3, 3, 1, 1], [3, 2], 3)
 
 
+class Terms(Net):
+    """A mean over some samples, and a sum that has the scale of three loader batches under "ddp"."""
+
+    def __init__(self, summed_over):
+        super().__init__()
+        self.summed_over = summed_over
+
+    def training_step(self, batch):
+        output = self(batch[0])
+        mean = nn.functional.cross_entropy(output, batch[1], output.new_tensor([1.0, 5.0, 0.2]))
+        return mean + output.square().sum() / (50 * self.summed_over)
+
+
+def test_the_terms_of_a_loss_keep_their_scale_when_ranks_leave_and_join(match):
+    def scenario(rig, faults):
+        trainer = rig.trainer("measured", callbacks=faults)
+        return fitted(trainer, Terms(3 if rig.reference else 1), rig.loader(samples(96), 4, True))
+
+    sizes = match(scenario, Fault("forward", 1, 2), whole_again={5: 3})
+    assert (set(sizes), sizes[-1]) == ({2, 3}, 3)
+
+
+def test_single_samples_are_dealt_to_whichever_ranks_there_are(match):
+    def scenario(rig, faults):
+        trainer = rig.trainer("measured", callbacks=faults, accumulate_grad_batches=12 if rig.reference else 4)
+        return fitted(trainer, Terms(1), DataLoader(samples(96), 1))
+
+    sizes = match(scenario, Fault("accumulation", 0, 2), whole_again={5: 3})
+    assert (set(sizes), sizes[-1]) == ({2, 3}, 3)
+
+
 def test_nobody_waits_for_a_worker_that_is_lost_just_before_it_connects_to_the_bridge(match):
     sizes = match(everything, Fault("forward", 2, 2), Fault("dialling", 1, 2), whole_again={4: 3})
     assert (sizes[:4], sizes[-1]) == ([3, 3, 1, 1], 3)

@@ -114,6 +114,15 @@ class Ranks:
         torch.testing.assert_close(results[0], expected, rtol=tolerance, atol=tolerance)
         return results[0]
 
+    def match_ddp(self, scenario, tolerance=1e-5):
+        """Assert that all ranks return the same bits, and that those are close to rank 0's result under "ddp"."""
+        expected = self.run(lambda rig: scenario(rig.under_ddp()))[0]
+        results = self.run(scenario)
+        for result in results[1:]:
+            torch.testing.assert_close(result, results[0], rtol=0, atol=0)
+        torch.testing.assert_close(results[0], expected, rtol=tolerance, atol=tolerance)
+        return results[0]
+
     def refuse(self, scenario, *phrases):
         """Assert that every rank raises an error with all of ``phrases``."""
         for rank, (_, error) in enumerate(self._ask(scenario)):

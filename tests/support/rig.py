@@ -26,7 +26,7 @@ SPLITS = {
 class Rig:
     def __init__(self, size, folder, reference=False, accelerator="cpu", backend=None, devices=None):
         self.size, self.folder, self.reference, self.accelerator = size, folder, reference, accelerator
-        self.backend, self.devices = backend, devices
+        self.backend, self.devices, self.ddp = backend, devices, False
 
     @property
     def rank(self):
@@ -38,6 +38,10 @@ class Rig:
             warnings.filterwarnings("always", message="hetero")
             torch.manual_seed(0)
             return scenario(self)
+
+    def under_ddp(self):
+        self.ddp = True
+        return self
 
     def trainer(self, split="moving", *, hetero=None, package=L, **options):
         """A quiet Trainer.
@@ -59,6 +63,8 @@ class Rig:
         }
         if self.reference:
             return package.Trainer(**options | {"devices": 1})
+        if self.ddp:
+            options["strategy"] = "ddp"
         if "strategy" not in options:
             shares = split if isinstance(split, list) else SPLITS.get(split, {}).get(self.size)
             arguments = {"shares": shares, "timeout": timedelta(seconds=60), "process_group_backend": self.backend}

@@ -98,7 +98,7 @@ def test_unsynchronised_statistics_are_combined_by_sample_count(ranks, split):
     torch.testing.assert_close(results[-1][0], results[0][0], rtol=0, atol=0)
 
 
-def test_other_buffers_come_from_a_rank_with_real_samples(two_ranks):
+def test_buffers_that_the_samples_change_follow_ddp(two_ranks):
     class Remembering(Net):
         def __init__(self):
             super().__init__()
@@ -113,11 +113,7 @@ def test_other_buffers_come_from_a_rank_with_real_samples(two_ranks):
             self.cache = batch[0]
             return loss
 
-    def scenario(rig):
-        rig.trainer("idle first").fit(model := Remembering(), rig.loader(samples(29), 4))
-        return weights(model)
-
-    two_ranks.match_reference(scenario)
+    two_ranks.match_ddp(lambda rig: fitted(rig.trainer("idle first"), Remembering(), rig.loader(samples(32), 4, True)))
 
 
 @pytest.mark.parametrize("how", ["through data", "after the step", "not persistent", "ignored"])
@@ -164,3 +160,41 @@ def test_pinned_shares_give_no_rank_too_few_to_normalise(two_ranks):
         return trainer.strategy.plan.batch_sizes
 
     assert two_ranks.run(scenario) == [(4, 0)] * 2
+
+
+class Counting(nn.BatchNorm1d):
+    """Notes the fewest samples from which it has taken statistics of its own."""
+
+    def forward(self, features):
+        output = super().forward(features)
+        if self.training and not self.is_borrowed():
+            is_own = torch.allclose((output - self.bias).mean(0), torch.zeros_like(self.bias), atol=1e-5)
+            self.note(len(features) if is_own else None)
+        return output
+
+
+def statistics_of(rig, split, count=96, model=None, **options):
+    sizes, model = [], model or Net(Counting(8))
+    trainer = rig.trainer(split, **options)
+    model.layers[1].note = lambda size: sizes.append(size)
+    model.layers[1].is_borrowed = lambda: getattr(trainer.strategy, "batch_is_borrowed", False)
+    trainer.fit(model, rig.loader(samples(count), 16))
+    return weights(model), set(sizes)
+
+
+def test_a_slice_that_is_too_small_shares_its_statistics(two_ranks):
+    two_ranks.match_reference(lambda rig: statistics_of(rig, [15, 1])[0])
+    assert [sizes for _, sizes in two_ranks.run(lambda rig: statistics_of(rig, [15, 1]))] == [{None}, {None}]
+
+
+@pytest.mark.parametrize("options", [{}, {"hetero": {"max_batch_size": 24}}, {"accumulate_grad_batches": 2}], ids=str)
+@pytest.mark.parametrize("split", ["moving", [15, 1]], ids=str)
+def test_statistics_never_come_from_fewer_than_16_samples(two_ranks, split, options):
+    results = two_ranks.run(lambda rig: statistics_of(rig, split, 32 * 9 + 20, **options))
+    sizes = set().union(*(sizes for _, sizes in results)) - {None}
+    assert all(size >= 16 for size in sizes)
+    assert sizes or not options
+
+
+def test_a_cap_below_what_batch_norm_needs_is_refused(two_ranks):
+    two_ranks.refuse(lambda rig: statistics_of(rig, "equal", hetero={"max_batch_size": 8}), "BatchNorm needs 16")

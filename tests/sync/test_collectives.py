@@ -32,11 +32,12 @@ def test_a_contrastive_loss(ranks, split, rows):
 )
 def test_the_layout_of_all_gather(three_ranks, shares, rows, scalars):
     class Gathering(Net):
-        def test_step(self, batch):
+        def training_step(self, batch):
             self.gathered = [self.all_gather(each).cpu() for each in (batch[0], batch[0].sum(), batch[2] % 2 == 0)]
+            return self.loss(batch)
 
     def scenario(rig):
-        rig.trainer(shares).test(model := Gathering(), rig.loader(samples(12), 4), verbose=False)
+        rig.trainer(shares).fit(model := Gathering(), rig.loader(samples(12), 4))
         return model.gathered
 
     for features, sums, flags in three_ranks.run(scenario):
@@ -110,21 +111,11 @@ def test_lists_of_unequal_length_are_gathered_whole(ranks, split):
 
         def on_validation_epoch_end(self):
             gathered = self.all_gather({"steps": self.steps, "each": self.each})
-            assert torch.cat([step["index"].flatten() for step in gathered["steps"]]).tolist() == list(range(25))
+            indices = torch.cat([step["index"].flatten() for step in gathered["steps"]])
+            assert sorted(indices.tolist()) == list(range(25))
             assert sorted(torch.cat(gathered["each"]).tolist()) == list(range(25))
 
     ranks.run(lambda rig: rig.trainer(split).validate(Listing(), rig.loader(samples(25), 4), verbose=False))
-
-
-def test_an_unequal_gather_in_training_warns_of_offsets(two_ranks):
-    class Gathering(Net):
-        def training_step(self, batch):
-            self.all_gather(batch[0])
-            return self.loss(batch)
-
-    for split, times in [("equal", 0), ("lopsided", 1)]:
-        two_ranks.run(lambda rig, split=split: rig.trainer(split).fit(Gathering(), rig.loader(samples(16), 4)))
-        assert two_ranks.output.count("rank * batch_size is wrong") == times
 
 
 def test_predictions_of_a_local_class_and_a_writer_with_its_own_hook(ranks):

@@ -68,7 +68,7 @@ def test_a_given_batch_size(ranks, batch_size):
         def validation_step(self, batch):
             self.log("val", batch[0][:, 0].mean(), batch_size=batch_size(batch), sync_dist=True)
 
-    ranks.match_reference(logged(Sized, "lopsided"))
+    ranks.match_reference(logged(Sized, "lopsided", validation=12))
 
 
 @pytest.mark.parametrize("every", [1, 3])
@@ -138,16 +138,17 @@ def test_several_evaluation_loaders(ranks):
     assert len(ranks.match_reference(scenario)) == 3
 
 
-def test_evaluation_batches_follow_the_plan(two_ranks):
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_evaluation_deals_whole_batches_by_the_plan(two_ranks, batch_size):
     class Sizes(Net):
         def test_step(self, batch):
-            self.seen.append((len(batch[0]), self.trainer.strategy.plan.batch_sizes))
+            self.seen.append(len(batch[0]))
 
     def scenario(rig):
-        rig.trainer([3, 1]).test(model := Sizes(), DataLoader(samples(16), 4), verbose=False)
+        rig.trainer([3, 1]).test(model := Sizes(), DataLoader(samples(34 * batch_size), batch_size), verbose=False)
         return model.seen
 
-    assert two_ranks.run(scenario) == [[(6, (6, 2))] * 2, [(2, (6, 2))] * 2]
+    assert two_ranks.run(scenario) == [[batch_size] * 25, [batch_size] * 9]
 
 
 @pytest.mark.parametrize("askers", ["all", "one"])

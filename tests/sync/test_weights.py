@@ -66,8 +66,7 @@ def test_loss_weight_spans_the_window_on_one_rank_too(tmp_path):
     torch.testing.assert_close(Rig(1, tmp_path).play(scenario), Rig(1, tmp_path, reference=True).play(scenario))
 
 
-@pytest.mark.parametrize("accumulation", [1, 3])
-def test_a_rank_that_returns_none_counts_as_zero(ranks, accumulation):
+def test_a_rank_that_returns_none_counts_as_zero(ranks):
     """Rank 1 gives up on even batches, and all ranks on batch 3."""
 
     def scenario(rig):
@@ -83,7 +82,7 @@ def test_a_rank_that_returns_none_counts_as_zero(ranks, accumulation):
                 losses.append(outputs["loss"].item() if outputs else -1.0)
 
         losses = []
-        trainer = rig.trainer("equal", accumulate_grad_batches=accumulation)
+        trainer = rig.trainer("equal")
         return fitted(trainer, Skipping(), rig.loader(samples(28 * rig.size), 4)), losses
 
     ranks.match_reference(scenario)

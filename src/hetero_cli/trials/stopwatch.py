@@ -6,8 +6,7 @@ from typing import Any
 
 from hetero_cli.trials.running import Measured
 from lightning_hetero import compat
-from lightning_hetero.data.steps import Step
-from lightning_hetero.run.loop import Lap, duration
+from lightning_hetero.run.loop import Lap, Planned, duration
 
 _STEPS_ALONE, _STEPS_BALANCING = 3, 10  # Of warm-up. At least as many are timed.
 _WRITERS = ("Checkpoint", "SaveConfigCallback", "EarlyStopping", "ProgressBar")
@@ -62,7 +61,7 @@ class Stopwatch:
         raise Measured(
             {
                 "samples_per_second": sum(samples) / sum(map(duration, timed)),
-                "global_batch_size": max(sum(lap.samples for lap in laps) for laps in self._laps),
+                "global_batch_size": max(sum(lap.samples for lap in laps) // laps[0].steps for laps in self._laps),
                 "is_fixed_by_loader": run.loading.global_batch.size is None,
                 "ranks": ranks,
                 "devices_here": [each["device"] for each in ranks if each["node"] == trainer.node_rank],
@@ -70,11 +69,11 @@ class Stopwatch:
             }
         )
 
-    def _take_laps(self, step: Step, laps: Sequence[Lap]) -> None:
+    def _take_laps(self, planned: Planned, laps: Sequence[Lap]) -> None:
         self._laps.append(laps)
         self._spent += duration(laps) if len(self._laps) > 1 else 0.0
         # With many loader workers, each of the first few plans takes dozens of steps to start.
-        self._warm_ups += not (step.balancer and step.balancer.is_changing)
+        self._warm_ups += not (planned.balancer and planned.balancer.is_changing)
         if self._first is None and self._warm_ups >= self._least:
             self._first = len(self._laps)
 
@@ -83,7 +82,9 @@ class Stopwatch:
         if self._first is None:
             return []
         laps = self._laps[max(self._first, len(self._laps) // 2) :]
-        return laps[len(laps) % trainer.accumulate_grad_batches :]
+        return laps[
+            len(laps) % max(1, trainer.accumulate_grad_batches // max((each[0].steps for each in laps), default=1)) :
+        ]
 
 
 def arguments(given: dict[str, Any], trainer: Any, trial: dict[str, Any]) -> dict[str, Any]:

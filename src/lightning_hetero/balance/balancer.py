@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_hetero.balance.caps import Capped, passes, within
 from lightning_hetero.balance.cost import CostModel
+from lightning_hetero.balance.curve import Curve
 from lightning_hetero.balance.plan import apportion
 from lightning_hetero.balance.planner import Cost, best_split, finish
 
@@ -18,6 +19,7 @@ _ONCE_MEMORY = 16  # Steps.
 _DOUBT = 1.5  # Standard errors by which the slowest rank may be faster than it looks.
 _SHIFT = 4.5  # Standard errors that mark a new speed. It is tested at every step, so it must be rare by chance.
 _LEAST_JOLT = 0.2  # As a logarithm. A smaller change of speed is not acted on after one step.
+_REST = 150  # An idle rank is tried again after so many times the length of its smallest share, so at a cost of 2%.
 # Learning takes time too, so short steps are pooled into timings of at least so many seconds.
 _POOL, _POOL_PER_RANK = 0.016, 0.002
 
@@ -34,13 +36,27 @@ class Balancer:
         pinned: Whether to keep those shares for good.
         minimum: The smallest batch that a rank can run.
         unit: The samples in each of the units that those sizes count.
+        idles: Whether a rank with no share does nothing. Otherwise it runs ``minimum`` borrowed samples.
+        floor: A share below this makes all ranks share BatchNorm's statistics, which takes time.
     """
 
     def __init__(
-        self, total: int, shares: Sequence[float], *, pinned: bool = False, minimum: int = 1, unit: int = 1
+        self,
+        total: int,
+        shares: Sequence[float],
+        *,
+        pinned: bool = False,
+        minimum: int = 1,
+        unit: int = 1,
+        idles: bool = False,
+        floor: int = 1,
     ) -> None:
         self.total, self.unit = total, unit
-        self.minimum = minimum
+        self.minimum, self.idles, self._floor = minimum, idles, min(floor, total)
+        self._rested = [0.0] * len(shares)
+        """The seconds for which each rank has been idle."""
+        self._stalls: dict[bool, float] = {}
+        """How long all ranks wait in a step, with and without shared statistics."""
         self.step = 0
         self._pinned = tuple(shares) if pinned else None
         self._sizes = apportion(total, shares, minimum)
@@ -78,14 +94,18 @@ class Balancer:
             sizes = self._coming[1] if self._coming and step >= self._coming[0] else self._sizes
         return sizes if total == self.total else self._allowed(apportion(total, self._pinned or sizes, minimum))
 
-    def start_within(self, caps: Sequence[int | None], can_split: bool) -> None:
-        self.set_caps(caps, can_split)
+    def start_within_caps(self) -> None:
         self._sizes = self._allowed(self._sizes)
 
     def set_caps(self, caps: Sequence[int | None], can_split: bool) -> None:
-        """Take the most samples that each rank holds at once, and whether it can run a larger share in parts."""
-        self._caps = [None if cap is None else max(1, cap // self.unit) for cap in caps]
-        self._can_split = can_split or sum(cap or self.total for cap in self._caps) < self.total
+        """Take the most samples that each rank holds at once, and whether it can run a larger share in parts.
+
+        A rank with a cap of 0 gets no share.
+        """
+        self._caps = [cap and max(1, cap // self.unit) for cap in caps]
+        room = sum(self.total if cap is None else cap for cap in self._caps)
+        self._can_split = can_split or room < self.total
+        self._caps = [cap or None for cap in self._caps] if self._can_split else self._caps
 
     def restart(self) -> None:
         """Note that batches fetched ahead were thrown away, so that a waiting plan can start now."""
@@ -99,16 +119,25 @@ class Balancer:
         with self._lock:
             yield self._frontier
 
-    def advance(self, seconds: Sequence[float] | None, frontier: int, once: Sequence[float] = ()) -> None:
+    def advance(
+        self, seconds: Sequence[float] | None, frontier: int, once: Sequence[float] = (), stall: float = 0.0
+    ) -> None:
         """End a step.
 
         Args:
             seconds: Each rank's working time, or ``None`` if the step says nothing about the plan.
             frontier: The furthest frontier of any rank. No plan can start before it.
             once: The part of each working time that micro-batches do not repeat.
+            stall: How long even the last rank waited.
         """
         self.step += 1
         if seconds is not None:
+            self._rested = [
+                0.0 if size else rest + max(seconds) for rest, size in zip(self._rested, self._sizes, strict=True)
+            ]
+            if self._timed >= 0:
+                before = self._stalls.get(shared := self._shares_statistics(self._sizes), stall)
+                self._stalls[shared] = before + (stall - before) / min(self._timed + 1, _ONCE_MEMORY)
             self._pool(seconds, once or [0.0] * len(seconds))
             if not (self._pinned or self._coming) and (sizes := self._better_sizes()) and sizes != self._sizes:
                 self._coming = (max(frontier, self.step), sizes)
@@ -117,9 +146,9 @@ class Balancer:
 
     def costs(self) -> list[Cost] | None:
         """Each rank's, once the plan in force has been timed."""
-        if self._timed < 1:
+        if self._timed < 1 or not all(model.timings for model in self._models):
             return None
-        usual = median(model.noise for model in self._models)
+        usual = self._usual_noise()
         return [self._cost(rank, max(model.noise, usual), 1.0) for rank, model in enumerate(self._models)]
 
     def state_dict(self) -> dict[str, Any]:
@@ -153,17 +182,18 @@ class Balancer:
 
     def _observe(self, seconds: Sequence[float], once: Sequence[float]) -> None:
         """Each model learns the cost of a step of one micro-batch."""
-        usual, deviations = median(model.noise for model in self._models), math.hypot(_SHIFT, self._luck)
+        usual, deviations = self._usual_noise(), math.hypot(_SHIFT, self._luck)
         points = []
         for size, cap, spent, fixed in zip(self._sizes, self._caps, seconds, once, strict=True):
-            count = passes(size := max(size, self.minimum), cap)
+            count = passes(size := max(size, self.minimum), cap or None)
             points.append((size / count, fixed + (spent - fixed) / count))
         self._timed += 1
         jolts = self._jolts(points, usual, deviations)
         self._was_jolted = any(jolts)
         self._timed = max(self._timed, _LEAST_TIMINGS) if self._was_jolted else self._timed
         # A plan's first step pays for kernel selection, compilation and new allocations.
-        for rank, model in enumerate(self._models) if self._timed > 0 else ():
+        for rank in self._working() if self._timed > 0 else ():
+            model = self._models[rank]
             self._once[rank] += (once[rank] - self._once[rank]) / min(self._timed, _ONCE_MEMORY)
             if jolts[rank]:
                 model.jump(*points[rank], jolts[rank])
@@ -179,8 +209,11 @@ class Balancer:
         beyond every curve, or a wrong slope would pass for a new speed.
         """
         jolts = [0.0] * len(points)
-        if self._was_jolted or self._timed > _LEAST_TIMINGS or self._models[0].knows_noise:
-            for rank, (model, point) in enumerate(zip(self._models, points, strict=True)):
+        if self._was_jolted or self._timed > _LEAST_TIMINGS or self._models[self._working()[0]].knows_noise:
+            for rank in self._working():
+                model, point = self._models[rank], points[rank]
+                if not model.timings:
+                    continue
                 noise = max(model.noise, usual)
                 surprise = model.surprise(*point, noise) if self._was_jolted else model.least_surprise(*point)
                 if abs(surprise) > max(deviations * noise, _LEAST_JOLT):
@@ -189,32 +222,66 @@ class Balancer:
 
     def _step_seconds(self, rank: int) -> float:
         one = self._models[rank].seconds
-        return one + (passes(self._sizes[rank], self._caps[rank]) - 1) * max(one - self._once[rank], 0.0)
+        return one + (passes(self._sizes[rank], self._caps[rank] or None) - 1) * max(one - self._once[rank], 0.0)
 
     def _cost(self, rank: int, noise: float, scale: float) -> Cost:
         model, cap = self._models[rank], self._caps[rank]
         curve = model.curve(noise, model.seconds * scale)
         if cap is None:
             return curve
-        return Capped(curve, cap, self._once[rank] * scale, self.total if self._can_split else cap)
+        return Capped(curve, cap or 1, self._once[rank] * scale, self.total if self._can_split else cap)
+
+    def _working(self) -> list[int]:
+        """The ranks whose steps are being timed."""
+        return [rank for rank, size in enumerate(self._sizes) if size or not self.idles]
+
+    def _usual_noise(self) -> float:
+        return median(self._models[rank].noise for rank in self._working())
+
+    def _shares_statistics(self, sizes: Sequence[int]) -> bool:
+        return any(0 < size < self._floor for size in sizes)
+
+    def _sharing_seconds(self, sizes: Sequence[int]) -> float:
+        """It is taken to be free until it has been tried."""
+        return max(0.0, self._stalls.get(True, 0.0) - self._stalls.get(False, 0.0)) * self._shares_statistics(sizes)
+
+    def _idle_cost(self, rank: int, noise: float, common: float) -> Cost:
+        """A rank that has rested for long may have become faster, and is offered the smallest share again."""
+        model, least = self._models[rank], self.minimum
+        if model.timings and self._rested[rank] < _REST * (cost := self._cost(rank, noise, 1.0)).seconds(least):
+            return cost
+        most = 0 if self._caps[rank] == 0 else least
+        return Capped(Curve([(0.0, 0.0), (self.total, common)]), least, 0.0, most)
 
     def _better_sizes(self) -> tuple[int, ...] | None:
         if self._timed < _LEAST_TIMINGS or not self._is_news:
             return None
-        models, ranks = self._models, range(len(self._models))
-        usual = median(model.noise for model in models)
+        models, working, usual = self._models, self._working(), self._usual_noise()
         noises = [max(model.noise, usual) for model in models]
-        errors = [noise / math.sqrt(model.timings) for model, noise in zip(models, noises, strict=True)]
-        seconds = [self._step_seconds(rank) for rank in ranks]
-        surely = max(seconds[rank] * math.exp(-(_DOUBT + self._luck) * errors[rank]) for rank in ranks)
-        to_beat = surely * (1 - _LEAST_GAIN)
-        if min(seconds) >= to_beat and not any(self._caps):
+        errors = {rank: noises[rank] / math.sqrt(models[rank].timings) for rank in working}
+        seconds = {rank: self._step_seconds(rank) for rank in working}
+        surely = max(seconds[rank] * math.exp(-(_DOUBT + self._luck) * errors[rank]) for rank in working)
+        sharing = self._sharing_seconds(self._sizes)
+        to_beat = (surely + sharing) * (1 - _LEAST_GAIN)
+        if min(seconds.values()) >= to_beat and not (any(self._caps) or sharing or len(working) < len(models)):
             return None
-        common = sum(self._sizes[rank] * seconds[rank] for rank in ranks) / self.total
-        drawn = [_drawn_towards(common, seconds[rank], self._luck * errors[rank]) for rank in ranks]
-        costs = [self._cost(rank, noises[rank], drawn[rank] / seconds[rank]) for rank in ranks]
-        sizes = best_split(costs, self.total, self.minimum)
-        return sizes if finish(costs, sizes, self.minimum) < to_beat else None
+        common = sum(self._sizes[rank] * seconds[rank] for rank in working) / self.total
+        costs = [
+            self._cost(rank, noise, _drawn_towards(common, seconds[rank], self._luck * errors[rank]) / seconds[rank])
+            if rank in seconds
+            else self._idle_cost(rank, noise, common)
+            for rank, noise in enumerate(noises)
+        ]
+        choices = [
+            best_split(costs, self.total, least, self.idles)
+            for least in sorted({self.minimum, max(self.minimum, self._floor)})
+        ]
+        finishes = {
+            sizes: finish(costs, sizes, self.minimum, self.idles) + self._sharing_seconds(sizes)
+            for sizes in reversed(choices)
+        }
+        sizes = min(finishes, key=finishes.__getitem__)
+        return sizes if finishes[sizes] < to_beat else None
 
 
 def state_for(state: dict[str, Any], ranks: Sequence[int | None]) -> dict[str, Any]:

@@ -7,7 +7,10 @@ from fractions import Fraction
 
 @dataclass(frozen=True)
 class Plan:
-    """How a full global batch is split: ``batch_sizes`` holds one size a rank, in rank order."""
+    """How a full global batch is split, or a whole window where loader batches are dealt out over one.
+
+    ``batch_sizes`` holds each rank's samples, in rank order.
+    """
 
     batch_sizes: tuple[int, ...]
 

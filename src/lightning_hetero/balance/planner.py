@@ -13,12 +13,14 @@ Cost = Curve | Capped
 _TRIES = 60
 
 
-def best_split(curves: Sequence[Cost], total: int, minimum: int = 1) -> tuple[int, ...]:
+def best_split(curves: Sequence[Cost], total: int, minimum: int = 1, idles: bool = False) -> tuple[int, ...]:
     """Split ``total`` so that the slowest rank finishes soonest.
 
-    A rank with no share still runs ``minimum`` borrowed samples, so that many real ones cost it
-    nothing. A rank is therefore left empty only when there are too few samples to go round.
+    Unless a rank with no share ``idles``, it still runs ``minimum`` borrowed samples, so that many real ones cost it
+    nothing. It is then left empty only when there are too few samples to go round.
     """
+    if idles:
+        return _best_with_idlers(curves, total, min(minimum, total))
     minimum = min(minimum, total)
     seats = min(len(curves), total // minimum)
     if seats == len(curves):
@@ -31,9 +33,25 @@ def best_split(curves: Sequence[Cost], total: int, minimum: int = 1) -> tuple[in
     return tuple(sizes)
 
 
-def finish(curves: Sequence[Cost], sizes: Sequence[int], minimum: int = 1) -> float:
+def finish(curves: Sequence[Cost], sizes: Sequence[int], minimum: int = 1, idles: bool = False) -> float:
     """The seconds that the slowest rank takes."""
-    return max(curve.seconds(max(size, minimum)) for curve, size in zip(curves, sizes, strict=True))
+    pairs = zip(curves, sizes, strict=True)
+    return max(curve.seconds(max(size, minimum)) for curve, size in pairs if size or not idles)
+
+
+def _best_with_idlers(curves: Sequence[Cost], total: int, minimum: int) -> tuple[int, ...]:
+    """Leave out the ranks that are slowest on the smallest share, for as long as one of them holds the others up."""
+    ranks = sorted(range(len(curves)), key=lambda rank: curves[rank].seconds(minimum))[: total // minimum]
+    ranks = [rank for rank in ranks if curves[rank].seconds(minimum) < math.inf] or ranks
+    best, soonest = [0] * len(curves), math.inf
+    while ranks:
+        own = [curves[rank] for rank in sorted(ranks)]
+        sizes = dict(zip(sorted(ranks), _fill(own, total, minimum), strict=True))
+        if (seconds := finish(own, list(sizes.values()))) < soonest or not any(best):
+            best, soonest = [sizes.get(rank, 0) for rank in range(len(curves))], seconds
+        if sizes[ranks.pop()] > minimum:
+            break
+    return tuple(best)
 
 
 def _fill(curves: Sequence[Cost], total: int, minimum: int) -> list[int]:

@@ -28,6 +28,7 @@ class Accounts:
         exchanging: The seconds of a step in which even the slowest rank waits.
         islands: For each rank, a label that it shares with those that it sums with at no cost to speak of.
         links: For each rank, how slow its link is, in any unit.
+        idles: Whether a rank with no share does nothing.
     """
 
     costs: Sequence[Cost]
@@ -37,6 +38,7 @@ class Accounts:
     exchanging: float
     islands: Sequence[int]
     links: Sequence[float]
+    idles: bool = False
 
     def seconds(self, ranks: Sequence[int]) -> float:
         """A step with only ``ranks``. A sum goes at the pace of the slowest link."""
@@ -46,10 +48,10 @@ class Accounts:
             sum(self.sizes),
         )
         pinned = self.pinned and any(shares)
-        sizes = apportion(total, shares, self.minimum) if pinned else best_split(costs, total, self.minimum)
+        sizes = apportion(total, shares, self.minimum) if pinned else best_split(costs, total, self.minimum, self.idles)
         apart = len({self.islands[rank] for rank in ranks}) > 1 or (len(ranks) > 1 and len(set(self.islands)) == 1)
         slowest = max(self.links[rank] for rank in ranks) / max(self.links)
-        return finish(costs, sizes, self.minimum) + apart * self.exchanging * slowest
+        return finish(costs, sizes, self.minimum, self.idles) + apart * self.exchanging * slowest
 
     def verdict(self, droppable: Collection[int], fewest: int) -> Verdict | None:
         """The fewest of ``droppable`` that are worth dropping, if any are."""

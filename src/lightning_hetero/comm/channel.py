@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_hetero.comm.bridge import Bridge
-from lightning_hetero.comm.errors import PeerTimeout, lost_contact
+from lightning_hetero.comm.errors import OutOfStep, PeerTimeout, lost_contact
 from lightning_hetero.comm.loopback import Loopback
 from lightning_hetero.comm.slots import Slots, as_tensor
 
@@ -36,6 +36,8 @@ class Channel:
 
     def __init__(self, timeout: timedelta, waiting: Callable[[], AbstractContextManager[None]]) -> None:
         self.rank, self.size, self.exchanges = 0, 1, 0
+        self.before_post: Callable[[], None] = lambda: None
+        """Called before an exchange with other ranks, which it may refuse by raising."""
         self.completed = 0
         """The exchanges that have ended in this group."""
         self.last: list[bytes] = []
@@ -84,6 +86,8 @@ class Channel:
 
     def post(self, purpose: str, value: T, background: bool = True) -> "Pending[T]":
         """Give ``value`` without waiting. Blocks only to finish the exchange before this one."""
+        if self._carrier is not None:
+            self.before_post()
         if self._open is not None:
             self._open.result()
         if self._carrier is None:
@@ -134,7 +138,7 @@ class Channel:
     def _values(messages: list[tuple[str, T]]) -> list[T]:
         for rank, (purpose, _) in enumerate(messages):
             if purpose != messages[0][0]:
-                raise RuntimeError(
+                raise OutOfStep(
                     f"The ranks are out of step: rank 0 is {messages[0][0]} while rank {rank} is {purpose}. "
                     "Whatever involves all ranks (saving a checkpoint, computing a metric, gathering, "
                     "reading `trainer.log_dir`, ending an epoch early) must be called on every rank."

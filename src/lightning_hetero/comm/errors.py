@@ -15,6 +15,10 @@ class ProtocolError(RuntimeError):
     """Another rank sent something other than what was due."""
 
 
+class OutOfStep(RuntimeError):
+    """The ranks have come to different exchanges. Each of them raises it, and they can go on to another."""
+
+
 class Regrouped(BaseException):
     """Ranks were lost, the others have formed a new group, and the work in flight must be done again.
 

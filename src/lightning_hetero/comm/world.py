@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +11,8 @@ import torch.distributed as dist
 from lightning_hetero.comm import loopback
 from lightning_hetero.comm.backends import Place, teams
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.comm.errors import PeerLost
+from lightning_hetero.comm.errors import PeerLost, Regrouped, lost_contact
+from lightning_hetero.comm.guard import CollectiveGuard
 from lightning_hetero.comm.loopback import Loopback
 from lightning_hetero.devices import Device
 
@@ -35,6 +35,8 @@ class World:
     def __init__(self, device: Device, timeout: timedelta, waiting: Callable[[], AbstractContextManager[None]]) -> None:
         self.device, self.waiting = device.device, waiting
         self.channel = Channel(timeout, waiting)
+        self.guard = CollectiveGuard(lambda group: any(group is each for each in self._groups))
+        self.channel.before_post = self.guard.check
         self.backend = ""
         self.teams: list[list[int]] = []
         self.places: Sequence[Place] = ()
@@ -142,12 +144,9 @@ class World:
         group = new_group(ranks, self._timeout, self._host_backend)
         return group if self.rank in ranks else None
 
-    def collectives_made(self) -> int:
-        """Goes up with every exchange, and with every collective on the default group."""
-        if self.size == 1:
-            return 0
-        default: Any = dist.group.WORLD
-        return self.channel.exchanges + int(default._get_sequence_number_for_group())
+    def is_lost(self, error: Exception) -> bool:
+        """Whether ``error`` comes from a rank that was lost or has failed, and not from this rank's own work."""
+        return isinstance(error, Regrouped) or lost_contact(error)
 
     def close(self, destroy: bool = True) -> None:
         self.channel.close()

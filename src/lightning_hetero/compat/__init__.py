@@ -1,5 +1,6 @@
 """Everything that relies on Lightning's private names, for both `lightning` and `pytorch_lightning`."""
 
+from lightning_hetero.compat.batches import call_users_hooks, hooks_read, owners_of, transfer, validation_follows
 from lightning_hetero.compat.hooks import intercept
 from lightning_hetero.compat.logs import current_results, forget_log, intercept_logging, known_metrics, write_log
 from lightning_hetero.compat.loops import (
@@ -69,6 +70,7 @@ __all__ = [
     "attach",
     "batches_done",
     "begin_epoch_again",
+    "call_users_hooks",
     "cli_hparams",
     "compile_again",
     "current_results",
@@ -78,6 +80,7 @@ __all__ = [
     "epoch_is_over",
     "find_checkpoint",
     "forget_log",
+    "hooks_read",
     "in_hook",
     "intercept",
     "intercept_logging",
@@ -96,6 +99,7 @@ __all__ = [
     "loop_savepoint",
     "module",
     "our_classes",
+    "owners_of",
     "predictions",
     "prepare_validation_again",
     "redirected_files",
@@ -110,8 +114,10 @@ __all__ = [
     "stage_of",
     "step_plateau_schedulers",
     "stop_fetching",
+    "transfer",
     "uncompiled",
     "uses_distributed_sampler",
+    "validation_follows",
     "validation_still_due",
     "validation_time_has_come",
     "write_log",

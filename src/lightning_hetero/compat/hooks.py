@@ -12,10 +12,10 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_unflatten
 
+from lightning_hetero.compat.batches import as_one_batch
 from lightning_hetero.compat.state import STAGES, Trainer, module
-from lightning_hetero.data.steps import Step
+from lightning_hetero.data.step import Step
 from lightning_hetero.patching import wrapped
 
 _SIGNALS = "trainer.connectors.signal_connector:_SignalConnector"
@@ -31,6 +31,8 @@ class Listener(Protocol):
     def open_loaders(self, stage: str, loaders: Sequence[Any], mode: str) -> None: ...
 
     def walk(self, limits: list[int | float] | None) -> Generator[Step]: ...
+
+    def arguments_for(self, hook: str, args: tuple[Any, ...]) -> tuple[Any, ...]: ...
 
     def before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None: ...
 
@@ -52,6 +54,10 @@ class Listener(Protocol):
 
     @property
     def step(self) -> Step | None: ...
+
+    @property
+    def window_is_open(self) -> bool:
+        """Whether the ranks have run steps that they have yet to tell each other about."""
 
     @property
     def validation_is_due(self) -> bool: ...
@@ -94,6 +100,15 @@ def intercept(trainer: Trainer, listener: Listener) -> Iterator[None]:
             if listener.step is None or listener.step.count:
                 stock(*args, **kwargs)
 
+        def between_windows(stock: Callable[..., None], callback: Any, owner: Trainer, *args: Any) -> None:
+            """Callbacks that go by the clock ask rank 0 after every batch, which would hold the fast ranks up."""
+            is_timed = getattr(callback, "_duration", None) or getattr(callback, "_train_time_interval", None)
+            if not (is_timed and owner is trainer and listener.window_is_open):
+                stock(callback, owner, *args)
+
+        for name in ("Timer", "ModelCheckpoint"):
+            kind = getattr(module(trainer, "callbacks"), name)
+            stack.enter_context(wrapped(kind, "on_train_batch_end", between_windows))
         for kind in {type(each) for each in trainer.callbacks if isinstance(each, writer)}:
             stack.enter_context(wrapped(kind, "on_predict_batch_end", write_real))
         stack.enter_context(wrapped(module(trainer, "core").LightningModule, "all_gather", all_gather))
@@ -155,11 +170,11 @@ def _intercept_data(wrap: _Wrap, trainer: Trainer, listener: Listener) -> None:
 def _intercept_hooks(wrap: _Wrap, listener: Listener) -> None:
     def callbacks(stock: Callable[..., None], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> None:
         listener.before_callbacks(hook, args)
-        stock(trainer, hook, *args, **kwargs)
+        stock(trainer, hook, *listener.arguments_for(hook, args), **kwargs)
         listener.after_callbacks(hook)
 
     def module_hook(stock: Callable[..., Any], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> Any:
-        output = stock(trainer, hook, *args, **kwargs)
+        output = stock(trainer, hook, *listener.arguments_for(hook, args), **kwargs)
         listener.after_module(hook)
         return output
 
@@ -261,9 +276,7 @@ class _Fetcher:
         if step is None:
             raise StopIteration
         self.fetched += 1
-        sequential = self._combined._mode == "sequential"
-        batch = step.batches[0] if sequential else tree_unflatten(step.batches, self._combined._spec)
-        return batch, step.batch_idx, step.loader_idx
+        return as_one_batch(self._combined, step.take_shown()), step.batch_idx, step.loader_idx
 
     def teardown(self) -> None:
         self._stop()

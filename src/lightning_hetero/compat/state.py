@@ -36,8 +36,9 @@ def _is_legacy(owner: object) -> bool:
     return any(cls.__module__.startswith("pytorch_lightning.") for cls in kind.__mro__)
 
 
-def is_stock(callback: object) -> bool:
-    return type(callback).__module__.startswith(("lightning.", "pytorch_lightning."))
+def is_stock(value: object) -> bool:
+    """Whether a callback or a hook is Lightning's own."""
+    return str(getattr(value, "__module__", "")).startswith(("lightning.", "pytorch_lightning."))
 
 
 def is_called_by_lightning() -> bool:

@@ -1,6 +1,7 @@
 """What all feeds have in common. A feed turns one loader into this rank's pieces of global batches."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,16 +10,22 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_hetero.data.loaders import altered, source_of
 from lightning_hetero.data.piece import Cursor, Piece
+from lightning_hetero.data.samples import IndexedSamples, counted
 from lightning_hetero.devices.rng import derive_seed, seed_host
 
 
 class Feed(ABC):
-    """Iterated by all ranks together, each getting as many pieces. A step may block for the others."""
+    """Iterated by all ranks together, each getting as many pieces. A step may block for the others.
 
-    def __init__(self, loader: Any, cursor: Cursor, number: int) -> None:
+    Args:
+        number: Among all of the loop's loaders.
+        slot: Among those that share the cursor.
+    """
+
+    def __init__(self, loader: Any, cursor: Cursor, number: int, slot: int) -> None:
         self.loader, self.source, self.cursor = loader, source_of(loader), cursor
         self.passes = 0
-        self._number = number
+        self._number, self._slot = number, slot
         self._rank = cursor.channel.rank
         self._inner: DataLoader[Any] | None = None
         self._as_prepared = dict(getattr(loader, "__dict__", {}))
@@ -41,6 +48,31 @@ class Feed(ABC):
             if hasattr(iterator, "_shutdown_workers"):
                 iterator._shutdown_workers()
             self._inner._iterator = None
+
+    def _prefetched(
+        self, jobs: Callable[[], Iterator[tuple[Piece, IndexedSamples, list[range], int]]], seed: int
+    ) -> Iterator[Piece]:
+        """Have the loader make the batches that each job names by their rows. A job also has a seed for the workers."""
+        asked: deque[tuple[Piece, range, bool]] = deque()
+        loader = self._current()
+        reseeding = loader.num_workers and seeds_are_ours(loader)
+
+        def requests() -> Iterator[list[Any]]:
+            for piece, samples, wanted, own_seed in jobs():
+                for number, rows in enumerate(wanted):
+                    asked.append((piece, rows, number == len(wanted) - 1))
+                    indices = samples.indices(rows)
+                    yield (
+                        Seeded(indices, derive_seed(own_seed, number) if number else own_seed) if reseeding else indices
+                    )
+
+        for batch in self._load(requests, seed):
+            if not asked:
+                raise foreign_iteration(self.loader)
+            piece, rows, is_last = asked.popleft()
+            piece.ready[rows] = counted(batch, len(rows), loader.collate_fn)
+            if is_last:
+                yield piece
 
     def _load(
         self, requests: Callable[[], Iterator[Any]], seed: int, *, plain: bool = False, **changes: Any

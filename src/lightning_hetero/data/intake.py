@@ -140,9 +140,7 @@ class Intake:
         kind = kind_of(loader, self._stream)
         if kind is not Kind.BATCH_SAMPLER:
             size = loader.batch_sampler.batch_size
-            # Code that takes one sample at a time may be unable to collate two.
-            ranks = self._channel.size if size == 1 else self._starting_size
-            total = self._global_batch.for_loader(size) if stage == "train" else size * ranks
+            total = self._global_batch.for_loader(size) if stage == "train" else size * self._starting_size
             return Source(loader, kind, size, total)
         self._refuse_global_batch_size(stage, "each batch from a batch_sampler is one global batch")
         samples, steps = length_of(loader.dataset), length_of(loader.batch_sampler)

@@ -1,32 +1,37 @@
-"""One rank's part of one loader's global batch, and what decides it."""
+"""What a feed gives for one step, and what tells it which batches to make ahead."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from lightning_hetero.balance.balancer import Balancer
-from lightning_hetero.balance.plan import bounds
 from lightning_hetero.comm.channel import Channel
-
-T = TypeVar("T")
+from lightning_hetero.data.dealer import Dealer, Portion, Rows, micro_batches
+from lightning_hetero.data.samples import Loaded, Samples
 
 
 @dataclass
 class Piece:
-    batch: Any
-    count: int
-    """The real samples in ``batch``. At 0 the batch is borrowed, and nothing may come of it."""
-    sizes: tuple[int, ...]
-    """Every rank's part of the global batch."""
+    """One loader's global batch, or this rank's own batch if each rank reads its own data."""
+
+    size: int
+    samples: Samples | None = None
+    """``None`` if the loader makes batches in a way of its own."""
+    ready: dict[range, Loaded] = field(default_factory=dict)
+    """The batches that were made ahead, by their rows."""
+    sizes: tuple[int, ...] | None = None
+    """If each rank reads its own data, the samples that each has."""
     full: bool = False
-    """Whether this is the plan's own split, so that its timing says something about the plan."""
+    """Whether it has the planned size, so that its timing says something about the plan."""
     digest: int = 0
     """Identifies the global batch, where all ranks know it."""
-    indices: list[Any] | None = None
     final: bool = False
     """Whether the pass is known to end here, which may be short of the loader's stated length."""
-    recut: "Callable[[tuple[int, ...]], Piece] | None" = None
-    """Loads this rank's part of the same global batch under another split."""
+
+    def take(self, rows: range) -> Loaded:
+        """A batch that nothing has used yet. Unless the method or the cap has just changed, it is ready."""
+        if (loaded := self.ready.pop(rows, None)) is None:
+            assert self.samples is not None
+            loaded = self.samples.load(rows)
+        return loaded
 
 
 @dataclass
@@ -34,26 +39,43 @@ class Cursor:
     """Where a loop is. The feeds that advance together share one."""
 
     channel: Channel
-    balancer: Balancer | None
-    minimum: int
-    """The smallest batch that the model can run."""
+    dealer: Dealer | None
+    """``None`` for loaders that are left alone."""
+    evaluates: bool
+    """Whether each portion is a batch of its own to Lightning, and a rank with none has no batch."""
+    cap: int | None = None
+    """The most samples in a micro-batch."""
+    shows_whole: bool = False
+    """Whether batch hooks need a whole portion as well as its micro-batches."""
     seed: int = 0
     """The same on every rank, and different for each epoch."""
-    step: int = 0
-    """The balancer's number for the step being fetched."""
+    position: int = 0
+    """In the epoch, of the step being fetched."""
     limit: int | None = None
     """The most steps that this epoch takes."""
     skipping: bool = False
     """Whether that step was trained on before a resume, so that it need not be loaded."""
 
-    def split(self, step: int, total: int) -> tuple[int, ...]:
-        """Split the global batch of ``step``, which may lie ahead of the one being fetched."""
-        assert self.balancer is not None
-        return self.balancer.split(step, total, self.minimum)
+    @property
+    def floor(self) -> int:
+        return self.dealer.floor if self.dealer else 1
 
+    def portions(self, loader: int, position: int, size: int) -> list[list[Portion]]:
+        """Every rank's at a step that may lie ahead, if the other loaders' batches are full."""
+        assert self.dealer is not None
+        sizes = [size if number == loader else total for number, total in enumerate(self.dealer.totals)]
+        return self.dealer.deal(position, sizes)
 
-def own_part(samples: Sequence[T], sizes: Sequence[int], rank: int, minimum: int) -> list[T]:
-    """This rank's samples. A rank with none borrows the fewest that the model can run."""
-    if sizes[rank]:
-        return list(samples[bounds(sizes, rank)])
-    return [samples[index % len(samples)] for index in range(minimum)]
+    def wanted(self, portions: Sequence[Portion]) -> list[Rows]:
+        """The batches that a rank needs for its ``portions``. There is always one, which paces the loader."""
+        wanted = [rows for portion in portions for rows in micro_batches(portion.rows, self.cap, self.floor)]
+        shown = portions if self.evaluates else portions[:1]
+        wanted += [portion.rows for portion in shown if self.shows_whole and portion.rows not in wanted]
+        return wanted or [self.borrowed()]
+
+    def borrowed(self) -> Rows:
+        """A rank with no portion borrows the fewest samples that the model can run."""
+        dealer = self.dealer
+        assert dealer is not None
+        sizes = [total // dealer.loader_batches if dealer.borrows_whole else 0 for total in dealer.totals]
+        return tuple(range(max(dealer.minimum, min(size, self.cap or size))) for size in sizes)

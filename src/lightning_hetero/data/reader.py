@@ -5,15 +5,15 @@ dataset whose "indices" are requests, and each worker answers them from its own 
 Workers take turns, and one that has run dry is passed over, which is the order that torch itself gives.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
-from lightning_hetero.balance.plan import apportion
-from lightning_hetero.data.batches import digest, surviving
-from lightning_hetero.data.piece import own_part
+from lightning_hetero.data.batches import digest
+from lightning_hetero.data.samples import Loaded, counted, packed
 from lightning_hetero.devices.rng import PrivateRandomness, derive_seed
 
 
@@ -21,30 +21,28 @@ class Request(NamedTuple):
     turn: int
     """Which pass over the stream this belongs to. A new one starts the stream again."""
     seed: int
-    sizes: tuple[int, ...]
+    size: int
+    wanted: list[range]
+    """The rows to collate, if the stream still has ``size`` samples."""
 
 
 class Reply(NamedTuple):
-    batch: Any
-    kept: int
-    sizes: tuple[int, ...]
-    """Empty once this worker's stream has ended."""
+    size: int
+    """0 once this worker's stream has ended."""
+    full: bool = False
+    samples: Any = None
+    """For making other batches of them later."""
+    batches: tuple[tuple[tuple[int, int, int], Loaded], ...] = ()
+    """With the start, stop and step of their rows. A loader that pins memory would turn a range into a list."""
     digest: int = 0
-    samples: list[Any] | None = None
 
 
 class Reader(Dataset[Reply]):
-    """A loader's stream and collate function, as a dataset that answers requests.
+    """A loader's stream and collate function, as a dataset that answers requests."""
 
-    Args:
-        shared: Whether the stream holds every rank's samples, or only this rank's.
-        keep_samples: Whether replies carry the whole global batch, so that it can be split again.
-    """
-
-    def __init__(self, loader: Any, rank: int, minimum: int, *, shared: bool, keep_samples: bool) -> None:
+    def __init__(self, loader: Any) -> None:
         self._stream, self._collate, self._drop_last = loader.dataset, loader.collate_fn, loader.drop_last
         self._init_worker: Callable[[int], None] | None = loader.worker_init_fn
-        self._rank, self._minimum, self._shared, self._keep_samples = rank, minimum, shared, keep_samples
         self._turn: int | None = None
         self._samples: Iterator[Any] = iter(())
         self._randomness = PrivateRandomness(0)
@@ -56,23 +54,21 @@ class Reader(Dataset[Reply]):
             self._init_worker(worker)
 
     def __getitems__(self, request: Request) -> Reply:
-        wanted = sum(request.sizes) if self._shared else request.sizes[self._rank]
-        samples = self._read(request, wanted)
-        if not samples or (self._drop_last and len(samples) < wanted):
-            return Reply(None, 0, ())
-        if not self._shared:
-            batch = self._collate(samples)
-            return Reply(batch, surviving(batch, len(samples)), request.sizes)
-        sizes = request.sizes if len(samples) == wanted else apportion(len(samples), request.sizes, self._minimum)
-        return self.cut(samples, sizes)
-
-    def cut(self, samples: list[Any], sizes: tuple[int, ...]) -> Reply:
+        samples = self._read(request, request.size)
+        size, full = len(samples), len(samples) == request.size
+        if not samples or (self._drop_last and not full):
+            return Reply(0)
         checksum = digest(samples[0]) ^ digest(samples[-1]) << 1
-        own = own_part(samples, sizes, self._rank, self._minimum)
-        batch = self._collate(own)
-        if not (kept := surviving(batch, len(own))):
-            batch = self._collate(samples)
-        return Reply(batch, kept if sizes[self._rank] else 0, sizes, checksum, samples if self._keep_samples else None)
+        kept = packed(samples) if get_worker_info() else samples
+        batches = []
+        for rows in request.wanted if full else ():
+            # A collate function may take fields out of its samples.
+            own = [copy.copy(each) if isinstance(each := samples[row % size], dict | list) else each for row in rows]
+            batches.append(((rows.start, rows.stop, rows.step), self.collate(own)))
+        return Reply(size, full, kept, tuple(batches), checksum)
+
+    def collate(self, samples: list[Any]) -> Loaded:
+        return counted(self._collate(samples), len(samples), self._collate)
 
     def _read(self, request: Request, wanted: int) -> list[Any]:
         if request.turn != self._turn:

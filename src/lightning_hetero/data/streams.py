@@ -2,98 +2,108 @@
 
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _DatasetKind
 from typing_extensions import override
 
+from lightning_hetero.data.dealer import Portion
 from lightning_hetero.data.feed import Feed, foreign_iteration
 from lightning_hetero.data.loaders import Kind, altered
 from lightning_hetero.data.piece import Cursor, Piece
 from lightning_hetero.data.reader import Reader, Reply, Request, unchanged
+from lightning_hetero.data.samples import Loaded, StreamedSamples
 from lightning_hetero.data.unsliced import in_step
 
 
 class StreamFeed(Feed):
-    def __init__(self, loader: Any, cursor: Cursor, number: int, *, alone: bool) -> None:
-        super().__init__(loader, cursor, number)
+    def __init__(self, loader: Any, cursor: Cursor, number: int, slot: int) -> None:
+        super().__init__(loader, cursor, number, slot)
         self._shared = self.source.kind is Kind.SHARED
-        self._new_reader = partial(
-            Reader, rank=self._rank, minimum=cursor.minimum, shared=self._shared, keep_samples=not alone
-        )
-        self._reader = self._new_reader(loader)
+        self._reader = Reader(loader)
         self._turn = 0
 
     @override
     def _pieces(self, seed: int) -> Iterator[Piece]:
-        if self._shared:
-            return self._agreed(self._replies(seed))
-        replies = self._replies(seed)
-        pieces = (Piece(reply.batch, reply.kept, reply.sizes, full=self._is_full(reply)) for reply in replies)
-        return in_step(pieces, self.cursor.channel)
+        pieces = self._finished(map(self._piece, self._read(seed)))
+        return self._agreed(pieces) if self._shared else in_step(pieces, self.cursor.channel)
 
-    def _is_full(self, reply: Reply) -> bool:
-        return sum(reply.sizes) == self.source.total and (self._shared or reply.kept == reply.sizes[self._rank])
-
-    def _agreed(self, replies: Iterator[Reply]) -> Iterator[Piece]:
-        """Check every global batch with the other ranks before anything is done with it."""
+    def _agreed(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """Check the global batches with the other ranks. Inside a window, the exchange that ends it does."""
+        is_first = True
         while True:
-            reply = next(replies, None)
-            seen = self.cursor.channel.exchange("reading a stream", reply and (reply.sizes, reply.digest))
-            if odd := [rank for rank, other in enumerate(seen) if other != seen[0]]:
-                raise ValueError(
-                    f"Ranks 0 and {odd[0]} read different samples from {type(self.loader.dataset).__name__}. "
-                    "If it divides itself between ranks, pass HeteroStrategy(stream='sharded'). Otherwise "
-                    "make it yield the same samples in the same order on every rank."
-                )
-            if reply is None:
+            piece, dealer = next(pieces, None), self.cursor.dealer
+            if is_first or not dealer or dealer.window == 1:
+                seen = self.cursor.channel.exchange("reading a stream", piece and (piece.size, piece.digest))
+                check_same_samples(seen, type(self.loader.dataset).__name__)
+            if piece is None:
                 return
-            yield self._piece(reply)
+            is_first = False
+            yield piece
 
     def _piece(self, reply: Reply) -> Piece:
-        recut = partial(self._recut, reply.samples) if reply.samples else None
-        return Piece(reply.batch, reply.kept, reply.sizes, self._is_full(reply), reply.digest, recut=recut)
+        ready = {range(*rows): loaded for rows, loaded in reply.batches}
+        samples = StreamedSamples(self._collate, reply.samples)
+        return Piece(reply.size, samples, ready, full=reply.full, digest=reply.digest if self._shared else 0)
 
-    def _recut(self, samples: list[Any], sizes: tuple[int, ...]) -> Piece:
-        piece = self._piece(self._reader.cut(samples, sizes))
-        piece.full = False
-        return piece
+    def _collate(self, samples: list[Any]) -> Loaded:
+        loaded = self._reader.collate(samples)
+        return loaded._replace(batch=next(self._through_subclass(iter([loaded.batch]))))
 
-    def _replies(self, seed: int) -> Iterator[Reply]:
-        """The stream's replies, with batches as a DataLoader subclass's own ``__iter__`` leaves them."""
+    def _through_subclass(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The batches as a DataLoader subclass's own ``__iter__`` leaves them."""
         original = self.source.original
         if type(original).__iter__ is DataLoader.__iter__ or hasattr(original, "load_state_dict"):
-            yield from self._read(seed)
-            return
-        read: deque[Reply] = deque()
+            return batches
+        finished: Iterator[Any] = iter(altered(original, _get_iterator=lambda: batches, persistent_workers=False))
+        return finished
+
+    def _finished(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        waiting: deque[tuple[Piece, range | None]] = deque()
 
         def batches() -> Iterator[Any]:
-            for reply in self._read(seed):
-                read.append(reply)
-                yield reply.batch
+            for piece in pieces:
+                made = list(piece.ready.items())
+                waiting.extend([*((piece, rows) for rows, _ in made), (piece, None)])
+                yield from (loaded.batch for _, loaded in made)
 
-        for batch in altered(original, _get_iterator=batches, persistent_workers=False):
-            if not read:
-                raise foreign_iteration(original)
-            yield read.popleft()._replace(batch=batch)
-        if read:
-            raise foreign_iteration(original)
+        def whole_pieces() -> Iterator[Piece]:
+            while waiting and waiting[0][1] is None:
+                yield waiting.popleft()[0]
+
+        for batch in self._through_subclass(batches()):
+            yield from whole_pieces()
+            if not waiting:
+                raise foreign_iteration(self.source.original)
+            piece, rows = waiting.popleft()
+            assert rows is not None
+            piece.ready[rows] = piece.ready[rows]._replace(batch=batch)
+            yield from whole_pieces()
+        yield from whole_pieces()
+        if waiting:
+            raise foreign_iteration(self.source.original)
 
     def _read(self, seed: int) -> Iterator[Reply]:
-        cursor = self.cursor
+        cursor, slot, total = self.cursor, self._slot, self.source.total
         if not self._workers_persist():
-            self._reader = self._new_reader(self._current())
+            self._reader = Reader(self._current())
         self._turn += 1
         turn, unanswered = self._turn, 0
 
         def requests() -> Iterator[Request]:
             nonlocal unanswered
             while True:
-                sizes = cursor.split(cursor.step + unanswered, self.source.total)
+                own, size = cursor.portions(slot, cursor.position + unanswered, total)[self._rank], total
+                if not self._shared:
+                    own = [
+                        Portion(
+                            tuple(range(sum(map(len, rows))) for rows in zip(*(each.rows for each in own), strict=True))
+                        )
+                    ]
+                    size = len(own[0].rows[slot])
                 unanswered += 1
-                yield Request(turn, seed, sizes)
+                yield Request(turn, seed, size, [rows[slot] for rows in cursor.wanted(own)])
 
         changes = {
             "dataset": self._reader,
@@ -104,8 +114,18 @@ class StreamFeed(Feed):
         dry = 0
         for reply in self._load(requests, seed, plain=True, **changes):
             unanswered -= 1
-            dry = 0 if reply.sizes else dry + 1
-            if reply.sizes:
+            dry = 0 if reply.size else dry + 1
+            if reply.size:
                 yield reply
             elif dry >= self.loader.num_workers:
                 return
+
+
+def check_same_samples(seen: list[Any], stream: str) -> None:
+    """Given what identifies the samples that each rank has read."""
+    if odd := [rank for rank, other in enumerate(seen) if other != seen[0]]:
+        raise ValueError(
+            f"Ranks 0 and {odd[0]} read different samples from {stream}. If it divides itself between ranks, pass "
+            "HeteroStrategy(stream='sharded'). Otherwise make it yield the same samples in the same order on "
+            "every rank."
+        )

@@ -2,17 +2,19 @@
 
 import copy
 import warnings
-from collections import deque
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 from typing_extensions import override
 
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.data.batches import digest, leading_size, surviving
+from lightning_hetero.data.batches import digest, leading_size
+from lightning_hetero.data.dealer import Portion
 from lightning_hetero.data.feed import Feed
 from lightning_hetero.data.piece import Piece
+from lightning_hetero.data.samples import IndexedSamples, Loaded
 from lightning_hetero.devices.rng import PrivateRandomness, derive_seed
 
 
@@ -22,7 +24,7 @@ class UnslicedFeed(Feed):
         loader = self.source.original
         # Lightning restores a stateful loader itself.
         while self.cursor.skipping and hasattr(loader, "load_state_dict"):
-            yield Piece(None, 0, ())
+            yield Piece(0, sizes=())
         plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
         indexed = plain and loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
         yield from in_step(self._compared(self._indexed(seed) if indexed else self._opaque()), self.cursor.channel)
@@ -30,25 +32,21 @@ class UnslicedFeed(Feed):
     def _indexed(self, seed: int) -> Iterator[Piece]:
         """Count samples by their indices, which is right whatever a batch looks like."""
         loader = self.source.original
-        asked: deque[list[Any]] = deque()
         own_seed = derive_seed(seed, self._rank)
         # A user's sampler may shuffle and then shard, which needs the same draw on every rank.
         stock = type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) is RandomSampler
         randomness = PrivateRandomness(own_seed if stock else seed)
 
-        def requests() -> Iterator[Any]:
+        def jobs() -> Iterator[tuple[Piece, IndexedSamples, list[range], int]]:
             with randomness.in_use():
                 batches = iter(loader.batch_sampler)
-                indices = next(batches, None)
-            while indices is not None:
-                asked.append(list(indices))
-                yield indices
-                indices = next(batches, None)
+                first = list(islice(batches, 1))
+            for number, indices in enumerate(map(list, chain(first, batches))):
+                samples = IndexedSamples(self._current, indices)
+                wanted = [rows for (rows,) in self.cursor.wanted([Portion((range(len(indices)),))])]
+                yield Piece(len(indices), samples), samples, wanted, derive_seed(own_seed, number)
 
-        for batch in self._load(requests, own_seed):
-            indices = asked.popleft()
-            kept = len(indices) if loader.collate_fn is default_collate else surviving(batch, len(indices))
-            yield Piece(batch, kept, (), indices=indices)
+        return self._prefetched(jobs, own_seed)
 
     def _opaque(self) -> Iterator[Piece]:
         for batch in self.source.original:
@@ -59,12 +57,13 @@ class UnslicedFeed(Feed):
                     "alike. If they differ, return {'loss': loss, 'loss_weight': size} from training_step.",
                     stacklevel=1,
                 )
-            yield Piece(batch, 1 if size is None else size, ())
+            size = 1 if size is None else size
+            yield Piece(size, ready={range(size): Loaded(batch, size)})
 
     def _compared(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
         """Warn if the ranks start on the same batch."""
         first = next(pieces, None)
-        digests = self.cursor.channel.exchange("starting a pass over the data", first and digest(first.batch))
+        digests = self.cursor.channel.exchange("starting a pass over the data", first and digest(_any_batch(first)))
         if first is None:
             return
         if len(digests) > 1 and len(set(digests)) == 1 and self._rank == 0:
@@ -82,7 +81,7 @@ def in_step(pieces: Iterator[Piece], channel: Channel) -> Iterator[Piece]:
     spare: list[Any] = []
     while True:
         piece = next(pieces, None)
-        counts = channel.exchange("reading a batch", piece and piece.count)
+        counts = channel.exchange("reading a batch", piece and _count(piece))
         if all(count is None for count in counts):
             return
         sizes = tuple(count or 0 for count in counts)
@@ -90,9 +89,18 @@ def in_step(pieces: Iterator[Piece], channel: Channel) -> Iterator[Piece]:
             continue
         if not all(sizes) and not spare:
             lender = min((size, rank) for rank, size in enumerate(sizes) if size)[1]
-            spare.append(copy.deepcopy(channel.broadcast("lending a batch", piece and piece.batch, lender)))
-        if piece is None or not piece.count:
+            spare.append(copy.deepcopy(channel.broadcast("lending a batch", piece and _any_batch(piece), lender)))
+        if piece is None or not sizes[channel.rank]:
             # A copy, since hooks may change a batch in place.
-            piece = Piece(copy.deepcopy(spare[0]), 0, sizes)
+            piece = Piece(0, ready={range(0): Loaded(copy.deepcopy(spare[0]), 0)})
         piece.sizes = sizes
         yield piece
+
+
+def _count(piece: Piece) -> int:
+    whole = piece.ready.get(range(piece.size))
+    return whole.kept if whole else sum(each.kept for each in piece.ready.values()) if piece.ready else piece.size
+
+
+def _any_batch(piece: Piece) -> Any:
+    return (next(iter(piece.ready.values()), None) or piece.take(range(piece.size))).batch

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -25,6 +26,11 @@ class Cpu(Device):
     @override
     def count(cls) -> int:
         return 1
+
+    @override
+    def read_later(self, scalar: torch.Tensor) -> Callable[[], float]:
+        value = scalar.item()
+        return lambda: value
 
     @override
     def prepare(self) -> None:

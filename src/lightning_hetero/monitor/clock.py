@@ -92,6 +92,6 @@ class StepTimer:
             working = [between(span.start, span.end) - waited for span, waited in zip(spans, waiting, strict=True)]
             sending = 0.0 if first_sum is None or not spans else between(first_sum, spans[-1].end)
             loading = sum(between(span.start, span.loaded) for span in spans if span.loaded is not None)
-            return Timing(sum(working), sum(waiting), sum(working[:-1]), sending, min(loading, sum(working)))
+            return Timing(sum(working), sum(waiting), sum(working[:-1][:1]), sending, min(loading, sum(working)))
 
         return read

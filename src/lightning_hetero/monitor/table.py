@@ -30,16 +30,20 @@ class Scoreboard:
     """Keeps the last few steps, and says when they are worth a table."""
 
     def __init__(self, seats: Sequence[Seat]) -> None:
-        self._seats = seats
+        self._seats, self._note = seats, ""
         self._sizes: tuple[int, ...] = ()
         self._shown: tuple[int, ...] | None = None
         self._steady = 0
         self._since_table = 0.0
         self._steps: deque[tuple[Sequence[int], Sequence[Timing]]] = deque(maxlen=_AVERAGED_STEPS)
 
-    def start(self, sizes: tuple[int, ...], connection: str, again: bool = False) -> str:
-        self._sizes = sizes
-        return self._table(f"{'going on' if again else 'starting'} with a global batch of {sum(sizes)}{connection}")
+    def start(
+        self, sizes: tuple[int, ...], connection: str, again: bool = False, window: int = 1, note: str = ""
+    ) -> str:
+        """``sizes`` are those of a ``window`` of so many global batches, and ``note`` goes under every table."""
+        self._sizes, self._note = sizes, note
+        batches = f"a global batch of {sum(sizes) // window}" + f", in windows of {window}" * (window > 1)
+        return self._table(f"{'going on' if again else 'starting'} with {batches}{connection}")
 
     def record(self, sizes: tuple[int, ...], counts: Sequence[int], timings: Sequence[Timing]) -> str | None:
         """Add a step that ran under the plan ``sizes``. Returns a table when one is due."""
@@ -60,6 +64,10 @@ class Scoreboard:
         title = "the split has settled" if self._shown is None else "the split has moved"
         self._shown, self._since_table = sizes, 0.0
         return self._table(title)
+
+    @property
+    def has_timings(self) -> bool:
+        return bool(self._steps)
 
     def metrics(self) -> dict[str, float]:
         speeds = self._speeds()
@@ -93,4 +101,4 @@ class Scoreboard:
             lines.append("  " + "  ".join(cells))
         if len(self._seats) > _MOST_ROWS:
             lines.append(f"  and {len(self._seats) - _MOST_ROWS} more ranks")
-        return "\n".join(lines)
+        return "\n".join([*lines, f"  {self._note}"] if self._note else lines)

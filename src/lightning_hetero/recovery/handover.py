@@ -15,8 +15,8 @@ from torchmetrics import Metric
 from lightning_hetero import compat
 from lightning_hetero.comm.slots import as_tensor
 from lightning_hetero.devices import rng
-from lightning_hetero.recovery import attributes
-from lightning_hetero.recovery.attributes import Path
+from lightning_hetero.engine import attributes
+from lightning_hetero.engine.attributes import Path
 from lightning_hetero.recovery.tallies import Tallies
 from lightning_hetero.remote import parcel
 from lightning_hetero.remote.worker.proxies import Proxy

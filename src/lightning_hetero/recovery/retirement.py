@@ -39,7 +39,7 @@ class Retirement:
     def regroup(self) -> None:
         self._steps: list[tuple[float, float]] = []
         """The seconds of each since the last review, and those of them in which all ranks waited."""
-        self._seconds, self._period = 0.0, _SHORTEST
+        self._seconds, self._batches, self._period = 0.0, 0, _SHORTEST
         self._suspects: list[tuple[int, ...]] = []
         self._links: dict[int, float] | None = None
 
@@ -47,15 +47,15 @@ class Retirement:
         if len(laps) > 1 and all(lap.full for lap in laps):
             seconds = duration(laps)
             self._steps.append((seconds, stall(laps)))
-            self._seconds += seconds
+            self._seconds, self._batches = self._seconds + seconds, self._batches + laps[0].steps
 
     @property
     def is_due(self) -> bool:
-        return self._seconds >= self._period and len(self._steps) >= _STEPS * self._trainer.accumulate_grad_batches
+        return self._seconds >= self._period and self._batches >= _STEPS * self._trainer.accumulate_grad_batches
 
     def review(self, balancer: Balancer | None, may_change: bool) -> Notice | None:
         """Who is to retire. Ranks that should, but may not, get a warning. Blocks."""
-        steps, self._steps, self._seconds = self._steps, [], 0.0
+        steps, self._steps, self._seconds, self._batches = self._steps, [], 0.0, 0
         # After a loss it is called again, with timings and a balancer that are the old ranks'.
         if not steps or balancer is None or (costs := balancer.costs()) is None:
             return None
@@ -63,7 +63,14 @@ class Retirement:
         exchanging = fmean(waited for _, waited in steps)
         islands = self._islands()
         accounts = Accounts(
-            costs, balancer.sizes, balancer.minimum, balancer.is_pinned, exchanging, islands, [1.0] * world.size
+            costs,
+            balancer.sizes,
+            balancer.minimum,
+            balancer.is_pinned,
+            exchanging,
+            islands,
+            [1.0] * world.size,
+            balancer.idles,
         )
         if self._links is None and len(set(islands)) > 2 and self._agreed(_blames_a_link(accounts)):
             leaders = sorted(set(islands), key=lambda rank: -balancer.sizes[rank])

@@ -2,18 +2,16 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torchmetrics import Metric
 
 from lightning_hetero import compat
-from lightning_hetero.recovery import attributes
+from lightning_hetero.engine.holdings import Holdings, savepoint
 from lightning_hetero.sync.lists import OutputLists
 from lightning_hetero.sync.replicas import checksums
 
@@ -22,8 +20,6 @@ if TYPE_CHECKING:
 
 TakeBack = Callable[[], None]
 
-_SMALL = 1 << 16  # Elements of a tensor that is copied at every step, whether or not it has been seen to change.
-_SHORT = 64  # Items of a list that is copied. A longer one is taken only to grow.
 _FIRST = 3  # Steps. A moving average of weights may not move in the first, when both copies are equal.
 _AVERAGES = 2  # The copies of its trained weights that a model may keep as moving averages.
 
@@ -37,7 +33,7 @@ class Savepoints:
 
     def __init__(self, trainer: compat.Trainer, run: "Run") -> None:
         self._trainer, self._run = trainer, run
-        self._found = _Found([])
+        self._found = Holdings([])
         self._moving: dict[int, Tensor] = {}
         self._watched: tuple[list[Tensor], list[tuple[int, ...]]] | None = None
         self._taken = self._taken_in_epoch = 0
@@ -51,7 +47,7 @@ class Savepoints:
         self._taken, self._epoch = self._taken + 1, trainer.current_epoch
         watches = self._taken <= _FIRST or self._taken.bit_count() == 1
         if watches or self._taken_in_epoch <= _FIRST:
-            self._found = _Found(self._owners())
+            self._found = Holdings(self._owners())
             self._moving = {id(each): each for each in self._found.large if id(each) in self._moving}
         kept = self._moving | {id(each): each for each in (_trained(trainer) if in_parts else ())}
         unknown = [each for each in self._changeable(self._found) if id(each) not in kept] if watches else []
@@ -61,7 +57,7 @@ class Savepoints:
 
     def before_validation(self) -> TakeBack:
         """Its hooks may swap averaged weights in."""
-        found, self._watched = _Found(self._owners()), None
+        found, self._watched = Holdings(self._owners()), None
         return self._take(found, [_tensors(self._changeable(found), on_host=True)])
 
     def on_commit(self) -> None:
@@ -69,15 +65,15 @@ class Savepoints:
         changes = zip(tensors, before, checksums(tensors), strict=True)
         self._moving |= {id(each): each for each, old, new in changes if old != new}
 
-    def _take(self, found: "_Found", parts: list[TakeBack]) -> TakeBack:
+    def _take(self, found: Holdings, parts: list[TakeBack]) -> TakeBack:
         trainer, run, owners = self._trainer, self._run, self._owners()
         assert run.training is not None
         loop, seen = run.loops["train"], run.loops["train"].seen
         parts += [
             OutputLists(lambda: owners).savepoint(),
-            _holders(found.holders),
+            savepoint(found.holders),
             _small_tensors(found.small),
-            _settings(trainer),
+            optimizer_settings(trainer),
             run.metrics.long_savepoint(),
             compat.loop_savepoint(trainer),
             run.reports.long_savepoint(),
@@ -97,56 +93,12 @@ class Savepoints:
         trainer = self._trainer
         return [trainer.lightning_module, *(e for e in trainer.callbacks if e is not trainer.progress_bar_callback)]
 
-    def _changeable(self, found: "_Found") -> list[Tensor]:
+    def _changeable(self, found: Holdings) -> list[Tensor]:
         """All large tensors, but for a frozen backbone."""
         trained = set(_trained(self._trainer))
         frozen = set(self._trainer.lightning_module.parameters()) - trained
         is_backbone = sum(each.numel() for each in frozen) > _AVERAGES * sum(each.numel() for each in trained)
         return [each for each in found.large if not (is_backbone and each in frozen)]
-
-
-class _Found:
-    """The objects, containers and tensors that some owners hold."""
-
-    def __init__(self, owners: Sequence[Any]) -> None:
-        self.holders: list[Any] = [vars(each) for each in owners]
-        tensors: dict[int, tuple[Tensor, bool]] = {}
-        modules = [each for each in owners if isinstance(each, nn.Module)]
-        for path, value, is_entered in attributes.walk(owners):
-            if isinstance(value, Tensor):
-                is_odd = value.is_meta or value.is_quantized or value.is_nested or value.layout != torch.strided
-                if not (is_odd or value.grad_fn):
-                    in_long_list = isinstance(path[-1], int) and path[-1] >= _SHORT
-                    is_small = value.numel() <= _SMALL and type(value) is Tensor and not in_long_list
-                    tensors[id(value)] = (value, is_small)
-            elif type(value) is np.ndarray and attributes.is_plain(value) and value.flags.writeable:
-                self.holders.append(value)
-            elif is_entered and not isinstance(value, tuple | Metric):
-                self.holders.append(value if isinstance(value, dict | list) else vars(value))
-                modules += [value] if isinstance(value, nn.Module) else []
-        self.holders += [each for module in modules for each in (module._modules, module._buffers) if each]
-        self.small = [each for each, is_small in tensors.values() if is_small]
-        self.large = [each for each, is_small in tensors.values() if not is_small]
-
-
-def _holders(holders: list[Any]) -> TakeBack:
-    saved = [(each, len(each) if isinstance(each, list) and len(each) > _SHORT else each.copy()) for each in holders]
-
-    def take_back() -> None:
-        for holder, before in saved:
-            if isinstance(before, int):
-                del holder[before:]
-            elif isinstance(holder, dict):
-                # Whatever else is new, such as a layer or a file that was opened, stays.
-                for key in holder.keys() - before.keys():
-                    if attributes.is_atom(holder[key]) or isinstance(holder[key], Tensor):
-                        del holder[key]
-                for key, value in before.items():
-                    holder[key] = value
-            else:
-                holder[... if isinstance(holder, np.ndarray) else slice(None)] = before
-
-    return take_back
 
 
 def _tensors(tensors: Iterable[Tensor], on_host: bool) -> TakeBack:
@@ -183,13 +135,13 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
         tensor.copy_(value)
 
 
-def _settings(trainer: compat.Trainer) -> TakeBack:
+def optimizer_settings(trainer: compat.Trainer) -> TakeBack:
     """Learning rates and the like, which hooks may change."""
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     holders = [*groups, *(vars(each.scheduler) for each in trainer.lr_scheduler_configs)]
     holders += [vars(inner) for each in holders for inner in each.get("_schedulers", ())]
     tensors = [value for holder in holders for value in holder.values() if isinstance(value, Tensor)]
-    parts = [_holders(holders), _small_tensors(tensors)]
+    parts = [savepoint(holders), _small_tensors(tensors)]
     learning = [(each, each.requires_grad) for group in groups for each in group["params"]]
 
     def take_back() -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.recovery import attributes
-from lightning_hetero.recovery.attributes import Path
+from lightning_hetero.engine import attributes
+from lightning_hetero.engine.attributes import Path
 
 _NEAR = 1e-3  # Unlike devices round differently.
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from lightning_hetero.data import samplers
-from lightning_hetero.data.steps import Step, Steps
+from lightning_hetero.data.step import Step
+from lightning_hetero.data.steps import Steps
 
 
 @dataclass
@@ -87,7 +88,7 @@ class Progress:
             )
 
     def finish_step(self, step: Step) -> None:
-        self.position.advance(step.total, step.digest)
+        self.position.advance(step.size, step.digest)
         self.position.finished = step.last
 
     def state_dict(self, unsaved_batches: int = 0) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class Advice:
     def record(self, laps: Sequence[Lap]) -> None:
         if self._spells == _SPELLS or len(laps) == 1 or self._world.is_one_node:
             return
-        self._batches += 1
+        self._batches += laps[0].steps
         self._seconds += duration(laps)
         self._waiting += stall(laps)
         steps, odd = divmod(self._batches, self._trainer.accumulate_grad_batches)

@@ -6,9 +6,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from lightning_hetero import compat
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.comm.world import World
+from lightning_hetero.data.dealer import Dealer, Method
+from lightning_hetero.engine.attributes import Path
 from lightning_hetero.monitor.table import Scoreboard, Seat
-from lightning_hetero.recovery.attributes import Path
 from lightning_hetero.run.loop import Lap
+
+_REFERENCES = {
+    "global batch": "the loss is that of one process on each global batch",
+    "loader batch": 'the loss is averaged over the loader\'s batches, as under "ddp"',
+    "window": "the loss is weighted by loss_weight over all samples of an update",
+}
 
 
 class Display:
@@ -23,7 +30,8 @@ class Display:
         self._trainer, self._world, self._board = trainer, world, Scoreboard([])
         self.seats: list[Seat] = []
         self._said: set[str] = set()
-        self._started = self._has_trained = False
+        self._started: tuple[Method, int, bool] | None = None
+        self._has_trained = False
         self._table_shown = False
         bar = trainer.progress_bar_callback
         # Lightning turns it off on the other ranks.
@@ -42,7 +50,7 @@ class Display:
         """Learn where every rank runs. Called on all ranks together."""
         seat = Seat(socket.gethostname(), str(self._world.device), precision)
         self.seats = self._world.channel.exchange("starting", seat)
-        self._board, self._started = Scoreboard(self.seats), False
+        self._board, self._started = Scoreboard(self.seats), None
 
     def take_over(self) -> None:
         """Show the progress bar, if this process has become rank 0."""
@@ -88,17 +96,23 @@ class Display:
                 self._print(table)
                 self._table_shown = True
 
-    def start(self, plan: Plan | None) -> None:
-        if plan is None:
+    def start(self, dealer: Dealer | None, has_loss_weight: bool) -> None:
+        """Show how training is divided, unless that has been shown."""
+        if dealer is None:
             self.say(f"starting{self._connection}")
-        elif self._active and not self._started:
-            self._started = True
-            self._print(self._board.start(plan.batch_sizes, self._connection, self._has_trained))
+        elif self._active and self._started != (shown := (dealer.method, dealer.window, has_loss_weight)):
+            self._started, self._board = shown, Scoreboard(self.seats)
+            reference = (
+                "window" if has_loss_weight else "global batch" if dealer.method is Method.SLICED else "loader batch"
+            )
+            note = f"reference: {reference} ({_REFERENCES[reference]})" if self._world.size > 1 else ""
+            sizes = dealer.plan().batch_sizes
+            self._print(self._board.start(sizes, self._connection, self._has_trained, dealer.window, note))
         self._has_trained = True
 
     def end_step(self) -> None:
         shown, self._table_shown = self._table_shown, False
-        if self._started and (shown or compat.writes_logs_now(self._trainer)):
+        if self._started and self._board.has_timings and (shown or compat.writes_logs_now(self._trainer)):
             for logger in self._trainer.loggers:
                 logger.log_metrics(self._board.metrics(), step=compat.logging_step(self._trainer))
 

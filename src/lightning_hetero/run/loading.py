@@ -3,20 +3,23 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_hetero import compat
 from lightning_hetero.balance.balancer import state_for
 from lightning_hetero.comm.channel import Channel
+from lightning_hetero.data.dealer import Method
 from lightning_hetero.data.intake import GlobalBatch, Intake
 from lightning_hetero.data.steps import Steps
 from lightning_hetero.devices import rng
 from lightning_hetero.launch.membership import Membership
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.run.loop import Loop
-from lightning_hetero.run.planning import Planning
+from lightning_hetero.run.planning import Conditions, Planning
 from lightning_hetero.run.randomness import Randomness
 from lightning_hetero.settings import Settings
+from lightning_hetero.sync.batchnorm import learns_statistics
 
 
 class Loading:
@@ -39,8 +42,8 @@ class Loading:
         self.global_batch = GlobalBatch(settings.global_batch_size, membership.starting_size)
         self.costs: dict[str, Any] | None = None
         """What has been learned before the training loaders in use, by this fit or by an earlier one."""
-        self.normalises = False
-        """Whether the model normalises each rank's batch on its own."""
+        self.synchronises = False
+        """Whether BatchNorm takes its statistics from the global batch at every step."""
         self.drawn_from: dict[str, Any] | None = None
         """The random state in which the training loaders were made."""
         self.on_request: Callable[[], None] = lambda: None
@@ -57,7 +60,12 @@ class Loading:
     @property
     def tied_because(self) -> str | None:
         """Why the loaders work with only the ranks that they were made for, if they do."""
-        return self._intake.tied_because
+        loop = self._loops["train"]
+        dealer = loop.steps and loop.steps.cursors[0].dealer
+        obstacle = loop.inspector.findings.single_call if dealer and dealer.method is Method.EQUAL else None
+        return self._intake.tied_because or (
+            obstacle and f"each rank runs one whole loader batch, and {obstacle.cause}"
+        )
 
     def pin(self, shares: Sequence[float]) -> None:
         """For the loaders that are opened from now on."""
@@ -90,7 +98,7 @@ class Loading:
         loop, training = self._loops[stage], stage == "train"
         if loop.loaders is loaders:
             return
-        obstacle = self._channel.broadcast("opening loaders", loop.passes.obstacle)
+        loop.inspector.agree_on(self._channel.broadcast("opening loaders", loop.inspector.findings))
         self._close(loop)
         learned = self._loops["train"].steps
         start = learned.balancer.sizes if not training and learned and learned.balancer else None
@@ -101,19 +109,16 @@ class Loading:
             settings = self._settings.for_seats([member.seat for member in members])
         planning = Planning(
             settings,
-            self._channel.size,
+            (self._channel.size, self._membership.starting_size),
             stage,
             self._say,
+            partial(self._conditions, loop),
             start=start if start and len(start) == self._channel.size else None,
             costs=self._costs_for(lineup.numbers) if training else None,
-            normalises=training and self.normalises,
-            obstacle=obstacle,
         )
-        loop.loaders, loop.steps = loaders, Steps(loaders, mode, self._channel, planning)
+        loop.loaders, loop.steps = loaders, Steps(loaders, mode, self._channel, planning.make_dealer, not training)
         if training:
             self._training_mode = mode
-            if planning.one_at_a_time(loop.steps.sources):
-                self._intake.tied_because = "each rank takes one sample a step (batch_size=1)"
 
     def regroup(self) -> None:
         """Go on with other ranks, from the batch that the training loop has come to."""
@@ -135,6 +140,15 @@ class Loading:
         if self._validation_is_stale:
             compat.prepare_validation_again(self._trainer, self.answering_with)
             self._validation_is_stale = False
+
+    def _conditions(self, loop: Loop) -> Conditions:
+        module, trained = self._trainer.lightning_module, self._loops["train"].inspector.findings
+        if loop.stage != "train":
+            # Evaluation tends to compute the training loss, and its first step may be too short for that.
+            is_tied = trained.has_collective and trained.indivisible
+            return Conditions(loop.inspector.findings.merged(trained) if is_tied else loop.inspector.findings)
+        normalises = not self.synchronises and learns_statistics(module)
+        return Conditions(trained, self._trainer.accumulate_grad_batches, normalises, compat.is_compiled(module))
 
     def _close(self, loop: Loop) -> None:
         if loop.steps:

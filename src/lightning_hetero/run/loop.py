@@ -1,28 +1,44 @@
 """One of the Trainer's loops: its steps, their timings, and the plans that follow from them."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
+from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.link import lateness
-from lightning_hetero.data.steps import Step, Steps
+from lightning_hetero.balance.plan import Plan
+from lightning_hetero.data.step import Step
+from lightning_hetero.data.steps import Steps
+from lightning_hetero.data.streams import check_same_samples
+from lightning_hetero.engine.caller import Caller
+from lightning_hetero.engine.inspector import Inspector
+from lightning_hetero.engine.runner import MicroBatchRunner
 from lightning_hetero.monitor.clock import StepTimer, Timing
 from lightning_hetero.monitor.gauge import Gauge
-from lightning_hetero.run.passes import Passes
+from lightning_hetero.run.host import LightningHost
 from lightning_hetero.run.reports import Reports
 from lightning_hetero.sync.lists import OutputLists
-from lightning_hetero.sync.weights import Stake
 
 T = TypeVar("T")
 
 
 class Lap(NamedTuple):
-    """A rank's account of one step."""
+    """A rank's account of the steps from one report to the next: a single step, or a window."""
 
     samples: int
     timing: Timing
     full: bool
     memory: int = 0
+    steps: int = 1
+
+
+class Planned(NamedTuple):
+    """What a lap ran under."""
+
+    plan: Plan | None
+    balancer: Balancer | None
 
 
 def duration(laps: Sequence[Lap]) -> float:
@@ -39,68 +55,127 @@ class _Status(NamedTuple):
     lap: Lap | None
     frontier: int
     cap: int | None
-    can_split: bool
+    may_cut: bool
+    digest: int
+
+
+@dataclass
+class _PendingSteps:
+    """The steps since the last report."""
+
+    steps: int = 0
+    samples: int = 0
+    digest: int = 0
+    full: bool = True
 
 
 class _Timed(NamedTuple):
-    step: Step
-    full: bool
+    planned: Planned
+    pending: _PendingSteps
     read: Callable[[], Timing]
 
 
 class Loop:
-    """Every rank has one for each stage."""
+    """Every rank has one for each stage.
+
+    Args:
+        cap: The most samples that this rank runs at once.
+    """
 
     def __init__(
-        self, stage: str, timer: StepTimer, gauge: Gauge, lists: OutputLists, passes: Passes, reports: Reports
+        self,
+        stage: str,
+        host: LightningHost,
+        caller: Caller,
+        cap: int | None,
+        timer: StepTimer,
+        gauge: Gauge,
+        lists: OutputLists,
+        reports: Reports,
     ) -> None:
         self.lagging = False
         """Whether to report each step's timing with the next step. By then the device has finished it, so that
         reading it does not drain the device's queue.
         """
-        self.stage, self.timer, self.lists, self.passes = stage, timer, lists, passes
+        self.stage, self.host, self.caller, self.timer, self.lists = stage, host, caller, timer, lists
+        self.inspector = Inspector(caller)
+        self.runner = MicroBatchRunner(caller, self.inspector, cap)
+        lists.exempt = lambda: self.inspector.effects.counter_lists
         self.seen = 0
         """This rank's real samples in this epoch."""
-        self.on_laps: Callable[[Step, Sequence[Lap]], None] = lambda *_: None
+        self.on_laps: Callable[[Planned, Sequence[Lap]], None] = lambda *_: None
+        self.on_borrowing: Callable[[bool], None] = lambda _: None
+        """Given whether this rank's batch is borrowed, as a step starts and if that changes."""
         self.loaders: Sequence[object] = ()
         self.steps: Steps | None = None
         self._gauge, self._reports = gauge, reports
-        self._reported: Step | None = None
+        self._pending = _PendingSteps()
+        self._reported: tuple[Step, Balancer | None] | None = None
         self._unread: _Timed | None = None
 
-    def report(self, step: Step, extra: T, stakes: Sequence[Stake]) -> list[T]:
-        """Swap ``extra`` with every rank. A step's first report also carries a timing, and may change the plan."""
-        purpose = f"ending a {self.stage} step's computation"
-        if step is self._reported:
-            return self._reports.exchange(purpose, extra, stakes)
-        self._reported, passes, balancer = step, self.passes, step.balancer
-        timed: _Timed | None = _Timed(step.without_data(), step.full and not passes.disturbed, self.timer.lap())
+    def load(self, step: Step) -> None:
+        """Take the batches of a step that has been dealt, as micro-batches if they exceed this rank's cap."""
+        self.fit_cursors()
+        step.load()
+
+    def fit_cursors(self) -> None:
+        for cursor in self.steps.cursors if self.steps else ():
+            cursor.cap, cursor.shows_whole = self.runner.cap, self.host.hooks_read_batch
+
+    def count(self, step: Step) -> None:
+        """Add a step to those that the next report is about."""
+        pending = self._pending
+        pending.steps, pending.full = pending.steps + 1, pending.full and step.full
+        pending.samples += step.count or sum(len(step.rows_of(each.rows)) for each in step.portions)
+        if step.window > 1:
+            pending.digest = zlib.crc32(repr((step.digest, step.last)).encode(), pending.digest)
+
+    def report(self, step: Step, extra: T, write: bool = True) -> list[T]:
+        """Swap ``extra`` with every rank. A window's first report also carries a timing, and may change the plan."""
+        purpose, balancer, runner = f"ending a {self.stage} step's computation", step.balancer, self.runner
+        is_repeat = self._reported is not None and self._reported[0] is step and self._reported[1] is balancer
+        if is_repeat or not (step.ends_window or step.last):
+            return self._reports.exchange(purpose, extra, write)
+        self._reported, pending, self._pending = (step, balancer), self._pending, _PendingSteps()
+        pending.full &= pending.steps == step.window and not runner.disturbed
+        runner.disturbed, planned = False, Planned(step.plan, balancer)
+        timed: _Timed | None = _Timed(planned, pending, self.timer.lap())
         if self.lagging:
             timed, self._unread = self._unread, timed
         with balancer.frontier() if balancer else nullcontext(0) as frontier:
-            lap = timed and Lap(timed.step.count, timed.read(), timed.full, self._gauge.read())
-            everyone = self._reports.exchange(
-                purpose, (_Status(lap, frontier, passes.plannable(), not passes.obstacle), extra), stakes
+            lap = timed and Lap(
+                timed.pending.samples, timed.read(), timed.pending.full, self._gauge.read(), timed.pending.steps
             )
+            may_cut = self.stage != "train" or not self.inspector.obstacle
+            own = _Status(lap, frontier, runner.plannable(), may_cut, pending.digest)
+            everyone = self._reports.exchange(purpose, (own, extra), write)
             statuses = [status for status, _ in everyone]
+            check_same_samples([each.digest for each in statuses], "a stream")
             laps = [status.lap for status in statuses if status.lap]
-            if timed:
-                self.on_laps(timed.step, laps)
-            if balancer:
-                same_plan = timed and timed.step.balancer is balancer and timed.step.plan == step.plan
-                timings = [lap.timing for lap in laps] if same_plan and all(lap.full for lap in laps) else []
-                balancer.set_caps([each.cap for each in statuses], all(each.can_split for each in statuses))
+            if timed and timed.pending.steps:
+                self.on_laps(timed.planned, laps)
+            if balancer and (dealer := step.cursor.dealer):
+                timing_is_valid = timed and timed.planned == planned and all(lap.full for lap in laps)
+                timings = [lap.timing for lap in laps] if timing_is_valid else []
+                dealer.set_caps([each.cap for each in statuses], [each.may_cut for each in statuses])
                 balancer.advance(
                     _lateness(timings) if timings else None,
                     max(each.frontier for each in statuses),
                     [each.once for each in timings],
+                    stall(laps) if timings else 0.0,
                 )
         return [extra for _, extra in everyone]
 
+    def evaluate(self, step: Step, batch: Any) -> Any:
+        """Run a validation, test or predict step."""
+        self.runner.begin(step, [batch], counts_ahead=False)
+        while self.runner.forward():
+            pass
+        self._reports.losses += self.runner.losses()
+        return self.runner.output(self.stage == "predict")
+
     def end_step(self, step: Step) -> None:
-        self.timer.stop()
-        self.passes.end()
-        self._reported = None
+        self._end_calls()
         self.seen += step.count
         if not step.count:
             self.lists.end_borrowed_step(keep=not self.seen)
@@ -108,15 +183,20 @@ class Loop:
     def abandon_step(self) -> None:
         """Forget the step in hand, and timings that were not reported."""
         self.timer.lap()
-        self.timer.stop()
-        self.passes.end()
-        self._reported = self._unread = None
+        self._end_calls()
+        self._pending, self._unread = _PendingSteps(), None
 
     def close(self) -> None:
         self.lists.take_back()
-        self.passes.end()
+        self._end_calls()
         if self.steps:
             self.steps.close()
+
+    def _end_calls(self) -> None:
+        self.timer.stop()
+        self.runner.end()
+        self.caller.forget()
+        self._reported = None
 
 
 def _lateness(timings: Sequence[Timing]) -> list[float]:

@@ -13,8 +13,12 @@ from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.comm.backends import choose_backend
 from lightning_hetero.comm.world import World
-from lightning_hetero.data.steps import Step
+from lightning_hetero.data.step import Step
 from lightning_hetero.devices import device_for
+from lightning_hetero.engine.call import Call
+from lightning_hetero.engine.caller import Caller, StepFunction
+from lightning_hetero.engine.findings import SYNCHRONISED, Findings, Obstacle
+from lightning_hetero.engine.logs import LogContext
 from lightning_hetero.launch.membership import Membership
 from lightning_hetero.monitor.clock import Clock, StepTimer
 from lightning_hetero.monitor.gauge import Gauge
@@ -25,22 +29,22 @@ from lightning_hetero.recovery.guard import Recovery
 from lightning_hetero.resume.disk import FirstDisk
 from lightning_hetero.resume.state import Resume
 from lightning_hetero.run.advice import Advice
+from lightning_hetero.run.dealing import Dealing
 from lightning_hetero.run.display import Display
+from lightning_hetero.run.host import LightningHost
 from lightning_hetero.run.loading import Loading
-from lightning_hetero.run.loop import Lap, Loop
-from lightning_hetero.run.passes import Passes
+from lightning_hetero.run.loop import Lap, Loop, Planned
 from lightning_hetero.run.randomness import Randomness
 from lightning_hetero.run.recording import Recording, folder_of
-from lightning_hetero.run.reports import Reports, Whereabouts
+from lightning_hetero.run.reports import Reports
 from lightning_hetero.run.schedule import STAGES, Schedule
-from lightning_hetero.run.training import Outcome, Training
+from lightning_hetero.run.training import Training
 from lightning_hetero.settings import Settings
 from lightning_hetero.sync import batchnorm, replicas
 from lightning_hetero.sync.collectives import Collectives
 from lightning_hetero.sync.drift import Drift
 from lightning_hetero.sync.lists import OutputLists
 from lightning_hetero.sync.metrics import Metrics, metrics_in, name_of
-from lightning_hetero.sync.weights import Stake
 
 # Over any other backend, each step's gradients pass through the host, which drains the device's queue anyway.
 LAGGING_BACKENDS = ("nccl",)
@@ -76,11 +80,11 @@ class Run:
         self.laps: Sequence[Lap] = ()
         """The latest that the ranks have reported in training."""
         self.training: Training | None = None
-        self.collectives = Collectives(self.world, self._borrowed, self._warn_of_unequal_gather)
+        self.collectives = Collectives(self.world, self._borrowed)
         self.metrics = Metrics(channel, self._fraction)
         self.metrics.on_partial = self._report_partial
         self.summed = settings.loss_reduction == "sum"
-        self.reports = Reports(trainer, channel, self.metrics, self.summed, self._whereabouts, membership)
+        self.reports = Reports(trainer, channel, self.metrics, self.summed, self._log_context, membership)
         self.precision = Precision(trainer, self._device, channel)
         self._record = Record(partial(folder_of, trainer))
         self.recording = Recording(trainer, trainer.strategy.drivers_record or self._record.add, settings.compression)
@@ -111,6 +115,7 @@ class Run:
                 enter(wrapped(torch.cuda, "is_available", lambda _: False))
             enter(compat.intercept_logging(trainer, self.reports.log, self.reports.read_back))
             enter(self.metrics.installed())
+            enter(self.world.guard.installed())
             self.randomness.align()
             pooled = self.metrics.held_by_first(self.own_metrics, self.membership.is_joining)
             with pooled if trainer.strategy.has_driver else nullcontext():
@@ -139,6 +144,7 @@ class Run:
         self.training.regroup()
         for loop in self.loops.values():
             loop.abandon_step()
+            loop.inspector.regroup()
             loop.lagging = world.backend in LAGGING_BACKENDS
         self.drift.period = world.channel.broadcast("regrouping", self.drift.period)
         if self.membership.lineup.newcomers:
@@ -179,22 +185,23 @@ class Run:
         synchronised = several and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
         if synchronised:
             self._patches.enter_context(batchnorm.synchronised(self.collectives, lambda: self.step is not None))
-        self.loading.normalises = not synchronised and batchnorm.has_batchnorm(module)
-        passes = self.loops["train"].passes
-        if not module.automatic_optimization:
-            passes.obstacle = "optimization is manual"
+        self.loading.synchronises, loop = synchronised, self.loops["train"]
+        loop.caller.is_manual = not module.automatic_optimization
+        if loop.caller.is_manual:
+            loop.inspector.agree_on(Findings(single_call=Obstacle("optimization is manual")))
         elif (sync_batchnorm and batchnorm.has_batchnorm(module)) or batchnorm.has_sync_batchnorm(module):
-            passes.obstacle = "batch normalisation is synchronised"
+            loop.inspector.agree_on(Findings(single_call=SYNCHRONISED))
         if fitting:
+            cap = min(filter(None, self._settings.caps(1)), default=None)
             self.training = Training(
                 self._trainer,
                 self.world,
                 self.collectives,
-                passes,
-                self._report_training,
+                loop,
+                self.reports,
+                Dealing(loop, self.reports, cap, self.membership.may_change, self._show_method),
                 on_gradients=self.recovery.on_gradients,
                 on_closure_again=self.recovery.on_closure_again,
-                summed=self.summed,
                 sync_batchnorm=synchronised,
                 compression=self._settings.compression,
             )
@@ -212,14 +219,25 @@ class Run:
         """Our part of a checkpoint. If the ranks call it ``together``, it is complete and the call blocks."""
         return self.resume.state(self.loops["train"].steps, self.training if together else None)
 
-    def evaluate(self, batch: Any, run: Callable[[Any], Any]) -> Any:
-        """Run a validation, test or predict step."""
-        assert self.step is not None
-        passes = self.loop.passes
-        passes.begin(self.step, batch, run)
-        while passes.forward():
-            pass
-        return passes.output(self.summed, self.loop.stage == "predict")
+    def run_step(self, batch: Any, run: Callable[[Any], Any]) -> Any:
+        """Run this rank's share of the step in hand, or in training its first micro-batch.
+
+        Args:
+            batch: What Lightning has made of the batch that it fetched.
+            run: The user's step.
+        """
+        step, loop = self.step, self.loop
+        assert step is not None
+        loop.caller.function = StepFunction(partial(loop.host.prepare, step), run)
+        hooks_are_new = loop.host.after_start_hooks(batch)
+        if loop.stage == "train" and self.training:
+            return self.training.training_step(batch, hooks_are_new)
+        return loop.evaluate(step, batch)
+
+    @property
+    def call(self) -> Call | None:
+        """The call of the user's step that is running."""
+        return self.loop.caller.running if self.step else None
 
     def gather(self, tensor: torch.Tensor, sync_grads: bool) -> torch.Tensor:
         return self.recovery.atomically(lambda: self.collectives.gather(tensor, sync_grads))
@@ -234,16 +252,17 @@ class Run:
         self.recording.seat(self.display.seats, numbers, self.world.backend)
 
     def _borrowed(self) -> bool:
-        return not self.step.count if self.step else self.loop.lists.holds_placeholder
+        return not self._log_context()[0].samples if self.step else self.loop.lists.holds_placeholder
 
-    def _whereabouts(self) -> Whereabouts:
-        if self.step is None:
-            return Whereabouts(self.loop.seen)
-        part, samples = self.loop.passes.running or (0, self.step.count)
-        return Whereabouts(samples, True, self.step.loader_idx, part)
+    def _log_context(self) -> tuple[LogContext, Call | None]:
+        step, call = self.step, self.call
+        if step is None:
+            return LogContext(self.loop.seen), None
+        own = (call.samples, call.batch, call.part) if call else (step.count, step.micro_batches[0].portion.number, 0)
+        return LogContext(own[0], True, step.loader_idx, step.position, *own[1:], step.loader_batches), call
 
     def _fraction(self) -> float | None:
-        samples = self._whereabouts().samples
+        samples = self._log_context()[0].samples
         return samples / self.step.total if self.step and samples else None
 
     def _make_loop(self, stage: str) -> Loop:
@@ -256,14 +275,21 @@ class Run:
 
         lineup = self.membership.lineup
         (cap,) = self._settings.for_seats([lineup.members[lineup.rank].seat]).caps(1)
-        passes = Passes(self.world, self._savepoint, cap)
-        loop = Loop(stage, StepTimer(self._clock), Gauge(self._device), OutputLists(owners), passes, self.reports)
+        host = LightningHost(trainer, stage, self._savepoint)
+        caller, timer = Caller(self.world, host, self.summed), StepTimer(self._clock)
+        loop = Loop(stage, host, caller, cap, timer, Gauge(self._device), OutputLists(owners), self.reports)
         loop.lagging = self.world.backend in LAGGING_BACKENDS
+
+        def on_borrowing(borrowed: bool) -> None:
+            loop.lists.start_step(borrowed)
+            self.metrics.start_step(borrowed)
+
+        loop.on_borrowing = on_borrowing
         return loop
 
-    def _savepoint(self) -> Callable[[], None]:
+    def _savepoint(self, scope: str) -> Callable[[], None]:
         loop = self.loop
-        parts = [self.reports.savepoint(), self.metrics.savepoint(), loop.lists.savepoint()]
+        parts = [self.reports.savepoint(), self.metrics.savepoint(scope), loop.lists.savepoint()]
         if loop.stage == "train" and self.training:
             parts.append(self.training.buffers.savepoint())
 
@@ -273,23 +299,17 @@ class Run:
 
         return take_back
 
-    def _warn_of_unequal_gather(self) -> None:
-        if self.step and self.loop.stage == "train":
-            self.display.say(
-                "all_gather has joined unequal batches, so an offset such as rank * batch_size is wrong. "
-                "Gather the labels too, or both sides of a contrastive loss, and use flatten(0, 1)."
-            )
-
-    def _report_training(self, outcome: Outcome, stakes: Sequence[Stake]) -> list[Outcome]:
-        assert self.step is not None
-        return self.loops["train"].report(self.step, outcome, stakes)
-
-    def _take_laps(self, step: Step, laps: Sequence[Lap]) -> None:
+    def _take_laps(self, planned: Planned, laps: Sequence[Lap]) -> None:
         self.laps = laps
-        self.display.record(step.plan, laps)
-        self.recording.record(step, laps)
+        self.display.record(planned.plan, laps)
+        self.recording.record(planned, laps)
         self._advice.record(laps)
         self.recovery.retirement.record(laps)
+
+    def _show_method(self) -> None:
+        loop = self.loops["train"]
+        assert loop.steps is not None
+        self.display.start(loop.steps.cursors[0].dealer, loop.inspector.findings.has_loss_weight)
 
     def _report_partial(self, metric: Metric) -> None:
         self.display.partial(name_of(metric, self.own_metrics()))

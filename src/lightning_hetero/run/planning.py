@@ -1,97 +1,176 @@
-"""The balancer that a loop starts with."""
+"""The method by which a loop's batches are divided, and the balancer that it starts with."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import apportion
+from lightning_hetero.data.dealer import Dealer, Method
 from lightning_hetero.data.loaders import Kind, Source
+from lightning_hetero.engine.findings import Findings, Obstacle
 from lightning_hetero.settings import Settings
+
+_BATCHNORM_SAMPLES = 16
+_EVALUATION_WINDOW = 8  # Loader batches a rank between two exchanges.
+_SINGLE_SAMPLES = Obstacle("batch_size is 1, and such code may be unable to collate two samples")
+
+
+class Conditions(NamedTuple):
+    """What is known of the model and its Trainer at the moment. It is the same on every rank."""
+
+    findings: Findings
+    accumulation: int = 1
+    normalises: bool = False
+    """Whether BatchNorm takes its statistics from each rank's batch."""
+    is_compiled: bool = False
 
 
 class Planning:
-    """Turns the settings into a loop's first plan, the same on every rank.
+    """Turns the settings and what is known of the step into a dealer, the same on every rank.
 
     Args:
+        sizes: The ranks that there are, and those that there were at first.
         start: Relative shares to start from, if some are known.
         costs: What an earlier run learned.
-        normalises: Whether the model normalises each rank's batch on its own.
-        obstacle: Why steps cannot run as micro-batches, if that is known beforehand.
         say: Shows a message to the user, once.
     """
 
     def __init__(
         self,
         settings: Settings,
-        size: int,
+        sizes: tuple[int, int],
         stage: str,
         say: Callable[[str], None],
+        conditions: Callable[[], Conditions],
         *,
         start: Sequence[float] | None,
         costs: dict[str, Any] | None,
-        normalises: bool,
-        obstacle: str | None,
     ) -> None:
-        self._settings, self._size, self._stage, self._say = settings, size, stage, say
-        self._start, self._costs, self._normalises, self._obstacle = start, costs, normalises, obstacle
+        self._settings, (self._size, self._starting_size), self._stage, self._say = settings, sizes, stage, say
+        self._conditions, self._start, self._costs = conditions, start, costs
 
-    def smallest_batch(self, sources: Sequence[Source]) -> int:
-        """Two where there are enough: one sample breaks ``squeeze()``, BatchNorm and some metrics."""
-        if self._size == 1 or self.one_at_a_time(sources) or 1 in self._settings.caps(self._size):
-            return 1
-        shares = self._settings.shares or [1] * self._size
-        asked_for_one = any(source.total < 2 or 1 in apportion(source.total, shares) for source in sources)
-        return 1 if asked_for_one and not self._normalises else 2
-
-    def make_balancer(self, sources: Sequence[Source], minimum: int) -> Balancer:
-        """One loss holds a mean over each loader's batch and takes one weight, so a rank must get the same
-        fraction of each. The balancer therefore deals in units that divide every global batch.
-        """
-        totals, shares = [source.total for source in sources], self._settings.shares
-        units = math.gcd(*totals)
-        if self.one_at_a_time(sources):
-            self._tell("balancing is off where batch_size=1, since such code may be unable to collate two samples")
-            return Balancer(units, [1] * self._size, pinned=True)
-        if len(sources) > 1 and units < 4 * self._size:
-            self._tell(
-                f"global batches of {' and '.join(map(str, totals))} divide into only {units} equal parts, so the "
-                "split is coarse. Batch sizes with a larger common factor allow a finer one"
+    def make_dealer(self, sources: Sequence[Source], before: Dealer | None) -> Dealer:
+        """``before`` itself, if nothing has changed."""
+        conditions, first = self._conditions(), sources[0]
+        whole = Dealer(
+            Method.DEALT,
+            Balancer(1, [1]),
+            [source.total for source in sources],
+            -(-first.total // (first.batch_size or first.total)),
+            minimum=1 if 1 in (first.batch_size, *self._settings.caps(self._size)) else 2,
+        )
+        obstacle = conditions.findings.against_micro_batches
+        whole.may_cut = not (obstacle and any(self._settings.caps(self._size)))
+        whole.borrows_whole = self._stage != "train" or conditions.findings.indivisible is not None
+        choose = self._for_training if self._stage == "train" else self._for_evaluation
+        if (dealer := choose(whole, sources, conditions)) == before:
+            assert before is not None
+            return before
+        shares = before.balancer.sizes if before and before.method is not Method.EQUAL else self._start
+        dealer.balancer = self._balancer(dealer, None if first.kind is Kind.SHARDED else shares)
+        self._apply_caps(dealer, conditions.findings)
+        if first.kind is Kind.SHARDED and not all(dealer.balancer.sizes):
+            raise ValueError(
+                f"With stream='sharded' every rank must read its shard, but the split is "
+                f"{list(dealer.balancer.sizes)}. Raise the global batch, or give every rank a share."
             )
-        sharded = sources[0].kind is Kind.SHARDED
+        return dealer
+
+    def _for_training(self, whole: Dealer, sources: Sequence[Source], conditions: Conditions) -> Dealer:
+        (findings, accumulation, normalises, _), first, settings = conditions, sources[0], self._settings
+        is_chosen = settings.shares is not None or settings.global_batch_size is not None
+        has_single = any(source.batch_size == 1 for source in sources) and not is_chosen
+        against_slices = findings.stateful or findings.indivisible or (_SINGLE_SAMPLES if has_single else None)
+        can_deal = not (
+            findings.stateful or findings.single_call or findings.hooks_need_each_step or first.kind is Kind.SHARDED
+        )
+        if normalises:
+            whole.floor = min(first.batch_size or first.total // self._starting_size, _BATCHNORM_SAMPLES)
+        whole.idles = not (findings.has_counters or findings.single_call or findings.hooks_need_each_step)
+        # A batch sampler's batch is the global batch, so that slices of it lead to the same update, at a finer grain.
+        if can_deal and accumulation > 1 and (against_slices or first.kind is not Kind.BATCH_SAMPLER):
+            return replace(whole, window=accumulation)
+        if not against_slices:
+            return self._sliced(whole, sources, conditions)
+        if accumulation > 1 and against_slices is _SINGLE_SAMPLES:
+            against_slices = findings.single_call or findings.hooks_need_each_step or against_slices
+        remedies = [against_slices.remedy, "pass Trainer(accumulate_grad_batches=...)" * can_deal]
+        remedy = ", or ".join(filter(None, remedies))
+        self._tell(
+            f'each rank runs whole loader batches, as under "ddp", because {against_slices.cause}'
+            + (f". To balance the ranks, {remedy}" if remedy else "")
+        )
+        if can_deal:
+            return whole
+        batches = self._starting_size if findings.single_call else whole.loader_batches
+        batches = self._size if first.kind is Kind.SHARDED else batches
+        return replace(whole, method=Method.EQUAL, loader_batches=batches, idles=False, pads=findings.has_collective)
+
+    def _sliced(self, whole: Dealer, sources: Sequence[Source], conditions: Conditions) -> Dealer:
+        """Two samples where there are enough: one breaks ``squeeze()``, BatchNorm and some metrics."""
+        caps, shares = self._settings.caps(self._size), self._settings.shares or [1] * self._size
+        asked_for_one = any(source.total < 2 or 1 in apportion(source.total, shares) for source in sources)
+        minimum = 1 if self._size == 1 or 1 in caps or (asked_for_one and not conditions.normalises) else 2
+        # Sharing statistics takes a single call on each rank, and would have a compiled model compiled again.
+        if any(caps) or conditions.is_compiled:
+            minimum = max(minimum, whole.floor)
+        if len(sources) > 1 and (units := math.gcd(*whole.totals)) < 4 * self._size:
+            self._tell(
+                f"global batches of {' and '.join(map(str, whole.totals))} divide into only {units} equal parts, so "
+                "the split is coarse. Batch sizes with a larger common factor allow a finer one"
+            )
+        idles = whole.idles and whole.floor > 2 and sources[0].kind is not Kind.SHARDED
+        return replace(whole, method=Method.SLICED, minimum=minimum, idles=idles)
+
+    def _for_evaluation(self, whole: Dealer, sources: Sequence[Source], conditions: Conditions) -> Dealer:
+        findings, whole.in_order = conditions.findings, self._stage == "predict" and len(sources) == 1
+        if obstacle := findings.single_call or findings.hooks_need_each_step:
+            self._tell(f"{self._stage} is not balanced, because {obstacle.cause}")
+        if obstacle or sources[0].kind is Kind.SHARDED:
+            pads = findings.has_collective and findings.indivisible is not None and self._stage != "predict"
+            needs_one_each = findings.single_call or sources[0].kind is Kind.SHARDED
+            batches = self._size if needs_one_each else whole.loader_batches
+            return replace(whole, method=Method.EQUAL, loader_batches=batches, pads=pads)
+        window = -(-_EVALUATION_WINDOW * self._size // whole.loader_batches)
+        # The first step shows whether the ranks can go at their own pace, and gives each something to end the epoch on.
+        return replace(whole, window=window, equal_steps=1, idles=True)
+
+    def _balancer(self, dealer: Dealer, start: Sequence[float] | None) -> Balancer:
+        """A rank must get the same fraction of each loader's batch, so slices count units that divide them all."""
+        totals, pinned, equal = dealer.totals, self._settings.shares, [1] * self._size
+        if dealer.method is Method.EQUAL:
+            return Balancer(dealer.loader_batches, equal, pinned=True, unit=sum(totals) // dealer.loader_batches or 1)
+        if dealer.method is Method.DEALT:
+            total, unit, minimum = dealer.window * dealer.loader_batches, sum(totals) // dealer.loader_batches, 1
+        else:
+            total = math.gcd(*totals)
+            unit, minimum = sum(totals) // total, math.ceil(dealer.minimum * total / min(totals))
+        floor = math.ceil(dealer.floor * total / min(totals)) if dealer.method is Method.SLICED else 1
+        shares = pinned or start or equal
         balancer = Balancer(
-            units,
-            shares or (None if sharded else self._start) or [1] * self._size,
-            pinned=shares is not None,
-            minimum=math.ceil(minimum * units / min(totals)),
-            unit=sum(totals) // units,
+            total, shares, pinned=bool(pinned), minimum=minimum, unit=unit, idles=dealer.idles, floor=floor
         )
         if self._costs:
             balancer.load_state_dict(self._costs)
-        self._apply_caps(balancer, sum(totals))
-        if sharded and not all(balancer.sizes):
-            raise ValueError(
-                f"With stream='sharded' every rank must read its shard, but the split is {list(balancer.sizes)}. "
-                "Raise the global batch, or give every rank a share."
-            )
         return balancer
 
-    def _apply_caps(self, balancer: Balancer, total: int) -> None:
-        caps = self._settings.caps(self._size)
-        # Only a first step can show whether steps can be split, so it stays within the caps if it may.
-        balancer.start_within(caps, can_split=self._settings.shares is not None and not self._obstacle)
+    def _apply_caps(self, dealer: Dealer, findings: Findings) -> None:
+        if self._stage != "train" or dealer.method is Method.EQUAL:
+            return
+        caps, total = self._settings.caps(self._size), sum(dealer.totals)
+        obstacle = findings.against_micro_batches
+        # Timings will show whether micro-batches pay, so slices start within the caps if they may.
+        may_cut = not obstacle and (self._settings.shares is not None or dealer.method is Method.DEALT)
+        dealer.set_caps(caps, [may_cut] * self._size)
+        dealer.balancer.start_within_caps()
         room = sum(total if cap is None else cap for cap in caps)
-        if self._obstacle and room < total:
+        if obstacle and room < total and dealer.method is Method.SLICED:
             raise ValueError(
                 f"max_batch_size totals {room}, which is less than the global batch of {total}, and steps cannot "
-                f"run as micro-batches because {self._obstacle}. Raise max_batch_size, or lower the global batch."
+                f"run as micro-batches because {obstacle.cause}. Raise max_batch_size, or lower the global batch."
             )
-
-    def one_at_a_time(self, sources: Sequence[Source]) -> bool:
-        """Whether each rank is to get one sample a step."""
-        settings = self._settings
-        chosen = self._stage == "train" and (settings.shares is not None or settings.global_batch_size is not None)
-        return not chosen and any(source.batch_size == 1 for source in sources)
 
     def _tell(self, message: str) -> None:
         if self._size > 1:

@@ -11,10 +11,9 @@ from lightning_hetero import compat
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import Plan, apportion
 from lightning_hetero.balance.planner import finish
-from lightning_hetero.data.steps import Step
 from lightning_hetero.monitor.record import Line, event
 from lightning_hetero.monitor.table import Seat
-from lightning_hetero.run.loop import Lap, stall
+from lightning_hetero.run.loop import Lap, Planned, stall
 from lightning_hetero.sync.gradients import payload
 
 _SPELL, _SPELL_PER_RANK = 1.0, 0.01  # Seconds. Writing a spell takes longer with more ranks.
@@ -36,6 +35,7 @@ class Recording:
         self._balancer: Balancer | None = None
         self._equal: float | None = None
         self._has_trained = self._has_diverged = False
+        self._laps = 0
         self._start_spell()
 
     def seat(self, seats: Sequence[Seat], numbers: Sequence[int], backend: str) -> None:
@@ -54,18 +54,18 @@ class Recording:
     def note(self, text: str, topic: str = "message") -> None:
         self._pass_on(event(topic, text, self._trainer.global_step))
 
-    def record(self, step: Step, laps: Sequence[Lap]) -> None:
+    def record(self, planned: Planned, laps: Sequence[Lap]) -> None:
         if self._is_rehearsal:
             return
         if self._introduction:
             self._pass_on(self._introduction)
             self._introduction = None
-        if step.plan != self._plan and step.plan is not None:
-            self.note(f"the plan is {list(step.plan.batch_sizes)}", "plan")
-        self._plan, self._balancer, self._has_trained = step.plan, step.balancer, True
-        stalled = stall(laps)
-        for sums, (samples, timing, _, memory) in zip(self._sums, laps, strict=True):
-            sums[0] += 1
+        if planned.plan != self._plan and planned.plan is not None:
+            self.note(f"the plan is {list(planned.plan.batch_sizes)}", "plan")
+        self._plan, self._balancer, self._has_trained = planned.plan, planned.balancer, True
+        stalled, self._laps = stall(laps), self._laps + 1
+        for sums, (samples, timing, _, memory, steps) in zip(self._sums, laps, strict=True):
+            sums[0] += steps
             sums[1] += samples
             sums[2] += timing.loading
             sums[3] += timing.working - timing.loading
@@ -73,8 +73,8 @@ class Recording:
             sums[5] += timing.waiting - stalled
             sums[6] = max(sums[6], memory / 1e6)
 
-    def end_step(self, loss: float | None) -> None:
-        if loss is not None:
+    def end_step(self, losses: Sequence[float]) -> None:
+        for loss in losses:
             self._losses.append(loss)
             if not (math.isfinite(loss) or self._has_diverged or self._is_rehearsal):
                 self._has_diverged = True
@@ -101,6 +101,7 @@ class Recording:
     def _start_spell(self) -> None:
         self._sums: list[list[float]] = [[0] * 7 for _ in self._names]
         self._losses: list[float] = []
+        self._laps = 0
 
     def _pass_on(self, line: Line) -> None:
         if self._trainer.is_global_zero:
@@ -115,7 +116,7 @@ class Recording:
             "steps": steps,
             "seconds": round(sum(sum(each[2:6]) for each in self._sums) / len(self._sums), 5),
             "loss": _number(sum(self._losses) / len(self._losses)) if self._losses else None,
-            "equal": self._under_equal_split(self._sums[0][4] / steps),
+            "equal": self._under_equal_split(self._sums[0][4] / self._laps),
             "bytes": round(sums * payload(trainer.lightning_module, self._compression)),
             "metrics": self._metrics(),
             "ranks": {name: [round(x, 5) for x in each] for name, each in zip(self._names, self._sums, strict=True)},
@@ -129,7 +130,9 @@ class Recording:
         """How many times as long a step would take, by the cost curves. They are unknown as a plan starts."""
         if (balancer := self._balancer) and len(balancer.sizes) == len(self._names) and (costs := balancer.costs()):
             equal = apportion(balancer.total, [1] * len(costs), balancer.minimum)
-            then, now = (finish(costs, sizes, balancer.minimum) + stalled for sizes in (equal, balancer.sizes))
+            then, now = (
+                finish(costs, sizes, balancer.minimum, balancer.idles) + stalled for sizes in (equal, balancer.sizes)
+            )
             self._equal = _number(then / now)
         return self._equal
 

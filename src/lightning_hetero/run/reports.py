@@ -9,17 +9,18 @@ from torchmetrics import Metric
 from lightning_hetero import compat
 from lightning_hetero.comm.channel import Channel, Pending
 from lightning_hetero.devices import device_for
+from lightning_hetero.engine.call import Call, Number
+from lightning_hetero.engine.logs import Entry, LogContext, Logs
+from lightning_hetero.engine.weights import LossWeight
 from lightning_hetero.launch.membership import Membership
-from lightning_hetero.sync.logs import Entry, Logs
 from lightning_hetero.sync.metrics import Metrics
-from lightning_hetero.sync.weights import Stake
 
 T = TypeVar("T")
 
 
 class _Report(NamedTuple, Generic[T]):
     entries: list[Entry]
-    stakes: Sequence[Stake]
+    losses: Sequence[LossWeight]
     stop: bool
     sigterm: bool
     halt: bool
@@ -27,15 +28,6 @@ class _Report(NamedTuple, Generic[T]):
     requeue: bool
     validate: bool
     extra: T
-
-
-class Whereabouts(NamedTuple):
-    """What stands behind a value that is logged now."""
-
-    samples: int
-    in_step: bool = False
-    loader: int = 0
-    part: int = 0
 
 
 class Reports:
@@ -47,7 +39,7 @@ class Reports:
         channel: Channel,
         metrics: Metrics,
         summed: bool,
-        whereabouts: Callable[[], Whereabouts],
+        log_context: Callable[[], tuple[LogContext, Call | None]],
         membership: Membership,
     ) -> None:
         self.validation_is_due = False
@@ -62,8 +54,13 @@ class Reports:
         """The members that have received SIGTERM, and that the others can do without."""
         self.can_spare: Callable[[int], bool] = lambda _: False
         """Whether the fit can go on with so many fewer ranks."""
+        self.losses: list[LossWeight] = []
+        """Of this rank's micro-batches whose logged values are waiting."""
+        self.at_own_pace = False
+        """Whether the ranks are running different numbers of batches, so that a step can make no exchange."""
+        self._unwritten: tuple[Any, list[_Report[Any]]] | None = None
         self._trainer, self._channel, self._metrics = trainer, channel, metrics
-        self._whereabouts, self._membership = whereabouts, membership
+        self._log_context, self._membership = log_context, membership
         self._logs = Logs(self._find_metric, summed)
         self._logged_metrics: dict[str, Metric] = {}
         self._stop_agreed = False
@@ -71,8 +68,9 @@ class Reports:
         self._closing: tuple[Pending[tuple[list[Entry], bool]], Any] | None = None
 
     def log(self, hook: str, name: str, value: Any, batch_size: int | None, options: dict[str, Any]) -> None:
-        where = self._whereabouts()
-        if options.pop("rank_zero_only") and not isinstance(value, Metric):
+        where, call = self._log_context()
+        is_local = options.pop("rank_zero_only") and not isinstance(value, Metric)
+        if is_local:
             if self._channel.rank:
                 return
             where, options["sync_dist"] = where._replace(samples=where.samples or 1), False
@@ -86,8 +84,15 @@ class Reports:
             # This rank's own value stands in until the exchange, for a hook that reads back what it logs.
             compat.write_log(compat.current_results(self._trainer), hook, name, value.detach(), 1, options)
         if isinstance(value, torch.Tensor) and value.numel() == 1:
-            value = device_for(value.device).read_later(value)
-        self._logs.held.append(Entry(hook, name, options, value, batch_size, *where, states))
+            value = Number(value, options["reduce_fx"], batch_size)
+            if call and not (is_local or options["metric_attribute"]):
+                call.note(name, value)
+        self._logs.held.append(Entry(hook, name, options, value, batch_size, where, states))
+
+    @property
+    def logs_each_step(self) -> bool:
+        """Whether a waiting value is to reach the loggers with its step."""
+        return any(each.options["on_step"] for each in self._logs.held)
 
     def read_back(self, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Read ``callback_metrics``, which must show what has just been logged.
@@ -95,15 +100,16 @@ class Reports:
         As under "ddp", that is a collective if it was logged with ``sync_dist``, and otherwise this rank's own value.
         """
         training = self._trainer.training
-        shown = [each for each in self._logs.held if not each.in_step or (training and each.options["on_step"])]
-        if any(each.options["sync_dist"] and not each.options["metric_attribute"] for each in shown):
+        shown = [each for each in self._logs.held if not each.where.in_step or (training and each.options["on_step"])]
+        synced = [each for each in shown if each.options["sync_dist"] and not each.options["metric_attribute"]]
+        if any(not (each.where.in_step and self.at_own_pace) for each in synced):
             self.exchange("reading callback_metrics after a value was logged with sync_dist", None)
             return read()
         metrics = read()
         for entry in shown:
-            if entry.in_step and callable(entry.value):
+            if entry.where.in_step and isinstance(entry.value, Number):
                 names = [entry.name, f"{entry.name}_step"] if entry.options["on_epoch"] else [entry.name]
-                metrics.update(dict.fromkeys(names, self._as_tensor(entry.value(), entry)))
+                metrics.update(dict.fromkeys(names, self._as_tensor(entry.value.read(), entry)))
         return metrics
 
     def savepoint(self) -> Callable[[], None]:
@@ -116,6 +122,7 @@ class Reports:
         held, closing, stops = list(self._logs.held), self._closing, (self._stop_agreed, self._stop_wanted)
 
         def take_back() -> None:
+            self.losses, self._unwritten = [], None
             self._logs.held, self._closing, (self._stop_agreed, self._stop_wanted) = list(held), closing, stops
 
         return take_back
@@ -125,20 +132,22 @@ class Reports:
         self._logs.sizings = self._channel.broadcast("taking up the logs", self._logs.sizings)
         self.arrivals_are_due, self.departing = False, ()
 
-    def exchange(self, purpose: str, extra: T, stakes: Sequence[Stake] = ()) -> list[T]:
-        """Swap ``extra`` with every rank, and act on what all have logged or asked for. Blocks."""
+    def exchange(self, purpose: str, extra: T, write: bool = True) -> list[T]:
+        """Swap ``extra`` with every rank, and act on what all have logged or asked for. Blocks.
+
+        Args:
+            write: Whether to log the values now. Otherwise `write` must follow.
+        """
         self._finish_closing()
         trainer = self._trainer
         stop = trainer.should_stop or self._stop_wanted
         validate = compat.validation_time_has_come(trainer)
         signals = (self.sigterm, self._membership.must_stop, self._membership.has_arrivals, self.requeue)
-        own = _Report(self._logs.take(), stakes, stop, *signals, validate, extra)
+        own, self.losses = _Report(self._logs.take(), self.losses, stop, *signals, validate, extra), []
         reports = self._channel.exchange(purpose, own)
-        self._write(
-            compat.current_results(trainer),
-            [each.entries for each in reports],
-            [each.stakes for each in reports],
-        )
+        self._unwritten = (compat.current_results(trainer), reports)
+        if write:
+            self.write()
         trainer.should_stop = self._stop_agreed = any(each.stop for each in reports)
         self._stop_wanted = False
         self.validation_is_due = reports[0].validate
@@ -152,6 +161,18 @@ class Reports:
                 self.terminated_by = signalled[0]
                 compat.deliver_sigterm(trainer)
         return [each.extra for each in reports]
+
+    def write(self, calls_count: bool = True) -> None:
+        """Log what the latest exchange brought. Unless the ``calls_count``, only what hooks have logged."""
+        if self._unwritten is not None:
+            (results, reports), self._unwritten = self._unwritten, None
+            entries = [[one for one in each.entries if calls_count or not one.where.part] for each in reports]
+            self._write(results, entries, [each.losses for each in reports])
+
+    def defer_stop(self) -> None:
+        """Inside a window, keep a rank's wish to stop for the next exchange, at which all ranks act on it."""
+        if self._trainer.should_stop and not self._stop_agreed:
+            self._trainer.should_stop, self._stop_wanted = False, True
 
     def close_step(self) -> None:
         """Swap what was logged or asked for after a training step's exchange.
@@ -176,10 +197,10 @@ class Reports:
             if any(entries := [entries for entries, _ in pending.result()]):
                 self._write(results, entries, [()] * len(entries))
 
-    def _write(self, results: Any, entries: list[list[Entry]], stakes: Sequence[Sequence[Stake]]) -> None:
-        merged = self._logs.merge(entries, stakes)
+    def _write(self, results: Any, entries: list[list[Entry]], losses: Sequence[Sequence[LossWeight]]) -> None:
+        merged = self._logs.merge(entries, losses)
         for entry, _, _ in merged:
-            if not entry.in_step:
+            if not entry.where.in_step:
                 compat.forget_log(results, entry.hook, entry.name)
         for entry, value, batch_size in merged:
             if value is not None and not isinstance(value, torch.Tensor | dict):
@@ -197,4 +218,7 @@ class Reports:
 
     def _find_metric(self, attribute: str) -> Metric:
         metric = self._logged_metrics.get(attribute)
-        return self._trainer.lightning_module.get_submodule(attribute) if metric is None else metric
+        metric = self._trainer.lightning_module.get_submodule(attribute) if metric is None else metric
+        # It is about to hold other ranks' states for a moment, which no savepoint must take for its own.
+        self._metrics.keep(metric)
+        return metric

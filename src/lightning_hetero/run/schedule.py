@@ -4,9 +4,11 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 from lightning_hetero import compat
+from lightning_hetero.data.dealer import Method
 from lightning_hetero.data.loaders import Kind
-from lightning_hetero.data.steps import Step
+from lightning_hetero.data.step import Step
 from lightning_hetero.devices import rng
+from lightning_hetero.engine.findings import Findings, Obstacle, for_collective
 from lightning_hetero.run.loop import Loop
 from lightning_hetero.sync.predictions import Predictions
 
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from lightning_hetero.run.parts import Run
 
 STAGES = ("train", "validation", "test", "predict")
+_BATCH_STARTS = {f"on_{stage}_batch_start" for stage in STAGES}
 _BATCH_ENDS = {f"on_{stage}_batch_end" for stage in STAGES}
 _EPOCH_ENDS = {f"on_{stage}_epoch_end" for stage in STAGES}
 # The hooks outside steps in which values can be logged, or a stop asked for.
@@ -22,6 +25,7 @@ _MEETINGS = (
     | {f"on_{stage}_{when}" for stage in STAGES[:3] for when in ("start", "epoch_start")}
     | {"on_validation_end"}
 )
+_LOGS_EACH_STEP = Obstacle("its step logs with on_step=True")
 
 
 class Schedule:
@@ -37,6 +41,7 @@ class Schedule:
         self.open_loaders = run.loading.open
         self._predictions = Predictions(run.world.channel)
         self._requeued = False
+        self._collectives_before = (0, 0)
 
     @property
     def step(self) -> Step | None:
@@ -46,6 +51,10 @@ class Schedule:
     def validation_is_due(self) -> bool:
         return self._run.reports.validation_is_due
 
+    @property
+    def window_is_open(self) -> bool:
+        return bool(self._run.training and self._run.training.is_unreported)
+
     def walk(self, limits: list[int | float] | None) -> Generator[Step]:
         run = self._run
         loop, progress, skip, again = run.loop, run.resume.progress, 0, False
@@ -54,31 +63,55 @@ class Schedule:
         if loop.stage == "train":
             skip = compat.batches_done(self._trainer)
             again = run.resume.start_epoch(steps, skip, may_repeat=run.membership.may_change)
-            run.display.start(steps.plan())
         loop.seen = loop.seen if again and skip else 0
+        loop.host.start_epoch()
+        loop.inspector.expire()
+        loop.fit_cursors()
         epoch = self._trainer.fit_loop.epoch_progress.current.processed
         seed = rng.derive_seed(
             run.randomness.seed, loop.stage, epoch, 0 if loop.stage == "train" else self._trainer.global_step
         )
+        unreported: Step | None = None
         for number, step in enumerate(steps.walk(limits, seed, skip, progress.position.advance)):
             if number == 0:
                 # The first fetch starts the loader's workers, which says nothing about a step.
+                loop.abandon_step()
                 loop.timer.start()
                 if loop.stage == "train":
                     progress.check_order()
-            self._start_step(loop, step)
-            yield step
-            loop.timer.start()
+            if unreported and unreported.loader_idx != step.loader_idx:
+                unreported.last = True
+                self._report_evaluation(loop, unreported)
+            step.deal()
+            run.reports.at_own_pace = step.method is Method.DEALT
+            if loop.stage != "train":
+                loop.count(step)
+            for own in [step] if loop.stage == "train" else step.one_by_one():
+                self._start_step(loop, own)
+                yield own
+                loop.timer.start()
+            unreported = None if loop.stage == "train" or _ends_together(step) else step
+            if unreported and (step.ends_window or step.last):
+                self._report_evaluation(loop, step)
+                unreported = None
         if loop.stage == "train":
             progress.position.finished = True
 
+    def arguments_for(self, hook: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A step that has been dealt again ends on another batch than it started with."""
+        if hook == "on_train_batch_end" and self._run.training and (batch := self._run.training.replaced_batch):
+            return (args[0], *batch, *args[2:])
+        return args
+
     def before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None:
         run = self._run
-        if hook == "on_train_batch_end" and run.training and run.step:
+        if hook in _BATCH_STARTS:
+            run.loop.host.before_start_hooks(*args)
+        elif hook == "on_train_batch_end" and run.training and run.step:
             run.training.finish(args[0])
             run.recovery.on_step_end()
             run.resume.progress.finish_step(run.step)
-            if run.drift.is_due(self._trainer.global_step):
+            if not self.window_is_open and run.drift.is_due(self._trainer.global_step):
                 self._repair_drift()
         elif hook == "on_train_epoch_start":
             run.resume.plateau.catch_up()
@@ -92,6 +125,8 @@ class Schedule:
                 # `on_train_batch_start` returned -1.
                 self._end_step(run.loop, run.step)
                 run.resume.progress.position.finished = True
+            if run.training:
+                run.training.abandon_window()
             self._meet(hook)
         if hook in ("on_train_epoch_end", "on_validation_start") and run.training:
             run.recovery.atomically(self._align_buffers)
@@ -149,24 +184,44 @@ class Schedule:
 
     def _start_step(self, loop: Loop, step: Step) -> None:
         run = self._run
-        run.step = step
+        loop.load(step)
+        run.step, guard = step, run.world.guard
+        self._collectives_before = (guard.calls, guard.direct_calls)
         loop.timer.loaded()
-        loop.lists.start_step(borrowed=not step.count)
-        run.metrics.start_step(borrowed=not step.count)
+        loop.on_borrowing(not step.count)
         if loop.stage == "train" and run.training:
             run.training.start(step)
 
     def _finish_step(self, loop: Loop, step: Step) -> None:
         run = self._run
-        if loop.stage == "train":
-            run.reports.close_step()
-            run.display.end_step()
-            run.recording.end_step(run.training.loss if run.training else None)
-        else:
-            loop.report(step, None, loop.passes.stakes(run.summed))
+        if loop.stage == "train" and run.training:
+            if self.window_is_open:
+                run.reports.defer_stop()
+                if compat.validation_follows(self._trainer):
+                    run.training.catch_up()
+            else:
+                run.reports.close_step()
+                run.display.end_step()
+            run.recording.end_step(run.training.take_losses())
+        elif _ends_together(step):
+            self._report_evaluation(loop, step, self._found_in_evaluation())
         if loop.stage == "predict" and step.count:
-            self._predictions.note(step.loader_idx, step.batch_idx)
+            self._predictions.note(step.loader_idx, step.batch_idx, step.portions[0].number)
         self._end_step(loop, step)
+
+    def _found_in_evaluation(self) -> Findings:
+        """What the step and its hooks have just done that keeps the ranks from going at their own pace."""
+        guard, (calls, direct_calls) = self._run.world.guard, self._collectives_before
+        if guard.calls > calls:
+            return for_collective(guard.direct_calls > direct_calls)
+        return Findings(hooks_need_each_step=_LOGS_EACH_STEP if self._run.reports.logs_each_step else None)
+
+    def _report_evaluation(self, loop: Loop, step: Step, found: Findings | None = None) -> None:
+        before = loop.inspector.findings
+        for each in loop.report(step, found):
+            loop.inspector.agree_on(each or before)
+        if loop.inspector.findings != before and loop.steps:
+            loop.steps.review_dealers(step.position + 1)
 
     def _end_step(self, loop: Loop, step: Step) -> None:
         self._run.metrics.end_step()
@@ -185,3 +240,8 @@ class Schedule:
         if hook in _EPOCH_ENDS:
             # Metrics are computed on first use, which for a progress bar would be on rank 0 alone.
             _ = self._trainer.callback_metrics
+
+
+def _ends_together(step: Step) -> bool:
+    """Whether every rank runs one batch of this evaluation step, so that they can report inside it."""
+    return step.method is Method.EQUAL and step.is_even

@@ -1,9 +1,9 @@
 """A training step: weight the loss, run backward, sum the gradients, keep the replicas equal."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -11,30 +11,36 @@ from torch import Tensor
 
 from lightning_hetero import compat
 from lightning_hetero.comm.world import World
-from lightning_hetero.data.steps import Step
-from lightning_hetero.run.passes import Part, Passes
-from lightning_hetero.sync import replicas
+from lightning_hetero.data.step import Step
+from lightning_hetero.engine.backward import Backward, BackwardFunction
+from lightning_hetero.engine.call import Call
+from lightning_hetero.engine.inspector import Recheck
+from lightning_hetero.engine.weighting import Weighting
+from lightning_hetero.engine.weights import LossWeight, pooled_loss
+from lightning_hetero.run.dealing import Dealing
+from lightning_hetero.run.loop import Loop
+from lightning_hetero.run.reports import Reports
+from lightning_hetero.sync import batchnorm, replicas
 from lightning_hetero.sync.buffers import Buffers, Changes
 from lightning_hetero.sync.collectives import Collectives
 from lightning_hetero.sync.gradients import Reducer, Usage
 from lightning_hetero.sync.powersgd import PowerSgd
-from lightning_hetero.sync.weights import Stake, Weights, expected
 
 
 class Outcome(NamedTuple):
-    """What a rank tells the others after its backward."""
+    """What a rank tells the others about its steps since the last exchange."""
 
-    stake: Stake
+    losses: list[LossWeight]
     usage: Usage | None
     buffers: Changes
     samples: int
+    recheck: Recheck
 
 
 class Training:
     """Every method is called on all ranks together, and may block for the others.
 
     Args:
-        report: Swaps this rank's outcome for everyone's, given the stakes behind its logged values.
         on_gradients: Called once the ranks have summed the gradients for an automatic optimizer step.
         on_closure_again: Called before each further closure of such a step.
     """
@@ -44,33 +50,40 @@ class Training:
         trainer: compat.Trainer,
         world: World,
         collectives: Collectives,
-        passes: Passes,
-        report: Callable[[Outcome, Sequence[Stake]], list[Outcome]],
+        loop: Loop,
+        reports: Reports,
+        dealing: Dealing,
         *,
         on_gradients: Callable[[], None],
         on_closure_again: Callable[[], None],
-        summed: bool,
         sync_batchnorm: bool,
         compression: str | None,
     ) -> None:
-        self._trainer, self._world, self._collectives, self._report = trainer, world, collectives, report
-        self._module = trainer.lightning_module
-        self._passes, self._summed = passes, summed
+        self._trainer, self._world, self._collectives, self._reports = trainer, world, collectives, reports
+        self._module, self._loop, self._runner = trainer.lightning_module, loop, loop.runner
         self._on_gradients, self._on_closure_again = on_gradients, on_closure_again
+        self._dealing, self._summed = dealing, loop.caller.summed
         self._compression, self._reducer = compression, Reducer(world, compression)
         self.powersgd = PowerSgd(world) if compression == "powersgd" else None
         self._matrices: dict[Tensor, str] = {}
-        self._weights = Weights(summed)
+        self._weighting = Weighting(world.channel, loop.runner, loop.inspector, self._summed)
+        self._backward = Backward(loop.runner, self._weighting, collectives)
         self.buffers = Buffers(world, self._module, sync_batchnorm)
+        self.replaced_batch: list[Any] = []
+        """In a list, the batch for the step's last hooks, if it is not the one that Lightning fetched."""
+        self.is_unreported = False
+        """Whether steps have run since the ranks' last exchange."""
         self._names: dict[Tensor, str] = {}
-        passes.fingerprint = lambda: replicas.checksums([*self._names, *self.buffers.others()])
         self._reducing = True
         self._mid_window = False
         self._step: Step | None = None
-        self._first: Part | None = None
+        self._batch: list[Any] = []
+        self._sharing = ExitStack()
+        self._unreported: list[LossWeight] = []
+        self._samples = 0
         self._loss: float | None = None
-        self._manual_factor = 0.0
-        self._reported = False
+        self._losses: list[float] = []
+        self._has_run = False
 
     @property
     def in_step(self) -> bool:
@@ -82,32 +95,46 @@ class Training:
         return self._mid_window and self._module.automatic_optimization
 
     @property
-    def loss(self) -> float | None:
-        """The latest step's, over the global batch."""
-        return self._loss
-
-    @property
     def is_reduced(self) -> bool:
         return self._reducer.is_reduced
 
+    def take_losses(self) -> list[float]:
+        """Of the global batches that have been reported since the last call."""
+        losses, self._losses = self._losses, []
+        return losses
+
+    def catch_up(self) -> None:
+        """Make the exchange that the end of the window would make, but for the gradients."""
+        if self.is_unreported:
+            self._accept(self._exchange(partial(self._reports.exchange, "catching up inside a window"), reduce=False))
+
     def reduce_now(self) -> None:
         """Sum what has been accumulated so far, so that every rank has all of it."""
+        self.catch_up()
         self._reducer.reduce_now()
+
+    def abandon_window(self) -> None:
+        """As an epoch ends, which a hook may have it do inside a step."""
+        self._sharing.close()
+        self._step = None
+        self.catch_up()
 
     def savepoint(self) -> Callable[[], None]:
         """Taken between steps, with the gradients reduced. The result drops all that has been computed since."""
         parameters = list(self._names or replicas.named_parameters(self._module, self._trainer.optimizers))
         carried = self.mid_window or not self._module.automatic_optimization
         gradients = {each: each.grad.clone() for each in parameters if carried and each.grad is not None}
-        weights, mid_window = self._weights.state_dict(), self._mid_window
+        weights, mid_window = self._weighting.window.state_dict(), self._mid_window
         take_remainders_back = self.powersgd.savepoint() if self.powersgd else lambda: None
 
         def take_back() -> None:
             for parameter in parameters:
                 parameter.grad = gradients[parameter].clone() if parameter in gradients else None
-            self._weights.load_state_dict(weights)
+            self._weighting.window.load_state_dict(weights)
+            self._sharing.close()
+            self._unreported, self._samples, self.is_unreported = [], 0, False
             take_remainders_back()
-            self._mid_window, self._reducing, self._step, self._first = mid_window, True, None, None
+            self._mid_window, self._reducing, self._step = mid_window, True, None
             self.regroup()
 
         return take_back
@@ -116,78 +143,71 @@ class Training:
         """Start afresh with other ranks, between steps."""
         self._reducer.close()
         self._reducer, self._names = Reducer(self._world, self._compression), {}
-        self._weights.forget_totals()
+        self._weighting.window.guess(None)
         self.buffers.regroup()
 
     def start(self, step: Step) -> None:
-        self._step, self._first, self._loss = step, None, None
-        self._reported = False
+        self._step, self._has_run, self.replaced_batch = step, False, []
         self._track_parameters()
-        self.buffers.mark()
+        if not self.is_unreported:
+            self._loop.inspector.start_step()
+            self.buffers.mark()
+        if self._loop.inspector.findings.stateful:
+            # As under "ddp". Otherwise these are caches, which may differ between ranks.
+            replicas.copy_unsaved_buffers(self._world, self._module)
 
-    def training_step(self, batch: Any, run: Callable[[Any], Any]) -> Any:
-        """Run the first micro-batch. The others follow in `backward`, once Lightning has zeroed the gradients."""
-        step = self._step
+    def training_step(self, batch: Any, hooks_are_new: bool) -> Any:
+        """Run the first micro-batch. The others follow in `backward`, once Lightning has zeroed the gradients.
+
+        Args:
+            hooks_are_new: Whether the batch hooks have just changed a batch for the first time.
+        """
+        step, manual = self._step, not self._module.automatic_optimization
         assert step is not None
-        self._passes.begin(step, batch, run)
-        if not self._module.automatic_optimization:
-            return self._manual_step(step)
-        if self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0:
-            self._weights.open_window()
-        self._collectives.record()
-        self._first = self._passes.forward()
-        assert self._first is not None
+        if not self._has_run:
+            self._batch = [batch]
+            self._runner.recheck = max(self._runner.recheck, Recheck(hooks_are_new))
+            if self._loop.inspector.is_stale and not self.is_unreported:
+                self._deal_again(step, reload=False)
+            self._loop.count(step)
+        if manual or self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0:
+            self._weighting.window.open()
+        first = self._begin(step)
+        output = first and first.output
+        if manual and isinstance(output, Mapping) and "loss_weight" in output:
+            raise ValueError(
+                "loss_weight needs automatic optimization: under manual optimization it arrives after backward. Leave "
+                "it out, since the loss that manual_backward gets is weighted by what it is a mean over."
+            )
         # Lightning refuses None from one of several ranks, and would skip the collectives if it did not.
-        return self._no_loss() if self._first.output is None else self._first.output
+        return self._backward.no_loss() if output is None and not manual else output
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None], unscaled: Tensor) -> None:
         """Run backward on ``loss`` at this rank's weight. Unless accumulating, gradients are then the global ones."""
         step = self._step
         assert step is not None
+        function = BackwardFunction(run, self._scale, self._trainer.accumulate_grad_batches, self._reducing)
         if not self._module.automatic_optimization:
-            weighted = loss * self._manual_factor
-            self._reducer.backward(lambda: run(weighted), overlap=self._reducing, discard=not step.count)
-            if self._reducing:
-                self._reducer.reduce_now()
-            return
-
-        accumulation, stakes, part = self._trainer.accumulate_grad_batches, None, self._first
-        assert part is not None
-        if self._weights.needs_stakes(accumulation):
-            own = expected(part.stake, part.samples, self._passes.samples_to_come)
-            stakes = self._world.channel.exchange("weighting a training step", own)
-        failures: list[tuple[range, Counter[Tensor]]] = []
-        while part is not None:
-            served: Counter[Tensor] = Counter()
-            for span, reached in failures:
-                served |= reached if part.span.start in span else Counter()
-            factor = self._weights.factor(part.stake, stakes, step.total, accumulation)
-            if not self._backward_part(part, factor, run, served, loss, unscaled):
-                failures.append((part.span, self._reducer.reached))
-            if (part := self._passes.forward()) is not None:
-                loss = unscaled = self._no_loss() if part.output is None else _loss_of(part.output) / accumulation
-                if (scaler := getattr(self._trainer.precision_plugin, "scaler", None)) is not None:
-                    loss = scaler.scale(loss)
-
-        planned = step.total if stakes is None else sum(stake.weight for stake in stakes)
-        outcomes = self._exchange(reduce=self._reducing)
-        if stakes and accumulation > 1 and any(map(_fell_short, (each.stake for each in outcomes), stakes)):
-            raise ValueError(
-                "training_step returned None for a later micro-batch, after the batch had been weighted for "
-                "accumulation. Return {'loss': loss, 'loss_weight': n} instead, with n = 0 for one to skip."
-            )
+            # A hook may run backward too, on a loss that has not been traced.
+            call = self._loop.caller.running or Call(step.count, 0)
+            return self._backward.run_manual(call, self._reducer, function, loss, unscaled)
+        given: tuple[Tensor, ...] = (loss, unscaled)
+        while not (self._weighting.before_backward() and self._run_backward(step, function, given)):
+            self._run_again(step, *given)
+            given = ()
         self._mid_window = not self._reducing
-        if self._reducing and self._weights.empty:
+        if self._reducing and self._weighting.window.empty:
             self._reducer.clear()
         elif self._reducing:
-            self._reducer.scale(self._weights.correction(planned if accumulation == 1 else None))
+            self._reducer.scale(self._weighting.correction())
             self._sum_matrices()
         if self._reducing:
             self._on_gradients()
+        return None
 
     def closure(self, closure: Callable[[], Any]) -> Any:
         """Run an optimizer's closure, and return the global loss, by which LBFGS steers."""
-        if self._reported and self._module.automatic_optimization:
+        if self._has_run and self._module.automatic_optimization:
             if self.powersgd:
                 _refuse_powersgd("the optimizer asks for several gradients a step, whose remainders would mix")
             self._on_closure_again()
@@ -201,22 +221,37 @@ class Training:
             return loss
         if self._module.automatic_optimization:
             return self._global_loss(loss)
-        own = loss.detach() * self._manual_factor if self._step.count else torch.zeros_like(loss)
+        own = self._weighting.manual_loss(loss.detach())
         return torch.stack(self._world.channel.exchange("sharing a closure's loss", own)).sum(0).to(loss.device)
 
     def finish(self, outputs: Any) -> None:
         """End the step before any callback sees it, and put the global loss in its ``outputs``."""
-        if not self._reported:
-            self._exchange(reduce=False)
-        if isinstance(outputs, dict) and self._passes.is_split:
-            whole = self._passes.output(self._summed)
+        step = self._step
+        assert step is not None
+        if not (self._has_run and self._module.automatic_optimization):
+            self._hold_losses(step)
+            self._accept(self._exchange(partial(self._loop.report, step), reduce=False))
+        self._sharing.close()
+        if isinstance(outputs, dict) and (self._runner.is_split or self.replaced_batch):
+            whole = self._runner.output()
             outputs.update({key: whole[key] for key in whole if key != "loss"} if isinstance(whole, Mapping) else {})
         if isinstance(outputs, dict) and isinstance(outputs.get("loss"), Tensor):
             if (loss := self._global_loss(outputs["loss"])) is not None:
                 outputs["loss"] = loss
-            elif self._module.automatic_optimization:
+            elif self._module.automatic_optimization and not self.is_unreported:
                 outputs.clear()
-        self._step = self._first = None
+        self._step, self._batch = None, []
+
+    @contextmanager
+    def showing_gradients(self) -> Iterator[None]:
+        """Around the hooks after backward, which expect gradients even on a rank that has had no batch yet."""
+        is_idle = self.is_unreported and not self._samples and compat.owners_of(self._trainer, "on_after_backward")
+        missing = [each for each in self._names if each.requires_grad and each.grad is None] if is_idle else []
+        for parameter in missing:
+            parameter.grad = torch.zeros_like(parameter)
+        yield
+        for parameter in missing:
+            parameter.grad = None
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -230,67 +265,112 @@ class Training:
         """The gradients of an accumulation window that is still open."""
         if not self.mid_window:
             return None
-        self._reducer.reduce_now()
+        self.reduce_now()
         names = replicas.named_parameters(self._module, self._trainer.optimizers)
         gradients = {name: each.grad.cpu().clone() for each, name in names.items() if each.grad is not None}
-        return {"gradients": gradients, "weights": self._weights.state_dict()}
+        return {"gradients": gradients, "weights": self._weighting.window.state_dict()}
 
     def load_window_state(self, state: dict[str, Any]) -> None:
         self._track_parameters()
         for parameter, name in self._names.items():
             if name in state["gradients"]:
                 parameter.grad = state["gradients"][name].to(parameter.device, copy=True)
-        self._weights.load_state_dict(state["weights"])
+        self._weighting.window.load_state_dict(state["weights"])
         self._mid_window = True
 
     def close(self) -> None:
+        self._sharing.close()
         self._reducer.close()
 
-    def _backward_part(
-        self, part: Part, factor: float, run: Callable[[Tensor], None], served: Counter[Tensor], *losses: Tensor
-    ) -> bool:
-        anchor = self._collectives.anchor()
-        # Samples of no weight still pass other ranks' gradients on, through the statistics they joined.
-        relay = not factor and anchor is not None and (part.samples > 0 or part.output is None)
-        root = anchor if relay and anchor is not None else losses[0] * factor
-        backward = partial(
-            self._reducer.backward,
-            partial(run, root),
-            overlap=self._reducing and not self._passes.samples_to_come,
-            discard=not factor and not (relay and part.samples),
-            served=served,
-        )
-        return self._passes.backward(backward, root, *losses)
+    def _deal_again(self, step: Step, reload: bool) -> None:
+        if self._loop.inspector.is_stale:
+            self._dealing.inspect(step)
+        if batch := self._dealing.deal_again(step, reload):
+            self._batch = self.replaced_batch = batch
 
-    def _no_loss(self) -> Tensor:
-        return torch.zeros((), device=self._world.device, requires_grad=True)
+    def _begin(self, step: Step) -> Call | None:
+        self._has_run = True
+        counts_ahead = self._weighting.start(step, self._trainer.accumulate_grad_batches)
+        # A rank that has had no samples in this epoch must have something for the hooks that read what a step keeps.
+        is_empty = not self._loop.seen and self._loop.inspector.effects.keeps_samples
+        borrows = is_empty and (step.ends_window or step.last or not self.is_unreported)
+        self._runner.begin(step, self._batch, counts_ahead, borrows)
+        self._sharing.close()
+        if step.shares_statistics:
+            self._sharing.enter_context(batchnorm.synchronised(self._collectives, lambda: True))
+        self._collectives.record()
+        return self._runner.forward()
 
-    def _manual_step(self, step: Step) -> Any:
-        total = sum(self._world.channel.exchange("weighting a training step", step.count))
-        self._manual_factor = float(step.count > 0) if self._summed else step.count / max(total, 1)
-        part = self._passes.forward()
-        output = part and part.output
-        if isinstance(output, Mapping) and "loss_weight" in output:
-            raise ValueError(
-                "loss_weight needs automatic optimization: under manual optimization it arrives after backward. "
-                "Use HeteroStrategy(loss_reduction='sum') and divide the summed loss by a global count."
-            )
-        self._weights.open_window()
-        return output
+    def _run_again(self, step: Step, *losses: Tensor) -> None:
+        """Start the step afresh, under what has become known about it."""
+        self._runner.discard(*losses)
+        self._sharing.close()
+        self._deal_again(step, reload=True)
+        self._begin(step)
 
-    def _exchange(self, reduce: bool) -> list[Outcome]:
-        step = self._step
-        assert step is not None
+    def _run_backward(self, step: Step, function: BackwardFunction, given: tuple[Tensor, ...]) -> bool:
+        """Run every micro-batch's backward, and end a window with the exchange. False if the weights were wrong."""
+        self._backward.run(step, self._reducer, function, given)
+        losses = self._hold_losses(step)
+        if not (self._reducing or step.ends_window):
+            self._loss = pooled_loss(losses, self._summed) if losses else self._loss
+            return True
+        outcomes = self._exchange(partial(self._loop.report, step), self._reducing)
+        if step.loss_spans_slices and not self._was_right(step, outcomes):
+            self._reports.write(calls_count=False)
+            self._reducer.clear()
+            return False
+        self._accept(outcomes)
+        return True
+
+    def _was_right(self, step: Step, outcomes: list[Outcome]) -> bool:
+        inspector, recheck = self._loop.inspector, max(each.recheck for each in outcomes)
+        if self._trainer.accumulate_grad_batches > 1:
+            # The weights were agreed on before backward.
+            return True
+        if not self._weighting.was_right([one for each in outcomes for one in each.losses], recheck):
+            return False
+        if recheck:
+            outcomes[:] = [each._replace(recheck=Recheck.NONE) for each in outcomes]
+            before = inspector.findings
+            self._sharing.close()
+            self._dealing.inspect(step)
+            return inspector.findings == before
+        return True
+
+    def _scale(self, loss: Tensor) -> Tensor:
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        scaled: Tensor = loss if scaler is None else scaler.scale(loss)
+        return scaled
+
+    def _hold_losses(self, step: Step) -> list[LossWeight]:
+        losses = self._runner.losses()
+        self._unreported += losses
+        self._reports.losses += losses
+        self._samples, self.is_unreported = self._samples + step.count, True
+        return losses
+
+    def _exchange(self, report: Callable[[Outcome, bool], list[Outcome]], reduce: bool) -> list[Outcome]:
+        """`_accept` must follow, unless the step is to run again."""
         usage = self._reducer.start() if reduce else None
-        changes = self.buffers.start(step.count)
-        stakes = self._passes.stakes(self._summed)
-        outcomes = self._report(Outcome(stakes[0], usage, changes, step.count), stakes)
-        self._reported = True
+        own = Outcome(self._unreported, usage, self.buffers.start(self._samples), self._samples, self._runner.recheck)
+        self._unreported, self._samples, self.is_unreported, self._runner.recheck = [], 0, False, Recheck.NONE
+        outcomes = report(own, False)
         if reduce:
             self._matrices = self._reducer.finish([each.usage for each in outcomes if each.usage], leave_matrices=True)
         self.buffers.finish([each.buffers for each in outcomes], [each.samples for each in outcomes])
-        self._loss = self._weights.add([each.stake for each in outcomes])
         return outcomes
+
+    def _accept(self, outcomes: list[Outcome]) -> None:
+        self._reports.write()
+        if any(each.recheck for each in outcomes):
+            self._loop.inspector.expire()
+        losses = sorted((one for each in outcomes for one in each.losses), key=lambda each: each.position)
+        self._weighting.window.add(losses)
+        pooled = [pooled_loss(list(own), self._summed) for _, own in groupby(losses, lambda each: each.position)]
+        known = [] if self._weighting.window.empty else [each for each in pooled if each is not None]
+        self._losses += known
+        self._loss = known[-1] if known else None
 
     def _sum_matrices(self) -> None:
         if self.powersgd:
@@ -331,12 +411,3 @@ def obstacle_to_powersgd(trainer: compat.Trainer) -> str | None:
 
 def _refuse_powersgd(obstacle: str) -> NoReturn:
     raise ValueError(f"compression='powersgd' cannot be used, because {obstacle}. Pass 'bf16' instead.")
-
-
-def _loss_of(output: Any) -> Tensor:
-    loss: Tensor = output["loss"] if isinstance(output, Mapping) else output
-    return loss
-
-
-def _fell_short(real: Stake, announced: Stake) -> bool:
-    return not real.explicit and real.weight != announced.weight

@@ -16,8 +16,25 @@ def has_batchnorm(module: nn.Module) -> bool:
     return any(isinstance(each, _BatchNorm) for each in module.modules())
 
 
+def learns_statistics(module: nn.Module) -> bool:
+    return any(isinstance(each, _BatchNorm) and each.training for each in module.modules())
+
+
 def has_sync_batchnorm(module: nn.Module) -> bool:
     return any(isinstance(each, nn.SyncBatchNorm) for each in module.modules())
+
+
+@contextmanager
+def on_running_statistics(module: nn.Module) -> Iterator[None]:
+    """Have batch normalisation treat each sample by itself, and involve no other rank."""
+    layers = [each for each in module.modules() if isinstance(each, _BatchNorm) and each.training]
+    try:
+        for layer in layers:
+            layer.training = False
+        yield
+    finally:
+        for layer in layers:
+            layer.training = True
 
 
 @contextmanager

@@ -16,11 +16,9 @@ class Collectives:
 
     Args:
         borrowed: Whether what this rank holds at the moment comes from borrowed samples.
-        on_unequal: Called when a gather is given unequal numbers of rows.
     """
 
-    def __init__(self, world: World, borrowed: Callable[[], bool], on_unequal: Callable[[], None]) -> None:
-        self._on_unequal = on_unequal
+    def __init__(self, world: World, borrowed: Callable[[], bool]) -> None:
         self.world = world
         self.borrowed = borrowed
         self._outputs: list[Tensor] | None = None
@@ -87,7 +85,6 @@ class Collectives:
             joined = self.sum(padded).to(tensor.device, dtype)
             if len(set(shapes)) == 1:
                 return joined.view(len(shapes), *shape)
-            self._on_unequal()
             return joined.view(1, sum(each[0] for each in shapes if each and 0 not in each), *shape[1:])
 
 
@@ -101,7 +98,8 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, world: World, borrowed: bool) -> Tensor:
         ctx.world, ctx.borrowed = world, borrowed
         total = tensor.clone(memory_format=torch.contiguous_format)
-        world.finish(dist.all_reduce(total, async_op=True).wait)
+        with world.guard.ours():
+            world.finish(dist.all_reduce(total, async_op=True).wait)
         return total
 
     @staticmethod

@@ -1,8 +1,11 @@
 """Keeping borrowed samples out of the lists in which users' code collects its steps' outputs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+from torch import nn
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _MOST_NESTED = 64  # A longer list of lists holds outputs, and not one list for each loader.
 
 
@@ -15,6 +18,8 @@ class OutputLists:
 
     def __init__(self, owners: Callable[[], Sequence[object]]) -> None:
         self._owners = owners
+        self.exempt: Callable[[], Container[int]] = set
+        """Gives the ``id`` of each list whose entries do not come from the samples."""
         self._grown: Callable[[], list[tuple[list[Any], int]]] = list
         self._borrowed: list[tuple[list[Any], int, list[Any]]] = []
 
@@ -28,7 +33,8 @@ class OutputLists:
             self._grown = self._watch()
 
     def end_borrowed_step(self, keep: bool) -> None:
-        self._borrowed, self._grown = [(each, start, each[start:]) for each, start in self._grown()], list
+        grown, self._grown, exempt = self._grown(), list, self.exempt()
+        self._borrowed = [(each, start, each[start:]) for each, start in grown if id(each) not in exempt]
         if not keep:
             self.take_back()
 
@@ -51,21 +57,24 @@ class OutputLists:
         return take_back
 
     def _watch(self) -> Callable[[], list[tuple[list[Any], int]]]:
-        before = {id(each): (each, len(each)) for each, _ in self._lists()}
+        before = [(each, len(each)) for each, _ in self._lists()]
 
         def grown() -> list[tuple[list[Any], int]]:
             # A new list collects outputs only as the value of a dict, such as a defaultdict.
-            starts = [before.get(id(each), (each, 0 if keyed else len(each))) for each, keyed in self._lists()]
+            known = {id(each): start for each, start in before}
+            starts = [(each, known.get(id(each), 0 if keyed else len(each))) for each, keyed in self._lists()]
             return [(each, start) for each, start in starts if len(each) > start]
 
         return grown
 
-    def _lists(self) -> Iterator[tuple[list[Any], bool]]:
+    def _lists(self) -> list[tuple[list[Any], bool]]:
+        found = []
         for owner in self._owners():
-            for value in getattr(owner, "__dict__", {}).values():
-                if isinstance(value, dict):
-                    yield from ((each, True) for each in value.values() if type(each) is list)
+            held = getattr(owner, "__dict__", {})
+            for name in held.keys() - _MODULE_INTERNALS:
+                if isinstance(value := held[name], dict):
+                    found += [(each, True) for each in value.values() if type(each) is list]
                 elif type(value) is list:
-                    yield value, False
-                    if len(value) <= _MOST_NESTED:
-                        yield from ((each, False) for each in value if type(each) is list)
+                    nested = value if len(value) <= _MOST_NESTED else ()
+                    found += [(each, False) for each in (value, *nested) if type(each) is list]
+        return found

@@ -124,17 +124,22 @@ class Metrics:
             self._begun[id(metric)] = metric
 
     def start_step(self, borrowed: bool) -> None:
+        if self._masked:
+            self.end_step()
         self._masked = borrowed
 
-    def savepoint(self) -> Callable[[], None]:
-        """The result undoes what has happened to any metric since this call, even half-way through an update."""
-        undo = self._note_changes("micro-batch")
-        batch_states: dict[int, State] = {}
-        self._batch_states.append(batch_states)
+    def savepoint(self, scope: str) -> Callable[[], None]:
+        """The result undoes what has happened to any metric since this call, even half-way through an update.
+
+        It holds until the next of the same ``scope``, or the step's end.
+        """
+        undo, count = self._note_changes(scope), len(self._batch_states)
+        self._batch_states.append({})
 
         def take_back() -> None:
-            batch_states.clear()
+            del self._batch_states[count:]
             undo()
+            self._saved.pop(scope, None)
 
         return take_back
 
@@ -155,7 +160,7 @@ class Metrics:
     def end_step(self) -> None:
         """Undo what borrowed samples did to any metric."""
         self._batch_states, self._masked = [{}], False
-        self._saved.pop("micro-batch", None)
+        self._saved = {scope: saved for scope, saved in self._saved.items() if scope == "loss"}
         while self._unmasked:
             metric, state, updates = self._unmasked.popitem()[1]
             _set_state(metric, state)
@@ -176,7 +181,7 @@ class Metrics:
         return states if whole_step else states[-1:]
 
     def _forward(self, forward: Callable[..., Any], metric: Metric, *args: Any, **kwargs: Any) -> Any:
-        self._keep(metric)
+        self.keep(metric)
         self._forwarding.add(id(metric))
         try:
             return forward(metric, *args, **kwargs)
@@ -222,12 +227,13 @@ class Metrics:
     def _before_change(self, set_attribute: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
         # `update` is wrapped on each instance, and this is the first thing that it does.
         if name == "_computed":
-            self._keep(metric)
+            self.keep(metric)
             if value is None and vars(metric).get("_defaults") and not hasattr(metric, "meta"):
                 self._begun[id(metric)] = metric
         set_attribute(metric, name, value)
 
-    def _keep(self, metric: Metric) -> None:
+    def keep(self, metric: Metric) -> None:
+        """Note a metric's state for the savepoints in force, before anything changes it."""
         # Lightning's logged values are metrics too, and hold global values.
         if hasattr(metric, "meta") or not vars(metric).get("_defaults"):
             return
@@ -238,7 +244,7 @@ class Metrics:
                 saved[id(metric)] = (metric, vars(metric) | _state(metric, clone=True))
 
     def _reset(self, reset: Callable[[Metric], None], metric: Metric) -> None:
-        self._keep(metric)
+        self.keep(metric)
         reset(metric)
         if id(metric) not in self._forwarding:
             for marked in (self._unmasked, self._begun, self._partial):

@@ -9,14 +9,14 @@ from lightning_hetero.comm.channel import Channel
 class Predictions:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._steps: defaultdict[int, list[int]] = defaultdict(list)
+        self._steps: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
-    def note(self, loader_idx: int, batch_idx: int) -> None:
-        """Note that this rank has an output for this step."""
-        self._steps[loader_idx].append(batch_idx)
+    def note(self, loader_idx: int, batch_idx: int, number: int) -> None:
+        """Note that this rank has an output for the loader batch of this ``number`` in this step."""
+        self._steps[loader_idx].append((batch_idx, number))
 
     def gather(self, loader_idx: int, own: list[Any]) -> list[Any]:
-        """All ranks' outputs for a loader, by step and then by rank. Called on all ranks."""
+        """All ranks' outputs for a loader, in the order of the data. Called on all ranks."""
         numbered = list(zip(self._steps[loader_idx], own, strict=True))
         everyone = self._channel.exchange("gathering predictions", numbered)
         return [

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_hetero.recovery import attributes
+from lightning_hetero.engine import attributes
 from lightning_hetero.recovery.tallies import Tallies
 
 

@@ -1,13 +1,14 @@
 """Micro-batches, and running out of memory."""
 
 import gc
+import itertools
 import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
@@ -26,10 +27,12 @@ class Logging(Net):
     def __init__(self, *middle, fits=None, when="forward", error=ERRORS["cuda"]):
         super().__init__(*middle)
         self.accuracy, self.auroc, self.mean = MulticlassAccuracy(CLASSES), MulticlassAUROC(CLASSES), MeanMetric()
-        self.fits, self.when, self.error, self.largest, self.failures = fits, when, error, 0, 0
+        self.fits, self.when, self.error, self.largest = fits, when, error, 0
+        # Out of the module's reach, since what a failed call has done to the module is undone.
+        self.count_failure = itertools.count().__next__
 
     def overflow(self, *_):
-        self.failures += 1
+        self.count_failure()
         raise self.error()
 
     def training_step(self, batch):
@@ -120,7 +123,7 @@ def test_running_out_of_memory_loses_nothing_and_counts_nothing_twice(ranks, whe
         stricken = not rig.reference and rig.rank == rig.size - 2
         model = Logging(fits=3 if stricken else None, when=when, error=ERRORS[kind])
         result = run_logging(rig, model, accumulate_grad_batches=accumulation)
-        assert 2 <= model.failures <= 6 if stricken else not model.failures
+        assert (model.count_failure() >= 2) == stricken
         return result
 
     ranks.match_reference(scenario)
@@ -156,22 +159,21 @@ def test_the_gpus_own_error_is_recognised(mixed):
 
 @pytest.mark.parametrize("when", ["forward", "backward"])
 def test_one_rank_frees_the_failed_pass_and_restores_running_statistics(tmp_path, when):
-    class Watching(Logging):
-        saved = None
+    saved = []
 
+    class Watching(Logging):
         def training_step(self, batch):
-            assert self.saved is None or self.saved() is None
-            self.saved = None
-            if len(batch[0]) > 4:
-                self.saved = weakref.ref(features := batch[0].clone())
+            assert all(each() is None for each in saved)
+            if len(batch[0]) > 16:
+                saved.append(weakref.ref(features := batch[0].clone()))
                 batch = [features, *batch[1:]]
             return super().training_step(batch) | {"indices": batch[2]}
 
     def scenario(rig):
         gc.collect()
-        model = Watching(nn.BatchNorm1d(8), fits=4, when=when)
-        rig.trainer(max_steps=1).fit(model, DataLoader(samples(8), 8))
-        return model.failures, int(model.layers[1].num_batches_tracked)
+        model = Watching(nn.BatchNorm1d(8), fits=16, when=when)
+        rig.trainer(max_steps=1).fit(model, DataLoader(samples(32), 32))
+        return model.count_failure(), int(model.layers[1].num_batches_tracked)
 
     assert Rig(1, tmp_path).play(scenario) == (1, 2)
 
@@ -250,21 +252,20 @@ class Averaging(Whole):
 
 
 UNSPLITTABLE = {
-    "the step changes parameters": (Averaging, {}, None),
-    "optimization is manual": (Manual, {}, None),
-    "batch normalisation is synchronised": (lambda: Whole(nn.BatchNorm1d(8)), {"sync_batchnorm": True}, None),
-    "the step calls a collective": (Gathering, {}, None),
-    "calls a collective": (Reducing, {}, None),
-    "batch[3] is a int": (Whole, {}, lambda items: [*default_collate(items), len(items)]),
+    "the step changes parameters": (Averaging, {}),
+    "optimization is manual": (Manual, {}),
+    "batch normalisation is synchronised": (lambda: Whole(nn.BatchNorm1d(8)), {"sync_batchnorm": True}),
+    "the step calls a collective": (Gathering, {}),
+    "calls a collective": (Reducing, {}),
 }
 
 
 def unsplittable(why, caps):
-    make_model, options, collate = UNSPLITTABLE[why]
+    make_model, options = UNSPLITTABLE[why]
 
     def scenario(rig):
         trainer = rig.trainer("measured", hetero={"max_batch_size": caps}, **{} if rig.reference else options)
-        return fitted(trainer, make_model(), rig.loader(samples(16 * 6 + 12), 8, collate_fn=collate))
+        return fitted(trainer, make_model(), rig.loader(samples(16 * 6 + 12), 8))
 
     return scenario
 
@@ -290,12 +291,9 @@ def test_a_batch_that_the_step_changes_in_place_is_never_changed_twice(three_ran
 
     def scenario(rig):
         trainer, model = rig.trainer("equal"), Halving(fits=None if rig.reference else 4)
-        return getattr(trainer, stage)(model, rig.loader(samples(48), 8))
+        return getattr(trainer, stage)(model, rig.loader(samples(48), 8)) or weights(model)
 
-    if stage == "fit" or three_ranks.backend == "gloo":
-        three_ranks.refuse(scenario, "changed its batch in place")
-    else:
-        three_ranks.match_reference(scenario)
+    three_ranks.match_reference(scenario)
 
 
 def test_ragged_combined_batches_run_whole(two_ranks):

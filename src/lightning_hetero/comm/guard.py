@@ -1,0 +1,82 @@
+"""Stopping a collective inside a step before it starts, where the other ranks would not match it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from enum import IntEnum
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_hetero.comm.bridge import Bridge
+from lightning_hetero.patching import wrapped
+
+# Every name that torch's releases have for a process group's collectives starts with one of these.
+_COLLECTIVES = ("all", "_allgather", "barrier", "broadcast", "gather", "reduce", "_reduce_scatter", "scatter")
+
+
+class Allowed(IntEnum):
+    NONE = 0
+    OURS = 1
+    """Those that go through the strategy, which take unequal batches."""
+    ALL = 2
+
+
+class BlockedCollective(Exception):
+    """Raised in place of a collective."""
+
+    def __init__(self, is_direct: bool) -> None:
+        super().__init__()
+        self.is_direct = is_direct
+        """Whether the step called ``torch.distributed`` itself."""
+
+
+class CollectiveGuard:
+    """Gloo aborts the process if ranks gather unequal tensors, and a collective that one rank skips hangs.
+
+    Args:
+        is_private: Whether a group is one that users' code never sees.
+    """
+
+    def __init__(self, is_private: Callable[[dist.ProcessGroup], bool]) -> None:
+        self.allowed = Allowed.ALL
+        self.calls = self.direct_calls = 0
+        """The collectives that have been let through."""
+        self._is_private, self._is_ours = is_private, False
+
+    def check(self, is_direct: bool = False) -> None:
+        if self.allowed < (Allowed.ALL if is_direct else Allowed.OURS):
+            raise BlockedCollective(is_direct)
+        self.calls += 1
+        self.direct_calls += is_direct and not self._is_ours
+
+    @contextmanager
+    def allowing(self, allowed: Allowed) -> Iterator[None]:
+        before, self.allowed = self.allowed, allowed
+        try:
+            yield
+        finally:
+            self.allowed = before
+
+    @contextmanager
+    def ours(self) -> Iterator[None]:
+        """Around a collective that the strategy makes on the default group."""
+        self.check()
+        before, self._is_ours = self._is_ours, True
+        try:
+            with self.allowing(Allowed.ALL):
+                yield
+        finally:
+            self._is_ours = before
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        def checked(collective: Callable[..., Any], group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            if group.size() > 1 and not self._is_private(group):
+                self.check(is_direct=True)
+            return collective(group, *args, **kwargs)
+
+        with ExitStack() as stack:
+            for kind in (dist.ProcessGroup, Bridge):
+                for name in [name for name in vars(kind) if name.startswith(_COLLECTIVES)]:
+                    stack.enter_context(wrapped(kind, name, checked))
+            yield

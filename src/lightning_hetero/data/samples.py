@@ -1,0 +1,123 @@
+"""A step's samples, from which the user's collate function can make a batch of any of them."""
+
+import copy
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import cloudpickle
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+from torch.utils.data import default_collate
+
+from lightning_hetero.data.batches import surviving
+from lightning_hetero.data.loaders import altered
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    kept: int
+    """The samples that the collate function did not drop."""
+
+
+class Samples(Protocol):
+    def load(self, rows: Sequence[int]) -> Loaded:
+        """Collate these rows now, in this process. Those past the end are filled in with other samples."""
+
+    def held(self, rows: Sequence[int]) -> "Samples":
+        """The same, where each of these rows is read once, so that its random augmentation is the same in any batch."""
+
+
+def counted(batch: Any, loaded: int, collate: Callable[..., Any]) -> Loaded:
+    return Loaded(batch, loaded if collate is default_collate else surviving(batch, loaded))
+
+
+class IndexedSamples:
+    """Samples of a map-style dataset.
+
+    Args:
+        loader: Gives the user's loader.
+        filler: The epoch's first indices, with which "ddp" fills up a short batch.
+    """
+
+    def __init__(self, loader: Callable[[], Any], indices: list[Any], filler: Sequence[Any] = ()) -> None:
+        self._loader, self._indices, self._filler = loader, indices, filler or indices
+
+    def indices(self, rows: Sequence[int]) -> list[Any]:
+        own, filler = self._indices, self._filler
+        return [own[row] if row < len(own) else filler[(row - len(own)) % len(filler)] for row in rows]
+
+    def load(self, rows: Sequence[int]) -> Loaded:
+        settings = {"num_workers": 0, "timeout": 0, "_iterator": None, "generator": torch.Generator()}
+        loader = altered(self._loader(), batch_sampler=[self.indices(rows)], pin_memory=False, **settings)
+        return counted(next(iter(loader)), len(rows), loader.collate_fn)
+
+    def held(self, rows: Sequence[int]) -> "IndexedSamples":
+        loader = self._loader()
+        loader = altered(loader, dataset=_Held(loader.dataset, self.indices(rows)))
+        return IndexedSamples(lambda: loader, self._indices, self._filler)
+
+
+class _Held:
+    """Stands in for a dataset, and gives copies of the items that it has read from it."""
+
+    def __init__(self, dataset: Any, indices: list[Any]) -> None:
+        self._dataset = dataset
+        self._read = getattr(dataset, "__getitems__", None) or (lambda indices: [dataset[each] for each in indices])
+        items = self._read(indices)
+        # A dataset that makes whole batches itself has no single items to keep.
+        is_list = isinstance(items, list) and len(items) == len(indices)
+        self._items = dict(zip(map(repr, indices), items, strict=True)) if is_list else None
+
+    def __getitems__(self, indices: list[Any]) -> Any:
+        return self._read(indices) if self._items is None else [copied(self._items[repr(each)]) for each in indices]
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dataset, name)
+
+
+class StreamedSamples:
+    """Samples that a stream has given.
+
+    Args:
+        samples: A list of them, or the result of `packed`.
+    """
+
+    def __init__(self, collate: Callable[[list[Any]], Loaded], samples: Any) -> None:
+        self._collate, self._samples = collate, samples
+
+    def load(self, rows: Sequence[int]) -> Loaded:
+        if isinstance(self._samples, bytes):
+            self._samples = pickle.loads(self._samples)
+        return self._collate([copied(self._samples[row % len(self._samples)]) for row in rows])
+
+    def held(self, rows: Sequence[int]) -> "StreamedSamples":
+        return self
+
+
+def copied(value: Any) -> Any:
+    """A copy for code that may change it. ``deepcopy`` would copy the whole tensor that a row is a view of."""
+    return tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), value)
+
+
+def packed(samples: list[Any]) -> bytes:
+    """For the way from a loader's worker, on which each tensor would otherwise take a file descriptor."""
+    _Packer(buffer := io.BytesIO(), protocol=5).dump(samples)
+    return buffer.getvalue()
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Tensor and obj.layout == torch.strided and obj.is_cpu:
+            flat = obj.detach().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
+            return _unpack, (flat.view(torch.uint8).numpy(), obj.dtype, obj.shape)
+        return super().reducer_override(obj)
+
+
+def _unpack(data: Any, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    return torch.tensor(data).view(dtype).reshape(shape) if data.size else torch.empty(shape, dtype=dtype)

@@ -1,0 +1,196 @@
+"""One global batch, and this rank's share of it."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
+
+from lightning_hetero.balance.balancer import Balancer
+from lightning_hetero.balance.plan import Plan
+from lightning_hetero.data.dealer import Method, Portion, Rows, micro_batches
+from lightning_hetero.data.piece import Cursor, Piece
+from lightning_hetero.data.samples import IndexedSamples
+
+
+@dataclass
+class MicroBatch:
+    """What the user's step is called on."""
+
+    rows: Rows
+    portion: Portion
+    """What it is, or is cut from."""
+    samples: int
+    """Its real samples, in the first loader that has any. At 0 it is borrowed, and nothing may come of it."""
+    batches: list[Any] | None
+    """One from each loader. ``None`` once they have been used, since hooks and steps may change them."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.rows))
+
+
+@dataclass
+class Step:
+    pieces: list[Piece | None]
+    """From each loader; from the current one alone when they run in sequence."""
+    cursor: Cursor
+    position: int
+    batch_idx: int
+    loader_idx: int
+    last: bool = False
+    # `deal` sets the rest.
+    portions: list[Portion] = field(default_factory=list)
+    """This rank's."""
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+    shown: MicroBatch | None = None
+    """The batch that Lightning and its hooks get."""
+    sizes: tuple[int, ...] = ()
+    """Every rank's samples."""
+    method: Method = Method.EQUAL
+    loader_batches: int = 1
+    """Those that a sum over the samples of one batch is averaged over."""
+    is_even: bool = True
+    """Whether every rank has one portion or none."""
+    runs_borrowed: bool = True
+    """Whether a rank with no portion calls the step all the same."""
+    shares_statistics: bool = False
+    """Whether some slice is too small for BatchNorm, which therefore takes its statistics from all ranks."""
+    balancer: Balancer | None = None
+    plan: Plan | None = None
+    window: int = 1
+    ends_window: bool = True
+
+    @property
+    def first(self) -> Piece:
+        return next(piece for piece in self.pieces if piece is not None)
+
+    @property
+    def count(self) -> int:
+        """This rank's real samples."""
+        return sum(each.samples for each in self.micro_batches)
+
+    @property
+    def total(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def size(self) -> int:
+        """The global batch, without any samples that fill it up."""
+        return self.first.size if self.first.sizes is None else sum(self.first.sizes)
+
+    @property
+    def full(self) -> bool:
+        return all(piece is not None and piece.full for piece in self.pieces)
+
+    @property
+    def digest(self) -> int:
+        return self.first.digest
+
+    @property
+    def indices(self) -> list[Any] | None:
+        """The dataset's indices of this rank's first portion."""
+        samples = self.first.samples
+        is_known = isinstance(samples, IndexedSamples) and self.portions
+        return samples.indices(self.rows_of(self.portions[0].rows)) if is_known else None  # type: ignore[union-attr]
+
+    @property
+    def loss_spans_slices(self) -> bool:
+        """Whether a slice's loss is only a part of one that is to be computed on the global batch."""
+        return self.method is Method.SLICED and (self.loader_batches > 1 or max(self.sizes) < self.total)
+
+    @property
+    def can_collate(self) -> bool:
+        return all(piece is None or piece.samples is not None for piece in self.pieces)
+
+    def rows_of(self, rows: Rows) -> range:
+        """Those in the loader by which samples are counted."""
+        return next(own for own, piece in zip(rows, self.pieces, strict=True) if piece is not None)
+
+    def offset_of(self, micro_batch: MicroBatch) -> int:
+        """The rows that come before a micro-batch's, when all ranks' are joined in the order of the ranks."""
+        earlier = takewhile(lambda each: each is not micro_batch, self.micro_batches)
+        return sum(self.sizes[: self.cursor.channel.rank]) + sum(each.samples for each in earlier)
+
+    def deal(self) -> None:
+        """Give this rank its portions, under the method and the plan that are in force."""
+        dealer, rank, position = self.cursor.dealer, self.cursor.channel.rank, self.position
+        sizes = [piece.size if piece else 0 for piece in self.pieces]
+        if dealer:
+            self.balancer, self.plan, self.window = dealer.balancer, dealer.plan(), dealer.window
+            self.method = Method.EQUAL if dealer.is_equal(position) else dealer.method
+            self.ends_window = dealer.ends_window(position)
+            self.loader_batches = dealer.loader_batches if self.method is Method.SLICED else 1
+        if self.first.sizes is not None:
+            self._check_proportions()
+            self.sizes, number = self.first.sizes, 0 if self.method is Method.SLICED else rank
+            self.portions = [Portion(tuple(map(range, sizes)), number)] if self.sizes[rank] else []
+        else:
+            assert dealer is not None
+            everyone = dealer.deal(position, sizes)
+            self.sizes = tuple(sum(len(self.rows_of(each.rows)) for each in own) for own in everyone)
+            self.portions = everyone[rank]
+            self.is_even = all(len(own) <= 1 for own in everyone)
+        is_short = dealer is not None and any(0 < size < min(dealer.floor, self.total) for size in self.sizes)
+        self.shares_statistics = is_short and self.method is Method.SLICED
+        self.runs_borrowed = (
+            self.shares_statistics or not (dealer and dealer.idles) or self.position < dealer.equal_steps
+        )
+
+    def load(self) -> None:
+        """Take the batches of this rank's portions, which are ready unless they differ from what was expected."""
+        cap = self.cursor.cap if self.can_collate else None
+        loaded = [
+            self.micro_batch(rows, each)
+            for each in self.portions
+            for rows in micro_batches(each.rows, cap, self.cursor.floor)
+        ]
+        self.micro_batches = [each for each in loaded if each.samples] or [self._borrowed(bool(loaded))]
+        self.shown = first = self.micro_batches[0]
+        if self.cursor.shows_whole and first.samples and first.rows != first.portion.rows:
+            self.shown = self.micro_batch(first.portion.rows, first.portion)
+
+    def take(self, micro_batch: MicroBatch) -> list[Any]:
+        """Its batches, which are loaded again if they have been taken before."""
+        batches, micro_batch.batches = micro_batch.batches, None
+        return batches or self.micro_batch(micro_batch.rows, micro_batch.portion).batches or []
+
+    def take_shown(self) -> list[Any]:
+        assert self.shown is not None
+        return self.take(self.shown)
+
+    def one_by_one(self) -> Iterator["Step"]:
+        """A step for each of this rank's portions. A rank with none borrows only if all ranks must run one."""
+        for portions in [[each] for each in self.portions] or ([[]] if self.runs_borrowed else []):
+            step = copy.copy(self)
+            step.portions = portions
+            yield step
+
+    def micro_batch(self, rows: Rows, portion: Portion) -> MicroBatch:
+        loaded = [piece and piece.take(own) for piece, own in zip(self.pieces, rows, strict=True)]
+        kept = next(each.kept for each in loaded if each)
+        return MicroBatch(rows, portion, kept, [each.batch if each else None for each in loaded])
+
+    def _borrowed(self, all_were_dropped: bool) -> MicroBatch:
+        whole = tuple(range(piece.size if piece else 0) for piece in self.pieces)
+        choices: Sequence[Rows] = (
+            [whole] if self.first.sizes is not None or all_were_dropped else [self.cursor.borrowed(), whole]
+        )
+        for rows in choices:
+            if (borrowed := self.micro_batch(rows, Portion(rows))).samples:
+                break
+        borrowed.samples = 0
+        return borrowed
+
+    def _check_proportions(self) -> None:
+        splits = [piece.sizes for piece in self.pieces if piece is not None and piece.sizes is not None]
+        if any(
+            size * sum(splits[0]) != first * sum(sizes)
+            for sizes in splits[1:]
+            for size, first in zip(sizes, splits[0], strict=True)
+        ):
+            raise ValueError(
+                f"The ranks' batches from the combined loaders have the sizes {', '.join(map(str, splits))}. One "
+                "weight a rank cannot be right for all of them. Give each rank the same fraction of every "
+                "loader's batch, for example with drop_last=True and shards of equal length."
+            )

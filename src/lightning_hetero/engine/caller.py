@@ -1,0 +1,73 @@
+"""Calling the user's step, for real or as a rehearsal that leaves no trace."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+from torch import nn
+
+from lightning_hetero.comm.guard import Allowed
+from lightning_hetero.comm.world import World
+from lightning_hetero.engine.call import Call
+from lightning_hetero.engine.trace import Tracer
+
+
+class StepFunction(NamedTuple):
+    prepare: Callable[[list[Any]], Any]
+    """Takes a collated batch from each loader through the transfer hooks."""
+    run: Callable[[Any], Any]
+    """The user's step."""
+
+
+class Host(Protocol):
+    """What the engine needs of the framework that it runs in."""
+
+    is_compiled: bool
+    has_end_hooks: bool
+    hooks_read_batch: bool
+    hooks_read_outputs: bool
+    """These are about the user's hooks that are called once a step, however often the step itself is."""
+
+    @property
+    def module(self) -> nn.Module: ...
+
+    def savepoint(self, scope: str) -> Callable[[], None]:
+        """The result undoes what has been logged, counted in metrics, or appended since. One scope holds one."""
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Around calls that are to leave the optimizers, the gradients and the loop's counters as they are."""
+
+
+class Caller:
+    """Serves one loop.
+
+    Args:
+        summed: Whether the user has said that the loss is a sum over samples.
+    """
+
+    def __init__(self, world: World, host: Host, summed: bool) -> None:
+        self.world, self.host, self.summed = world, host, summed
+        self.function = StepFunction(_unset, _unset)
+        self.is_manual = False
+        """Whether the step runs backward and the optimizers itself."""
+        self.running: Call | None = None
+
+    def run(self, call: Call, batch: Any, allowed: Allowed, traced: bool) -> Call:
+        """Run the step on a prepared ``batch``, and fill ``call`` in."""
+        call.tracer = Tracer(None if self.host.is_compiled else sys._getframe()) if traced else None
+        self.running = call
+        try:
+            with self.world.guard.allowing(allowed), call.tracer or nullcontext():
+                output = self.function.run(batch)
+        finally:
+            self.running = None
+        call.finish(output, self.summed)
+        return call
+
+    def forget(self) -> None:
+        self.function = StepFunction(_unset, _unset)
+
+
+def _unset(_: Any) -> Any:
+    raise RuntimeError("No step is in progress.")

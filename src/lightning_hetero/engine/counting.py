@@ -1,0 +1,95 @@
+"""Extra calls of the step that only read the counts of its loss."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_hetero.comm.guard import Allowed
+from lightning_hetero.data.dealer import Rows
+from lightning_hetero.data.samples import copied
+from lightning_hetero.data.step import MicroBatch, Step
+from lightning_hetero.devices import device_for, rng
+from lightning_hetero.engine.call import Call
+from lightning_hetero.engine.caller import Caller
+from lightning_hetero.engine.findings import CLAMPED, Findings
+from lightning_hetero.engine.inspector import Inspector
+from lightning_hetero.engine.pooling import Slice
+from lightning_hetero.sync.batchnorm import on_running_statistics
+
+
+class Counting:
+    """Serves one loop. No other rank takes part.
+
+    Args:
+        savepoint: Its result undoes a call.
+    """
+
+    def __init__(self, caller: Caller, inspector: Inspector, savepoint: Callable[[], Callable[[], None]]) -> None:
+        self._caller, self._inspector, self._savepoint = caller, inspector, savepoint
+        self._device = device_for(caller.world.device)
+        self._counted: dict[Rows, tuple[list[Slice], dict[str, Any]]] = {}
+        """Each with the random state that it was counted in."""
+
+    def has(self, micro_batch: MicroBatch) -> bool:
+        return micro_batch.rows in self._counted
+
+    def slices(self, micro_batches: Iterable[MicroBatch]) -> list[Slice]:
+        return [one for each in micro_batches if self.has(each) for one in self._counted[each.rows][0]]
+
+    def count(self, step: Step, micro_batch: MicroBatch) -> None:
+        """Run a later micro-batch forward now, while no other's activations are held."""
+        state = rng.capture(self._device)
+        micro_batch.batches = step.take(micro_batch)
+        call = self._rehearse(copied(micro_batch.batches), micro_batch.samples)
+        self.resolve_clamps(step, micro_batch, call)
+        self._counted[micro_batch.rows] = (call.slices(), state)
+
+    @contextmanager
+    def replaying(self, micro_batch: MicroBatch) -> Iterator[None]:
+        """Give a micro-batch the random numbers that it was counted with, since a count may depend on them."""
+        if not self.has(micro_batch):
+            yield
+            return
+        outer = rng.capture(self._device)
+        rng.restore(self._counted[micro_batch.rows][1], self._device)
+        try:
+            yield
+        finally:
+            rng.restore(outer, self._device)
+
+    def resolve_clamps(self, step: Step, micro_batch: MicroBatch, call: Call) -> bool:
+        """Tell a count of 1 from ``max(1, 0)``, by calling the step with each sample twice. Only a real 1 becomes 2.
+
+        Returns False if the step cannot be called once more, and so must not be divided any longer.
+        """
+        if not any(each.is_clamped for number in call.numbers.values() for each in number.readings):
+            return True
+        if not self._inspector.can_rehearse_alone:
+            self._inspector.note(Findings(indivisible=CLAMPED))
+            return False
+        loaders = zip(step.pieces, micro_batch.rows, strict=True)
+        twice = [
+            piece.samples.load([*rows, *rows]).batch if piece and piece.samples else None for piece, rows in loaders
+        ]
+        with on_running_statistics(self._caller.host.module):
+            doubled = self._rehearse(twice, 2 * call.samples).numbers
+        for name, number in call.numbers.items():
+            weights = {each.key: each.weight for each in doubled[name].readings} if name in doubled else {}
+            number.readings = [
+                each._replace(is_clamped=each.is_clamped and math.isclose(weights.get(each.key, 0), each.weight))
+                for each in number.readings
+            ]
+        return True
+
+    def clear(self) -> None:
+        self._counted.clear()
+
+    def _rehearse(self, batches: list[Any], samples: int) -> Call:
+        rollback, call = self._savepoint(), Call(samples, 0)
+        try:
+            self._caller.run(call, self._caller.function.prepare(batches), Allowed.NONE, traced=True)
+        finally:
+            rollback()
+        call.label(self._inspector.rules)
+        return call

@@ -1,0 +1,50 @@
+"""What is known about the user's step that limits how its batches can be divided."""
+
+from typing import NamedTuple
+
+
+class Obstacle(NamedTuple):
+    cause: str
+    """A clause that can follow "because"."""
+    remedy: str = ""
+    """A clause that can follow "To balance the ranks,"."""
+
+
+class Findings(NamedTuple):
+    """The ranks merge theirs, and then all hold the same. Nothing is struck out again within a run."""
+
+    indivisible: Obstacle | None = None
+    """Why parts of a batch do not add up to the whole."""
+    single_call: Obstacle | None = None
+    """Why every rank must call the step exactly once for each global batch."""
+    stateful: Obstacle | None = None
+    """Why what the step leaves on the module depends on which samples a rank gets."""
+    hooks_need_each_step: Obstacle | None = None
+    """Why a rank cannot run several loader batches between two calls of the batch hooks."""
+    has_collective: bool = False
+    has_counters: bool = False
+    """Whether a rank with no samples must call the step all the same."""
+    has_loss_weight: bool = False
+    needs_totals: bool = False
+    """Whether the loss is anything but a mean over samples, so that slices must be counted before backward."""
+
+    @property
+    def against_micro_batches(self) -> Obstacle | None:
+        return self.single_call or self.indivisible or self.stateful
+
+    def merged(self, *others: "Findings") -> "Findings":
+        return Findings(*(next(filter(None, values), values[0]) for values in zip(self, *others, strict=True)))
+
+
+DIRECT_COLLECTIVE = Obstacle(
+    "the step calls torch.distributed itself, which needs equal batches",
+    "gather with self.all_gather(x, sync_grads=True).flatten(0, 1)",
+)
+COLLECTIVE = Obstacle("the step calls a collective")
+CLAMPED = Obstacle("the loss divides by a count that may have been raised from 0 to 1", "divide by the count itself")
+SYNCHRONISED = Obstacle("batch normalisation is synchronised")
+
+
+def for_collective(is_direct: bool) -> Findings:
+    direct = DIRECT_COLLECTIVE if is_direct else None
+    return Findings(indivisible=direct, single_call=direct or COLLECTIVE, has_collective=True)

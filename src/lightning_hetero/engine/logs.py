@@ -1,0 +1,180 @@
+"""Logged values: held back until the ranks' next exchange, then merged by name.
+
+Each rank ends up logging the merged value with the global batch's size, just as one process would
+have. Lightning's own aggregation over the epoch then needs no communication.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchmetrics import Metric
+
+from lightning_hetero.engine.call import Number
+from lightning_hetero.engine.pooling import Reading, Slice, Totals
+from lightning_hetero.engine.weights import LossWeight, mean, pooled_loss
+from lightning_hetero.sync.metrics import State, value_on
+
+
+class LogContext(NamedTuple):
+    """The step and the samples that a logged value comes from."""
+
+    samples: int
+    """The real samples: the micro-batch's or the step's, or the epoch's outside a step."""
+    in_step: bool = False
+    loader: int = 0
+    position: int = 0
+    batch: int = 0
+    """The number of the loader batch within the step."""
+    part: int = 0
+    """The number of the micro-batch, from 1, or 0 outside the step's own method."""
+    loader_batches: int = 1
+
+
+class Entry(NamedTuple):
+    """One call of ``self.log``."""
+
+    hook: str
+    name: str
+    options: dict[str, Any]
+    """Lightning's arguments for it, as plain values."""
+    value: Any
+    """A number, or while it is held a `Number`. For a metric, its value on this rank's batch."""
+    batch_size: int | None
+    where: LogContext
+    states: list[State]
+    """For a metric that is logged each step, its state on each batch behind the value."""
+    readings: Sequence[Reading] = ()
+
+
+class Merged(NamedTuple):
+    entry: Entry
+    value: Any
+    batch_size: int
+
+
+@dataclass
+class _Sizing:
+    """What a name was first logged with."""
+
+    batch_size: int | None
+    samples: int
+    weight: int
+    slices_varied: bool = False
+
+
+class Logs:
+    """This rank's waiting entries, and the rules for merging everyone's.
+
+    Args:
+        find_metric: Gives the module's metric of this attribute name.
+        summed: Whether the loss is a sum over samples.
+    """
+
+    def __init__(self, find_metric: Callable[[str], Metric], summed: bool) -> None:
+        self._find_metric, self._summed = find_metric, summed
+        self.held: list[Entry] = []
+        self.sizings: dict[tuple[str, str, int], _Sizing] = {}
+
+    def take(self) -> list[Entry]:
+        """The entries for the next exchange. Reading their values waits until the device has computed them."""
+        held, self.held = self.held, []
+        return [
+            entry._replace(value=number.read(), readings=number.readings)
+            if isinstance(number := entry.value, Number)
+            else entry
+            for entry in held
+        ]
+
+    def merge(self, entries: Sequence[Sequence[Entry]], losses: Sequence[Sequence[LossWeight]]) -> list[Merged]:
+        """Merge the ranks' entries by step. A name's nth value in one micro-batch goes with the nth in all others.
+
+        Args:
+            losses: Every rank's, for the micro-batches that these entries are from.
+        """
+        groups: defaultdict[tuple[int, str, str, int], list[tuple[Entry, LossWeight | None]]] = defaultdict(list)
+        for own, own_losses in zip(entries, losses, strict=True):
+            known = {(each.position, each.batch, each.part): each for each in own_losses}
+            seen: Counter[tuple[object, ...]] = Counter()
+            for entry in own:
+                where = entry.where
+                seen[key := (entry.hook, entry.name, where.position, where.batch, where.part)] += 1
+                # A hook's value may be the loss of the only micro-batch.
+                part = where.part or ((where.position, where.batch, 2) not in known)
+                loss = known.get((where.position, where.batch, part)) if where.in_step else None
+                groups[where.position, entry.hook, entry.name, seen[key]].append((entry, loss))
+        in_order = sorted(groups.items(), key=lambda item: item[0][0])
+        return [merged for _, group in in_order if (merged := self._merge(group))]
+
+    def _merge(self, group: list[tuple[Entry, LossWeight | None]]) -> Merged | None:
+        first = group[0][0]
+        real = [(entry, loss) for entry, loss in group if entry.where.samples]
+        if not real and first.where.in_step:
+            return None
+        real = real or [(entry._replace(where=entry.where._replace(samples=1)), loss) for entry, loss in group]
+        entries = [entry for entry, _ in real]
+        are_whole = first.where.loader_batches == 1 and len({each.where.batch for each in entries}) == len(entries)
+        fixed = None if are_whole else self._fixed_weight(entries)
+        sizes = [each.where.samples if fixed or each.batch_size is None else each.batch_size for each in entries]
+        batch_size = fixed or sum(sizes)
+        values = [entry.value for entry in entries]
+
+        if attribute := first.options["metric_attribute"]:
+            if all(entry.states for entry in entries):
+                states = [state for entry in entries for state in entry.states]
+                return Merged(first, value_on(self._find_metric(attribute), states), batch_size)
+            numbers = all(isinstance(value, int | float) for value in values)
+            return Merged(first, mean(values, sizes) if numbers else None, batch_size)
+
+        reduction, value = first.options["reduce_fx"], None
+        losses = [loss for entry, loss in real if loss and _same(entry.value, loss.loss)]
+        if reduction in ("min", "max"):
+            value = math.nan if any(map(math.isnan, values)) else min(values) if reduction == "min" else max(values)
+        elif reduction == "sum":
+            # Outside a step, a value that was not marked for syncing may be a global one already.
+            value = sum(values) if first.where.in_step or first.options["sync_dist"] else values[0]
+        elif len(losses) == len(real) and (self._summed or any(each.explicit or each.readings for each in losses)):
+            value = pooled_loss(losses, self._summed)
+        else:
+            value = _pooled(entries, sizes)
+        return Merged(first, value, batch_size)
+
+    def _fixed_weight(self, entries: list[Entry]) -> int | None:
+        """The weight of a step, if this name's ``batch_size`` has stayed the same while slices varied.
+
+        Such a ``batch_size`` is a hyperparameter and no measure of a slice, so it cannot weight the ranks.
+        """
+        first = entries[0]
+        sizing = self.sizings.setdefault(
+            (first.hook, first.name, first.where.loader),
+            _Sizing(first.batch_size, first.where.samples, (first.batch_size or 0) * len(entries)),
+        )
+        if any(entry.batch_size != sizing.batch_size for entry in entries):
+            sizing.batch_size = None
+        sizing.slices_varied |= any(entry.where.samples != sizing.samples for entry in entries)
+        # More or fewer micro-batches of one size.
+        sizing.slices_varied |= first.batch_size not in (None, first.where.samples) and sizing.weight != len(
+            entries
+        ) * (first.batch_size or 0)
+        return sizing.weight if sizing.batch_size is not None and sizing.slices_varied else None
+
+
+def _same(value: float, other: float) -> bool:
+    return value == other or (math.isnan(value) and math.isnan(other))
+
+
+def _pooled(entries: Sequence[Entry], sizes: Sequence[int]) -> float:
+    """The parts of one batch are put together term by term, and whole batches are averaged."""
+    batches: defaultdict[int, list[tuple[Entry, int]]] = defaultdict(list)
+    for entry, size in zip(entries, sizes, strict=True):
+        batches[entry.where.batch].append((entry, size))
+    weighted = []
+    for own in batches.values():
+        if any(entry.readings for entry, _ in own):
+            slices = [Slice(entry.where.samples, entry.readings) for entry, _ in own]
+            weighted.append((Totals(slices, own[0][0].where.loader_batches).value(), sum(size for _, size in own)))
+        else:
+            weighted += [(entry.value, size) for entry, size in own]
+    return mean(*zip(*weighted, strict=True))

@@ -1,0 +1,214 @@
+"""Judging from rehearsals whether the parts of a batch add up to the whole."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lightning_hetero.engine.call import WHOLE, Call, Name, Rules
+from lightning_hetero.engine.effects import Change, Place, equal
+from lightning_hetero.engine.findings import Obstacle
+from lightning_hetero.engine.pooling import (
+    Key,
+    NotPoolable,
+    Pooling,
+    Reading,
+    Rule,
+    Slice,
+    Totals,
+    agree,
+    labelled,
+    learn,
+)
+
+_LEAST_TOLERANCE = 1e-4  # Kernels sum in an order that depends on the size of the batch.
+
+
+class Value(NamedTuple):
+    """A loss or a logged value in one rehearsal."""
+
+    value: float
+    readings: list[Reading]
+    reduction: str
+    weight: float | None
+
+
+class Observed(NamedTuple):
+    samples: int
+    values: dict[Name, Value]
+    precision: float
+
+
+class Rehearsal(NamedTuple):
+    observed: Observed
+    changes: dict[Place, Change]
+    written: Mapping[int, tuple[Tensor, object]]
+    """By their ``id``, the tensors that were written to, with a checksum if that changed them."""
+    has_outputs: bool
+
+
+class Verdict(NamedTuple):
+    obstacle: Obstacle | None
+    rules: Rules
+    is_sure: bool = True
+    needs_totals: bool = False
+    may_be_clamped: bool = False
+    """Whether a slice's count may have to be checked by calling the step once more."""
+
+
+def rehearsal_of(
+    call: Call, precision: float, changes: dict[Place, Change], written: Mapping[int, tuple[Tensor, object]]
+) -> Rehearsal:
+    values = {
+        name: Value(each.read(), each.raw(), each.reduction, each.weight)
+        for name, each in call.numbers.items()
+        if not (each.is_loss and each.reduction == "mean")
+    }
+    has_outputs = isinstance(call.output, Mapping) and bool(call.output.keys() - {"loss", "loss_weight"})
+    return Rehearsal(Observed(call.samples, values, precision), changes, written, has_outputs)
+
+
+def losses_in(observed: Observed) -> list[float]:
+    return [each.value for (name, _), each in observed.values.items() if not name]
+
+
+def on_changes(rehearsals: Sequence[Rehearsal]) -> tuple[list[Change], list[Change]]:
+    """The side effects that are the same on any samples, and the others."""
+    counters: list[Change] = []
+    others: list[Change] = []
+    for place, change in {place: one for each in reversed(rehearsals) for place, one in each.changes.items()}.items():
+        is_same = all(place in each.changes and equal(each.changes[place].value, change.value) for each in rehearsals)
+        (counters if is_same and not change.is_cache else others).append(change._replace(value=None))
+    return counters, others
+
+
+def built_up(rehearsals: Sequence[Rehearsal], later: Rehearsal, again: Callable[[], Rehearsal]) -> str | None:
+    """The name of something that the samples leave on the module and that a later step builds on.
+
+    Args:
+        later: The first rehearsal once more, starting from what that left.
+        again: Repeats the first rehearsal from the start, which shows whether a value is noise, as a time is.
+    """
+    first, others = rehearsals[0], on_changes(rehearsals)[1]
+    for each in others:
+        place = (id(each.holder), each.key)
+        if not each.is_appended and place in first.changes and place in later.changes:
+            repeated = again().changes.get(place)
+            if repeated is not None and equal(repeated.value, first.changes[place].value):
+                return each.name
+    losses = losses_in(first.observed)
+    is_read = others and not equal(losses, losses_in(later.observed)) and equal(losses, losses_in(again().observed))
+    return others[0].name if is_read else None
+
+
+def on_numbers(splits: Sequence[Sequence[Observed]], again: Callable[[], Observed] | None) -> Verdict:
+    """Judge every loss and logged value.
+
+    Args:
+        splits: Ways of splitting the same samples.
+        again: Repeats the first rehearsal, which shows whether a value is noise. ``None`` if ranks have gathered.
+    """
+    everything = [each for split in splits for each in split]
+    tolerance = max(_LEAST_TOLERANCE, *(each.precision for each in everything))
+    rules: Rules = {}
+    is_sure, needs_totals, may_be_clamped = True, False, False
+    for name in sorted({name for each in everything for name in each.values}):
+        found = [[(each.samples, each.values[name]) for each in split if name in each.values] for split in splits]
+        slices = [[Slice(samples, value.readings) for samples, value in split] for split in found]
+        if not all(found):
+            is_sure = False
+            continue
+        try:
+            rules[name] = _for_logged(found, slices, tolerance) if name[0] else _for_loss(found, slices, tolerance)
+        except NotPoolable as failure:
+            is_noise = again is not None and not equal(
+                again().values.get(name, found[0][0][1]).value, found[0][0][1].value
+            )
+            if not (is_noise and name[0]):
+                return Verdict(_obstacle(name, failure, is_noise, gathers=again is None), {})
+            rules[name] = {WHOLE: Rule(WHOLE, Pooling.SAMPLES)}
+        is_sure &= all(rule.is_sure for rule in rules[name].values())
+        if not name[0] and WHOLE not in rules[name]:
+            parts = [Slice(each.samples, labelled(each.readings, rules[name])) for each in slices[-1]]
+            needs_totals |= not Totals(parts, 1).follows_samples()
+            may_be_clamped |= Totals(parts, 1).may_be_clamped()
+    return Verdict(None, rules, is_sure, needs_totals, may_be_clamped)
+
+
+_Found = Sequence[Sequence[tuple[int, Value]]]
+
+
+def _for_loss(found: _Found, slices: Sequence[Sequence[Slice]], tolerance: float) -> dict[Key, Rule]:
+    first = found[0][0][1]
+    if first.weight is None and first.reduction == "mean":
+        return learn(slices, tolerance)
+    if not (_adds_up(found, tolerance) if first.weight is None else _averages(found, tolerance)):
+        raise NotPoolable(is_nonlinear=False)
+    return {WHOLE: Rule(WHOLE, Pooling.SAMPLES)}
+
+
+def _for_logged(found: _Found, slices: Sequence[Sequence[Slice]], tolerance: float) -> dict[Key, Rule]:
+    reduction, values = found[0][0][1].reduction, [[each.value for _, each in split] for split in found]
+    varies = not agree([value for split in values for value in split], tolerance)
+    as_logged = {WHOLE: Rule(WHOLE, Pooling.SAMPLES, is_sure=varies)}
+    if reduction in ("min", "max"):
+        if agree(list(map(min if reduction == "min" else max, values)), tolerance):
+            return as_logged
+    elif reduction == "sum":
+        if _adds_up(found, tolerance):
+            return as_logged
+    else:
+        with suppress(NotPoolable):
+            rules = learn(slices, tolerance)
+            if any(rule.pooling is not Pooling.CONSTANT for rule in rules.values()):
+                return rules
+        # What is computed out of sight, by NumPy or from a confusion matrix, may be a mean or a sum all the same.
+        unweighted = [[(samples, each._replace(weight=None)) for samples, each in split] for split in found]
+        is_constant = len({each.weight for split in found for _, each in split}) == 1
+        if _averages(unweighted if is_constant else found, tolerance):
+            return as_logged
+        if _adds_up(found, tolerance):
+            return {WHOLE: Rule(WHOLE, Pooling.SUM)}
+    raise NotPoolable(is_nonlinear=True)
+
+
+def _adds_up(found: _Found, tolerance: float) -> bool:
+    size = sum(abs(each.value) for _, each in found[-1])
+    return agree([sum(each.value for _, each in split) for split in found], tolerance, size)
+
+
+def _averages(found: _Found, tolerance: float) -> bool:
+    means = []
+    for split in found:
+        weighted = [(samples if each.weight is None else each.weight, each.value) for samples, each in split]
+        total = sum(weight for weight, _ in weighted)
+        means.append(sum(weight * value / total for weight, value in weighted if weight))
+    return agree(means, tolerance)
+
+
+def _obstacle(name: Name, failure: NotPoolable, is_noise: bool, gathers: bool) -> Obstacle:
+    if name[0]:
+        return Obstacle(
+            f"the logged value {name[0]!r} cannot be put together from parts of a batch",
+            "log a torchmetrics metric in its place",
+        )
+    if is_noise:
+        return Obstacle("the loss draws on something besides its batch, so that its parts cannot be checked")
+    if gathers:
+        return Obstacle(
+            "the loss gathers, and changes with the sizes of the ranks' batches",
+            "write self.trainer.strategy.batch_offset for rank * batch_size, and use self.all_gather(x).flatten(0, 1)",
+        )
+    if failure.is_nonlinear:
+        return NONLINEAR
+    return Obstacle(
+        "a sample's loss depends on the other samples in its batch",
+        "compare samples through self.all_gather(x, sync_grads=True).flatten(0, 1)",
+    )
+
+
+NONLINEAR = Obstacle(
+    "the loss cannot be seen to be a weighted sum of means and sums over the samples",
+    "return {'loss': loss, 'loss_weight': count} if it is a mean all the same",
+)
