@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 BENCH := .venv/bench
-BENCHMARKS ?= cores pool links scaling bridge drift record retirement soak clusters
+BENCHMARKS ?= cores lora overhead pool links scaling bridge drift record retirement soak clusters
 
 .PHONY: demo test test-gpu lint bench
 

@@ -49,8 +49,11 @@ def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None
     batch = batch or usual
     L.seed_everything(seed, verbose=False)
     model, data, *held_out = build(samples or steps * batch * trainer.world_size)
-    loaders = [DataLoader(data, batch, shuffle=stage == "fit", drop_last=True)]
+    loaders = [
+        DataLoader(data, batch, shuffle=stage == "fit", drop_last=True, collate_fn=getattr(data, "collate", None))
+    ]
     loaders += [DataLoader(held_out[0], batch)] if goal else []
+    before = _trained(model) if workload == "LoRA" else None
     started = time.monotonic()
     getattr(trainer, stage)(model, *loaders, **({} if stage == "fit" else {"verbose": False}))
     plan = getattr(trainer.strategy, "plan", None)
@@ -62,8 +65,13 @@ def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None
         "seconds": time.monotonic() - started,
         "split": plan and plan.batch_sizes,
         "accuracy": accuracy(model, held_out[0]) if held_out and not goal else None,
+        "moved": None if before is None else (_trained(model) - before).tolist(),
         "peak bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
     }
+
+
+def _trained(model):
+    return torch.cat([each.detach().flatten() for each in model.parameters() if each.requires_grad])
 
 
 def serve(address, number, make_trainer):

@@ -1,5 +1,8 @@
 """The models that the benchmarks train. Each function takes a number of samples, and returns a model and its data."""
 
+import runpy
+from pathlib import Path
+
 import lightning as L
 import torch
 from torch import nn
@@ -96,6 +99,26 @@ def distilgpt2(samples):
     return model, TensorDataset(rows[:, :-1], rows[:, 1:])
 
 
+class Rows(list):
+    collate = None
+
+
+def lora(samples):
+    """The example's job on a smaller model and shorter rows. Without dropout, so that weights can be compared."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    example, name = runpy.run_path(str(Path(__file__).parents[1] / "examples/lora.py")), "distilbert/distilgpt2"
+    model, (rows, collate) = example["FineTuning"](name), example["paragraphs"](name, longest=32)
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.0
+    data = Rows(rows[:samples])
+    data.collate = collate
+    return model, data
+
+
 def _convolutions(channels):
     layers = []
     for inputs, outputs in [(channels, 32), (32, 64), (64, 128)]:
@@ -127,4 +150,5 @@ WORKLOADS = {
     "digits conv net": (digits_conv_net, 64),
     "digits MLP": (digits_mlp, 32),
     "distilgpt2": (distilgpt2, 8),
+    "LoRA": (lora, 1),
 }
