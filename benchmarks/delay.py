@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 
 TUNSETIFF, TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
 
@@ -32,7 +33,9 @@ def main():
             under_way.append((time.monotonic() + float(seconds), ends[end == ends[0]], os.read(end, 1 << 16)))
         while under_way and under_way[0][0] <= time.monotonic():
             _, end, frame = under_way.popleft()
-            os.write(end, frame)
+            # A device that is not up yet refuses frames.
+            with suppress(OSError):
+                os.write(end, frame)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ the method.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from functools import partial
 import torch
 from harness import HERE, Targets, hogs, interleaved, ratios, speed, spread, start, together
 from links import CORES, Lan, across, can_make_namespaces
+from workloads import lora
 
 WINDOW, WARM_UP, TIMED = 32, 4, 3
 LATENCY = 0.02
@@ -20,6 +22,9 @@ LATENCY = 0.02
 
 def delayed(stack):
     """Two hosts whose link takes `LATENCY` each way."""
+    # The hosts have no route out, so the model is fetched for them.
+    lora(1)
+    os.environ["HF_HUB_OFFLINE"] = "1"
     lan = stack.enter_context(Lan())
     pids = [host.pid for host in lan.hosts[:2]]
     cable = start(stack, *lan.hosts[3].enter, sys.executable, HERE / "delay.py", LATENCY, *pids, stdout=subprocess.PIPE)
