@@ -11,7 +11,7 @@ from functools import partial
 
 from harness import HERE, Contestant, Targets, interleaved, ratios, speed, two_cores, worker
 
-STEPS = {"conv net": 40, "tiny MLP": 1000}
+STEPS = {"conv net": 40, "tiny MLP": 600}
 
 
 def main():
