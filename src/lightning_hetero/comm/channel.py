@@ -93,7 +93,7 @@ class Channel:
         if self._carrier is None:
             return Pending(purpose, b"", self._collect, False, [value])
         self.exchanges += 1
-        pending = self._open = Pending(purpose, _encode((purpose, value)), self._collect, self.tentative)
+        pending = self._open = Pending(purpose, encode((purpose, value)), self._collect, self.tentative)
         if background:
             try:
                 pending.receive = self._send(pending.message, background)
@@ -175,7 +175,8 @@ class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _reduce_tensor(obj) or super().reducer_override(obj)
 
 
-def _encode(value: object) -> bytes:
+def encode(value: object) -> bytes:
+    """A pickle in which each tensor is only its own elements, on the CPU."""
     try:
         _Pickler(buffer := io.BytesIO(), protocol=5).dump(value)
     except (pickle.PicklingError, AttributeError):

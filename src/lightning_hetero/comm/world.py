@@ -11,7 +11,7 @@ import torch.distributed as dist
 from lightning_hetero.comm import loopback
 from lightning_hetero.comm.backends import Place, teams
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.comm.errors import PeerLost, Regrouped, lost_contact
+from lightning_hetero.comm.errors import PeerLost
 from lightning_hetero.comm.guard import CollectiveGuard
 from lightning_hetero.comm.loopback import Loopback
 from lightning_hetero.devices import Device
@@ -143,10 +143,6 @@ class World:
         """A group of ``ranks`` for CPU tensors, which they must destroy. Called on all ranks. Others get ``None``."""
         group = new_group(ranks, self._timeout, self._host_backend)
         return group if self.rank in ranks else None
-
-    def is_lost(self, error: Exception) -> bool:
-        """Whether ``error`` comes from a rank that was lost or has failed, and not from this rank's own work."""
-        return isinstance(error, Regrouped) or lost_contact(error)
 
     def close(self, destroy: bool = True) -> None:
         self.channel.close()

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
+from lightning_hetero.comm.channel import encode
 from lightning_hetero.data.batches import digest
-from lightning_hetero.data.samples import Loaded, counted, packed
+from lightning_hetero.data.samples import Loaded, counted
 from lightning_hetero.devices.rng import PrivateRandomness, derive_seed
 
 
@@ -59,7 +60,8 @@ class Reader(Dataset[Reply]):
         if not samples or (self._drop_last and not full):
             return Reply(0)
         checksum = digest(samples[0]) ^ digest(samples[-1]) << 1
-        kept = packed(samples) if get_worker_info() else samples
+        # On its way from a worker, each tensor would otherwise take a file descriptor.
+        kept = encode(samples) if get_worker_info() else samples
         batches = []
         for rows in request.wanted if full else ():
             # A collate function may take fields out of its samples.

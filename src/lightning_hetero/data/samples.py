@@ -1,12 +1,10 @@
 """A step's samples, from which the user's collate function can make a batch of any of them."""
 
 import copy
-import io
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import cloudpickle
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
@@ -85,7 +83,7 @@ class StreamedSamples:
     """Samples that a stream has given.
 
     Args:
-        samples: A list of them, or the result of `packed`.
+        samples: A list of them, or a pickle of that list.
     """
 
     def __init__(self, collate: Callable[[list[Any]], Loaded], samples: Any) -> None:
@@ -103,21 +101,3 @@ class StreamedSamples:
 def copied(value: Any) -> Any:
     """A copy for code that may change it. ``deepcopy`` would copy the whole tensor that a row is a view of."""
     return tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), value)
-
-
-def packed(samples: list[Any]) -> bytes:
-    """For the way from a loader's worker, on which each tensor would otherwise take a file descriptor."""
-    _Packer(buffer := io.BytesIO(), protocol=5).dump(samples)
-    return buffer.getvalue()
-
-
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is Tensor and obj.layout == torch.strided and obj.is_cpu:
-            flat = obj.detach().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
-            return _unpack, (flat.view(torch.uint8).numpy(), obj.dtype, obj.shape)
-        return super().reducer_override(obj)
-
-
-def _unpack(data: Any, dtype: torch.dtype, shape: torch.Size) -> Tensor:
-    return torch.tensor(data).view(dtype).reshape(shape) if data.size else torch.empty(shape, dtype=dtype)

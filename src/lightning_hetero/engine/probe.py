@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.modules.batchnorm import _NormBase
 
-from lightning_hetero.comm.errors import OutOfStep
+from lightning_hetero.comm.errors import OutOfStep, lost_contact
 from lightning_hetero.comm.guard import Allowed, BlockedCollective
 from lightning_hetero.data.samples import Loaded
 from lightning_hetero.data.step import Step
@@ -99,7 +99,7 @@ class Probe:
             except OutOfStep:
                 own = Findings()
             except Exception as error:
-                if world.is_lost(error):
+                if lost_contact(error):
                     raise
                 own = Findings(indivisible=_failure(error))
             try:
