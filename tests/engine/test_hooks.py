@@ -1,5 +1,7 @@
 """Batch hooks run once a step, however often the step's own method does."""
 
+import time
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
@@ -7,7 +9,7 @@ from torch import nn
 from torchmetrics import SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
-from support.models import CLASSES, Net, fitted, samples, weights
+from support.models import CLASSES, Net, Recorder, fitted, samples, weights
 
 WAYS = {
     "slices": ("lopsided", {}),
@@ -122,3 +124,38 @@ def test_a_bank_in_a_buffer_that_is_not_saved_follows_ddp(two_ranks):
             return loss
 
     two_ranks.match_ddp(lambda rig: fitted(rig.trainer("lopsided"), Bank(), rig.loader(samples(32), 4, True)))
+
+
+def hook_logs(rig, value_of, split="lopsided"):
+    class Logging(Handing):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("value", value_of(self(batch[0]).detach(), batch), sync_dist=True)
+
+    trainer = rig.trainer(split, logger=(logger := Recorder()), log_every_n_steps=1)
+    trainer.fit(model := Logging(), rig.loader(samples(64), 8, True))
+    return weights(model), [value for _, value in logger.values["value"]]
+
+
+def test_a_masked_mean_that_a_hook_logs_is_pooled_by_its_own_count(two_ranks):
+    def masked(output, batch):
+        return (output[:, 0] * (mask := batch[2] % 3 > 0)).sum() / mask.sum()
+
+    two_ranks.match_reference(lambda rig: hook_logs(rig, masked, "moving"))
+    assert "whole loader batches" not in two_ranks.output
+
+
+@pytest.mark.parametrize(
+    "root", [torch.sqrt, lambda mean: mean.item() ** 0.5, lambda mean: float(mean.cpu().numpy() ** 0.5)]
+)
+def test_a_root_that_a_hook_logs_is_that_of_ddp_once_it_has_been_seen(two_ranks, root):
+    def scenario(rig):
+        final, values = hook_logs(rig, lambda output, _: root(output.square().mean()))
+        return final, values[1:]
+
+    two_ranks.match_ddp(scenario)
+    assert "'value' comes from a batch hook" in two_ranks.output
+
+
+def test_a_hook_that_logs_its_speed_costs_no_balance(two_ranks):
+    two_ranks.run(lambda rig: hook_logs(rig, lambda _, batch: len(batch[0]) / time.perf_counter()))
+    assert "whole loader batches" not in two_ranks.output

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.data import default_collate
+from torchmetrics import MeanMetric
 from torchmetrics.functional.classification import multiclass_accuracy, multiclass_f1_score
 
 from support.models import CLASSES, Net, Recorder, fitted, samples, weights
@@ -290,7 +291,7 @@ def test_a_count_with_a_floor_is_not_split_where_the_step_cannot_be_called_again
         return model(batch[0]).square().sum() / 20 / max(1, int((batch[1] == 0).sum()))
 
     two_ranks.match_ddp(lambda rig: fitted(rig.trainer("lopsided"), Manual(floored), rig.loader(samples(48), 12, True)))
-    assert "raised from 0 to 1" in two_ranks.output
+    assert "raised to a minimum" in two_ranks.output
 
 
 def test_a_count_with_a_floor_is_pooled_under_shared_statistics(two_ranks):
@@ -427,3 +428,45 @@ def test_validation_that_cannot_be_cut_runs_whole_despite_a_cap(two_ranks):
 
     two_ranks.match_ddp(scenario)
     assert "despite max_batch_size" in two_ranks.output
+
+
+class Averaging(Net):
+    def __init__(self, value_of):
+        super().__init__()
+        self.value_of, self.called, self.updated = value_of, MeanMetric(), MeanMetric()
+
+    def training_step(self, batch):
+        self.called(value := self.value_of(self, batch))
+        self.updated.update(value.item())
+        self.log("called", self.called, on_epoch=True)
+        self.log("updated", self.updated, on_step=False, on_epoch=True)
+        return value if self.value_of is class_weights else self.loss(batch)
+
+
+@pytest.mark.parametrize("value_of", [class_weights, masked])
+@pytest.mark.parametrize("cap", [None, 3])
+def test_a_mean_metric_gets_the_global_batchs_value(two_ranks, value_of, cap):
+    two_ranks.match_reference(
+        lambda rig: logged_fit(rig, Averaging(value_of), shuffle=False, hetero={"max_batch_size": cap})
+    )
+    assert WHOLE not in two_ranks.output
+
+
+def test_a_root_that_a_mean_metric_gets_is_that_of_ddp(two_ranks):
+    def scenario(rig):
+        final, values = logged_fit(rig, Averaging(lambda model, batch: model.loss(batch).sqrt()))
+        return final, values["called_epoch"], values["updated"]
+
+    two_ranks.match_ddp(scenario)
+    assert "the logged value 'MeanMetric'" in two_ranks.output
+
+
+@pytest.mark.parametrize("floor", [lambda count: count.clamp(min=10), lambda count: max(10, count.item())])
+def test_a_count_below_a_floor_above_one_is_not_added_up(two_ranks, floor):
+    def floored(model, batch):
+        counts = torch.where(batch[2] < 16, 9 + batch[2] % 3, 3)
+        return (model(batch[0])[:, 0].square() * counts).sum() / floor(counts.sum())
+
+    # The slices of two count 6 from the third step on, and the loader's batches 12.
+    two_ranks.match_reference(lambda rig: logged_fit(rig, Using(floored), [3, 1], 24, shuffle=False, max_epochs=1))
+    assert WHOLE in two_ranks.output

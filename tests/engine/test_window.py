@@ -2,6 +2,7 @@
 
 import time
 from datetime import timedelta
+from itertools import pairwise
 
 import pytest
 import torch
@@ -99,7 +100,8 @@ def test_ranks_exchange_as_often_in_a_long_window_as_in_a_short_one(two_ranks, s
             timed = ModelCheckpoint(rig.folder, train_time_interval=timedelta(hours=1))
             trainer = rig.trainer("lopsided", callbacks=[note, timed], enable_checkpointing=True, **options)
             trainer.fit(Tokens(), DataLoader(Stream(data) if streamed else data, 1))
-            return counts[4] - counts[3]
+            # Some window may hold a review of the ranks as well, which goes by the clock.
+            return min(after - before for before, after in pairwise(counts))
 
         return exchanges(2), exchanges(16)
 

@@ -39,7 +39,9 @@ def _mentions(function: Any, position: int) -> bool:
         return True
     name = code.co_varnames[position] if position < code.co_argcount else inspect.getargs(code).varargs
     mentioned = (each.argval for each in dis.get_instructions(code) if "LOAD_FAST" in each.opname)
-    return name in code.co_cellvars or any(name in (each if isinstance(each, tuple) else (each,)) for each in mentioned)
+    if name in code.co_cellvars or "locals" in code.co_names:
+        return True
+    return any(name in (each if isinstance(each, tuple) else (each,)) for each in mentioned)
 
 
 def call_users_hooks(trainer: Trainer, hook: str, *args: Any) -> None:

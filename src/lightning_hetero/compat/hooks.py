@@ -19,6 +19,8 @@ from lightning_hetero.data.step import Step
 from lightning_hetero.patching import wrapped
 
 _SIGNALS = "trainer.connectors.signal_connector:_SignalConnector"
+_STEP_HOOKS = {"on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"}
+_STEP_HOOKS |= {"on_before_optimizer_step", "on_train_batch_end"}
 
 
 class Listener(Protocol):
@@ -32,13 +34,10 @@ class Listener(Protocol):
 
     def walk(self, limits: list[int | float] | None) -> Generator[Step]: ...
 
-    def arguments_for(self, hook: str, args: tuple[Any, ...]) -> tuple[Any, ...]: ...
+    def call_callbacks(self, hook: str, args: tuple[Any, ...], call: Callable[..., None] | None) -> None:
+        """``call`` takes the hook's arguments. It is ``None`` if nobody has written the hook."""
 
-    def before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None: ...
-
-    def after_callbacks(self, hook: str) -> None: ...
-
-    def after_module(self, hook: str) -> None: ...
+    def call_module(self, hook: str, args: tuple[Any, ...], call: Callable[..., Any] | None) -> Any: ...
 
     def on_sigterm(self) -> None: ...
 
@@ -82,7 +81,7 @@ def intercept(trainer: Trainer, listener: Listener) -> Iterator[None]:
                 stack.enter_context(wrapped(owner, name, ours_only))
 
         _intercept_data(wrap, trainer, listener)
-        _intercept_hooks(wrap, listener)
+        _intercept_hooks(wrap, trainer, listener)
         _intercept_flags(wrap, listener)
         _intercept_checkpoints(wrap, listener)
         _intercept_predictions(wrap, listener)
@@ -167,16 +166,23 @@ def _intercept_data(wrap: _Wrap, trainer: Trainer, listener: Listener) -> None:
     wrap("trainer.connectors.data_connector:_DataConnector", "_prepare_dataloader", prepare)
 
 
-def _intercept_hooks(wrap: _Wrap, listener: Listener) -> None:
+def _intercept_hooks(wrap: _Wrap, trainer: Trainer, listener: Listener) -> None:
+    """Calling a step's hooks that nobody has written would take a twentieth of a short step, so they are left out."""
+    callback, model = module(trainer, "callbacks").Callback, module(trainer, "core.hooks").ModelHooks
+    is_profiled = type(trainer.profiler).__name__ != "PassThroughProfiler"
+
+    def is_empty(hook: str, owners: Sequence[Any], base: type) -> bool:
+        if hook not in _STEP_HOOKS or is_profiled:
+            return False
+        return all(getattr(getattr(each, hook), "__func__", None) is getattr(base, hook) for each in owners)
+
     def callbacks(stock: Callable[..., None], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> None:
-        listener.before_callbacks(hook, args)
-        stock(trainer, hook, *listener.arguments_for(hook, args), **kwargs)
-        listener.after_callbacks(hook)
+        call = None if is_empty(hook, trainer.callbacks, callback) else partial(stock, trainer, hook, **kwargs)
+        listener.call_callbacks(hook, args, call)
 
     def module_hook(stock: Callable[..., Any], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> Any:
-        output = stock(trainer, hook, *listener.arguments_for(hook, args), **kwargs)
-        listener.after_module(hook)
-        return output
+        call = None if is_empty(hook, [trainer.lightning_module], model) else partial(stock, trainer, hook, **kwargs)
+        return listener.call_module(hook, args, call)
 
     wrap("trainer.call", "_call_callback_hooks", callbacks)
     wrap("trainer.call", "_call_lightning_module_hook", module_hook)

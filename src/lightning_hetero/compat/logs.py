@@ -24,7 +24,11 @@ def intercept_logging(
     results_module = module(trainer, "trainer.connectors.logger_connector.result")
 
     def log(stock: Callable[..., None], results: Any, hook: str, name: str, value: Any, **kwargs: Any) -> None:
-        if results is not trainer._results or kwargs.get("sync_dist_group") is not None or "sync_dist_fn" not in kwargs:
+        if (
+            results is not current_results(trainer)
+            or kwargs.get("sync_dist_group") is not None
+            or "sync_dist_fn" not in kwargs
+        ):
             return stock(results, hook, name, value, **kwargs)
         options = {key: kwargs[key] for key in _LOG_OPTIONS}
         # Lightning's own check of the arguments, which also gives the reduction one spelling.
@@ -70,7 +74,12 @@ _LOG_OPTIONS = (
 
 def current_results(trainer: Trainer) -> Any:
     """Where Lightning keeps what the running loop has logged."""
-    return trainer._results
+    # Lightning's own way compares several strings.
+    return (
+        trainer.fit_loop.epoch_loop._results
+        if getattr(trainer.state.stage, "name", "") == "TRAINING"
+        else trainer._results
+    )
 
 
 def write_log(results: Any, hook: str, name: str, value: Any, batch_size: int, options: dict[str, Any]) -> None:

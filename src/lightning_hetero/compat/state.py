@@ -76,11 +76,12 @@ def restore_callbacks(trainer: Trainer) -> None:
 @contextmanager
 def in_hook(model: Any, name: str) -> Iterator[None]:
     """Have ``self.log`` file its values under this hook."""
-    before, model._current_fx_name = model._current_fx_name, name
+    before = model._current_fx_name
+    vars(model)["_current_fx_name"] = name
     try:
         yield
     finally:
-        model._current_fx_name = before
+        vars(model)["_current_fx_name"] = before
 
 
 def writes_logs_now(trainer: Trainer) -> bool:

@@ -47,6 +47,14 @@ class Number:
         """The terms under this rank's own keys. Blocks until the device has computed them."""
         return self.terms.read() if self.terms else [self.whole()]
 
+    def read_as_written(self, tracer: Tracer) -> None:
+        """Give readings to a value that a batch hook has logged, unless it owes nothing to tensors, as a time does."""
+        assert self.tensor is not None
+        graph = Graph(tracer.operations)
+        if tracer.has_exported or isinstance(graph.origin(self.tensor).value, Tensor):
+            with torch._C.DisableTorchFunction():
+                self.readings = labelled(graph.terms(self.tensor).read(), {})
+
     def whole(self) -> Reading:
         weight = 1.0 if self.weight is None else self.weight
         return Reading(Key(WHOLE.site, 0), self.read() * weight if weight else 0.0, weight)

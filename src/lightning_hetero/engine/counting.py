@@ -17,6 +17,8 @@ from lightning_hetero.engine.inspector import Inspector
 from lightning_hetero.engine.pooling import Slice
 from lightning_hetero.sync.batchnorm import on_running_statistics
 
+_DOUBLED = 1.99
+
 
 class Counting:
     """Serves one loop. No other rank takes part.
@@ -59,9 +61,10 @@ class Counting:
             rng.restore(outer, self._device)
 
     def resolve_clamps(self, step: Step, micro_batch: MicroBatch, call: Call) -> bool:
-        """Tell a count of 1 from ``max(1, 0)``, by calling the step with each sample twice. Only a real 1 becomes 2.
+        """Tell a count of 1 from ``max(1, 0)``, by calling the step with each sample twice. Only a real count doubles.
 
-        Returns False if the step cannot be called once more, and so must not be divided any longer.
+        Returns False if the step must not be divided any longer: it cannot be called once more, or a higher floor,
+        as in ``max(10, count)``, hides what the count was.
         """
         if not any(each.is_clamped for number in call.numbers.values() for each in number.readings):
             return True
@@ -76,10 +79,13 @@ class Counting:
             doubled = self._rehearse(twice, 2 * call.samples).numbers
         for name, number in call.numbers.items():
             weights = {each.key: each.weight for each in doubled[name].readings} if name in doubled else {}
-            number.readings = [
-                each._replace(is_clamped=each.is_clamped and math.isclose(weights.get(each.key, 0), each.weight))
-                for each in number.readings
-            ]
+            for index, each in enumerate(number.readings):
+                growth = weights.get(each.key, math.inf) / each.weight if each.is_clamped else math.inf
+                is_raised = growth < _DOUBLED
+                if is_raised and not (each.hidden_count == 1 and math.isclose(growth, 1)):
+                    self._inspector.note(Findings(indivisible=CLAMPED))
+                    return False
+                number.readings[index] = each._replace(is_clamped=is_raised)
         return True
 
     def clear(self) -> None:

@@ -41,8 +41,13 @@ DIRECT_COLLECTIVE = Obstacle(
     "gather with self.all_gather(x, sync_grads=True).flatten(0, 1)",
 )
 COLLECTIVE = Obstacle("the step calls a collective")
-CLAMPED = Obstacle("the loss divides by a count that may have been raised from 0 to 1", "divide by the count itself")
+CLAMPED = Obstacle("the loss divides by a count that may have been raised to a minimum", "divide by the count itself")
 SYNCHRONISED = Obstacle("batch normalisation is synchronised")
+
+
+def for_hook_that_logs(name: str) -> Findings:
+    cause = f"the logged value {name!r} comes from a batch hook, and cannot be put together from parts of a batch"
+    return Findings(indivisible=Obstacle(cause, "log it in training_step, or log a torchmetrics metric"))
 
 
 def for_collective(is_direct: bool) -> Findings:

@@ -8,7 +8,7 @@ from lightning_hetero.engine.call import WHOLE, Call, Name, Rules
 from lightning_hetero.engine.caller import Caller
 from lightning_hetero.engine.effects import Effects
 from lightning_hetero.engine.findings import CLAMPED, SYNCHRONISED, Findings, Obstacle
-from lightning_hetero.engine.pooling import Key, Rule
+from lightning_hetero.engine.pooling import Key
 from lightning_hetero.engine.probe import Probe, Report
 
 _FREE_RECHECKS = 4  # A model whose path depends on its data has no end of them, so later ones count ever less often.
@@ -138,10 +138,10 @@ class Inspector:
                 key: rule for key, rule in old.items() if key != WHOLE and all(key.site != new.site for new in rules)
             }
             self.rules[name] = {} if WHOLE in rules else kept
-            for key, (label, pooling, is_sure) in rules.items():
+            for key, rule in rules.items():
                 # What was surely known of a term holds, if the latest samples left it at zero.
-                known = old[key] if key in old and old[key].is_sure and not is_sure else Rule(label, pooling, is_sure)
-                self.rules[name][key] = known._replace(label=self._labels.get((name, key), label))
+                known = old[key] if key in old and old[key].is_sure and not rule.is_sure else rule
+                self.rules[name][key] = known._replace(label=self._labels.get((name, key), rule.label))
         self.effects = report.effects or self.effects
         self._has_divided |= divided
         self._just_probed = True

@@ -17,6 +17,8 @@ from lightning_hetero.engine.pooling import Reading, Slice, Totals
 from lightning_hetero.engine.weights import LossWeight, mean, pooled_loss
 from lightning_hetero.sync.metrics import State, value_on
 
+_SAME_IN_HOOKS = 1e-4
+
 
 class LogContext(NamedTuple):
     """The step and the samples that a logged value comes from."""
@@ -53,6 +55,8 @@ class Merged(NamedTuple):
     entry: Entry
     value: Any
     batch_size: int
+    entries: Sequence[Entry] = ()
+    """All that it is made of."""
 
 
 @dataclass
@@ -77,6 +81,8 @@ class Logs:
         self._find_metric, self._summed = find_metric, summed
         self.held: list[Entry] = []
         self.sizings: dict[tuple[str, str, int], _Sizing] = {}
+        self.on_unpoolable: Callable[[str], None] = lambda _: None
+        """Given the name of a value that a hook has logged, if its slices cannot be put together."""
 
     def take(self) -> list[Entry]:
         """The entries for the next exchange. Reading their values waits until the device has computed them."""
@@ -125,8 +131,8 @@ class Logs:
             if all(entry.states for entry in entries):
                 states = [state for entry in entries for state in entry.states]
                 return Merged(first, value_on(self._find_metric(attribute), states), batch_size)
-            numbers = all(isinstance(value, int | float) for value in values)
-            return Merged(first, mean(values, sizes) if numbers else None, batch_size)
+            if not all(isinstance(value, int | float) for value in values):
+                return Merged(first, None, batch_size)
 
         reduction, value = first.options["reduce_fx"], None
         losses = [loss for entry, loss in real if loss and _same(entry.value, loss.loss)]
@@ -139,7 +145,14 @@ class Logs:
             value = pooled_loss(losses, self._summed)
         else:
             value = _pooled(entries, sizes)
-        return Merged(first, value, batch_size)
+            if not first.where.part and any(each.readings for each in entries):
+                self._check_hooks_value(entries)
+        return Merged(first, value, batch_size, entries)
+
+    def _check_hooks_value(self, entries: list[Entry]) -> None:
+        totals = Totals([Slice(each.where.samples, each.readings) for each in entries], 1)
+        if not totals.is_consistent(_SAME_IN_HOOKS):
+            self.on_unpoolable(entries[0].name)
 
     def _fixed_weight(self, entries: list[Entry]) -> int | None:
         """The weight of a step, if this name's ``batch_size`` has stayed the same while slices varied.

@@ -40,11 +40,15 @@ class Reading(NamedTuple):
     scale: float = 1.0
     written_as: Pooling = Pooling.SUM
     """What its form suggests, for a term that no rehearsal has seen."""
-    may_be_clamped: bool = False
-    """Whether it divides by a number that is worked out from a count, as ``max(1, count)`` is."""
+    hidden_count: float | None = None
+    """The number that it divides by, if that is worked out from a count as ``max(1, count)`` is."""
     is_clamped: bool = False
-    """Whether that number is 1 and stands for a count of 0. Until `Counting` has checked, whether it is 1."""
+    """Whether that number is 1 and stands for a count of 0. Until `Counting` has checked, whether it may be raised."""
     pooling: Pooling | None = None
+
+    @property
+    def may_be_clamped(self) -> bool:
+        return self.hidden_count is not None
 
     @property
     def value(self) -> float:
@@ -61,6 +65,8 @@ class Rule(NamedTuple):
     """Names the term to the other ranks, whose libraries may have other line numbers."""
     pooling: Pooling
     is_sure: bool = True
+    least_weight: float = 0.0
+    """A smaller weight has not been seen to add up, and may come from ``max(10, count)``."""
 
 
 class NotPoolable(Exception):
@@ -83,7 +89,10 @@ def learn(splits: Sequence[Sequence[Slice]], tolerance: float) -> dict[Key, Rule
             rules[Key(site, None)] = Rule(Key(site, None), _learn_loop(splits, own, tolerance))
         for key in own if len(repeats) == 1 else ():
             found = [[one for each in split for one in each.readings if one.key == key] for split in splits]
-            rules[key] = Rule(key, *_learn_term(found, len(slices), tolerance))
+            pooling, is_sure = _learn_term(found, len(slices), tolerance)
+            weights = [(one.weight, each.samples) for each in slices for one in each.readings if one.key == key]
+            counts = pooling is Pooling.MEAN and not agree([weight / size for weight, size in weights], _SAME_COUNT)
+            rules[key] = Rule(key, pooling, is_sure, min(weights)[0] if counts else 0.0)
     return rules
 
 
@@ -132,9 +141,10 @@ def labelled(readings: Iterable[Reading], rules: Mapping[Key, Rule]) -> list[Rea
     result = []
     for each in readings:
         if rule := rules.get(each.key) or rules.get(Key(each.key.site, None)):
-            result.append(each._replace(key=rule.label, pooling=rule.pooling))
+            is_clamped = each.is_clamped or (each.may_be_clamped and 0 < each.weight < rule.least_weight)
+            result.append(Reading(rule.label, *each[1:-2], is_clamped, rule.pooling))
         else:
-            result.append(each._replace(pooling=each.written_as))
+            result.append(Reading(*each[:-1], each.written_as))
     return result
 
 
@@ -186,7 +196,7 @@ class Totals:
             for found in self._terms.values()
         )
 
-    def is_consistent(self) -> bool:
+    def is_consistent(self, tolerance: float = _SAME_ON_ANY_DEVICE) -> bool:
         """Whether all that should be equal on every slice is."""
         for key, found in self._terms.items():
             readings = [each for _, each in found if key.occurrence is not None]
@@ -198,7 +208,7 @@ class Totals:
             equal = [[each.scale for each in readings]]
             equal += [[each.weight for each in readings if each.pooling in (Pooling.SUM, Pooling.CONSTANT)]]
             equal += [[each.total for each in readings if each.pooling is Pooling.CONSTANT]]
-            if not all(agree(values, _SAME_ON_ANY_DEVICE) for values in equal):
+            if not all(agree(values, tolerance) for values in equal):
                 return False
         return True
 

@@ -174,7 +174,7 @@ class Terms:
                     else Pooling.SUM
                     if is_sum and not below
                     else Pooling.MEAN,
-                    may_be_clamped=len(hidden) == len(below) > 0,
+                    hidden_count=min(hidden) if len(hidden) == len(below) > 0 else None,
                     is_clamped=1 in hidden,
                 )
             )

@@ -19,6 +19,7 @@ Site = tuple[object, ...]
 
 IN_PLACE = frozenset({"add_", "sub_", "mul_", "div_", "neg_", "iadd", "isub", "imul", "itruediv"})
 DIVISIONS = frozenset({"div", "divide", "true_divide", "truediv", "div_", "itruediv"})
+_EXPORTS = frozenset({"item", "__float__", "__int__", "tolist", "numpy", "__array__"})
 
 _LOSSES = {
     name: {each.name: each.default for each in parameters.values()}
@@ -67,6 +68,8 @@ class Tracer(TorchFunctionMode):
     def __init__(self, entry: FrameType | None) -> None:
         super().__init__()
         self.operations: list[Operation] = []
+        self.has_exported = False
+        """Whether values have been taken out of a tensor, to where the record cannot follow them."""
         self._entry, self._calls = entry, 0
 
     @property
@@ -91,8 +94,10 @@ class Tracer(TorchFunctionMode):
                 output = self._record(name, args, kwargs, output, overwritten)
             elif name == "stack" and output.ndim == 1 and args:
                 self.operations.append(Operation(name, tuple(args[0]), output, output.requires_grad))
-        elif name in ("item", "__float__") and type(output) is float:
-            self.operations.append(Operation("item", (args[0],), output))
+        elif name in _EXPORTS:
+            self.has_exported = True
+            if type(output) is float:
+                self.operations.append(Operation("item", (args[0],), output))
         return output
 
     def _record(

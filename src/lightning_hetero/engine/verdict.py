@@ -23,6 +23,7 @@ from lightning_hetero.engine.pooling import (
 )
 
 _LEAST_TOLERANCE = 1e-4  # Kernels sum in an order that depends on the size of the batch.
+_EXACT = 3e-6
 
 
 class Value(NamedTuple):
@@ -166,8 +167,10 @@ def _for_logged(found: _Found, slices: Sequence[Sequence[Slice]], tolerance: flo
         # What is computed out of sight, by NumPy or from a confusion matrix, may be a mean or a sum all the same.
         unweighted = [[(samples, each._replace(weight=None)) for samples, each in split] for split in found]
         is_constant = len({each.weight for split in found for _, each in split}) == 1
-        if _averages(unweighted if is_constant else found, tolerance):
-            return as_logged
+        # A root comes close to that where the parts are alike, so it must hold more exactly, and later too.
+        exactly = _EXACT if tolerance == _LEAST_TOLERANCE else tolerance
+        if _averages(unweighted if is_constant else found, exactly):
+            return {WHOLE: Rule(WHOLE, Pooling.SAMPLES, is_sure=False)}
         if _adds_up(found, tolerance):
             return {WHOLE: Rule(WHOLE, Pooling.SUM)}
     raise NotPoolable(is_nonlinear=True)

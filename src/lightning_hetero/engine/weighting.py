@@ -17,7 +17,7 @@ from lightning_hetero.engine.inspector import Inspector, Recheck
 from lightning_hetero.engine.pooling import Slice, Totals
 from lightning_hetero.engine.runner import MicroBatchRunner
 from lightning_hetero.engine.verdict import NONLINEAR
-from lightning_hetero.engine.weights import LossWeight, Window
+from lightning_hetero.engine.weights import LossWeight, Window, is_plain_mean
 
 
 class Weighting:
@@ -126,6 +126,8 @@ class Weighting:
         """Given the losses of all ranks, once the step's backward has run. False if the step must be run again."""
         step = self._step
         assert step is not None
+        if recheck is not Recheck.RERUN and is_plain_mean(losses):
+            return True
         totals = Totals([Slice(each.samples, each.readings) for each in losses], step.loader_batches)
         if not self._holds(totals, recheck):
             return False

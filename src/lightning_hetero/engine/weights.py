@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from lightning_hetero.engine.pooling import Reading, Slice, Totals
+from lightning_hetero.engine.pooling import Pooling, Reading, Slice, Totals
 
 
 class LossWeight(NamedTuple):
@@ -33,13 +33,24 @@ def pooled_loss(losses: Sequence[LossWeight], summed: bool) -> float | None:
         batches[each.batch].append(each)
     values, weights = [], []
     for own in batches.values():
-        if (len(own) > 1 or own[0].loader_batches > 1) and any(each.readings for each in own):
+        is_sliced = len(own) > 1 or own[0].loader_batches > 1
+        if is_sliced and any(each.readings for each in own) and not is_plain_mean(own):
             values.append(Totals([Slice(each.samples, each.readings) for each in own], own[0].loader_batches).value())
             weights.append(sum(each.weight for each in own))
         else:
             values += [each.loss for each in own]
             weights += [each.weight for each in own]
     return mean(values, weights)
+
+
+def is_plain_mean(losses: Sequence[LossWeight]) -> bool:
+    """Whether the slices have one term, a mean over as many elements for each sample. It spares most steps `Totals`."""
+    forms = set()
+    for each in losses:
+        if len(each.readings) != 1 or (term := each.readings[0]).pooling is not Pooling.MEAN or term.is_clamped:
+            return False
+        forms.add((term.key, term.scale, term.weight / each.samples))
+    return len(forms) == 1
 
 
 def mean(values: Sequence[float], weights: Sequence[float]) -> float:

@@ -13,7 +13,8 @@ from lightning_hetero.data.step import Step
 from lightning_hetero.data.steps import Steps
 from lightning_hetero.data.streams import check_same_samples
 from lightning_hetero.engine.caller import Caller
-from lightning_hetero.engine.inspector import Inspector
+from lightning_hetero.engine.findings import for_hook_that_logs
+from lightning_hetero.engine.inspector import Inspector, Recheck
 from lightning_hetero.engine.runner import MicroBatchRunner
 from lightning_hetero.monitor.clock import StepTimer, Timing
 from lightning_hetero.monitor.gauge import Gauge
@@ -173,6 +174,11 @@ class Loop:
             pass
         self._reports.losses += self.runner.losses()
         return self.runner.output(self.stage == "predict")
+
+    def note_unpoolable(self, name: str) -> None:
+        """Have the steps that follow run in whole batches, for the sake of a value that a hook logs."""
+        self.inspector.note(for_hook_that_logs(name))
+        self.runner.recheck = Recheck.RERUN
 
     def end_step(self, step: Step) -> None:
         self._end_calls()

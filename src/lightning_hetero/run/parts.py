@@ -94,6 +94,7 @@ class Run:
         self.randomness = Randomness(channel, self._device)
         self.loops = {stage: self._make_loop(stage) for stage in STAGES}
         self.loops["train"].on_laps = self._take_laps
+        self.reports.logs.on_unpoolable = self.loops["train"].note_unpoolable
         self.loading = Loading(trainer, settings, channel, membership, self.randomness, self.loops, self.display.say)
         self.resume = Resume(trainer, self.loading, self.randomness)
         self.first_disk = FirstDisk(self.world, shared=trainer.num_nodes == 1 and not trainer.strategy.has_driver)

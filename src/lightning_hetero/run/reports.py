@@ -1,21 +1,27 @@
 """The exchange that carries logged values and flags, along with whatever a step has to say."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
-from torchmetrics import Metric
+from torchmetrics import MeanMetric, Metric
 
 from lightning_hetero import compat
 from lightning_hetero.comm.channel import Channel, Pending
 from lightning_hetero.devices import device_for
 from lightning_hetero.engine.call import Call, Number
-from lightning_hetero.engine.logs import Entry, LogContext, Logs
+from lightning_hetero.engine.logs import Entry, LogContext, Logs, Merged
+from lightning_hetero.engine.trace import Tracer
 from lightning_hetero.engine.weights import LossWeight
 from lightning_hetero.launch.membership import Membership
 from lightning_hetero.sync.metrics import Metrics
 
 T = TypeVar("T")
+
+_MEAN = "MeanMetric"
+_MEAN_OPTIONS = {"reduce_fx": "mean", "metric_attribute": None, "on_step": False, "sync_dist": False}
 
 
 class _Report(NamedTuple, Generic[T]):
@@ -61,7 +67,10 @@ class Reports:
         self._unwritten: tuple[Any, list[_Report[Any]]] | None = None
         self._trainer, self._channel, self._metrics = trainer, channel, metrics
         self._log_context, self._membership = log_context, membership
-        self._logs = Logs(self._find_metric, summed)
+        self.logs = Logs(self._find_metric, summed)
+        self._hook_tracer: Tracer | None = None
+        self._means: WeakValueDictionary[int, MeanMetric] = WeakValueDictionary()
+        metrics.on_mean = self._note_mean
         self._logged_metrics: dict[str, Metric] = {}
         self._stop_agreed = False
         self._stop_wanted = False
@@ -78,8 +87,12 @@ class Reports:
         states = []
         if isinstance(value, Metric):
             self._logged_metrics[options["metric_attribute"]] = value
-            states = self._metrics.batch_states(value, not where.part) if options["on_step"] else []
-            value = value._forward_cache if options["on_step"] else None
+            if not options["on_step"]:
+                value = None
+            elif given := self._given_to(value, where):
+                value = given
+            else:
+                states, value = self._metrics.batch_states(value, not where.part), value._forward_cache
         elif not where.in_step:
             # This rank's own value stands in until the exchange, for a hook that reads back what it logs.
             compat.write_log(compat.current_results(self._trainer), hook, name, value.detach(), 1, options)
@@ -87,12 +100,23 @@ class Reports:
             value = Number(value, options["reduce_fx"], batch_size)
             if call and not (is_local or options["metric_attribute"]):
                 call.note(name, value)
-        self._logs.held.append(Entry(hook, name, options, value, batch_size, where, states))
+            elif self._hook_tracer and options["reduce_fx"] == "mean" and not (is_local or options["metric_attribute"]):
+                value.read_as_written(self._hook_tracer)
+        self.logs.held.append(Entry(hook, name, options, value, batch_size, where, states))
+
+    @contextmanager
+    def tracing_hook(self) -> Iterator[None]:
+        """Around a batch hook that may log something about its rank's slice."""
+        try:
+            with Tracer(None) as self._hook_tracer:
+                yield
+        finally:
+            self._hook_tracer = None
 
     @property
     def logs_each_step(self) -> bool:
         """Whether a waiting value is to reach the loggers with its step."""
-        return any(each.options["on_step"] for each in self._logs.held)
+        return any(each.options["on_step"] for each in self.logs.held)
 
     def read_back(self, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Read ``callback_metrics``, which must show what has just been logged.
@@ -100,7 +124,7 @@ class Reports:
         As under "ddp", that is a collective if it was logged with ``sync_dist``, and otherwise this rank's own value.
         """
         training = self._trainer.training
-        shown = [each for each in self._logs.held if not each.where.in_step or (training and each.options["on_step"])]
+        shown = [each for each in self.logs.held if not each.where.in_step or (training and each.options["on_step"])]
         synced = [each for each in shown if each.options["sync_dist"] and not each.options["metric_attribute"]]
         if any(not (each.where.in_step and self.at_own_pace) for each in synced):
             self.exchange("reading callback_metrics after a value was logged with sync_dist", None)
@@ -114,22 +138,22 @@ class Reports:
 
     def savepoint(self) -> Callable[[], None]:
         """The result drops what has been logged since this call."""
-        held, count = self._logs.held, len(self._logs.held)
+        held, count = self.logs.held, len(self.logs.held)
         return lambda: held.__delitem__(slice(count, None))
 
     def long_savepoint(self) -> Callable[[], None]:
         """The result also forgets what has been exchanged since this call."""
-        held, closing, stops = list(self._logs.held), self._closing, (self._stop_agreed, self._stop_wanted)
+        held, closing, stops = list(self.logs.held), self._closing, (self._stop_agreed, self._stop_wanted)
 
         def take_back() -> None:
             self.losses, self._unwritten = [], None
-            self._logs.held, self._closing, (self._stop_agreed, self._stop_wanted) = list(held), closing, stops
+            self.logs.held, self._closing, (self._stop_agreed, self._stop_wanted) = list(held), closing, stops
 
         return take_back
 
     def regroup(self) -> None:
         """Take rank 0's view of the logged values' weights, which a new rank has not seen. Blocks."""
-        self._logs.sizings = self._channel.broadcast("taking up the logs", self._logs.sizings)
+        self.logs.sizings = self._channel.broadcast("taking up the logs", self.logs.sizings)
         self.arrivals_are_due, self.departing = False, ()
 
     def exchange(self, purpose: str, extra: T, write: bool = True) -> list[T]:
@@ -143,7 +167,7 @@ class Reports:
         stop = trainer.should_stop or self._stop_wanted
         validate = compat.validation_time_has_come(trainer)
         signals = (self.sigterm, self._membership.must_stop, self._membership.has_arrivals, self.requeue)
-        own, self.losses = _Report(self._logs.take(), self.losses, stop, *signals, validate, extra), []
+        own, self.losses = _Report(self.logs.take(), self.losses, stop, *signals, validate, extra), []
         reports = self._channel.exchange(purpose, own)
         self._unwritten = (compat.current_results(trainer), reports)
         if write:
@@ -181,7 +205,7 @@ class Reports:
         if it needs the answer now. Otherwise it collects it at the next exchange.
         """
         trainer = self._trainer
-        entries, stop = self._logs.take(), trainer.should_stop and not self._stop_agreed
+        entries, stop = self.logs.take(), trainer.should_stop and not self._stop_agreed
         pending = self._channel.post("ending a training step", (entries, stop))
         self._closing = (pending, compat.current_results(trainer))
         if entries or stop or (trainer.loggers and compat.writes_logs_now(trainer)):
@@ -191,6 +215,27 @@ class Reports:
             # A rank that did not ask has already gone on, so all stop after the next exchange.
             trainer.should_stop, self._stop_wanted = self._stop_agreed, not self._stop_agreed
 
+    def _note_mean(self, metric: MeanMetric, value: Any, weight: float) -> None:
+        """A slice's number is checked and pooled as a logged one is, and the metric is corrected afterwards."""
+        where, call = self._log_context()
+        if call and call.tracer:
+            call.note(_MEAN, number := Number(torch.as_tensor(value)))
+            self._means[id(metric)] = metric
+            options = {**_MEAN_OPTIONS, "given": (self._channel.rank, id(metric), weight)}
+            self.logs.held.append(Entry(_MEAN, _MEAN, options, number, None, where, []))
+
+    def _given_to(self, metric: Metric, where: LogContext) -> Any:
+        """The number that this call of the step has given to a `MeanMetric`, if it has given just one."""
+        means = (each for each in self.logs.held if each.hook == _MEAN and each.where == where)
+        given = [each.value for each in means if each.options["given"][1] == id(metric)]
+        return given[0] if len(given) == 1 else None
+
+    def _correct_means(self, merged: Merged) -> None:
+        for entry in merged.entries:
+            rank, key, weight = entry.options["given"]
+            if rank == self._channel.rank and key in self._means:
+                self._metrics.correct_mean(self._means[key], entry.value, weight, merged.value)
+
     def _finish_closing(self) -> None:
         if self._closing is not None:
             (pending, results), self._closing = self._closing, None
@@ -198,11 +243,15 @@ class Reports:
                 self._write(results, entries, [()] * len(entries))
 
     def _write(self, results: Any, entries: list[list[Entry]], losses: Sequence[Sequence[LossWeight]]) -> None:
-        merged = self._logs.merge(entries, losses)
-        for entry, _, _ in merged:
+        merged = self.logs.merge(entries, losses)
+        for entry, *_ in merged:
             if not entry.where.in_step:
                 compat.forget_log(results, entry.hook, entry.name)
-        for entry, value, batch_size in merged:
+        for each in merged:
+            entry, value, batch_size, _ = each
+            if entry.hook == _MEAN:
+                self._correct_means(each)
+                continue
             if value is not None and not isinstance(value, torch.Tensor | dict):
                 value = self._as_tensor(value, entry)
             if attribute := entry.options["metric_attribute"]:

@@ -1,6 +1,7 @@
 """What each of a run's parts does at which of Lightning's hooks."""
 
 from collections.abc import Callable, Generator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from lightning_hetero import compat
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 STAGES = ("train", "validation", "test", "predict")
 _BATCH_STARTS = {f"on_{stage}_batch_start" for stage in STAGES}
 _BATCH_ENDS = {f"on_{stage}_batch_end" for stage in STAGES}
+_TRAINING_BATCH_HOOKS = {"on_train_batch_start", "on_train_batch_end"}
 _EPOCH_ENDS = {f"on_{stage}_epoch_end" for stage in STAGES}
 # The hooks outside steps in which values can be logged, or a stop asked for.
 _MEETINGS = (
@@ -97,13 +99,32 @@ class Schedule:
         if loop.stage == "train":
             progress.position.finished = True
 
-    def arguments_for(self, hook: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """A step that has been dealt again ends on another batch than it started with."""
-        if hook == "on_train_batch_end" and self._run.training and (batch := self._run.training.replaced_batch):
-            return (args[0], *batch, *args[2:])
-        return args
+    def call_callbacks(self, hook: str, args: tuple[Any, ...], call: Callable[..., None] | None) -> None:
+        self._before_callbacks(hook, args)
+        if call:
+            self._call(hook, args, call)
+        if hook in _EPOCH_ENDS:
+            self._meet(hook)
 
-    def before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None:
+    def call_module(self, hook: str, args: tuple[Any, ...], call: Callable[..., Any] | None) -> Any:
+        output = self._call(hook, args, call) if call else None
+        self._after_module(hook)
+        return output
+
+    def _call(self, hook: str, args: tuple[Any, ...], call: Callable[..., Any]) -> Any:
+        run = self._run
+        if hook not in _TRAINING_BATCH_HOOKS or not (run.step and run.training):
+            return call(*args)
+        if hook == "on_train_batch_end" and (batch := run.training.replaced_batch):
+            # A step that has been dealt again ends on another batch than it started with.
+            args = (args[0], *batch, *args[2:])
+        loop = run.loops["train"]
+        sees_samples = loop.inspector.findings.hooks_need_each_step or loop.host.hooks_read_batch
+        sees_samples = sees_samples or (loop.host.has_end_hooks and loop.inspector.effects.keeps_samples)
+        with run.reports.tracing_hook() if sees_samples and run.step.loss_spans_slices else nullcontext():
+            return call(*args)
+
+    def _before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None:
         run = self._run
         if hook in _BATCH_STARTS:
             run.loop.host.before_start_hooks(*args)
@@ -133,11 +154,7 @@ class Schedule:
         if hook in ("on_train_epoch_end", "on_validation_end") and run.training and not self._trainer.sanity_checking:
             run.resume.plateau.due = run.resume.progress.position.finished
 
-    def after_callbacks(self, hook: str) -> None:
-        if hook in _EPOCH_ENDS:
-            self._meet(hook)
-
-    def after_module(self, hook: str) -> None:
+    def _after_module(self, hook: str) -> None:
         run = self._run
         if hook in _BATCH_ENDS and (step := run.step):
             self._finish_step(run.loop, step)

@@ -74,6 +74,7 @@ class Training:
         self.is_unreported = False
         """Whether steps have run since the ranks' last exchange."""
         self._names: dict[Tensor, str] = {}
+        self._ids: list[int] = []
         self._reducing = True
         self._mid_window = False
         self._step: Step | None = None
@@ -390,6 +391,9 @@ class Training:
         return torch.full_like(like, self._loss / accumulation)
 
     def _track_parameters(self) -> None:
+        before, self._ids = self._ids, replicas.parameter_ids(self._module, self._trainer.optimizers)
+        if self._names and self._ids == before:
+            return
         names = replicas.named_parameters(self._module, self._trainer.optimizers)
         if names.keys() != self._names.keys():
             if self.powersgd and (obstacle := obstacle_to_powersgd(self._trainer)):

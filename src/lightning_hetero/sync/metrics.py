@@ -1,5 +1,6 @@
 """torchmetrics across ranks that hold unequal amounts, or nothing but borrowed samples."""
 
+import math
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,6 +46,8 @@ class Metrics:
         """Of the metrics that have been updated since their reset, those that lack a lost rank's samples."""
         self.on_partial: Callable[[Metric], None] = lambda _: None
         """Called as one of those is computed."""
+        self.on_mean: Callable[[MeanMetric, Any, float], None] = lambda *_: None
+        """Given a `MeanMetric`, the single number that a step has given it, and the weight that this has got."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -54,7 +57,7 @@ class Metrics:
             wrapped(Metric, "__setattr__", torch.compiler.disable(self._before_change)),
             wrapped(Metric, "reset", self._reset),
             # Each metric has its own `update`, which only a property can stand in front of.
-            replaced(MeanMetric, "update", _weighted_update(torch.compiler.disable(self._fraction))),
+            replaced(MeanMetric, "update", _weighted_update(torch.compiler.disable(self._weigh))),
             wrapped(Metric, "_sync_dist", self._sync_dist),
             # Collections merge metrics whose states are equal after one batch. On a slice of a sample
             # or two, unlike metrics often are.
@@ -180,6 +183,21 @@ class Metrics:
         states = [each[id(metric)] for each in self._batch_states if id(metric) in each]
         return states if whole_step else states[-1:]
 
+    def correct_mean(self, metric: MeanMetric, given: float, weight: float, pooled: float) -> None:
+        """Replace a slice's number by the whole batch's, which differs where it is a mean over tokens or a mask."""
+        if metric._update_count and math.isfinite(pooled):
+            self.keep(metric)
+            # The metric has passed over the NaN of a slice that counted nothing.
+            was_counted = not math.isnan(given)
+            change = (pooled - (given if was_counted else 0.0)) * weight
+            _set_state(metric, {"mean_value": metric.mean_value + change, "_computed": None})
+            _set_state(metric, {} if was_counted else {"weight": metric.weight + weight})
+
+    def _weigh(self, metric: MeanMetric, value: Any) -> float | None:
+        if (weight := self._fraction()) is not None:
+            self.on_mean(metric, value, weight)
+        return weight
+
     def _forward(self, forward: Callable[..., Any], metric: Metric, *args: Any, **kwargs: Any) -> Any:
         self.keep(metric)
         self._forwarding.add(id(metric))
@@ -292,7 +310,7 @@ def name_of(metric: Metric, found: dict[str, Metric]) -> str:
     return ".".join(re.findall(r"\w+", path)) or type(metric).__name__
 
 
-def _weighted_update(fraction: Callable[[], float | None]) -> property:
+def _weighted_update(weigh: Callable[[MeanMetric, Any], float | None]) -> property:
     """A `MeanMetric` that is given one number a step, such as the loss, weights each slice by its size."""
     stock = MeanMetric.update
 
@@ -302,7 +320,7 @@ def _weighted_update(fraction: Callable[[], float | None]) -> property:
 
         def weighted(value: Any, weight: Any = None) -> None:
             if weight is None and not getattr(value, "ndim", 0):
-                weight = fraction()
+                weight = weigh(metric, value)
             # Older releases take no None.
             update(value, *([] if weight is None else [weight]))
 

@@ -24,12 +24,31 @@ def named_parameters(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict
     return names
 
 
+def parameter_ids(module: nn.Module, optimizers: Iterable[Optimizer]) -> list[int]:
+    """It changes whenever `named_parameters` would, and takes a fraction of the time."""
+    ids = [id(each) for layer in _layers(module) for each in layer._parameters.values()]
+    return ids + [id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    """``module.modules()`` builds every name on its way."""
+    layers, seen = [module], {id(module), id(None)}
+    for layer in layers:
+        for child in layer._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                layers.append(child)  # type: ignore[arg-type]
+    return layers
+
+
 def named_buffers(module: nn.Module) -> dict[Tensor, str]:
     return {buffer: name for _, name, buffer in persistent_buffers(module)}
 
 
 def persistent_buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """Each saved buffer with its owner and name. The others are caches, which may differ between ranks."""
+    if not any(layer._buffers for layer in _layers(module)):
+        return
     ignored = _ignored(module)
     for prefix, owner in module.named_modules():
         for name, buffer in owner._buffers.items():
