@@ -233,6 +233,8 @@ class Hooks(compat.StrategyInternals, _Base):
         self.run.training.backward(
             scaled, lambda loss: plugin.backward(loss, module, optimizer, *args, **kwargs), closure_loss
         )
+        if not self.run.call:
+            self.run.randomness.after_calls()
         with self.run.training.showing_gradients():
             loss: Tensor = plugin.post_backward(scaled, module)
         return loss
@@ -247,9 +249,10 @@ class Hooks(compat.StrategyInternals, _Base):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         if self.run and (call := self.run.call) and not call.part:
             return closure()
-        if self.run and self.run.training:
-            closure = partial(self.run.training.closure, closure)
-        return super().optimizer_step(optimizer, closure, model, **kwargs)
+        if not (self.run and self.run.training):
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+        with self.run.randomness.alike():
+            return super().optimizer_step(optimizer, partial(self.run.closure, closure), model, **kwargs)
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:

@@ -43,7 +43,10 @@ class Api(_DummyBackendModule):
         return 1 << 30
 
     def manual_seed_all(self, seed):
-        self.generator.manual_seed(seed)
+        # As a real GPU's, it draws other numbers than the CPU does from one seed.
+        self.generator.manual_seed(seed ^ 1)
+
+    manual_seed = manual_seed_all
 
     def get_rng_state(self, device=None):
         return self.generator.get_state()

@@ -21,6 +21,8 @@ _SMALL_SUM = 4 << 20  # Bytes that a rank sends, if it sends its whole tensor to
 
 Wait = Callable[[], object]
 """Blocks until a collective has ended, or on a device's own backend makes the device's queue do so."""
+OnValue = Callable[[torch.Tensor, torch.Tensor], None]
+"""Given a tensor, and the value that it is about to get."""
 
 
 class World:
@@ -40,7 +42,7 @@ class World:
         self.backend = ""
         self.teams: list[list[int]] = []
         self.places: Sequence[Place] = ()
-        self.is_one_node = True
+        self.is_one_node = self.has_only_cpus = True
         self.is_broken: Callable[[], bool] = lambda: False
         """Whether the groups have been cut."""
         self.on_sending: Callable[[], None] = lambda: None
@@ -65,6 +67,7 @@ class World:
         """Once the default group exists."""
         self.backend, self.places, self.teams = backend, places, teams(backend, places)
         self.is_one_node = len({place.node for place in places}) == 1
+        self.has_only_cpus = all(place.device == "cpu" for place in places)
         if dist.get_world_size() == 1:
             return
         # On Gloo the channel keeps the time limit itself, since a group that has timed out cannot be polled.
@@ -72,7 +75,7 @@ class World:
         group = self._open(self._host_backend, limit)
         on_loopback = backend != "bridge" and self.is_one_node
         self.channel.attach(group, self._open_loopback(group, self._patience) if on_loopback else None)
-        if on_loopback and all(place.device == "cpu" for place in places):
+        if on_loopback and self.has_only_cpus:
             self._small_sums = self._open_loopback(group, self._timeout)
         self._all = self._leaders = self._open(backend, self._timeout)
         for team in self.teams:
@@ -115,7 +118,7 @@ class World:
         with self.waiting():
             wait()
 
-    def copy_from(self, source: int, tensors: list[torch.Tensor]) -> None:
+    def copy_from(self, source: int, tensors: list[torch.Tensor], on_value: OnValue | None = None) -> None:
         """Overwrite ``tensors`` with those of rank ``source``. Blocks."""
         if self.size == 1:
             return
@@ -126,6 +129,8 @@ class World:
                 flat = tensor.detach().to(via).reshape(-1).clone(memory_format=torch.contiguous_format)
                 self.finish(dist.broadcast(flat.view(torch.uint8), source, self._all, async_op=True).wait)
                 self.confirm()
+                if on_value:
+                    on_value(tensor, flat.view(tensor.shape))
                 tensor.data.copy_(flat.view(tensor.shape))
 
     def confirm(self) -> None:

@@ -112,6 +112,11 @@ class Step:
         earlier = takewhile(lambda each: each is not micro_batch, self.micro_batches)
         return sum(self.sizes[: self.cursor.channel.rank]) + sum(each.samples for each in earlier)
 
+    def key_of(self, micro_batch: MicroBatch) -> tuple[int, int, int]:
+        """Tells a micro-batch from all others of the step. A whole loader batch has the same on any rank."""
+        rank = self.cursor.channel.rank if self.first.sizes is not None else 0
+        return rank, micro_batch.portion.number, self.rows_of(micro_batch.rows).start
+
     def deal(self) -> None:
         """Give this rank its portions, under the method and the plan that are in force."""
         dealer, rank, position = self.cursor.dealer, self.cursor.channel.rank, self.position

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -91,12 +91,14 @@ class Steps:
         return [generator for generator in generators if isinstance(generator, torch.Generator)]
 
     def walk(
-        self, limits: list[int | float] | None, seed: int, skip: int, on_skip: Callable[[int, int], None]
+        self, limits: list[int | float] | None, seed: int, noise: int, skip: int, on_skip: Callable[[int, int], None]
     ) -> Iterator[Step]:
         """One epoch. Its steps are yet to be dealt.
 
         Args:
             limits: The most steps to take from each loader.
+            seed: For the order of the samples, and for loader workers.
+            noise: For what is loaded in this process.
             skip: How many steps to pass over, having trained on them before a resume.
             on_skip: Given the size and the digest of each of those.
         """
@@ -114,7 +116,7 @@ class Steps:
         for number, cursor in enumerate(self.cursors):
             limit = limits[number] if limits and self._mode == "sequential" else length
             cursor.limit = None if limit in (None, math.inf) else int(limit or 0)
-        items = islice(_pull(combined), length)
+        items = islice(_pull(combined, noise, self.cursors[0].channel.rank), length)
         self._skip(items, skip, on_skip)
 
         steps = (self._step(*item) for item in items)
@@ -127,13 +129,11 @@ class Steps:
     def _skip(self, items: Iterator[Any], skip: int, on_skip: Callable[[int, int], None]) -> None:
         if not skip:
             return
-        state = rng.capture()
         self.cursors[0].skipping = True
         for pieces, _, _ in islice(items, skip):
             first = next(piece for piece in pieces if piece is not None)
             on_skip(first.size if first.sizes is None else sum(first.sizes), first.digest)
         self.cursors[0].skipping = False
-        rng.restore(state)
 
     def _step(self, item: Piece | list[Piece | None], batch_idx: int, loader_idx: int) -> Step:
         cursor = self.cursors[loader_idx]
@@ -158,9 +158,13 @@ def _with_last(steps: Iterator[Step], length: int | None) -> Iterator[Step]:
         held = following
 
 
-def _pull(combined: CombinedLoader) -> Iterator[Any]:
-    # A `for` loop would start the loaders again.
-    while (item := next(combined, None)) is not None:
+def _pull(combined: CombinedLoader, seed: int, rank: int) -> Iterator[Any]:
+    """Each step's samples are augmented under a seed of their own, as they are in a loader worker."""
+    for position in count():
+        rng.seed_host(rng.derive_seed(seed, "loading", rank, position))
+        # A `for` loop would start the loaders again.
+        if (item := next(combined, None)) is None:
+            return
         yield item
 
 

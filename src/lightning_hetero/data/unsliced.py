@@ -15,7 +15,7 @@ from lightning_hetero.data.dealer import Portion
 from lightning_hetero.data.feed import Feed
 from lightning_hetero.data.piece import Piece
 from lightning_hetero.data.samples import IndexedSamples, Loaded
-from lightning_hetero.devices.rng import PrivateRandomness, derive_seed
+from lightning_hetero.devices.rng import PrivateRandomness, derive_seed, seed_host
 
 
 class UnslicedFeed(Feed):
@@ -27,7 +27,7 @@ class UnslicedFeed(Feed):
             yield Piece(0, sizes=())
         plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
         indexed = plain and loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
-        yield from in_step(self._compared(self._indexed(seed) if indexed else self._opaque()), self.cursor.channel)
+        yield from in_step(self._compared(self._indexed(seed) if indexed else self._opaque(seed)), self.cursor.channel)
 
     def _indexed(self, seed: int) -> Iterator[Piece]:
         """Count samples by their indices, which is right whatever a batch looks like."""
@@ -48,7 +48,9 @@ class UnslicedFeed(Feed):
 
         return self._prefetched(jobs, own_seed)
 
-    def _opaque(self) -> Iterator[Piece]:
+    def _opaque(self, seed: int) -> Iterator[Piece]:
+        # It may shuffle and then shard, which needs the same draw on every rank.
+        seed_host(seed)
         for batch in self.source.original:
             size = 0 if batch is None else leading_size(batch)
             if size is None and self.cursor.channel.size > 1:

@@ -89,6 +89,9 @@ class Device(ABC):
         """A context whose work follows what is queued so far, but does not hold up what is queued later."""
         return nullcontext()
 
+    def seed(self, seed: int) -> None:  # noqa: B027
+        """Seed the device's own generator, if it has one besides the CPU's."""
+
     def rng_state(self) -> Tensor | None:
         """The state of the device's own generator, if it has one besides the CPU's."""
         return None

@@ -65,6 +65,10 @@ class Mps(Device):
         return time.perf_counter()
 
     @override
+    def seed(self, seed: int) -> None:
+        self._api.manual_seed(seed)
+
+    @override
     def rng_state(self) -> Tensor:
         state: Tensor = self._api.get_rng_state()
         return state

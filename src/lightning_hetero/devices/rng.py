@@ -1,6 +1,7 @@
 """The global random generators of Python, NumPy and torch, handled as one."""
 
 import hashlib
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import torch
 from lightning_hetero.devices.base import Device
 
 
-def derive_seed(*parts: int | str) -> int:
+def derive_seed(*parts: object) -> int:
     """A 32-bit seed that is the same on every rank and platform for the same ``parts``."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
 
@@ -39,9 +40,19 @@ def restore(state: dict[str, Any], device: Device | None = None) -> None:
         device.set_rng_state(state[device.kind])
 
 
-def seed_host(seed: int) -> None:
+def lightning_seed() -> int:
+    """What ``seed_everything`` was given, or 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+def seed_python(seed: int) -> None:
+    """Seed Python's generator and NumPy's."""
     random.seed(seed)
     np.random.seed(seed)
+
+
+def seed_host(seed: int) -> None:
+    seed_python(seed)
     torch.default_generator.manual_seed(seed)
 
 

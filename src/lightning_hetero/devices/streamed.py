@@ -81,6 +81,10 @@ class Streamed(Device):
         return context
 
     @override
+    def seed(self, seed: int) -> None:
+        self._api.manual_seed(seed)
+
+    @override
     def rng_state(self) -> Tensor:
         state: Tensor = self._api.get_rng_state(self.device)
         return state

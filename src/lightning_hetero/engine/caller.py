@@ -10,6 +10,7 @@ from torch import nn
 from lightning_hetero.comm.guard import Allowed
 from lightning_hetero.comm.world import World
 from lightning_hetero.engine.call import Call
+from lightning_hetero.engine.choices import SharedChoices
 from lightning_hetero.engine.trace import Tracer
 
 
@@ -35,6 +36,12 @@ class Host(Protocol):
     def savepoint(self, scope: str) -> Callable[[], None]:
         """The result undoes what has been logged, counted in metrics, or appended since. One scope holds one."""
 
+    def seed_transfer(self, batch: object) -> None:
+        """Seed the generators for the transfer hooks of the micro-batch that ``batch`` identifies."""
+
+    def seeded(self, batch: object) -> AbstractContextManager[int]:
+        """Around a call on that micro-batch. Gives a seed that all ranks share."""
+
     def rehearsal(self) -> AbstractContextManager[None]:
         """Around calls that are to leave the optimizers, the gradients and the loop's counters as they are."""
 
@@ -53,12 +60,22 @@ class Caller:
         """Whether the step runs backward and the optimizers itself."""
         self.running: Call | None = None
 
-    def run(self, call: Call, batch: Any, allowed: Allowed, traced: bool) -> Call:
-        """Run the step on a prepared ``batch``, and fill ``call`` in."""
+    def prepare(self, batches: list[Any], key: object) -> Any:
+        """Take a micro-batch through the transfer hooks. The same ``key`` gives the same random numbers."""
+        self.host.seed_transfer(key)
+        return self.function.prepare(batches)
+
+    def run(self, call: Call, batch: Any, allowed: Allowed, traced: bool, key: object = None) -> Call:
+        """Run the step on a prepared ``batch``, and fill ``call`` in. With no ``key``, the generators are left alone."""
         call.tracer = Tracer(None if self.host.is_compiled else sys._getframe()) if traced else None
         self.running = call
         try:
-            with self.world.guard.allowing(allowed), call.tracer or nullcontext():
+            with (
+                nullcontext(0) if key is None else self.host.seeded(key) as seed,
+                self.world.guard.allowing(allowed),
+                call.tracer or nullcontext(),
+                SharedChoices(seed) if self.is_manual and not self.host.is_compiled else nullcontext(),
+            ):
                 output = self.function.run(batch)
         finally:
             self.running = None

@@ -29,36 +29,20 @@ class Counting:
 
     def __init__(self, caller: Caller, inspector: Inspector, savepoint: Callable[[], Callable[[], None]]) -> None:
         self._caller, self._inspector, self._savepoint = caller, inspector, savepoint
-        self._device = device_for(caller.world.device)
-        self._counted: dict[Rows, tuple[list[Slice], dict[str, Any]]] = {}
-        """Each with the random state that it was counted in."""
+        self._counted: dict[Rows, list[Slice]] = {}
 
     def has(self, micro_batch: MicroBatch) -> bool:
         return micro_batch.rows in self._counted
 
     def slices(self, micro_batches: Iterable[MicroBatch]) -> list[Slice]:
-        return [one for each in micro_batches if self.has(each) for one in self._counted[each.rows][0]]
+        return [one for each in micro_batches if self.has(each) for one in self._counted[each.rows]]
 
     def count(self, step: Step, micro_batch: MicroBatch) -> None:
         """Run a later micro-batch forward now, while no other's activations are held."""
-        state = rng.capture(self._device)
         micro_batch.batches = step.take(micro_batch)
-        call = self._rehearse(copied(micro_batch.batches), micro_batch.samples)
+        call = self._rehearse(copied(micro_batch.batches), micro_batch.samples, step.key_of(micro_batch))
         self.resolve_clamps(step, micro_batch, call)
-        self._counted[micro_batch.rows] = (call.slices(), state)
-
-    @contextmanager
-    def replaying(self, micro_batch: MicroBatch) -> Iterator[None]:
-        """Give a micro-batch the random numbers that it was counted with, since a count may depend on them."""
-        if not self.has(micro_batch):
-            yield
-            return
-        outer = rng.capture(self._device)
-        rng.restore(self._counted[micro_batch.rows][1], self._device)
-        try:
-            yield
-        finally:
-            rng.restore(outer, self._device)
+        self._counted[micro_batch.rows] = call.slices()
 
     def resolve_clamps(self, step: Step, micro_batch: MicroBatch, call: Call) -> bool:
         """Tell a count of 1 from ``max(1, 0)``, by calling the step with each sample twice. Only a real count doubles.
@@ -76,7 +60,7 @@ class Counting:
             piece.samples.load([*rows, *rows]).batch if piece and piece.samples else None for piece, rows in loaders
         ]
         with on_running_statistics(self._caller.host.module):
-            doubled = self._rehearse(twice, 2 * call.samples).numbers
+            doubled = self._rehearse(twice, 2 * call.samples, step.key_of(micro_batch)).numbers
         for name, number in call.numbers.items():
             weights = {each.key: each.weight for each in doubled[name].readings} if name in doubled else {}
             for index, each in enumerate(number.readings):
@@ -91,10 +75,11 @@ class Counting:
     def clear(self) -> None:
         self._counted.clear()
 
-    def _rehearse(self, batches: list[Any], samples: int) -> Call:
+    def _rehearse(self, batches: list[Any], samples: int, key: object) -> Call:
+        """With the random numbers of the real call, since a count may depend on them."""
         rollback, call = self._savepoint(), Call(samples, 0)
         try:
-            self._caller.run(call, self._caller.function.prepare(batches), Allowed.NONE, traced=True)
+            self._caller.run(call, self._caller.prepare(batches, key), Allowed.NONE, True, key)
         finally:
             rollback()
         call.label(self._inspector.rules)

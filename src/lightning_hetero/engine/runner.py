@@ -238,8 +238,7 @@ class MicroBatchRunner:
         call = Call(micro_batch.samples, step.offset_of(micro_batch), len(self.done) + 1, micro_batch.portion.number)
         has_changed = inspector.effects.watch()
         undo = _nothing if micro_batch.samples else inspector.effects.others_savepoint()
-        with self.counting.replaying(micro_batch):
-            self._caller.run(call, self._batch(step, micro_batch), self._allowed(is_cut), traced)
+        self._caller.run(call, self._batch(step, micro_batch), self._allowed(is_cut), traced, step.key_of(micro_batch))
         undo()
         if call.samples:
             self.recheck = max(self.recheck, inspector.recheck_for(call, has_changed()))
@@ -250,7 +249,7 @@ class MicroBatchRunner:
     def _batch(self, step: Step, micro_batch: MicroBatch) -> Any:
         if self._prepared and micro_batch is step.shown:
             return self._prepared[0]
-        return self._caller.function.prepare(step.take(micro_batch))
+        return self._caller.prepare(step.take(micro_batch), step.key_of(micro_batch))
 
     def _allowed(self, is_cut: bool) -> Allowed:
         step = self._step

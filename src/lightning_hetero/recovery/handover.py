@@ -92,7 +92,7 @@ class Handover:
                 self._take(state)
 
     def _take(self, state: dict[str, Any]) -> None:
-        trainer, run, lineup = self._trainer, self._run, self._run.membership.lineup
+        trainer, run = self._trainer, self._run
         module = trainer.lightning_module
         named = {name: each for each, name in replicas.named_parameters(module, trainer.optimizers).items()}
         if odd := sorted(named.keys() ^ state["learning"].keys()):
@@ -121,7 +121,6 @@ class Handover:
         run.resume.progress.take_over(state["progress"], steps)
         run.resume.plateau.load_state_dict(state["plateau"])
         self.tallies.load_state_dict(state["tallies"])
-        run.randomness.reseed(lineup.numbers[lineup.rank], trainer.global_step)
 
     def _attributes(self, saved: set[int]) -> dict[Path, Any]:
         """What the ranks have in common, beyond a checkpoint. Blocks."""

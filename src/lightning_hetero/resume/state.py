@@ -44,7 +44,7 @@ class Resume:
             "shuffle_seed": self._randomness.shuffle_seed,
             "seed": self._randomness.seed,
             **self.progress.state_dict(unsaved),
-            "rng": self._randomness.gather() if training else [],
+            "noise": self._randomness.state_dict(),
             "window": training.window_state() if training else None,
             "powersgd": training.powersgd.pool(trainer.strategy.atomically) if training and training.powersgd else None,
             "plateau": self.plateau.state_dict(),
@@ -76,7 +76,7 @@ class Resume:
     def start_training(self, training: Training) -> None:
         if self._loaded:
             compat.restore_callbacks(self._trainer)
-            self._randomness.load(self._loaded["rng"])
+            self._randomness.load_state_dict(self._loaded["noise"])
             if training.powersgd and self._loaded.get("powersgd"):
                 training.powersgd.load_state_dict(self._loaded["powersgd"])
             if self._loaded["window"]:

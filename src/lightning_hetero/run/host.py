@@ -11,6 +11,7 @@ from lightning_hetero.data.batches import leaves
 from lightning_hetero.data.step import Step
 from lightning_hetero.engine import holdings
 from lightning_hetero.recovery.savepoint import optimizer_settings
+from lightning_hetero.run.randomness import Randomness
 from lightning_hetero.sync.lists import OutputLists
 
 
@@ -21,10 +22,13 @@ class LightningHost:
         savepoint: As `Host.savepoint`.
     """
 
-    def __init__(self, trainer: compat.Trainer, stage: str, savepoint: Callable[[str], Callable[[], None]]) -> None:
-        self.savepoint = savepoint
+    def __init__(
+        self, trainer: compat.Trainer, stage: str, randomness: Randomness, savepoint: Callable[[str], Callable[[], None]]
+    ) -> None:
+        self.savepoint, self._randomness = savepoint, randomness
+        self.seed_transfer, self.seeded = randomness.seed_transfer, randomness.in_call
         self.is_compiled = False
-        self.has_end_hooks = self.hooks_read_batch = self.hooks_read_outputs = False
+        self.has_start_hooks = self.has_end_hooks = self.hooks_read_batch = self.hooks_read_outputs = False
         """These are about the batch hooks that the user has written."""
         self._trainer, self._stage, self._start_hook = trainer, stage, f"on_{stage}_batch_start"
         self._arguments: tuple[Any, ...] = ()
@@ -41,6 +45,7 @@ class LightningHost:
     def start_epoch(self) -> None:
         trainer, end_hook, predicts = self._trainer, f"on_{self._stage}_batch_end", self._stage == "predict"
         self.is_compiled = compat.is_compiled(self.module)
+        self.has_start_hooks = bool(compat.owners_of(trainer, self._start_hook))
         self.has_end_hooks = bool(compat.owners_of(trainer, end_hook))
         self._start_hooks_read_batch = compat.hooks_read(trainer, self._start_hook, 0)
         # Lightning's own prediction writer hands the batch on to the user.
@@ -51,6 +56,9 @@ class LightningHost:
         self._arguments = arguments
         if self._start_hooks_read_batch:
             self._before_hooks = (_identity(batch), dict(vars(self.module)))
+            self._randomness.seed_start_hooks()
+        elif self.has_start_hooks and self._stage == "train":
+            self._randomness.make_alike()
 
     def after_start_hooks(self, batch: Any) -> bool:
         """Whether they have now, for the first time, changed a batch in place or left something of it on the module."""
@@ -73,6 +81,7 @@ class LightningHost:
             owners = [self.module, *self._trainer.callbacks]
             rollbacks = [holdings.savepoint(map(vars, owners[1:])), OutputLists(lambda: owners).savepoint()]
             vars(self.module).update(self._overwritten)
+            self._randomness.seed_start_hooks()
             compat.call_users_hooks(self._trainer, self._start_hook, batch, *self._arguments)
             for rollback in rollbacks:
                 rollback()

@@ -42,7 +42,7 @@ from lightning_hetero.run.training import Training
 from lightning_hetero.settings import Settings
 from lightning_hetero.sync import batchnorm, replicas
 from lightning_hetero.sync.collectives import Collectives
-from lightning_hetero.sync.drift import Drift
+from lightning_hetero.sync.drift import Draws, Drift, may_have_parted
 from lightning_hetero.sync.lists import OutputLists
 from lightning_hetero.sync.metrics import Metrics, metrics_in, name_of
 
@@ -80,6 +80,7 @@ class Run:
         self.laps: Sequence[Lap] = ()
         """The latest that the ranks have reported in training."""
         self.training: Training | None = None
+        self._draws = Draws.NONE
         self.collectives = Collectives(self.world, self._borrowed)
         self.metrics = Metrics(channel, self._fraction)
         self.metrics.on_partial = self._report_partial
@@ -91,7 +92,7 @@ class Run:
         self.display = Display(trainer, self.world, self.recording.note)
         self._advice = Advice(trainer, self.world, self.display, settings.compression)
         self.drift = Drift(self.world, trainer.lightning_module, self.display.say)
-        self.randomness = Randomness(channel, self._device)
+        self.randomness = Randomness(self.world, self._device)
         self.loops = {stage: self._make_loop(stage) for stage in STAGES}
         self.loops["train"].on_laps = self._take_laps
         self.reports.logs.on_unpoolable = self.loops["train"].note_unpoolable
@@ -121,7 +122,9 @@ class Run:
             pooled = self.metrics.held_by_first(self.own_metrics, self.membership.is_joining)
             with pooled if trainer.strategy.has_driver else nullcontext():
                 yield
+            self.randomness.make_alike()
             self.randomness.align()
+            self.randomness.keep_users_seeds()
         self.world.close(destroy=not trainer.strategy.has_driver)
 
     def disconnect(self) -> None:
@@ -147,11 +150,10 @@ class Run:
             loop.abandon_step()
             loop.inspector.regroup()
             loop.lagging = world.backend in LAGGING_BACKENDS
-        self.drift.period = world.channel.broadcast("regrouping", self.drift.period)
-        if self.membership.lineup.newcomers:
-            self.drift.repair(self._trainer.optimizers)
-            if self.training.powersgd:
-                self.training.powersgd.admit(is_new)
+        self.randomness.regroup()
+        self.drift.regroup()
+        if self.membership.lineup.newcomers and self.training.powersgd:
+            self.training.powersgd.admit(is_new)
         buffers.relearn()
         self.metrics.take_up(self.own_metrics(), is_new)
         self.reports.regroup()
@@ -206,7 +208,7 @@ class Run:
                 sync_batchnorm=synchronised,
                 compression=self._settings.compression,
             )
-        self.randomness.diverge()
+        self.randomness.keep_users_seeds()
 
     @property
     def plan(self) -> Plan | None:
@@ -231,9 +233,50 @@ class Run:
         assert step is not None
         loop.caller.function = StepFunction(partial(loop.host.prepare, step), run)
         hooks_are_new = loop.host.after_start_hooks(batch)
-        if loop.stage == "train" and self.training:
-            return self.training.training_step(batch, hooks_are_new)
-        return loop.evaluate(step, batch)
+        if loop.stage != "train" or not self.training:
+            return loop.evaluate(step, batch)
+        if self.training.starts_window:
+            self._compare_before_forward(loop)
+        self.randomness.after_calls()
+        return self.training.training_step(batch, hooks_are_new)
+
+    def closure(self, closure: Callable[[], Any]) -> Any:
+        """Run an optimizer's closure, around which the optimizer draws alike on all ranks."""
+        assert self.training is not None
+        self.randomness.make_different()
+        loss = self.training.closure(closure)
+        self.randomness.make_alike()
+        return loss
+
+    def compare_replicas(self) -> None:
+        """Repair the replicas if they need it. Called on all ranks together, and blocks."""
+        trainer = self._trainer
+
+        def compare() -> None:
+            if self.world.size > 1 and self.drift.compare(trainer.optimizers, trainer.global_step, draws):
+                replicas.copy_unsaved_buffers(self.world, trainer.lightning_module)
+                if self.training and not self.training.is_unreported:
+                    self.training.buffers.align()
+
+        draws, self._draws = max(self._draws, self.randomness.take_draws()), Draws.NONE
+        self.recovery.atomically(compare)
+
+    def close_step(self) -> None:
+        """Swap what the hooks after a window's exchange have logged, asked for or drawn."""
+        draws = self.randomness.take_draws()
+        if may_have_parted(self.reports.close_step(draws)):
+            self._draws, self.drift.is_suspect = draws, True
+
+    def _compare_before_forward(self, loop: Loop) -> None:
+        is_due = self.drift.is_due(self._trainer.global_step)
+        if not is_due and loop.host.has_start_hooks and self.randomness.may_disagree:
+            self._draws = self.randomness.take_draws()
+            is_due = may_have_parted(self.world.channel.exchange("starting a training step", self._draws))
+            self._draws = self._draws if is_due else Draws.NONE
+        if is_due:
+            loop.timer.stop()
+            self.compare_replicas()
+            loop.timer.start()
 
     @property
     def call(self) -> Call | None:
@@ -276,7 +319,7 @@ class Run:
 
         lineup = self.membership.lineup
         (cap,) = self._settings.for_seats([lineup.members[lineup.rank].seat]).caps(1)
-        host = LightningHost(trainer, stage, self._savepoint)
+        host = LightningHost(trainer, stage, self.randomness, self._savepoint)
         caller, timer = Caller(self.world, host, self.summed), StepTimer(self._clock)
         loop = Loop(stage, host, caller, cap, timer, Gauge(self._device), OutputLists(owners), self.reports)
         loop.lagging = self.world.backend in LAGGING_BACKENDS

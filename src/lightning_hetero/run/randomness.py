@@ -1,25 +1,47 @@
-"""The ranks' global random generators: alike while they build things, different while they compute."""
+"""The global random generators: alike on all ranks in hooks and optimizers, and different where samples are handled.
 
-import os
+Ranks draw unequal amounts, so no stream stays alike by itself. The generators are seeded afresh at each change between
+the two kinds of code, from the step's place in the run. A resumed or repeated step therefore draws what it drew before.
+
+| code | Python and NumPy | torch |
+| --- | --- | --- |
+| loading, the transfer hooks | different | different |
+| the step, a start hook that reads its batch | alike, for choices such as a layer to freeze | different |
+| other hooks, optimizers | alike | alike |
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from lightning_hetero.comm.channel import Channel
+from lightning_hetero.comm.world import World
 from lightning_hetero.devices import Device, rng
+from lightning_hetero.sync.drift import Draws
+
+_CHOSEN_SEEDS = 1 << 32  # A seed that torch has picked by itself is larger.
 
 
 class Randomness:
-    """Every method is called on all ranks together."""
+    """Every method is called on all ranks together, except those that seed one batch."""
 
-    def __init__(self, channel: Channel, device: Device) -> None:
-        self._channel, self._device = channel, device
+    def __init__(self, world: World, device: Device) -> None:
+        self._world, self._channel, self._device = world, world.channel, device
         # Without moving the generator, so that layers made in `setup` start as they do in one process.
         with torch.random.fork_rng(devices=[]):
-            own = (int(os.environ.get("PL_GLOBAL_SEED", 0)), rng.derive_seed(_draw()))
-        self.shuffle_seed, self.seed = channel.broadcast("starting", own)
+            own = (rng.lightning_seed(), rng.derive_seed(_draw()), torch.initial_seed())
+        everyone = self._channel.exchange("starting", own)
+        self.shuffle_seed, self.seed, _ = everyone[0]
+        self._is_seeded_by_rank = _are_chosen_apart([each[2] for each in everyone])
+        """Whether the user has given the ranks different seeds. Hooks then draw differently, as under "ddp"."""
+        self._training_seed: int | None = None
+        self._step = (self.seed, -1)
+        """The seed of the pass in progress, and the position of its latest step."""
+        self._turn = 0
+        self._is_alike, self._in_call, self._is_users = True, False, False
+        self._before: list[torch.Tensor | None] = []
+        self._draws = Draws.NONE
 
     def align(self) -> None:
         """Take rank 0's state, so that splits and synthetic data come out the same even when unseeded."""
@@ -27,34 +49,159 @@ class Randomness:
 
     @contextmanager
     def aligned(self) -> Iterator[None]:
-        own = rng.capture()
+        self.make_alike()
         self.align()
         yield
-        if self._channel.rank:
-            rng.restore(own)
+        self.keep_users_seeds()
 
-    def diverge(self) -> None:
-        """Give each rank its own noise, derived from the state that they share."""
-        seed = rng.derive_seed(_draw(), self._channel.rank)
-        if self._channel.rank:
-            rng.seed_host(seed)
-            torch.manual_seed(seed)
+    def keep_users_seeds(self) -> None:
+        """After `align`, part the ranks again if the user has seeded them apart."""
+        if self._is_seeded_by_rank:
+            self._seed(rng.derive_seed(_draw(), self._channel.rank))
 
-    def reseed(self, number: int, step: int) -> None:
-        """Give a rank that has joined noise of its own. No other rank takes part."""
-        rng.seed_host(seed := rng.derive_seed(self.seed, "joined", number, step))
-        torch.manual_seed(seed)
+    def start_pass(self, trains: bool, goes_on: bool) -> int:
+        """Returns the seed of a pass over the data. It is drawn, so that a seed which a hook has set takes effect."""
+        self.make_alike()
+        kept = self._training_seed if trains and goes_on else None
+        everyone = self._channel.exchange("starting a pass", (_draw() if kept is None else kept, torch.initial_seed()))
+        self._is_seeded_by_rank = _are_chosen_apart([seed for _, seed in everyone])
+        self._training_seed = everyone[0][0] if trains else self._training_seed
+        self._step, self._turn = (everyone[0][0], -1), 0
+        self._leave_alike()
+        return everyone[0][0]
 
-    def gather(self) -> list[dict[str, Any]]:
-        return self._channel.exchange("saving a checkpoint", rng.capture(self._device))
+    def start_step(self, seed: int, position: int) -> None:
+        self._leave_alike()
+        self._step, self._turn, self._is_users = (seed, position), 0, False
+        self._device.seed(rng.derive_seed(*self._step, "transfer", self._channel.rank))
 
-    def load(self, states: list[dict[str, Any]]) -> None:
-        """Take saved states. A rank that the checkpoint did not have derives its own from rank 0's."""
-        rank = self._channel.rank
-        if states:
-            rng.restore(states[rank if rank < len(states) else 0], self._device)
-            if rank >= len(states):
-                self.diverge()
+    def seed_transfer(self, batch: object) -> None:
+        """Before the transfer hooks of a further micro-batch, which ``batch`` identifies."""
+        if not self._is_users:
+            self._leave_alike()
+            self._seed(rng.derive_seed(*self._step, "transfer", batch))
+
+    def seed_start_hooks(self) -> None:
+        """Before start hooks that read their batch."""
+        rng.seed_python(rng.derive_seed(*self._step, "start hooks"))
+
+    @contextmanager
+    def noticing_seeds(self) -> Iterator[None]:
+        """If the start hooks set a seed, the step draws from that."""
+        before = torch.initial_seed()
+        yield
+        self._is_users |= torch.initial_seed() != before
+
+    @contextmanager
+    def in_call(self, batch: object) -> Iterator[int]:
+        """Around a call of the user's step. Gives a seed that all calls of this step share."""
+        self._leave_alike()
+        shared = rng.derive_seed(*self._step, "step", self._salt)
+        if not self._is_users:
+            rng.seed_python(shared)
+            self._seed_torch(rng.derive_seed(*self._step, "step", batch))
+        self._in_call = True
+        try:
+            yield shared
+        finally:
+            self._in_call = False
+            self._leave_alike()
+
+    def after_calls(self) -> None:
+        """A rank that has made no call keeps count with those that have."""
+        self._leave_alike()
+
+    def make_alike(self) -> None:
+        if not self._is_alike:
+            self._is_alike, self._turn = True, self._turn + 1
+            seed = rng.derive_seed(*self._step, self._turn, self._salt)
+            (self._seed_torch if self._in_call else self._seed)(seed)
+            self._before = self._states()
+
+    def make_different(self) -> None:
+        """Go back to a step that has called a hook or an optimizer."""
+        if self._is_alike and self._in_call:
+            self._leave_alike()
+            self._seed_torch(rng.derive_seed(*self._step, self._turn, "step", self._channel.rank))
+
+    @contextmanager
+    def alike(self) -> Iterator[None]:
+        """Around a hook or an optimizer's step, which a step that optimises manually calls itself."""
+        was_alike = self._is_alike
+        self.make_alike()
+        yield
+        if not was_alike:
+            self.make_different()
+
+    def take_draws(self) -> Draws:
+        """What hooks and optimizers have drawn from torch since the last call, if ranks may disagree on it."""
+        self._note_draws()
+        draws, self._draws = self._draws, Draws.NONE
+        return draws
+
+    def regroup(self) -> None:
+        """Give ranks that have joined the others' place in the run."""
+        self.load_state_dict(self._channel.broadcast("sharing random state", self.state_dict()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """No other rank takes part."""
+        return {
+            "training": self._training_seed,
+            "step": (*self._step, self._turn),
+            "is_alike": self._is_alike,
+            "by_rank": self._is_seeded_by_rank,
+            "generators": rng.capture(self._device),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        seed, position, self._turn = state["step"]
+        self._training_seed, self._step, self._is_alike = state["training"], (seed, position), state["is_alike"]
+        self._is_seeded_by_rank = state["by_rank"]
+        self.restore(state["generators"])
+
+    def restore(self, generators: dict[str, Any]) -> None:
+        rng.restore(generators, self._device)
+        self.keep_users_seeds()
+        self._before = self._states() if self._is_alike else []
+
+    @property
+    def _salt(self) -> int:
+        return self._channel.rank * self._is_seeded_by_rank
+
+    def _leave_alike(self) -> None:
+        if self._is_alike:
+            self._note_draws()
+            self._is_alike, self._before = False, []
+
+    def _note_draws(self) -> None:
+        if self._before and (now := self._states()):
+            on_host, on_device = (
+                old is not None and new is not None and not torch.equal(old, new)
+                for old, new in zip(self._before, now, strict=True)
+            )
+            is_unlike = on_device or (on_host and self._is_seeded_by_rank)
+            self._draws = max(self._draws, Draws.UNLIKE if is_unlike else Draws(on_host))
+            self._before = now
+
+    def _states(self) -> list[torch.Tensor | None]:
+        """Of torch's generators, unless all ranks draw the same numbers from one seed, as CPUs do."""
+        return [torch.get_rng_state(), self._device.rng_state()] if self.may_disagree else []
+
+    @property
+    def may_disagree(self) -> bool:
+        return self._world.size > 1 and (self._is_seeded_by_rank or not self._world.has_only_cpus)
+
+    def _seed(self, seed: int) -> None:
+        rng.seed_python(seed)
+        self._seed_torch(seed)
+
+    def _seed_torch(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        self._device.seed(seed)
+
+
+def _are_chosen_apart(seeds: list[int]) -> bool:
+    return len(set(seeds)) > 1 and max(seeds) < _CHOSEN_SEEDS
 
 
 def _draw() -> int:

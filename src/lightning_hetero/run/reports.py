@@ -16,6 +16,7 @@ from lightning_hetero.engine.logs import Entry, LogContext, Logs, Merged
 from lightning_hetero.engine.trace import Tracer
 from lightning_hetero.engine.weights import LossWeight
 from lightning_hetero.launch.membership import Membership
+from lightning_hetero.sync.drift import Draws
 from lightning_hetero.sync.metrics import Metrics
 
 T = TypeVar("T")
@@ -74,7 +75,7 @@ class Reports:
         self._logged_metrics: dict[str, Metric] = {}
         self._stop_agreed = False
         self._stop_wanted = False
-        self._closing: tuple[Pending[tuple[list[Entry], bool]], Any] | None = None
+        self._closing: tuple[Pending[tuple[list[Entry], bool, Draws]], Any] | None = None
 
     def log(self, hook: str, name: str, value: Any, batch_size: int | None, options: dict[str, Any]) -> None:
         where, call = self._log_context()
@@ -198,22 +199,25 @@ class Reports:
         if self._trainer.should_stop and not self._stop_agreed:
             self._trainer.should_stop, self._stop_wanted = False, True
 
-    def close_step(self) -> None:
+    def close_step(self, draws: Draws) -> list[Draws]:
         """Swap what was logged or asked for after a training step's exchange.
 
         Waiting here would hold the fast rank up for the slow rank's optimizer, so a rank waits only
         if it needs the answer now. Otherwise it collects it at the next exchange.
+
+        Returns every rank's ``draws``, or only its own if those are none.
         """
         trainer = self._trainer
         entries, stop = self.logs.take(), trainer.should_stop and not self._stop_agreed
-        pending = self._channel.post("ending a training step", (entries, stop))
+        pending = self._channel.post("ending a training step", (entries, stop, draws))
         self._closing = (pending, compat.current_results(trainer))
         if entries or stop or (trainer.loggers and compat.writes_logs_now(trainer)):
             self._finish_closing()
         if stop:
-            self._stop_agreed = all(stop for _, stop in pending.result())
+            self._stop_agreed = all(stop for _, stop, _ in pending.result())
             # A rank that did not ask has already gone on, so all stop after the next exchange.
             trainer.should_stop, self._stop_wanted = self._stop_agreed, not self._stop_agreed
+        return [each for _, _, each in pending.result()] if draws else [draws]
 
     def _note_mean(self, metric: MeanMetric, value: Any, weight: float) -> None:
         """A slice's number is checked and pooled as a logged one is, and the metric is corrected afterwards."""
@@ -239,7 +243,7 @@ class Reports:
     def _finish_closing(self) -> None:
         if self._closing is not None:
             (pending, results), self._closing = self._closing, None
-            if any(entries := [entries for entries, _ in pending.result()]):
+            if any(entries := [entries for entries, _, _ in pending.result()]):
                 self._write(results, entries, [()] * len(entries))
 
     def _write(self, results: Any, entries: list[list[Entry]], losses: Sequence[Sequence[LossWeight]]) -> None:

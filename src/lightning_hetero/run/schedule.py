@@ -20,6 +20,9 @@ STAGES = ("train", "validation", "test", "predict")
 _BATCH_STARTS = {f"on_{stage}_batch_start" for stage in STAGES}
 _BATCH_ENDS = {f"on_{stage}_batch_end" for stage in STAGES}
 _TRAINING_BATCH_HOOKS = {"on_train_batch_start", "on_train_batch_end"}
+# Their random numbers differ between the ranks.
+_SAMPLES_HOOKS = {"on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"}
+_SAMPLES_HOOKS |= _BATCH_ENDS - _TRAINING_BATCH_HOOKS
 _EPOCH_ENDS = {f"on_{stage}_epoch_end" for stage in STAGES}
 # The hooks outside steps in which values can be logged, or a stop asked for.
 _MEETINGS = (
@@ -73,8 +76,13 @@ class Schedule:
         seed = rng.derive_seed(
             run.randomness.seed, loop.stage, epoch, 0 if loop.stage == "train" else self._trainer.global_step
         )
+        if loop.stage == "train":
+            run.drift.start_pass()
+        else:
+            run.compare_replicas()
+        noise = run.randomness.start_pass(loop.stage == "train", goes_on=skip > 0)
         unreported: Step | None = None
-        for number, step in enumerate(steps.walk(limits, seed, skip, progress.position.advance)):
+        for number, step in enumerate(steps.walk(limits, seed, noise, skip, progress.position.advance)):
             if number == 0:
                 # The first fetch starts the loader's workers, which says nothing about a step.
                 loop.abandon_step()
@@ -85,6 +93,7 @@ class Schedule:
                 unreported.last = True
                 self._report_evaluation(loop, unreported)
             step.deal()
+            run.randomness.start_step(noise + step.loader_idx, step.position)
             run.reports.at_own_pace = step.method is Method.DEALT
             if loop.stage != "train":
                 loop.count(step)
@@ -113,6 +122,16 @@ class Schedule:
 
     def _call(self, hook: str, args: tuple[Any, ...], call: Callable[..., Any]) -> Any:
         run = self._run
+        if hook in _BATCH_STARTS:
+            with run.randomness.noticing_seeds():
+                return self._call_batch_hook(hook, args, call)
+        if hook in _SAMPLES_HOOKS:
+            return call(*args)
+        with run.randomness.alike():
+            return self._call_batch_hook(hook, args, call)
+
+    def _call_batch_hook(self, hook: str, args: tuple[Any, ...], call: Callable[..., Any]) -> Any:
+        run = self._run
         if hook not in _TRAINING_BATCH_HOOKS or not (run.step and run.training):
             return call(*args)
         if hook == "on_train_batch_end" and (batch := run.training.replaced_batch):
@@ -132,13 +151,12 @@ class Schedule:
             run.training.finish(args[0])
             run.recovery.on_step_end()
             run.resume.progress.finish_step(run.step)
-            if not self.window_is_open and run.drift.is_due(self._trainer.global_step):
-                self._repair_drift()
         elif hook == "on_train_epoch_start":
             run.resume.plateau.catch_up()
         elif hook == "on_train_end":
             run.resume.plateau.catch_up()
-            self._repair_drift()
+            run.drift.is_suspect = True
+            run.compare_replicas()
             run.display.end_training()
             run.recording.end_training()
         elif hook == "on_train_epoch_end":
@@ -217,7 +235,7 @@ class Schedule:
                 if compat.validation_follows(self._trainer):
                     run.training.catch_up()
             else:
-                run.reports.close_step()
+                run.close_step()
                 run.display.end_step()
             run.recording.end_step(run.training.take_losses())
         elif _ends_together(step):
@@ -244,9 +262,6 @@ class Schedule:
         self._run.metrics.end_step()
         loop.end_step(step)
         self._run.step = None
-
-    def _repair_drift(self) -> None:
-        self._run.recovery.atomically(lambda: self._run.drift.repair(self._trainer.optimizers))
 
     def _align_buffers(self) -> None:
         assert self._run.training is not None

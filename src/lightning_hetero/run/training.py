@@ -96,6 +96,11 @@ class Training:
         return self._mid_window and self._module.automatic_optimization
 
     @property
+    def starts_window(self) -> bool:
+        """Whether the step in hand has yet to run, and the ranks have told each other of all earlier ones."""
+        return not (self._has_run or self.is_unreported)
+
+    @property
     def is_reduced(self) -> bool:
         return self._reducer.is_reduced
 
@@ -398,7 +403,7 @@ class Training:
         if names.keys() != self._names.keys():
             if self.powersgd and (obstacle := obstacle_to_powersgd(self._trainer)):
                 _refuse_powersgd(obstacle)
-            # Each rank has its own random numbers, so a layer made mid-run starts unequal.
+            # A layer that a step makes, or a hook on unlike devices, starts unequal.
             own = set(self._module.parameters()) if not self._names else self._names
             replicas.copy_from_first(self._world, {each: name for each, name in names.items() if each not in own})
             self._names = names

@@ -36,7 +36,7 @@ def pack(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None], devic
         [
             torch.zeros(parameter.numel(), dtype=parameter.dtype, device=device)
             if gradient is None
-            else gradient.to(device).reshape(-1)
+            else gradient.to(device).resolve_conj().reshape(-1)
             for parameter, gradient in zip(parameters, gradients, strict=True)
         ]
     )
@@ -45,6 +45,8 @@ def pack(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None], devic
 def is_unshared(gradient: Tensor) -> bool:
     """Whether it may be overwritten. Backward can give one block of memory to several gradients, as views."""
     if type(gradient) is not Tensor or gradient.requires_grad or not gradient.is_contiguous():
+        return False
+    if gradient.is_conj() or gradient.is_neg():
         return False
     storage = gradient.untyped_storage()
     # The tensor and `storage` hold one reference each.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_hetero.comm.world import World
+from lightning_hetero.comm.world import OnValue, World
 
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
@@ -74,7 +74,7 @@ def sparse_parameters(module: nn.Module) -> list[Tensor]:
     return [embedding.weight for embedding in embeddings if embedding.sparse]
 
 
-def copy_from_first(world: World, names: dict[Tensor, str]) -> None:
+def copy_from_first(world: World, names: dict[Tensor, str], on_value: OnValue | None = None) -> None:
     """Give every rank rank 0's values of these tensors. Called on all ranks, which all refuse a mismatch."""
     own = [
         f"{name}, not yet initialised" if is_lazy(tensor) else f"{name}, {tensor.dtype} of shape {tuple(tensor.shape)}"
@@ -90,7 +90,7 @@ def copy_from_first(world: World, names: dict[Tensor, str]) -> None:
                 )
     if lazy := [name for tensor, name in names.items() if is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]} is not initialised yet. Run one batch through the model before the Trainer does.")
-    world.copy_from(0, list(names))
+    world.copy_from(0, list(names), on_value)
 
 
 def copy_unsaved_buffers(world: World, module: nn.Module) -> None:
@@ -107,7 +107,7 @@ def checksums(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
     sums = []
     for tensor in tensors:
         dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
-        flat = dense.contiguous().as_strided((dense.numel(),), (1,))
+        flat = dense.resolve_conj().contiguous().as_strided((dense.numel(),), (1,))
         words = flat.view(_WORDS.get(tensor.dtype.itemsize, torch.int32))
         # Changes of opposite sign could cancel in one sum.
         sums.append(torch.stack([words.sum(dtype=torch.int32), words[::3].sum(dtype=torch.int32)]))
