@@ -7,6 +7,7 @@ from unittest import mock
 import lightning as L
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, TensorDataset
 from workloads import Classifier
 
@@ -18,22 +19,25 @@ STEPS = 3 * drift.INTERVAL
 
 
 def main():
-    repairs, repair = [], drift.Drift.repair
+    spent, compare = [], drift.Drift.compare
     model = Classifier(nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)))
     data = TensorDataset(torch.randn(16 * STEPS, 1024), torch.randint(1024, (16 * STEPS,)))
     trainer = L.Trainer(strategy="hetero", accelerator="cpu", devices=2, max_steps=STEPS, barebones=True)
 
-    def timed(self, optimizers):
-        model.net[0].bias.data += 1e-6 * trainer.global_rank
+    def timed(self, optimizers, step, draws):
+        for each in (*model.parameters(), *tree_leaves(list(optimizers[0].state.values()))):
+            each.data *= 1 + 1e-6 * trainer.global_rank * bool(each.ndim)
         start = time.perf_counter()
-        repair(self, optimizers)
-        repairs.append((start, time.perf_counter()))
+        result = compare(self, optimizers, step, draws)
+        spent.append((step, start, time.perf_counter()))
+        return result
 
-    with mock.patch.object(drift.Drift, "repair", timed):
+    with mock.patch.object(drift.Drift, "compare", timed):
         trainer.fit(model, DataLoader(data, 8))
     if trainer.is_global_zero:
-        # From the end of the first repair to the end of the third.
-        share = sum(end - start for start, end in repairs[1:3]) / (repairs[2][1] - repairs[0][1])
+        # The comparisons of the first interval are more frequent.
+        (_, _, begun), *later = [each for each in spent if each[0] >= drift.INTERVAL]
+        share = sum(end - start for _, start, end in later) / (later[-1][2] - begun)
         print(
             f"Repairs take {share:.2%} of the run. Target, under {TARGET:.0%}: {'met' if share < TARGET else 'MISSED'}."
         )

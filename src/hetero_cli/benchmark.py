@@ -31,7 +31,7 @@ def benchmark(placement: Placement, seconds: float, json: bool, script: str | No
     """Time each device alone, an equal split and a balanced one, and say which devices to use.
 
     It trains a small conv net, or the first fit of SCRIPT, with the same global batch in every case. The script's
-    loggers and checkpoints are turned off, and it ends with that fit. Files that its own hooks write are written.
+    loggers and checkpoints are turned off, and it ends with that fit. What it writes goes to a scratch folder.
     """
     placement.prepare("benchmark", ["--seconds", f"{seconds:g}", *([script, *arguments] if script else [])])
     trials = _Trials(replace(placement, devices=placement.devices or "auto"), script or _BUILT_IN, arguments, seconds)

@@ -57,7 +57,7 @@ class Placement:
         """Put the secrets that it needs in the environment. A new one is shown, in a line for the other machines."""
         if self.address:
             node.offer_token()
-        if self.coordinator and not os.environ.get(TOKEN):
+        if self.coordinator and not os.environ.get(TOKEN, "").strip():
             os.environ[TOKEN] = secrets.token_hex(16)
             line = shlex.join(["hetero", command, *self.meeting_options(), *arguments])
             if self.nodes > 1:

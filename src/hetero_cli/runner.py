@@ -16,6 +16,7 @@ from typing import Any
 
 from hetero_cli.helpers import Helpers
 from hetero_cli.placement import Placement
+from hetero_cli.trials import overlay
 from hetero_cli.trials.running import last_call
 
 _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
@@ -50,6 +51,8 @@ class _Override:
         return spec
 
     def _take_over(self, module: ModuleType) -> None:
+        if self._trial:
+            overlay.protect(self._trial["folder"])
         module.Trainer.__init__ = self._wrap(module.Trainer.__init__)
         if self._trial:
             module.Trainer.fit = last_call(module.Trainer.fit, self._trial["folder"])
@@ -148,6 +151,8 @@ def main() -> None:
         helpers.start()
     override = _Override(script, Placement(**settings["placement"]), helpers, settings.get("trial"))
     override.install()
+    if trial := settings.get("trial"):
+        overlay.protect(trial["folder"])
     try:
         runpy.run_path(script, run_name="__main__")
     except BaseException as error:

@@ -6,6 +6,7 @@ import platform
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -17,7 +18,7 @@ import torch.distributed as dist
 from lightning_hetero import compat
 from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.comm.backends import Place, choose_backend
-from lightning_hetero.comm.errors import PeerTimeout, Regrouped
+from lightning_hetero.comm.errors import Regrouped
 from lightning_hetero.devices import choice
 from lightning_hetero.launch import seating, start
 from lightning_hetero.launch.command import is_interactive
@@ -26,7 +27,9 @@ from lightning_hetero.launch.membership import Lineup, Member, Membership
 from lightning_hetero.launch.nodes import Site
 from lightning_hetero.launch.outside import Outside, detect
 from lightning_hetero.launch.siblings import Siblings
-from lightning_hetero.launch.watch import RankFailure, Watch
+from lightning_hetero.launch.watch import Watch, is_echo
+from lightning_hetero.recovery import rescue
+from lightning_hetero.run.loop import duration
 from lightning_hetero.run.parts import Run
 
 if TYPE_CHECKING:
@@ -73,6 +76,7 @@ class Launcher:
         self._named = list(strategy.parallel_devices or [])
         self._outside = None if start.has_job() else outside_of(strategy)
         self._nodes_asked = strategy.num_nodes
+        self._save: Callable[[], None] | None = None
         strategy.role = start.role_for([device.type for device in self._named], self._outside)
         strategy.set_world_ranks()
 
@@ -84,11 +88,30 @@ class Launcher:
             try:
                 return self._run(partial(function, *args, **kwargs), trainer, job)
             except BaseException as error:
-                if job is None or (raised := job.watch.fail(error)) is error:
+                if job is None or (raised := self._fail(error, job.watch)) is error:
                     raise
                 raise raised from None
             finally:
+                self._save = None
                 strategy.watch = job.watch if job else None
+
+    def _fail(self, error: BaseException, watch: Watch) -> BaseException:
+        """Save what this rank holds if the job is over, and return what it should raise."""
+
+        def save() -> None:
+            if self._save:
+                with watch.saving(error):
+                    self._save()
+
+        # First, since telling the others blocks for good if rank 0 is frozen.
+        if is_echo(error):
+            save()
+        raised = watch.fail(error)
+        is_own = isinstance(error, Exception) and not is_echo(error)
+        # A rank ends those that it has started, and so cannot leave the checkpoint to them.
+        if is_own and (isinstance(error, MemoryError) or (watch.failed and self._strategy.local_rank == 0)):
+            save()
+        return raised
 
     def _run(self, function: Callable[[], Any], trainer: compat.Trainer, job: Job | None) -> Any:
         strategy = self._strategy
@@ -98,21 +121,31 @@ class Launcher:
         assert strategy.accelerator is not None
         strategy.accelerator.setup_device(strategy.root_device)
         if job:
-            job.connect(backend, strategy.root_device, settings.timeout)
+            with job.watch.cords.noting():
+                job.connect(backend, strategy.root_device, settings.timeout)
         elif not dist.is_initialized():
             # Code written for "ddp" calls torch.distributed on one device too.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         seats = job.seats if job else [0]
         lineup = Lineup(tuple(map(Member, seats, seats, places)), strategy.global_rank)
-        membership = Membership(lineup, job.starting_size if job else 1)
+        membership = Membership(lineup, job.starting_size if job else 1, job.watch.cords if job else None)
         if job and job.local and devices_are_chosen(trainer) and settings.shares is None:
             membership = Siblings(lineup, job)
         run = Run(trainer, settings, backend, membership, job.watch.expect_termination if job else _ignore)
         for remark in remarks:
             run.display.say(remark)
-        result = conduct(trainer, run, function, job.watch if job else None)
-        if job:
-            job.watch.end()
+        if not job:
+            return conduct(trainer, run, function)
+        began, job.watch.step_seconds = time.time(), lambda: duration(run.laps) if run.laps else 0.0
+        try:
+            result = conduct(trainer, run, function, job.watch)
+        except Exception:
+            if run.recovery.has_trained:
+                self._save = partial(rescue.save_alone, trainer, began, run.recovery.is_applying)
+            raise
+        finally:
+            job.watch.step_seconds = lambda: 0.0
+        job.watch.end()
         return result
 
     @contextmanager
@@ -185,8 +218,10 @@ def conduct(trainer: compat.Trainer, run: Run, function: Callable[[], Any], watc
                 has_trained = run.training and trainer.global_step and not trainer.sanity_checking
                 advice = f" {run.recovery.save_and_end()}" if has_trained else ""
                 raise
-            except (RankFailure, PeerTimeout, Regrouped, MemoryError):
-                run.recovery.give_up()
+            except (Exception, Regrouped) as error:
+                # An error of the user's own leaves everything as it is, for a debugger.
+                if is_echo(error) or isinstance(error, Regrouped | MemoryError):
+                    run.recovery.give_up()
                 raise
     except BaseException:
         strategy.finish_run(together=advice is not None)

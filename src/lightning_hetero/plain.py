@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from lightning_hetero.data import samplers
-from lightning_hetero.data.batches import digest
+from lightning_hetero.data.contents import digest
 from lightning_hetero.devices import choice, rng
 from lightning_hetero.remote.cluster import RayCluster
 from lightning_hetero.remote.driver import session

@@ -1,12 +1,20 @@
 """The strategy's arguments, checked."""
 
+import difflib
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import wraps
 from numbers import Integral, Real
+from typing import ParamSpec
 
 from lightning_hetero.comm.backends import BACKENDS
+
+P = ParamSpec("P")
+
+_LONGEST = timedelta(days=10)  # Twice as much must fit the 32 bits in which sockets count milliseconds.
 
 
 @dataclass(frozen=True)
@@ -28,10 +36,6 @@ class Settings:
             raise ValueError(
                 "max_batch_size must be a whole number, 1 or more, or a list with one of those or None for each "
                 f"rank, but it is {self.max_batch_size!r}."
-            )
-        if not isinstance(self.timeout, timedelta) or self.timeout <= timedelta(0):
-            raise ValueError(
-                f"timeout must be a positive timedelta, such as timedelta(minutes=5), but it is {self.timeout!r}."
             )
         _check_choice("loss_reduction", self.loss_reduction, ("mean", "sum"))
         _check_choice("stream", self.stream, ("shared", "sharded"))
@@ -77,11 +81,41 @@ class Settings:
 def checked_shares(shares: Sequence[float] | None) -> tuple[float, ...] | None:
     if shares is None:
         return None
-    if not hasattr(shares, "__len__") or not all(isinstance(share, Real) and 0 <= share < math.inf for share in shares):
-        raise ValueError(f"shares must be a list of numbers, none negative, such as [3, 1], but it is {shares!r}.")
+    is_list = hasattr(shares, "__len__") and not isinstance(shares, Mapping | Set | bytes)
+    if not is_list or not all(isinstance(share, Real) and 0 <= share < math.inf for share in shares):
+        raise ValueError(
+            f"shares must be a list of numbers, one a rank and none negative, such as [3, 1], but it is {shares!r}."
+        )
     if not any(shares):
         raise ValueError(f"shares is {shares!r}, which leaves no rank to train. Make at least one positive.")
     return tuple(map(float, shares))
+
+
+def checked_timeout(timeout: timedelta | float) -> timedelta:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not seconds > 0:
+        raise ValueError(
+            f"timeout must be a positive timedelta or number of seconds, such as timedelta(minutes=5) or 300, but it "
+            f"is {timeout!r}."
+        )
+    return timedelta(seconds=min(float(seconds), _LONGEST.total_seconds()))
+
+
+def explaining_ddp_arguments(init: Callable[P, None]) -> Callable[P, None]:
+    """The signature stays as it is, since LightningCLI reads it."""
+    known = inspect.signature(init).parameters
+
+    @wraps(init)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> None:
+        if unknown := [name for name in kwargs if name not in known]:
+            close = difflib.get_close_matches(unknown[0], known, 1, cutoff=0.8)
+            remedy = "Leave it out: no DistributedDataParallel is used, and unused parameters need no flag."
+            raise TypeError(
+                f"HeteroStrategy takes no {unknown[0]}. " + (f"Did you mean {close[0]}?" if close else remedy)
+            )
+        init(*args, **kwargs)
+
+    return checked
 
 
 def _is_size(value: object) -> bool:

@@ -24,7 +24,7 @@ from lightning_hetero.remote.cluster import RayCluster
 from lightning_hetero.remote.driver.launcher import Driver
 from lightning_hetero.resume import checkpoints
 from lightning_hetero.run.parts import Run
-from lightning_hetero.settings import Settings, checked_shares
+from lightning_hetero.settings import Settings, checked_shares, checked_timeout, explaining_ddp_arguments
 
 T = TypeVar("T")
 
@@ -37,6 +37,7 @@ else:
 class Hooks(compat.StrategyInternals, _Base):
     """The strategy, to be mixed with the ``DDPStrategy`` of either Lightning package."""
 
+    @explaining_ddp_arguments
     def __init__(
         self,
         *,
@@ -45,9 +46,9 @@ class Hooks(compat.StrategyInternals, _Base):
         max_batch_size: int | Sequence[int | None] | None = None,
         loss_reduction: Literal["mean", "sum"] = "mean",
         stream: Literal["shared", "sharded"] = "shared",
-        timeout: timedelta = timedelta(minutes=30),
+        timeout: timedelta | float = timedelta(minutes=30),
         process_group_backend: Literal["gloo", "nccl", "bridge"] | None = None,
-        compression: Literal["bf16", "powersgd"] | None = None,
+        compression: Literal["bf16", "powersgd", "none"] | None = None,
         cluster: RayCluster | None = None,
     ) -> None:
         """Data-parallel training in which each rank's batch is sized by its measured speed.
@@ -62,7 +63,7 @@ class Hooks(compat.StrategyInternals, _Base):
             loss_reduction: "sum" if ``training_step`` sums its loss over samples.
             stream: "shared" if an ``IterableDataset`` gives every rank the same samples, which are then
                 divided. "sharded" if it divides itself.
-            timeout: How long a live rank may keep the others waiting. A dead one is noticed sooner.
+            timeout: How long a live rank may keep the others waiting, or so many seconds. A dead one is noticed sooner.
             process_group_backend: By default NCCL where each rank has a CUDA device, Gloo for other CPU and
                 CUDA ranks on one machine, and otherwise the bridge.
             compression: For slow links. "bf16" halves the gradients. "powersgd" sends low-rank factors of the
@@ -72,7 +73,8 @@ class Hooks(compat.StrategyInternals, _Base):
         if cluster is not None and not isinstance(cluster, RayCluster):
             raise ValueError(f"cluster must be a RayCluster, such as RayCluster('auto'), but it is {cluster!r}.")
         caps = tuple(max_batch_size) if isinstance(max_batch_size, Sequence) else max_batch_size
-        pinned = checked_shares(shares)
+        pinned, timeout = checked_shares(shares), checked_timeout(timeout)
+        compression = None if compression == "none" else compression
         self.settings = Settings(
             global_batch_size, pinned, caps, loss_reduction, stream, timeout, process_group_backend, compression
         )
@@ -160,6 +162,15 @@ class Hooks(compat.StrategyInternals, _Base):
     @override
     def set_world_ranks(self) -> None:
         compat.announce_rank(self)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """After a failure, have this rank save a checkpoint as if it were the only one."""
+        before, self.role, self.is_cut_off = (self.role, self.is_cut_off), self.role._replace(rank=0), True
+        try:
+            yield
+        finally:
+            self.role, self.is_cut_off = before
 
     def take_place(self, lineup: Lineup, is_joining: bool = False) -> None:
         self.role, self.is_joining, places = lineup.role, is_joining, lineup.places
@@ -252,7 +263,9 @@ class Hooks(compat.StrategyInternals, _Base):
         if not (self.run and self.run.training):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         with self.run.randomness.alike():
-            return super().optimizer_step(optimizer, partial(self.run.closure, closure), model, **kwargs)
+            output = super().optimizer_step(optimizer, partial(self.run.closure, closure), model, **kwargs)
+        self.run.training.note_applied(optimizer)
+        return output
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:

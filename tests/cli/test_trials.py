@@ -119,6 +119,44 @@ def test_the_benchmark_of_a_script_says_which_devices_to_use(tmp_path):
     assert os.listdir(tmp_path) == ["train.py"]
 
 
+WRITING = """
+import os, pathlib, shutil
+import lightning as L, numpy, torch
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+OUT = pathlib.Path(__file__).parent / "out"
+shutil.rmtree(OUT / "old")
+open(OUT / "log.txt", "w").close()
+
+class Writing(BoringModel):
+    def prepare_data(self):
+        (OUT / "download").write_text("data")
+
+    def on_train_batch_end(self, *_):
+        torch.save(self.global_step, OUT / "best.pt")
+        assert torch.load(OUT / "best.pt") == self.global_step
+        numpy.save("out/new.npy", [1])
+        with open("out/history.txt", "a") as file:
+            file.write("trial")
+        assert (OUT / "history.txt").read_text().startswith("realtrial")
+        (OUT / "next.txt").write_text("trial")
+        os.replace(OUT / "next.txt", OUT / "last.txt")
+
+L.Trainer(max_epochs=1).fit(Writing())
+"""
+
+
+def test_the_benchmark_leaves_the_scripts_real_outputs_as_they_are(tmp_path):
+    (tmp_path / "train.py").write_text(WRITING)
+    (out := tmp_path / "out/old").mkdir(parents=True)
+    real = dict.fromkeys(["old/a.txt", "log.txt", "best.pt", "history.txt", "last.txt"], "real")
+    for name, text in real.items():
+        (out.parent / name).write_text(text)
+    finished(Program(HETERO, "benchmark", "--devices", "cpu", "--seconds", "0", "train.py", cwd=tmp_path))
+    files = {str(each.relative_to(out.parent)): each.read_text() for each in out.parent.rglob("*") if each.is_file()}
+    assert files == real | {"download": "data"}
+
+
 def test_the_benchmark_goes_on_without_a_device_that_cannot_train_alone(tmp_path):
     (tmp_path / "train.py").write_text(SLEEPY.replace("max_epochs=99", "max_epochs=99, accumulate_grad_batches=4"))
     command = [HETERO, "benchmark", "--devices", "cpu,cpu", "--seconds", "0", "train.py", "0", "0", "--never-alone"]

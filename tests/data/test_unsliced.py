@@ -1,7 +1,7 @@
 import pytest
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
-from support.models import Net, fitted, samples
+from support.models import Net, Stream, fitted, samples
 
 # Each rank's batches: unequal in size and in number.
 BATCHES = [[range(5), range(5, 10), range(10, 12)], [range(12, 14), range(14, 16)], []]
@@ -13,7 +13,7 @@ def own_loader(kind, rank):
         return DataLoader(Subset(data, [index for batch in batches for index in batch]), 2 if rank else 5)
     made = [data[list(batch)] for batch in batches]
     if kind == "batch_size=None":
-        return DataLoader(made, batch_size=None)
+        return DataLoader(Stream(made), batch_size=None)
 
     class Plain:
         def __iter__(self):

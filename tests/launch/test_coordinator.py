@@ -40,6 +40,17 @@ def test_a_node_that_never_arrives_is_named_on_every_other(arrive):
         assert f"node 2 never arrived. Present: node 0 ({host}), node 1 ({host})" in str(future.exception(10))
 
 
+def test_a_token_may_end_in_a_line_break_and_another_token_is_named_by_the_coordinator(arrive, capsys):
+    first = arrive(1, 3, wait=3)
+    os.environ["HETERO_TOKEN"] = "another"
+    assert "has another HETERO_TOKEN" in str(arrive(1, 3, wait=30).exception(10))
+    os.environ["HETERO_TOKEN"] = "a secret\r"
+    arrive(1, 3, wait=30)
+    host = socket.gethostname()
+    assert f"node 1 ({host}). {host!r} came with another HETERO_TOKEN" in str(first.exception(10))
+    assert "has come with another HETERO_TOKEN" in capsys.readouterr().err
+
+
 def test_a_coordinator_that_never_arrives_is_named(arrive, port):
     with mock.patch.object(network, "is_here", return_value=False):
         message = str(arrive(1, 2, wait=1).exception(10))

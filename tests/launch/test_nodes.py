@@ -252,6 +252,7 @@ def test_all_stop_when_the_first_machine_leaves_the_network(lan):
         assert (second.finish(30), first.finish(30)) == (1, 1)
         assert "rank 0 stopped responding" in second.output
         assert "rank 1 stopped responding" in first.output
+        assert "has saved a checkpoint. To resume" in first.output + second.output
 
 
 def test_torchrun_restarts_the_ranks_of_both_nodes(lan):
@@ -295,4 +296,4 @@ def test_a_sweep_whose_second_job_would_build_another_model_where_the_checkpoint
     with lan.hosts[0].start(*line, env=TOKEN) as first, lan.hosts[1].start(*line, env=TOKEN) as second:
         for program in (first, second):
             assert program.finish(120) == 1, program.output
-            assert "scale is 0.1 on rank 0, which has the checkpoint, but 1.0 on rank 1" in program.output
+            assert "scale is 0.1 on rank 0 but 1.0 on rank 1. Rank 0 has the checkpoint" in program.output

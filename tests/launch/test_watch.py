@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from support.models import Net, fitted, samples
+from support.models import Counting, Net, fitted, samples
 from support.processes import ROOT, Program
 
 FAULTY = ROOT / "tests/support/faulty.py"
@@ -43,7 +43,7 @@ def endings(tmp_path_factory):
                 program.wait_for("is stopping", PROMISE)
                 program.process.send_signal(signal.SIGCONT)
             # A hang becomes a fault only once the script's timeout of 5 s has passed.
-            return program.finish(PROMISE + 5 * fault.startswith("hang")), program.output
+            return program.finish(PROMISE + 5 * fault.startswith("hang")), program.output, folder
 
     # Each test waits for its own job only, so that the time limit is not one for all of them.
     with ThreadPoolExecutor(2) as threads:
@@ -52,9 +52,31 @@ def endings(tmp_path_factory):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_on_one_rank_ends_the_job_and_is_named(endings, fault):
-    code, output = endings[fault].result()
+    code, output, _ = endings[fault].result()
     assert code != 0
     assert all(phrase in output for phrase in FAULTS[fault]), output
+
+
+@pytest.mark.parametrize("fault", [each for each in FAULTS if each.split()[0] not in ("import", "afterwards", "alone")])
+def test_a_survivor_saves_a_checkpoint_that_leads_to_the_unbroken_run(endings, two_ranks, fault):
+    def scenario(rig):
+        trainer = rig.trainer(max_steps=6)
+        resume = None if rig.reference else folder / "interrupted.ckpt"
+        return fitted(trainer, model := Counting(), rig.loader(samples(800), 4), ckpt_path=resume), model.count
+
+    _, output, folder = endings[fault].result()
+    assert output.count("has saved a checkpoint. To resume: trainer.fit(..., ckpt_path=") == 1, output
+    assert torch.load(folder / "interrupted.ckpt")["global_step"] == 3
+    two_ranks.match_reference(scenario)
+
+
+def test_sigterm_to_the_whole_process_group_spares_the_loaders_workers(tmp_path):
+    with Program(sys.executable, FAULTY, "slow", 0, cwd=tmp_path) as program:
+        program.wait_for("fault fired")
+        os.killpg(program.process.pid, signal.SIGTERM)
+        assert program.finish(PROMISE) == 128 + signal.SIGTERM, program.output
+        assert "Traceback" not in program.output
+    assert torch.load(tmp_path / "interrupted.ckpt")["global_step"] in (4, 5)
 
 
 def test_sigterm_on_one_rank_stops_all_at_one_step_with_a_whole_checkpoint(tmp_path):
@@ -65,7 +87,7 @@ def test_sigterm_on_one_rank_stops_all_at_one_step_with_a_whole_checkpoint(tmp_p
         assert program.output.count("To resume: trainer.fit(..., ckpt_path=") == 1
     for name in ("interrupted.ckpt", "on_exception.ckpt"):
         checkpoint = torch.load(tmp_path / name)
-        assert (checkpoint["global_step"], len(checkpoint["hetero"]["rng"])) == (4, 2)
+        assert (checkpoint["global_step"], len(checkpoint["hetero"]["user_state"]["ranks"])) == (4, 2)
 
 
 @pytest.mark.parametrize(("send", "backend"), [(os.killpg, "gloo"), (os.kill, "bridge")], ids=["terminal", "rank 0"])

@@ -532,3 +532,34 @@ def test_a_signal_to_the_driver_stops_the_workers_and_brings_back_the_weights(ri
         assert f"To resume: trainer.fit(..., ckpt_path={path!r})" in capsys.readouterr().err
         torch.testing.assert_close(torch.load(path)["state_dict"], weights(model))
     assert not workers()
+
+
+def test_lists_and_dicts_of_outputs_come_back_whole(rig, capsys):
+    class Collecting(Net):
+        def __init__(self):
+            super().__init__()
+            self.indices, self.zeros, self.by_label, self.by_index, self.rates = ["earlier"], [], {}, {}, []
+            self.correct = 0
+
+        def on_train_batch_end(self, *_):
+            self.rates.append(self.global_step)
+
+        def test_step(self, batch):
+            self.indices += batch[2].tolist()
+            self.zeros += [0] * len(batch[2])
+            self.correct += int(batch[2].sum())
+            for index in batch[2].tolist():
+                self.by_label.setdefault(min(index // 2, 3) if index % 2 else -1, []).append(index)
+                self.by_index[index] = torch.tensor(index)
+
+    def scenario(rig):
+        (trainer := rig.trainer("equal", max_epochs=1)).fit(model := Collecting(), rig.loader(samples(16), 4))
+        trainer.test(model, rig.loader(samples(16), 4), verbose=False)
+        return model
+
+    model, everything = rig.play(scenario), list(range(16))
+    assert sorted(index for _, _, indices in model.seen for index in indices) == everything
+    assert (model.indices[0], sorted(model.indices[1:]), model.zeros) == ("earlier", everything, [0] * 16)
+    assert sorted(index for each in model.by_label.values() for index in each) == sorted(model.by_index) == everything
+    assert model.rates == [1, 2]
+    assert "the ranks hold different values of correct, and only rank 0's come back" in capsys.readouterr().out

@@ -262,6 +262,60 @@ def test_a_worker_that_gets_sigterm_leaves_with_nothing_partial_and_a_slow_step_
     assert "partial" not in printed.out
 
 
+class Tallying(Net):
+    """On an equal split, the count of all ranks' tokens and each rank's count of its own samples look alike."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens_seen = self.own = 0
+
+    def training_step(self, batch):
+        return self.loss(batch) * min(1, (1 + self.tokens_seen) / 2000)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.tokens_seen += 12 * 16
+        self.own += len(batch[0]) * (not getattr(self.trainer.strategy, "batch_is_borrowed", False))
+        if self.global_step == 3:
+            self.after_loss = int(self.all_gather(self.own).sum())
+
+    def on_train_end(self):
+        self.added = int(self.all_gather(self.own).sum()) - self.after_loss
+
+
+def test_a_new_worker_gets_the_count_of_all_ranks_and_not_a_ranks_own(match):
+    def scenario(rig, faults):
+        trainer, model = rig.trainer("equal", callbacks=faults, max_epochs=1), Tallying()
+        return fitted(trainer, model, rig.loader(samples(168), 4)), model.tokens_seen, model.added
+
+    sizes = match(scenario, Fault("forward", 2, 2), whole_again={8: 3})
+    assert (sizes[2], sizes[-1]) == (2, 3)
+
+
+class LateTeacher(Net):
+    """Its teacher is made at step 5, and first moves at step 9, before the gradients are summed."""
+
+    def __init__(self):
+        super().__init__()
+        self.teachers = []
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == 5:
+            self.teachers.append(nn.Linear(300, 300, device=self.device).requires_grad_(False))
+            nn.init.ones_(self.teachers[0].weight)
+        if self.global_step >= 9:
+            self.teachers[0].weight.data.mul_(0.8)
+
+    def training_step(self, batch):
+        return self.loss(batch) * (self.teachers[0].weight.mean() if self.teachers else 1)
+
+
+def test_a_teacher_that_first_moves_late_is_rolled_back(match):
+    def scenario(rig, faults):
+        return fitted(rig.trainer("equal", callbacks=faults), LateTeacher(), rig.loader(samples(96), 4))
+
+    assert match(scenario, Fault("forward", 1, 9), whole_again={12: 3})[9] == 2
+
+
 def test_powersgd_keeps_its_remainders_when_ranks_leave_and_join_and_a_step_is_redone(match, tmp_path):
     def scenario(rig, faults):
         # A rank that is killed takes its own remainders with it. This one has no share, and so has none.
@@ -301,6 +355,24 @@ def test_the_users_own_error_just_after_a_loss_is_raised_as_it_is(tmp_path):
 
     with pytest.raises(RuntimeError, match="the user's own"):
         Rig(2, tmp_path).play(lambda rig: rig.trainer().fit(Broken(), rig.loader(samples(16), 4)))
+
+
+def test_a_change_to_a_backbone_of_which_there_is_no_copy_stops_the_fit_with_a_checkpoint(tmp_path):
+    class Merging(Net):
+        def __init__(self):
+            super().__init__()
+            self.backbone = nn.Linear(1100, 1100).requires_grad_(False)
+
+        def on_train_batch_start(self, *_):
+            self.backbone.weight.data.mul_(0.5 if self.global_step == 5 else 1)
+
+    def scenario(rig):
+        trainer = rig.trainer("equal", callbacks=Faults(tmp_path, Fault("forward", 1, 5)))
+        with pytest.raises(RankFailure, match=r"just after backbone.weight had changed.*To resume"):
+            trainer.fit(Merging(), rig.loader(samples(64), 4))
+
+    Rig(2, tmp_path).play(scenario)
+    assert torch.load(tmp_path / "interrupted.ckpt")["global_step"] == 5
 
 
 def test_data_that_each_rank_reads_for_itself_stops_the_fit_with_a_checkpoint(tmp_path):

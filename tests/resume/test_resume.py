@@ -145,9 +145,8 @@ def test_what_a_checkpoint_holds_and_that_it_needs_nothing_of_ours(two_ranks):
 
     path = two_ranks.run(scenario)[0]
     state = torch.load(path, weights_only=True)["hetero"]
-    assert (state["version"], state["global_batch_size"], state["scaler"]["scale"]) == (1, 8, 64)
+    assert (state["version"], state["global_batch_size"], state["scaler"]["scale"]) == (2, 8, 64)
     assert [state["position"][name] for name in ("epoch", "batches", "samples")] == [1, 4, 32]
-    assert not torch.equal(state["rng"][0]["torch"], state["rng"][1]["torch"])
     assert all(cost["points"] for cost in state["costs"]["costs"])
     check = (
         "import sys, torch; torch.load(sys.argv[1], weights_only=False); assert 'lightning_hetero' not in sys.modules"
@@ -192,7 +191,6 @@ def test_sharded_streams_resume_exactly_under_pinned_shares(two_ranks):
         assert_identical(fitted(rig.trainer(**options), Net(), loader, ckpt_path=path), unbroken)
 
     two_ranks.run(scenario)
-    assert "holds no position in each shard" in two_ranks.output
 
 
 @pytest.mark.parametrize("damage", ["truncated", "empty", "newer"])

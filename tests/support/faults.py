@@ -128,7 +128,7 @@ def _install():
         return lambda *_: _TARGET[0].strike(_TARGET[1], where)
 
     def end_of_validation(recovery, *_):
-        if sys._getframe(2).f_locals.get("hook") == "on_validation_epoch_end":
+        if sys._getframe(2).f_code.co_name == "on_validated":
             at("validation end")()
 
     def half_a_commit(channel, purpose, value):

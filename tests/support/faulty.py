@@ -25,7 +25,7 @@ from lightning_hetero.comm.bridge import links  # noqa: E402
 from lightning_hetero.launch import pulse, watch  # noqa: E402
 
 sys.path[0] = str(Path(__file__).parents[1])
-from support.models import Net, samples  # noqa: E402
+from support.models import Counting, samples  # noqa: E402
 
 BACKEND = [*sys.argv, None][3]
 if "REAL_WAITS" not in os.environ:
@@ -36,7 +36,7 @@ if "REAL_WAITS" not in os.environ:
         pulse._SILENCE, pulse._ANSWER_MS = 2.0, 500
 
 
-class Faulty(Net):
+class Faulty(Counting):
     def training_step(self, batch):
         if STRICKEN and self.global_step == 3:
             print("fault fired")
@@ -49,7 +49,8 @@ class Faulty(Net):
                     os._exit(0)
                 case "hang" | "wait":
                     time.sleep(1000)
-        return self.loss(batch)
+        time.sleep(0.5 * (FAULT == "slow" and self.global_step >= 3))
+        return super().training_step(batch)
 
 
 trainer = L.Trainer(

@@ -72,6 +72,19 @@ class Net(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
+class Counting(Net):
+    """It would show a step that counted twice. Its weights start alike in any process."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__()
+        self.count = 0
+
+    def training_step(self, batch):
+        self.count += 1
+        return self.loss(batch) * (1 + self.count / 10)
+
+
 class SlowSecondRank(Net):
     def training_step(self, batch):
         time.sleep(len(batch[0]) * (0.001, 0.005)[self.global_rank])

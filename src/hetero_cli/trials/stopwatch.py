@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from hetero_cli.trials import overlay
 from hetero_cli.trials.running import Measured
 from lightning_hetero import compat
 from lightning_hetero.run.loop import Lap, Planned, duration
@@ -19,8 +20,8 @@ class Stopwatch:
         notes: For the other machines, which get every machine's with the result.
     """
 
-    def __init__(self, seconds: float, is_equal: bool, notes: list[Any]) -> None:
-        self._seconds, self._is_equal, self._notes = seconds, is_equal, notes
+    def __init__(self, seconds: float, is_equal: bool, notes: list[Any], folder: str) -> None:
+        self._seconds, self._is_equal, self._notes, self._folder = seconds, is_equal, notes, folder
         self._laps: list[Sequence[Lap]] = []
         self._spent = 0.0
         self._least = self._warm_ups = 0
@@ -28,10 +29,15 @@ class Stopwatch:
         """The first step after the warm-up."""
 
     def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
+        # A Ray worker has not run the script, and may be on another machine.
+        overlay.protect(self._folder)
         trainer.callbacks = _without_writers(trainer.callbacks)
         if self._is_equal:
             # Only now is the number of ranks known.
             trainer.strategy.run.loading.pin([1] * trainer.world_size)
+
+    def on_fit_start(self, *_: Any) -> None:
+        overlay.protect(self._folder).redirects_new_files = True
 
     def on_train_start(self, trainer: Any, *_: Any) -> None:
         run, several = trainer.strategy.run, trainer.world_size > 1
@@ -62,12 +68,17 @@ class Stopwatch:
             {
                 "samples_per_second": sum(samples) / sum(map(duration, timed)),
                 "global_batch_size": max(sum(lap.samples for lap in laps) // laps[0].steps for laps in self._laps),
-                "is_fixed_by_loader": run.loading.global_batch.size is None,
+                "is_fixed_by_loader": run.loading.global_batch.size is None
+                or run.loops["train"].steps.sources[0].is_unbatched,
                 "ranks": ranks,
                 "devices_here": [each["device"] for each in ranks if each["node"] == trainer.node_rank],
                 "notes": [note for each in notes for note in each],
             }
         )
+
+    def on_exception(self, trainer: Any, *_: Any) -> None:
+        if trainer.strategy.has_driver:
+            overlay.protect(self._folder).remove()
 
     def _take_laps(self, planned: Planned, laps: Sequence[Lap]) -> None:
         self._laps.append(laps)
@@ -103,7 +114,7 @@ def arguments(given: dict[str, Any], trainer: Any, trial: dict[str, Any]) -> dic
     )
     callbacks = given.get("callbacks") or []
     kind = type("Stopwatch", (Stopwatch, compat.module(trainer, "callbacks").Callback), {})
-    stopwatch = kind(trial["seconds"], trial["is_equal"], trial["notes"])
+    stopwatch = kind(trial["seconds"], trial["is_equal"], trial["notes"], trial["folder"])
     dummy = compat.module(trainer, "loggers.logger").DummyLogger
     return {
         "strategy": strategy,

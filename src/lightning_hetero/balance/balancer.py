@@ -15,6 +15,7 @@ from lightning_hetero.balance.planner import Cost, best_split, finish
 
 _LEAST_GAIN = 0.02
 _LEAST_TIMINGS = 2
+_NEXT_TO_NONE = 1e-9  # A share that gets samples only if no other can.
 _ONCE_MEMORY = 16  # Steps.
 _DOUBT = 1.5  # Standard errors by which the slowest rank may be faster than it looks.
 _SHIFT = 4.5  # Standard errors that mark a new speed. It is tested at every step, so it must be rare by chance.
@@ -87,11 +88,14 @@ class Balancer:
         """Whether a new plan waits for the batches that were fetched ahead to be used up."""
         return self._coming is not None
 
-    def split(self, step: int, total: int, minimum: int = 1) -> tuple[int, ...]:
-        """Split a batch of any size at a step that may lie ahead. The answer is final."""
+    def split(self, step: int, total: int, minimum: int = 1, idle: frozenset[int] = frozenset()) -> tuple[int, ...]:
+        """Split a batch of any size at a step that may lie ahead, among all but the ``idle``. The answer is final."""
         with self._lock:
             self._frontier = max(self._frontier, step + 1)
             sizes = self._coming[1] if self._coming and step >= self._coming[0] else self._sizes
+        if idle:
+            shares = [0 if rank in idle else size + _NEXT_TO_NONE for rank, size in enumerate(sizes)]
+            return self._allowed(apportion(total, shares, minimum))
         return sizes if total == self.total else self._allowed(apportion(total, self._pinned or sizes, minimum))
 
     def start_within_caps(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils._pytree import tree_unflatten
 
-from lightning_hetero.compat.state import Trainer, in_hook, is_stock
+from lightning_hetero.compat.state import Trainer, in_hook, is_stock, module
 
 
 def as_one_batch(combined: Any, batches: Sequence[Any]) -> Any:
@@ -26,10 +26,22 @@ def owners_of(trainer: Trainer, hook: str) -> list[Any]:
     return [each for each in (*trainer.callbacks, trainer.lightning_module) if not is_stock(getattr(each, hook))]
 
 
+def has_hook(callback: Any, hook: str) -> bool:
+    """Whether a callback does anything in ``hook``, be it Lightning's own or the user's."""
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(
+        module(callback, "callbacks").Callback, hook
+    )
+
+
+def may_swap_weights(trainer: Trainer, hook: str) -> bool:
+    averages = (any(kind.__name__ == "WeightAveraging" for kind in type(each).__mro__) for each in trainer.callbacks)
+    return bool(owners_of(trainer, hook)) or any(averages)
+
+
 def hooks_read(trainer: Trainer, hook: str, position: int) -> bool:
     """Whether a ``hook`` that the user has written mentions its argument at ``position``, counted as in a module's."""
-    module = trainer.lightning_module
-    return any(_mentions(getattr(each, hook), position + 2 * (each is not module)) for each in owners_of(trainer, hook))
+    model = trainer.lightning_module
+    return any(_mentions(getattr(each, hook), position + 2 * (each is not model)) for each in owners_of(trainer, hook))
 
 
 def _mentions(function: Any, position: int) -> bool:
@@ -45,10 +57,10 @@ def _mentions(function: Any, position: int) -> bool:
 
 
 def call_users_hooks(trainer: Trainer, hook: str, *args: Any) -> None:
-    module = trainer.lightning_module
-    with in_hook(module, hook):
+    model = trainer.lightning_module
+    with in_hook(model, hook):
         for owner in owners_of(trainer, hook):
-            getattr(owner, hook)(*(args if owner is module else (trainer, module, *args)))
+            getattr(owner, hook)(*(args if owner is model else (trainer, model, *args)))
 
 
 def validation_follows(trainer: Trainer) -> bool:

@@ -37,13 +37,17 @@ class Listener(Protocol):
     def call_callbacks(self, hook: str, args: tuple[Any, ...], call: Callable[..., None] | None) -> None:
         """``call`` takes the hook's arguments. It is ``None`` if nobody has written the hook."""
 
-    def call_module(self, hook: str, args: tuple[Any, ...], call: Callable[..., Any] | None) -> Any: ...
+    def call_module(
+        self, hook: str, args: tuple[Any, ...], call: Callable[..., Any] | None, then: Callable[..., None] | None
+    ) -> Any:
+        """``then`` calls the callbacks that save checkpoints, if they have been held back."""
 
     def on_sigterm(self) -> None: ...
 
     def on_requeue(self) -> None: ...
 
-    def on_plateau_step(self) -> None: ...
+    def on_plateau_step(self, interval: str) -> None:
+        """It is the last thing that happens to a step or an epoch."""
 
     def find_checkpoint(self, find: Callable[[], Any]) -> Any: ...
 
@@ -170,6 +174,7 @@ def _intercept_hooks(wrap: _Wrap, trainer: Trainer, listener: Listener) -> None:
     """Calling a step's hooks that nobody has written would take a twentieth of a short step, so they are left out."""
     callback, model = module(trainer, "callbacks").Callback, module(trainer, "core.hooks").ModelHooks
     is_profiled = type(trainer.profiler).__name__ != "PassThroughProfiler"
+    saving: list[Callable[..., None]] = []
 
     def is_empty(hook: str, owners: Sequence[Any], base: type) -> bool:
         if hook not in _STEP_HOOKS or is_profiled:
@@ -178,11 +183,15 @@ def _intercept_hooks(wrap: _Wrap, trainer: Trainer, listener: Listener) -> None:
 
     def callbacks(stock: Callable[..., None], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> None:
         call = None if is_empty(hook, trainer.callbacks, callback) else partial(stock, trainer, hook, **kwargs)
+        if call and hook == "on_train_batch_end" and not is_empty(hook, [trainer.lightning_module], model):
+            # A checkpoint that was saved before the module's own hook would lack what that does, such as an average.
+            saving[:] = [partial(call, monitoring_callbacks=True)]
+            call = partial(call, monitoring_callbacks=False)
         listener.call_callbacks(hook, args, call)
 
     def module_hook(stock: Callable[..., Any], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> Any:
         call = None if is_empty(hook, [trainer.lightning_module], model) else partial(stock, trainer, hook, **kwargs)
-        return listener.call_module(hook, args, call)
+        return listener.call_module(hook, args, call, saving.pop() if saving and hook == "on_train_batch_end" else None)
 
     wrap("trainer.call", "_call_callback_hooks", callbacks)
     wrap("trainer.call", "_call_lightning_module_hook", module_hook)
@@ -203,8 +212,8 @@ def _intercept_flags(wrap: _Wrap, listener: Listener) -> None:
         stock: Callable[..., None], loop: Any, interval: str, update_plateau_schedulers: bool
     ) -> None:
         stock(loop, interval, update_plateau_schedulers)
-        if interval == "epoch" and update_plateau_schedulers:
-            listener.on_plateau_step()
+        if update_plateau_schedulers:
+            listener.on_plateau_step(interval)
 
     epoch_loop = "loops.training_epoch_loop:_TrainingEpochLoop"
     wrap(epoch_loop, "_should_check_val_fx", should_validate)

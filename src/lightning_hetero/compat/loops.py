@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
+from lightning_hetero.compat.resuming import describe_results, load_results
 from lightning_hetero.compat.state import Trainer, module
 from lightning_hetero.patching import wrapped
 
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
-_RESULT = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_computed", "_update_count")
 _SAVING = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation", "current_score")
 
 
@@ -143,7 +140,7 @@ def dump(trainer: Trainer) -> dict[str, Any]:
     saving = [
         {name: vars(each)[name] for name in _SAVING if name in vars(each)} for each in trainer.checkpoint_callbacks
     ]
-    logged = [{key: _describe(value) for key, value in results.items()} for results in _results(trainer)]
+    logged = [describe_results(results) for results in _results(trainer)]
     return {"checkpoint": checkpoint, "counters": counters(trainer), "saving": saving, "logged": logged}
 
 
@@ -163,16 +160,8 @@ def load(trainer: Trainer, dumped: dict[str, Any]) -> None:
         connector._loaded_checkpoint = {}
     for callback, values in zip(trainer.checkpoint_callbacks, dumped["saving"], strict=True):
         vars(callback).update(values)
-    kinds = module(trainer, "trainer.connectors.logger_connector.result")
     for results, described in zip(_results(trainer), dumped["logged"], strict=True):
-        results.clear()
-        for key, (options, state) in described.items():
-            meta = kinds._Metadata(**options)
-            meta.sync = kinds._Sync(kinds._Sync.no_op, _should=True)
-            results[key] = kinds._ResultMetric(meta, not meta.metric_attribute).to(device)
-            vars(results[key]).update(moved(state))
-            if meta.metric_attribute:
-                results[key].value = trainer.lightning_module.get_submodule(meta.metric_attribute)
+        load_results(trainer, results, described)
 
 
 def show_progress(trainer: Trainer) -> None:
@@ -181,27 +170,6 @@ def show_progress(trainer: Trainer) -> None:
     bar.enable()
     bar.on_train_start(trainer, trainer.lightning_module)
     bar.on_train_epoch_start(trainer, trainer.lightning_module)
-
-
-@contextmanager
-def validation_still_due(trainer: Trainer) -> Iterator[None]:
-    """A checkpoint that is saved in here, inside a validation, has a resumed run start with that validation."""
-    progress = trainer.fit_loop.epoch_loop.val_loop.batch_progress
-    before = progress.state_dict()
-    if trainer.validating:
-        progress.reset()
-        progress.total.ready = progress.total.started = 1
-    try:
-        yield
-    finally:
-        progress.load_state_dict(before)
-
-
-def _describe(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    meta = value.meta
-    options = {each.name: getattr(meta, each.name) for each in fields(meta) if each.name != "_sync"}
-    state = {name: each for name in _RESULT if not isinstance(each := vars(value).get(name), torch.nn.Module)}
-    return options, state
 
 
 def _results(trainer: Trainer) -> list[Any]:

@@ -65,10 +65,7 @@ def restore_callbacks(trainer: Trainer) -> None:
     """Put stock callbacks in the state that an unbroken run would have them in."""
     stock = module(trainer, "callbacks")
     for callback in trainer.callbacks:
-        if isinstance(callback, stock.GradientAccumulationScheduler):
-            # It acts at an epoch's start, which a run that resumes inside the epoch never reaches.
-            callback.on_train_epoch_start(trainer)
-        elif isinstance(callback, stock.ModelCheckpoint) and (every := callback._every_n_train_steps):
+        if isinstance(callback, stock.ModelCheckpoint) and (every := callback._every_n_train_steps):
             # It would save this step again inside the next window, which changes the order of that window's sum.
             callback._last_global_step_saved = trainer.global_step // every * every
 
@@ -131,36 +128,6 @@ def requeue(trainer: Trainer) -> None:
     )
 
 
-def cli_hparams(trainer: Trainer) -> dict[str, Any]:
-    """The model's hyperparameters, if LightningCLI has built it."""
-    hparams = dict(trainer.lightning_module.hparams)
-    return hparams if "_instantiator" in hparams else {}
-
-
 def predictions(trainer: Trainer) -> list[list[Any]] | None:
     """The outputs for each loader that ``predict`` is about to return, if it returns any."""
     return trainer.predict_loop._predictions if trainer.predict_loop.return_predictions else None
-
-
-def resume_at(checkpoint: dict[str, Any], inside: tuple[int, int] | None) -> None:
-    """Correct a checkpoint's loop counters, in memory.
-
-    Lightning counts an epoch that was stopped half-way as finished, and with ``max_steps`` it carries a
-    finished epoch's batch count into the next.
-
-    Args:
-        inside: The epoch and the number of its batches that are done, if the run stopped inside one.
-    """
-    loop = checkpoint["loops"]["fit_loop"]
-    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
-    if inside is None:
-        if epochs["current"]["processed"] == epochs["current"]["started"]:
-            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
-        return
-    epoch, done = inside
-    for counter in (epochs["total"], epochs["current"]):
-        counter.update(ready=epoch + 1, started=epoch + 1, processed=epoch, completed=epoch)
-    if batches["current"]["ready"] > done:
-        total = batches["total"]["ready"] - batches["current"]["ready"] + done
-        batches.update(total=dict.fromkeys(batches["total"], total), current=dict.fromkeys(batches["current"], done))
-        batches["is_last_batch"] = False

@@ -1,15 +1,11 @@
 """What can be told about a batch from the outside."""
 
 import dataclasses
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-
-_DIGESTED_ELEMENTS = 256
-_DIGESTED_LEAVES = 64
 
 
 def leaves(batch: Any) -> Iterator[Any]:
@@ -52,16 +48,3 @@ def surviving(batch: Any, loaded: int) -> int:
     one_field_a_sample = len(fields) == loaded and len({field.ndim for field in fields}) == 1
     packed = rows == 1 and all(field.ndim > 1 for field in fields)
     return loaded if time_major or one_field_a_sample or packed else rows
-
-
-def digest(samples: Any) -> int:
-    """A cheap checksum of the data, the same on every rank that holds the same samples."""
-    checksum = 0
-    for _, leaf in zip(range(_DIGESTED_LEAVES), leaves(samples), strict=False):
-        if (isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided) or isinstance(leaf, np.ndarray):
-            flat = leaf.reshape(-1)
-            leaf = (tuple(leaf.shape), flat[:: 1 + len(flat) // _DIGESTED_ELEMENTS].tolist())
-        elif not isinstance(leaf, str | bytes | int | float | np.generic):
-            leaf = type(leaf).__name__
-        checksum = zlib.crc32(repr(leaf).encode(), checksum)
-    return checksum

@@ -93,16 +93,21 @@ class Dealer:
     def is_equal(self, position: int) -> bool:
         return self.method is Method.EQUAL or position < self.equal_steps
 
-    def deal(self, position: int, sizes: Sequence[int]) -> list[list[Portion]]:
-        """Every rank's portions of the step at ``position``, whose global batches have these ``sizes``."""
+    def deal(self, position: int, sizes: Sequence[int], idle: frozenset[int] = frozenset()) -> list[list[Portion]]:
+        """Every rank's portions of the step at ``position``, whose global batches have these ``sizes``.
+
+        Args:
+            idle: The ranks that get none, whatever the plan.
+        """
         ranks, window = range(len(self.balancer.sizes)), self.first_window + self._window_of(position)
         if self.method is Method.SLICED:
-            return _slices(self._shares(window, sizes), tuple(sizes))
+            return _slices(self._shares(window, sizes, idle), tuple(sizes))
         if self.is_equal(position):
-            owners = [number % len(ranks) for number in range(self.loader_batches)]
+            present = [rank for rank in ranks if rank not in idle]
+            owners = [present[number % len(present)] for number in range(self.loader_batches)]
         else:
             start = (position - self.equal_steps) % self.window * self.loader_batches
-            turns = _turns(self.balancer.split(window, self.balancer.total))
+            turns = _turns(self.balancer.split(window, self.balancer.total, idle=idle))
             owners = sorted(turns[start : start + self.loader_batches])
         portions: list[list[Portion]] = [[] for _ in ranks]
         for number, batch in enumerate(self._whole_batches(sizes)):
@@ -114,11 +119,11 @@ class Dealer:
             position if position < self.equal_steps else self.equal_steps + (position - self.equal_steps) // self.window
         )
 
-    def _shares(self, window: int, sizes: Sequence[int]) -> tuple[int, ...]:
+    def _shares(self, window: int, sizes: Sequence[int], idle: frozenset[int]) -> tuple[int, ...]:
         """A rank gets the same fraction of every loader's batch, since `loss_weight` is one weight for them all."""
         present = [size for size in sizes if size]
         units = math.gcd(*present)
-        return self.balancer.split(window, units, math.ceil(self.minimum * units / min(present)))
+        return self.balancer.split(window, units, math.ceil(self.minimum * units / min(present)), idle)
 
     def _whole_batches(self, sizes: Sequence[int]) -> list[Rows]:
         """A short batch makes fewer loader batches, if some would have fewer samples than the model can run."""

@@ -55,15 +55,16 @@ class Feed(ABC):
         """Have the loader make the batches that each job names by their rows. A job also has a seed for the workers."""
         asked: deque[tuple[Piece, range, bool]] = deque()
         loader = self._current()
-        reseeding = loader.num_workers and seeds_are_ours(loader)
+        # A fixed seed of the user's may be there to give every validation the same samples.
+        reseeding = loader.num_workers and (not self.cursor.evaluates or seeds_are_ours(loader))
 
-        def requests() -> Iterator[list[Any]]:
+        def requests() -> Iterator[Any]:
             for piece, samples, wanted, own_seed in jobs():
                 for number, rows in enumerate(wanted):
                     asked.append((piece, rows, number == len(wanted) - 1))
-                    indices = samples.indices(rows)
+                    request = samples.request(rows)
                     yield (
-                        Seeded(indices, derive_seed(own_seed, number) if number else own_seed) if reseeding else indices
+                        Seeded(request, derive_seed(own_seed, number) if number else own_seed) if reseeding else request
                     )
 
         for batch in self._load(requests, seed):
@@ -83,14 +84,15 @@ class Feed(ABC):
             plain: Whether to leave out what a DataLoader subclass adds.
             changes: Other attributes for the copy.
         """
+        sampler = "sampler" if self.source.is_unbatched else "batch_sampler"
         if not self._workers_persist():
             # Its own generator keeps the loader from drawing on the model's random numbers.
             self._inner = altered(self._current(), _iterator=None, in_order=True, generator=torch.Generator())
-            vars(self._inner).update(changes, batch_sampler=Requests(self.source.original.batch_sampler))
+            vars(self._inner).update(changes, **{sampler: Requests(getattr(self.source.original, sampler))})
             if plain:
                 self._inner.__class__ = DataLoader
         inner: Any = self._inner
-        inner.batch_sampler.start = requests
+        getattr(inner, sampler).start = requests
         inner.generator.manual_seed(seed)
         batches: Iterator[Any] = iter(inner)
         return batches
@@ -125,18 +127,18 @@ class Requests:
 class Seeded(list[Any]):
     """Indices that seed the worker which unpickles them, so that a resumed run augments them alike."""
 
-    def __init__(self, indices: list[Any], seed: int) -> None:
-        super().__init__(indices)
-        self._seed = seed
+    def __init__(self, request: Any, seed: int) -> None:
+        super().__init__(request if isinstance(request, list) else [request])
+        self._request, self._seed = request, seed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_worker, (list(self), self._seed)
+        return _seed_worker, (self._request, self._seed)
 
 
-def _seed_worker(indices: list[Any], seed: int) -> list[Any]:
+def _seed_worker(request: Any, seed: int) -> Any:
     if get_worker_info() is not None:
         seed_host(seed)
-    return indices
+    return request
 
 
 def seeds_are_ours(loader: DataLoader[Any]) -> bool:

@@ -38,7 +38,7 @@ class IndexedFeed(Feed):
                 if (indices := order.batch(first + ahead)) is None:
                     return
                 own = cursor.portions(self._slot, first_step + ahead, len(indices))[self._rank]
-                samples = IndexedSamples(self._current, indices, filler)
+                samples = IndexedSamples(self._current, indices, filler, self.source.is_unbatched)
                 full = len(indices) == self.source.total or self.source.kind is Kind.BATCH_SAMPLER
                 piece = Piece(len(indices), samples, full=full, digest=_digest(indices))
                 wanted = [rows[self._slot] for rows in cursor.wanted(own)]

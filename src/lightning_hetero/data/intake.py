@@ -4,9 +4,10 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_hetero.comm.channel import Channel
+from lightning_hetero.data import datasets
 from lightning_hetero.data.loaders import (
     Kind,
     Source,
@@ -14,6 +15,7 @@ from lightning_hetero.data.loaders import (
     global_loader,
     kind_of,
     length_of,
+    samplers_of,
     source_of,
     why_unsliced,
     with_source,
@@ -133,11 +135,16 @@ class Intake:
                 loader.num_workers if shared else None,
             ),
         )
-        self._share_subsets(loader.dataset)
+        if not sharded:
+            self._agree_on_samples(loader, stage)
         return prepared
 
     def _source(self, loader: Any, stage: str) -> Source:
         kind = kind_of(loader, self._stream)
+        if loader.batch_sampler is None:
+            self._refuse_global_batch_size(stage, "the loader has batch_size=None, and makes its own batches")
+            total = self._global_batch.for_loader(1) if stage == "train" else self._channel.size
+            return Source(loader, kind, 1, total, is_unbatched=True)
         if kind is not Kind.BATCH_SAMPLER:
             size = loader.batch_sampler.batch_size
             total = self._global_batch.for_loader(size) if stage == "train" else size * self._starting_size
@@ -161,6 +168,10 @@ class Intake:
                 f"balancing is off, because {reason}. Each rank reads the loader as it is, and counts by "
                 "the real size of its batch."
             )
+        samplers = samplers_of(loader) if isinstance(loader, DataLoader) else ()
+        divides = any(isinstance(each, DistributedSampler) and each.num_replicas == len(summaries) for each in samplers)
+        if all(self._channel.exchange("checking a loader", divides)):
+            self._agree_on_samples(loader, stage)
         lengths = [summary.steps for summary in summaries]
         if len(set(lengths)) == 1:
             return loader
@@ -183,8 +194,10 @@ class Intake:
                 )
         return summaries
 
-    def _share_subsets(self, dataset: Any) -> None:
-        """Take rank 0's ``random_split``. Unseeded, an index would name another sample on each rank."""
-        while isinstance(dataset, Subset):
-            dataset.indices = self._channel.broadcast("checking a loader", dataset.indices)
-            dataset = dataset.dataset
+    def _agree_on_samples(self, loader: Any, stage: str) -> None:
+        if self._channel.size == 1:
+            return
+        datasets.share_subsets(loader.dataset, self._channel)
+        is_indexed = not isinstance(loader.dataset, IterableDataset)
+        if is_indexed and (error := datasets.compare_samples(loader, self._channel, stage)):
+            self._say(f"the ranks' {stage} data is not compared, since reading it outside the loader raises {error}.")

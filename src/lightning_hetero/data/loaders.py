@@ -33,6 +33,8 @@ class Source:
     """The global batch. Where a batch sampler varies it, a typical one."""
     steps: int | None = None
     """A batch sampler's length on rank 0. It may depend on a random draw, or on the passes made so far."""
+    is_unbatched: bool = False
+    """Whether the loader has ``batch_size=None``, so that each item is a loader batch and counts as one sample."""
 
 
 class StandIn:
@@ -88,17 +90,23 @@ def with_source(loader: T, source: Source) -> T:
     return loader
 
 
+def samplers_of(loader: DataLoader[Any]) -> tuple[Any, Any]:
+    """The one that the loader iterates, and the one inside that, if there is one."""
+    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return outer, getattr(outer, "sampler", None)
+
+
 def why_unsliced(loader: Any, use_distributed_sampler: bool) -> str | None:
     """The reason to leave ``loader`` alone, if there is one."""
     if not use_distributed_sampler:
         return "use_distributed_sampler=False"
     if not isinstance(loader, DataLoader):
         return f"a {type(loader).__name__} is not a DataLoader"
-    if loader.batch_sampler is None:
-        return "the loader has batch_size=None"
-    inner = getattr(loader.batch_sampler, "sampler", None)
-    ours_to_undo = type(loader.batch_sampler) is BatchSampler and type(inner) is DistributedSampler
-    for sampler in () if ours_to_undo else (loader.batch_sampler, inner):
+    if loader.batch_sampler is None and isinstance(loader.dataset, IterableDataset):
+        return "the loader has a stream and batch_size=None"
+    outer, inner = samplers_of(loader)
+    ours_to_undo = type(inner if type(loader.batch_sampler) is BatchSampler else loader.sampler) is DistributedSampler
+    for sampler in () if ours_to_undo else (outer, inner):
         if isinstance(sampler, DistributedSampler) or getattr(sampler, "num_replicas", 1) not in (1, None):
             return f"its {type(sampler).__name__} divides the data between ranks itself"
     return None
@@ -107,7 +115,11 @@ def why_unsliced(loader: Any, use_distributed_sampler: bool) -> str | None:
 def kind_of(loader: DataLoader[Any], stream: str) -> Kind:
     if isinstance(loader.dataset, IterableDataset):
         return Kind.SHARED if stream == "shared" else Kind.SHARDED
-    return Kind.INDEXED if type(loader.batch_sampler) is BatchSampler else Kind.BATCH_SAMPLER
+    return (
+        Kind.INDEXED
+        if loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler
+        else Kind.BATCH_SAMPLER
+    )
 
 
 def global_loader(source: Source, shuffle_seed: int, keep_last: bool) -> Any:
@@ -119,6 +131,11 @@ def global_loader(source: Source, shuffle_seed: int, keep_last: bool) -> Any:
         )
     if source.kind is Kind.SHARDED:
         return with_source(StandIn(loader, None), source)
+    if source.is_unbatched:
+        items = BatchSampler(_global_sampler(loader.sampler, shuffle_seed), source.total, drop_last=False)
+        prepared = StandIn(loader, length_of(items))
+        vars(prepared).update(sampler=items.sampler, batch_sampler=items)
+        return with_source(prepared, source)
     sampler = _global_sampler(loader.batch_sampler.sampler, shuffle_seed)
     drop_last = loader.batch_sampler.drop_last and not keep_last
     # A stream's length comes from `batch_size`. Elsewhere that keeps the meaning it has under "ddp".

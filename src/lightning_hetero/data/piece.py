@@ -23,6 +23,8 @@ class Piece:
     """Whether it has the planned size, so that its timing says something about the plan."""
     digest: int = 0
     """Identifies the global batch, where all ranks know it."""
+    sketches: bytes = b""
+    """For a shared stream, a pickle of some samples' sketches. They count where the ranks' digests differ."""
     final: bool = False
     """Whether the pass is known to end here, which may be short of the loader's stated length."""
 
@@ -51,10 +53,16 @@ class Cursor:
     """The same on every rank, and different for each epoch."""
     position: int = 0
     """In the epoch, of the step being fetched."""
+    fetched: int = 0
+    """The steps of this pass that have been fetched, skipped ones included."""
     limit: int | None = None
     """The most steps that this epoch takes."""
     skipping: bool = False
     """Whether that step was trained on before a resume, so that it need not be loaded."""
+    replayed: Sequence[tuple[int, ...]] = ()
+    """If each rank reads its own stream, their batch sizes in those steps."""
+    idle: tuple[frozenset[int], int] = (frozenset(), 0)
+    """The ranks that get no share, and the position from which they do."""
 
     @property
     def floor(self) -> int:
@@ -64,7 +72,10 @@ class Cursor:
         """Every rank's at a step that may lie ahead, if the other loaders' batches are full."""
         assert self.dealer is not None
         sizes = [size if number == loader else total for number, total in enumerate(self.dealer.totals)]
-        return self.dealer.deal(position, sizes)
+        return self.dealer.deal(position, sizes, self.idle_at(position))
+
+    def idle_at(self, position: int) -> frozenset[int]:
+        return self.idle[0] if position < self.idle[1] else frozenset()
 
     def wanted(self, portions: Sequence[Portion]) -> list[Rows]:
         """The batches that a rank needs for its ``portions``. There is always one, which paces the loader."""

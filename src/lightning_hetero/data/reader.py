@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import Dataset, get_worker_info
 
 from lightning_hetero.comm.channel import encode
-from lightning_hetero.data.batches import digest
+from lightning_hetero.data.contents import checksum, sketch
 from lightning_hetero.data.samples import Loaded, counted
 from lightning_hetero.devices.rng import PrivateRandomness, derive_seed
 
@@ -36,6 +36,8 @@ class Reply(NamedTuple):
     batches: tuple[tuple[tuple[int, int, int], Loaded], ...] = ()
     """With the start, stop and step of their rows. A loader that pins memory would turn a range into a list."""
     digest: int = 0
+    sketches: bytes = b""
+    """A pickle of those of the first and the last sample."""
 
 
 class Reader(Dataset[Reply]):
@@ -59,7 +61,7 @@ class Reader(Dataset[Reply]):
         size, full = len(samples), len(samples) == request.size
         if not samples or (self._drop_last and not full):
             return Reply(0)
-        checksum = digest(samples[0]) ^ digest(samples[-1]) << 1
+        ends = [sketch(samples[0]), sketch(samples[-1])]
         # On its way from a worker, each tensor would otherwise take a file descriptor.
         kept = encode(samples) if get_worker_info() else samples
         batches = []
@@ -67,7 +69,7 @@ class Reader(Dataset[Reply]):
             # A collate function may take fields out of its samples.
             own = [copy.copy(each) if isinstance(each := samples[row % size], dict | list) else each for row in rows]
             batches.append(((rows.start, rows.stop, rows.step), self.collate(own)))
-        return Reply(size, full, kept, tuple(batches), checksum)
+        return Reply(size, full, kept, tuple(batches), checksum(ends[0]) ^ checksum(ends[1]) << 1, encode(ends))
 
     def collate(self, samples: list[Any]) -> Loaded:
         return counted(self._collate(samples), len(samples), self._collate)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
 from lightning_hetero.data.batches import surviving
+from lightning_hetero.data.datasets import restoring_attributes
 from lightning_hetero.data.loaders import altered
 
 
@@ -40,21 +41,36 @@ class IndexedSamples:
         filler: The epoch's first indices, with which "ddp" fills up a short batch.
     """
 
-    def __init__(self, loader: Callable[[], Any], indices: list[Any], filler: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, loader: Callable[[], Any], indices: list[Any], filler: Sequence[Any] = (), is_unbatched: bool = False
+    ) -> None:
         self._loader, self._indices, self._filler = loader, indices, filler or indices
+        self.is_unbatched = is_unbatched
 
     def indices(self, rows: Sequence[int]) -> list[Any]:
         own, filler = self._indices, self._filler
         return [own[row] if row < len(own) else filler[(row - len(own)) % len(filler)] for row in rows]
 
+    def request(self, rows: Sequence[int]) -> Any:
+        """What the loader's sampler would give for a batch of these rows."""
+        if self.is_unbatched and len(rows) > 1:
+            raise ValueError(
+                "The loader has batch_size=None, and the step needs one batch on each rank, so the number of ranks "
+                "cannot change. Resume on as many as the checkpoint was saved with."
+            )
+        return self.indices(rows)[0] if self.is_unbatched else self.indices(rows)
+
     def load(self, rows: Sequence[int]) -> Loaded:
-        settings = {"num_workers": 0, "timeout": 0, "_iterator": None, "generator": torch.Generator()}
-        loader = altered(self._loader(), batch_sampler=[self.indices(rows)], pin_memory=False, **settings)
-        return counted(next(iter(loader)), len(rows), loader.collate_fn)
+        settings: dict[str, Any] = {"num_workers": 0, "timeout": 0, "_iterator": None, "generator": torch.Generator()}
+        settings["sampler" if self.is_unbatched else "batch_sampler"] = [self.request(rows)]
+        with restoring_attributes(loader := self._loader()):
+            return counted(next(iter(altered(loader, pin_memory=False, **settings))), len(rows), loader.collate_fn)
 
     def held(self, rows: Sequence[int]) -> "IndexedSamples":
-        loader = self._loader()
-        loader = altered(loader, dataset=_Held(loader.dataset, self.indices(rows)))
+        if self.is_unbatched:
+            return self
+        with restoring_attributes(loader := self._loader()):
+            loader = altered(loader, dataset=_Held(loader.dataset, self.indices(rows)))
         return IndexedSamples(lambda: loader, self._indices, self._filler)
 
 

@@ -88,11 +88,21 @@ class Step:
         return self.first.digest
 
     @property
+    def shards(self) -> tuple[int, ...] | None:
+        return self.first.sizes if self.cursor.dealer else None
+
+    @property
     def indices(self) -> list[Any] | None:
         """The dataset's indices of this rank's first portion."""
         samples = self.first.samples
-        is_known = isinstance(samples, IndexedSamples) and self.portions
-        return samples.indices(self.rows_of(self.portions[0].rows)) if is_known else None  # type: ignore[union-attr]
+        if not (isinstance(samples, IndexedSamples) and self.portions):
+            return None
+        request = samples.request(self.rows_of(self.portions[0].rows))
+        return request if isinstance(request, list) else [request]
+
+    @property
+    def is_unbatched(self) -> bool:
+        return isinstance(samples := self.first.samples, IndexedSamples) and samples.is_unbatched
 
     @property
     def loss_spans_slices(self) -> bool:
@@ -132,7 +142,7 @@ class Step:
             self.portions = [Portion(tuple(map(range, sizes)), number)] if self.sizes[rank] else []
         else:
             assert dealer is not None
-            everyone = dealer.deal(position, sizes)
+            everyone = dealer.deal(position, sizes, self.cursor.idle_at(position))
             self.sizes = tuple(sum(len(self.rows_of(each.rows)) for each in own) for own in everyone)
             self.portions = everyone[rank]
             self.is_even = all(len(own) <= 1 for own in everyone)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import BatchSampler
 
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import Plan
@@ -20,6 +21,8 @@ from lightning_hetero.data.step import Step
 from lightning_hetero.data.streams import StreamFeed
 from lightning_hetero.data.unsliced import UnslicedFeed
 from lightning_hetero.devices import rng
+
+OnSkip = Callable[[int, int, tuple[int, ...] | None], None]
 
 _FEEDS: dict[Kind, type[Feed]] = {
     Kind.INDEXED: IndexedFeed,
@@ -83,7 +86,10 @@ class Steps:
         outer = [getattr(feed.loader, "batch_sampler", None) for feed in self._feeds]
         outer = [each.original if isinstance(each, StandIn) else each for each in outer]
         streams = [feed.loader.dataset for feed in self._feeds if feed.source.kind is Kind.SHARED]
-        return [*outer, *(getattr(sampler, "sampler", None) for sampler in outer), *streams]
+        inner = [getattr(sampler, "sampler", None) for sampler in outer]
+        # With batch_size=None, the loader's sampler may be a batch sampler itself.
+        inner = [each.sampler if type(each) is BatchSampler else each for each in inner]
+        return [*outer, *inner, *streams]
 
     def generators(self) -> list[torch.Generator]:
         """The generators that the samplers carry from one epoch to the next."""
@@ -91,7 +97,7 @@ class Steps:
         return [generator for generator in generators if isinstance(generator, torch.Generator)]
 
     def walk(
-        self, limits: list[int | float] | None, seed: int, noise: int, skip: int, on_skip: Callable[[int, int], None]
+        self, limits: list[int | float] | None, seed: int, noise: int, skip: int, on_skip: OnSkip
     ) -> Iterator[Step]:
         """One epoch. Its steps are yet to be dealt.
 
@@ -100,7 +106,7 @@ class Steps:
             seed: For the order of the samples, and for loader workers.
             noise: For what is loaded in this process.
             skip: How many steps to pass over, having trained on them before a resume.
-            on_skip: Given the size and the digest of each of those.
+            on_skip: Given the size and the digest of each of those, and its shards if it has some.
         """
         for feed in self._feeds:
             feed.passes = 0
@@ -116,7 +122,7 @@ class Steps:
         for number, cursor in enumerate(self.cursors):
             limit = limits[number] if limits and self._mode == "sequential" else length
             cursor.limit = None if limit in (None, math.inf) else int(limit or 0)
-        items = islice(_pull(combined, noise, self.cursors[0].channel.rank), length)
+        items = islice(_pull(combined, noise, self.cursors[0]), length)
         self._skip(items, skip, on_skip)
 
         steps = (self._step(*item) for item in items)
@@ -126,13 +132,14 @@ class Steps:
         for feed in self._feeds:
             feed.close()
 
-    def _skip(self, items: Iterator[Any], skip: int, on_skip: Callable[[int, int], None]) -> None:
+    def _skip(self, items: Iterator[Any], skip: int, on_skip: OnSkip) -> None:
         if not skip:
             return
         self.cursors[0].skipping = True
         for pieces, _, _ in islice(items, skip):
             first = next(piece for piece in pieces if piece is not None)
-            on_skip(first.size if first.sizes is None else sum(first.sizes), first.digest)
+            shards = first.sizes if self.cursors[0].dealer else None
+            on_skip(first.size if first.sizes is None else sum(first.sizes), first.digest, shards)
         self.cursors[0].skipping = False
 
     def _step(self, item: Piece | list[Piece | None], batch_idx: int, loader_idx: int) -> Step:
@@ -158,10 +165,10 @@ def _with_last(steps: Iterator[Step], length: int | None) -> Iterator[Step]:
         held = following
 
 
-def _pull(combined: CombinedLoader, seed: int, rank: int) -> Iterator[Any]:
+def _pull(combined: CombinedLoader, seed: int, cursor: Cursor) -> Iterator[Any]:
     """Each step's samples are augmented under a seed of their own, as they are in a loader worker."""
-    for position in count():
-        rng.seed_host(rng.derive_seed(seed, "loading", rank, position))
+    for cursor.fetched in count():
+        rng.seed_host(rng.derive_seed(seed, "loading", cursor.channel.rank, cursor.fetched))
         # A `for` loop would start the loaders again.
         if (item := next(combined, None)) is None:
             return

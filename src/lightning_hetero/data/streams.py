@@ -1,13 +1,16 @@
 """IterableDatasets, whether every rank reads the same stream or its own shard."""
 
+import pickle
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _DatasetKind
 from typing_extensions import override
 
+from lightning_hetero.data.contents import differences
 from lightning_hetero.data.dealer import Portion
 from lightning_hetero.data.feed import Feed, foreign_iteration
 from lightning_hetero.data.loaders import Kind, altered
@@ -35,7 +38,7 @@ class StreamFeed(Feed):
         while True:
             piece, dealer = next(pieces, None), self.cursor.dealer
             if is_first or not dealer or dealer.window == 1:
-                seen = self.cursor.channel.exchange("reading a stream", piece and (piece.size, piece.digest))
+                seen = self.cursor.channel.exchange("reading a stream", [fingerprint_of(piece, False)] if piece else [])
                 check_same_samples(seen, type(self.loader.dataset).__name__)
             if piece is None:
                 return
@@ -45,7 +48,8 @@ class StreamFeed(Feed):
     def _piece(self, reply: Reply) -> Piece:
         ready = {range(*rows): loaded for rows, loaded in reply.batches}
         samples = StreamedSamples(self._collate, reply.samples)
-        return Piece(reply.size, samples, ready, full=reply.full, digest=reply.digest if self._shared else 0)
+        digest, sketches = (reply.digest, reply.sketches) if self._shared else (0, b"")
+        return Piece(reply.size, samples, ready, full=reply.full, digest=digest, sketches=sketches)
 
     def _collate(self, samples: list[Any]) -> Loaded:
         loaded = self._reader.collate(samples)
@@ -93,7 +97,7 @@ class StreamFeed(Feed):
 
         def requests() -> Iterator[Request]:
             nonlocal unanswered
-            while True:
+            for asked in count(cursor.fetched):
                 own, size = cursor.portions(slot, cursor.position + unanswered, total)[self._rank], total
                 if not self._shared:
                     own = [
@@ -102,6 +106,11 @@ class StreamFeed(Feed):
                         )
                     ]
                     size = len(own[0].rows[slot])
+                    if asked < len(cursor.replayed):
+                        # Any other size would lead to another place in the shard.
+                        assert cursor.dealer is not None
+                        size = cursor.replayed[asked][self._rank] * total // cursor.dealer.totals[0]
+                        own = [Portion(tuple(range(size) for _ in cursor.dealer.totals))]
                 unanswered += 1
                 yield Request(turn, seed, size, [rows[slot] for rows in cursor.wanted(own)])
 
@@ -121,9 +130,34 @@ class StreamFeed(Feed):
                 return
 
 
-def check_same_samples(seen: list[Any], stream: str) -> None:
-    """Given what identifies the samples that each rank has read."""
-    if odd := [rank for rank, other in enumerate(seen) if other != seen[0]]:
+class BatchFingerprint(NamedTuple):
+    """What identifies a global batch that a rank has read."""
+
+    size: int
+    is_last: bool
+    digest: int
+    sketches: bytes
+
+    def is_like(self, other: "BatchFingerprint") -> bool:
+        if self[:2] != other[:2] or self.digest == other.digest:
+            return self[:2] == other[:2]
+        return bool(self.sketches and other.sketches) and not differences(
+            *(pickle.loads(e.sketches) for e in (self, other))
+        )
+
+
+def fingerprint_of(piece: Piece, is_last: bool) -> BatchFingerprint:
+    return BatchFingerprint(piece.size, is_last, piece.digest, piece.sketches)
+
+
+def check_same_samples(seen: list[list[BatchFingerprint]], stream: str) -> None:
+    """Given what each rank has read."""
+    first = seen[0]
+    if odd := [
+        n
+        for n, other in enumerate(seen)
+        if len(other) != len(first) or not all(map(BatchFingerprint.is_like, first, other))
+    ]:
         raise ValueError(
             f"Ranks 0 and {odd[0]} read different samples from {stream}. If it divides itself between ranks, pass "
             "HeteroStrategy(stream='sharded'). Otherwise make it yield the same samples in the same order on "

@@ -10,7 +10,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 from typing_extensions import override
 
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.data.batches import digest, leading_size
+from lightning_hetero.data.batches import leading_size
+from lightning_hetero.data.contents import digest
 from lightning_hetero.data.dealer import Portion
 from lightning_hetero.data.feed import Feed
 from lightning_hetero.data.piece import Piece

@@ -80,8 +80,10 @@ def find(owners: Sequence[object], path: Path) -> Any:
 def scatter(owners: Sequence[object], values: dict[Path, Any], device: torch.device) -> None:
     """Set what was found in another process, as far as the objects that held it are here too.
 
+    A dict's entries have paths of their own, so one that is here already is left as it is.
+
     Args:
-        device: For a tensor of which this process has no earlier value.
+        device: For a module.
     """
     for path, value in values.items():
         holder, old = find(owners, path[:-1]), find(owners, path)
@@ -91,9 +93,11 @@ def scatter(owners: Sequence[object], values: dict[Path, Any], device: torch.dev
                 continue
             if isinstance(old, nn.Parameter):
                 continue
-            value = value.detach().to(old.device if isinstance(old, Tensor) else device)
+            value = value.detach().to(old.device if isinstance(old, Tensor) else value.device)
         elif isinstance(value, nn.Module):
             value = value.to(device)
+        if isinstance(old, dict) and isinstance(value, dict):
+            continue
         if isinstance(old, list) and isinstance(value, list):
             old[:] = value
         elif isinstance(holder, dict) or (isinstance(holder, list) and path[-1] in range(len(holder))):

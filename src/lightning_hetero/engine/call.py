@@ -72,6 +72,8 @@ class Call:
     """Its number among this rank's calls in the step, from 1. It is 0 if the call is to leave no trace."""
     batch: int = 0
     """The number of the loader batch that its samples are from."""
+    rows: int | None = None
+    """Of a ready-made batch, which counts as one sample. Lightning weights logged values by them."""
     tracer: Tracer | None = None
     output: Any = None
     numbers: dict[Name, Number] = field(default_factory=dict)

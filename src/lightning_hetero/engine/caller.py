@@ -66,7 +66,7 @@ class Caller:
         return self.function.prepare(batches)
 
     def run(self, call: Call, batch: Any, allowed: Allowed, traced: bool, key: object = None) -> Call:
-        """Run the step on a prepared ``batch``, and fill ``call`` in. With no ``key``, the generators are left alone."""
+        """Run the step on a prepared ``batch``, and fill ``call`` in. With no ``key``, nothing is seeded."""
         call.tracer = Tracer(None if self.host.is_compiled else sys._getframe()) if traced else None
         self.running = call
         try:

@@ -16,13 +16,13 @@ _DRAWS = {torch.rand, torch.randint, torch.randn}
 class SharedChoices(TorchFunctionMode):
     """While entered, a draw of one number is the same on every rank and device. Arrays are noise, and are left alone.
 
-    It goes by its line in the code, so that a loop over unequal slices does not shift the draws that follow.
+    It goes by its line in its function, so that a loop over unequal slices does not shift the draws that follow.
     """
 
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._seed = seed
-        self._seen: Counter[int] = Counter()
+        self._seen: Counter[tuple[str, int]] = Counter()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -30,7 +30,8 @@ class SharedChoices(TorchFunctionMode):
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
         if func in _DRAWS and output.numel() == 1 and kwargs.get("generator") is None:
-            self._seen[line := sys._getframe(1).f_lineno] += 1
+            caller = sys._getframe(1)
+            self._seen[line := (caller.f_code.co_name, caller.f_lineno - caller.f_code.co_firstlineno)] += 1
             generator = torch.Generator().manual_seed(derive_seed(self._seed, line, self._seen[line]))
             output.data.copy_(func(*args, **kwargs | {"device": "cpu", "generator": generator, "out": None}))
         return output

@@ -1,15 +1,13 @@
 """Extra calls of the step that only read the counts of its loss."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from lightning_hetero.comm.guard import Allowed
 from lightning_hetero.data.dealer import Rows
 from lightning_hetero.data.samples import copied
 from lightning_hetero.data.step import MicroBatch, Step
-from lightning_hetero.devices import device_for, rng
 from lightning_hetero.engine.call import Call
 from lightning_hetero.engine.caller import Caller
 from lightning_hetero.engine.findings import CLAMPED, Findings

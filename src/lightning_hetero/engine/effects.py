@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_hetero.data.batches import leaves
 from lightning_hetero.engine import attributes
-from lightning_hetero.engine.holdings import Holdings, refill, savepoint
+from lightning_hetero.engine.holdings import Holdings, chain_rollbacks, refill, savepoint
 
 Place = tuple[int, Any]
 """The ``id`` of a holder, and the key in it if it is a dict."""
@@ -106,6 +106,10 @@ class Effects:
         """Whether the step leaves something of its samples on the module, which hooks may expect to find."""
         return bool(self._others)
 
+    def keeps(self, attribute: str) -> bool:
+        """Whether it leaves that under this attribute of the module."""
+        return any(each.name.partition(".")[0] == attribute for each in self._others)
+
     @property
     def counter_lists(self) -> set[int]:
         """The ``id`` of each list that gains the same entries on every rank, borrowed samples or not."""
@@ -114,11 +118,11 @@ class Effects:
     def savepoint(self) -> Callable[[], None]:
         """The result undoes all that a step is known to change, and whatever it has set on the module itself."""
         rollback = savepoint([self._own, *self._holders])
-        return _together(rollback, self._save_tensors()) if self._tensors else rollback
+        return chain_rollbacks(rollback, self._save_tensors()) if self._tensors else rollback
 
     def counters_savepoint(self) -> Callable[[], None]:
         """The result resets the counters, so that the next micro-batch sees what the first saw."""
-        return _together(_save(self._counters), self._save_tensors()) if self.has_counters else _nothing
+        return chain_rollbacks(_save(self._counters), self._save_tensors()) if self.has_counters else chain_rollbacks()
 
     def others_savepoint(self) -> Callable[[], None]:
         """The result undoes what borrowed samples have done to the numbers that depend on the samples."""
@@ -193,17 +197,5 @@ def _save(changes: Sequence[Change]) -> Callable[[], None]:
                 holder[key] = value[0]
             else:
                 holder.pop(key, None)
-
-    return rollback
-
-
-def _nothing() -> None:
-    pass
-
-
-def _together(*rollbacks: Callable[[], None]) -> Callable[[], None]:
-    def rollback() -> None:
-        for each in rollbacks:
-            each()
 
     return rollback

@@ -21,6 +21,8 @@ class Findings(NamedTuple):
     """Why what the step leaves on the module depends on which samples a rank gets."""
     hooks_need_each_step: Obstacle | None = None
     """Why a rank cannot run several loader batches between two calls of the batch hooks."""
+    loss_reads_state: Obstacle | None = None
+    """Why the loss itself depends on which samples a rank has had, and so on which ranks are present."""
     has_collective: bool = False
     has_counters: bool = False
     """Whether a rank with no samples must call the step all the same."""

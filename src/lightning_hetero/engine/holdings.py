@@ -13,6 +13,7 @@ from lightning_hetero.engine import attributes
 
 _SMALL = 1 << 16  # Elements of a tensor that is cheap enough to copy at every step.
 _SHORT = 64  # Items of a list that is copied. A longer one is taken only to grow.
+_ATOMS = {type(None), bool, int, float, str}
 
 
 class Holdings:
@@ -45,6 +46,31 @@ class Holdings:
         self.holders += [each for module in modules for each in (module._modules, module._buffers) if each]
         self.small = [each for each, is_small in tensors.values() if is_small]
         self.large = [each for each, is_small in tensors.values() if not is_small]
+        registries = [each for module in modules for each in (module._modules, module._buffers, module._parameters)]
+        self._watched = [each for each in self.holders if isinstance(each, dict | list)] + registries
+        self._contents = self._held()
+
+    def is_stale(self) -> bool:
+        """Whether the holders have gained or lost anything but numbers, strings and tensors with a graph."""
+        return self._held() != self._contents
+
+    def _held(self) -> list[int]:
+        return [
+            id(each)
+            for holder in self._watched
+            for each in (holder.values() if isinstance(holder, dict) else holder[:_SHORT])
+            if type(each) not in _ATOMS and not (type(each) is Tensor and each.grad_fn)
+        ]
+
+
+def chain_rollbacks(*rollbacks: Callable[[], None]) -> Callable[[], None]:
+    """One rollback that makes all of these, in their order."""
+
+    def rollback() -> None:
+        for each in rollbacks:
+            each()
+
+    return rollback
 
 
 def savepoint(holders: Iterable[Any]) -> Callable[[], None]:

@@ -142,9 +142,9 @@ def labelled(readings: Iterable[Reading], rules: Mapping[Key, Rule]) -> list[Rea
     for each in readings:
         if rule := rules.get(each.key) or rules.get(Key(each.key.site, None)):
             is_clamped = each.is_clamped or (each.may_be_clamped and 0 < each.weight < rule.least_weight)
-            result.append(Reading(rule.label, *each[1:-2], is_clamped, rule.pooling))
+            result.append(each._replace(key=rule.label, is_clamped=is_clamped, pooling=rule.pooling))
         else:
-            result.append(Reading(*each[:-1], each.written_as))
+            result.append(each._replace(pooling=each.written_as))
     return result
 
 

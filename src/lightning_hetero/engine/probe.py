@@ -149,7 +149,9 @@ class Probe:
         after = [change for place, change in rehearsals[0].changes.items() if place in places]
         return self._rehearse(span, allowed, traced=False, after=after)
 
-    def _report(self, judged: verdict.Verdict, rehearsals: Sequence[Rehearsal], built_up: str | None) -> Report:
+    def _report(
+        self, judged: verdict.Verdict, rehearsals: Sequence[Rehearsal], built_up: verdict.BuiltUp | None
+    ) -> Report:
         module, first = self._caller.host.module, rehearsals[0]
         counters, others = verdict.on_changes(rehearsals)
         statistics = {
@@ -161,7 +163,7 @@ class Probe:
         steady = {key for key in changed if len({each.written.get(key, (0, 0))[1] for each in rehearsals}) == 1}
         counting = [written[key] for key in steady if written[key].numel() == 1 and not written[key].requires_grad]
         names = [self._holdings.names.get(key, "a tensor") for key in changed - steady]
-        names += [built_up] if built_up else []
+        names += [built_up.name] if built_up else []
         host = self._caller.host
         is_read = host.hooks_read_batch or (first.has_outputs and host.hooks_read_outputs)
         kept = [each.name for each in others if each.holder is vars(module) and each.is_array and host.has_end_hooks]
@@ -170,6 +172,7 @@ class Probe:
             indivisible=judged.obstacle,
             single_call=_WRITES if writes else _kept(kept[0]) if kept else None,
             stateful=_state(min(names)) if names else None,
+            loss_reads_state=_state(built_up.name) if built_up and built_up.is_read else None,
             has_counters=bool(counters or counting),
             has_loss_weight=LOSS in first.observed.values and first.observed.values[LOSS].weight is not None,
             hooks_need_each_step=_READ_BY_HOOK if is_read else None,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_hetero.comm.guard import Allowed, BlockedCollective
-from lightning_hetero.data.batches import leaves
+from lightning_hetero.data.batches import leading_size, leaves
 from lightning_hetero.data.dealer import Method, micro_batches
 from lightning_hetero.data.step import MicroBatch, Step
 from lightning_hetero.devices import device_for
@@ -22,6 +22,7 @@ from lightning_hetero.engine.call import Call, loss_in
 from lightning_hetero.engine.caller import Caller
 from lightning_hetero.engine.counting import Counting
 from lightning_hetero.engine.findings import Obstacle, for_collective
+from lightning_hetero.engine.holdings import chain_rollbacks
 from lightning_hetero.engine.inspector import Inspector, Recheck
 from lightning_hetero.engine.outputs import join
 from lightning_hetero.engine.pooling import Slice
@@ -153,6 +154,10 @@ class MicroBatchRunner:
         self.disturbed, self.recheck = True, Recheck.NONE
         self.end()
 
+    def rollback(self) -> None:
+        """Undo the calls of the step in hand, if there is one, but for their gradients."""
+        self._rollback_step()
+
     def slices(self) -> list[Slice]:
         """The loss on each micro-batch of the portion whose first has just run. They are not counted again."""
         if not self.done:
@@ -238,7 +243,9 @@ class MicroBatchRunner:
         call = Call(micro_batch.samples, step.offset_of(micro_batch), len(self.done) + 1, micro_batch.portion.number)
         has_changed = inspector.effects.watch()
         undo = _nothing if micro_batch.samples else inspector.effects.others_savepoint()
-        self._caller.run(call, self._batch(step, micro_batch), self._allowed(is_cut), traced, step.key_of(micro_batch))
+        batch = self._batch(step, micro_batch)
+        call.rows = leading_size(batch) if step.is_unbatched else None
+        self._caller.run(call, batch, self._allowed(is_cut), traced, step.key_of(micro_batch))
         undo()
         if call.samples:
             self.recheck = max(self.recheck, inspector.recheck_for(call, has_changed()))
@@ -280,13 +287,7 @@ class MicroBatchRunner:
         return [each for each in others if each.portion == first.portion and not self.counting.has(each)]
 
     def _savepoint(self, scope: str) -> Callable[[], None]:
-        parts = (self._caller.host.savepoint(scope), self._inspector.effects.savepoint())
-
-        def rollback() -> None:
-            for part in parts:
-                part()
-
-        return rollback
+        return chain_rollbacks(self._caller.host.savepoint(scope), self._inspector.effects.savepoint())
 
     def _join_list_entries(self) -> None:
         """Where each micro-batch of one portion has appended one float to a list, leave their mean."""

@@ -84,23 +84,29 @@ def on_changes(rehearsals: Sequence[Rehearsal]) -> tuple[list[Change], list[Chan
     return counters, others
 
 
-def built_up(rehearsals: Sequence[Rehearsal], later: Rehearsal, again: Callable[[], Rehearsal]) -> str | None:
-    """The name of something that the samples leave on the module and that a later step builds on.
+class BuiltUp(NamedTuple):
+    name: str
+    is_read: bool
+    """Whether the loss depends on it."""
+
+
+def built_up(rehearsals: Sequence[Rehearsal], later: Rehearsal, again: Callable[[], Rehearsal]) -> BuiltUp | None:
+    """Something that the samples leave on the module and that a later step builds on.
 
     Args:
         later: The first rehearsal once more, starting from what that left.
         again: Repeats the first rehearsal from the start, which shows whether a value is noise, as a time is.
     """
     first, others = rehearsals[0], on_changes(rehearsals)[1]
+    losses = losses_in(first.observed)
+    is_read = not equal(losses, losses_in(later.observed)) and equal(losses, losses_in(again().observed))
     for each in others:
         place = (id(each.holder), each.key)
         if not each.is_appended and place in first.changes and place in later.changes:
             repeated = again().changes.get(place)
             if repeated is not None and equal(repeated.value, first.changes[place].value):
-                return each.name
-    losses = losses_in(first.observed)
-    is_read = others and not equal(losses, losses_in(later.observed)) and equal(losses, losses_in(again().observed))
-    return others[0].name if is_read else None
+                return BuiltUp(each.name, is_read)
+    return BuiltUp(others[0].name, True) if others and is_read else None
 
 
 def on_numbers(splits: Sequence[Sequence[Observed]], again: Callable[[], Observed] | None) -> Verdict:

@@ -7,15 +7,15 @@ and keeps a counter rising, so that one which gave up is not counted. The coordi
 import errno
 import hmac
 import json
-import os
 import socket
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from lightning_hetero.comm.bridge import TOKEN
+from lightning_hetero.comm.bridge import TOKEN, token
 from lightning_hetero.comm.errors import PeerTimeout
 from lightning_hetero.launch import network
 
@@ -83,6 +83,7 @@ def _gather(store: dist.Store, own: dict[str, Any], deadline: float) -> list[dic
     _say(f"this is node 0, waiting for {own['nodes'] - 1} more")
     cards: dict[int, dict[str, Any] | None] = {}
     beats: dict[int, tuple[int, float]] = {}
+    refused: list[str] = []
     while True:
         for ticket in range(1, store.add("tickets", 0) + 1):
             if ticket not in cards and store.check([f"card{ticket}"]):
@@ -102,9 +103,16 @@ def _gather(store: dist.Store, own: dict[str, Any], deadline: float) -> list[dic
         if len(present) == own["nodes"]:
             _post(store, "roster", present)
             return present
+        # Anyone can write that note, so it is quoted and changes nothing.
+        if (
+            store.check(["refused"])
+            and (host := repr(store.get("refused")[:64].decode(errors="replace"))) not in refused
+        ):
+            refused.append(host)
+            _say(f"{host} has come with another {TOKEN}, and is refused")
         if time.monotonic() > deadline:
             store.set("over", "")
-            raise _never_came([card["host"] for card in present], own["nodes"])
+            raise _never_came([card["host"] for card in present], own["nodes"], refused)
         time.sleep(_POLL)
 
 
@@ -114,6 +122,7 @@ def _attend(store: dist.Store, own: dict[str, Any], deadline: float) -> tuple[in
             raise PeerTimeout("No coordinator waits at that port. Stop what holds it, or choose another port.")
         time.sleep(_POLL)
     if (first := _read(store, "hello")) is None:
+        store.set("refused", own["host"])
         raise ValueError(f"The coordinator has another {TOKEN}. Paste the line that the first machine printed.")
     if first["nodes"] != own["nodes"]:
         raise ValueError(f"--nodes is {own['nodes']} here but {first['nodes']} on {first['host']}. Pass the same.")
@@ -132,11 +141,12 @@ def _attend(store: dist.Store, own: dict[str, Any], deadline: float) -> tuple[in
     raise ValueError(f"The run already has its {own['nodes']} nodes: {hosts}. Start all again with a larger --nodes.")
 
 
-def _never_came(hosts: list[str], nodes: int) -> PeerTimeout:
+def _never_came(hosts: list[str], nodes: int, refused: Sequence[str] = ()) -> PeerTimeout:
     absent = ", ".join(f"node {node}" for node in range(len(hosts), nodes))
     present = ", ".join(f"node {node} ({host})" for node, host in enumerate(hosts))
+    tried = f" {', '.join(refused)} came with another {TOKEN}." if refused else ""
     return PeerTimeout(
-        f"Of {nodes} nodes, {absent} never arrived. Present: {present}. Run the same line on each machine, "
+        f"Of {nodes} nodes, {absent} never arrived. Present: {present}.{tried} Run the same line on each machine, "
         "or pass a smaller --nodes or a longer --wait."
     )
 
@@ -152,7 +162,7 @@ def _read(store: dist.Store, key: str) -> Any:
 
 
 def _signature(key: str, text: bytes) -> bytes:
-    return hmac.digest(os.environ[TOKEN].encode(), key.encode() + text, "sha256").hex().encode()
+    return hmac.digest(token(), key.encode() + text, "sha256").hex().encode()
 
 
 def _say(message: str) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_hetero.comm.backends import Place
+from lightning_hetero.comm.cords import Cords
 from lightning_hetero.comm.errors import PeerTimeout, lost_contact
 from lightning_hetero.comm.world import connected, connecting_time
 from lightning_hetero.launch.network import Unreachable
@@ -86,6 +87,7 @@ class Membership:
 
     Args:
         starting_size: The ranks that there were at first, by which batch sizes are counted.
+        cords: Gets the connections of the groups.
     """
 
     survives = False
@@ -93,8 +95,8 @@ class Membership:
     may_change = False
     fewest = 1
 
-    def __init__(self, lineup: Lineup, starting_size: int) -> None:
-        self.lineup, self.starting_size = lineup, starting_size
+    def __init__(self, lineup: Lineup, starting_size: int, cords: Cords | None = None) -> None:
+        self.lineup, self.starting_size, self._cords = lineup, starting_size, cords or Cords()
         self.is_joining = False
         """Whether this process is starting up alone, to join a fit that is under way."""
         self.has_arrivals = self.must_stop = False
@@ -145,7 +147,7 @@ class Membership:
 
     def connecting(self) -> AbstractContextManager[None]:
         """Groups are made in here, so that a loss can end the waits on them."""
-        return nullcontext()
+        return self._cords.noting()
 
 
 def open_default_group(backend: str, store: dist.Store, role: Role, device: torch.device, timeout: timedelta) -> None:

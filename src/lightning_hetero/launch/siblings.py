@@ -17,7 +17,7 @@ class Siblings(Membership):
     may_change = True
 
     def __init__(self, lineup: Lineup, job: Job) -> None:
-        super().__init__(lineup, job.starting_size)
+        super().__init__(lineup, job.starting_size, job.watch.cords)
         self._job = job
 
     @override

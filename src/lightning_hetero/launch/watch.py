@@ -4,7 +4,7 @@ Ranks meet in the store, which works when collectives no longer do. A rank that 
 waits a moment. If every rank fails in the same way (a refused setting, an exception that the script
 means to catch), each raises its own error and the ranks can go on to another run. Anything else is
 fatal: the first cause is published, and a thread on each rank ends its process if the main thread
-does not get there first. A rank that can say nothing is found by its pulse.
+does not get there first, unless that is saving a checkpoint. A rank that can say nothing is found by its pulse.
 """
 
 import os
@@ -12,12 +12,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 import torch.distributed as dist
 
+from lightning_hetero.comm.cords import Cords
 from lightning_hetero.comm.errors import PeerLost, PeerTimeout, lost_contact
 from lightning_hetero.launch.children import Children, describe_exit, kill_descendants
 from lightning_hetero.launch.pulse import Pulse
@@ -28,6 +29,7 @@ _GRACE = 2.0  # Seconds between a fatal failure and the end of ranks 1 and up.
 _LAST_WORDS = 15.0  # Seconds for rank 0 to run its exception hooks, which may save a checkpoint.
 _LATE_WORDS = 7.0  # The same after a silence, which has taken most of the 30 s in which all ranks stop.
 _TERMINATION = 20.0  # Seconds for the ranks to reach the end of a step after SIGTERM.
+_SAVING = 900.0  # Seconds for a checkpoint after a failure.
 _FATAL = "fatal"
 _GONE = "rank 0 has gone: it was killed, it ended before the others, or its machine has left the network."
 _IF_SLOW = " If it is only slow, pass a longer HeteroStrategy(timeout=...)."
@@ -60,6 +62,11 @@ class Watch:
         self._reported = False
         self._terminate_by: float | None = None
         self._stop = threading.Event()
+        self.cords = Cords()
+        """The run's connections, which are cut once the job has failed, so that no rank is left waiting."""
+        self.step_seconds: Callable[[], float] = lambda: 0.0
+        """How long a rank may compute before it notices that."""
+        self._saving_until = 0.0
         # An exit or a silence must not be read under one numbering of the ranks and judged under the next.
         self._numbering = threading.RLock()
         self._pulse = Pulse(self._store, rank, size, address, self._on_stuck)
@@ -168,6 +175,17 @@ class Watch:
             return error
         return error if isinstance(error, RankFailure) else RankFailure(self.cause)
 
+    @contextmanager
+    def saving(self, error: BaseException) -> Iterator[None]:
+        """Keep this process alive while it saves a checkpoint. It makes no call of the store, which may block."""
+        self._saving_until, self._terminate_by = time.monotonic() + _SAVING, None
+        threading.Thread(target=self._note_failure, args=[error], daemon=True).start()
+        self.cords.cut()
+        try:
+            yield
+        finally:
+            self._saving_until = 0.0
+
     def acknowledge(self) -> None:
         """Note that the Trainer has torn down after a failure, which leaves rank 0's fate to its script."""
         self._reported = self._cause is not None
@@ -218,9 +236,12 @@ class Watch:
         ]
         return sorted(exits, key=lambda rank_and_code: rank_and_code[1])
 
+    def _note_failure(self, error: BaseException) -> None:
+        with suppress(RuntimeError):
+            self._store.set(self._key("failed", self._rank), _kind(error))
+
     def _shared(self, error: BaseException) -> bool:
-        kind = "lost contact" if lost_contact(error) else type(error).__name__
-        self._store.set(self._key("failed", self._rank), kind)
+        self._store.set(self._key("failed", self._rank), kind := _kind(error))
         deadline = time.monotonic() + _AGREEMENT
         while self._absent("failed"):
             if self.cause is not None or time.monotonic() > deadline:
@@ -243,28 +264,43 @@ class Watch:
         return self._cause == cause
 
     def _watch(self) -> None:
+        is_overdue = False
         while self.cause is None:
             with suppress(RuntimeError):  # `cause` reports a store that has gone.
                 self._pulse.beat()
             if self._stop.wait(_POLL):
                 return
-            if self._terminate_by is not None and time.monotonic() > self._terminate_by:
+            if is_overdue := self._terminate_by is not None and time.monotonic() > self._terminate_by:
                 self._declare(f"rank {self._rank} received SIGTERM, and the step did not end in time.")
-                self._exit()
-        if self.failure is None or self._stop.wait(_GRACE):
+        if self.failure is None or self._release():
             return
-        if self._rank:
+        if self._rank or is_overdue:
             self._exit()
         if self._children:
             self._children.kill()
-        if not self._stop.wait(_LATE_WORDS if self.cause.endswith(_SILENT) else _LAST_WORDS) and not self._reported:
+        if not self._wait(_LATE_WORDS if self.cause.endswith(_SILENT) else _LAST_WORDS) and not self._reported:
             self._exit()
 
     def _on_stuck(self, silent: list[int]) -> None:
         """A call of the store cannot be interrupted, and the run needs the store, so the process has to end."""
         if self._cause is None:
             self._cause = f"rank {silent[0]} {_SILENT}"
+            self._release()
             self._exit()
+
+    def _release(self) -> bool:
+        """End the main thread's waits, and leave it the time to save. Returns whether the watch has been closed."""
+        if self._running:
+            self.cords.cut()
+        return self._wait(_GRACE + 2 * self.step_seconds() * self._running)
+
+    def _wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while (now := time.monotonic()) < deadline:
+            if self._stop.wait(_POLL / 4):
+                return True
+            deadline = max(deadline, now + _GRACE) if now < self._saving_until else deadline
+        return False
 
     def _exit(self) -> NoReturn:
         print(f"hetero: rank {self._rank} is stopping: {self._cause}", file=sys.stderr, flush=True)
@@ -275,6 +311,10 @@ class Watch:
 def is_echo(error: BaseException) -> bool:
     """Whether ``error`` only follows from something that happened on another rank."""
     return isinstance(error, RankFailure) or lost_contact(error)
+
+
+def _kind(error: BaseException) -> str:
+    return "lost contact" if lost_contact(error) else type(error).__name__
 
 
 def _ranks(ranks: list[int]) -> str:

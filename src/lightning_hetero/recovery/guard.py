@@ -40,6 +40,11 @@ class Recovery:
         self._holders: set[int] = set()
         """The members that hold a part of the metrics."""
         self._take_back: Callable[[], None] | None = None
+        self._before_failure: Callable[[], None] | None = None
+        """Where no work is tentative, it leaves a state for the checkpoint of a run that stops."""
+        self.has_trained = False
+        self.is_applying = False
+        """Whether an optimizer may have moved the weights in a step that has not ended."""
         self._has_changed = self._has_lost = self._has_stepped = self._reruns_closures = False
         if membership.survives:
             self._channel.mend, run.world.is_broken = self._mend, lambda: membership.is_broken
@@ -78,12 +83,17 @@ class Recovery:
     def validation(self, run: Callable[[], Any]) -> Any:
         if not self._is_training:
             self._run.loading.before_validation()
+            if self._in_fit and not self._trainer.sanity_checking:
+                self._before_failure = self._savepoints.before_validation(survives_loss=False)
             return run()
         results = []
 
         def attempt() -> None:
             self._adapt()
-            self._open(self._savepoints.before_validation)
+            if self._channel.size > 1:
+                self._open(self._savepoints.before_validation(survives_loss=True))
+            else:
+                self._before_failure = self._savepoints.before_validation(survives_loss=False)
             self._run.loading.before_validation()
             results.append(run())
             self.commit()
@@ -95,8 +105,13 @@ class Recovery:
 
     def on_gradients(self) -> None:
         """The optimizer is about to apply gradients that this rank holds whole."""
+        self.is_applying = True
         if not self._steps_in_parts():
             self.commit()
+
+    def on_validated(self) -> None:
+        self.commit()
+        self._drop_savepoint()
 
     def on_closure_again(self) -> None:
         """The optimizer calls its closure once more, and may have moved the weights."""
@@ -104,10 +119,12 @@ class Recovery:
             self._reruns_closures = self._channel.tentative = True
 
     def on_step_end(self) -> None:
-        self._has_stepped = True
+        self._has_stepped, self.has_trained, self.is_applying = True, self._in_fit, False
         self._run.membership.note_step()
         if self._run.training and self._run.training.is_reduced:
             self.commit()
+        if self._run.training and not self._run.training.mid_window:
+            self._drop_savepoint()
 
     def secure(self) -> None:
         """Between steps, keep what has been accumulated so far, whichever rank is lost."""
@@ -143,6 +160,8 @@ class Recovery:
 
     def save_and_end(self) -> str:
         """Save the checkpoint of a fit that goes no further, and return what to tell the user."""
+        if self._trainer.validating:
+            self.give_up()
         while not self._attempt(self.secure):
             self._roll_back()
         self._channel.tentative, self._take_back = False, None
@@ -156,6 +175,14 @@ class Recovery:
         """After a loss that ends the run, leave the state at the end of a whole step. No other rank takes part."""
         if self._take_back:
             self._roll_back()
+        elif self._before_failure:
+            self._before_failure()
+        self._drop_savepoint()
+
+    def _drop_savepoint(self) -> None:
+        if self._before_failure:
+            self._before_failure = None
+            self._run.metrics.drop_savepoint()
 
     def _attempt(self, work: Callable[[], None], blame_newcomers: bool = False) -> bool:
         """False if ranks were lost during tentative work, and the others have a new group."""
@@ -216,6 +243,7 @@ class Recovery:
         if take_back is None:
             raise RankFailure("A rank was lost between two calls of the optimizer's closure, in the first step.")
         take_back()
+        self.is_applying = False
         self._run.metrics.drop_savepoint()
         if self._has_lost:
             self._lose_part()
@@ -227,7 +255,6 @@ class Recovery:
     def _between_steps(self) -> None:
         run, membership = self._run, self._membership
         if membership.survives and not self._is_training:
-            self._handover.note_start()
             if membership.is_joining:
                 self._regroup(is_planned=True)
             else:
@@ -239,7 +266,10 @@ class Recovery:
         assert run.training is not None
         if self._has_stepped and not run.training.mid_window and run.training.is_reduced:
             self._change_if_due()
-        self._open(lambda: self._savepoints.before_step(self._steps_in_parts()))
+        if self._is_training and self._channel.size > 1:
+            self._open(self._savepoints.before_step(self._steps_in_parts()))
+        elif self._before_failure is None and self._channel.size > 1:
+            self._before_failure = self._savepoints.before_window()
 
     def _change_if_due(self) -> None:
         run, steps, notice = self._run, self._run.loops["train"].steps, None
@@ -276,9 +306,11 @@ class Recovery:
     def _adapt(self) -> None:
         """Fit the run to the ranks that it has now, or stop."""
         run, membership = self._run, self._membership
+        unrestored: list[str] = []
 
         def attempt() -> None:
             self._channel.tentative = membership.survives
+            unrestored[:] = filter(None, self._channel.exchange("regrouping", self._savepoints.unrestored))
             if membership.lineup.newcomers:
                 self._handover.pass_on()
             run.regroup(membership.is_joining)
@@ -305,11 +337,14 @@ class Recovery:
                 self._is_training, self._holders = membership.survives, set(membership.lineup.numbers)
                 run.finish_joining()
                 gc.collect()
+            if adapted and unrestored:
+                self._stop(
+                    f"A worker was lost just after {unrestored[0]} had changed, and that cannot be rolled back. "
+                    "A resumed run makes it a second time."
+                )
 
-    def _open(self, take: Callable[[], Callable[[], None]]) -> None:
-        if self._is_training and self._channel.size > 1:
-            self._take_back = take()
-            self._channel.tentative = True
+    def _open(self, take_back: Callable[[], None]) -> None:
+        self._take_back, self._before_failure, self._channel.tentative = take_back, None, True
 
     def _sum_and_commit(self) -> None:
         if self._channel.tentative and self._run.training:

@@ -1,8 +1,12 @@
 """The checkpoint of a fit that has to stop, and how to resume from it."""
 
+import fcntl
 import os
 import shlex
+import socket
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from lightning_hetero import compat
 from lightning_hetero.launch.watch import RankFailure
@@ -16,11 +20,45 @@ class Stopped(RankFailure):
 
 def save(trainer: compat.Trainer) -> str:
     """Called on all ranks together, or on a driver. Returns what to tell the user."""
-    folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-    path = os.path.join(folder, _NAME)
-    with compat.validation_still_due(trainer):
-        trainer.save_checkpoint(path)
+    trainer.save_checkpoint(path := _path(trainer))
     return f"A checkpoint is saved. To resume: {command(path)}"
+
+
+def save_alone(trainer: compat.Trainer, since: float, is_applying: bool) -> None:
+    """After a failure that ends the job, whichever ranks are left. One of those that share a disk saves there.
+
+    Args:
+        since: When the run began. A later file is another survivor's.
+        is_applying: Whether an optimizer may have moved the weights in the step that failed.
+    """
+    path, who = _path(trainer), f"rank {trainer.global_rank}, on {socket.gethostname()},"
+    try:
+        with _locked(os.path.dirname(path)), trainer.strategy.alone():
+            if os.path.exists(path) and os.path.getmtime(path) > since:
+                return
+            trainer.save_checkpoint(path)
+    except Exception as error:
+        message = f"{who} could not save a checkpoint: {error!r}"
+    else:
+        doubt = " The step that failed runs again, though a part of it may have been applied." * is_applying
+        message = f"{who} has saved a checkpoint.{doubt} To resume: {command(path)}"
+    print(f"hetero: {message}", file=sys.stderr, flush=True)
+
+
+def _path(trainer: compat.Trainer) -> str:
+    return os.path.join(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir, _NAME)
+
+
+@contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    """The ranks' store may have gone with rank 0. Where a folder cannot be locked, each rank saves."""
+    with ExitStack() as stack:
+        if "://" not in folder:
+            os.makedirs(folder, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def command(path: str) -> str:

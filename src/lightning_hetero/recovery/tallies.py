@@ -1,20 +1,17 @@
 """The lists and sums in which users' code collects an epoch's training, each rank for its own samples."""
 
-import math
 from collections.abc import Callable, Sequence
 from operator import methodcaller
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.engine import attributes
 from lightning_hetero.engine.attributes import Path
-
-_NEAR = 1e-3  # Unlike devices round differently.
+from lightning_hetero.resume.user_state import are_close, fingerprint
 
 
 class Tallies:
@@ -41,23 +38,6 @@ class Tallies:
             path: attributes.find(self._owners(), path) for path in marks if marks[path] != self._at_start.get(path)
         }
 
-    def own_to_a_rank(self, values: dict[Path, Any], samples: int) -> set[Path]:
-        """Those of ``values`` that differ between the ranks, or would under another split. Blocks.
-
-        Args:
-            samples: This rank's in this epoch. What has grown by a multiple of that counts samples.
-        """
-        changed, marks = self.changed(), self._marks()
-        growth = {path: marks[path] - (self._at_start.get(path) or 0) for path in changed}
-        counts = {path for path, grown in growth.items() if samples and grown > 0 and grown % samples == 0}
-        own = ({path: _gist(each) for path, each in values.items()}, counts)
-        everyone = self._channel.exchange("comparing attributes", own)
-        first, counts = everyone[0][0], set.intersection(*(counts for _, counts in everyone))
-        differ = {path for path in first if not all(_near(first[path], gists.get(path)) for gists, _ in everyone)}
-        # A lone rank has nothing to compare with.
-        lists = {path for path, value in changed.items() if isinstance(value, list) and len(everyone) == 1}
-        return {path for path in values if path in differ or path[:2] in counts | lists}
-
     def hand_over(self, leaves: bool) -> None:
         """Move what the ranks that leave have added to their lists to the first that stays. Blocks."""
         lists = {path: value for path, value in self.changed().items() if isinstance(value, list)}
@@ -68,7 +48,7 @@ class Tallies:
         for path, entries in (each for theirs in everyone if theirs for each in theirs.items()):
             own = attributes.find(self._owners(), path)
             # Equal entries are figures about the steps, which every rank has.
-            if isinstance(own, list) and not _near(_gist(entries), _gist(added.get(path))):
+            if isinstance(own, list) and not are_close(fingerprint(entries), fingerprint(added.get(path))):
                 devices = [each.device for each in tree_leaves(own[:1]) if isinstance(each, Tensor)]
                 own += tree_map_only(Tensor, methodcaller("to", devices[0] if devices else "cpu"), entries)
 
@@ -87,25 +67,3 @@ def _is_number(value: Any) -> bool:
     if isinstance(value, Tensor):
         return not (value.ndim or value.is_meta or value.is_complex() or value.is_quantized)
     return type(value) in (int, float) or isinstance(value, np.integer | np.floating)
-
-
-def _gist(value: Any) -> list[Any]:
-    """Enough of a value to tell it from another rank's."""
-    gist: list[Any] = []
-    for each in tree_leaves(value):
-        if isinstance(each, Tensor) and each.layout == torch.strided and not (each.is_meta or each.is_nested):
-            gist += [tuple(each.shape), float(each.detach().float().abs().sum())]
-        elif isinstance(each, np.ndarray) and each.dtype.kind in "biuf":
-            gist += [each.shape, float(np.abs(each.astype(float)).sum())]
-        else:
-            gist.append(each if attributes.is_atom(each) else type(each).__name__)
-    return gist
-
-
-def _near(own: list[Any], other: list[Any] | None) -> bool:
-    def near(first: Any, second: Any) -> bool:
-        if isinstance(first, float | np.floating) and isinstance(second, float | np.floating):
-            return math.isclose(first, second, rel_tol=_NEAR) or (math.isnan(first) and math.isnan(second))
-        return bool(first == second)
-
-    return other is not None and len(own) == len(other) and all(map(near, own, other))

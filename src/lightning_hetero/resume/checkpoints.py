@@ -2,21 +2,43 @@
 
 import os
 import pickle
+import socket
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from lightning_hetero import compat
+
 KEY = "hetero"
-VERSION = 1
+VERSION = 2
+
+
+def our_part(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    """In today's format."""
+    state: dict[str, Any] | None = checkpoint.get(KEY)
+    if state is None or state["version"] == VERSION:
+        return state
+    # Version 1 has no metrics or attributes for an epoch's end hooks, so an epoch whose batches are done has ended.
+    finished = state["position"]["finished"]
+    is_due = not finished and "loops" in checkpoint and compat.was_saved_before_validation(checkpoint)
+    position = state["position"] | {"end_hooks_done": finished, "pending": "validation" if is_due else ""}
+    generators = {"generators": state["rng"][0]} if state["rng"] else None
+    return state | {
+        "version": VERSION,
+        "position": position,
+        "rng": generators,
+        "rng_before_hooks": None,
+        "user_state": None,
+    }
 
 
 @contextmanager
 def written_whole(path: str | Path) -> Iterator[Path]:
     """A path to write to, whose file replaces ``path`` only once it is complete."""
     target = Path(path).resolve()
-    partial = target.with_name(f".{target.name}.partial")
+    partial = target.with_name(f".{target.name}.{socket.gethostname()}.partial")
     try:
         yield partial
         with partial.open("rb+") as file:

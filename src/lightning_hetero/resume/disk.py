@@ -1,8 +1,7 @@
 """Resuming where only rank 0 has the checkpoint."""
 
 import io
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,23 +53,6 @@ class FirstDisk:
         file.seek(0)
         # Rank 0 has already applied the caller's `weights_only`.
         return torch.load(file, map_location="cpu", weights_only=False) if self._world.rank else loaded
-
-    def compare(self, hparams: Mapping[str, Any]) -> None:
-        """LightningCLI builds the model from a checkpoint's hyperparameters, but only where it finds the file."""
-        if self._shared:
-            return
-        own = {
-            name: json.dumps(value, default=lambda each: type(each).__name__, skipkeys=True)
-            for name, value in hparams.items()
-        }
-        first, *others = self._world.channel.exchange("comparing models", own)
-        for rank, theirs in enumerate(others, 1):
-            for name in sorted(first.keys() & theirs.keys()):
-                if theirs[name] != first[name]:
-                    raise ValueError(
-                        f"The model's {name} is {first[name]} on rank 0, which has the checkpoint, but {theirs[name]} "
-                        f"on rank {rank}. Pass that run's config on every machine, or copy the checkpoint to each."
-                    )
 
     def _on_first(self, purpose: str, work: Callable[[], Any]) -> Any:
         """Every rank returns what ``work`` gave on rank 0, or raises what it raised."""

@@ -21,8 +21,22 @@ class Position:
     digest: int | None = 0
     """Of the global batches so far in this epoch, to tell whether a resumed run has the same order."""
     finished: bool = True
+    """Whether the epoch has no more batches."""
+    end_hooks_done: bool = True
+    """Whether its end hooks have been called."""
+    pending: str = ""
+    """What follows the latest batch and has yet to happen: "validation" if one is due, and then the "step end"."""
+    shards: tuple[tuple[tuple[int, ...], int], ...] = ()
+    """If each rank reads its own stream, their batch sizes so far, each split with its number of steps."""
 
-    def advance(self, samples: int, digest: int) -> None:
+    @property
+    def is_mid_epoch(self) -> bool:
+        return not (self.finished and self.end_hooks_done)
+
+    def advance(self, samples: int, digest: int, shards: tuple[int, ...] | None) -> None:
+        if shards is not None:
+            repeats = self.shards[-1][1] if self.shards and self.shards[-1][0] == shards else 0
+            self.shards = (*self.shards[: len(self.shards) - bool(repeats)], (shards, repeats + 1))
         self.batches += 1
         self.samples += samples
         self.digest = zlib.crc32(str(digest).encode(), self.digest or 0)
@@ -41,6 +55,10 @@ class Progress:
         """The latest epoch to begin, and how its samplers were then."""
         self._again = False
 
+    def after_start_hooks(self, epoch: int) -> None:
+        self.position = Position(epoch, finished=False, end_hooks_done=False)
+        self._epoch_states = [generator.get_state() for generator in self._generators]
+
     def start_epoch(self, epoch: int, steps: Steps, may_repeat: bool) -> bool:
         """Returns whether this epoch has begun before, with other ranks."""
         again, self._again = self._again and self._begun is not None and self._begun[0] == epoch, False
@@ -53,7 +71,7 @@ class Progress:
                 generator.set_state(state)
         self._generators, self._saved_states = generators, None
         self._epoch_states = [generator.get_state() for generator in generators]
-        self.position = Position(epoch, finished=False)
+        self.position = Position(epoch, finished=False, end_hooks_done=False)
         self._begun = (epoch, samplers.capture(steps.samplers())) if may_repeat else None
         return again
 
@@ -88,8 +106,8 @@ class Progress:
             )
 
     def finish_step(self, step: Step) -> None:
-        self.position.advance(step.size, step.digest)
-        self.position.finished = step.last
+        self.position.advance(step.size, step.digest, step.shards)
+        self.position.finished, self.position.pending = step.last, "validation"
 
     def state_dict(self, unsaved_batches: int = 0) -> dict[str, Any]:
         """The position, and the generator states that lead to the right order from there.
@@ -100,9 +118,8 @@ class Progress:
         position = self.position
         if unsaved_batches and not position.finished:
             batches = position.batches - unsaved_batches
-            position = replace(
-                position, batches=batches, samples=position.samples * batches // position.batches, digest=None
-            )
+            samples = position.samples * batches // position.batches
+            position = replace(position, batches=batches, samples=samples, digest=None, pending="", shards=())
         states = [generator.get_state() for generator in self._generators] if position.finished else self._epoch_states
         return {"position": asdict(position), "generators": self._saved_states or states}
 

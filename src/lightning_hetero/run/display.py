@@ -1,7 +1,7 @@
 """What a run shows its user, through Lightning's progress bar and loggers."""
 
 import socket
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from lightning_hetero import compat
 from lightning_hetero.balance.plan import Plan
@@ -72,13 +72,6 @@ class Display:
             self.say(
                 f"epoch {self._trainer.current_epoch} has changed {', '.join(names)}. Any of these that each rank "
                 "collects from its own samples is now partial."
-            )
-
-    def copied(self, paths: Iterable[Path]) -> None:
-        """Given the attributes that have changed in this epoch, and that a lone rank gives to a new one."""
-        if names := sorted({str(path[-1]) for path in paths}):
-            self.say(
-                f"the new worker gets {', '.join(names)}. Any that sums this epoch's samples now counts some twice."
             )
 
     def say(self, message: str) -> None:

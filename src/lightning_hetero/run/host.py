@@ -23,7 +23,11 @@ class LightningHost:
     """
 
     def __init__(
-        self, trainer: compat.Trainer, stage: str, randomness: Randomness, savepoint: Callable[[str], Callable[[], None]]
+        self,
+        trainer: compat.Trainer,
+        stage: str,
+        randomness: Randomness,
+        savepoint: Callable[[str], Callable[[], None]],
     ) -> None:
         self.savepoint, self._randomness = savepoint, randomness
         self.seed_transfer, self.seeded = randomness.seed_transfer, randomness.in_call
@@ -58,7 +62,7 @@ class LightningHost:
             self._before_hooks = (_identity(batch), dict(vars(self.module)))
             self._randomness.seed_start_hooks()
         elif self.has_start_hooks and self._stage == "train":
-            self._randomness.make_alike()
+            self._randomness.seed_shared()
 
     def after_start_hooks(self, batch: Any) -> bool:
         """Whether they have now, for the first time, changed a batch in place or left something of it on the module."""

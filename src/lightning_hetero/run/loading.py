@@ -62,7 +62,9 @@ class Loading:
         """Why the loaders work with only the ranks that they were made for, if they do."""
         loop = self._loops["train"]
         dealer = loop.steps and loop.steps.cursors[0].dealer
-        obstacle = loop.inspector.findings.single_call if dealer and dealer.method is Method.EQUAL else None
+        findings = loop.inspector.findings
+        obstacle = findings.single_call or findings.loss_reads_state
+        obstacle = obstacle if dealer and dealer.method is Method.EQUAL else None
         return self._intake.tied_because or (
             obstacle and f"each rank runs one whole loader batch, and {obstacle.cause}"
         )

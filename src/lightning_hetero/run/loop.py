@@ -1,9 +1,8 @@
 """One of the Trainer's loops: its steps, their timings, and the plans that follow from them."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from lightning_hetero.balance.balancer import Balancer
@@ -11,7 +10,7 @@ from lightning_hetero.balance.link import lateness
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.data.step import Step
 from lightning_hetero.data.steps import Steps
-from lightning_hetero.data.streams import check_same_samples
+from lightning_hetero.data.streams import BatchFingerprint, check_same_samples, fingerprint_of
 from lightning_hetero.engine.caller import Caller
 from lightning_hetero.engine.findings import for_hook_that_logs
 from lightning_hetero.engine.inspector import Inspector, Recheck
@@ -57,7 +56,7 @@ class _Status(NamedTuple):
     frontier: int
     cap: int | None
     may_cut: bool
-    digest: int
+    read: list[BatchFingerprint]
 
 
 @dataclass
@@ -66,7 +65,7 @@ class _PendingSteps:
 
     steps: int = 0
     samples: int = 0
-    digest: int = 0
+    read: list[BatchFingerprint] = field(default_factory=list)
     full: bool = True
 
 
@@ -129,7 +128,7 @@ class Loop:
         pending.steps, pending.full = pending.steps + 1, pending.full and step.full
         pending.samples += step.count or sum(len(step.rows_of(each.rows)) for each in step.portions)
         if step.window > 1:
-            pending.digest = zlib.crc32(repr((step.digest, step.last)).encode(), pending.digest)
+            pending.read += [fingerprint_of(each, step.last) for each in step.pieces if each and each.sketches]
 
     def report(self, step: Step, extra: T, write: bool = True) -> list[T]:
         """Swap ``extra`` with every rank. A window's first report also carries a timing, and may change the plan."""
@@ -148,10 +147,10 @@ class Loop:
                 timed.pending.samples, timed.read(), timed.pending.full, self._gauge.read(), timed.pending.steps
             )
             may_cut = self.stage != "train" or not self.inspector.obstacle
-            own = _Status(lap, frontier, runner.plannable(), may_cut, pending.digest)
+            own = _Status(lap, frontier, runner.plannable(), may_cut, pending.read)
             everyone = self._reports.exchange(purpose, (own, extra), write)
             statuses = [status for status, _ in everyone]
-            check_same_samples([each.digest for each in statuses], "a stream")
+            check_same_samples([each.read for each in statuses], "a stream")
             laps = [status.lap for status in statuses if status.lap]
             if timed and timed.pending.steps:
                 self.on_laps(timed.planned, laps)

@@ -13,21 +13,27 @@ from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.comm.backends import choose_backend
 from lightning_hetero.comm.world import World
+from lightning_hetero.data import workers
 from lightning_hetero.data.step import Step
 from lightning_hetero.devices import device_for
 from lightning_hetero.engine.call import Call
 from lightning_hetero.engine.caller import Caller, StepFunction
 from lightning_hetero.engine.findings import SYNCHRONISED, Findings, Obstacle
+from lightning_hetero.engine.holdings import chain_rollbacks
 from lightning_hetero.engine.logs import LogContext
 from lightning_hetero.launch.membership import Membership
 from lightning_hetero.monitor.clock import Clock, StepTimer
 from lightning_hetero.monitor.gauge import Gauge
 from lightning_hetero.monitor.record import Record
-from lightning_hetero.patching import wrapped
+from lightning_hetero.patching import replaced, wrapped
 from lightning_hetero.precision import Precision
 from lightning_hetero.recovery.guard import Recovery
+from lightning_hetero.recovery.per_rank import PerRankState
 from lightning_hetero.resume.disk import FirstDisk
+from lightning_hetero.resume.epoch import EpochState
 from lightning_hetero.resume.state import Resume
+from lightning_hetero.resume.user_state import UserState
+from lightning_hetero.run import agreement
 from lightning_hetero.run.advice import Advice
 from lightning_hetero.run.dealing import Dealing
 from lightning_hetero.run.display import Display
@@ -42,9 +48,10 @@ from lightning_hetero.run.training import Training
 from lightning_hetero.settings import Settings
 from lightning_hetero.sync import batchnorm, replicas
 from lightning_hetero.sync.collectives import Collectives
-from lightning_hetero.sync.drift import Draws, Drift, may_have_parted
+from lightning_hetero.sync.drift import Draws, Drift, may_have_diverged
 from lightning_hetero.sync.lists import OutputLists
 from lightning_hetero.sync.metrics import Metrics, metrics_in, name_of
+from lightning_hetero.sync.outputs import OutputGatherer
 
 # Over any other backend, each step's gradients pass through the host, which drains the device's queue anyway.
 LAGGING_BACKENDS = ("nccl",)
@@ -76,10 +83,12 @@ class Run:
             self.world.open(backend, membership.lineup.places)
         channel = self.world.channel
         settings.check_agreement(channel.exchange("starting", settings))
+        agreement.check_trainer(trainer, channel)
         self.step: Step | None = None
         self.laps: Sequence[Lap] = ()
         """The latest that the ranks have reported in training."""
         self.training: Training | None = None
+        self.outputs: OutputGatherer | None = None
         self._draws = Draws.NONE
         self.collectives = Collectives(self.world, self._borrowed)
         self.metrics = Metrics(channel, self._fraction)
@@ -97,7 +106,10 @@ class Run:
         self.loops["train"].on_laps = self._take_laps
         self.reports.logs.on_unpoolable = self.loops["train"].note_unpoolable
         self.loading = Loading(trainer, settings, channel, membership, self.randomness, self.loops, self.display.say)
-        self.resume = Resume(trainer, self.loading, self.randomness)
+        self.user_state = UserState(trainer, channel, lambda: self.loops["train"].loaders)
+        self.per_rank = PerRankState(self.user_state, channel)
+        epoch = EpochState(trainer, channel, self.loops["train"], self.per_rank, self.metrics, self.own_metrics)
+        self.resume = Resume(trainer, self.loading, self.randomness, epoch)
         self.first_disk = FirstDisk(self.world, shared=trainer.num_nodes == 1 and not trainer.strategy.has_driver)
         self.recovery = Recovery(trainer, self, membership)
         self._patches = ExitStack()
@@ -111,19 +123,33 @@ class Run:
             self._patches.callback(self._release)
             enter(compat.intercept(trainer, Schedule(trainer, self, self._on_sigterm)))
             enter(compat.intercept_loops(trainer, self.recovery))
+            enter(compat.intercept_resume(trainer, self.resume))
             enter(self.precision.applied())
             if isinstance(trainer.accelerator, AnyDevice) and self._device.kind == "cpu":
                 # Lightning, optimizers and loaders each open a CUDA context if they see that they can.
                 enter(wrapped(torch.cuda, "is_available", lambda _: False))
             enter(compat.intercept_logging(trainer, self.reports.log, self.reports.read_back))
             enter(self.metrics.installed())
+            enter(workers.ignoring_sigterm())
             enter(self.world.guard.installed())
-            self.randomness.align()
+            self.randomness.broadcast_state()
+            module = trainer.lightning_module
+            if not trainer.strategy.has_driver:
+                replicas.copy_plain_arrays(self.world, module)
+            if not hasattr(module, "no_sync"):
+                # Gradients are summed all the same, as one process's would be.
+                enter(replaced(type(module), "no_sync", staticmethod(nullcontext)))
             pooled = self.metrics.held_by_first(self.own_metrics, self.membership.is_joining)
-            with pooled if trainer.strategy.has_driver else nullcontext():
+            has_driver = trainer.strategy.has_driver
+            with pooled if has_driver else nullcontext():
+                self.outputs = (
+                    OutputGatherer(self.user_state, self.world.channel, self.display.say) if has_driver else None
+                )
                 yield
-            self.randomness.make_alike()
-            self.randomness.align()
+                if self.outputs and self.world.size > 1:
+                    self.outputs.join()
+            self.randomness.seed_shared()
+            self.randomness.broadcast_state()
             self.randomness.keep_users_seeds()
         self.world.close(destroy=not trainer.strategy.has_driver)
 
@@ -152,6 +178,7 @@ class Run:
             loop.lagging = world.backend in LAGGING_BACKENDS
         self.randomness.regroup()
         self.drift.regroup()
+        self.per_rank.regroup()
         if self.membership.lineup.newcomers and self.training.powersgd:
             self.training.powersgd.admit(is_new)
         buffers.relearn()
@@ -220,7 +247,10 @@ class Run:
 
     def checkpoint_state(self, together: bool) -> dict[str, Any]:
         """Our part of a checkpoint. If the ranks call it ``together``, it is complete and the call blocks."""
-        return self.resume.state(self.loops["train"].steps, self.training if together else None)
+        if together and self.step and self.loop.stage == "train" and self.training and not self.training.in_step:
+            self.training.catch_up()
+            self.reports.exchange("saving a checkpoint", None)
+        return self.resume.state(self.loops["train"].steps, together)
 
     def run_step(self, batch: Any, run: Callable[[Any], Any]) -> Any:
         """Run this rank's share of the step in hand, or in training its first micro-batch.
@@ -243,9 +273,10 @@ class Run:
     def closure(self, closure: Callable[[], Any]) -> Any:
         """Run an optimizer's closure, around which the optimizer draws alike on all ranks."""
         assert self.training is not None
-        self.randomness.make_different()
+        self.randomness.seed_per_rank()
         loss = self.training.closure(closure)
-        self.randomness.make_alike()
+        self.recovery.is_applying = True
+        self.randomness.seed_shared()
         return loss
 
     def compare_replicas(self) -> None:
@@ -264,14 +295,14 @@ class Run:
     def close_step(self) -> None:
         """Swap what the hooks after a window's exchange have logged, asked for or drawn."""
         draws = self.randomness.take_draws()
-        if may_have_parted(self.reports.close_step(draws)):
-            self._draws, self.drift.is_suspect = draws, True
+        if may_have_diverged(self.reports.close_step(draws)):
+            self._draws, self.drift.must_resync = draws, True
 
     def _compare_before_forward(self, loop: Loop) -> None:
         is_due = self.drift.is_due(self._trainer.global_step)
         if not is_due and loop.host.has_start_hooks and self.randomness.may_disagree:
             self._draws = self.randomness.take_draws()
-            is_due = may_have_parted(self.world.channel.exchange("starting a training step", self._draws))
+            is_due = may_have_diverged(self.world.channel.exchange("starting a training step", self._draws))
             self._draws = self._draws if is_due else Draws.NONE
         if is_due:
             loop.timer.stop()
@@ -336,12 +367,7 @@ class Run:
         parts = [self.reports.savepoint(), self.metrics.savepoint(scope), loop.lists.savepoint()]
         if loop.stage == "train" and self.training:
             parts.append(self.training.buffers.savepoint())
-
-        def take_back() -> None:
-            for part in parts:
-                part()
-
-        return take_back
+        return chain_rollbacks(*parts)
 
     def _take_laps(self, planned: Planned, laps: Sequence[Lap]) -> None:
         self.laps = laps

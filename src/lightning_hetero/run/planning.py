@@ -14,6 +14,7 @@ from lightning_hetero.settings import Settings
 
 _BATCHNORM_SAMPLES = 16
 _EVALUATION_WINDOW = 8  # Loader batches a rank between two exchanges.
+_READY_MADE = Obstacle("the loader has batch_size=None, so its batches cannot be cut")
 _SINGLE_SAMPLES = Obstacle("batch_size is 1, and such code may be unable to collate two samples")
 
 
@@ -82,7 +83,10 @@ class Planning:
         (findings, accumulation, normalises, _), first, settings = conditions, sources[0], self._settings
         is_chosen = settings.shares is not None or settings.global_batch_size is not None
         has_single = any(source.batch_size == 1 for source in sources) and not is_chosen
-        against_slices = findings.stateful or findings.indivisible or (_SINGLE_SAMPLES if has_single else None)
+        by_loader = (
+            _READY_MADE if any(each.is_unbatched for each in sources) else _SINGLE_SAMPLES if has_single else None
+        )
+        against_slices = findings.stateful or findings.indivisible or by_loader
         can_deal = not (
             findings.stateful or findings.single_call or findings.hooks_need_each_step or first.kind is Kind.SHARDED
         )
@@ -94,7 +98,7 @@ class Planning:
             return replace(whole, window=accumulation)
         if not against_slices:
             return self._sliced(whole, sources, conditions)
-        if accumulation > 1 and against_slices is _SINGLE_SAMPLES:
+        if accumulation > 1 and against_slices is by_loader:
             against_slices = findings.single_call or findings.hooks_need_each_step or against_slices
         remedies = [against_slices.remedy, "pass Trainer(accumulate_grad_batches=...)" * can_deal]
         remedy = ", or ".join(filter(None, remedies))

@@ -2,12 +2,7 @@
 
 Ranks draw unequal amounts, so no stream stays alike by itself. The generators are seeded afresh at each change between
 the two kinds of code, from the step's place in the run. A resumed or repeated step therefore draws what it drew before.
-
-| code | Python and NumPy | torch |
-| --- | --- | --- |
-| loading, the transfer hooks | different | different |
-| the step, a start hook that reads its batch | alike, for choices such as a layer to freeze | different |
-| other hooks, optimizers | alike | alike |
+`docs/compatibility.md` says which code draws how.
 """
 
 from collections.abc import Iterator
@@ -24,7 +19,7 @@ _CHOSEN_SEEDS = 1 << 32  # A seed that torch has picked by itself is larger.
 
 
 class Randomness:
-    """Every method is called on all ranks together, except those that seed one batch."""
+    """Only `broadcast_state`, `start_pass` and `regroup` block. All ranks must switch to shared seeds equally often."""
 
     def __init__(self, world: World, device: Device) -> None:
         self._world, self._channel, self._device = world, world.channel, device
@@ -38,46 +33,49 @@ class Randomness:
         self._training_seed: int | None = None
         self._step = (self.seed, -1)
         """The seed of the pass in progress, and the position of its latest step."""
-        self._turn = 0
-        self._is_alike, self._in_call, self._is_users = True, False, False
+        self._reseeds = 0
+        self._is_alike, self._in_call, self._hook_set_seed = True, False, False
         self._before: list[torch.Tensor | None] = []
         self._draws = Draws.NONE
 
-    def align(self) -> None:
+    def broadcast_state(self) -> None:
         """Take rank 0's state, so that splits and synthetic data come out the same even when unseeded."""
         rng.restore(self._channel.broadcast("sharing random state", rng.capture()))
 
     @contextmanager
     def aligned(self) -> Iterator[None]:
-        self.make_alike()
-        self.align()
+        self.seed_shared()
+        self.broadcast_state()
         yield
         self.keep_users_seeds()
 
     def keep_users_seeds(self) -> None:
-        """After `align`, part the ranks again if the user has seeded them apart."""
+        """After `broadcast_state`, part the ranks again if the user has seeded them apart."""
         if self._is_seeded_by_rank:
             self._seed(rng.derive_seed(_draw(), self._channel.rank))
 
-    def start_pass(self, trains: bool, goes_on: bool) -> int:
+    def start_epoch(self) -> None:
+        self._training_seed = None
+
+    def start_pass(self, trains: bool) -> int:
         """Returns the seed of a pass over the data. It is drawn, so that a seed which a hook has set takes effect."""
-        self.make_alike()
-        kept = self._training_seed if trains and goes_on else None
+        self.seed_shared()
+        kept = self._training_seed if trains else None
         everyone = self._channel.exchange("starting a pass", (_draw() if kept is None else kept, torch.initial_seed()))
         self._is_seeded_by_rank = _are_chosen_apart([seed for _, seed in everyone])
         self._training_seed = everyone[0][0] if trains else self._training_seed
-        self._step, self._turn = (everyone[0][0], -1), 0
+        self._step, self._reseeds = (everyone[0][0], -1), 0
         self._leave_alike()
         return everyone[0][0]
 
     def start_step(self, seed: int, position: int) -> None:
         self._leave_alike()
-        self._step, self._turn, self._is_users = (seed, position), 0, False
+        self._step, self._reseeds, self._hook_set_seed = (seed, position), 0, False
         self._device.seed(rng.derive_seed(*self._step, "transfer", self._channel.rank))
 
     def seed_transfer(self, batch: object) -> None:
         """Before the transfer hooks of a further micro-batch, which ``batch`` identifies."""
-        if not self._is_users:
+        if not self._hook_set_seed:
             self._leave_alike()
             self._seed(rng.derive_seed(*self._step, "transfer", batch))
 
@@ -90,14 +88,14 @@ class Randomness:
         """If the start hooks set a seed, the step draws from that."""
         before = torch.initial_seed()
         yield
-        self._is_users |= torch.initial_seed() != before
+        self._hook_set_seed |= torch.initial_seed() != before
 
     @contextmanager
     def in_call(self, batch: object) -> Iterator[int]:
         """Around a call of the user's step. Gives a seed that all calls of this step share."""
         self._leave_alike()
-        shared = rng.derive_seed(*self._step, "step", self._salt)
-        if not self._is_users:
+        shared = rng.derive_seed(*self._step, "step", self._rank_offset)
+        if not self._hook_set_seed:
             rng.seed_python(shared)
             self._seed_torch(rng.derive_seed(*self._step, "step", batch))
         self._in_call = True
@@ -108,30 +106,30 @@ class Randomness:
             self._leave_alike()
 
     def after_calls(self) -> None:
-        """A rank that has made no call keeps count with those that have."""
+        """Leave the shared seeds, so that a rank that ran no micro-batch reseeds as often as the others."""
         self._leave_alike()
 
-    def make_alike(self) -> None:
+    def seed_shared(self) -> None:
         if not self._is_alike:
-            self._is_alike, self._turn = True, self._turn + 1
-            seed = rng.derive_seed(*self._step, self._turn, self._salt)
+            self._is_alike, self._reseeds = True, self._reseeds + 1
+            seed = rng.derive_seed(*self._step, self._reseeds, self._rank_offset)
             (self._seed_torch if self._in_call else self._seed)(seed)
             self._before = self._states()
 
-    def make_different(self) -> None:
-        """Go back to a step that has called a hook or an optimizer."""
+    def seed_per_rank(self) -> None:
+        """Give torch a rank's own seed again, as a hook or an optimizer returns into the step."""
         if self._is_alike and self._in_call:
             self._leave_alike()
-            self._seed_torch(rng.derive_seed(*self._step, self._turn, "step", self._channel.rank))
+            self._seed_torch(rng.derive_seed(*self._step, self._reseeds, "step", self._channel.rank))
 
     @contextmanager
     def alike(self) -> Iterator[None]:
         """Around a hook or an optimizer's step, which a step that optimises manually calls itself."""
         was_alike = self._is_alike
-        self.make_alike()
+        self.seed_shared()
         yield
         if not was_alike:
-            self.make_different()
+            self.seed_per_rank()
 
     def take_draws(self) -> Draws:
         """What hooks and optimizers have drawn from torch since the last call, if ranks may disagree on it."""
@@ -147,14 +145,15 @@ class Randomness:
         """No other rank takes part."""
         return {
             "training": self._training_seed,
-            "step": (*self._step, self._turn),
+            "step": (*self._step, self._reseeds),
             "is_alike": self._is_alike,
             "by_rank": self._is_seeded_by_rank,
             "generators": rng.capture(self._device),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        seed, position, self._turn = state["step"]
+        state = self.state_dict() | state
+        seed, position, self._reseeds = state["step"]
         self._training_seed, self._step, self._is_alike = state["training"], (seed, position), state["is_alike"]
         self._is_seeded_by_rank = state["by_rank"]
         self.restore(state["generators"])
@@ -165,7 +164,7 @@ class Randomness:
         self._before = self._states() if self._is_alike else []
 
     @property
-    def _salt(self) -> int:
+    def _rank_offset(self) -> int:
         return self._channel.rank * self._is_seeded_by_rank
 
     def _leave_alike(self) -> None:

@@ -84,7 +84,7 @@ class Reports:
             if self._channel.rank:
                 return
             where, options["sync_dist"] = where._replace(samples=where.samples or 1), False
-        batch_size = None if batch_size is None else int(batch_size)
+        batch_size = (call.rows if call else None) if batch_size is None else int(batch_size)
         states = []
         if isinstance(value, Metric):
             self._logged_metrics[options["metric_attribute"]] = value

@@ -10,6 +10,7 @@ from lightning_hetero.data.loaders import Kind
 from lightning_hetero.data.step import Step
 from lightning_hetero.devices import rng
 from lightning_hetero.engine.findings import Findings, Obstacle, for_collective
+from lightning_hetero.run import agreement
 from lightning_hetero.run.loop import Loop
 from lightning_hetero.sync.predictions import Predictions
 
@@ -62,13 +63,16 @@ class Schedule:
 
     def walk(self, limits: list[int | float] | None) -> Generator[Step]:
         run = self._run
-        loop, progress, skip, again = run.loop, run.resume.progress, 0, False
+        loop, progress, skip = run.loop, run.resume.progress, 0
         steps = loop.steps
         assert steps is not None
         if loop.stage == "train":
             skip = compat.batches_done(self._trainer)
-            again = run.resume.start_epoch(steps, skip, may_repeat=run.membership.may_change)
-        loop.seen = loop.seen if again and skip else 0
+            run.resume.start_epoch(steps, skip, may_repeat=run.membership.may_change)
+            run.per_rank.begin(is_possible=not run.loading.tied_because)
+            window = self._trainer.accumulate_grad_batches
+            steps.cursors[0].idle = (run.per_rank.idle, (skip // window + 1) * window)
+        loop.seen = loop.seen if skip else 0
         loop.host.start_epoch()
         loop.inspector.expire()
         loop.fit_cursors()
@@ -78,9 +82,12 @@ class Schedule:
         )
         if loop.stage == "train":
             run.drift.start_pass()
+            self._check_settings()
         else:
             run.compare_replicas()
-        noise = run.randomness.start_pass(loop.stage == "train", goes_on=skip > 0)
+            if run.outputs:
+                run.outputs.start_evaluation()
+        noise = run.randomness.start_pass(loop.stage == "train")
         unreported: Step | None = None
         for number, step in enumerate(steps.walk(limits, seed, noise, skip, progress.position.advance)):
             if number == 0:
@@ -115,8 +122,12 @@ class Schedule:
         if hook in _EPOCH_ENDS:
             self._meet(hook)
 
-    def call_module(self, hook: str, args: tuple[Any, ...], call: Callable[..., Any] | None) -> Any:
+    def call_module(
+        self, hook: str, args: tuple[Any, ...], call: Callable[..., Any] | None, then: Callable[..., None] | None
+    ) -> Any:
         output = self._call(hook, args, call) if call else None
+        if then:
+            then(*args)
         self._after_module(hook)
         return output
 
@@ -152,10 +163,13 @@ class Schedule:
             run.recovery.on_step_end()
             run.resume.progress.finish_step(run.step)
         elif hook == "on_train_epoch_start":
-            run.resume.plateau.catch_up()
+            run.randomness.seed_shared()
+            run.resume.before_start_hooks()
+        elif hook in _EPOCH_ENDS - {"on_train_epoch_end"} and run.outputs:
+            run.outputs.end_evaluation()
         elif hook == "on_train_end":
             run.resume.plateau.catch_up()
-            run.drift.is_suspect = True
+            run.drift.must_resync = True
             run.compare_replicas()
             run.display.end_training()
             run.recording.end_training()
@@ -167,10 +181,10 @@ class Schedule:
             if run.training:
                 run.training.abandon_window()
             self._meet(hook)
+            run.resume.progress.position.end_hooks_done = True
+            run.resume.plateau.due = run.resume.progress.position.finished
         if hook in ("on_train_epoch_end", "on_validation_start") and run.training:
             run.recovery.atomically(self._align_buffers)
-        if hook in ("on_train_epoch_end", "on_validation_end") and run.training and not self._trainer.sanity_checking:
-            run.resume.plateau.due = run.resume.progress.position.finished
 
     def _after_module(self, hook: str) -> None:
         run = self._run
@@ -183,10 +197,14 @@ class Schedule:
             run.resume.start_training(run.training)
         if hook == "on_fit_start":
             run.recovery.start_fit()
+        if hook == "on_train_epoch_start":
+            run.resume.after_start_hooks()
         if hook in _MEETINGS:
             self._meet(hook)
         if hook == "on_validation_epoch_end":
-            run.recovery.commit()
+            run.recovery.on_validated()
+            position = run.resume.progress.position
+            position.pending = position.pending and "step end"
         if hook in _EPOCH_ENDS:
             run.loop.lists.take_back()
         if hook == "on_predict_epoch_end" and (outputs := compat.predictions(self._trainer)) is not None:
@@ -208,14 +226,24 @@ class Schedule:
     def restore_checkpoint(self, restore: Callable[[], None]) -> None:
         with self._run.first_disk.together():
             restore()
-        if self._trainer.ckpt_path:
-            self._run.first_disk.compare(compat.cli_hparams(self._trainer))
+        agreement.check_hyperparameters(self._trainer, self._run.world.channel, bool(self._trainer.ckpt_path))
 
     def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any:
         return self._run.recovery.atomically(lambda: self._run.collectives.gather_collection(data, gather, sync_grads))
 
-    def on_plateau_step(self) -> None:
-        self._run.resume.plateau.done()
+    def on_plateau_step(self, interval: str) -> None:
+        if interval == "epoch":
+            self._run.resume.plateau.done()
+        else:
+            self._run.resume.progress.position.pending = ""
+
+    def _check_settings(self) -> None:
+        """A driver's workers are copies of one Trainer."""
+        run = self._run
+        if not run.membership.survives:
+            agreement.check_accumulation(self._trainer, run.world.channel)
+            if not run.recovery.has_trained:
+                agreement.check_optimizers(self._trainer, run.world.channel)
 
     def _start_step(self, loop: Loop, step: Step) -> None:
         run = self._run
@@ -236,6 +264,8 @@ class Schedule:
                     run.training.catch_up()
             else:
                 run.close_step()
+                if not run.training.mid_window:
+                    run.per_rank.end(run.recovery.atomically)
                 run.display.end_step()
             run.recording.end_step(run.training.take_losses())
         elif _ends_together(step):

@@ -75,6 +75,8 @@ class Training:
         """Whether steps have run since the ranks' last exchange."""
         self._names: dict[Tensor, str] = {}
         self._ids: list[int] = []
+        self._unapplied: set[Tensor] = set()
+        """Under manual optimization, the parameters that no optimizer has stepped since the latest backward."""
         self._reducing = True
         self._mid_window = False
         self._step: Step | None = None
@@ -196,7 +198,8 @@ class Training:
         if not self._module.automatic_optimization:
             # A hook may run backward too, on a loss that has not been traced.
             call = self._loop.caller.running or Call(step.count, 0)
-            return self._backward.run_manual(call, self._reducer, function, loss, unscaled)
+            self._backward.run_manual(call, self._reducer, function, loss, unscaled)
+            return self._note_unapplied()
         given: tuple[Tensor, ...] = (loss, unscaled)
         while not (self._weighting.before_backward() and self._run_backward(step, function, given)):
             self._run_again(step, *given)
@@ -268,12 +271,13 @@ class Training:
             self._reducing = before
 
     def window_state(self) -> dict[str, Any] | None:
-        """The gradients of an accumulation window that is still open."""
-        if not self.mid_window:
+        """The gradients of an accumulation window that is still open, be it Lightning's or the step's own."""
+        if not (self.mid_window or self._unapplied):
             return None
         self.reduce_now()
         names = replicas.named_parameters(self._module, self._trainer.optimizers)
-        gradients = {name: each.grad.cpu().clone() for each, name in names.items() if each.grad is not None}
+        wanted = [each for each in names if self.mid_window or each in self._unapplied]
+        gradients = {names[each]: each.grad.cpu().clone() for each in wanted if each.grad is not None}
         return {"gradients": gradients, "weights": self._weighting.window.state_dict()}
 
     def load_window_state(self, state: dict[str, Any]) -> None:
@@ -283,10 +287,19 @@ class Training:
                 parameter.grad = state["gradients"][name].to(parameter.device, copy=True)
         self._weighting.window.load_state_dict(state["weights"])
         self._mid_window = True
+        self._note_unapplied()
+
+    def note_applied(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._unapplied:
+            self._unapplied.difference_update(*(group["params"] for group in optimizer.param_groups))
 
     def close(self) -> None:
         self._sharing.close()
         self._reducer.close()
+
+    def _note_unapplied(self) -> None:
+        if not self._module.automatic_optimization:
+            self._unapplied = {each for each in self._names if each.grad is not None}
 
     def _deal_again(self, step: Step, reload: bool) -> None:
         if self._loop.inspector.is_stale:

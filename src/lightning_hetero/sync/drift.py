@@ -1,6 +1,6 @@
 """Repairing replicas that have come apart.
 
-Unlike hardware rounds the optimizer's arithmetic differently, and its generators draw other numbers from one seed.
+Different hardware rounds the optimizer's arithmetic differently, and its generators draw other numbers from one seed.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -31,13 +31,13 @@ class Draws(IntEnum):
     """From a generator that the other ranks do not share."""
 
 
-def may_have_parted(draws: Sequence[Draws]) -> bool:
+def may_have_diverged(draws: Sequence[Draws]) -> bool:
     """Given every rank's. What only some ranks draw, such as samples for a logger, leaves the weights alone."""
     return all(draws) and Draws.UNLIKE in draws
 
 
 class Drift:
-    """Compares the replicas after 1, 2, 4... steps, starting again whenever they differ by more than rounding.
+    """Compares the replicas at intervals of 1, 2, 4... steps, from 1 again whenever they differ by more than rounding.
 
     Every method is called on all ranks together.
 
@@ -47,7 +47,7 @@ class Drift:
 
     def __init__(self, world: World, module: nn.Module, say: Callable[[str], None]) -> None:
         self._world, self._module, self._say = world, module, say
-        self.is_suspect = True
+        self.must_resync = True
         """Whether the next comparison is due at once, and repairs any bit."""
         self._period: int | None = None
         self._next, self._gap = 0, 1
@@ -56,13 +56,13 @@ class Drift:
         self._next = 0
 
     def regroup(self) -> None:
-        self._period, self._next, self._gap, self.is_suspect = None, 0, 1, True
+        self._period, self._next, self._gap, self.must_resync = None, 0, 1, True
 
     def is_due(self, global_step: int) -> bool:
         """Asked before each window's first forward pass."""
         before, self._period = self._period, global_step // INTERVAL
-        self.is_suspect |= before not in (None, self._period)
-        return self.is_suspect or global_step >= self._next
+        self.must_resync |= before not in (None, self._period)
+        return self.must_resync or global_step >= self._next
 
     @torch.no_grad()
     def compare(self, optimizers: Iterable[Optimizer], global_step: int, draws: Draws) -> bool:
@@ -79,7 +79,7 @@ class Drift:
         odd = {tensors[name]: name for name in shared if len({each[name] for each in everyone}) > 1}
         far = self._beyond_rounding({each: name for each, name in odd.items() if each in weights}) if odd else None
         rounds_alike = self._world.has_only_cpus and self._world.is_one_node
-        if odd and (far or self.is_suspect or rounds_alike or may_have_parted(drawn)):
+        if odd and (far or self.must_resync or rounds_alike or may_have_diverged(drawn)):
             moved = self._repair(odd, weights)
             far = far or moved
         if far:
@@ -89,11 +89,11 @@ class Drift:
                 "optimizer draws on a GPU do so too, and cost a copy of the weights each time."
             )
         self._gap = 1 if far else min(2 * self._gap, INTERVAL)
-        self._next, self.is_suspect = global_step + max(1, self._gap // 2), False
-        return may_have_parted(drawn)
+        self._next, self.must_resync = global_step + max(1, self._gap // 2), False
+        return may_have_diverged(drawn)
 
     def _beyond_rounding(self, weights: dict[Tensor, str]) -> str | None:
-        """The first of ``weights`` in which a sample of the elements is."""
+        """Name the first of ``weights`` whose sampled elements differ by more than rounding."""
         own = [_dense(each).reshape(-1)[:: 1 + each.numel() // _SAMPLED] for each in weights]
         everyone = self._world.channel.exchange("comparing replicas", own)
         for name, (first, *others) in zip(weights.values(), zip(*everyone, strict=True), strict=True):

@@ -96,6 +96,25 @@ class Metrics:
                 elif leaves:
                     metric.reset()
 
+    def states(self, metrics: dict[str, Metric]) -> dict[str, State]:
+        """Of those that have been updated, without what borrowed samples have added."""
+        unmasked = {name: self._unmasked[id(each)][1:] for name, each in metrics.items() if id(each) in self._unmasked}
+        now = {name: (_state(each, clone=True), each._update_count) for name, each in metrics.items()}
+        return {name: state for name, (state, updates) in (now | unmasked).items() if updates}
+
+    def restore(self, metric: Metric, states: Sequence[State | None], is_whole: bool) -> None:
+        """Take this rank's of the ``states`` that some ranks have saved. Rank 0 also takes those left over."""
+        rank, size = self._channel.rank, self._channel.size
+        spare = [each for each in states[size:] if each]
+        own = [each for each in (*states[rank : rank + 1], *(spare if not rank and _adds_up(metric) else ())) if each]
+        metric.reset()
+        if own:
+            _pool(metric, own) if len(own) > 1 else _set_state(metric, own[0])
+            metric._update_count = 1
+        self._begun[id(metric)] = metric
+        if not is_whole or (spare and not _adds_up(metric)):
+            self._partial[id(metric)] = metric
+
     def lose_part(self, but: Container[int] = ()) -> None:
         """Note that a rank has gone, with its part of the metrics that are under way."""
         self._partial.update({key: metric for key, metric in self._begun.items() if key not in but})

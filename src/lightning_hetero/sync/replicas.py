@@ -1,16 +1,22 @@
 """Making every rank's model the same, and refusing models that cannot be."""
 
 from collections.abc import Iterable, Iterator
-from itertools import zip_longest
+from itertools import chain, zip_longest
+from typing import Any
+from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_hetero.comm.world import OnValue, World
+from lightning_hetero.engine import attributes
 
 _WORDS = {1: torch.uint8, 2: torch.int16}
+_SHARED: WeakSet[nn.Module] = WeakSet()
+"""The modules that have been in a run. A script has several Trainers, so it is a fact about the process."""
 
 
 def named_parameters(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[Tensor, str]:
@@ -102,13 +108,36 @@ def copy_unsaved_buffers(world: World, module: nn.Module) -> None:
     world.copy_from(0, [own[name] for name, kind in everyone[0].items() if all(e.get(name) == kind for e in everyone)])
 
 
+def copy_plain_arrays(world: World, module: nn.Module) -> None:
+    """Give every rank rank 0's tensors and arrays that are neither parameters nor buffers. Called on all ranks.
+
+    Only before a module's first run: what `setup` or a step has put there may be a rank's own.
+    """
+    registered = set(map(id, chain(module.parameters(), module.buffers())))
+    own: dict[Any, Any] = {}
+    for path, value, _ in () if module in _SHARED or world.size == 1 else attributes.walk([module]):
+        is_array = type(value) is np.ndarray and value.dtype.kind in "biufc" and value.flags.c_contiguous
+        if is_array and value.flags.writeable:
+            value = torch.from_numpy(value)
+        is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not is_lazy(value)
+        if is_dense and id(value) not in registered and not (value.is_meta or value.is_quantized or value.is_nested):
+            own[path] = value
+    _SHARED.add(module)
+    kinds = {path: (tuple(each.shape), each.dtype, *checksums([each])) for path, each in own.items()}
+    first, *others = world.channel.exchange("comparing models", kinds)
+    alike = [path for path in first if all(each.get(path, ())[:2] == first[path][:2] for each in others)]
+    with torch.inference_mode():
+        world.copy_from(0, [own[path] for path in alike if any(each[path] != first[path] for each in others)])
+
+
 def checksums(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
     """Sums of each tensor's bits as integers, which come out the same on any device."""
-    sums = []
-    for tensor in tensors:
-        dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
-        flat = dense.resolve_conj().contiguous().as_strided((dense.numel(),), (1,))
-        words = flat.view(_WORDS.get(tensor.dtype.itemsize, torch.int32))
-        # Changes of opposite sign could cancel in one sum.
-        sums.append(torch.stack([words.sum(dtype=torch.int32), words[::3].sum(dtype=torch.int32)]))
-    return [tuple(each.tolist()) for each in sums]
+    return [tuple(each.tolist()) for each in list(map(bit_sums, tensors))]
+
+
+def bit_sums(tensor: Tensor) -> Tensor:
+    dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
+    flat = dense.resolve_conj().contiguous().as_strided((dense.numel(),), (1,))
+    words = flat.view(_WORDS.get(tensor.dtype.itemsize, torch.int32))
+    # Changes of opposite sign could cancel in one sum.
+    return torch.stack([words.sum(dtype=torch.int32), words[::3].sum(dtype=torch.int32)])

@@ -51,6 +51,11 @@ def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Links:
     return connected
 
 
+def token() -> bytes:
+    """Without the line ending that a paste or a file from Windows may have added."""
+    return os.environ.get(TOKEN, "").strip().encode()
+
+
 def stop_meeting() -> None:
     """From another thread, end the wait for a rank that has yet to connect, and so has no connection to cut."""
     for links in list(_greeting):
@@ -61,7 +66,7 @@ class _Board:
     """Signed notes in the store."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        if not os.environ.get(TOKEN):
+        if not token():
             raise ValueError(
                 f"The bridge admits only ranks that hold the run's secret, and {TOKEN} is not set. Set it to the "
                 "same random text for every rank, such as the output of `openssl rand -hex 32`."
@@ -69,7 +74,7 @@ class _Board:
         if sys.byteorder != "little":
             raise ValueError("The bridge needs a little-endian machine.")
         self.rank, self.size = rank, size
-        self._store, self._timeout, self._secret = store, timeout, os.environ[TOKEN].encode()
+        self._store, self._timeout, self._secret = store, timeout, token()
 
     def derive(self, *parts: object) -> bytes:
         return hmac.digest(self._secret, json.dumps(parts).encode(), "sha256")

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 from typing_extensions import override
 
-from lightning_hetero.comm.cords import Cords
 from lightning_hetero.comm.errors import PeerLost
 from lightning_hetero.launch import network, nodes
 from lightning_hetero.launch.membership import Lineup, Membership, Standing, open_default_group, renumber
@@ -47,7 +46,7 @@ class Enlisted(Membership):
         self.on_lineup: Callable[[], None] = lambda: None
         self._send, self._address = send, address
         self._inbox: queue.Queue[Any] = queue.Queue()
-        self._cords, self._lock = Cords(), threading.Lock()
+        self._lock = threading.Lock()
         self._generation: int | None = None
         self._dissolved = -1
         self._cause: str | None = None
@@ -133,10 +132,6 @@ class Enlisted(Membership):
             open_default_group(backend, dist.PrefixStore("group", self._store), role, device, timeout)
         finally:
             sys.excepthook = hook  # torch wraps it once more each time.
-
-    @override
-    def connecting(self) -> AbstractContextManager[None]:
-        return self._cords.noting()
 
     def leave_group(self) -> None:
         with self._lock:

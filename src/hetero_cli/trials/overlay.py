@@ -1,0 +1,133 @@
+"""Keeping what a script writes during a trial away from the user's files.
+
+A write goes to a copy in a scratch folder, where the script also reads it back. Until training starts, new files are
+still made in their real place, since those are downloads and caches that the next trial needs too.
+"""
+
+import builtins
+import io
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_NOT_FILES = ("/dev/", "/proc/", "/sys/")
+_CACHES = ("/__pycache__/", "/.cache/", "/torchinductor_", "/.triton/", "/pymp-")
+# Compiled code that opens a file by its name, with the position of that argument.
+_NATIVE_WRITERS = {"torch.serialization": ("_open_zipfile_writer", 0), "safetensors.torch": ("serialize_file", 1)}
+
+Place = Callable[[Any], Any]
+
+
+class Overlay:
+    """It lasts as long as the process, which a trial ends."""
+
+    def __init__(self, folder: str) -> None:
+        self.redirects_new_files = False
+        self._folder = os.path.realpath(folder)
+        self._made: set[str] = set()
+        """The real files and folders that this process has made, and so may change."""
+        self._inside, self._is_removed = threading.local(), False
+
+    def install(self) -> None:
+        def by_mode(file: Any, mode: str = "r", *_: Any, **__: Any) -> Place:
+            return self._to_write if set(mode) & set("wax+") else self._to_read
+
+        def by_flags(path: Any, flags: int, *_: Any, **__: Any) -> Place:
+            if flags & os.O_EXCL:
+                # A temporary file, whose name may go to other programs. It cannot overwrite anything.
+                self._made.update([] if os.path.lexists(path) else [os.path.realpath(os.fsdecode(path))])
+            return self._to_write if flags & _WRITING else self._to_read
+
+        self._redirect(builtins, "open", by_mode)
+        io.open = builtins.open
+        self._redirect(os, "open", by_flags)
+        self._redirect(os, "stat", lambda *_, **__: self._to_read)
+        for name in ("truncate", "remove", "unlink"):
+            self._redirect(os, name)
+        for name in ("rename", "replace"):
+            self._redirect(os, name, positions=(0, 1))
+        self._redirect(shutil, "rmtree")
+
+    def install_native(self) -> None:
+        """Once the script has imported its libraries."""
+        for name, (function, position) in _NATIVE_WRITERS.items():
+            if name in sys.modules and not hasattr(getattr(sys.modules[name], function), "__wrapped__"):
+                self._redirect(sys.modules[name], function, positions=(position,))
+
+    def remove(self) -> None:
+        """Delete the copies, and make no more."""
+        self._is_removed = True
+        shutil.rmtree(self._copy_of(""), ignore_errors=True)
+
+    def _redirect(
+        self, owner: Any, name: str, choose: Callable[..., Place] | None = None, positions: tuple[int, ...] = (0,)
+    ) -> None:
+        """Have the paths at ``positions`` go where ``choose`` says, and by default to where they may be written."""
+        stock = getattr(owner, name)
+
+        @wraps(stock)
+        def redirected(*args: Any, **kwargs: Any) -> Any:
+            is_relative = any(value is not None for key, value in kwargs.items() if key.endswith("dir_fd"))
+            if not args and (key := next((each for each in ("file", "path") if each in kwargs), None)):
+                args = (kwargs.pop(key),)
+            if getattr(self._inside, "is_set", False) or is_relative or self._is_removed or not args:
+                return stock(*args, **kwargs)
+            self._inside.is_set = True
+            try:
+                place = choose(*args, **kwargs) if choose else self._to_write
+                moved = [place(each) if index in positions else each for index, each in enumerate(args)]
+            finally:
+                self._inside.is_set = False
+            if positions == (0, 1) and moved[0] is args[0] and moved[1] is not args[1] and os.path.isfile(args[0]):
+                # The scratch folder may be on another file system.
+                shutil.copyfile(*moved[:2])
+                return os.remove(args[0])
+            return stock(*moved, **kwargs)
+
+        setattr(owner, name, redirected)
+
+    def _to_read(self, path: Any) -> Any:
+        copy = self._copy_of(os.path.abspath(os.fsdecode(path))) if isinstance(path, str | bytes | os.PathLike) else ""
+        return copy if copy and os.path.isfile(copy) else path
+
+    def _to_write(self, path: Any) -> Any:
+        if not isinstance(path, str | bytes | os.PathLike):
+            return path
+        given, real = os.path.abspath(os.fsdecode(path)), os.path.realpath(os.fsdecode(path))
+        is_exempt = given.startswith(_NOT_FILES) or real.startswith(self._folder) or any(e in given for e in _CACHES)
+        if is_exempt or real in self._made:
+            return path
+        copy = self._copy_of(given)
+        if not (self.redirects_new_files or os.path.lexists(given) or os.path.exists(copy)):
+            self._made.add(real)
+            return path
+        if not self.redirects_new_files and os.path.isdir(given) and self._holds_only_ours(real):
+            return path
+        os.makedirs(copy if os.path.isdir(given) else os.path.dirname(copy), exist_ok=True)
+        if os.path.isfile(given) and not os.path.exists(copy):
+            shutil.copyfile(given, copy)
+        return copy
+
+    def _holds_only_ours(self, folder: str) -> bool:
+        return all(os.path.join(root, name) in self._made for root, _, names in os.walk(folder) for name in names)
+
+    def _copy_of(self, path: str) -> str:
+        return os.path.join(self._folder, "written", path.lstrip(os.sep))
+
+
+installed: list[Overlay] = []
+
+
+def protect(folder: str) -> Overlay:
+    """Install one in this process, unless it has one. ``folder`` is the trial's, perhaps on another machine."""
+    if not installed:
+        installed.append(Overlay(os.path.join(tempfile.gettempdir(), os.path.basename(folder))))
+        installed[0].install()
+    installed[0].install_native()
+    return installed[0]
