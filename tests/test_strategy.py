@@ -163,7 +163,7 @@ assert "ray" not in sys.modules
         ({"max_batch_size": 0}, "1 or more"),
         ({"max_batch_size": "8"}, "whole number"),
         ({"max_batch_size": [8, 2.5]}, "whole number"),
-        ({"timeout": 30}, "timedelta"),
+        ({"timeout": "30"}, "timedelta"),
         ({"timeout": timedelta(0)}, "positive"),
         ({"loss_reduction": "average"}, "'mean', 'sum'"),
         ({"stream": "split"}, "'shared', 'sharded'"),

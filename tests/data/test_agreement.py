@@ -64,7 +64,7 @@ def missing(*sample):
 
 
 OTHER_DATA = {
-    "another order": (lambda data: torch.utils.data.Subset(data, range(31, -1, -1)), "dataset[0][0] is ["),
+    "another order": (lambda data: TensorDataset(*(each.flip(0) for each in data.tensors)), "dataset[0][0] is ["),
     "wrong labels": (lambda data: Wrapper(data, lambda x, y, index: (x, (y + 1) % 3, index)), "dataset[0][1] is"),
     "another half": (lambda data: Wrapper(data, lambda x, y, index: (x * (1 + (index > 15)), y, index)), "dataset[31]"),
     "missing files": (lambda data: Wrapper(data, missing), "raises FileNotFoundError on rank 1"),
@@ -128,24 +128,56 @@ def test_noise_rounding_and_paths_are_no_cause(two_ranks, name):
     assert "not compared" not in two_ranks.output
 
 
-def test_the_check_reads_a_few_samples_and_leaves_no_open_file_for_workers(two_ranks):
-    class Lazy(Dataset):
-        opened_by, reads = None, []
+def test_the_check_reads_a_few_samples(two_ranks):
+    class Endless(Dataset):
+        reads = 0
 
         def __len__(self):
             return 10**12
 
         def __getitem__(self, index):
-            self.opened_by = self.opened_by or os.getpid()
-            assert self.opened_by == os.getpid()
-            self.reads.append(index)
+            self.reads += 1
             return samples(8)[index % 8]
 
     def scenario(rig):
-        rig.trainer(max_epochs=2, limit_train_batches=1).fit(Net(), DataLoader(data := Lazy(), 4, num_workers=1))
-        return len(data.reads)
+        rig.trainer(max_steps=1).fit(Net(), DataLoader(data := Endless(), 4))
+        return data.reads
 
     assert all(12 <= reads < 40 for reads in two_ranks.run(scenario))
+
+
+class Opening(Dataset):
+    """It must be read only in workers, each of which sets it up and opens its own file."""
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        assert self.set_up_by == os.getpid()
+        return samples(32)[index]
+
+    @staticmethod
+    def set_up(_):
+        torch.utils.data.get_worker_info().dataset.set_up_by = os.getpid()
+
+
+def test_a_dataset_that_workers_read_is_never_read_by_the_rank_itself(two_ranks):
+    def scenario(rig):
+        loader = rig.loader(Opening(), 4, num_workers=1, worker_init_fn=Opening.set_up)
+        return fitted(rig.trainer(max_epochs=1), Net(), loader)
+
+    two_ranks.match_reference(scenario)
+    assert "not compared" not in two_ranks.output
+    assert "whole loader batches" not in two_ranks.output
+
+
+@pytest.mark.parametrize("order", [range(64), torch.randperm(64, generator=torch.Generator().manual_seed(0)).tolist()])
+def test_a_subset_that_is_a_ranks_shard_is_not_replaced_by_rank_0s(two_ranks, order):
+    def scenario(rig):
+        shard = Wrapper(torch.utils.data.Subset(samples(64), order[rig.rank :: 2]))
+        rig.trainer(callbacks=NO_STEP).fit(Net(), DataLoader(shard, 4))
+
+    two_ranks.refuse(scenario, "hold different data", "use_distributed_sampler=False")
 
 
 @dataclass
@@ -165,6 +197,9 @@ class Stored:
 
     def __init__(self, nodes):
         self._store = {"parent": self, "nodes": nodes}
+
+    def __call__(self):
+        yield from self._store
 
 
 class OnObjects(Net):
@@ -241,6 +276,7 @@ def test_another_setting_is_refused_with_both_values(two_ranks, model, trainer, 
 def test_a_machines_own_settings_may_differ(two_ranks):
     def scenario(rig):
         own = {"data_dir": "ab"[rig.rank], "vocab": f"/mnt/{rig.rank}/v.txt", "numWorkers": rig.rank}
+        own |= {"targets": ["q_proj", "k_proj"][:: 1 - 2 * rig.rank]}
         own |= {"where": ("cuda:0", "cpu")[rig.rank], "name": f"run-20240101-12000{rig.rank}"}
         return fitted(rig.trainer(), Configured(**own), rig.loader(samples(16), 4, num_workers=rig.rank))
 

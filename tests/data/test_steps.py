@@ -45,7 +45,7 @@ def test_a_combined_loader_can_be_passed_again(two_ranks):
 
 def test_mixing_sliced_and_unsliced_loaders_is_refused(two_ranks):
     two_ranks.refuse(
-        lambda rig: rig.trainer().fit(Joint(), [DataLoader(samples(8), 2), DataLoader([samples(8)[:2]], None)]),
+        lambda rig: rig.trainer().fit(Joint(), [DataLoader(samples(8), 2), DataLoader(Stream([samples(8)[:2]]), None)]),
         "cannot combine",
     )
 

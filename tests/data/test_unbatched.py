@@ -56,6 +56,31 @@ def test_a_batch_sampler_that_divides_the_data_itself_is_left_alone(two_ranks):
     assert sorted(index for each in two_ranks.run(scenario) for index in each) == list(range(32))
 
 
+class Joining(DataLoader):
+    """As scvi-tools' for semi-supervised models."""
+
+    def __init__(self, loaders):
+        self.loaders = loaders
+        super().__init__(loaders[0])
+
+    def __len__(self):
+        return len(self.loaders[0])
+
+    def __iter__(self):
+        return (first for first, _ in zip(*self.loaders, strict=True))
+
+
+@pytest.mark.parametrize("sampler", [RandomSampler, DistributedSampler])
+def test_a_loader_that_joins_loaders_trains_each_row_once(two_ranks, sampler):
+    def scenario(rig):
+        data, model = samples(32), Net()
+        inner = [DataLoader(data, batch_size=None, sampler=BatchSampler(sampler(data), 4, False)) for _ in range(2)]
+        rig.trainer(max_epochs=1).fit(model, Joining(inner))
+        return [index for _, _, indices in model.seen for index in indices]
+
+    assert sorted(index for each in two_ranks.run(scenario) for index in each) == list(range(32))
+
+
 def test_a_global_batch_size_is_refused(two_ranks):
     two_ranks.refuse(
         lambda rig: fitted(rig.trainer(hetero={"global_batch_size": 8}), Net(), loader_of("ready-made", 16)),

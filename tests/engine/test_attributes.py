@@ -5,42 +5,6 @@ import torch
 from torch import nn
 
 from lightning_hetero.engine import attributes
-from lightning_hetero.recovery.tallies import Tallies
-
-
-class Ranks:
-    """Each exchange gives this rank's value, and what the others would hold."""
-
-    rank = 0
-
-    def __init__(self, *others):
-        self.others = list(others)
-
-    def exchange(self, _, value):
-        return [value, *self.others]
-
-
-def own_to_a_rank(changes, samples, others=None):
-    owner = SimpleNamespace(steps=0, rows=0, correct=0, outputs=[], epochs=[1])
-    channel = Ranks()
-    (tallies := Tallies(channel, lambda: [owner])).start_epoch()
-
-    def found():
-        return {path: value for path, value, _ in attributes.walk([owner])}
-
-    if others:
-        vars(owner).update(changes | others)
-        channel.exchange = lambda _, value: channel.others.append(value) or [value]
-        tallies.own_to_a_rank(found(), samples)
-        del channel.exchange
-    vars(owner).update(changes)
-    return {path[1] for path in tallies.own_to_a_rank(found(), samples)}
-
-
-def test_what_a_rank_has_collected_from_its_own_samples_is_not_given_to_a_new_one():
-    changes = {"steps": 3, "rows": 12, "correct": 7, "outputs": [4, 5, 6]}
-    assert own_to_a_rank(changes, 12, {"correct": 5, "outputs": [7, 8, 9]}) == {"rows", "correct", "outputs"}
-    assert own_to_a_rank(changes, 12) == {"rows", "outputs"}
 
 
 def test_values_reach_the_same_places_in_another_process():

@@ -313,7 +313,7 @@ def test_a_teacher_that_first_moves_late_is_rolled_back(match):
     def scenario(rig, faults):
         return fitted(rig.trainer("equal", callbacks=faults), LateTeacher(), rig.loader(samples(96), 4))
 
-    assert match(scenario, Fault("forward", 1, 9), whole_again={12: 3})[9] == 2
+    assert match(scenario, Fault("forward", 1, 9))[9] == 2
 
 
 def test_powersgd_keeps_its_remainders_when_ranks_leave_and_join_and_a_step_is_redone(match, tmp_path):

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, defaultdict, deque
+from enum import Enum
 
 import lightning as L
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset, random_split
 from torchmetrics import MaxMetric, SumMetric
 
 from lightning_hetero.resume import stored
@@ -28,7 +29,8 @@ def resumed_from_each(rig, make, steps, split="lopsided", saving=None, data=None
         trainer = rig.trainer(
             split, callbacks=[*callbacks, saver], logger=(logger := Recorder()), enable_checkpointing=True, **options
         )
-        trainer.fit(model, data() if data else rig.loader(samples(32), 4, True), rig.loader(samples(8, 1), 4), **resume)
+        given = data() if data else rig.loader(samples(32), 4, True)
+        trainer.fit(model, given, None if isinstance(given, Chunks) else rig.loader(samples(8, 1), 4), **resume)
         last = {name: rows[-1] for name, rows in logger.values.items()}
         return getattr(model, "results", []), trainer.global_step, weights(model), last
 
@@ -211,6 +213,100 @@ def test_augmentation(two_ranks, options):
             rig, lambda: (Validated(), []), [2], data=lambda: DataLoader(Noisy(), 4, **options)
         )
     )
+
+
+def test_generators_that_the_model_and_the_dataset_keep(two_ranks):
+    class Drawing(Validated):
+        def __init__(self):
+            super().__init__()
+            self.generators = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+            self.own, self.phase = torch.Generator().manual_seed(0), Phase.WARM_UP
+
+        def training_step(self, batch):
+            scale = sum(each.random() for each in self.generators) + torch.rand((), generator=self.own).item()
+            return self.loss(batch) * scale * self.phase.value
+
+        def on_train_batch_end(self, *_):
+            self.phase = Phase.MAIN
+
+    class Jittered(Noisy):
+        def __init__(self):
+            self.generator = np.random.default_rng(0)
+
+        def __getitem__(self, index):
+            features, *rest = samples(32)[index]
+            return features + self.generator.random(), *rest
+
+    def scenario(rig):
+        resumed_from_each(rig, lambda: (Drawing(), []), [2, 4])
+        rig.folder /= "dataset"
+        resumed_from_each(rig, lambda: (Validated(), []), [2, 4], data=lambda: DataLoader(Jittered(), 4))
+
+    two_ranks.run(scenario)
+
+
+class Phase(Enum):
+    WARM_UP, MAIN = 0.1, 1.0
+
+
+class Chunks(L.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.requests = 0
+
+    def train_dataloader(self):
+        self.requests += 1
+        data = samples(48, seed=100 * self.requests + self.trainer.current_epoch)
+        return DataLoader(Subset(data, torch.randperm(48)[:24]), 4)
+
+    def val_dataloader(self):
+        return DataLoader(samples(8), 4)
+
+
+@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("saving", [None, {"every_n_epochs": 1}], ids=["steps", "epochs"])
+def test_reloaded_loaders_are_those_of_the_latest_reload(two_ranks, every, saving):
+    def scenario(rig):
+        options = {"reload_dataloaders_every_n_epochs": every, "max_epochs": 4, "saving": saving, "data": Chunks}
+        return resumed_from_each(rig, lambda: (Validated(), []), [3, 6, 9] if saving else [1, 5, 10], **options)
+
+    two_ranks.run(scenario)
+    assert "another Subset" not in two_ranks.output
+
+
+def test_data_that_a_checkpoint_cannot_bring_back_is_named(two_ranks):
+    class Shrinking(Validated):
+        def on_train_epoch_start(self):
+            data = self.trainer.train_dataloader.dataset.dataset
+            data.scales = data.scales * 0.9
+
+    class Scaled(Noisy):
+        def __init__(self):
+            self.scales = torch.ones(32)
+
+    def scenario(rig):
+        for steps, resume in [(5, None), (6, rig.folder / "a.ckpt")]:
+            trainer = rig.trainer(max_steps=steps)
+            trainer.fit(Shrinking(), DataLoader(random_split(Scaled(), [24, 8])[0], 4), ckpt_path=resume)
+            trainer.save_checkpoint(rig.folder / "a.ckpt")
+
+    two_ranks.run(scenario)
+    assert "another Subset than the checkpoint's" in two_ranks.output
+    assert "had set scales to a Tensor" in two_ranks.output
+
+
+def test_attributes_that_are_cyclic_or_very_long(two_ranks):
+    class Holding(Validated):
+        def __init__(self):
+            super().__init__()
+            self.tree, self.counts = {"children": []}, dict.fromkeys(range(20_000), 0)
+            self.tree["children"].append({"parent": self.tree})
+
+        def on_train_batch_end(self, *_):
+            self.counts[15_000] += 1
+            self.layers[0].bias.data += self.counts[15_000] / 100
+
+    two_ranks.run(lambda rig: resumed_from_each(rig, lambda: (Holding(), []), [2], max_epochs=1))
 
 
 def test_sharded_streams_go_on_from_their_place_under_another_split(two_ranks):

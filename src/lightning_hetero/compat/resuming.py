@@ -93,6 +93,31 @@ def repeat_start_hooks(trainer: Trainer, epoch: int) -> None:
         vars(current).update(before)
 
 
+def reload_epochs(trainer: Trainer) -> tuple[float, float]:
+    """Those in which the training and the validation loaders were last asked for."""
+    return trainer.fit_loop._last_train_dl_reload_epoch, trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch
+
+
+def reload_as_in(trainer: Trainer, epochs: tuple[float, float], with_training: bool) -> None:
+    """Ask for the loaders again, as if in these epochs. Loaders that have restored a state of their own are kept."""
+    loop, validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    current, stage = loop.epoch_progress.current, trainer.state.stage
+    before = dict(vars(current))
+    try:
+        if with_training and not any(hasattr(each, "load_state_dict") for each in loop._combined_loader.flattened):
+            _set_counters(current, int(epochs[0]))
+            loop._combined_loader = None
+            loop.setup_data()
+        if epochs[1] >= 0:
+            _set_counters(current, int(epochs[1]))
+            validation._combined_loader, trainer.validating = None, True
+            validation.setup_data()
+    finally:
+        vars(current).update(before)
+        trainer.state.stage = stage
+    loop._last_train_dl_reload_epoch = epochs[0]
+
+
 def correct_counters(checkpoint: dict[str, Any], inside: Point | None) -> None:
     """In memory, for Lightning to restore.
 

@@ -1,5 +1,6 @@
 """What a sample holds, in a form that ranks can compare: exactly, or allowing for decoders that round differently."""
 
+import inspect
 import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from enum import Enum
 from itertools import islice
 from numbers import Number
 from pathlib import PurePath
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,8 +96,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]] | None:
             (f"[{index}]", each) for index, each in enumerate(value.flat if isinstance(value, np.ndarray) else value)
         )
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    is_code = inspect.isroutine(value) or isinstance(value, type | ModuleType | torch.nn.Module)
     names = [*getattr(value, "__dict__", ()), *(name for name in slots if not name.startswith("__"))]
-    return ((f".{name}", getattr(value, name, None)) for name in names) if names and not callable(value) else None
+    return ((f".{name}", getattr(value, name, None)) for name in names) if names and not is_code else None
 
 
 def _array(array: Any, elements: int) -> Array:

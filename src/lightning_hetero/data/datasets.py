@@ -1,15 +1,18 @@
-"""Making sure that an index names the same sample on every rank. Nothing here takes longer on a longer dataset."""
+"""Making sure that an index names the same sample on every rank. Only a few samples are read for that."""
 
+import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Subset
 
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data import contents, samplers
+from lightning_hetero.data.aside import nested_datasets, read_aside
 from lightning_hetero.data.contents import Sketch
 from lightning_hetero.data.loaders import length_of, samplers_of
 from lightning_hetero.devices.rng import PrivateRandomness
@@ -18,19 +21,21 @@ _SAMPLES, _FEWEST, _SECONDS = 12, 2, 0.25
 _ELEMENTS = 2048
 _REPEATS = 8  # Readings that must agree, before a difference is not taken for a random augmentation.
 _SAMPLED_INDICES = 64
+_SURE_OVERLAP = 8  # Indices that two random splits are expected to share.
 _FAILURE = " could not be read"
 
 
-def share_subsets(dataset: Any, channel: Channel) -> None:
-    """Take rank 0's ``random_split``, wherever it sits. Called on all ranks."""
-    subsets = [each for each in _nested(dataset) if isinstance(each, Subset)]
-    own = [(len(each), [*map(int, each.indices[:: 1 + len(each) // _SAMPLED_INDICES])]) for each in subsets]
-    everyone = channel.exchange("checking a loader", own)
-    if len(set(map(len, everyone))) > 1:
-        return  # The datasets are built differently. Their samples will show whether that matters.
-    for subset, theirs in zip(subsets, zip(*everyone, strict=True), strict=True):
+def share_subsets(dataset: Any, channel: Channel) -> int:
+    """Take rank 0's ``random_split``, wherever it sits, and return a checksum of it. Called on all ranks."""
+    subsets = [each for each in nested_datasets(dataset) if isinstance(each, Subset)]
+    everyone = channel.exchange("checking a loader", list(map(_sampled, subsets)))
+    # Datasets that are built differently, or are shards, are left for their samples to be compared.
+    for subset, theirs in zip(subsets, zip(*everyone, strict=True), strict=True) if _are_alike(everyone) else ():
         if any(each != theirs[0] for each in theirs):
-            subset.indices = channel.broadcast("checking a loader", subset.indices)
+            first = channel.broadcast("checking a loader", subset.indices)
+            if not any(channel.exchange("checking a loader", _is_other_shard(subset, first))):
+                subset.indices = first
+    return zlib.crc32(repr(list(map(_sampled, subsets))).encode())
 
 
 def compare_samples(loader: Any, channel: Channel, name: str) -> str | None:
@@ -38,63 +43,44 @@ def compare_samples(loader: Any, channel: Channel, name: str) -> str | None:
 
     Returns why no sample could be read, if none could.
     """
-    with restoring_attributes(loader):
-        indices: Sequence[Any] = channel.broadcast("checking a loader", _spread(length_of(loader.dataset) or 0))
-        everyone = channel.exchange("checking a loader", _read_some(loader, indices))
-        if all(_FAILURE in each for own in everyone for each in own):
-            # Its sampler has keys of its own.
-            indices = channel.broadcast("checking a loader", _first_keys(loader))
-            everyone = channel.exchange("checking a loader", _read_some(loader, indices))
-        everyone = [each[: min(map(len, everyone))] for each in everyone]
-        first = everyone[0]
-        odd = [(rank, *each) for rank, theirs in enumerate(everyone) for each in contents.differences(first, theirs)]
-        # The first difference may be noise, and so may hide the others.
-        for number in dict.fromkeys(number for _, number, _ in odd):
-            readings = [_read(loader, indices[number]) for _ in range(_REPEATS)]
-            own = contents.differences([everyone[channel.rank][number]] * _REPEATS, readings)
-            noisy = set().union(*channel.exchange("checking a loader", {place for _, place in own}))
-            odd = [each for each in odd if each[2] not in noisy]
-            for rank, _, place in (each for each in odd if each[1] == number):
-                raise _differing(name, indices[number], place, rank, first[number], everyone[rank][number])
-            if not odd:
-                break
+
+    def read(indices: Sequence[Any], seconds: float = math.inf) -> list[Sketch]:
+        return read_aside(loader, partial(_sketches, indices, loader.batch_sampler is not None, seconds))
+
+    indices: Sequence[Any] = channel.broadcast("checking a loader", _spread(length_of(loader.dataset) or 0))
+    everyone = channel.exchange("checking a loader", read(indices, _SECONDS))
+    if all(_FAILURE in each for own in everyone for each in own):
+        # Its sampler has keys of its own.
+        indices = channel.broadcast("checking a loader", _first_keys(loader))
+        everyone = channel.exchange("checking a loader", read(indices, _SECONDS))
+    everyone = [each[: min(map(len, everyone))] for each in everyone]
+    first = everyone[0]
+    odd = [(rank, *each) for rank, theirs in enumerate(everyone) for each in contents.differences(first, theirs)]
+    while odd:
+        number = odd[0][1]
+        own = contents.differences([everyone[channel.rank][number]] * _REPEATS, read([indices[number]] * _REPEATS))
+        noisy = set().union(*channel.exchange("checking a loader", {place for _, place in own}))
+        odd = [each for each in odd if each[2] not in noisy]
+        for rank, _, place in (each for each in odd if each[1] == number):
+            raise _differing(name, indices[number], place, rank, first[number], everyone[rank][number])
     return first[0][_FAILURE] if first and all(_FAILURE in each for each in first) else None
 
 
-@contextmanager
-def restoring_attributes(loader: Any) -> Iterator[None]:
-    """Around reading a loader's dataset in this process. Its workers must not inherit a file that this opens."""
-    holders = [vars(each) for each in _nested(loader.dataset)] if loader.num_workers else []
-    holders += [value for each in holders for value in each.values() if isinstance(value, dict) and not value]
-    saved = [(each, dict(each)) for each in holders]
-    try:
-        yield
-    finally:
-        for holder, before in saved:
-            for key in holder.keys() - before.keys():
-                del holder[key]
-            holder.update(before)
+def _sampled(subset: Subset[Any]) -> tuple[int, list[int]]:
+    return len(subset), [*map(int, subset.indices[:: 1 + len(subset) // _SAMPLED_INDICES])]
 
 
-def _nested(dataset: Any) -> list[Any]:
-    """The dataset and those that it wraps or joins."""
+def _are_alike(everyone: list[list[tuple[int, list[int]]]]) -> bool:
+    return len({tuple(length for length, _ in each) for each in everyone}) == 1
 
-    def is_dataset(value: Any) -> bool:
-        is_foreign = type(value).__module__.partition(".")[0] in ("torch", "pandas", "collections", "anndata", "scipy")
-        is_indexed = hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__") and not is_foreign
-        return hasattr(value, "__dict__") and (isinstance(value, Dataset) or is_indexed)
 
-    found = {id(dataset): dataset} if is_dataset(dataset) else {}
-    waiting = list(found.values())
-    for holder in waiting:
-        for value in vars(holder).values():
-            items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-            # A list of samples is passed over at its first, however long it is.
-            if any(isinstance(each, Dataset) or each is value for each in islice(items, 1)):
-                new = [each for each in items if is_dataset(each) and id(each) not in found]
-                found |= {id(each): each for each in new}
-                waiting += new
-    return list(found.values())
+def _is_other_shard(subset: Subset[Any], first: Sequence[int]) -> bool:
+    """Whether it shares no index with rank 0's, and that is no chance: it is sorted, or too large for that."""
+    own = [*map(int, subset.indices)]
+    by_chance = len(own) ** 2 / max(length_of(subset.dataset) or 1, 1)
+    return set(own).isdisjoint(map(int, first)) and (
+        by_chance >= _SURE_OVERLAP or (len(own) > 2 and own == sorted(own))
+    )
 
 
 def _spread(length: int) -> list[int]:
@@ -115,20 +101,18 @@ def _first_keys(loader: Any) -> list[Any]:
     return first if loader.batch_sampler is None else [key for batch in first for key in batch][:_SAMPLES]
 
 
-def _read_some(loader: Any, indices: Sequence[Any]) -> list[Sketch]:
+def _sketches(indices: Sequence[Any], is_batched: bool, seconds: float, dataset: Any) -> list[Sketch]:
     sketches: list[Sketch] = []
-    deadline = time.monotonic() + _SECONDS
+    deadline = time.monotonic() + seconds
     for index in indices:
         if len(sketches) >= _FEWEST and time.monotonic() > deadline:
             break
-        sketches.append(_read(loader, index))
+        sketches.append(_sketch(dataset, index, getattr(dataset, "__getitems__", None) if is_batched else None))
     return sketches
 
 
-def _read(loader: Any, index: Any) -> Sketch:
+def _sketch(dataset: Any, index: Any, read_several: Callable[[list[Any]], Any] | None) -> Sketch:
     """Under one random state on every rank, so that most augmentations come out alike."""
-    dataset = loader.dataset
-    read_several = getattr(dataset, "__getitems__", None) if loader.batch_sampler is not None else None
     try:
         with PrivateRandomness(0).in_use():
             sample = read_several([index]) if read_several else dataset[index]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from lightning_hetero.data.loaders import altered, source_of
+from lightning_hetero.data.loaders import altered, seeds_are_ours, source_of
 from lightning_hetero.data.piece import Cursor, Piece
 from lightning_hetero.data.samples import IndexedSamples, counted
 from lightning_hetero.devices.rng import derive_seed, seed_host
@@ -84,7 +84,7 @@ class Feed(ABC):
             plain: Whether to leave out what a DataLoader subclass adds.
             changes: Other attributes for the copy.
         """
-        sampler = "sampler" if self.source.is_unbatched else "batch_sampler"
+        sampler = "sampler" if self.source.original.batch_sampler is None else "batch_sampler"
         if not self._workers_persist():
             # Its own generator keeps the loader from drawing on the model's random numbers.
             self._inner = altered(self._current(), _iterator=None, in_order=True, generator=torch.Generator())
@@ -139,12 +139,6 @@ def _seed_worker(request: Any, seed: int) -> Any:
     if get_worker_info() is not None:
         seed_host(seed)
     return request
-
-
-def seeds_are_ours(loader: DataLoader[Any]) -> bool:
-    """Whether the user has left the workers' seeding to torch or Lightning."""
-    function = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
-    return function is None or getattr(function, "__name__", "") == "pl_worker_init_function"
 
 
 def prefetch_depth(loader: DataLoader[Any]) -> int:

@@ -9,9 +9,11 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data import datasets
 from lightning_hetero.data.loaders import (
+    Batches,
     Kind,
     Source,
     StandIn,
+    as_stream_of_batches,
     global_loader,
     kind_of,
     length_of,
@@ -108,6 +110,7 @@ class Intake:
     ) -> None:
         self.tied_because: str | None = None
         """Why the loaders so far work with only these ranks, if they do."""
+        self.subsets: list[int] = []
         self._starting_size = starting_size
         self._channel, self._global_batch, self._say = channel, global_batch, say
         self._stream, self._use_distributed_sampler = stream, use_distributed_sampler
@@ -116,6 +119,7 @@ class Intake:
         """The loader for Lightning to hold in place of ``loader``. Its length is the number of steps."""
         # Lightning writes prepared loaders back into a CombinedLoader, which may be passed again.
         loader = source_of(loader).original
+        loader = as_stream_of_batches(loader) if self._use_distributed_sampler else loader
         if reason := why_unsliced(loader, self._use_distributed_sampler):
             self.tied_because = f"each rank reads its own data ({reason})"
             return self._leave_alone(loader, stage, reason)
@@ -146,9 +150,11 @@ class Intake:
             total = self._global_batch.for_loader(1) if stage == "train" else self._channel.size
             return Source(loader, kind, 1, total, is_unbatched=True)
         if kind is not Kind.BATCH_SAMPLER:
+            if isinstance(loader.dataset, Batches):
+                self._refuse_global_batch_size(stage, "the loader joins other loaders' batches")
             size = loader.batch_sampler.batch_size
             total = self._global_batch.for_loader(size) if stage == "train" else size * self._starting_size
-            return Source(loader, kind, size, total)
+            return Source(loader, kind, size, total, is_unbatched=isinstance(loader.dataset, Batches))
         self._refuse_global_batch_size(stage, "each batch from a batch_sampler is one global batch")
         samples, steps = length_of(loader.dataset), length_of(loader.batch_sampler)
         typical = round(samples / steps) if samples and steps else _TYPICAL_BATCH_A_RANK * self._starting_size
@@ -195,9 +201,8 @@ class Intake:
         return summaries
 
     def _agree_on_samples(self, loader: Any, stage: str) -> None:
-        if self._channel.size == 1:
-            return
-        datasets.share_subsets(loader.dataset, self._channel)
-        is_indexed = not isinstance(loader.dataset, IterableDataset)
+        checksum = datasets.share_subsets(loader.dataset, self._channel)
+        self.subsets += [checksum] * (stage == "train")
+        is_indexed = self._channel.size > 1 and not isinstance(loader.dataset, IterableDataset)
         if is_indexed and (error := datasets.compare_samples(loader, self._channel, stage)):
             self._say(f"the ranks' {stage} data is not compared, since reading it outside the loader raises {error}.")

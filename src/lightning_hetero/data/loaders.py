@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
@@ -34,7 +35,7 @@ class Source:
     steps: int | None = None
     """A batch sampler's length on rank 0. It may depend on a random draw, or on the passes made so far."""
     is_unbatched: bool = False
-    """Whether the loader has ``batch_size=None``, so that each item is a loader batch and counts as one sample."""
+    """Whether each item is a ready-made loader batch, as with ``batch_size=None``. It counts as one sample."""
 
 
 class StandIn:
@@ -67,6 +68,29 @@ class StandIn:
             setattr(self._loader, name, value)
 
 
+class Batches(IterableDataset[Any]):
+    """A loader's batches, as a stream."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.loader
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+
+def as_stream_of_batches(loader: Any) -> Any:
+    """A loader that joins other loaders, as scvi-tools' do, ignores its sampler. Its batches are dealt out whole."""
+    if not (isinstance(loader, DataLoader) and isinstance(loader.dataset, DataLoader)):
+        return loader
+    held = [each for value in vars(loader).values() for each in (value if isinstance(value, list | tuple) else [value])]
+    if any(why_unsliced(each, True) for each in held if isinstance(each, DataLoader)):
+        return StandIn(loader, length_of(loader))
+    return DataLoader(Batches(loader), batch_size=1, collate_fn=itemgetter(0))
+
+
 def altered(original: T, **attributes: Any) -> T:
     """A copy with other attributes. No constructor runs, so any subclass works."""
     duplicate = copy.copy(original)
@@ -90,6 +114,12 @@ def with_source(loader: T, source: Source) -> T:
     return loader
 
 
+def seeds_are_ours(loader: DataLoader[Any]) -> bool:
+    """Whether the user has left the workers' seeding to torch or Lightning."""
+    function = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
+    return function is None or getattr(function, "__name__", "") == "pl_worker_init_function"
+
+
 def samplers_of(loader: DataLoader[Any]) -> tuple[Any, Any]:
     """The one that the loader iterates, and the one inside that, if there is one."""
     outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -101,7 +131,8 @@ def why_unsliced(loader: Any, use_distributed_sampler: bool) -> str | None:
     if not use_distributed_sampler:
         return "use_distributed_sampler=False"
     if not isinstance(loader, DataLoader):
-        return f"a {type(loader).__name__} is not a DataLoader"
+        is_ours = isinstance(loader, StandIn)
+        return "its inner loaders divide the data" if is_ours else f"a {type(loader).__name__} is not a DataLoader"
     if loader.batch_sampler is None and isinstance(loader.dataset, IterableDataset):
         return "the loader has a stream and batch_size=None"
     outer, inner = samplers_of(loader)

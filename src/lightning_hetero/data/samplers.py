@@ -1,13 +1,14 @@
 """What samplers and streams carry from one pass to the next, so that an epoch's order can be drawn a second time."""
 
 import copy
-import random
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
+
+from lightning_hetero.devices.generators import GeneratorState, is_generator
 
 State = list[dict[str, Any]]
 
@@ -29,14 +30,8 @@ def capture(samplers: Sequence[Any]) -> State:
 def restore(samplers: Sequence[Any], state: State) -> None:
     for sampler, saved in zip(samplers, state, strict=True):
         for name, value in saved.items():
-            # The user may hold the same generator.
-            held = getattr(sampler, name, None)
-            if isinstance(held, torch.Generator | np.random.RandomState):
-                held.set_state(value)
-            elif isinstance(held, np.random.Generator):
-                held.bit_generator.state = value
-            elif isinstance(held, random.Random):
-                held.setstate(value)
+            if isinstance(value, GeneratorState):
+                value.put_into(getattr(sampler, name))
             else:
                 setattr(sampler, name, _saved(value))
 
@@ -49,12 +44,8 @@ def _may_be_data(owner: Any, value: Any) -> bool:
 
 
 def _saved(value: Any) -> Any:
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return value.get_state()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if type(value) is random.Random:
-        return value.getstate()
+    if is_generator(value):
+        return GeneratorState.of(value)
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, list):

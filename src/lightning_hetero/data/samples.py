@@ -3,6 +3,8 @@
 import copy
 import pickle
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,8 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
+from lightning_hetero.data.aside import read_aside
 from lightning_hetero.data.batches import surviving
-from lightning_hetero.data.datasets import restoring_attributes
 from lightning_hetero.data.loaders import altered
 
 
@@ -61,38 +63,48 @@ class IndexedSamples:
         return self.indices(rows)[0] if self.is_unbatched else self.indices(rows)
 
     def load(self, rows: Sequence[int]) -> Loaded:
+        loader = self._loader()
         settings: dict[str, Any] = {"num_workers": 0, "timeout": 0, "_iterator": None, "generator": torch.Generator()}
         settings["sampler" if self.is_unbatched else "batch_sampler"] = [self.request(rows)]
-        with restoring_attributes(loader := self._loader()):
-            return counted(next(iter(altered(loader, pin_memory=False, **settings))), len(rows), loader.collate_fn)
+        settings["dataset"] = loader.dataset if isinstance(loader.dataset, _Held) else _Held(loader, [])
+        return counted(next(iter(altered(loader, pin_memory=False, **settings))), len(rows), loader.collate_fn)
 
     def held(self, rows: Sequence[int]) -> "IndexedSamples":
         if self.is_unbatched:
             return self
-        with restoring_attributes(loader := self._loader()):
-            loader = altered(loader, dataset=_Held(loader.dataset, self.indices(rows)))
+        loader = self._loader()
+        loader = altered(loader, dataset=_Held(loader, self.indices(rows)))
         return IndexedSamples(lambda: loader, self._indices, self._filler)
 
 
 class _Held:
-    """Stands in for a dataset, and gives copies of the items that it has read from it."""
+    """Stands in for a loader's dataset. It gives copies of the items at ``indices``, and reads any others anew."""
 
-    def __init__(self, dataset: Any, indices: list[Any]) -> None:
-        self._dataset = dataset
-        self._read = getattr(dataset, "__getitems__", None) or (lambda indices: [dataset[each] for each in indices])
-        items = self._read(indices)
+    def __init__(self, loader: Any, indices: list[Any]) -> None:
+        self._loader = loader
+        items = read_aside(loader, partial(_items, indices)) if indices else []
         # A dataset that makes whole batches itself has no single items to keep.
         is_list = isinstance(items, list) and len(items) == len(indices)
-        self._items = dict(zip(map(repr, indices), items, strict=True)) if is_list else None
+        self._items = dict(zip(map(repr, indices), items, strict=True)) if is_list else {}
 
     def __getitems__(self, indices: list[Any]) -> Any:
-        return self._read(indices) if self._items is None else [copied(self._items[repr(each)]) for each in indices]
+        if not self._items:
+            return read_aside(self._loader, partial(_items, indices))
+        return [copied(self._items[repr(each)]) for each in indices]
+
+    def __getitem__(self, index: Any) -> Any:
+        return read_aside(self._loader, itemgetter(index))
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self._loader.dataset)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._dataset, name)
+        return getattr(self._loader.dataset, name)
+
+
+def _items(indices: list[Any], dataset: Any) -> Any:
+    read_several = getattr(dataset, "__getitems__", None)
+    return read_several(indices) if read_several else [dataset[each] for each in indices]
 
 
 class StreamedSamples:

@@ -124,7 +124,7 @@ class Step:
 
     def key_of(self, micro_batch: MicroBatch) -> tuple[int, int, int]:
         """Tells a micro-batch from all others of the step. A whole loader batch has the same on any rank."""
-        rank = self.cursor.channel.rank if self.first.sizes is not None else 0
+        rank = self.cursor.channel.rank + 1 if self.first.sizes is not None or not micro_batch.samples else 0
         return rank, micro_batch.portion.number, self.rows_of(micro_batch.rows).start
 
     def deal(self) -> None:

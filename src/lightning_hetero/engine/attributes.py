@@ -16,12 +16,14 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_hetero.devices.generators import GeneratorState, is_generator
+
 Path = tuple[Any, ...]
 """The number of an owner, and then the names, keys and indices that lead on from it."""
 
 _ATOMS = (type(None), int, float, str, np.generic, enum.Enum)
 _DEPTH = 4
-_LONGEST = 10_000  # Items of a container that is looked into.
+LONGEST = 10_000  # Items of a container that is looked into.
 _MACHINERY = {"builtins", "torch", "lightning", "pytorch_lightning", "lightning_hetero"}
 _REGISTRIES = frozenset(vars(nn.Module())) - {"training"}
 
@@ -33,8 +35,8 @@ def is_atom(value: Any) -> bool:
 def is_plain(value: Any) -> bool:
     """Whether it is a number or a string, or a short row of those."""
     if type(value) in (list, tuple, set):
-        return len(value) <= _LONGEST and all(map(is_atom, value))
-    return is_atom(value) or (type(value) is np.ndarray and value.size <= _LONGEST)
+        return len(value) <= LONGEST and all(map(is_atom, value))
+    return is_atom(value) or (type(value) is np.ndarray and value.size <= LONGEST)
 
 
 def walk(owners: Sequence[object]) -> Iterator[tuple[Path, Any, bool]]:
@@ -80,13 +82,17 @@ def find(owners: Sequence[object], path: Path) -> Any:
 def scatter(owners: Sequence[object], values: dict[Path, Any], device: torch.device) -> None:
     """Set what was found in another process, as far as the objects that held it are here too.
 
-    A dict's entries have paths of their own, so one that is here already is left as it is.
+    A dict that is here already keeps its other entries.
 
     Args:
         device: For a module.
     """
     for path, value in values.items():
         holder, old = find(owners, path[:-1]), find(owners, path)
+        if isinstance(value, GeneratorState):
+            if is_generator(old):
+                value.put_into(old)
+            continue
         if isinstance(value, Tensor):
             if isinstance(old, Tensor) and (old.shape, old.dtype) == (value.shape, value.dtype) and old.is_contiguous():
                 old.data.copy_(value)
@@ -97,8 +103,8 @@ def scatter(owners: Sequence[object], values: dict[Path, Any], device: torch.dev
         elif isinstance(value, nn.Module):
             value = value.to(device)
         if isinstance(old, dict) and isinstance(value, dict):
-            continue
-        if isinstance(old, list) and isinstance(value, list):
+            old.update(value)
+        elif isinstance(old, list) and isinstance(value, list):
             old[:] = value
         elif isinstance(holder, dict) or (isinstance(holder, list) and path[-1] in range(len(holder))):
             holder[path[-1]] = value
@@ -111,7 +117,7 @@ def scatter(owners: Sequence[object], values: dict[Path, Any], device: torch.dev
 def _is_open(value: Any, packages: set[str]) -> bool:
     """A library's object may have a thread or a connection, so it is left alone unless it keeps tensors."""
     if isinstance(value, dict | list | tuple):
-        return len(value) <= _LONGEST
+        return len(value) <= LONGEST
     kind = type(value)
     if is_atom(value) or not hasattr(value, "__dict__"):
         return False

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_hetero.devices.generators import GeneratorState, is_generator
 from lightning_hetero.engine import attributes
 
 _SMALL = 1 << 16  # Elements of a tensor that is cheap enough to copy at every step.
@@ -24,6 +26,7 @@ class Holdings:
         """Dicts, lists, deques, sets and small arrays. An object is represented by its ``__dict__``."""
         self.names: dict[int, str] = {}
         """The attribute that leads to each holder and tensor, by its ``id``."""
+        self.generators: list[Any] = []
         tensors: dict[int, tuple[Tensor, bool]] = {}
         modules = [each for each in owners if isinstance(each, nn.Module)]
         for path, value, is_entered in attributes.walk(owners):
@@ -33,6 +36,8 @@ class Holdings:
                     continue
                 in_long_list = isinstance(path[-1], int) and path[-1] >= _SHORT
                 tensors[id(value)] = (value, value.numel() <= _SMALL and type(value) is Tensor and not in_long_list)
+            elif is_generator(value):
+                self.generators.append(value)
             elif type(value) in (deque, set) or (
                 type(value) is np.ndarray and attributes.is_plain(value) and value.flags.writeable
             ):
@@ -49,6 +54,9 @@ class Holdings:
         registries = [each for module in modules for each in (module._modules, module._buffers, module._parameters)]
         self._watched = [each for each in self.holders if isinstance(each, dict | list)] + registries
         self._contents = self._held()
+
+    def generators_savepoint(self) -> Callable[[], None]:
+        return chain_rollbacks(*(partial(GeneratorState.of(each).put_into, each) for each in self.generators))
 
     def is_stale(self) -> bool:
         """Whether the holders have gained or lost anything but numbers, strings and tensors with a graph."""

@@ -143,6 +143,9 @@ class Logs:
             value = sum(values) if first.where.in_step or first.options["sync_dist"] else values[0]
         elif len(losses) == len(real) and (self._summed or any(each.explicit or each.readings for each in losses)):
             value = pooled_loss(losses, self._summed)
+        elif not first.where.part and len(group) > 1 and all(entry.value == values[0] for entry, _ in group):
+            # A hook's value that borrowed samples give too, such as a sum over weights, is not about the samples.
+            value = values[0]
         else:
             value = _pooled(entries, sizes)
             if not first.where.part and any(each.readings for each in entries):

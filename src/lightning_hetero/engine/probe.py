@@ -223,12 +223,14 @@ class Probe:
     def _conditions(self) -> Iterator[None]:
         """Batch normalisation uses its running statistics meanwhile. Those of a slice count as noise."""
         host, state = self._caller.host, rng.capture(self._device)
+        rewind = self._holdings.generators_savepoint()
         eager = torch.compiler.set_stance("force_eager") if host.is_compiled else nullcontext()
         try:
             with eager, on_running_statistics(host.module):
                 yield
         finally:
             rng.restore(state, self._device)
+            rewind()
 
 
 _READ_BY_HOOK = Obstacle(

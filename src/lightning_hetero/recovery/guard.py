@@ -48,7 +48,7 @@ class Recovery:
         self._has_changed = self._has_lost = self._has_stepped = self._reruns_closures = False
         if membership.survives:
             self._channel.mend, run.world.is_broken = self._mend, lambda: membership.is_broken
-            run.reports.can_spare, run.loading.on_request = self._can_spare, self._handover.note_loaders
+            run.reports.can_spare = self._can_spare
 
     def standing(self, **more: Any) -> Standing:
         return Standing(self._channel.completed, self._channel.last, self._is_training, **more)

@@ -36,13 +36,7 @@ class Handover:
         self._trainer, self._run = trainer, run
         self._user = run.user_state
         self.tallies = Tallies(run.world.channel, self._user.model_and_callbacks)
-        self._before_loaders: dict[Path, Any] = {}
         self._packed: dict[str, Any] | None = None
-
-    def note_loaders(self) -> None:
-        """Before the training loaders are asked for. A new rank asks again, and the hook may count its calls."""
-        if self._trainer.reload_dataloaders_every_n_epochs:
-            self._before_loaders = self._user.values(plain=True)
 
     def pack(self) -> None:
         """Called on all ranks before the new ones join, since users' checkpoint hooks may involve all ranks."""
@@ -51,15 +45,15 @@ class Handover:
         assert steps is not None
         names = replicas.named_parameters(module, trainer.optimizers)
         changed, settings = self._attributes()
-        before = self._before_loaders
         self._packed = {
             "lightning": compat.dump(trainer),
             "groups": [[[names[p] for p in group["params"]] for group in o.param_groups] for o in trainer.optimizers],
             "learning": {name: parameter.requires_grad for parameter, name in names.items()},
             "changed": {path: self._wrapped(each) for path, each in changed.items()},
             "settings": {path: self._wrapped(each) for path, each in settings.items()},
-            "before loaders": self._user.changed(before) | {path: before[path] for path in before if path in changed},
+            "before loaders": run.resume.epoch.values_before_loaders(),
             "kinds": self._kinds(),
+            "layers": [path for path, each in self._user.new_objects().items() if isinstance(each, nn.Module)],
             "tallies": self.tallies.state_dict(),
             "progress": run.resume.progress.handover(steps),
             "plateau": run.resume.plateau.state_dict(),
@@ -104,6 +98,10 @@ class Handover:
         run.per_rank.adopt(changed, is_new=True, is_needed=True)
         self._user.set(settings)
         own = self._kinds()
+        if lacking := [path for path in state["layers"] if attributes.find(self._user.owners(), path) is None]:
+            raise ValueError(
+                f"The fit has made {'.'.join(map(str, lacking[0][1:]))}, which a new worker cannot take over."
+            )
         for what, kind in state["kinds"].items():
             if own.get(what, kind) != kind:
                 raise ValueError(f"The fit has replaced {what} by a {kind}, which a new worker cannot take over.")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_hetero.comm.channel import Channel
+from lightning_hetero.devices.generators import GeneratorState, is_generator
 from lightning_hetero.engine import attributes
 from lightning_hetero.engine.attributes import Path
 from lightning_hetero.resume.user_state import UserState
@@ -58,4 +59,6 @@ class PerRankState:
 
 
 def _copied(value: Any) -> Any:
+    if is_generator(value):
+        return GeneratorState.of(value)
     return value.detach().clone() if hasattr(value, "detach") else copy.copy(value)

@@ -94,7 +94,12 @@ class Savepoints:
         def check() -> None:
             self.unrestored = next((found.names.get(id(each), "a tensor") for each in self._changed()), None)
 
-        parts += [savepoint(found.holders), _small_tensors(found.small), optimizer_settings(self._trainer)]
+        parts += [
+            savepoint(found.holders),
+            found.generators_savepoint(),
+            _small_tensors(found.small),
+            optimizer_settings(self._trainer),
+        ]
         parts += self._counts(self._owners())
         return self._with_step(parts + ([self._run.training.savepoint(), check] if survives_loss else []))
 

@@ -5,10 +5,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_hetero import compat
 from lightning_hetero.comm.channel import Channel
+from lightning_hetero.data.contents import digest
+from lightning_hetero.devices.generators import GeneratorState
 from lightning_hetero.engine import attributes
 from lightning_hetero.engine.attributes import Path
 from lightning_hetero.recovery.per_rank import PerRankState
@@ -17,7 +21,8 @@ from lightning_hetero.resume.user_state import COLLECTIONS, kind_of, leaves
 from lightning_hetero.run.loop import Loop
 from lightning_hetero.sync.metrics import Metrics
 
-_UNNAMED = ("value", "<lambda>", "partial")
+_UNSTORABLE = "value"
+_UNNAMED = ("<lambda>", "partial")
 """Kinds that do not tell one object from another."""
 
 
@@ -44,6 +49,7 @@ class EpochState:
         self._user, self._metrics, self._find_metrics = per_rank.user_state, metrics, find_metrics
         self._learning: dict[str, bool] | None = None
         self._before_hooks: dict[Path, Any] = {}
+        self._before_loaders: dict[Path, Any] = {}
         self._objects: dict[Path, Any] = {}
         self._set_in: dict[Path, int] = {}
         """The epoch whose start hooks have last put an object at each of these paths."""
@@ -51,6 +57,18 @@ class EpochState:
     def start_training(self) -> None:
         self._user.mark()
         self._learning = self._learning_now()
+
+    def before_loaders(self) -> None:
+        """Before the training loaders are asked for. They may be asked for again, and the hook may count its calls."""
+        if self._trainer.reload_dataloaders_every_n_epochs:
+            self._before_loaders = self._user.values(plain=True)
+
+    def values_before_loaders(self) -> dict[Path, Any]:
+        before, changed = self._before_loaders, self._user.changed(self._user.values(plain=True))
+        return self._user.changed(before) | {path: before[path] for path in before if path in changed}
+
+    def prepare_loaders(self, state: dict[str, Any]) -> None:
+        self._user.set(self._decode(state["before_loaders"], self._lacking(state["objects"])))
 
     def before_start_hooks(self, is_repeat: bool) -> None:
         """A run that resumes inside this epoch calls them again, and they must find what they find now."""
@@ -74,20 +92,21 @@ class EpochState:
         is_read = is_mid_epoch and compat.owners_of(trainer, "on_train_epoch_end")
         keeps_samples = is_read or self._loop.inspector.findings.stateful
         own = {path: values[path] for path in values if path in differing}
-        own = own if keeps_samples else {path: each for path, each in own.items() if attributes.is_atom(each)}
+        own = own if keeps_samples else {path: each for path, each in own.items() if _holds_no_samples(each)}
         part = {
             "attributes": self._encode(own)[0],
             "metrics": self._metric_states(is_mid_epoch),
             "samples": self._loop.seen,
         }
         objects = {
-            (names[path[0]], *path[1:]): (kind_of(each), self._set_in.get(path))
+            (names[path[0]], *path[1:]): (_kind(each), self._set_in.get(path))
             for path, each in user.new_objects().items()
         }
         return {
             "attributes": shared,
             "before_hooks": self._before_hooks if is_mid_epoch else {},
-            "objects": dict.fromkeys(left, (_UNNAMED[0], None)) | objects,
+            "before_loaders": self._encode(self.values_before_loaders())[0] if self._before_loaders else {},
+            "objects": dict.fromkeys(left, (_UNSTORABLE, None)) | objects,
             "requires_grad": {
                 name: now for name, now in self._learning_now().items() if now != self._learning.get(name)
             },
@@ -96,11 +115,12 @@ class EpochState:
             "has_all_ranks": present == ranks,
         }
 
-    def repeat_earlier_hooks(self, state: dict[str, Any], epoch: int) -> None:
+    def repeat_earlier_hooks(self, state: dict[str, Any], epoch: int, before_each: Callable[[int], None]) -> None:
         """Run the start hooks of epochs before ``epoch`` again, to recreate the objects that they set."""
         earlier = {path: each for path, each in state["objects"].items() if each[1] is not None and each[1] < epoch}
         for number in sorted({number for _, number in earlier.values()}):
             self.before_start_hooks(is_repeat=True)
+            before_each(number)
             compat.repeat_start_hooks(self._trainer, number)
             self.after_start_hooks(number)
 
@@ -133,7 +153,7 @@ class EpochState:
             )
         for path, (kind, epoch) in state["objects"].items():
             is_here = (found := self._find(path)) is not None and found is not ...
-            if is_here and (kind_of(found) != kind or (epoch is None and kind in _UNNAMED)):
+            if kind == _UNSTORABLE or (is_here and (_kind(found) != kind or (epoch is None and kind in _UNNAMED))):
                 self._warn(
                     f"the fit had set {_name(path)} to a {kind}, which a checkpoint cannot hold, so it starts afresh. "
                     "Set it in on_train_epoch_start, from the epoch's number or the step's."
@@ -178,7 +198,8 @@ class EpochState:
 
     def _lacking(self, objects: dict[Path, Any]) -> dict[str, str]:
         """The owners that lack one of these objects, each with its name."""
-        return {path[0]: _name(path) for path in reversed(objects) if self._find(path) is None}
+        made = [path for path, (kind, _) in reversed(objects.items()) if kind != _UNSTORABLE]
+        return {path[0]: _name(path) for path in made if self._find(path) is None}
 
     def _find(self, path: Path) -> Any:
         """``...`` if this run does not have the path's owner."""
@@ -199,6 +220,16 @@ class EpochState:
     def _warn(self, message: str) -> None:
         if self._trainer.is_global_zero:
             warnings.warn(f"hetero: {message}", stacklevel=1)
+
+
+def _holds_no_samples(value: Any) -> bool:
+    return attributes.is_atom(value) or isinstance(value, GeneratorState) or getattr(value, "ndim", None) == 0
+
+
+def _kind(value: Any) -> str:
+    """An array here is a dataset's. It is too large to store, and a hook may have made it from an earlier one."""
+    is_array = isinstance(value, Tensor | np.ndarray)
+    return f"{kind_of(value)} with the checksum {digest(value)}" if is_array else kind_of(value)
 
 
 def _name(path: Path) -> str:

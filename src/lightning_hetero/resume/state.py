@@ -28,8 +28,8 @@ class Resume:
         self.plateau = Plateau(trainer)
         self.world_size = trainer.world_size
         """The ranks that the loaders are open for."""
-        self._trainer, self._loading, self._randomness, self._epoch = trainer, loading, randomness, epoch
-        self._global_batch = loading.global_batch
+        self._trainer, self._loading, self._randomness, self.epoch = trainer, loading, randomness, epoch
+        self._global_batch, loading.on_request = loading.global_batch, epoch.before_loaders
         self._training: Training | None = None
         self._loaded: dict[str, Any] | None = None
         """Until all of it has been handed back."""
@@ -71,13 +71,18 @@ class Resume:
             "seed": self._randomness.seed,
             **self.progress.state_dict(position.batches % trainer.accumulate_grad_batches if is_lost else 0),
             "rng": self._randomness.state_dict(),
-            "rng_before_hooks": self._before_hooks if position.is_mid_epoch else None,
+            "rng_before_hooks": self._before_hooks,
+            "loaders": {
+                "epochs": compat.reload_epochs(trainer),
+                "rng": self._loading.drawn_from if trainer.reload_dataloaders_every_n_epochs else None,
+                "subsets": self._loading.subsets,
+            },
             "window": training.window_state() if training and together else None,
             "powersgd": compressor.pool(trainer.strategy.atomically) if compressor else None,
             "plateau": self.plateau.state_dict(),
             "scaler": trainer.precision_plugin.state_dict(),
             "costs": steps.balancer.state_dict() if steps and steps.balancer else self._loading.costs,
-            "user_state": self._epoch.state_dict(position.is_mid_epoch, self.world_size, together),
+            "user_state": self.epoch.state_dict(position.is_mid_epoch, self.world_size, together),
         }
 
     def load(self, loaded: dict[str, Any]) -> None:
@@ -99,36 +104,43 @@ class Resume:
     def start_training(self, training: Training) -> None:
         """After ``on_train_start``."""
         self._training = training
-        self._epoch.start_training()
+        self.epoch.start_training()
         if not (state := self._loaded):
             return
         compat.restore_callbacks(self._trainer)
         point, epoch = self.point, state["user_state"]
+        if epoch:
+            self._take_up_loaders(state)
         hooked = [each for each in self._trainer.callbacks if compat.has_hook(each, "on_train_epoch_start")]
+
+        def draw_as_then(number: int) -> None:
+            if number == self.progress.position.epoch and state["rng_before_hooks"]:
+                self._randomness.restore(state["rng_before_hooks"])
+
         # Start hooks run again for the objects that they set. What they do to any saved state is undone.
         if point or (epoch and epoch["objects"]):
             saved = [(each, copy.deepcopy(own)) for each in hooked if (own := each.state_dict())]
             loads = (partial(each.load_state_dict, own) for each, own in saved)
             self._undo_hooks = chain_rollbacks(training_state_savepoint(self._trainer), *loads)
         if epoch:
-            self._epoch.repeat_earlier_hooks(epoch, self._trainer.current_epoch)
+            self.epoch.repeat_earlier_hooks(epoch, self._trainer.current_epoch, draw_as_then)
         if not point:
             self.finish_restoring()
             return
         if epoch:
-            self._epoch.prepare_start_hooks(epoch)
+            self.epoch.prepare_start_hooks(epoch)
         if state["rng_before_hooks"]:
             self._randomness.restore(state["rng_before_hooks"])
 
     def before_start_hooks(self) -> None:
         """Before ``on_train_epoch_start``."""
         self._before_hooks = self._randomness.state_dict()["generators"]
-        self._epoch.before_start_hooks(is_repeat=self._loaded is not None)
+        self.epoch.before_start_hooks(is_repeat=self._loaded is not None)
         if not self._loaded:
             self.plateau.catch_up()
 
     def after_start_hooks(self) -> None:
-        self._epoch.after_start_hooks(self._trainer.current_epoch)
+        self.epoch.after_start_hooks(self._trainer.current_epoch)
         if not self._loaded:
             self.progress.after_start_hooks(self._trainer.current_epoch)
             self._randomness.start_epoch()
@@ -140,7 +152,7 @@ class Resume:
         self._undo_hooks()
         self._loaded, self._undo_hooks = None, lambda: None
         if state["user_state"]:
-            self._epoch.load_state_dict(state["user_state"], is_mid_epoch)
+            self.epoch.load_state_dict(state["user_state"], is_mid_epoch)
         if state["rng"]:
             self._randomness.load_state_dict(state["rng"])
         if training.powersgd and state["powersgd"]:
@@ -157,6 +169,23 @@ class Resume:
         steps.cursors[0].replayed = [each for each, count in shards for _ in range(count)] if is_known else []
         if skip and not again:
             self._check_mid_epoch(source, steps, is_known)
+
+    def _take_up_loaders(self, state: dict[str, Any]) -> None:
+        """Have those of the latest reload, which Lightning has replaced by the resumed epoch's."""
+        trainer, saved, every = self._trainer, state["loaders"], self._trainer.reload_dataloaders_every_n_epochs
+        every = every if saved["rng"] else 0
+        is_due = every and trainer.current_epoch - saved["epochs"][0] >= every
+        if every and not is_due:
+            self.epoch.prepare_loaders(state["user_state"])
+            self._randomness.restore(saved["rng"])
+        if every:
+            compat.reload_as_in(trainer, saved["epochs"], with_training=not is_due)
+        if not is_due and self._loading.subsets != saved["subsets"] and trainer.is_global_zero:
+            warnings.warn(
+                "hetero: the training data is another Subset than the checkpoint's. If that is an unseeded "
+                "random_split, validation now has samples that were trained on. Call seed_everything before the split.",
+                stacklevel=1,
+            )
 
     def _check_mid_epoch(self, loaded: dict[str, Any] | None, steps: Steps, knows_shards: bool) -> None:
         size = self._global_batch.size

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_hetero.devices.generators import GeneratorState
 from lightning_hetero.engine.attributes import Path, find
 from lightning_hetero.resume.user_state import FACTORIES
 
@@ -28,6 +29,8 @@ def encode(value: Any, device: torch.device) -> Any:
         return value.item()
     if isinstance(value, Tensor):
         return (_TAG, "tensor", value.detach(), value.device == device)
+    if kind is GeneratorState:
+        return (_TAG, "generator", encode(value.state, device), None)
     if kind is np.ndarray and value.dtype.kind in "biuf":
         return (_TAG, "array", torch.from_numpy(value.copy()), None)
     if kind in (list, tuple, set, deque):
@@ -47,6 +50,8 @@ def decode(stored: Any, device: torch.device, present: Any = None) -> Any:
         return content.to(device if detail else "cpu", copy=True)
     if kind == "member":
         return type(present).__members__.get(content, present) if isinstance(present, Enum) else present
+    if kind == "generator":
+        return GeneratorState(decode(content, device))
     if kind == "array":
         return content.cpu().numpy().copy()
     if kind in ("dict", "Counter", "defaultdict"):

@@ -5,6 +5,7 @@ import inspect
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.utils.data import Subset
 
 from lightning_hetero import compat
 from lightning_hetero.comm.channel import Channel
+from lightning_hetero.devices.generators import GeneratorState, is_generator
 from lightning_hetero.engine import attributes
 from lightning_hetero.engine.attributes import Path
 from lightning_hetero.sync import replicas
@@ -24,7 +26,8 @@ FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, i
 """Those of a ``defaultdict`` that can be made again."""
 
 _SAME_NUMBER, _SAME_ARRAY = 1e-5, 1e-3  # Different devices round differently.
-_DEEPEST, _MOST_LEAVES = 8, 20_000
+_DEEPEST, _MOST_LEAVES = 8, 1000
+_CHECKED = 64  # Leaves by which a collection is taken for data.
 _SAMPLED = 8  # Elements of an array that ranks compare, besides its sum.
 
 
@@ -66,7 +69,7 @@ class UserState:
             return {
                 path: copy.copy(each)
                 for path, each in found.items()
-                if attributes.is_plain(each) or isinstance(each, dict)
+                if attributes.is_plain(each) or isinstance(each, dict | GeneratorState)
             }
         return found
 
@@ -119,7 +122,9 @@ class UserState:
             if path[0] >= computing and len(path) > 2 and self._marks and path not in self._marks:
                 # A dataset's cache of its samples.
                 continue
-            if attributes.is_plain(value) or (path[0] < computing and _is_data(value)):
+            if is_generator(value):
+                yield path, GeneratorState.of(value), True
+            elif attributes.is_plain(value) or (path[0] < computing and _is_data(value)):
                 inside = path
                 yield path, value, True
             elif isinstance(value, dict):
@@ -134,7 +139,7 @@ def leaves(value: Any) -> Iterator[Any]:
     def below(holder: Any, depth: int) -> Iterator[Any]:
         if depth and isinstance(holder, (*COLLECTIONS, dict)):
             items: Iterable[Any] = holder.values() if isinstance(holder, dict) else holder
-            for each in sorted(items, key=repr) if isinstance(holder, set) else items:
+            for each in sorted(items, key=repr) if isinstance(holder, set) and len(holder) <= _MOST_LEAVES else items:
                 yield from below(each, depth - 1)
         else:
             yield holder
@@ -197,7 +202,12 @@ def _mark(value: Any) -> tuple[Any, ...]:
         replicas.checksums([each]) if _is_readable(each) else each.tobytes() if type(each) is np.ndarray else repr(each)
         for each in leaves(value)
     )
-    return (len(value) if isinstance(value, COLLECTIONS) else None, hash(repr(list(marks))))
+    is_collection, everything = isinstance(value, (*COLLECTIONS, dict)), 0
+    with suppress(TypeError):
+        # Of all the entries, which is quick. Nested lists have no hash.
+        everything = hash(tuple(value.values() if isinstance(value, dict) else value)) if is_collection else 0
+    is_long = is_collection and len(value) > _MOST_LEAVES
+    return (len(value) if is_collection else None, hash(repr(list(marks))), everything * is_long)
 
 
 def _is_data(value: Any) -> bool:
@@ -205,7 +215,9 @@ def _is_data(value: Any) -> bool:
         is_tensor = _is_readable(each) and (each is value or not isinstance(each, nn.Parameter))
         return is_tensor or attributes.is_atom(each) or type(each) is np.ndarray
 
-    return not isinstance(value, dict) and all(map(is_leaf, leaves(value)))
+    # A smaller dict is looked into, since some of its entries may be a rank's own.
+    is_entered = isinstance(value, dict) and len(value) <= attributes.LONGEST
+    return not is_entered and all(map(is_leaf, islice(leaves(value), _CHECKED)))
 
 
 def _is_readable(value: Any) -> bool:

@@ -36,7 +36,7 @@ _REMEDY = "Give every machine the same script, config and arguments."
 
 def check_trainer(trainer: compat.Trainer, channel: Channel) -> None:
     """Called on all ranks, as are the others."""
-    own = {f"Trainer({name}=...)": getattr(trainer, name) for name in _TRAINER}
+    own = {f"Trainer({name}=...)": getattr(trainer, name, None) for name in _TRAINER}
     own["Trainer(use_distributed_sampler=...)"] = compat.uses_distributed_sampler(trainer)
     own["Trainer(sync_batchnorm=...)"] = trainer.strategy.sync_batchnorm
     own["automatic_optimization"] = trainer.lightning_module.automatic_optimization
@@ -95,8 +95,10 @@ def _flat(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
                 yield from _flat(_item(value, key), f"{name}.{key}", depth - 1)
     elif depth and isinstance(value, Sequence) and len(value) <= _MOST:
         yield f"{name}'s length", len(value)
-        for index in range(len(value)):
-            yield from _flat(_item(value, index), f"{name}[{index}]", depth - 1)
+        items = [_item(value, index) for index in range(len(value))]
+        # Each process has its own order for a list that was made from a set of names.
+        for index, item in enumerate(sorted(items) if all(isinstance(each, str) for each in items) else items):
+            yield from _flat(item, f"{name}[{index}]", depth - 1)
 
 
 def _item(holder: Any, key: Any) -> Any:

@@ -69,6 +69,11 @@ class Loading:
             obstacle and f"each rank runs one whole loader batch, and {obstacle.cause}"
         )
 
+    @property
+    def subsets(self) -> list[int]:
+        """For each training loader, a checksum of the subsets in it."""
+        return self._intake.subsets
+
     def pin(self, shares: Sequence[float]) -> None:
         """For the loaders that are opened from now on."""
         self._settings = replace(self._settings, shares=tuple(shares))
@@ -77,6 +82,7 @@ class Loading:
         with self._randomness.aligned():
             if stage == "train":
                 self.global_batch.new_loaders()
+                self._intake.subsets = []
                 self.drawn_from = rng.capture()
                 self.on_request()
             return request() if self._held is None else self._held
@@ -132,6 +138,7 @@ class Loading:
         own = (self.costs, self._planned_for)
         self.costs, self._planned_for = self._channel.broadcast("opening loaders", own)
         if lineup.newcomers:
+            self._intake.subsets = []
             for loader in loop.loaders:
                 self._intake.prepare(loader, "train", self._randomness.shuffle_seed)
             if len(set(lengths := self._channel.exchange("opening loaders", self._trainer.num_training_batches))) > 1:

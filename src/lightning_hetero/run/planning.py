@@ -14,7 +14,7 @@ from lightning_hetero.settings import Settings
 
 _BATCHNORM_SAMPLES = 16
 _EVALUATION_WINDOW = 8  # Loader batches a rank between two exchanges.
-_READY_MADE = Obstacle("the loader has batch_size=None, so its batches cannot be cut")
+_READY_MADE = Obstacle("the loader yields ready-made batches, as with batch_size=None")
 _SINGLE_SAMPLES = Obstacle("batch_size is 1, and such code may be unable to collate two samples")
 
 

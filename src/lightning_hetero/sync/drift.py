@@ -85,8 +85,8 @@ class Drift:
         if far:
             self._say(
                 f"{far} differed between ranks by more than rounding explains, and all now have rank 0's. Check for "
-                "code that changes weights or learning rates on only some ranks. Random numbers that a hook or an "
-                "optimizer draws on a GPU do so too, and cost a copy of the weights each time."
+                "code that changes weights or learning rates on only some ranks, or by random numbers that are drawn "
+                "on a GPU, in a step, or in a hook that uses its batch. Each repair costs a copy of the weights."
             )
         self._gap = 1 if far else min(2 * self._gap, INTERVAL)
         self._next, self.must_resync = global_step + max(1, self._gap // 2), False

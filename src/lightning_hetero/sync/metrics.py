@@ -11,12 +11,12 @@ from weakref import WeakValueDictionary
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path
 from torchmetrics import MeanMetric, Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_hetero.comm.channel import Channel
+from lightning_hetero.engine import attributes
 from lightning_hetero.patching import replaced, wrapped
 
 State = dict[str, Any]
@@ -312,14 +312,10 @@ def _updated(metrics: dict[str, Metric]) -> dict[str, State]:
 def metrics_in(owners: Sequence[object]) -> dict[str, Metric]:
     """The metrics that ``owners`` hold as modules, as attributes, or in lists and dicts of those."""
     found: dict[int, tuple[str, Metric]] = {}
-    for number, owner in enumerate(owners):
-        holders = owner.named_modules() if isinstance(owner, torch.nn.Module) else [("", owner)]
-        for prefix, holder in holders:
-            attributes = {name: value for name, value in vars(holder).items() if name != "_modules"}
-            for path, value in tree_flatten_with_path({"": holder} if isinstance(holder, Metric) else attributes)[0]:
-                for name, each in value.named_modules() if isinstance(value, torch.nn.Module) else ():
-                    if isinstance(each, Metric):
-                        found.setdefault(id(each), (f"{number}/{prefix}/{keystr(path)}/{name}", each))
+    for (number, *path), value, _ in attributes.walk(owners):
+        for name, each in value.named_modules() if isinstance(value, Metric) else ():
+            if isinstance(each, Metric):
+                found.setdefault(id(each), (f"{number}/{'/'.join(map(str, path))}/{name}", each))
     return dict(found.values())
 
 
