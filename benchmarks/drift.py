@@ -19,6 +19,7 @@ STEPS = 3 * drift.INTERVAL
 
 
 def main():
+    L.seed_everything(0, verbose=False)
     spent, compare = [], drift.Drift.compare
     model = Classifier(nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)))
     data = TensorDataset(torch.randn(16 * STEPS, 1024), torch.randint(1024, (16 * STEPS,)))

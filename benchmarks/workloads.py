@@ -44,7 +44,7 @@ class Noise(Dataset):
     """Any number of samples, in no memory to speak of."""
 
     def __init__(self, count, width):
-        self.count, self.rows = count, torch.randn(256, width)
+        self.count, self.rows = count, torch.randn(256, width, generator=torch.Generator().manual_seed(0))
 
     def __len__(self):
         return self.count
@@ -60,7 +60,9 @@ def accuracy(model, data):
 
 
 def conv_net(samples):
-    return Classifier(_convolutions(3)), TensorDataset(torch.randn(samples, 3, 32, 32), torch.randint(10, (samples,)))
+    alike = {"generator": torch.Generator().manual_seed(0)}
+    data = TensorDataset(torch.randn(samples, 3, 32, 32, **alike), torch.randint(10, (samples,), **alike))
+    return Classifier(_convolutions(3)), data
 
 
 def transformer(samples):

@@ -245,7 +245,7 @@ class Hooks(compat.StrategyInternals, _Base):
             scaled, lambda loss: plugin.backward(loss, module, optimizer, *args, **kwargs), closure_loss
         )
         if not self.run.call:
-            self.run.randomness.after_calls()
+            self.run.randomness.leave_shared()
         with self.run.training.showing_gradients():
             loss: Tensor = plugin.post_backward(scaled, module)
         return loss

@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import Callback, LambdaCallback
 from torch import nn
 from torchmetrics import SumMetric
 from torchmetrics.classification import MulticlassAccuracy
@@ -159,3 +159,40 @@ def test_a_root_that_a_hook_logs_is_that_of_ddp_once_it_has_been_seen(two_ranks,
 def test_a_hook_that_logs_its_speed_costs_no_balance(two_ranks):
     two_ranks.run(lambda rig: hook_logs(rig, lambda _, batch: len(batch[0]) / time.perf_counter()))
     assert "whole loader batches" not in two_ranks.output
+
+
+@pytest.mark.parametrize("count", [17, 18, 19])
+@pytest.mark.parametrize("split", ["equal", "idle first"])
+def test_a_hook_counts_no_borrowed_samples_and_every_step(two_ranks, count, split):
+    class Counting(Callback):
+        def __init__(self):
+            self.rows, self.steps, self.labels = 0, 0, torch.zeros(CLASSES)
+
+        def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+            self.rows, self.steps = self.rows + len(batch[0]), self.steps + 1
+            self.labels += batch[1].bincount(minlength=CLASSES).cpu()
+
+    def scenario(rig):
+        rig.trainer(split, callbacks=(own := Counting()), max_epochs=1).fit(Net(), rig.loader(samples(count), 4))
+        return own.rows, own.labels, own.steps
+
+    rows, labels, steps = zip(*two_ranks.run(scenario), strict=True)
+    assert (sum(rows), sum(labels).tolist(), steps) == (count, samples(count).tensors[1].bincount().tolist(), (3, 3))
+
+
+@pytest.mark.parametrize(("count", "on_step"), [(2, False), (10, True)])
+def test_an_evaluation_step_counts_no_borrowed_samples(two_ranks, count, on_step):
+    class Counting(Net):
+        def __init__(self):
+            super().__init__()
+            self.rows = self.batches = 0
+
+        def test_step(self, batch):
+            self.rows, self.batches = self.rows + len(batch[0]), self.batches + 1
+            self.log("loss", self.loss(batch), on_step=on_step)
+
+    def scenario(rig):
+        rig.trainer().test(model := Counting(), rig.loader(samples(count), 4), verbose=False)
+        return model.rows, model.batches
+
+    assert [*map(sum, zip(*two_ranks.run(scenario), strict=True))] == [count, -(-count // 4)]

@@ -274,7 +274,7 @@ class Tallying(Net):
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.tokens_seen += 12 * 16
-        self.own += len(batch[0]) * (not getattr(self.trainer.strategy, "batch_is_borrowed", False))
+        self.own += len(batch[0])
         if self.global_step == 3:
             self.after_loss = int(self.all_gather(self.own).sum())
 

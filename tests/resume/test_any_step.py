@@ -131,7 +131,7 @@ def test_an_epochs_metrics_and_lists_are_whole_on_another_number_of_ranks(two_ra
             return self.loss(batch)
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.own += len(batch[0]) * (not self.trainer.strategy.batch_is_borrowed)
+            self.own += len(batch[0])
             self.everyones += 12
 
         def on_train_epoch_end(self):

@@ -38,6 +38,8 @@ def test_unlike_devices_are_left_to_round_until_the_interval(mixed):
     class Perturbed(Net):
         def on_train_batch_end(self, *_):
             self.layers[0].weight.data *= 1 + 1e-6 * (self.global_rank and self.global_step == 1)
+            if self.trainer.is_global_zero:
+                torch.randn(3, device=self.device)
 
     def scenario(rig):
         def note(world, source, tensors, *args):

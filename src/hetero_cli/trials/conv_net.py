@@ -24,6 +24,7 @@ class ConvNet(L.LightningModule):
 
 
 if __name__ == "__main__":
+    L.seed_everything(0, verbose=False)
     data = TensorDataset(torch.randn(256, 3, 32, 32), torch.randint(10, (256,)))
     loader = DataLoader(data, 32, sampler=RandomSampler(data, replacement=True, num_samples=1 << 20), drop_last=True)
     L.Trainer(max_epochs=-1).fit(ConvNet(), loader)

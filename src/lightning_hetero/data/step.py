@@ -191,11 +191,19 @@ class Step:
         choices: Sequence[Rows] = (
             [whole] if self.first.sizes is not None or all_were_dropped else [self.cursor.borrowed(), whole]
         )
+        if self.cursor.shows_whole and len(choices) > 1 and set(self.sizes) == {0, len(self.rows_of(choices[0]))}:
+            # Unlike the real batches, so that it shows which of a hook's numbers count samples.
+            choices = [tuple(range(len(each) + 1) for each in choices[0]), *choices] if self._may_be_larger else choices
         for rows in choices:
             if (borrowed := self.micro_batch(rows, Portion(rows))).samples:
                 break
         borrowed.samples = 0
         return borrowed
+
+    @property
+    def _may_be_larger(self) -> bool:
+        dealer = self.cursor.dealer
+        return self.method is Method.SLICED and dealer is not None and dealer.minimum > 1 and self.cursor.cap is None
 
     def _check_proportions(self) -> None:
         splits = [piece.sizes for piece in self.pieces if piece is not None and piece.sizes is not None]

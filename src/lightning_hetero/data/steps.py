@@ -97,14 +97,14 @@ class Steps:
         return [generator for generator in generators if isinstance(generator, torch.Generator)]
 
     def walk(
-        self, limits: list[int | float] | None, seed: int, noise: int, skip: int, on_skip: OnSkip
+        self, limits: list[int | float] | None, seed: int, augmentation_seed: int, skip: int, on_skip: OnSkip
     ) -> Iterator[Step]:
         """One epoch. Its steps are yet to be dealt.
 
         Args:
             limits: The most steps to take from each loader.
             seed: For the order of the samples, and for loader workers.
-            noise: For what is loaded in this process.
+            augmentation_seed: For what is loaded in this process.
             skip: How many steps to pass over, having trained on them before a resume.
             on_skip: Given the size and the digest of each of those, and its shards if it has some.
         """
@@ -122,7 +122,7 @@ class Steps:
         for number, cursor in enumerate(self.cursors):
             limit = limits[number] if limits and self._mode == "sequential" else length
             cursor.limit = None if limit in (None, math.inf) else int(limit or 0)
-        items = islice(_pull(combined, noise, self.cursors[0]), length)
+        items = islice(_pull(combined, augmentation_seed, self.cursors[0]), length)
         self._skip(items, skip, on_skip)
 
         steps = (self._step(*item) for item in items)

@@ -42,13 +42,13 @@ from lightning_hetero.run.loading import Loading
 from lightning_hetero.run.loop import Lap, Loop, Planned
 from lightning_hetero.run.randomness import Randomness
 from lightning_hetero.run.recording import Recording, folder_of
+from lightning_hetero.run.replica_check import ReplicaCheck
 from lightning_hetero.run.reports import Reports
 from lightning_hetero.run.schedule import STAGES, Schedule
 from lightning_hetero.run.training import Training
 from lightning_hetero.settings import Settings
 from lightning_hetero.sync import batchnorm, replicas
 from lightning_hetero.sync.collectives import Collectives
-from lightning_hetero.sync.drift import Draws, Drift, may_have_diverged
 from lightning_hetero.sync.lists import OutputLists
 from lightning_hetero.sync.metrics import Metrics, metrics_in, name_of
 from lightning_hetero.sync.outputs import OutputGatherer
@@ -89,7 +89,6 @@ class Run:
         """The latest that the ranks have reported in training."""
         self.training: Training | None = None
         self.outputs: OutputGatherer | None = None
-        self._draws = Draws.NONE
         self.collectives = Collectives(self.world, self._borrowed)
         self.metrics = Metrics(channel, self._fraction)
         self.metrics.on_partial = self._report_partial
@@ -100,8 +99,9 @@ class Run:
         self.recording = Recording(trainer, trainer.strategy.drivers_record or self._record.add, settings.compression)
         self.display = Display(trainer, self.world, self.recording.note)
         self._advice = Advice(trainer, self.world, self.display, settings.compression)
-        self.drift = Drift(self.world, trainer.lightning_module, self.display.say)
         self.randomness = Randomness(self.world, self._device)
+        self.replica_check = ReplicaCheck(trainer, self.world, self.randomness, self.reports, self.display.say)
+        self.replica_check.align_buffers = self._align_buffers
         self.loops = {stage: self._make_loop(stage) for stage in STAGES}
         self.loops["train"].on_laps = self._take_laps
         self.reports.logs.on_unpoolable = self.loops["train"].note_unpoolable
@@ -177,7 +177,7 @@ class Run:
             loop.inspector.regroup()
             loop.lagging = world.backend in LAGGING_BACKENDS
         self.randomness.regroup()
-        self.drift.regroup()
+        self.replica_check.drift.regroup()
         self.per_rank.regroup()
         if self.membership.lineup.newcomers and self.training.powersgd:
             self.training.powersgd.admit(is_new)
@@ -266,8 +266,8 @@ class Run:
         if loop.stage != "train" or not self.training:
             return loop.evaluate(step, batch)
         if self.training.starts_window:
-            self._compare_before_forward(loop)
-        self.randomness.after_calls()
+            self.replica_check.before_forward(loop)
+        self.randomness.leave_shared()
         return self.training.training_step(batch, hooks_are_new)
 
     def closure(self, closure: Callable[[], Any]) -> Any:
@@ -278,36 +278,6 @@ class Run:
         self.recovery.is_applying = True
         self.randomness.seed_shared()
         return loss
-
-    def compare_replicas(self) -> None:
-        """Repair the replicas if they need it. Called on all ranks together, and blocks."""
-        trainer = self._trainer
-
-        def compare() -> None:
-            if self.world.size > 1 and self.drift.compare(trainer.optimizers, trainer.global_step, draws):
-                replicas.copy_unsaved_buffers(self.world, trainer.lightning_module)
-                if self.training and not self.training.is_unreported:
-                    self.training.buffers.align()
-
-        draws, self._draws = max(self._draws, self.randomness.take_draws()), Draws.NONE
-        self.recovery.atomically(compare)
-
-    def close_step(self) -> None:
-        """Swap what the hooks after a window's exchange have logged, asked for or drawn."""
-        draws = self.randomness.take_draws()
-        if may_have_diverged(self.reports.close_step(draws)):
-            self._draws, self.drift.must_resync = draws, True
-
-    def _compare_before_forward(self, loop: Loop) -> None:
-        is_due = self.drift.is_due(self._trainer.global_step)
-        if not is_due and loop.host.has_start_hooks and self.randomness.may_disagree:
-            self._draws = self.randomness.take_draws()
-            is_due = may_have_diverged(self.world.channel.exchange("starting a training step", self._draws))
-            self._draws = self._draws if is_due else Draws.NONE
-        if is_due:
-            loop.timer.stop()
-            self.compare_replicas()
-            loop.timer.start()
 
     @property
     def call(self) -> Call | None:
@@ -320,6 +290,10 @@ class Run:
     @property
     def loop(self) -> Loop:
         return self.loops[compat.stage_of(self._trainer)]
+
+    def _align_buffers(self) -> None:
+        if self.training and not self.training.is_unreported:
+            self.training.buffers.align()
 
     def _seat(self) -> None:
         self.display.seat(self.precision.name)

@@ -65,18 +65,18 @@ class Randomness:
         self._is_seeded_by_rank = _are_chosen_apart([seed for _, seed in everyone])
         self._training_seed = everyone[0][0] if trains else self._training_seed
         self._step, self._reseeds = (everyone[0][0], -1), 0
-        self._leave_alike()
+        self.leave_shared()
         return everyone[0][0]
 
     def start_step(self, seed: int, position: int) -> None:
-        self._leave_alike()
+        self.leave_shared()
         self._step, self._reseeds, self._hook_set_seed = (seed, position), 0, False
         self._device.seed(rng.derive_seed(*self._step, "transfer", self._channel.rank))
 
     def seed_transfer(self, batch: object) -> None:
         """Before the transfer hooks of a further micro-batch, which ``batch`` identifies."""
         if not self._hook_set_seed:
-            self._leave_alike()
+            self.leave_shared()
             self._seed(rng.derive_seed(*self._step, "transfer", batch))
 
     def seed_start_hooks(self) -> None:
@@ -93,7 +93,7 @@ class Randomness:
     @contextmanager
     def in_call(self, batch: object) -> Iterator[int]:
         """Around a call of the user's step. Gives a seed that all calls of this step share."""
-        self._leave_alike()
+        self.leave_shared()
         shared = rng.derive_seed(*self._step, "step", self._rank_offset)
         if not self._hook_set_seed:
             rng.seed_python(shared)
@@ -103,11 +103,7 @@ class Randomness:
             yield shared
         finally:
             self._in_call = False
-            self._leave_alike()
-
-    def after_calls(self) -> None:
-        """Leave the shared seeds, so that a rank that ran no micro-batch reseeds as often as the others."""
-        self._leave_alike()
+            self.leave_shared()
 
     def seed_shared(self) -> None:
         if not self._is_alike:
@@ -119,7 +115,7 @@ class Randomness:
     def seed_per_rank(self) -> None:
         """Give torch a rank's own seed again, as a hook or an optimizer returns into the step."""
         if self._is_alike and self._in_call:
-            self._leave_alike()
+            self.leave_shared()
             self._seed_torch(rng.derive_seed(*self._step, self._reseeds, "step", self._channel.rank))
 
     @contextmanager
@@ -167,7 +163,8 @@ class Randomness:
     def _rank_offset(self) -> int:
         return self._channel.rank * self._is_seeded_by_rank
 
-    def _leave_alike(self) -> None:
+    def leave_shared(self) -> None:
+        """Before code that handles samples. A rank that runs none calls it too, to reseed as often as the others."""
         if self._is_alike:
             self._note_draws()
             self._is_alike, self._before = False, []

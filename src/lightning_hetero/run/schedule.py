@@ -12,6 +12,7 @@ from lightning_hetero.devices import rng
 from lightning_hetero.engine.findings import Findings, Obstacle, for_collective
 from lightning_hetero.run import agreement
 from lightning_hetero.run.loop import Loop
+from lightning_hetero.sync.counts import Counts
 from lightning_hetero.sync.predictions import Predictions
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Schedule:
         self.open_loaders = run.loading.open
         self._predictions = Predictions(run.world.channel)
         self._requeued = False
+        self._counts: Counts | None = None
         self._collectives_before = (0, 0)
 
     @property
@@ -81,15 +83,15 @@ class Schedule:
             run.randomness.seed, loop.stage, epoch, 0 if loop.stage == "train" else self._trainer.global_step
         )
         if loop.stage == "train":
-            run.drift.start_pass()
+            run.replica_check.drift.start_pass()
             self._check_settings()
         else:
-            run.compare_replicas()
+            run.replica_check.compare()
             if run.outputs:
                 run.outputs.start_evaluation()
-        noise = run.randomness.start_pass(loop.stage == "train")
+        pass_seed = run.randomness.start_pass(loop.stage == "train")
         unreported: Step | None = None
-        for number, step in enumerate(steps.walk(limits, seed, noise, skip, progress.position.advance)):
+        for number, step in enumerate(steps.walk(limits, seed, pass_seed, skip, progress.position.advance)):
             if number == 0:
                 # The first fetch starts the loader's workers, which says nothing about a step.
                 loop.abandon_step()
@@ -100,13 +102,14 @@ class Schedule:
                 unreported.last = True
                 self._report_evaluation(loop, unreported)
             step.deal()
-            run.randomness.start_step(noise + step.loader_idx, step.position)
+            run.randomness.start_step(pass_seed + step.loader_idx, step.position)
             run.reports.at_own_pace = step.method is Method.DEALT
             if loop.stage != "train":
                 loop.count(step)
             for own in [step] if loop.stage == "train" else step.one_by_one():
                 self._start_step(loop, own)
                 yield own
+                run.randomness.leave_shared()
                 loop.timer.start()
             unreported = None if loop.stage == "train" or _ends_together(step) else step
             if unreported and (step.ends_window or step.last):
@@ -148,10 +151,8 @@ class Schedule:
         if hook == "on_train_batch_end" and (batch := run.training.replaced_batch):
             # A step that has been dealt again ends on another batch than it started with.
             args = (args[0], *batch, *args[2:])
-        loop = run.loops["train"]
-        sees_samples = loop.inspector.findings.hooks_need_each_step or loop.host.hooks_read_batch
-        sees_samples = sees_samples or (loop.host.has_end_hooks and loop.inspector.effects.keeps_samples)
-        with run.reports.tracing_hook() if sees_samples and run.step.loss_spans_slices else nullcontext():
+        is_traced = run.step.loss_spans_slices and _hooks_see_samples(run.loops["train"])
+        with run.reports.tracing_hook() if is_traced else nullcontext():
             return call(*args)
 
     def _before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None:
@@ -169,8 +170,8 @@ class Schedule:
             run.outputs.end_evaluation()
         elif hook == "on_train_end":
             run.resume.plateau.catch_up()
-            run.drift.must_resync = True
-            run.compare_replicas()
+            run.replica_check.drift.must_resync = True
+            run.replica_check.compare()
             run.display.end_training()
             run.recording.end_training()
         elif hook == "on_train_epoch_end":
@@ -254,16 +255,26 @@ class Schedule:
         loop.on_borrowing(not step.count)
         if loop.stage == "train" and run.training:
             run.training.start(step)
+        # A training step's own counts are known from its rehearsal.
+        hooks_see_samples = step.method is not Method.DEALT and (
+            loop.host.hooks_read_batch or loop.inspector.findings.hooks_need_each_step
+        )
+        is_watched = 0 in step.sizes and (hooks_see_samples if loop.stage == "train" else _ends_together(step))
+        self._counts = Counts(run.user_state) if is_watched else None
 
     def _finish_step(self, loop: Loop, step: Step) -> None:
-        run = self._run
+        run, (counts, self._counts) = self._run, (self._counts, None)
+        if counts and (loop.stage == "train" or self._found_in_evaluation().has_collective):
+            counts.undo_own(run.world.channel, not step.count)
+        elif counts and not step.count:
+            counts.undo()
         if loop.stage == "train" and run.training:
             if self.window_is_open:
                 run.reports.defer_stop()
                 if compat.validation_follows(self._trainer):
                     run.training.catch_up()
             else:
-                run.close_step()
+                run.replica_check.close_step()
                 if not run.training.mid_window:
                     run.per_rank.end(run.recovery.atomically)
                 run.display.end_step()
@@ -302,6 +313,11 @@ class Schedule:
         if hook in _EPOCH_ENDS:
             # Metrics are computed on first use, which for a progress bar would be on rank 0 alone.
             _ = self._trainer.callback_metrics
+
+
+def _hooks_see_samples(loop: Loop) -> bool:
+    is_kept = loop.host.has_end_hooks and loop.inspector.effects.keeps_samples
+    return bool(loop.inspector.findings.hooks_need_each_step or loop.host.hooks_read_batch or is_kept)
 
 
 def _ends_together(step: Step) -> bool:
