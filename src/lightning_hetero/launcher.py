@@ -17,7 +17,8 @@ import torch.distributed as dist
 
 from lightning_hetero import compat
 from lightning_hetero.accelerator import AnyDevice
-from lightning_hetero.comm.backends import Place, choose_backend
+from lightning_hetero.comm import nccl
+from lightning_hetero.comm.backends import Place, choose_backend, trusted_networks
 from lightning_hetero.comm.errors import Regrouped
 from lightning_hetero.devices import choice
 from lightning_hetero.launch import seating, start
@@ -122,7 +123,7 @@ class Launcher:
         strategy.accelerator.setup_device(strategy.root_device)
         if job:
             with job.watch.cords.noting():
-                job.connect(backend, strategy.root_device, settings.timeout)
+                job.connect(backend, settings.timeout)
         elif not dist.is_initialized():
             # Code written for "ddp" calls torch.distributed on one device too.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -131,6 +132,7 @@ class Launcher:
         membership = Membership(lineup, job.starting_size if job else 1, job.watch.cords if job else None)
         if job and job.local and devices_are_chosen(trainer) and settings.shares is None:
             membership = Siblings(lineup, job)
+        membership.address = job.address if job else membership.address
         run = Run(trainer, settings, backend, membership, job.watch.expect_termination if job else _ignore)
         for remark in remarks:
             run.display.say(remark)
@@ -196,7 +198,8 @@ class Launcher:
 
     def _offer(self) -> seating.Offer:
         takes_cpu = isinstance(self._strategy.accelerator, AnyDevice) or self._named[0].type == "cpu"
-        return seating.Offer(platform.system(), dist.is_nccl_available(), list(map(str, self._named)), takes_cpu)
+        named = list(map(str, self._named))
+        return seating.Offer(platform.system(), nccl.release(), trusted_networks(), named, takes_cpu)
 
 
 def conduct(trainer: compat.Trainer, run: Run, function: Callable[[], Any], watch: Watch | None = None) -> Any:

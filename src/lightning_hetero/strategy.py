@@ -16,6 +16,7 @@ from typing_extensions import override
 from lightning_hetero import compat
 from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.balance.plan import Plan
+from lightning_hetero.comm.world import broadcast_over_bridge
 from lightning_hetero.data.batches import leaves
 from lightning_hetero.launch.membership import Lineup, Role
 from lightning_hetero.launch.watch import RankFailure, Watch
@@ -276,8 +277,12 @@ class Hooks(compat.StrategyInternals, _Base):
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
+        if not self.run and self._connected:
+            # The default group may be one that a stranger on the network can write to.
+            is_open = self.num_nodes > 1 and torch.distributed.get_backend() != "bridge"
+            return broadcast_over_bridge(obj, src) if is_open else super().broadcast(obj, src)
         if not self.run:
-            return super().broadcast(obj, src) if self._connected else obj
+            return obj
         # Lightning works its values out on every rank, so any rank's will do.
         if compat.is_called_by_lightning():
             return self.run.world.channel.broadcast("broadcasting", obj, src)

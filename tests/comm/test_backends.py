@@ -1,18 +1,20 @@
+import os
 from unittest import mock
 
 import pytest
 import torch
 
-from lightning_hetero.comm import world
-from lightning_hetero.comm.backends import Place, choose_backend, teams
+from lightning_hetero.comm import nccl, world
+from lightning_hetero.comm.backends import Place, choose_backend, teams, trusted_networks
 from lightning_hetero.devices import KINDS
+from lightning_hetero.launch import network
 from support.models import Net, fitted, samples
 
 
 def places(*nodes):
     """Each node as "system device device ..."."""
     return [
-        Place(number, system, device, has_nccl=system == "Linux")
+        Place(number, system, device, "NCCL 2.27" * (system == "Linux"))
         for number, (system, *devices) in enumerate(node.split() for node in nodes)
         for device in devices
     ]
@@ -22,7 +24,7 @@ def places(*nodes):
     ("nodes", "backend"),
     [
         (["Linux cuda:0 cuda:1"], "nccl"),
-        (["Linux cuda:0", "Linux cuda:0"], "nccl"),
+        (["Linux cuda:0", "Linux cuda:0"], "bridge"),
         (["Linux cuda:0 cuda:0"], "gloo"),
         (["Linux cuda:0 cpu"], "gloo"),
         (["Darwin cpu cpu"], "gloo"),
@@ -49,6 +51,51 @@ def test_the_default(nodes, backend):
 def test_an_impossible_choice_is_refused(nodes, backend, why):
     with pytest.raises(ValueError, match=why):
         choose_backend(backend, places(*nodes))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "backend"),
+    [
+        ({"SLURM_JOB_ID": "7"}, {"SLURM_JOB_ID": "7", "HETERO_ENCRYPT": "0"}, "nccl"),
+        ({"PBS_JOBID": "7.head"}, {"PBS_JOBID": "7.head"}, "nccl"),
+        ({"HETERO_ENCRYPT": "0"}, {"HETERO_ENCRYPT": "0"}, "nccl"),
+        ({"SLURM_JOB_ID": "7"}, {"SLURM_JOB_ID": "8"}, "bridge"),
+        ({"SLURM_JOB_ID": "7"}, {}, "bridge"),
+        ({"HETERO_ENCRYPT": "0"}, {"HETERO_ENCRYPT": "1"}, "bridge"),
+    ],
+    ids=str,
+)
+def test_nccl_crosses_only_a_network_that_every_rank_trusts(first, second, backend):
+    def trusting(place, variables):
+        with mock.patch.dict(os.environ, variables, clear=True):
+            return place._replace(networks=trusted_networks())
+
+    ranks = list(map(trusting, places("Linux cuda:0", "Linux cuda:0"), (first, second)))
+    assert (choose_backend(None, ranks), choose_backend("nccl", ranks)) == (backend, "nccl")
+
+
+@pytest.mark.parametrize(("version", "hip"), [((2, 26, 2), None), ((2, 27, 3), "6.4")], ids=["older", "AMD"])
+def test_nccl_is_not_chosen_between_releases_or_makers(version, hip):
+    def built(place, version, hip):
+        with (
+            mock.patch.object(torch.distributed, "is_nccl_available", return_value=True),
+            mock.patch.object(torch.cuda.nccl, "version", return_value=version),
+            mock.patch.object(torch.version, "hip", hip),
+        ):
+            return place._replace(nccl=nccl.release(), networks=("declared",))
+
+    ranks = list(map(built, places("Linux cuda:0", "Linux cuda:0"), [(2, 27, 3), version], [None, hip]))
+    assert choose_backend(None, ranks) == "bridge"
+    with pytest.raises(ValueError, match=r"rank 0 has NCCL 2\.27\.3 and rank 1 (NCCL 2\.26\.2|RCCL 2\.27\.3)"):
+        choose_backend("nccl", ranks)
+
+
+def test_nccl_that_is_tied_to_loopback_is_refused_between_machines():
+    os.environ.pop("NCCL_SOCKET_IFNAME", None)
+    with mock.patch.object(network, "interfaces", return_value={"10.0.0.5": "eth0", "127.0.0.1": "lo"}):
+        network.bind_nccl("127.0.0.1", spans_nodes=False)
+        with pytest.raises(ValueError, match="ties it to loopback"):
+            network.bind_nccl("10.0.0.5", spans_nodes=True)
 
 
 def test_the_gpus_of_each_node_make_a_team():

@@ -19,7 +19,7 @@ def in_world(request):
     def in_world(function, timeout=30):
         def scenario(rig):
             world = World(device_for(torch.device("cpu")), timedelta(seconds=timeout), nullcontext)
-            world.open(rig.backend, [Place(rank * apart, "Linux", "cpu", False) for rank in range(rig.size)])
+            world.open(rig.backend, [Place(rank * apart, "Linux", "cpu", "") for rank in range(rig.size)])
             result = function(world)
             world.close()
             return result

@@ -1,5 +1,6 @@
 """The nodes are threads here, on loopback. `test_nodes.py` has them on machines."""
 
+import gc
 import os
 import socket
 import sys
@@ -32,6 +33,8 @@ def arrive(port):
             return future
 
         yield arrive
+    commands.clear()
+    gc.collect()
 
 
 def test_a_node_that_never_arrives_is_named_on_every_other(arrive):
@@ -40,15 +43,15 @@ def test_a_node_that_never_arrives_is_named_on_every_other(arrive):
         assert f"node 2 never arrived. Present: node 0 ({host}), node 1 ({host})" in str(future.exception(10))
 
 
-def test_a_token_may_end_in_a_line_break_and_another_token_is_named_by_the_coordinator(arrive, capsys):
-    first = arrive(1, 3, wait=3)
+def test_a_token_may_end_in_a_line_break_and_another_token_is_named_by_the_coordinator(arrive, capfd):
+    first = arrive(1, 3, wait=4)
     os.environ["HETERO_TOKEN"] = "another"
     assert "has another HETERO_TOKEN" in str(arrive(1, 3, wait=30).exception(10))
     os.environ["HETERO_TOKEN"] = "a secret\r"
     arrive(1, 3, wait=30)
     host = socket.gethostname()
-    assert f"node 1 ({host}). {host!r} came with another HETERO_TOKEN" in str(first.exception(10))
-    assert "has come with another HETERO_TOKEN" in capsys.readouterr().err
+    assert f"node 1 ({host}). Run the same line, with the same secret" in str(first.exception(10))
+    assert "127.0.0.1 has come with another HETERO_TOKEN" in capfd.readouterr().err
 
 
 def test_a_coordinator_that_never_arrives_is_named(arrive, port):

@@ -94,13 +94,13 @@ def test_whether_the_ranks_of_a_node_see_the_same_gpus(text, shared):
 
 def test_ranks_that_each_see_their_own_gpu_as_the_first_use_nccl():
     sites = [Site(0, "a", "0", 0), Site(0, "a", "1", 0)]
-    places = seat(sites, [Offer("Linux", True, ["cuda:0"], False)] * 2)
+    places = seat(sites, [Offer("Linux", "NCCL 2", (), ["cuda:0"], False)] * 2)
     assert (choose_backend(None, places), teams("bridge", places)) == ("nccl", [[0, 1]])
 
 
 def test_ranks_take_the_named_devices_in_order():
     sites = [Site(0, "a", "", 0), Site(0, "a", "", 1), Site(1, "b", "", 0)]
-    offers = [Offer("Linux", True, ["cuda:0"], True)] * 2 + [Offer("Linux", True, ["cuda:0", "cuda:1", "cpu"], True)]
+    offers = [Offer("Linux", "", (), named, True) for named in (["cuda:0"], ["cuda:0"], ["cuda:0", "cuda:1", "cpu"])]
     assert [place.device for place in seat(sites, offers)] == ["cuda:0", "cpu", "cuda:0"]
     assert idle_gpus(sites, offers) == ["cuda:1 on b"]
     with pytest.raises(ValueError, match=r"Node 0 \(a\) has 2 ranks, but its Trainer names only cuda:0"):

@@ -17,7 +17,7 @@ import ctypes, gc, importlib.util, os, signal, sys, time
 # The package's __init__ imports Lightning, which would take longer than the rest of the test.
 sys.modules["lightning_hetero"] = importlib.util.module_from_spec(importlib.util.find_spec("lightning_hetero"))
 import psutil, torch.distributed as dist
-from lightning_hetero.launch import network, pulse, watch
+from lightning_hetero.launch import network, pulse, store as stores, watch
 from lightning_hetero.launch.children import Children
 from lightning_hetero.launch.command import current_command
 
@@ -26,7 +26,7 @@ first, process, children = int(os.environ.get("FIRST", 0)), psutil.Process(), No
 if first:
     store = dist.TCPStore(network.LOOPBACK, int(os.environ["PORT"]))
 else:
-    store, port = network.serve_store(network.LOOPBACK, 0)
+    store, _, port, _ = stores.serve(encrypted=False)
     children = Children(current_command(), {rank: {"FIRST": str(rank), "PORT": str(port)} for rank in (1, 2, 3)})
 threads, descriptors = process.num_threads(), process.num_fds()
 own = watch.Watch(store, first, 4, children, False, network.LOOPBACK)

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
+from lightning_hetero.comm import nccl
 from lightning_hetero.comm.bridge.meeting import stop_meeting
 
 
@@ -20,6 +21,7 @@ class Cords:
     """The connections of this process's groups."""
 
     def __init__(self) -> None:
+        self.are_cut = False
         self._noted: set[tuple[int, int]] = set()
         self._others: set[tuple[int, int]] | None = None
         self._lock = threading.Lock()
@@ -28,7 +30,7 @@ class Cords:
     def noting(self) -> Iterator[None]:
         """Connections that are made in here belong to the groups."""
         with self._lock:
-            self._others = _sockets()
+            self._others, self.are_cut = _sockets(), False
         try:
             yield
         finally:
@@ -38,6 +40,7 @@ class Cords:
     def cut(self) -> None:
         """Any thread may call it, any number of times."""
         with self._lock:
+            self.are_cut = True
             stop_meeting()
             for descriptor, inode in self._present():
                 with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as end:
@@ -45,9 +48,7 @@ class Cords:
                         end.getpeername()  # Not a listener, whose library would abort the process.
                         end.shutdown(socket.SHUT_RDWR)
             # Last, since its kernels then end with garbage, which this rank must be unable to vouch for.
-            for group, (backend, _) in list(dist.distributed_c10d._world.pg_map.items()):
-                if backend == "nccl":
-                    group.abort()
+            nccl.abort_all()
 
     def destroy(self) -> None:
         """Close all groups, whatever state they are in."""

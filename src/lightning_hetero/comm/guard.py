@@ -41,6 +41,8 @@ class CollectiveGuard:
         self.allowed = Allowed.ALL
         self.calls = self.direct_calls = 0
         """The collectives that have been let through."""
+        self.public_calls = 0
+        """Those of them that ran on a group other than our private ones."""
         self._is_private, self._is_ours = is_private, False
 
     def check(self, is_direct: bool = False) -> None:
@@ -73,6 +75,7 @@ class CollectiveGuard:
         def checked(collective: Callable[..., Any], group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             if group.size() > 1 and not self._is_private(group):
                 self.check(is_direct=True)
+                self.public_calls += 1
             return collective(group, *args, **kwargs)
 
         with ExitStack() as stack:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from lightning_hetero.comm.errors import PeerLost
 from lightning_hetero.comm.guard import CollectiveGuard
 from lightning_hetero.comm.loopback import Loopback
 from lightning_hetero.devices import Device
+
+T = TypeVar("T")
 
 _GLOO_CONNECTS = timedelta(seconds=60)
 _SMALL_SUM = 4 << 20  # Bytes that a rank sends, if it sends its whole tensor to every other.
@@ -54,6 +57,8 @@ class World:
         self._team: tuple[dist.ProcessGroup, int] | None = None
         self._loopbacks: list[Loopback] = []
         self._small_sums: Loopback | None = None
+        self._unconfirmed: dist.Work | None = None
+        """The latest NCCL collective, until it is known to have ended."""
 
     @property
     def rank(self) -> int:
@@ -71,9 +76,9 @@ class World:
         if dist.get_world_size() == 1:
             return
         # On Gloo the channel keeps the time limit itself, since a group that has timed out cannot be polled.
-        limit = self._patience if backend == "bridge" else 2 * self._patience + timedelta(minutes=1)
+        on_loopback = self._host_backend == "gloo"
+        limit = 2 * self._patience + timedelta(minutes=1) if on_loopback else self._patience
         group = self._open(self._host_backend, limit)
-        on_loopback = backend != "bridge" and self.is_one_node
         self.channel.attach(group, self._open_loopback(group, self._patience) if on_loopback else None)
         if on_loopback and self.has_only_cpus:
             self._small_sums = self._open_loopback(group, self._timeout)
@@ -81,9 +86,11 @@ class World:
         for team in self.teams:
             group = self._open(places[team[0]].kind.team_backend, self._timeout, team)
             self._team = (group, team[0]) if self.rank in team else self._team
+        # NCCL connects on first use and blocks the host meanwhile, which inside backward could deadlock.
+        first_use = torch.zeros(1, device=self.device)
+        for each in (None, self._all) if backend == "nccl" else ():
+            dist.all_reduce(first_use, group=each)
         if self._team is not None:
-            # NCCL connects on first use and blocks the host meanwhile, which inside backward could deadlock.
-            first_use = torch.zeros(1, device=self.device)
             dist.reduce(first_use, self._team[1], group=self._team[0])
             dist.broadcast(first_use, self._team[1], self._team[0])
         if followers := {rank for team in self.teams for rank in team[1:]}:
@@ -100,6 +107,7 @@ class World:
             return self._small_sums.start_sum(tensor)
         if self._team is None:
             work: dist.Work = dist.all_reduce(tensor, group=self._leaders, async_op=True)
+            self._unconfirmed = work if self.backend == "nccl" else None
             return work.wait
         team, leader = self._team
         with self._device.aside():
@@ -110,7 +118,8 @@ class World:
 
         def wait() -> None:
             work.wait()
-            dist.broadcast(tensor, leader, team)
+            self._unconfirmed = shared = dist.broadcast(tensor, leader, team, async_op=True)
+            shared.wait()
 
         return wait
 
@@ -127,20 +136,24 @@ class World:
             if tensor.numel():
                 # As bytes, since the backends do not know every dtype.
                 flat = tensor.detach().to(via).reshape(-1).clone(memory_format=torch.contiguous_format)
-                self.finish(dist.broadcast(flat.view(torch.uint8), source, self._all, async_op=True).wait)
+                work = dist.broadcast(flat.view(torch.uint8), source, self._all, async_op=True)
+                self.finish(work.wait)
+                self._unconfirmed = work if self.backend == "nccl" else self._unconfirmed
                 self.confirm()
                 if on_value:
                     on_value(tensor, flat.view(tensor.shape))
                 tensor.data.copy_(flat.view(tensor.shape))
 
     def confirm(self) -> None:
-        """Where a loss is survived, make sure that the collectives so far have really ended.
+        """Block until the collectives so far have really ended, and raise if they have not.
 
-        NCCL's only queue their work, and leave garbage if they are aborted.
+        NCCL's only queue their work, and leave garbage if they are aborted. So this comes before their results
+        reach the weights, which a rank that survives goes on with or saves.
         """
-        if self.channel.mend and (self.backend == "nccl" or self._team):
+        work, self._unconfirmed = self._unconfirmed, None
+        if work is not None:
             with self.waiting():
-                self._device.seconds_between(mark := self._device.mark(), mark)
+                work.wait(self._timeout)  # Only with a timeout does it block the host.
             if self.is_broken():
                 raise PeerLost("The group was cut.")
 
@@ -159,12 +172,14 @@ class World:
     def forget(self) -> None:
         """Let go of groups that have been destroyed along with the default one."""
         self._groups, self._all, self._leaders, self._team = [], None, None, None
+        self._unconfirmed = None
         self._close_loopbacks()
         self.channel.attach(None)
 
     @property
     def _host_backend(self) -> str:
-        return "bridge" if self.backend == "bridge" else "gloo"
+        """The backend for Python objects. Between machines it is the one that admits no stranger."""
+        return "gloo" if self.backend != "bridge" and self.is_one_node else "bridge"
 
     def _open(self, backend: str | None, timeout: timedelta, ranks: list[int] | None = None) -> dist.ProcessGroup:
         self._groups.append(new_group(ranks, timeout, backend))
@@ -189,6 +204,14 @@ def new_group(ranks: list[int] | None, timeout: timedelta, backend: str | None) 
     if ranks is None or dist.get_rank() in ranks:
         connected(group, timeout)
     return group
+
+
+def broadcast_over_bridge(value: T, source: int) -> T:
+    """Give all ranks the value of ``source``, outside a run. Called on all ranks, and blocks."""
+    group, box = dist.new_group(backend="bridge"), [value]
+    dist.broadcast_object_list(box, source, group, torch.device("cpu"))
+    dist.destroy_process_group(group)
+    return box[0]
 
 
 def connecting_time(backend: str | None, timeout: timedelta) -> timedelta:

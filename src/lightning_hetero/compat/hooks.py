@@ -115,7 +115,7 @@ def intercept(trainer: Trainer, listener: Listener) -> Iterator[None]:
         for kind in {type(each) for each in trainer.callbacks if isinstance(each, writer)}:
             stack.enter_context(wrapped(kind, "on_predict_batch_end", write_real))
         stack.enter_context(wrapped(module(trainer, "core").LightningModule, "all_gather", all_gather))
-        if dist.get_backend() == "bridge":
+        if dist.get_backend() == "bridge" or trainer.num_nodes > 1:
             connector = module(trainer, "trainer.connectors.data_connector")
             stack.enter_context(wrapped(connector, "_InfiniteBarrier", lambda _: _patient_barrier()))
         yield
@@ -124,7 +124,7 @@ def intercept(trainer: Trainer, listener: Listener) -> Iterator[None]:
 @contextmanager
 def _patient_barrier() -> Iterator[None]:
     """Wait for ``prepare_data`` for as long as it takes. Lightning's own barrier would open a Gloo group."""
-    group = dist.new_group(timeout=timedelta(days=365))
+    group = dist.new_group(timeout=timedelta(days=365), backend="bridge")
     yield
     dist.barrier(group)
     dist.destroy_process_group(group)

@@ -1,34 +1,30 @@
 """The meeting of the machines that `hetero launch --coordinator` starts, in any order.
 
-The machine that has the coordinator's address serves the store. Each other one leaves a signed card there,
+The machine that has the coordinator's address serves the store. Each other one leaves a card there,
 and keeps a counter rising, so that one which gave up is not counted. The coordinator then posts the roster.
 """
 
 import errno
-import hmac
 import json
 import socket
 import sys
 import time
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from lightning_hetero.comm.bridge import TOKEN, token
 from lightning_hetero.comm.errors import PeerTimeout
 from lightning_hetero.launch import network
+from lightning_hetero.launch.store import StoreConnection, reach, serve
 
 _POLL = 0.2
 _STALE = 3.0
 
 
 class Roster(NamedTuple):
-    store: dist.Store
+    connection: StoreConnection
     prefix: str
     """Of this job's keys in the store."""
-    address: str
-    """Where this machine reaches the store."""
     node: int
     counts: list[int]
     """The ranks of each node."""
@@ -40,7 +36,7 @@ class Coordinator:
     def __init__(self, host: str, port: int, nodes: int, wait: float) -> None:
         self.port, self._host, self._nodes, self._wait = port, host, nodes, wait
         self._meetings = 0
-        self._served: dist.Store | None = None
+        self._served: StoreConnection | None = None
 
     def meet(self, ranks: int) -> Roster:
         """Block until all nodes have come. This machine brings ``ranks``."""
@@ -50,28 +46,28 @@ class Coordinator:
         self._served = self._served or _serve(self._host, self.port)
         if self._served:
             try:
-                cards = _gather(store := dist.PrefixStore(prefix, self._served), own, deadline)
+                cards = _gather((connection := self._served.under(prefix)).store, own, deadline)
             finally:
                 time.sleep(3 * _POLL)  # For the others to read the outcome, should this process end now.
-            return Roster(store, prefix, network.LOOPBACK, 0, [card["ranks"] for card in cards])
+            return Roster(connection, prefix, 0, [card["ranks"] for card in cards])
         while True:
             left, who = deadline - time.monotonic(), f"the coordinator, node 0 at {self._host}"
             try:
-                reached, address = network.reach_store([self._host], self.port, who, left, left)
+                connection = reach([self._host], self.port, who, encrypted=True, patience=left, hope=left).under(prefix)
             except network.Unreachable as error:
                 raise network.Unreachable(f"{error} Run the same line there, and check its firewall.") from None
             try:
-                node, cards = _attend(store := dist.PrefixStore(prefix, reached), own, deadline)
+                node, cards = _attend(connection.store, own, deadline)
             except dist.DistError:
                 continue  # It was stopped, and may be started again.
-            return Roster(store, prefix, address, node, [card["ranks"] for card in cards])
+            return Roster(connection, prefix, node, [card["ranks"] for card in cards])
 
 
-def _serve(host: str, port: int) -> dist.Store | None:
+def _serve(host: str, port: int) -> StoreConnection | None:
     if not network.is_here(host):
         return None
     try:
-        return network.serve_store(network.LOOPBACK if network.is_loopback(host) else "", port)[0]
+        return serve(port, encrypted=True, interface=network.LOOPBACK if network.is_loopback(host) else "")
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise
@@ -81,21 +77,17 @@ def _serve(host: str, port: int) -> dist.Store | None:
 def _gather(store: dist.Store, own: dict[str, Any], deadline: float) -> list[dict[str, Any]]:
     _post(store, "hello", own)
     _say(f"this is node 0, waiting for {own['nodes'] - 1} more")
-    cards: dict[int, dict[str, Any] | None] = {}
+    cards: dict[int, dict[str, Any]] = {}
     beats: dict[int, tuple[int, float]] = {}
-    refused: list[str] = []
     while True:
         for ticket in range(1, store.add("tickets", 0) + 1):
             if ticket not in cards and store.check([f"card{ticket}"]):
-                cards[ticket] = _read(store, f"card{ticket}")
-                if card := cards[ticket]:
-                    _say(f"{card['host']} has come, with {card['ranks']} rank(s)")
+                cards[ticket] = card = _read(store, f"card{ticket}")
+                _say(f"{card['host']} has come, with {card['ranks']} rank(s)")
             if (beat := store.add(f"beat{ticket}", 0)) != beats.get(ticket, (-1, 0))[0]:
                 beats[ticket] = beat, time.monotonic()
         alive = [
-            card | {"ticket": ticket}
-            for ticket, card in cards.items()
-            if card and time.monotonic() - beats[ticket][1] < _STALE
+            card | {"ticket": ticket} for ticket, card in cards.items() if time.monotonic() - beats[ticket][1] < _STALE
         ]
         # In an order that does not depend on who came first, so that pinned shares mean the same each time.
         present = [own, *sorted(alive[: own["nodes"] - 1], key=lambda card: (card["host"], card["addresses"]))]
@@ -103,16 +95,9 @@ def _gather(store: dist.Store, own: dict[str, Any], deadline: float) -> list[dic
         if len(present) == own["nodes"]:
             _post(store, "roster", present)
             return present
-        # Anyone can write that note, so it is quoted and changes nothing.
-        if (
-            store.check(["refused"])
-            and (host := repr(store.get("refused")[:64].decode(errors="replace"))) not in refused
-        ):
-            refused.append(host)
-            _say(f"{host} has come with another {TOKEN}, and is refused")
         if time.monotonic() > deadline:
             store.set("over", "")
-            raise _never_came([card["host"] for card in present], own["nodes"], refused)
+            raise _never_came([card["host"] for card in present], own["nodes"])
         time.sleep(_POLL)
 
 
@@ -121,9 +106,7 @@ def _attend(store: dist.Store, own: dict[str, Any], deadline: float) -> tuple[in
         if time.monotonic() > deadline:
             raise PeerTimeout("No coordinator waits at that port. Stop what holds it, or choose another port.")
         time.sleep(_POLL)
-    if (first := _read(store, "hello")) is None:
-        store.set("refused", own["host"])
-        raise ValueError(f"The coordinator has another {TOKEN}. Paste the line that the first machine printed.")
+    first = _read(store, "hello")
     if first["nodes"] != own["nodes"]:
         raise ValueError(f"--nodes is {own['nodes']} here but {first['nodes']} on {first['host']}. Pass the same.")
     ticket = store.add("tickets", 1)
@@ -133,7 +116,7 @@ def _attend(store: dist.Store, own: dict[str, Any], deadline: float) -> tuple[in
             raise _never_came(json.loads(store.get("present")), own["nodes"])
         store.add(f"beat{ticket}", 1)
         time.sleep(_POLL)
-    cards = _read(store, "roster") or []
+    cards = _read(store, "roster")
     for node, card in enumerate(cards):
         if card.get("ticket") == ticket:
             return node, cards
@@ -141,28 +124,21 @@ def _attend(store: dist.Store, own: dict[str, Any], deadline: float) -> tuple[in
     raise ValueError(f"The run already has its {own['nodes']} nodes: {hosts}. Start all again with a larger --nodes.")
 
 
-def _never_came(hosts: list[str], nodes: int, refused: Sequence[str] = ()) -> PeerTimeout:
+def _never_came(hosts: list[str], nodes: int) -> PeerTimeout:
     absent = ", ".join(f"node {node}" for node in range(len(hosts), nodes))
     present = ", ".join(f"node {node} ({host})" for node, host in enumerate(hosts))
-    tried = f" {', '.join(refused)} came with another {TOKEN}." if refused else ""
     return PeerTimeout(
-        f"Of {nodes} nodes, {absent} never arrived. Present: {present}.{tried} Run the same line on each machine, "
-        "or pass a smaller --nodes or a longer --wait."
+        f"Of {nodes} nodes, {absent} never arrived. Present: {present}. Run the same line, with the same secret, on "
+        "each machine, or pass a smaller --nodes or a longer --wait."
     )
 
 
 def _post(store: dist.Store, key: str, value: object) -> None:
-    text = json.dumps(value).encode()
-    store.set(key, (_signature(key, text) + text).decode())
+    store.set(key, json.dumps(value))
 
 
 def _read(store: dist.Store, key: str) -> Any:
-    signed = store.get(key)
-    return json.loads(signed[64:]) if hmac.compare_digest(signed[:64], _signature(key, signed[64:])) else None
-
-
-def _signature(key: str, text: bytes) -> bytes:
-    return hmac.digest(token(), key.encode() + text, "sha256").hex().encode()
+    return json.loads(store.get(key))
 
 
 def _say(message: str) -> None:

@@ -10,12 +10,12 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from lightning_hetero.launch import network, nodes
 from lightning_hetero.launch.children import Children
 from lightning_hetero.launch.membership import Role, open_default_group
+from lightning_hetero.launch.store import StoreConnection
 from lightning_hetero.launch.watch import Watch
 
 
@@ -23,7 +23,6 @@ class Job:
     """Made once a process.
 
     Args:
-        address: Where this rank reached the store.
         children: The ranks that this process started.
         local: Whether rank 0 started all the others, for the devices of a Trainer.
         has_parent: Whether a rank on this machine started this one, and so sees it end.
@@ -32,9 +31,8 @@ class Job:
 
     def __init__(
         self,
-        store: dist.Store,
+        connection: StoreConnection,
         role: Role,
-        address: str = network.LOOPBACK,
         children: Children | None = None,
         local: bool = False,
         has_parent: bool = False,
@@ -45,9 +43,11 @@ class Job:
         self.seats = list(range(role.size))
         """What each rank was at the start. They differ once some have retired."""
         self.sites: list[nodes.Site] = []
-        self.watch = Watch(store, role.rank, role.size, children, not local, address)
+        self.watch = Watch(connection.store, role.rank, role.size, children, not local, connection.address)
         self.exported: list[str] = []
-        self._store, self._address, self._has_parent, self._view = store, address, has_parent, view
+        self.address = network.LOOPBACK
+        """Where the other machines reach this one, once the ranks have met."""
+        self._connection, self._has_parent, self._view = connection, has_parent, view
         self._groups_made = 0
         self._group: dist.ProcessGroup | None = None
         atexit.register(self._at_exit)
@@ -63,9 +63,10 @@ class Job:
         notes = swap("here", note)
         if not self.sites:
             rank, _, local_rank, node = self.role
-            self.sites, address = nodes.survey(swap, rank, local_rank, node, self._view, self._address)
+            self.sites, address = nodes.survey(swap, rank, local_rank, node, self._view, self._connection.address)
             self.role = self.role._replace(local_rank=self.sites[rank].local_rank, node=self.sites[rank].node)
-            self.export(network.settings_for(address or network.LOOPBACK))
+            self.address = address or network.LOOPBACK
+            self.export(network.settings_for(self.address))
         return notes
 
     def export(self, variables: Mapping[str, str]) -> None:
@@ -74,14 +75,14 @@ class Job:
         os.environ.update(unset)
         self.exported += unset
 
-    def connect(self, backend: str, device: torch.device, timeout: timedelta) -> None:
+    def connect(self, backend: str, timeout: timedelta) -> None:
         """Make the default group on all ranks together, unless the script has made its own."""
         if self._group is not None and self._group is dist.group.WORLD and dist.get_backend() != backend:
             dist.destroy_process_group()
         if not dist.is_initialized():
             self._groups_made += 1
-            store = dist.PrefixStore(f"group{self._groups_made}", self._store)
-            open_default_group(backend, store, self.role, device, timeout)
+            store = dist.PrefixStore(f"group{self._groups_made}", self._connection.store)
+            open_default_group(backend, store, self.role, timeout)
             self._group = dist.group.WORLD
 
     def shrink(self, staying: Sequence[int]) -> None:

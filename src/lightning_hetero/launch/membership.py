@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
+from lightning_hetero.comm import nccl
 from lightning_hetero.comm.backends import Place
 from lightning_hetero.comm.cords import Cords
 from lightning_hetero.comm.errors import PeerTimeout, lost_contact
 from lightning_hetero.comm.world import connected, connecting_time
-from lightning_hetero.launch.network import Unreachable
+from lightning_hetero.launch.network import LOOPBACK, Unreachable
 from lightning_hetero.launch.watch import RankFailure
 
 
@@ -101,11 +101,13 @@ class Membership:
         """Whether this process is starting up alone, to join a fit that is under way."""
         self.has_arrivals = self.must_stop = False
         """Set by another thread."""
+        self.address = LOOPBACK
+        """Where ranks on other machines reach this one, now or once they join."""
 
     @property
     def is_broken(self) -> bool:
         """Whether the groups have been cut, because of a loss."""
-        return False
+        return self._cords.are_cut
 
     def excuses(self, error: BaseException) -> bool:
         """Whether ``error`` is cured by forming the group again. A live rank that is too slow is not."""
@@ -141,7 +143,7 @@ class Membership:
         """
         raise TypeError("These ranks cannot change.")
 
-    def connect(self, backend: str, device: torch.device, timeout: timedelta) -> None:
+    def connect(self, backend: str, timeout: timedelta) -> None:
         """Make the default group for the `lineup`, on all ranks together."""
         raise TypeError("These ranks cannot change.")
 
@@ -150,8 +152,13 @@ class Membership:
         return self._cords.noting()
 
 
-def open_default_group(backend: str, store: dist.Store, role: Role, device: torch.device, timeout: timedelta) -> None:
-    """For ranks that have just met."""
+def open_default_group(backend: str, store: dist.Store, role: Role, timeout: timedelta) -> None:
+    """Called on all ranks together, once they have met.
+
+    No ``device_id`` is given. With one, the ranks that a Gloo subgroup leaves out would wait for the others in NCCL.
+    """
+    if dist.is_nccl_available():
+        nccl.leave_failures_to_us()
     timeout = max(timeout, timedelta(seconds=10))
     dist.init_process_group(
         backend,
@@ -159,7 +166,6 @@ def open_default_group(backend: str, store: dist.Store, role: Role, device: torc
         rank=role.rank,
         world_size=role.size,
         timeout=connecting_time(backend, timeout),
-        device_id=device if backend == "nccl" else None,
     )
     connected(None, timeout)
 

@@ -2,16 +2,13 @@
 
 import os
 import socket
-import sys
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import psutil
-import torch.distributed as dist
 
 from lightning_hetero.comm.bridge import ADDRESS, route_to
 
@@ -19,11 +16,10 @@ LOOPBACK = "127.0.0.1"
 START_UP = timedelta(minutes=30)
 """How long a rank may take to reach the Trainer."""
 
-_INTERFACE_SETTINGS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
+_INTERFACE_SETTINGS = ("GLOO_SOCKET_IFNAME", _NCCL_INTERFACE)
 _VIRTUAL = ("docker", "br-", "virbr", "cni", "podman", "lxc", "lxd", "vmnet", "vboxnet", "bridge")
 _KNOCK = 3.0  # Seconds for one address to answer.
-_CONNECT = timedelta(seconds=20)
-_REMINDER = 30.0
 
 
 class Unreachable(ConnectionError):
@@ -74,11 +70,24 @@ def candidates(towards: str) -> list[str]:
 
 
 def settings_for(address: str) -> dict[str, str]:
-    """The variables that make every backend use ``address``, apart from those that the user has set."""
+    """The variables that make the bridge and Gloo use ``address``, apart from those that the user has set."""
     wanted = {ADDRESS: address}
     if name := interfaces().get(address):
-        wanted |= {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+        wanted["GLOO_SOCKET_IFNAME"] = name
     return {name: value for name, value in wanted.items() if name not in os.environ}
+
+
+def bind_nccl(address: str, spans_nodes: bool) -> None:
+    """Have NCCL listen at ``address``, unless the user has chosen. It reads that once, so the first call decides."""
+    own = interfaces()
+    if address in own:
+        os.environ.setdefault(_NCCL_INTERFACE, f"={own[address]}")
+    selected = [each for each, name in own.items() if _selects(_NCCL_INTERFACE, name)]
+    if spans_nodes and selected and all(map(is_loopback, selected)):
+        raise ValueError(
+            f"NCCL cannot reach the other machines, since {_NCCL_INTERFACE} ties it to loopback for the life of this "
+            "process. If an earlier Trainer did that, pass process_group_backend='nccl' to that one too."
+        )
 
 
 @contextmanager
@@ -106,44 +115,6 @@ def knock_all(doors: Sequence[tuple[str, int, str]]) -> list[str | None]:
     """For each ``(address, port, word)``, what went wrong, or ``None``."""
     with ThreadPoolExecutor(32) as threads:
         return list(threads.map(lambda door: _knock(*door), doors))
-
-
-def serve_store(address: str, port: int) -> tuple[dist.Store, int]:
-    # TCPStore would listen on every interface, whatever host it is given, if it made the socket itself.
-    listener = socket.create_server((address, port), backlog=1024)
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    store.set_timeout(START_UP)
-    return store, port
-
-
-def reach_store(hosts: Sequence[str], port: int, who: str, patience: float, hope: float) -> tuple[dist.Store, str]:
-    """Connect to the store on the first of ``hosts`` that has it, and say at which address that was.
-
-    Args:
-        patience: Seconds to go on while some machine answers, but has no store yet.
-        hope: Seconds to go on while none does.
-    """
-    started, reminded = time.monotonic(), False
-    while True:
-        resolved = {host: resolve(host) for host in hosts}
-        tried = {host: "the name does not resolve" for host in hosts if not resolved[host]}
-        named = {address: host for host in hosts for address in resolved[host]}
-        for (address, host), fault in zip(named.items(), knock_all([(each, port, "") for each in named]), strict=True):
-            if fault is None:
-                # If the store has gone since the knock, torch tries again for the whole of its timeout.
-                store = dist.TCPStore(address, port, timeout=_CONNECT)
-                store.set_timeout(START_UP)
-                return store, address
-            tried[address if host == address else f"{host} = {address}"] = fault
-        waited = time.monotonic() - started
-        report = f"port {port} of {list_faults(tried)}"
-        if waited > (patience if "Connection refused" in tried.values() else hope):
-            raise Unreachable(f"There was no answer within {waited:.0f} s from {who}. Tried {report}.")
-        if waited > _REMINDER and not reminded:
-            reminded = True
-            print(f"hetero: still waiting for {who}, on {report}.", file=sys.stderr, flush=True)
-        time.sleep(0.2)
 
 
 def list_faults(tried: dict[str, str]) -> str:

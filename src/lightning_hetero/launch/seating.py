@@ -11,7 +11,9 @@ class Offer(NamedTuple):
     """What a rank's Trainer names, on the rank's own machine."""
 
     system: str
-    has_nccl: bool
+    nccl: str
+    networks: Sequence[str]
+    """These three are as in `Place`."""
     devices: list[str]
     takes_cpu: bool
     """Whether ranks beyond those devices may use the CPU."""
@@ -28,7 +30,7 @@ def seat(sites: Sequence[Site], offers: Sequence[Offer]) -> list[Place]:
                 "accelerator='hetero' to put the rest on the CPU."
             )
         device = offer.devices[site.slot] if site.slot < len(offer.devices) else "cpu"
-        places.append(Place(site.node, offer.system, device, offer.has_nccl, site.view))
+        places.append(Place(site.node, offer.system, device, offer.nccl, site.view, tuple(offer.networks)))
     return places
 
 

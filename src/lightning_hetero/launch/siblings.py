@@ -4,7 +4,6 @@ import os
 import sys
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from typing_extensions import override
 
@@ -40,5 +39,5 @@ class Siblings(Membership):
         renumber(self.lineup.role)
 
     @override
-    def connect(self, backend: str, device: torch.device, timeout: timedelta) -> None:
-        self._job.connect(backend, device, timeout)
+    def connect(self, backend: str, timeout: timedelta) -> None:
+        self._job.connect(backend, timeout)

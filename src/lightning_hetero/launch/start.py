@@ -16,15 +16,16 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from lightning_hetero.comm.bridge import TOKEN
+from lightning_hetero.comm.bridge import TOKEN, token
 from lightning_hetero.devices import threads
-from lightning_hetero.launch import network
+from lightning_hetero.launch import network, store
 from lightning_hetero.launch.children import Children
 from lightning_hetero.launch.command import current_command
 from lightning_hetero.launch.coordinator import Coordinator
 from lightning_hetero.launch.job import Job
 from lightning_hetero.launch.membership import Role
 from lightning_hetero.launch.outside import Outside
+from lightning_hetero.launch.store import StoreConnection
 
 _PARENT = "HETERO_PARENT"
 _NO_ROUTE = 60.0  # Seconds for rank 0's machine to answer at all.
@@ -98,11 +99,10 @@ def _new_job(kinds: Sequence[str], outside: Outside | None) -> Job | None:
         rank = dist.get_rank()
         local_rank, node, view = (outside.local_rank, outside.node, outside.view) if outside else (rank, 0, "")
         role, address = Role(rank, dist.get_world_size(), local_rank, node), os.environ.get("MASTER_ADDR", "")
-        return Job(dist.distributed_c10d._get_default_store(), role, address, view=view)
+        return Job(StoreConnection(dist.distributed_c10d._get_default_store(), address, 0), role, view=view)
     if outside:
         return _join_outside(outside)
-    store, port = network.serve_store(network.LOOPBACK, 0)
-    return _start_children(store, Role(0, len(kinds), 0, 0), network.LOOPBACK, port, kinds)
+    return _start_children(store.serve(encrypted=False), Role(0, len(kinds), 0, 0), kinds)
 
 
 def _is_new_hydra_job(children: Children) -> bool:
@@ -110,18 +110,15 @@ def _is_new_hydra_job(children: Children) -> bool:
 
 
 def _lead_node(kinds: Sequence[str]) -> Job:
-    store, prefix, address, node, counts = coordinators[0].meet(len(kinds))
+    connection, prefix, node, counts = coordinators[0].meet(len(kinds))
     if node:
         print(f"hetero: this is node {node} of {len(counts)}. Progress is shown on node 0.", file=sys.stderr)
-    return _start_children(
-        store, Role(sum(counts[:node]), sum(counts), 0, node), address, coordinators[0].port, kinds, prefix
-    )
+    return _start_children(connection, Role(sum(counts[:node]), sum(counts), 0, node), kinds, prefix)
 
 
-def _start_children(
-    store: dist.Store, role: Role, address: str, port: int, kinds: Sequence[str], prefix: str | None = None
-) -> Job:
+def _start_children(connection: StoreConnection, role: Role, kinds: Sequence[str], prefix: str | None = None) -> Job:
     """With a ``prefix``, the store is a coordinator's, and has other nodes too."""
+    address, port = connection.address, connection.port
     budgets = threads.budgets(kinds, threads.usable_cores())
     wanted = {
         "MASTER_ADDR": address,
@@ -142,7 +139,7 @@ def _start_children(
             own["OMP_NUM_THREADS"] = str(budgets[local_rank])
     if "OMP_NUM_THREADS" in unset:
         torch.set_num_threads(budgets[0])
-    job = Job(store, role, address, Children(current_command(), environments), local=not prefix)
+    job = Job(connection, role, Children(current_command(), environments), local=not prefix)
     job.export(unset)
     return job
 
@@ -150,72 +147,88 @@ def _start_children(
 def _join_parent() -> Job:
     # Taken out of the environment, so that programs which this rank starts do not try to join.
     told = json.loads(os.environ.pop(_PARENT))
-    role = Role(*told["role"])
+    role, prefix = Role(*told["role"]), told["prefix"]
     try:
-        store, address = network.reach_store([told["address"]], told["port"], "rank 0", 0, 10)
+        connection = store.reach([told["address"]], told["port"], "rank 0", encrypted=bool(prefix), patience=0, hope=10)
     except (network.Unreachable, dist.DistError):
         raise SystemExit(f"hetero: rank {role.rank} is stopping: rank 0 has gone.") from None
-    prefix = told["prefix"]
-    return Job(dist.PrefixStore(prefix, store) if prefix else store, role, address, local=not prefix, has_parent=True)
+    return Job(connection.under(prefix) if prefix else connection, role, local=not prefix, has_parent=True)
 
 
 def _join_outside(outside: Outside) -> Job:
-    store, address = _outside_store(outside)
-    if not _is_served() and store.add(f"hetero/claimed/{outside.rank}", 1) > 1:
+    connection = _outside_store(outside)
+    if connection.store.add(f"hetero/claimed/{outside.rank}", 1) > 1:
         raise RuntimeError(_port_taken(outside))
-    size = outside.size or _count_ranks(store, outside)
-    job = Job(store, Role(outside.rank, size, outside.local_rank, outside.node), address, view=outside.view)
-    job.export({"MASTER_ADDR": address, "MASTER_PORT": str(outside.port)})
+    size = outside.size or _count_ranks(connection.store, outside)
+    job = Job(connection, Role(outside.rank, size, outside.local_rank, outside.node), view=outside.view)
+    job.export({"MASTER_ADDR": connection.address, "MASTER_PORT": str(outside.port)})
     return job
 
 
-def _outside_store(outside: Outside) -> tuple[dist.Store, str]:
-    served = _is_served()
-    hosts = (network.LOOPBACK,) if outside.one_machine and not served else outside.hosts
+def _outside_store(outside: Outside) -> StoreConnection:
+    """Rank 0 serves it, and the other ranks block until they have reached it."""
+    on_loopback = outside.hosts in [(network.LOOPBACK,), ("localhost",)] and TOKEN not in os.environ
+    encrypted = not (outside.one_machine or on_loopback)
+    hosts, port = outside.hosts if encrypted else (network.LOOPBACK,), outside.port
     if not hosts or not (outside.size or (outside.nodes and outside.local_size)):
         missing = "where rank 0 is" if outside.size else "how many ranks there are, and where rank 0 is"
         wanted = "MASTER_ADDR" if outside.size else "WORLD_SIZE and MASTER_ADDR"
         raise ValueError(f"{outside.launcher} does not say {missing}. Set {wanted} for every rank, or install mpi4py.")
-    if outside.rank == 0 and not served:
+    if outside.rank == 0:
         if "MASTER_ADDR" not in os.environ and not any(map(network.is_here, hosts)):
             raise ValueError(
                 f"The other ranks are looking for rank 0 at {', '.join(hosts)}, but it runs on {socket.gethostname()}. "
                 f"Set MASTER_ADDR={network.candidates(hosts[0])[0]} for every rank."
             )
         try:
-            return network.serve_store(network.LOOPBACK if outside.one_machine else "", outside.port)[0], hosts[0]
+            served = store.serve(0 if _is_served() else port, encrypted=encrypted)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
             raise RuntimeError(_port_taken(outside)) from None
+        if _is_served():
+            _announce_port(served.port, outside)
+        return served._replace(address=hosts[0])
+    if encrypted:
+        token()  # Without one, the error comes now and not after the wait.
+    return _reach_first(hosts, _ask_port(outside) if _is_served() else port, encrypted)
+
+
+def _reach_first(hosts: Sequence[str], port: int, encrypted: bool) -> StoreConnection:
     try:
-        store, address = network.reach_store(hosts, outside.port, "rank 0", network.START_UP.seconds, _NO_ROUTE)
+        patience = network.START_UP.seconds
+        return store.reach(hosts, port, "rank 0", encrypted=encrypted, patience=patience, hope=_NO_ROUTE)
     except network.Unreachable as error:
         raise network.Unreachable(f"{error} Set MASTER_ADDR to an address of rank 0's machine.") from None
-    return dist.PrefixStore(_fresh_prefix(store, outside), store) if served else store, address
 
 
-def _fresh_prefix(store: dist.Store, outside: Outside) -> str:
-    """torchrun keeps its store when it restarts the ranks, and each node counts the restarts in its own way."""
-    own = f"hetero/{secrets.token_hex(8)}"
-    if outside.rank:
-        store.set(f"hetero/asking/{outside.rank}", own)
-        prefix = store.get(own).decode()
-        store.set(f"{prefix}/told/{outside.rank}", "")
-        return prefix
+def _ask_port(outside: Outside) -> int:
+    """Learn the port of rank 0's store. torchrun's own store admits anyone, so nothing else goes through it.
+
+    It also outlives a restart of the ranks, so each rank asks under a new key.
+    """
+    board, key = _reach_first(outside.hosts, outside.port, encrypted=False).store, secrets.token_hex(8)
+    board.set(f"hetero/asking/{outside.rank}", key)
+    port, answerer = json.loads(board.get(f"hetero/answer/{key}"))
+    board.set(f"hetero/told/{answerer}/{outside.rank}", "")
+    return int(port)
+
+
+def _announce_port(port: int, outside: Outside) -> None:
+    """On rank 0, answer `_ask_port` until every rank has asked."""
+    board, own = _reach_first(outside.hosts, outside.port, encrypted=False).store, secrets.token_hex(8)
     deadline, untold = time.monotonic() + network.START_UP.seconds, list(range(1, outside.size or 1))
-    while untold := [rank for rank in untold if not store.check([f"{own}/told/{rank}"])]:
+    while untold := [rank for rank in untold if not board.check([f"hetero/told/{own}/{rank}"])]:
         if time.monotonic() > deadline:
             raise TimeoutError(f"Rank {untold[0]} did not reach the Trainer within {network.START_UP}.")
         for key in (f"hetero/asking/{rank}" for rank in untold):
-            if store.check([key]):
-                store.set(store.get(key).decode(), own)
+            if board.check([key]):
+                board.set(f"hetero/answer/{board.get(key).decode()}", json.dumps([port, own]))
         time.sleep(0.02)
-    return own
 
 
 def _is_served() -> bool:
-    """Whether torchrun holds the store, and not rank 0."""
+    """Whether torchrun holds MASTER_PORT, with a store of its own."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
@@ -223,14 +236,14 @@ def _port_taken(outside: Outside) -> str:
     return f"Port {outside.port} of rank 0's machine is in use by another job or program. Set another MASTER_PORT."
 
 
-def _count_ranks(store: dist.Store, outside: Outside) -> int:
+def _count_ranks(shared: dist.Store, outside: Outside) -> int:
     assert outside.nodes is not None
     keys = [f"hetero/count/{node}" for node in range(outside.nodes)]
-    store.set(keys[outside.node or 0], str(outside.local_size))
+    shared.set(keys[outside.node or 0], str(outside.local_size))
     try:
-        store.wait(keys, network.START_UP / 6)
+        shared.wait(keys, network.START_UP / 6)
     except dist.DistError:
         raise TimeoutError(
             f"Not all {outside.nodes} nodes of PBS_NODEFILE have come. To run on a part of them, set WORLD_SIZE."
         ) from None
-    return sum(map(int, store.multi_get(keys)))
+    return sum(map(int, shared.multi_get(keys)))

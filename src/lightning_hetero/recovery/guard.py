@@ -47,7 +47,7 @@ class Recovery:
         """Whether an optimizer may have moved the weights in a step that has not ended."""
         self._has_changed = self._has_lost = self._has_stepped = self._reruns_closures = False
         if membership.survives:
-            self._channel.mend, run.world.is_broken = self._mend, lambda: membership.is_broken
+            self._channel.mend = self._mend
             run.reports.can_spare = self._can_spare
 
     def standing(self, **more: Any) -> Standing:
@@ -105,6 +105,7 @@ class Recovery:
 
     def on_gradients(self) -> None:
         """The optimizer is about to apply gradients that this rank holds whole."""
+        self._run.world.confirm()
         self.is_applying = True
         if not self._steps_in_parts():
             self.commit()

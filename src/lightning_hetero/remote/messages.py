@@ -26,7 +26,8 @@ class Welcome(NamedTuple):
 
 class Card(NamedTuple):
     system: str
-    has_nccl: bool
+    nccl: str
+    networks: tuple[str, ...]
 
 
 class Handle(NamedTuple):

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 from lightning_hetero import compat
 from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.balance.plan import Plan
-from lightning_hetero.comm.backends import choose_backend
+from lightning_hetero.comm.backends import choose_backend, teams
 from lightning_hetero.comm.world import World
 from lightning_hetero.data import workers
 from lightning_hetero.data.step import Step
@@ -21,6 +21,7 @@ from lightning_hetero.engine.caller import Caller, StepFunction
 from lightning_hetero.engine.findings import SYNCHRONISED, Findings, Obstacle
 from lightning_hetero.engine.holdings import chain_rollbacks
 from lightning_hetero.engine.logs import LogContext
+from lightning_hetero.launch import network
 from lightning_hetero.launch.membership import Membership
 from lightning_hetero.monitor.clock import Clock, StepTimer
 from lightning_hetero.monitor.gauge import Gauge
@@ -78,9 +79,9 @@ class Run:
         self._device.prepare()
         self._clock = Clock(self._device)
         self.world = World(self._device, settings.timeout, self._clock.waiting)
-        self.world.on_sending = self._clock.sending
+        self.world.on_sending, self.world.is_broken = self._clock.sending, lambda: membership.is_broken
         with membership.connecting():
-            self.world.open(backend, membership.lineup.places)
+            self._open_world(backend)
         channel = self.world.channel
         settings.check_agreement(channel.exchange("starting", settings))
         agreement.check_trainer(trainer, channel)
@@ -161,11 +162,10 @@ class Run:
         self._trainer.strategy.take_place(self.membership.lineup, self.membership.is_joining)
 
     def connect(self) -> None:
-        places = self.membership.lineup.places
-        backend = choose_backend(self._settings.process_group_backend, places)
+        backend = choose_backend(self._settings.process_group_backend, self.membership.lineup.places)
         with self.membership.connecting():
-            self.membership.connect(backend, self._device.device, self._settings.timeout)
-            self.world.open(backend, places)
+            self.membership.connect(backend, self._settings.timeout)
+            self._open_world(backend)
 
     def regroup(self, is_new: bool) -> None:
         """Between steps, fit every part to the ranks that there are now."""
@@ -275,6 +275,7 @@ class Run:
         assert self.training is not None
         self.randomness.seed_per_rank()
         loss = self.training.closure(closure)
+        self.world.confirm()
         self.recovery.is_applying = True
         self.randomness.seed_shared()
         return loss
@@ -290,6 +291,15 @@ class Run:
     @property
     def loop(self) -> Loop:
         return self.loops[compat.stage_of(self._trainer)]
+
+    def _open_world(self, backend: str) -> None:
+        membership, places, rank = self.membership, self.membership.lineup.places, self.membership.lineup.rank
+        uses_nccl = backend == "nccl" or any(rank in team for team in teams(backend, places))
+        if uses_nccl and (len(places) > 1 or membership.survives):
+            is_trusted = places[rank].networks or self._settings.process_group_backend == "nccl"
+            spans_nodes = backend == "nccl" and len({place.node for place in places}) > 1
+            network.bind_nccl(membership.address if is_trusted else network.LOOPBACK, spans_nodes)
+        self.world.open(backend, places)
 
     def _align_buffers(self) -> None:
         if self.training and not self.training.is_unreported:

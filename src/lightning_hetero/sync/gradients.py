@@ -71,6 +71,8 @@ class Reducer:
         self._awaited: list[set[Tensor]] | None = None
         self._started: list[tuple[Tensor, Wait]] = []
         self._bucketed = 0
+        self._quiet_since: int | None = None
+        """The count of other groups' collectives at the latest backward, if that made none."""
         self._reached: Counter[Tensor] = Counter()
         self._served: Counter[Tensor] = Counter()
 
@@ -109,7 +111,10 @@ class Reducer:
         kept = {parameter: parameter.grad for parameter in (self._names if discard else self._served)}
         for parameter in kept:
             parameter.grad = None
-        if overlap and not kept and self._world.size > 1:
+        calls = self._world.guard.public_calls
+        # NCCL needs one order of collectives across groups, and ranks do not all start a bucket at the same point.
+        may_interleave = self._world.backend == "nccl" and calls != self._quiet_since
+        if overlap and not kept and self._world.size > 1 and not may_interleave:
             self._awaited = [set(bucket) for bucket in self._layout.buckets]
         self._device.before_backward()
         self._in_backward = True
@@ -117,6 +122,7 @@ class Reducer:
             run()
         finally:
             self._in_backward, self._awaited = False, None
+            self._quiet_since = calls if calls == self._world.guard.public_calls else None
             for parameter, gradient in kept.items():
                 parameter.grad = gradient
         if twice := [each for each, times in self._served.items() if self._reached[each] > times]:

@@ -1,7 +1,11 @@
-"""Nearly halves the time that each process of a test takes to import torch and Lightning. There are about 200."""
+"""Nearly halves the time that each process of a test takes to import torch and Lightning. There are about 200.
+
+It also installs the stand-in for NCCL, if STANDIN_NCCL names a file for its reports.
+"""
 
 import atexit
 import gc
+import os
 import sys
 import types
 
@@ -17,6 +21,12 @@ class Hurry:
         elif name == "lightning_hetero.run.parts":
             if sys.modules.get("scipy.signal") is unused:
                 del sys.modules["scipy.signal"]
+            if "STANDIN_NCCL" in os.environ:
+                sys.path.append(os.path.join(os.path.dirname(__file__), "..", ".."))
+                from support import nccl
+
+                self.nccl = nccl.installed(os.environ["STANDIN_NCCL"])
+                self.nccl.__enter__()
             gc.freeze()
             gc.enable()
             # Triton reports whatever is still frozen at exit as a leak, in lines that bury the program's last.

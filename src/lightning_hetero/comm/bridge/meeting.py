@@ -29,6 +29,7 @@ ADDRESS = "HETERO_ADDRESS"
 _ENCRYPT = "HETERO_ENCRYPT"
 _LOOPBACK = "127.0.0.1"
 _LARGE_BLOCK = 16 << 20
+_OPEN_FILES = 10_240  # The most that every macOS grants.
 _HANDSHAKE = 25.0  # Seconds to connect to a rank that is known to be listening.
 _greeting: set[Links] = set()
 
@@ -38,6 +39,7 @@ def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Links:
     with ExitStack() as stack:
         links = {}
         if size > 1:
+            _allow_open_files()
             links = _Meeting(stack, _Board(store, rank, size, timeout)).connect()
         connected = Links(rank, size, links, timeout, stack.pop_all())
     _greeting.add(connected)
@@ -52,8 +54,18 @@ def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Links:
 
 
 def token() -> bytes:
-    """Without the line ending that a paste or a file from Windows may have added."""
-    return os.environ.get(TOKEN, "").strip().encode()
+    """The run's secret, without the line ending that a paste or a file from Windows may have added."""
+    if not (secret := os.environ.get(TOKEN, "").strip()):
+        raise ValueError(
+            f"Ranks admit only those that hold the run's secret, and {TOKEN} is not set. Set it to the same random "
+            "text for every rank, such as the output of `openssl rand -hex 32`."
+        )
+    return secret.encode()
+
+
+def is_network_trusted() -> bool:
+    """Whether the user has said that tensors may cross the network in the clear."""
+    return os.environ.get(_ENCRYPT) == "0"
 
 
 def stop_meeting() -> None:
@@ -66,11 +78,6 @@ class _Board:
     """Signed notes in the store."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        if not token():
-            raise ValueError(
-                f"The bridge admits only ranks that hold the run's secret, and {TOKEN} is not set. Set it to the "
-                "same random text for every rank, such as the output of `openssl rand -hex 32`."
-            )
         if sys.byteorder != "little":
             raise ValueError("The bridge needs a little-endian machine.")
         self.rank, self.size = rank, size
@@ -117,7 +124,7 @@ class _Meeting:
     def connect(self) -> dict[int, Link]:
         rank, size = self._board.rank, self._board.size
         address = os.environ.get(ADDRESS) or route_to(os.environ.get("MASTER_ADDR", _LOOPBACK))
-        own = {"address": address, "plain": os.environ.get(_ENCRYPT) == "0"}
+        own = {"address": address, "plain": is_network_trusted()}
         cards = self._board.swap("card", own)
 
         def encrypted(peer: int) -> bool:
@@ -162,6 +169,15 @@ class _OneKey:
 
     def callback(self, domain: str, key: bytes) -> bool:
         return hmac.compare_digest(key, self._key)
+
+
+def _allow_open_files() -> None:
+    """Each link takes several, and macOS starts a process with a limit of 256."""
+    import resource  # Windows has none, and must get as far as the strategy's refusal.
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard), hard))
 
 
 def route_to(host: str) -> str:

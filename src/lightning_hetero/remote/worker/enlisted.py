@@ -12,13 +12,13 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from typing_extensions import override
 
 from lightning_hetero.comm.errors import PeerLost
-from lightning_hetero.launch import network, nodes
+from lightning_hetero.launch import network, nodes, store
 from lightning_hetero.launch.membership import Lineup, Membership, Standing, open_default_group, renumber
+from lightning_hetero.launch.store import StoreConnection
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.remote.messages import Again, Arrivals, Dissolve, Door, Formation, Halt, Replay, Stop, Terms
 
@@ -45,12 +45,13 @@ class Enlisted(Membership):
         super().__init__(Lineup((), 0), 1)
         self.on_lineup: Callable[[], None] = lambda: None
         self._send, self._address = send, address
+        self.address = network.candidates(address)[0] if address else network.LOOPBACK
         self._inbox: queue.Queue[Any] = queue.Queue()
         self._lock = threading.Lock()
         self._generation: int | None = None
         self._dissolved = -1
         self._cause: str | None = None
-        self._store: dist.Store | None = None
+        self._connection: StoreConnection | None = None
         self._exported: list[str] = []
         self._is_chosen = False
         self._steps = 0
@@ -119,17 +120,16 @@ class Enlisted(Membership):
         return None
 
     @override
-    def connect(self, backend: str, device: torch.device, timeout: timedelta) -> None:
+    def connect(self, backend: str, timeout: timedelta) -> None:
         for name in self._exported:
             os.environ.pop(name, None)
         role, hook = self.lineup.role, sys.excepthook
-        self._store, variables = (
-            self._meet() if role.size > 1 else (dist.HashStore(), network.settings_for(network.LOOPBACK))
-        )
+        alone = StoreConnection(dist.HashStore(), network.LOOPBACK, 0), network.settings_for(network.LOOPBACK)
+        self._connection, variables = self._meet() if role.size > 1 else alone
         self._exported = [name for name in variables if name not in os.environ]
         os.environ.update({name: variables[name] for name in self._exported})
         try:
-            open_default_group(backend, dist.PrefixStore("group", self._store), role, device, timeout)
+            open_default_group(backend, self._connection.under("group").store, role, timeout)
         finally:
             sys.excepthook = hook  # torch wraps it once more each time.
 
@@ -137,31 +137,34 @@ class Enlisted(Membership):
         with self._lock:
             self._generation = None
         self._cords.destroy()
-        self._store = None
+        self._connection = None
 
-    def _meet(self) -> tuple[dist.Store, dict[str, str]]:
+    def _meet(self) -> tuple[StoreConnection, dict[str, str]]:
         """The store, which this group's rank 0 holds, and the variables that name this node's address."""
         lineup, generation = self.lineup, self._generation
         at = [place.node for place in lineup.places]
         leaders = {at.index(node): f"rank {at.index(node)}'s node" for node in at}
         assert generation is not None
+        spans_nodes = len(leaders) > 1
         if lineup.rank == 0:
-            store, port = network.serve_store("" if len(leaders) > 1 else network.LOOPBACK, 0)
-            hosts = network.candidates(self._address) if len(leaders) > 1 else [network.LOOPBACK]
-            self._send("door", Door(generation, hosts, port))
-            reached = self._address if len(leaders) > 1 else network.LOOPBACK
+            connection = store.serve(encrypted=spans_nodes)
+            hosts = network.candidates(self._address) if spans_nodes else [network.LOOPBACK]
+            self._send("door", Door(generation, hosts, connection.port))
+            reached = self._address if spans_nodes else network.LOOPBACK
         else:
             _, hosts, port = self._door(generation)
             try:
-                store, reached = network.reach_store(hosts, port, "rank 0", 0, _REACH)
+                connection = store.reach(hosts, port, "rank 0", encrypted=spans_nodes, patience=0, hope=_REACH)
             except network.Unreachable as error:
                 advice = "Let its firewall admit the other nodes on every port."
                 raise network.Unreachable(f"{error} {advice}", lineup.rank) from None
+            reached = connection.address
         address = network.LOOPBACK
-        if len(leaders) > 1:
-            chosen = nodes.addresses(partial(self._swap, store), lineup.rank, leaders, reached)
+        if spans_nodes:
+            chosen = nodes.addresses(partial(self._swap, connection.store), lineup.rank, leaders, reached)
             address = chosen[at.index(at[lineup.rank])]
-        return store, network.settings_for(address) | {"MASTER_ADDR": reached, "MASTER_PORT": str(port)}
+        variables = {"MASTER_ADDR": reached, "MASTER_PORT": str(connection.port)}
+        return connection, network.settings_for(address) | variables
 
     def _door(self, generation: int) -> Door:
         while True:
@@ -170,13 +173,13 @@ class Enlisted(Membership):
                 if isinstance(door := self._inbox.get(timeout=_POLL), Door) and door.generation == generation:
                     return door
 
-    def _swap(self, store: dist.Store, topic: str, value: Any) -> list[Any]:
+    def _swap(self, shared: dist.Store, topic: str, value: Any) -> list[Any]:
         keys = [f"{topic}/{rank}" for rank in range(len(self.lineup.members))]
-        store.set(keys[self.lineup.rank], json.dumps(value))
-        while not store.check(keys):
+        shared.set(keys[self.lineup.rank], json.dumps(value))
+        while not shared.check(keys):
             self._check()
             time.sleep(0.005)
-        return [json.loads(each) for each in store.multi_get(keys)]
+        return [json.loads(each) for each in shared.multi_get(keys)]
 
     def _check(self) -> None:
         if self.is_broken:

@@ -17,6 +17,8 @@ import cloudpickle
 import torch
 
 from lightning_hetero import compat
+from lightning_hetero.comm import nccl
+from lightning_hetero.comm.backends import trusted_networks
 from lightning_hetero.devices import choice, rng
 from lightning_hetero.launch.membership import Role, Standing
 from lightning_hetero.remote import ambient, parcel, sources
@@ -64,11 +66,9 @@ class _Worker:
     def introduce(self, welcome: Welcome) -> None:
         self._welcome, self._membership = welcome, Enlisted(self._link.send, welcome.address)
         self._link.on_urgent, self._membership.on_lineup = self._membership.hear, self._log_missed
-        # Otherwise NCCL ends the process when another rank is lost.
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
         if welcome.on_cluster:
             _check_device(torch.device(welcome.device))
-        self._link.send("ready", Card(platform.system(), torch.distributed.is_nccl_available()))
+        self._link.send("ready", Card(platform.system(), nccl.release(), trusted_networks()))
 
     def serve(self) -> bool:
         """Carry out one order, and say whether it went well."""

@@ -75,7 +75,7 @@ class Rank:
         assert strategy.accelerator is not None
         strategy.accelerator.setup_device(strategy.root_device)
         with membership.connecting():
-            membership.connect(backend, strategy.root_device, settings.timeout)
+            membership.connect(backend, settings.timeout)
 
         def on_sigterm() -> None:
             # With nothing to hand over, it leaves as any lost worker does.
