@@ -55,7 +55,7 @@ class AnyDevice(_Base):
     @staticmethod
     @override
     def auto_device_count() -> int:
-        return choice.Auto(len(choice.present()))
+        return choice.Auto(len(choice.usable()))
 
     @staticmethod
     @override

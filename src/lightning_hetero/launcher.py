@@ -20,7 +20,9 @@ from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.comm import nccl
 from lightning_hetero.comm.backends import Place, choose_backend, trusted_networks
 from lightning_hetero.comm.errors import Regrouped
+from lightning_hetero.comm.world import World
 from lightning_hetero.devices import choice
+from lightning_hetero.devices.power import staying_awake
 from lightning_hetero.launch import seating, start
 from lightning_hetero.launch.command import is_interactive
 from lightning_hetero.launch.job import Job
@@ -78,6 +80,7 @@ class Launcher:
         self._outside = None if start.has_job() else outside_of(strategy)
         self._nodes_asked = strategy.num_nodes
         self._save: Callable[[], None] | None = None
+        self._world: World | None = None
         strategy.role = start.role_for([device.type for device in self._named], self._outside)
         strategy.set_world_ranks()
 
@@ -93,7 +96,7 @@ class Launcher:
                     raise
                 raise raised from None
             finally:
-                self._save = None
+                self._save = self._world = None
                 strategy.watch = job.watch if job else None
 
     def _fail(self, error: BaseException, watch: Watch) -> BaseException:
@@ -108,6 +111,8 @@ class Launcher:
         if is_echo(error):
             save()
         raised = watch.fail(error)
+        if self._world and not watch.failed:
+            self._world.abandon()
         is_own = isinstance(error, Exception) and not is_echo(error)
         # A rank ends those that it has started, and so cannot leave the checkpoint to them.
         if is_own and (isinstance(error, MemoryError) or (watch.failed and self._strategy.local_rank == 0)):
@@ -117,7 +122,7 @@ class Launcher:
     def _run(self, function: Callable[[], Any], trainer: compat.Trainer, job: Job | None) -> Any:
         strategy = self._strategy
         settings = strategy.settings
-        places, remarks = self._take_places(job)
+        places, extra_cpus, remarks = self._take_places(job, trainer)
         backend = choose_backend(settings.process_group_backend, places)
         assert strategy.accelerator is not None
         strategy.accelerator.setup_device(strategy.root_device)
@@ -132,8 +137,10 @@ class Launcher:
         membership = Membership(lineup, job.starting_size if job else 1, job.watch.cords if job else None)
         if job and job.local and devices_are_chosen(trainer) and settings.shares is None:
             membership = Siblings(lineup, job)
-        membership.address = job.address if job else membership.address
+        if job:
+            membership.address, membership.extra_cpus = job.address, extra_cpus
         run = Run(trainer, settings, backend, membership, job.watch.expect_termination if job else _ignore)
+        self._world = run.world
         for remark in remarks:
             run.display.say(remark)
         if not job:
@@ -170,10 +177,11 @@ class Launcher:
             if lone and dist.is_initialized():
                 dist.destroy_process_group()
 
-    def _take_places(self, job: Job | None) -> tuple[list[Place], list[str]]:
-        """Meet the other ranks. Returns every rank's place, and what to tell the user of unused devices."""
+    def _take_places(self, job: Job | None, trainer: compat.Trainer) -> tuple[list[Place], int, list[str]]:
+        """Meet the other ranks. Returns their places, how many CPUs we added, and what to say of unused devices."""
         strategy = self._strategy
-        sites, offers = [Site(0, platform.node(), "", 0)], [self._offer()]
+        adds_cpu = job is not None and job.is_self_started and choice.adds_cpu(compat.devices_flag(trainer))
+        sites, offers = [Site(0, platform.node(), "", 0)], [self._offer()._replace(adds_cpu=adds_cpu)]
         if job:
             offers = [seating.Offer(*each) for each in job.meet(offers[0], strategy.settings.timeout)]
             sites, strategy.role = job.sites, job.role
@@ -182,19 +190,23 @@ class Launcher:
         strategy.parallel_devices = [torch.device(place.device) for place in places if place.node == node]
         strategy.num_nodes = len({place.node for place in places})
         strategy.set_world_ranks()
-        if (
-            job
-            and (retired := [str(each) for seat, each in enumerate(self._named) if seat not in job.seats])
-            and job.local
-        ):
-            return places, [f"not using {', '.join(retired)}, which an earlier fit has retired."]
-        if idle := seating.idle_gpus(sites, offers):
-            return places, [f"not using {', '.join(idle)}. Have the launcher start a process for each GPU."]
-        if isinstance(strategy.accelerator, AnyDevice) or (job and not job.local):
-            return places, []
+        extra_cpus = len({site.node for site, offer in zip(sites, offers, strict=True) if offer.adds_cpu})
+        remarks = self._unused(job, seating.idle_gpus(sites, offers))
+        if devices_are_chosen(trainer):
+            remarks += [f"not using {device}: {reason}." for device, reason in choice.unusable().items()]
+        return places, extra_cpus, remarks
+
+    def _unused(self, job: Job | None, idle_gpus: list[str]) -> list[str]:
+        retired = [str(each) for seat, each in enumerate(self._named) if job and job.local and seat not in job.seats]
+        if retired:
+            return [f"not using {', '.join(retired)}, which an earlier fit has retired."]
+        if idle_gpus:
+            return [f"not using {', '.join(idle_gpus)}. Have the launcher start a process for each GPU."]
+        if isinstance(self._strategy.accelerator, AnyDevice) or (job and not job.local):
+            return []
         unused = ", ".join(str(device) for device in choice.present() if device not in self._named)
         remark = f"not using {unused}. Trainer(accelerator='hetero', devices='auto') uses every device here."
-        return places, [remark] if unused else []
+        return [remark] if unused else []
 
     def _offer(self) -> seating.Offer:
         takes_cpu = isinstance(self._strategy.accelerator, AnyDevice) or self._named[0].type == "cpu"
@@ -208,7 +220,7 @@ def conduct(trainer: compat.Trainer, run: Run, function: Callable[[], Any], watc
     _keep_garbage_in_forks()
     strategy.run, run.loading.costs = run, strategy.fit_state["costs"] if strategy.fit_state else None
     try:
-        with run.active():
+        with staying_awake(), run.active():
             try:
                 return function()
             except SystemExit as error:

@@ -242,7 +242,7 @@ class _Module(L.LightningModule):
     def train_dataloader(self) -> DataLoader[Any]:
         strategy: Any = self.trainer.strategy
         # The global batch stays as it was, even if an earlier call has lost a worker.
-        size, workers = self.config.batch_size, strategy.run.membership.starting_size
+        size, workers = self.config.batch_size, strategy.run.membership.batch_ranks
         steps = self.wanted or math.ceil(self.config.num_epochs * self.loader.get_dataset_size() / (size * workers))
         iterations = range(self.iteration, self.iteration + steps)
         return DataLoader(_Stream(self.loader, size * workers, iterations, self.seed), size)

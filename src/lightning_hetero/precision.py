@@ -3,6 +3,7 @@
 Lightning's plugin is adjusted and not replaced, because checkpoints key its state by its class name.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
@@ -23,6 +24,7 @@ from lightning_hetero.devices import Device
 from lightning_hetero.patching import wrapped
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _TRUE = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
 
@@ -35,6 +37,9 @@ class Precision:
 
     def __init__(self, trainer: compat.Trainer, device: Device, channel: Channel) -> None:
         self._plugin, self._device, self._channel = trainer.precision_plugin, device, channel
+        if any(channel.exchange("starting", self._plugin.precision == "16-mixed")):
+            restore_float16(trainer)
+        self._lacks_float64 = not device.has(torch.float64)
         self.name = asked = str(self._plugin.precision)
         """The precision that this rank computes in."""
         given = getattr(self._plugin, "scaler", None)
@@ -75,6 +80,13 @@ class Precision:
                 stack.enter_context(wrapped(type(self._plugin), "convert_input", convert_input))
             yield
 
+    def fit_batch(self, batch: Any) -> Any:
+        """Narrow float64, as NumPy and Python's floats give it, for a device that could not take the batch."""
+        if not (self._lacks_float64 and any(getattr(each, "dtype", None) in _NARROWER for each in leaves(batch))):
+            return batch
+        warnings.warn(f"hetero: {self._device.device} has no float64, so its batches get float32.", stacklevel=1)
+        return apply_to_collection(batch, Tensor, lambda each: each.to(_NARROWER.get(each.dtype, each.dtype)))
+
     def take_model(self, module: nn.Module) -> None:
         """Refuse a model that some rank's device cannot hold. Called on all ranks, before it is moved."""
         asked = str(self._plugin.precision)
@@ -104,6 +116,13 @@ def _metric_states(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield from (
                 (f"{prefix}.{name}", each) for name, each in metric._defaults.items() if isinstance(each, Tensor)
             )
+
+
+def restore_float16(trainer: compat.Trainer) -> None:
+    """Undo Lightning's substitute for "16-mixed" on a machine with no GPU, since other machines run what was asked."""
+    plugin = trainer.precision_plugin
+    if compat.asked_precision(trainer) == "16-mixed" and plugin.precision == "bf16-mixed":
+        plugin.precision, plugin.scaler = "16-mixed", GradScaler("cpu")
 
 
 def make_portable(plugin: Any) -> None:

@@ -1,5 +1,6 @@
 """Lightning's strategy hooks, handed on to the run in progress."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -71,6 +72,11 @@ class Hooks(compat.StrategyInternals, _Base):
                 matrices, and what they leave out follows later. Either departs from one process's result.
             cluster: The Ray cluster to train on. By default this machine, or the ranks that a launcher started.
         """
+        if sys.platform == "win32":
+            raise RuntimeError(
+                "strategy='hetero' does not run on Windows, whose torch lacks parts of torch.distributed. "
+                "Run it in WSL 2, which can use an NVIDIA GPU."
+            )
         if cluster is not None and not isinstance(cluster, RayCluster):
             raise ValueError(f"cluster must be a RayCluster, such as RayCluster('auto'), but it is {cluster!r}.")
         caps = tuple(max_batch_size) if isinstance(max_batch_size, Sequence) else max_batch_size
@@ -215,6 +221,12 @@ class Hooks(compat.StrategyInternals, _Base):
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         self._compiled = compat.is_compiled(self.lightning_module)
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if self.run:
+            batch = self.run.precision.fit_batch(batch)
+        return super().batch_to_device(batch, device, dataloader_idx)
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -144,4 +144,6 @@ def test_the_garbage_of_a_broken_sum_never_reaches_the_checkpoint(tmp_path, log)
         assert "rank 1 was killed by SIGKILL" in program.output
     reference = Rig(2, tmp_path, reference=True)
     expected = reference.play(lambda rig: fitted(rig.trainer(max_steps=3), Net(), rig.loader(samples(800), 4)))
-    torch.testing.assert_close(dict(torch.load(tmp_path / "checkpoints/interrupted.ckpt")["state_dict"]), dict(expected))
+    torch.testing.assert_close(
+        dict(torch.load(tmp_path / "checkpoints/interrupted.ckpt")["state_dict"]), dict(expected)
+    )

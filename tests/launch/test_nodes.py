@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import nodes, slurm
+from support import nccl, nodes, slurm
 from support.lan import Lan, need_namespaces
+from support.models import Net, fitted, samples
 from support.processes import ROOT
 from support.releases import since
+from support.rig import Rig
 
 SCRIPT = nodes.__file__
 HETERO = Path(sys.executable).with_name("hetero")
@@ -254,6 +256,65 @@ def test_all_stop_when_the_first_machine_leaves_the_network(lan):
         assert "rank 0 stopped responding" in second.output
         assert "rank 1 stopped responding" in first.output
         assert "has saved a checkpoint. To resume" in first.output + second.output
+
+
+def test_a_stranger_can_neither_enter_the_store_nor_read_it(lan):
+    stranger = """
+import datetime, socket, ssl, torch.distributed as dist
+try:
+    dist.TCPStore("alpha", 29500, timeout=datetime.timedelta(seconds=2)).set("hetero/watch/fatal", "forged")
+except dist.DistError:
+    print("no plain store")
+tls = ssl.create_default_context()
+tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+try:
+    tls.wrap_socket(socket.create_connection(("alpha", 29500), 10)).recv(1) or print("no entry")
+except ssl.SSLError:
+    print("no entry")
+"""
+    script = "fit(1)\nwhile not os.path.exists('go on'): time.sleep(0.05)\nfit(1)"
+    with by_hand(lan.hosts[0], 0, script) as first, by_hand(lan.hosts[1], 1, script) as second:
+        first.wait_for("fit on 2 ranks")
+        with lan.hosts[3].python("-c", stranger) as intruder:
+            assert intruder.finish(60) == 0
+            assert ("no plain store" in intruder.output, "no entry" in intruder.output) == (True, True), intruder.output
+        for host in lan.hosts[:2]:
+            (host.files / "go on").touch()
+        assert (first.finish(60), second.finish(60)) == (0, 0), first.output + second.output
+        assert first.output.count("fit on 2 ranks") == 2
+    lan.wait_until_quiet("tunnel.py")
+
+
+GPUS = """
+import socket, torch.distributed as dist
+from lightning_hetero import HeteroStrategy
+from support import nccl
+
+torch.manual_seed(0)
+(strategy := HeteroStrategy()).parallel_devices = nccl.gpus(2)
+trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_steps=3, barebones=True)
+trainer.fit(model := Net(), torch.utils.data.DataLoader(samples(53), 3))
+torch.save(model.state_dict(), "weights.pt")
+assert strategy.broadcast(socket.gethostname()) == "alpha"
+print("over", dist.get_backend(), "with NCCL on", nccl.process.interface)
+"""
+
+
+@pytest.mark.parametrize(
+    ("variables", "said"),
+    [({}, "over bridge with NCCL on =lo"), ({"HETERO_ENCRYPT": "0"}, "over nccl with NCCL on =eth0")],
+    ids=["by default", "trusted"],
+)
+def test_nccl_stays_inside_each_machine_unless_the_network_is_trusted(lan, variables, said):
+    (script := lan.folder / "train.py").write_text(TWO_FITS + GPUS)
+    line = [HETERO, "launch", "--coordinator", "alpha:29400", "--nodes", "2", script]
+    environment = TOKEN | variables | {"STANDIN_NCCL": str(log := lan.folder / "breaches")}
+    outputs = finish(*(host.start(*line, env=environment) for host in lan.hosts[:2]))
+    assert [output.count(said) for output in outputs] == [2, 2], outputs
+    assert nccl.breaches(log) == set()
+    reference = Rig(4, lan.folder, reference=True)
+    expected = reference.play(lambda rig: fitted(rig.trainer(max_steps=3), Net(), rig.loader(samples(53), 3)))
+    torch.testing.assert_close(dict(torch.load(lan.hosts[1].files / "weights.pt")), dict(expected))
 
 
 def test_torchrun_restarts_the_ranks_of_both_nodes(lan):

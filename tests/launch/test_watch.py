@@ -111,8 +111,12 @@ def test_an_error_on_every_rank_can_be_caught_and_the_ranks_go_on(ranks):
             raise StopAsyncIteration
 
     def scenario(rig):
-        with pytest.raises(StopAsyncIteration):
-            rig.trainer().fit(Pruned(), rig.loader(samples(29), 4))
+        groups = []
+        for _ in range(2):
+            with pytest.raises(StopAsyncIteration):
+                rig.trainer().fit(Pruned(), rig.loader(samples(29), 4))
+            groups.append(len(torch.distributed.distributed_c10d._world.pg_map))
+        assert groups[0] == groups[1], "each failed run leaves its groups open"
         torch.manual_seed(1)
         return fitted(rig.trainer(), Net(), rig.loader(samples(29), 4))
 

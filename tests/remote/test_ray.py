@@ -20,7 +20,7 @@ from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 
 from lightning_hetero import HeteroStrategy, RayCluster
 from lightning_hetero.launch.watch import RankFailure
-from support import rays
+from support import nccl, rays
 from support.console import Console
 from support.faults import Fault, Faults, Stateful
 from support.lan import Lan, need_namespaces
@@ -319,6 +319,22 @@ def test_rank_0_killed_the_next_cut_off_as_it_saves_and_a_node_that_joins(head, 
     assert "rank 0 on beta has not answered for 15 s" in head.output
     assert all(f"on {host} is joining" in head.output for host in ("alpha", "beta", "laptop"))
     assert_given_back(lan)
+
+
+def test_a_gpu_worker_joins_other_machines_over_nccl(head, lan, tmp_path):
+    variables = {"STANDIN_NCCL": str(log := lan.folder / "breaches"), "STANDIN_NCCL_EVERYWHERE": "1"}
+    cluster = {"runtime_env": {"env_vars": variables | {"HETERO_ENCRYPT": "0"}}}
+
+    def scenario(rig):
+        faults, ours = Faults(tmp_path, Fault("reduction", 1, 2), whole_again={4: 3}), RayCluster(**cluster)
+        final = fitted(on_ray(rig, ours, callbacks=faults), Net(), rig.loader(samples(96), 4, True))
+        assert rig.reference or (faults.fired(), min(faults.sizes), faults.sizes[-1]) == ([True], 2, 3)
+        ours.close()
+        return final
+
+    match(head, 3, scenario, tmp_path)
+    assert "global batch of 12, over nccl" in head.output
+    assert nccl.breaches(log) == set()
 
 
 def test_a_weak_link_is_retired_and_too_few_workers_stop_with_a_checkpoint(head, lan, tmp_path):

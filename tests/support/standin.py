@@ -31,6 +31,9 @@ class Api(_DummyBackendModule):
     def synchronize(self):
         pass
 
+    def set_per_process_memory_fraction(self, fraction):
+        self.fraction = fraction
+
     def empty_cache(self):
         self.emptied += 1
 

@@ -1,4 +1,4 @@
-"""A machine with a GPU's stand-in, and a CPU that is too slow to be of use:  useless.py DEVICES"""
+"""A machine with a GPU's stand-in, and a CPU that is too slow to be of use:  useless.py MODEL"""
 
 import copy
 import os
@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torchmetrics
 
 sys.path[0] = str(Path(__file__).parents[1])
@@ -29,22 +30,45 @@ class Slow(Net):
     def on_train_end(self):
         self.total = self.indices.compute().cpu()
 
+    def on_before_optimizer_step(self, _):
+        time.sleep(0.02 * (self.device.type == "cpu" and self.trainer.world_size > 1))
+
     def test_step(self, batch):
         self.log("loss", self.loss(batch))
 
 
+class Whole(Slow):
+    """Its loss is not a sum over samples, so each step runs on a whole loader batch."""
+
+    def training_step(self, batch):
+        assert self.trainer.world_size == 1 or len(batch[0]) < 32, "a real step ran before the CPU had retired"
+        return self.loss(batch).sqrt()
+
+
+class Gathering(Slow):
+    def training_step(self, batch):
+        rows = [torch.empty_like(batch[0]) for _ in range(self.trainer.world_size)] if dist.is_initialized() else []
+        if rows:
+            dist.all_gather(rows, batch[0])
+        return self.loss(batch) * torch.cat(rows or [batch[0]]).std()
+
+    def validation_step(self, batch):
+        self.log("loss", self.loss(batch))
+
+
 def scenario(rig):
-    model, data = Slow(), rig.loader(samples(400), 8, True)
-    found = [copy.deepcopy(fitted(rig.trainer("measured"), model, data)), model.total]
-    # The global batch stays as it was.
+    """The loader's batch stays the global batch, as on the GPU alone."""
+    model = globals()[sys.argv[1]]()
+    data, held_out = rig.loader(samples(400), 8 if type(model) is Slow else 40, True), rig.loader(samples(9), 2)
+    found = [copy.deepcopy(fitted(rig.trainer("measured"), model, data, held_out)), model.total]
     again = rig.trainer("measured", max_steps=2)
-    found += [fitted(again, model, data), again.test(model, rig.loader(samples(9), 2), verbose=False)]
+    found += [fitted(again, model, data), again.test(model, held_out, verbose=False)]
     print(f"pid {os.getpid()} ends with {again.world_size} rank(s)")
     return found
 
 
 standin.install(as_a_mac=False)
 retirement._SHORTEST = 0.2
-expected = Rig(2, Path("reference"), reference=True).play(scenario)
-torch.testing.assert_close(Rig(2, Path.cwd(), devices=sys.argv[1]).play(scenario), expected, rtol=1e-4, atol=1e-4)
+expected = Rig(1, Path("reference"), reference=True).play(scenario)
+torch.testing.assert_close(Rig(2, Path.cwd(), devices="auto").play(scenario), expected, rtol=1e-4, atol=1e-4)
 print("matches the reference")

@@ -15,6 +15,7 @@ from lightning_hetero.balance.planner import Cost, best_split, finish
 
 _LEAST_GAIN = 0.02
 _LEAST_TIMINGS = 2
+_CLEARLY = 0.15  # The part of a step for which a rank must wait, before its cap is blamed.
 _NEXT_TO_NONE = 1e-9  # A share that gets samples only if no other can.
 _ONCE_MEMORY = 16  # Steps.
 _DOUBT = 1.5  # Standard errors by which the slowest rank may be faster than it looks.
@@ -39,6 +40,7 @@ class Balancer:
         unit: The samples in each of the units that those sizes count.
         idles: Whether a rank with no share does nothing. Otherwise it runs ``minimum`` borrowed samples.
         floor: A share below this makes all ranks share BatchNorm's statistics, which takes time.
+        slowness: For each rank, a guess at how many times slower its kind of device is than the fastest present.
     """
 
     def __init__(
@@ -51,7 +53,14 @@ class Balancer:
         unit: int = 1,
         idles: bool = False,
         floor: int = 1,
+        slowness: Sequence[float] = (),
     ) -> None:
+        self._slowness = slowness
+        self.slow = [rank for rank, factor in enumerate(slowness) if factor > 1]
+        """The ranks on a slower kind of device than some other."""
+        self.limits: list[int | None] = [None] * len(shares)
+        """The largest share that each rank's free memory allows."""
+        self._is_trial = False
         self.total, self.unit = total, unit
         self.minimum, self.idles, self._floor = minimum, idles, min(floor, total)
         self._rested = [0.0] * len(shares)
@@ -98,6 +107,37 @@ class Balancer:
             return self._allowed(apportion(total, shares, minimum))
         return sizes if total == self.total else self._allowed(apportion(total, self._pinned or sizes, minimum))
 
+    def start_slowly(self, with_trial: bool) -> None:
+        """Take the shares of the slow ranks that have never been timed, and give them to the others.
+
+        Args:
+            with_trial: Whether the smallest share is cheap enough to time them on at once. Where they may idle, its
+                end is set now, since a later plan would first have to wait for the batches that are fetched ahead.
+        """
+        if self._pinned or not (untimed := self.untimed):
+            return
+        shares = [0 if rank in untimed else size or _NEXT_TO_NONE for rank, size in enumerate(self._sizes)]
+        self._sizes = without = apportion(self.total, shares, self.minimum)
+        if with_trial and self.total >= self.minimum * len(shares):
+            rest = apportion(self.total - self.minimum * len(untimed), shares, self.minimum)
+            self._sizes = tuple(self.minimum if rank in untimed else size for rank, size in enumerate(rest))
+            if self.idles and self._allowed(without) == without:
+                self._coming, self._is_trial = (self.step + 1 + _LEAST_TIMINGS, without), True
+
+    @property
+    def untimed(self) -> list[int]:
+        """The slow ranks whose cost is only a guess."""
+        return [rank for rank in self.slow if self._models[rank].is_empty]
+
+    def held_back(self) -> list[int]:
+        """The ranks that would get a larger share, but for a cap or a limit."""
+        if self._pinned or self._timed < _LEAST_TIMINGS or {*self._caps, *self.limits} == {None}:
+            return []
+        seconds = {rank: self._step_seconds(rank) for rank in self._working()}
+        early = (1 - _CLEARLY) * max(seconds.values())
+        full = [rank for rank, size in enumerate(self._sizes) if self._most(rank) <= size < self.total]
+        return [rank for rank in full if not self._sizes[rank] or seconds[rank] < early]
+
     def start_within_caps(self) -> None:
         self._sizes = self._allowed(self._sizes)
 
@@ -114,7 +154,7 @@ class Balancer:
     def restart(self) -> None:
         """Note that batches fetched ahead were thrown away, so that a waiting plan can start now."""
         self._frontier = self.step
-        if self._coming:
+        if self._coming and not self._is_trial:
             self._adopt(self._coming[1])
 
     @contextmanager
@@ -150,10 +190,14 @@ class Balancer:
 
     def costs(self) -> list[Cost] | None:
         """Each rank's, once the plan in force has been timed."""
-        if self._timed < 1 or not all(model.timings for model in self._models):
+        guessed = [rank for rank in self.untimed if rank not in self._working()]
+        if self._timed < 1 or not all(model.timings or rank in guessed for rank, model in enumerate(self._models)):
             return None
         usual = self._usual_noise()
-        return [self._cost(rank, max(model.noise, usual), 1.0) for rank, model in enumerate(self._models)]
+        return [
+            self._guess(rank) if rank in guessed else self._cost(rank, max(model.noise, usual), 1.0)
+            for rank, model in enumerate(self._models)
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         return {"sizes": list(self._sizes), "costs": [model.state_dict() for model in self._models]}
@@ -169,6 +213,7 @@ class Balancer:
 
     def _adopt(self, sizes: tuple[int, ...]) -> None:
         self._sizes, self._coming, self._timed, self._pooled = sizes, None, -1, []
+        self._is_trial = False
 
     def _allowed(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
         if self._can_split:
@@ -231,9 +276,21 @@ class Balancer:
     def _cost(self, rank: int, noise: float, scale: float) -> Cost:
         model, cap = self._models[rank], self._caps[rank]
         curve = model.curve(noise, model.seconds * scale)
-        if cap is None:
+        if cap is None and self.limits[rank] is None:
             return curve
-        return Capped(curve, cap or 1, self._once[rank] * scale, self.total if self._can_split else cap)
+        return Capped(curve, self.total if cap is None else cap or 1, self._once[rank] * scale, self._most(rank))
+
+    def _most(self, rank: int) -> int:
+        """The largest share that a rank may get. A limit only stops a share from growing."""
+        cap, limit = self._caps[rank], self.limits[rank]
+        most = self.total if cap is None or self._can_split else cap
+        return most if limit is None else min(most, max(limit, self._sizes[rank]))
+
+    def _guess(self, rank: int) -> Curve:
+        """The cost of a slow rank that has never been timed, from that of the rank with the largest share."""
+        other = max(self._working(), key=lambda each: self._sizes[each])
+        factor = max(1.0, self._slowness[rank] / self._slowness[other])
+        return Curve([(0.0, 0.0), (self._sizes[other], factor * self._step_seconds(other))])
 
     def _working(self) -> list[int]:
         """The ranks whose steps are being timed."""
@@ -254,7 +311,9 @@ class Balancer:
         model, least = self._models[rank], self.minimum
         if model.timings and self._rested[rank] < _REST * (cost := self._cost(rank, noise, 1.0)).seconds(least):
             return cost
-        most = 0 if self._caps[rank] == 0 else least
+        most = least if self._most(rank) else 0
+        if rank in self.untimed and self._rested[rank] < _REST * (guess := self._guess(rank)).seconds(least):
+            return Capped(guess, least, 0.0, most)
         return Capped(Curve([(0.0, 0.0), (self.total, common)]), least, 0.0, most)
 
     def _better_sizes(self) -> tuple[int, ...] | None:

@@ -53,6 +53,10 @@ class CostModel:
         return len(self._window)
 
     @property
+    def is_empty(self) -> bool:
+        return not (self._window or self._earlier)
+
+    @property
     def seconds(self) -> float:
         """The estimate at the size in use."""
         return math.exp(self._level)

@@ -57,6 +57,7 @@ class World:
         self._team: tuple[dist.ProcessGroup, int] | None = None
         self._loopbacks: list[Loopback] = []
         self._small_sums: Loopback | None = None
+        self._sums_under_way = 0
         self._unconfirmed: dist.Work | None = None
         """The latest NCCL collective, until it is known to have ended."""
 
@@ -101,6 +102,16 @@ class World:
 
         A team sums among itself first, and only its leader takes part in the sum over the slower backend.
         """
+        wait = self._start_sum(tensor)
+        self._sums_under_way += 1
+
+        def counted() -> None:
+            wait()
+            self._sums_under_way -= 1
+
+        return counted
+
+    def _start_sum(self, tensor: torch.Tensor) -> Wait:
         if not self.is_one_node:
             self.on_sending()
         if self._small_sums and tensor.nbytes * (self.size - 1) <= _SMALL_SUM:
@@ -169,10 +180,20 @@ class World:
             while self._groups:
                 dist.destroy_process_group(self._groups.pop())
 
+    def abandon(self) -> None:
+        """Close the groups of a run that has failed alike on all ranks, whose script may go on to many more.
+
+        Gloo would wait for a sum that some rank never started, so its groups stay open if one may be under way.
+        """
+        self._close_loopbacks()
+        while self._groups and not self._sums_under_way:
+            dist.destroy_process_group(self._groups.pop())
+        self.forget()
+
     def forget(self) -> None:
         """Let go of groups that have been destroyed along with the default one."""
         self._groups, self._all, self._leaders, self._team = [], None, None, None
-        self._unconfirmed = None
+        self._unconfirmed, self._sums_under_way = None, 0
         self._close_loopbacks()
         self.channel.attach(None)
 

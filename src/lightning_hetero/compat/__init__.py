@@ -39,6 +39,7 @@ from lightning_hetero.compat.setup import (
     StrategyInternals,
     admit_unequal_slurm_jobs,
     announce_rank,
+    asked_precision,
     devices_flag,
     sees_slurm,
 )
@@ -85,6 +86,7 @@ __all__ = [
     "abandon",
     "admit_unequal_slurm_jobs",
     "announce_rank",
+    "asked_precision",
     "attach",
     "batches_done",
     "begin_epoch_again",

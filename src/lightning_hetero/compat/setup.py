@@ -52,6 +52,11 @@ def devices_flag(trainer: Any) -> object:
     return trainer._accelerator_connector._devices_flag
 
 
+def asked_precision(trainer: Any) -> object:
+    """The Trainer's ``precision``, before Lightning has turned "16-mixed" into "bf16-mixed" for lack of a GPU."""
+    return trainer._accelerator_connector.asked_precision
+
+
 def sees_slurm(strategy: object) -> bool:
     """Whether Lightning, left to choose, takes this process for a SLURM task."""
     return "SLURM_NTASKS" in os.environ and module(strategy, "plugins.environments").SLURMEnvironment.detect()
@@ -60,7 +65,8 @@ def sees_slurm(strategy: object) -> bool:
 def admit_unequal_slurm_jobs(strategy: type) -> None:
     """Lightning refuses them as a Trainer is made, before it makes or asks the strategy.
 
-    So this is the one patch that lasts. It acts only on Trainers whose strategy is ours.
+    So this is the one patch that lasts. It acts only on Trainers whose strategy is ours, and also notes their
+    `asked_precision`.
     """
     connector = module(strategy, "trainer.connectors.accelerator_connector")
     stock: Callable[[Any], Any] = connector._AcceleratorConnector._choose_and_init_cluster_environment
@@ -69,6 +75,7 @@ def admit_unequal_slurm_jobs(strategy: type) -> None:
     def choose(self: Any) -> Any:
         if self._strategy_flag != "hetero" and not isinstance(self._strategy_flag, StrategyInternals):
             return stock(self)
+        self.asked_precision = self._precision_flag
         with replaced(connector.SLURMEnvironment, "_validate_srun_variables", lambda _: None):
             return stock(self)
 

@@ -62,6 +62,8 @@ class Dealer:
     """The steps that come before the first window. They are dealt equally."""
     in_order: bool = False
     """Whether a loader batch is a run of samples. Otherwise it has every nth, as under "ddp"."""
+    needs_extra_cpus: bool = True
+    """False if the CPUs that we added beside GPUs can be of no use, since the GPUs take a loader batch each."""
     first_window: int = field(default=0, compare=False)
     """The balancer's number for the epoch's first."""
 
@@ -87,6 +89,26 @@ class Dealer:
             fits = [cap is None or cap >= (self.floor if cuts else self.balancer.unit) for cap, cuts in ranks]
             self.balancer.set_caps([None if each else 0 for each in fits], can_split=False)
 
+    def limit_by_memory(
+        self, activations: Sequence[int], free: Sequence[int | None], caps: Sequence[int | None]
+    ) -> None:
+        """Keep a rank that would be killed for lack of memory within what it has ``free``.
+
+        What a sample needs is known from the other ranks' ``activations``, which may be in floats of half the width.
+        """
+        balancer, is_sliced = self.balancer, self.method is Method.SLICED
+        held = [
+            min(balancer.unit * (size if is_sliced else bool(size)), cap or math.inf)
+            for size, cap in zip(balancer.sizes, caps, strict=True)
+        ]
+        sample = 2 * min(
+            (used / count for used, count in zip(activations, held, strict=True) if used and count), default=0
+        )
+        for rank, (room, cap) in enumerate(zip(free, caps, strict=True)):
+            fits = room / sample if sample and room is not None else math.inf
+            is_safe = fits >= min(cap or math.inf, balancer.unit * (balancer.total if is_sliced else 1))
+            balancer.limits[rank] = None if is_safe else max(int(fits) // balancer.unit, balancer.minimum) * is_sliced
+
     def ends_window(self, position: int) -> bool:
         return self._window_of(position + 1) != self._window_of(position)
 
@@ -104,6 +126,8 @@ class Dealer:
             return _slices(self._shares(window, sizes, idle), tuple(sizes))
         if self.is_equal(position):
             present = [rank for rank in ranks if rank not in idle]
+            if self.loader_batches < len(present):
+                present = sorted(sorted(present, key=self.balancer.slow.__contains__)[: self.loader_batches])
             owners = [present[number % len(present)] for number in range(self.loader_batches)]
         else:
             start = (position - self.equal_steps) % self.window * self.loader_batches

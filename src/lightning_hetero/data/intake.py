@@ -95,7 +95,7 @@ class Intake:
     """Prepares loaders, on all ranks together.
 
     Args:
-        starting_size: The ranks that there were at first.
+        batch_ranks: The number of ranks by which the default global batch is counted.
         say: Shows a message to the user, once.
     """
 
@@ -103,7 +103,7 @@ class Intake:
         self,
         channel: Channel,
         global_batch: GlobalBatch,
-        starting_size: int,
+        batch_ranks: int,
         stream: str,
         use_distributed_sampler: bool,
         say: Callable[[str], None],
@@ -111,7 +111,7 @@ class Intake:
         self.tied_because: str | None = None
         """Why the loaders so far work with only these ranks, if they do."""
         self.subsets: list[int] = []
-        self._starting_size = starting_size
+        self._batch_ranks = batch_ranks
         self._channel, self._global_batch, self._say = channel, global_batch, say
         self._stream, self._use_distributed_sampler = stream, use_distributed_sampler
 
@@ -153,16 +153,16 @@ class Intake:
             if isinstance(loader.dataset, Batches):
                 self._refuse_global_batch_size(stage, "the loader joins other loaders' batches")
             size = loader.batch_sampler.batch_size
-            total = self._global_batch.for_loader(size) if stage == "train" else size * self._starting_size
+            total = self._global_batch.for_loader(size) if stage == "train" else size * self._batch_ranks
             return Source(loader, kind, size, total, is_unbatched=isinstance(loader.dataset, Batches))
         self._refuse_global_batch_size(stage, "each batch from a batch_sampler is one global batch")
         samples, steps = length_of(loader.dataset), length_of(loader.batch_sampler)
-        typical = round(samples / steps) if samples and steps else _TYPICAL_BATCH_A_RANK * self._starting_size
+        typical = round(samples / steps) if samples and steps else _TYPICAL_BATCH_A_RANK * self._batch_ranks
         if self._channel.size > 1:
             self._say(
                 f"each batch from {type(loader.batch_sampler).__name__} is one global batch, divided between the ranks."
             )
-        total, steps = self._channel.broadcast("checking a loader", (max(typical, 2 * self._starting_size), steps))
+        total, steps = self._channel.broadcast("checking a loader", (max(typical, 2 * self._batch_ranks), steps))
         return Source(loader, kind, total=total, steps=steps)
 
     def _leave_alone(self, loader: Any, stage: str, reason: str) -> Any:

@@ -21,6 +21,8 @@ class Device(ABC):
     team_backend: ClassVar[str | None] = None
     """A faster backend between devices of this kind on one node."""
     out_of_memory_phrases: ClassVar[tuple[str, ...]] = ("DefaultCPUAllocator",)
+    pace: ClassVar[float] = 1.0
+    """A guess at its speed beside a CUDA GPU's. It serves only until the device has been timed."""
     pins_memory: ClassVar[bool] = False
     has_scaler_kernels: ClassVar[bool] = True
     """Whether torch's own loss scaler runs on it."""
@@ -32,6 +34,11 @@ class Device(ABC):
     @abstractmethod
     def count(cls) -> int:
         """How many are present. It opens none of them."""
+
+    @classmethod
+    def why_unusable(cls, index: int) -> str | None:
+        """Why torch cannot compute on the device at ``index``, if it cannot."""
+        return None
 
     @abstractmethod
     def prepare(self) -> None:
@@ -66,6 +73,14 @@ class Device(ABC):
 
     def headroom(self) -> float | None:
         """By what factor the most memory used so far could safely grow, if the device can tell."""
+        return None
+
+    def activation_memory(self) -> int:
+        """The most bytes that a step has needed beyond what stays between steps, or 0 if the device cannot tell."""
+        return 0
+
+    def free_memory(self) -> int | None:
+        """The bytes that are left, on a device where running out gets the process killed. Others raise an error."""
         return None
 
     def mark(self) -> Any:

@@ -25,9 +25,19 @@ def present() -> list[torch.device]:
     return [*gpus, _CPU]
 
 
+def unusable() -> dict[torch.device, str]:
+    """The devices that torch cannot compute on, each with the reason."""
+    return {each: reason for each in present()[:-1] if (reason := KINDS[each.type].why_unusable(each.index))}
+
+
+def usable() -> list[torch.device]:
+    left_out = unusable()
+    return [each for each in present() if each not in left_out]
+
+
 def parse(wanted: object) -> list[torch.device]:
     """One device a rank. A count takes the fastest, and then further ranks on the CPU."""
-    found = present()
+    found = usable()
     if isinstance(wanted, Auto | Chosen) or (isinstance(wanted, str) and wanted.strip().lower() == "auto"):
         return Chosen(found)
     if isinstance(wanted, str):
@@ -39,7 +49,12 @@ def parse(wanted: object) -> list[torch.device]:
         return found if wanted == -1 else (found + [_CPU] * wanted)[:wanted]
     if not isinstance(wanted, Sequence) or not wanted:
         raise ValueError(f"devices={wanted!r} names no device. {_FORMS}")
-    return [_one(item, found) for item in wanted]
+    return [_one(item, present()) for item in wanted]
+
+
+def adds_cpu(devices: object) -> bool:
+    """Whether we chose ``devices``, and put a CPU beside the GPUs. The default global batch does not count that."""
+    return isinstance(devices, Chosen) and len(devices) > 1
 
 
 def _items(text: str) -> list[str]:

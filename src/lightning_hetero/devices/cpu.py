@@ -4,7 +4,9 @@ import ctypes
 import os
 import platform
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -16,10 +18,12 @@ from lightning_hetero.devices.base import Device
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _GROWTH = 64 << 20
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Cpu(Device):
     backends = ("gloo", "bridge")
+    pace = 0.02
     _heap_end: int | None = None
 
     @classmethod
@@ -66,6 +70,15 @@ class Cpu(Device):
     @override
     def memory(self) -> int:
         return psutil.Process().memory_info().rss
+
+    @override
+    def free_memory(self) -> int:
+        free = psutil.virtual_memory().available
+        with suppress(OSError, ValueError):
+            # A container's limit. Its cache of files is given up before anything is killed.
+            used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+            free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+        return free
 
     @override
     def has(self, dtype: torch.dtype) -> bool:

@@ -1,5 +1,7 @@
 """NVIDIA GPUs, and AMD's under ROCm, which torch also calls "cuda"."""
 
+import re
+
 import torch
 from typing_extensions import override
 
@@ -21,6 +23,32 @@ class Cuda(Streamed):
     @override
     def count(cls) -> int:
         return torch.cuda.device_count()
+
+    @classmethod
+    @override
+    def why_unusable(cls, index: int) -> str | None:
+        if not (built := torch.cuda.get_arch_list()):
+            return None
+        card = torch.cuda.get_device_properties(index)
+        if torch.version.hip:
+            own = card.gcnArchName.partition(":")[0]
+            fits = any(each.partition(":")[0] == own or "generic" in each for each in built)
+        else:
+            own, capability = f"sm_{card.major}{card.minor}", (card.major, card.minor)
+            # Machine code runs on later cards of its generation, and PTX on all later ones.
+            fits = any(
+                (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == card.major)
+                for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(built))
+            )
+        return None if fits else f"this torch has kernels for {', '.join(built)}, and none for its {card.name} ({own})"
+
+    @override
+    def prepare(self) -> None:
+        if reason := self.why_unusable(self.device.index):
+            raise ValueError(
+                f"{self.device} cannot be used: {reason}. Leave it out of `devices`, or install another build of torch."
+            )
+        super().prepare()
 
     @override
     def has(self, dtype: torch.dtype) -> bool:

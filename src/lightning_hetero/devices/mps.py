@@ -13,6 +13,7 @@ from lightning_hetero.devices.base import SAFE_FILL, Device
 
 
 class Mps(Device):
+    pace = 0.2
     has_scaler_kernels = False
     out_of_memory_phrases = (*Device.out_of_memory_phrases, "MPS backend out of memory", "Invalid buffer size")
 
@@ -29,7 +30,9 @@ class Mps(Device):
 
     @override
     def prepare(self) -> None:
-        """There is only one."""
+        # By default torch gives up only at 1.7 times the recommended working set, when the machine is swapping.
+        if "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
+            self._api.set_per_process_memory_fraction(1.0)
 
     @override
     def release(self) -> None:
@@ -57,6 +60,10 @@ class Mps(Device):
     @override
     def headroom(self) -> float:
         return float(SAFE_FILL * self._api.recommended_max_memory() / max(self._api.driver_allocated_memory(), 1))
+
+    @override
+    def activation_memory(self) -> int:
+        return int(self._api.driver_allocated_memory() - self._api.current_allocated_memory())
 
     @override
     def mark(self) -> float:

@@ -42,6 +42,10 @@ class Streamed(Device):
         return float(SAFE_FILL * ours / max(self._api.max_memory_allocated(self.device), 1))
 
     @override
+    def activation_memory(self) -> int:
+        return int(self._api.max_memory_allocated(self.device) - self._api.memory_allocated(self.device))
+
+    @override
     def mark(self) -> Any:
         return self._event(enable_timing=True)
 

@@ -7,6 +7,8 @@ from lightning_hetero.devices.streamed import Streamed
 
 
 class Xpu(Streamed):
+    pace = 0.5
+
     @classmethod
     @override
     def count(cls) -> int:

@@ -10,17 +10,23 @@ import psutil
 
 from lightning_hetero.launch.command import Command
 
+# Lightning sets this once CUDA is up, when it no longer counts for this process. A child runs the same script, so
+# it numbers the cards as this process does if it starts with the value that this one started with.
+_GPU_ORDER = "CUDA_DEVICE_ORDER"
+
 
 class Children:
     """They share this process's terminal, so that Ctrl-C reaches all of them."""
 
     def __init__(self, command: Command, environments: Mapping[int, Mapping[str, str]]) -> None:
         self.command = command
+        inherited = {name: value for name, value in os.environ.items() if name != _GPU_ORDER}
+        inherited |= {name: value for name, value in psutil.Process().environ().items() if name == _GPU_ORDER}
         self._processes = {
             rank: subprocess.Popen(
                 command.arguments,
                 cwd=command.cwd,
-                env={**os.environ, **environment},
+                env={**inherited, **environment},
                 stdin=subprocess.DEVNULL,
             )
             for rank, environment in environments.items()

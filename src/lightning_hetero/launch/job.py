@@ -52,6 +52,11 @@ class Job:
         self._group: dist.ProcessGroup | None = None
         atexit.register(self._at_exit)
 
+    @property
+    def is_self_started(self) -> bool:
+        """Whether we started this machine's ranks, and not another launcher."""
+        return self.children is not None or self._has_parent
+
     def meet(self, note: Any, timeout: timedelta) -> list[Any]:
         """Block until every rank has reached this run, and return each one's ``note``."""
         seconds = max(timeout, network.START_UP).total_seconds()

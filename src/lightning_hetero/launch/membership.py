@@ -86,7 +86,7 @@ class Membership:
     """Ranks that stay as they are. A loss ends the run.
 
     Args:
-        starting_size: The ranks that there were at first, by which batch sizes are counted.
+        starting_size: The ranks that there were at first.
         cords: Gets the connections of the groups.
     """
 
@@ -101,8 +101,15 @@ class Membership:
         """Whether this process is starting up alone, to join a fit that is under way."""
         self.has_arrivals = self.must_stop = False
         """Set by another thread."""
+        self.extra_cpus = 0
+        """How many of the starting ranks are CPUs that we added beside GPUs."""
         self.address = LOOPBACK
         """Where ranks on other machines reach this one, now or once they join."""
+
+    @property
+    def batch_ranks(self) -> int:
+        """The number of ranks by which the default global batch is counted."""
+        return self.starting_size - self.extra_cpus
 
     @property
     def is_broken(self) -> bool:

@@ -77,6 +77,12 @@ def settings_for(address: str) -> dict[str, str]:
     return {name: value for name, value in wanted.items() if name not in os.environ}
 
 
+def link_speed() -> int:
+    """The Mbit/s of the interface that this rank uses, or 0 if the system does not say."""
+    status = psutil.net_if_stats().get(interfaces().get(os.environ.get(ADDRESS, ""), ""))
+    return status.speed if status else 0
+
+
 def bind_nccl(address: str, spans_nodes: bool) -> None:
     """Have NCCL listen at ``address``, unless the user has chosen. It reads that once, so the first call decides."""
     own = interfaces()

@@ -17,6 +17,8 @@ class Offer(NamedTuple):
     devices: list[str]
     takes_cpu: bool
     """Whether ranks beyond those devices may use the CPU."""
+    adds_cpu: bool = False
+    """Whether we have started a CPU rank beside the machine's GPUs, which the user did not ask for."""
 
 
 def seat(sites: Sequence[Site], offers: Sequence[Offer]) -> list[Place]:

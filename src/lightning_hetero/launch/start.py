@@ -126,18 +126,19 @@ def _start_children(connection: StoreConnection, role: Role, kinds: Sequence[str
         "NODE_RANK": str(role.node),
         "LOCAL_RANK": "0",
         "WORLD_SIZE": str(role.size),
-        "OMP_NUM_THREADS": str(budgets[0]),
         TOKEN: secrets.token_hex(32),
     }
     unset = {name: value for name, value in wanted.items() if name not in os.environ}
+    sets_threads = "OMP_NUM_THREADS" not in os.environ
     environments = {}
     for local_rank in range(1, len(kinds)):
         theirs = role._replace(rank=role.rank + local_rank, local_rank=local_rank)
         own = environments[theirs.rank] = unset | {"LOCAL_RANK": str(local_rank), "WORLD_SIZE": str(role.size)}
         own[_PARENT] = json.dumps({"role": theirs, "address": address, "port": port, "prefix": prefix})
-        if "OMP_NUM_THREADS" in unset:
-            own["OMP_NUM_THREADS"] = str(budgets[local_rank])
-    if "OMP_NUM_THREADS" in unset:
+        if sets_threads:
+            own |= threads.variables(budgets[local_rank])
+    if sets_threads:
+        unset |= threads.variables(budgets[0])
         torch.set_num_threads(budgets[0])
     job = Job(connection, role, Children(current_command(), environments), local=not prefix)
     job.export(unset)

@@ -18,7 +18,7 @@ from lightning_hetero.launch.membership import Membership, Standing
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.recovery import rescue
 from lightning_hetero.recovery.handover import Handover
-from lightning_hetero.recovery.retirement import Retirement
+from lightning_hetero.recovery.retirement import Notice, Retirement
 from lightning_hetero.recovery.savepoint import Savepoints
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Recovery:
         self._take_back: Callable[[], None] | None = None
         self._before_failure: Callable[[], None] | None = None
         """Where no work is tentative, it leaves a state for the checkpoint of a run that stops."""
+        self._early_notice: Notice | None = None
         self.has_trained = False
         self.is_applying = False
         """Whether an optimizer may have moved the weights in a step that has not ended."""
@@ -109,6 +110,17 @@ class Recovery:
         self.is_applying = True
         if not self._steps_in_parts():
             self.commit()
+
+    def on_method(self) -> None:
+        """Before the first step computes anything, take it back if the CPUs that we added are to retire at once."""
+        steps, loading = self._run.loops["train"].steps, self._run.loading
+        dealer, take_back = steps and steps.cursors[0].dealer, self._take_back or self._before_failure
+        if not (dealer and take_back) or dealer.needs_extra_cpus or self.has_trained or loading.reads_own_data:
+            return
+        if loading.suited_to is None and (notice := self.retirement.extra_cpus()):
+            loading.suited_to = [each for each in self._membership.lineup.numbers if each not in notice.members]
+            self._early_notice, self._take_back, self._before_failure = notice, take_back, None
+            raise Regrouped
 
     def on_validated(self) -> None:
         self.commit()
@@ -265,15 +277,19 @@ class Recovery:
             self._handover.tallies.start_epoch()
         self._adapt()
         assert run.training is not None
-        if self._has_stepped and not run.training.mid_window and run.training.is_reduced:
+        if self._early_notice or (self._has_stepped and not run.training.mid_window and run.training.is_reduced):
             self._change_if_due()
         if self._is_training and self._channel.size > 1:
             self._open(self._savepoints.before_step(self._steps_in_parts()))
         elif self._before_failure is None and self._channel.size > 1:
-            self._before_failure = self._savepoints.before_window()
+            may_go_on = membership.extra_cpus and not self.has_trained
+            self._before_failure = (
+                self._savepoints.before_step(False) if may_go_on else self._savepoints.before_window()
+            )
 
     def _change_if_due(self) -> None:
-        run, steps, notice = self._run, self._run.loops["train"].steps, None
+        run, steps = self._run, self._run.loops["train"].steps
+        notice, self._early_notice = self._early_notice, None
         tied = run.loading.tied_because
         if self.retirement.is_due and steps:
             notice = self.atomically(lambda: self.retirement.review(steps.balancer, may_change=not tied))
@@ -321,8 +337,8 @@ class Recovery:
             size = self._channel.size
             if size < membership.fewest:
                 self._stop(f"Only {size} worker(s) are left, and min_workers is {membership.fewest}.")
-            if run.loading.tied_because and not membership.is_joining:
-                self._stop(f"A worker was lost, and the others cannot go on because {run.loading.tied_because}.")
+            if run.loading.broken_because and not membership.is_joining:
+                self._stop(f"A worker was lost, and the others cannot go on because {run.loading.broken_because}.")
             self._has_changed = self._has_stepped = self._has_lost = False
             self.retirement.regroup()
             try:

@@ -1,6 +1,5 @@
 """The checkpoint of a fit that has to stop, and how to resume from it."""
 
-import fcntl
 import os
 import shlex
 import socket
@@ -52,6 +51,8 @@ def _path(trainer: compat.Trainer) -> str:
 @contextmanager
 def _locked(folder: str) -> Iterator[None]:
     """The ranks' store may have gone with rank 0. Where a folder cannot be locked, each rank saves."""
+    import fcntl  # Windows has none, and must get as far as the strategy's refusal.
+
     with ExitStack() as stack:
         if "://" not in folder:
             os.makedirs(folder, exist_ok=True)

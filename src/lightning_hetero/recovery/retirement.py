@@ -1,5 +1,6 @@
 """Finding the ranks that cost more time than they save."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -84,7 +85,7 @@ class Retirement:
         self._period = _SHORTEST if verdict and not self._warned else min(2 * self._period, _LONGEST)
         if not verdict or len(self._suspects) < _REVIEWS or not set(verdict.ranks) <= set().union(*self._suspects[:-1]):
             return None
-        names, figures = self._describe(verdict, accounts, balancer.unit, fmean(seconds for seconds, _ in steps))
+        names, figures = self._describe(verdict, accounts, balancer, fmean(seconds for seconds, _ in steps))
         if set(verdict.ranks) <= set(droppable) and world.size - len(verdict.ranks) >= self._membership.fewest:
             numbers = self._membership.lineup.numbers
             return Notice(tuple(numbers[rank] for rank in verdict.ranks), f"retiring {names}. {figures}")
@@ -93,6 +94,19 @@ class Retirement:
             remedy = "Leave that out" + ", or leave `shares` unset" * balancer.is_pinned
             self._display.say(f"training would be faster without {names}. {figures} {remedy}.")
         return None
+
+    def extra_cpus(self) -> Notice | None:
+        """Name the CPUs that we added beside GPUs, if they may retire, for a step that gives them nothing to do."""
+        membership = self._membership
+        ranks = [rank for rank, place in enumerate(self._world.places) if place.device == "cpu"]
+        if not (membership.extra_cpus and ranks and all(map(membership.may_retire, ranks))):
+            return None
+        message = f"retiring {self._names(ranks)}. The step runs on whole loader batches, and the GPUs take them all."
+        return Notice(tuple(membership.lineup.numbers[rank] for rank in ranks), message)
+
+    def _names(self, ranks: Sequence[int]) -> str:
+        seats = self._display.seats
+        return " and ".join(f"rank {rank} ({seats[rank].device} on {seats[rank].host})" for rank in ranks)
 
     def _agreed(self, value: T) -> T:
         """Rank 0's, since machines round differently."""
@@ -109,14 +123,17 @@ class Retirement:
     def _payload(self) -> int:
         return payload(self._trainer.lightning_module, self._trainer.strategy.settings.compression)
 
-    def _describe(self, verdict: Verdict, accounts: Accounts, unit: int, step: float) -> tuple[str, str]:
-        seats, sizes = self._display.seats, accounts.sizes
-        names = " and ".join(f"rank {rank} ({seats[rank].device} on {seats[rank].host})" for rank in verdict.ranks)
+    def _describe(self, verdict: Verdict, accounts: Accounts, balancer: Balancer, step: float) -> tuple[str, str]:
+        names, sizes, unit = self._names(verdict.ranks), accounts.sizes, balancer.unit
         figures = []
         for rank in verdict.ranks:
-            work = _ms(accounts.costs[rank].seconds(max(sizes[rank], accounts.minimum)))
+            seconds = accounts.costs[rank].seconds(least := max(sizes[rank], accounts.minimum))
+            if rank in balancer.untimed or math.isinf(seconds):
+                figures.append(f"Rank {rank} gets no batch, which its device is likely too slow or too small for.")
+                continue
+            work = _ms(seconds)
             link = f", and its link {_ms(accounts.links[rank])} for the gradients" if self._links else ""
-            figures.append(f"Rank {rank} needs {work} for {sizes[rank] * unit} of {sum(sizes) * unit} samples{link}.")
+            figures.append(f"Rank {rank} needs {work} for {least * unit} of {sum(sizes) * unit} samples{link}.")
         figures.append(
             f"A step takes {_ms(step)}, with {_ms(accounts.exchanging)} of communication, and should then take "
             f"{_ms(verdict.without)}."

@@ -41,6 +41,7 @@ class Terms(NamedTuple):
     """How the ranks of a call may change."""
 
     starting_size: int
+    extra_cpus: int
     fewest: int
     is_chosen: bool
     """Whether we chose the workers, and so may retire them."""

@@ -1,9 +1,13 @@
-"""Telling the user, once, that a run is bound by its link, and what would help."""
+"""Telling the user, once, that a run is bound by its link or by a rank's memory, and what would help."""
 
 from collections.abc import Sequence
 
 from lightning_hetero import compat
+from lightning_hetero.balance.balancer import Balancer
+from lightning_hetero.comm.backends import can_use_nccl
 from lightning_hetero.comm.world import World
+from lightning_hetero.engine.findings import Obstacle
+from lightning_hetero.launch.network import link_speed
 from lightning_hetero.run.display import Display
 from lightning_hetero.run.loop import Lap, duration, stall
 from lightning_hetero.run.training import obstacle_to_powersgd
@@ -13,6 +17,7 @@ _STEPS, _SECONDS = 3, 1.0  # The least in a spell.
 _SPELLS = 2  # In a row, so that a hiccup passes.
 _BOUND = 0.25  # Of a step.
 _BEYOND_BF16 = 0.6  # Of a step. Halving that leaves the run bound still.
+_BRIDGE_FILLS = 1000  # Mbit/s. On a link that is no faster, NCCL would gain little.
 _LATENCY_BOUND = 1 << 18  # Bytes. Sending fewer would save next to nothing.
 
 
@@ -23,6 +28,21 @@ class Advice:
         self._trainer, self._world, self._display, self._compression = trainer, world, display, compression
         self._batches = self._spells = 0
         self._seconds = self._waiting = 0.0
+        self._held_back: set[int] = set()
+
+    def report_caps(self, balancer: Balancer, obstacle: Obstacle | None) -> None:
+        """Name each rank that the plan would give more, if it could hold more."""
+        for rank in sorted(set(balancer.held_back()) - self._held_back):
+            self._held_back.add(rank)
+            why, remedy = "its free memory allows no more", "Pass it a max_batch_size, to have it run micro-batches"
+            if balancer.limits[rank] is None or obstacle:
+                why = "its memory or max_batch_size allows no more"
+                why += f", and steps cannot run as micro-batches because {obstacle.cause}" if obstacle else ""
+                remedy = "Lower the batch size, or leave the slowest device out"
+            self._display.say(
+                f"the split is held back: rank {rank} has time for more than its "
+                f"{balancer.sizes[rank] * balancer.unit} samples, but {why}. {remedy}."
+            )
 
     def record(self, laps: Sequence[Lap]) -> None:
         if self._spells == _SPELLS or len(laps) == 1 or self._world.is_one_node:
@@ -45,7 +65,12 @@ class Advice:
         )
 
     def _remedy(self, bound: float) -> str:
-        now = self._payload(self._compression)
+        now, world = self._payload(self._compression), self._world
+        if world.backend == "bridge" and can_use_nccl(world.places) and not 0 < link_speed() <= _BRIDGE_FILLS:
+            return (
+                "NCCL would be much faster than the bridge here, but it neither authenticates nor encrypts. If you "
+                "trust this network, set HETERO_ENCRYPT=0 on every machine, or pass process_group_backend='nccl'"
+            )
         choices = ["bf16", "powersgd"] if bound < _BEYOND_BF16 else ["powersgd", "bf16"]
         for choice in choices:
             is_possible = choice == "bf16" or not obstacle_to_powersgd(self._trainer)

@@ -12,11 +12,11 @@ from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data.dealer import Method
 from lightning_hetero.data.intake import GlobalBatch, Intake
 from lightning_hetero.data.steps import Steps
-from lightning_hetero.devices import rng
+from lightning_hetero.devices import rng, threads
 from lightning_hetero.launch.membership import Membership
 from lightning_hetero.launch.watch import RankFailure
 from lightning_hetero.run.loop import Loop
-from lightning_hetero.run.planning import Conditions, Planning
+from lightning_hetero.run.planning import Conditions, Planning, Ranks
 from lightning_hetero.run.randomness import Randomness
 from lightning_hetero.settings import Settings
 from lightning_hetero.sync.batchnorm import learns_statistics
@@ -39,19 +39,21 @@ class Loading:
         loops: Mapping[str, Loop],
         say: Callable[[str], None],
     ) -> None:
-        self.global_batch = GlobalBatch(settings.global_batch_size, membership.starting_size)
+        self.global_batch = GlobalBatch(settings.global_batch_size, membership.batch_ranks)
         self.costs: dict[str, Any] | None = None
         """What has been learned before the training loaders in use, by this fit or by an earlier one."""
         self.synchronises = False
         """Whether BatchNorm takes its statistics from the global batch at every step."""
         self.drawn_from: dict[str, Any] | None = None
         """The random state in which the training loaders were made."""
+        self.suited_to: list[int] | None = None
+        """The members that are left once our extra CPUs have retired, which suit the loaders in any case."""
         self.on_request: Callable[[], None] = lambda: None
         """Called before they are."""
         self._trainer, self._settings, self._channel, self._membership = trainer, settings, channel, membership
         self._randomness, self._loops, self._say = randomness, loops, say
         uses_sampler = compat.uses_distributed_sampler(trainer)
-        self._intake = Intake(channel, self.global_batch, membership.starting_size, settings.stream, uses_sampler, say)
+        self._intake = Intake(channel, self.global_batch, membership.batch_ranks, settings.stream, uses_sampler, say)
         self._planned_for = membership.lineup.numbers
         self._training_mode = ""
         self._held: Any = None
@@ -68,6 +70,15 @@ class Loading:
         return self._intake.tied_because or (
             obstacle and f"each rank runs one whole loader batch, and {obstacle.cause}"
         )
+
+    @property
+    def broken_because(self) -> str | None:
+        """After the ranks have changed, why the loaders cannot go on with them, if they cannot."""
+        return None if self._membership.lineup.numbers == self.suited_to else self.tied_because
+
+    @property
+    def reads_own_data(self) -> bool:
+        return self._intake.tied_because is not None
 
     @property
     def subsets(self) -> list[int]:
@@ -98,8 +109,8 @@ class Loading:
 
     def prepare(self, stage: str, loader: Any) -> Any:
         prepared = self._intake.prepare(loader, stage, self._randomness.shuffle_seed)
-        if self._has_regrouped and self.tied_because:
-            raise RankFailure(f"The ranks have changed, and the fit cannot go on because {self.tied_because}.")
+        if self._has_regrouped and self.broken_because:
+            raise RankFailure(f"The ranks have changed, and the fit cannot go on because {self.broken_because}.")
         return prepared
 
     def open(self, stage: str, loaders: Sequence[Any], mode: str) -> None:
@@ -117,7 +128,7 @@ class Loading:
             settings = self._settings.for_seats([member.seat for member in members])
         planning = Planning(
             settings,
-            (self._channel.size, self._membership.starting_size),
+            self._ranks(),
             stage,
             self._say,
             partial(self._conditions, loop),
@@ -127,6 +138,7 @@ class Loading:
         loop.loaders, loop.steps = loaders, Steps(loaders, mode, self._channel, planning.make_dealer, not training)
         if training:
             self._training_mode = mode
+            self._share_cores(sum(getattr(each.original, "num_workers", 0) for each in loop.steps.sources))
 
     def regroup(self) -> None:
         """Go on with other ranks, from the batch that the training loop has come to."""
@@ -149,6 +161,24 @@ class Loading:
         if self._validation_is_stale:
             compat.prepare_validation_again(self._trainer, self.answering_with)
             self._validation_is_stale = False
+
+    def _ranks(self) -> Ranks:
+        membership = self._membership
+        paces = [place.kind.pace for place in membership.lineup.places]
+        on_cpu = sum(place.device == "cpu" for place in membership.lineup.places)
+        extra_cpus = min(membership.extra_cpus, on_cpu)
+        return Ranks([max(paces) / pace for pace in paces], membership.batch_ranks, extra_cpus)
+
+    def _share_cores(self, loader_workers: int) -> None:
+        """Divide the cores of a machine with GPUs between its ranks, as they and their loaders now are."""
+        places, rank = self._membership.lineup.places, self._membership.lineup.rank
+        if all(place.device == "cpu" for place in places):
+            return
+        workers = self._channel.exchange("opening loaders", loader_workers)
+        here = [other for other, place in enumerate(places) if place.node == places[rank].node]
+        kinds = [places[other].kind.kind for other in here]
+        feeding = sum(workers[other] for other in here if places[other].device != "cpu")
+        threads.change_budget(threads.budgets(kinds, threads.usable_cores(), feeding)[here.index(rank)])
 
     def _conditions(self, loop: Loop) -> Conditions:
         module, trained = self._trainer.lightning_module, self._loops["train"].inspector.findings

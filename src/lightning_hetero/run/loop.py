@@ -57,6 +57,8 @@ class _Status(NamedTuple):
     cap: int | None
     may_cut: bool
     read: list[BatchFingerprint]
+    memory: tuple[int, int | None]
+    """Its activations' bytes, and those that are free."""
 
 
 @dataclass
@@ -143,11 +145,10 @@ class Loop:
         if self.lagging:
             timed, self._unread = self._unread, timed
         with balancer.frontier() if balancer else nullcontext(0) as frontier:
-            lap = timed and Lap(
-                timed.pending.samples, timed.read(), timed.pending.full, self._gauge.read(), timed.pending.steps
-            )
+            used, activations, free = self._gauge.read()
+            lap = timed and Lap(timed.pending.samples, timed.read(), timed.pending.full, used, timed.pending.steps)
             may_cut = self.stage != "train" or not self.inspector.obstacle
-            own = _Status(lap, frontier, runner.plannable(), may_cut, pending.read)
+            own = _Status(lap, frontier, runner.plannable(), may_cut, pending.read, (activations, free))
             everyone = self._reports.exchange(purpose, (own, extra), write)
             statuses = [status for status, _ in everyone]
             check_same_samples([each.read for each in statuses], "a stream")
@@ -157,7 +158,9 @@ class Loop:
             if balancer and (dealer := step.cursor.dealer):
                 timing_is_valid = timed and timed.planned == planned and all(lap.full for lap in laps)
                 timings = [lap.timing for lap in laps] if timing_is_valid else []
-                dealer.set_caps([each.cap for each in statuses], [each.may_cut for each in statuses])
+                dealer.set_caps(caps := [each.cap for each in statuses], [each.may_cut for each in statuses])
+                if balancer.slow and self.stage == "train":
+                    dealer.limit_by_memory([e.memory[0] for e in statuses], [e.memory[1] for e in statuses], caps)
                 balancer.advance(
                     _lateness(timings) if timings else None,
                     max(each.frontier for each in statuses),

@@ -358,11 +358,14 @@ class Run:
         self.display.record(planned.plan, laps)
         self.recording.record(planned, laps)
         self._advice.record(laps)
+        if planned.balancer:
+            self._advice.report_caps(planned.balancer, self.loops["train"].inspector.obstacle)
         self.recovery.retirement.record(laps)
 
     def _show_method(self) -> None:
         loop = self.loops["train"]
         assert loop.steps is not None
+        self.recovery.on_method()
         self.display.start(loop.steps.cursors[0].dealer, loop.inspector.findings.has_loss_weight)
 
     def _report_partial(self, metric: Metric) -> None:

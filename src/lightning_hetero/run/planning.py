@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_hetero.balance.balancer import Balancer
@@ -28,11 +29,21 @@ class Conditions(NamedTuple):
     is_compiled: bool = False
 
 
+class Ranks(NamedTuple):
+    """What planning needs to know of the ranks."""
+
+    slowness: Sequence[float]
+    """As for a `Balancer`, with a value for each rank that there is now."""
+    batch_ranks: int
+    """The number by which the default global batch is counted."""
+    extra_cpus: int
+    """The CPUs that we added beside GPUs, and that are still here."""
+
+
 class Planning:
     """Turns the settings and what is known of the step into a dealer, the same on every rank.
 
     Args:
-        sizes: The ranks that there are, and those that there were at first.
         start: Relative shares to start from, if some are known.
         costs: What an earlier run learned.
         say: Shows a message to the user, once.
@@ -41,7 +52,7 @@ class Planning:
     def __init__(
         self,
         settings: Settings,
-        sizes: tuple[int, int],
+        ranks: Ranks,
         stage: str,
         say: Callable[[str], None],
         conditions: Callable[[], Conditions],
@@ -49,7 +60,8 @@ class Planning:
         start: Sequence[float] | None,
         costs: dict[str, Any] | None,
     ) -> None:
-        self._settings, (self._size, self._starting_size), self._stage, self._say = settings, sizes, stage, say
+        self._settings, self._ranks, self._stage, self._say = settings, ranks, stage, say
+        self._size, self._is_mixed = len(ranks.slowness), max(ranks.slowness) > 1
         self._conditions, self._start, self._costs = conditions, start, costs
 
     def make_dealer(self, sources: Sequence[Source], before: Dealer | None) -> Dealer:
@@ -63,15 +75,21 @@ class Planning:
             minimum=1 if 1 in (first.batch_size, *self._settings.caps(self._size)) else 2,
         )
         obstacle = conditions.findings.against_micro_batches
-        whole.may_cut = not (obstacle and any(self._settings.caps(self._size)))
+        whole.may_cut = not (obstacle and (self._is_mixed or any(self._settings.caps(self._size))))
         whole.borrows_whole = self._stage != "train" or conditions.findings.indivisible is not None
         choose = self._for_training if self._stage == "train" else self._for_evaluation
         if (dealer := choose(whole, sources, conditions)) == before:
             assert before is not None
             return before
         shares = before.balancer.sizes if before and before.method is not Method.EQUAL else self._start
-        dealer.balancer = self._balancer(dealer, None if first.kind is Kind.SHARDED else shares)
+        # Where a slow rank counts towards the global batch, a GPU may have no room for that rank's part as well.
+        may_overflow = dealer.method is Method.SLICED and not dealer.may_cut and not self._ranks.extra_cpus
+        is_fixed = first.kind is Kind.SHARDED or (may_overflow and before is not None and before.balancer.step == 0)
+        dealer.balancer = self._balancer(dealer, None if is_fixed else shares)
         self._apply_caps(dealer, conditions.findings)
+        if not (may_overflow or first.kind is Kind.SHARDED or self._start):
+            dealer.balancer.start_slowly(with_trial=dealer.method is Method.SLICED)
+        dealer.balancer.start_within_caps()
         if first.kind is Kind.SHARDED and not all(dealer.balancer.sizes):
             raise ValueError(
                 f"With stream='sharded' every rank must read its shard, but the split is "
@@ -91,7 +109,7 @@ class Planning:
             findings.stateful or findings.single_call or findings.hooks_need_each_step or first.kind is Kind.SHARDED
         )
         if normalises:
-            whole.floor = min(first.batch_size or first.total // self._starting_size, _BATCHNORM_SAMPLES)
+            whole.floor = min(first.batch_size or first.total // self._ranks.batch_ranks, _BATCHNORM_SAMPLES)
         whole.idles = not (findings.has_counters or findings.single_call or findings.hooks_need_each_step)
         # A batch sampler's batch is the global batch, so that slices of it lead to the same update, at a finer grain.
         if can_deal and accumulation > 1 and (against_slices or first.kind is not Kind.BATCH_SAMPLER):
@@ -106,9 +124,12 @@ class Planning:
             f'each rank runs whole loader batches, as under "ddp", because {against_slices.cause}'
             + (f". To balance the ranks, {remedy}" if remedy else "")
         )
+        whole.needs_extra_cpus = whole.loader_batches > self._ranks.batch_ranks
         if can_deal:
             return whole
-        batches = self._starting_size if findings.single_call else whole.loader_batches
+        # A collective takes a batch from every rank.
+        extra = self._ranks.extra_cpus if whole.needs_extra_cpus or findings.has_collective else 0
+        batches = self._ranks.batch_ranks + extra if findings.single_call else whole.loader_batches
         batches = self._size if first.kind is Kind.SHARDED else batches
         return replace(whole, method=Method.EQUAL, loader_batches=batches, idles=False, pads=findings.has_collective)
 
@@ -125,7 +146,7 @@ class Planning:
                 f"global batches of {' and '.join(map(str, whole.totals))} divide into only {units} equal parts, so "
                 "the split is coarse. Batch sizes with a larger common factor allow a finer one"
             )
-        idles = whole.idles and whole.floor > 2 and sources[0].kind is not Kind.SHARDED
+        idles = whole.idles and (whole.floor > 2 or self._is_mixed) and sources[0].kind is not Kind.SHARDED
         return replace(whole, method=Method.SLICED, minimum=minimum, idles=idles)
 
     def _for_evaluation(self, whole: Dealer, sources: Sequence[Source], conditions: Conditions) -> Dealer:
@@ -144,8 +165,13 @@ class Planning:
     def _balancer(self, dealer: Dealer, start: Sequence[float] | None) -> Balancer:
         """A rank must get the same fraction of each loader's batch, so slices count units that divide them all."""
         totals, pinned, equal = dealer.totals, self._settings.shares, [1] * self._size
+        make = partial(Balancer, slowness=self._ranks.slowness)
         if dealer.method is Method.EQUAL:
-            return Balancer(dealer.loader_batches, equal, pinned=True, unit=sum(totals) // dealer.loader_batches or 1)
+            fastest = sorted(range(self._size), key=lambda rank: self._ranks.slowness[rank] > 1)[
+                : dealer.loader_batches
+            ]
+            owners = [int(rank in fastest) for rank in range(self._size)]
+            return make(dealer.loader_batches, owners, pinned=True, unit=sum(totals) // dealer.loader_batches or 1)
         if dealer.method is Method.DEALT:
             total, unit, minimum = dealer.window * dealer.loader_batches, sum(totals) // dealer.loader_batches, 1
         else:
@@ -153,9 +179,7 @@ class Planning:
             unit, minimum = sum(totals) // total, math.ceil(dealer.minimum * total / min(totals))
         floor = math.ceil(dealer.floor * total / min(totals)) if dealer.method is Method.SLICED else 1
         shares = pinned or start or equal
-        balancer = Balancer(
-            total, shares, pinned=bool(pinned), minimum=minimum, unit=unit, idles=dealer.idles, floor=floor
-        )
+        balancer = make(total, shares, pinned=bool(pinned), minimum=minimum, unit=unit, idles=dealer.idles, floor=floor)
         if self._costs:
             balancer.load_state_dict(self._costs)
         return balancer
@@ -168,7 +192,6 @@ class Planning:
         # Timings will show whether micro-batches pay, so slices start within the caps if they may.
         may_cut = not obstacle and (self._settings.shares is not None or dealer.method is Method.DEALT)
         dealer.set_caps(caps, [may_cut] * self._size)
-        dealer.balancer.start_within_caps()
         room = sum(total if cap is None else cap for cap in caps)
         if obstacle and room < total and dealer.method is Method.SLICED:
             raise ValueError(

@@ -139,14 +139,28 @@ class Buffers:
         )
 
     def _flat_statistics(self) -> Tensor:
-        dtype = torch.float64 if self._statistics[0].dtype == torch.float64 else torch.float32
-        return torch.cat([buffer.detach().reshape(-1).to(self._world.device, dtype) for buffer in self._statistics])
+        """It takes a few kernels for each dtype, and none for each buffer. So does `_set_statistics`."""
+        groups = self._by_dtype()
+        dtype = torch.float64 if any(group[0].dtype == torch.float64 for group in groups) else torch.float32
+        flats = [torch.cat([each.reshape(-1) for each in group]) for group in groups]
+        return torch.cat([each.to(self._world.device, dtype) for each in flats])
 
     def _set_statistics(self, flat: Tensor) -> None:
-        for buffer, part in zip(self._statistics, flat.split([each.numel() for each in self._statistics]), strict=True):
+        groups = self._by_dtype()
+        sizes = [[each.numel() for each in group] for group in groups]
+        for group, own, part in zip(groups, sizes, flat.split(list(map(sum, sizes))), strict=True):
             # A count of batches goes up if any rank ran the layer.
-            value = part if buffer.is_floating_point() else (part - 1e-4).ceil()
-            buffer.data.copy_(value.view(buffer.shape))
+            values = (part if group[0].is_floating_point() else (part - 1e-4).ceil()).to(
+                group[0].device, group[0].dtype
+            )
+            torch._foreach_copy_(group, [each.view_as(to) for each, to in zip(values.split(own), group, strict=True)])
+
+    def _by_dtype(self) -> list[list[Tensor]]:
+        """The statistics, as tensors whose writes autograd does not see."""
+        groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+        for buffer in self._statistics:
+            groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)
+        return list(groups.values())
 
 
 def _version(buffer: Tensor) -> int:

@@ -9,6 +9,7 @@ from lightning_hetero import compat, precision
 from lightning_hetero.accelerator import AnyDevice
 from lightning_hetero.comm.errors import PeerTimeout
 from lightning_hetero.devices import choice, rng
+from lightning_hetero.devices.power import staying_awake
 from lightning_hetero.launch import start, versions
 from lightning_hetero.launch.membership import Member, Role
 from lightning_hetero.launch.watch import RankFailure
@@ -48,7 +49,7 @@ class Driver:
     def launch(self, function: Callable[..., Any], *args: Any, trainer: compat.Trainer, **kwargs: Any) -> Any:
         """Run ``function`` on the workers. A failure there ends them, after a rank's state has come back."""
         try:
-            with Desk(trainer) as desk:
+            with staying_awake(), Desk(trainer) as desk:
                 return self._run(trainer, desk, function, args, kwargs)
         except BaseException:
             # The workers have called the exception hooks. Here they would save over the workers' checkpoint.
@@ -64,6 +65,8 @@ class Driver:
     def _run(self, trainer: compat.Trainer, desk: Desk, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         strategy = self._strategy
         datamodule = compat.attach(trainer, [*args, *kwargs.values()])
+        if strategy.cluster:
+            precision.restore_float16(trainer)
         precision.make_portable(trainer.precision_plugin)
         compat.save_cli_config(trainer)
         order, anchors, packages = self._pack(trainer, desk, function, args, kwargs, datamodule)
@@ -78,7 +81,8 @@ class Driver:
                 session.say(f"the workers that held {', '.join(lost)} have ended, {_MADE_AGAIN}")
             around = ambient.surroundings(same_machine=strategy.cluster is None)
             unnamed = strategy.cluster.workers is None if strategy.cluster else devices_are_chosen(trainer)
-            terms = Terms(current.starting_size, current.fewest, is_chosen=unnamed and settings.shares is None)
+            extra_cpus = int(not strategy.cluster and choice.adds_cpu(compat.devices_flag(trainer)))
+            terms = Terms(current.starting_size, extra_cpus, current.fewest, unnamed and settings.shares is None)
             preface = Preface(current.new_sources(found), around, packages, claim, terms)
 
             def send_order(workers: list[int], preface: Preface = preface) -> None:
@@ -150,7 +154,7 @@ class Driver:
         own = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in packages}
         machines = {"the driver": own} | {posts[worker].host: each for worker, each in theirs.items()}
         remarks = [f"{clause}." for clause in versions.differences(machines).values()]
-        unchosen = isinstance(strategy.accelerator, AnyDevice) and strategy.parallel_devices == choice.present()
+        unchosen = isinstance(strategy.accelerator, AnyDevice) and strategy.parallel_devices == choice.usable()
         if strategy.cluster and not unchosen:
             remarks.append(
                 "on a Ray cluster, RayCluster(workers=...) picks the devices, and not the Trainer's `accelerator` or "

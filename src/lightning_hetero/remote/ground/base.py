@@ -65,7 +65,7 @@ class ThisMachine:
         budgets = threads.budgets([device.partition(":")[0] for device in devices], threads.usable_cores())
         path = {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
         self.posts = {
-            seat: Post(seat, "", socket.gethostname(), "", device, path, {"OMP_NUM_THREADS": str(budget)})
+            seat: Post(seat, "", socket.gethostname(), "", device, path, threads.variables(budget))
             for seat, (device, budget) in enumerate(zip(devices, budgets, strict=True))
         }
         self._keepers = {worker: Keeper() for worker in self.posts}

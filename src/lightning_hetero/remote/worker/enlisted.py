@@ -58,6 +58,7 @@ class Enlisted(Membership):
 
     def begin(self, terms: Terms) -> None:
         self.starting_size, self.fewest, self._is_chosen = terms.starting_size, terms.fewest, terms.is_chosen
+        self.extra_cpus = terms.extra_cpus
         self.is_joining, self.has_arrivals = terms.alone is not None, False
         if terms.alone:
             self.lineup = Lineup((terms.alone,), 0)
