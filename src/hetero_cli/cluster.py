@@ -13,11 +13,12 @@ from hetero_cli.output import as_json, emit, table
 from hetero_cli.placement import host_and_port
 
 _KNOCK = 5.0
+_PASTE = "Paste the line that `hetero cluster up` prints on the head, and check firewalls."
 
 
 @click.group()
 def cluster() -> None:
-    """Start, join, inspect and stop a Ray cluster of Macs and Linux machines, with a secret token."""
+    """Start, join, inspect and stop a Ray cluster of Macs and Linux machines, with a secret token and TLS."""
 
 
 def _node_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -35,18 +36,21 @@ def _node_options(command: Callable[..., None]) -> Callable[..., None]:
 @_node_options
 def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
     """Make this machine the head, and print the line to paste on the others. If it is one, print that again."""
-    if (own := node.load()) and own.is_head and own.process():
+    if (own := node.running()) and own.is_head:
+        _refuse_older_node()
         emit("To change this node's options, run `hetero cluster down` first.")
-        _invite(own.address, (node.folder() / "token").read_text())
+        _invite(own.address, node.read_token())
         return
     _refuse_second_node()
     if _fault("127.0.0.1", port) is None:
         raise click.ClickException(f"Port {port} is in use, perhaps by another Ray or by Redis. Pass another --port.")
     host = _own_address(host, None)
     usual = node.usual_token_file()
-    token = os.environ.get(node.TOKEN) or (usual.exists() and usual.read_text().strip()) or secrets.token_hex(32)
+    given = os.environ.get(node.TOKEN, "").strip() or (usual.exists() and usual.read_text().strip())
+    token = given or node.TOKEN_PREFIX + secrets.token_hex(32)
+    _save_credentials(token, host)
     options = ["--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats"]
-    node.start(f"{host}:{port}", token, [*options, *_resources(host, cpus, gpus)])
+    node.start(f"{host}:{port}", [*options, *_resources(host, cpus, gpus)])
     _invite(f"{host}:{port}", token)
 
 
@@ -58,10 +62,15 @@ def join(address: tuple[str, int], host: str | None, cpus: int | None, gpus: int
     _refuse_second_node()
     if not (token := os.environ.get(node.TOKEN, "").strip()):
         raise click.UsageError(f"{node.TOKEN} is not set. Paste the whole line that `hetero cluster up` prints.")
-    head = "{}:{}".format(*address)
-    os.environ["RAY_AUTH_MODE"] = "token"
-    _nodes(head, "Paste the line that `hetero cluster up` prints on the head, and check firewalls.")
-    node.start(head, token, [f"--address={head}", *_resources(_own_address(host, address[0]), cpus, gpus)])
+    head = _find_head(*address, token)
+    host = _own_address(host, address[0])
+    _save_credentials(token, host)
+    try:
+        _nodes(head, _PASTE)
+    except BaseException:
+        node.remove_credentials()
+        raise
+    node.start(head, [f"--address={head}", *_resources(host, cpus, gpus)])
     emit(f"This machine has joined the cluster at {head}.")
 
 
@@ -73,7 +82,7 @@ def status(json: bool) -> None:
         why = f"This machine's node has stopped. See {node.log_file()}." if own else "This machine has started no node."
         emit({"running": False, "nodes": []} if json else f"{why} Run `hetero cluster up` or `join`.")
         raise SystemExit(1)
-    os.environ |= {node.TOKEN: (node.folder() / "token").read_text(), "RAY_AUTH_MODE": "token"}
+    _refuse_older_node()
     nodes = _nodes(own.address, "Run `hetero cluster down` here, and start again.")
     if json:
         emit({"running": True, "address": own.address, "head": own.is_head, "nodes": nodes})
@@ -102,8 +111,35 @@ def _invite(address: str, token: str) -> None:
 
 
 def _refuse_second_node() -> None:
-    if (own := node.load()) and own.process():
+    if own := node.running():
         raise click.ClickException(f"This machine is in the cluster at {own.address}. Run `hetero cluster down` first.")
+
+
+def _refuse_older_node() -> None:
+    if not node.has_tls():
+        raise click.ClickException(f"This machine's node runs without TLS. {node.UPGRADE}")
+
+
+def _find_head(host: str, port: int, token: str) -> str:
+    """Check the head's certificate against the token, and return its address as that certificate has it."""
+    from lightning_hetero.launch import network
+    from lightning_hetero.remote.ground import tls
+
+    if fault := _fault(host, port):
+        raise click.ClickException(f"No Ray head answers at {host}:{port} ({fault}). {_PASTE}")
+    try:
+        if not tls.matching_token(host, port, [token]):
+            raise ConnectionError(f"What answers at {host}:{port} lacks the TLS of `hetero cluster`. {node.UPGRADE}")
+    except ConnectionError as error:
+        raise click.ClickException(str(error)) from None
+    return f"{network.resolve(host)[0]}:{port}"
+
+
+def _save_credentials(token: str, host: str) -> None:
+    from lightning_hetero.launch import certificates, network
+
+    names = [host, "localhost", *network.interfaces(), *network.resolve(socket.gethostname())]
+    node.save_credentials(token, *certificates.issue(token.encode(), dict.fromkeys(names)))
 
 
 def _own_address(given: str | None, towards: str | None) -> str:
@@ -122,15 +158,14 @@ def _resources(host: str, cpus: int | None, gpus: int | None) -> list[str]:
 
 def _nodes(address: str, remedy: str) -> list[dict[str, Any]]:
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
-    from ray.exceptions import AuthenticationError, RpcError
+    from ray.exceptions import RpcError
 
+    node.configure_ray({node.TOKEN: node.read_token()} | node.variables())
     host, _, port = address.rpartition(":")
     try:
         if fault := _fault(host, int(port)):
             raise ConnectionError(fault)
         listed = GcsClient(address=address).get_all_node_info(timeout=_KNOCK).values()
-    except AuthenticationError:
-        raise click.ClickException(f"The cluster at {address} has another token. {remedy}") from None
     except (RpcError, ConnectionError) as error:
         raise click.ClickException(f"No Ray head answers at {address} ({error}). {remedy}") from None
     return [

@@ -14,7 +14,6 @@ import click
 import psutil
 from packaging.requirements import Requirement
 
-from hetero_cli import node
 from hetero_cli.output import Check, as_json, conclude
 from hetero_cli.placement import ray_address
 
@@ -47,7 +46,6 @@ def doctor(address: str | None, json: bool) -> None:
             if address:
                 from hetero_cli.survey import examine
 
-                node.offer_token()
                 more, survey = examine(address)
                 checks += more
     conclude(checks, json, **survey)

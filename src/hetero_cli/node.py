@@ -1,11 +1,16 @@
-"""The Ray node that `hetero cluster` runs on this machine: starting it, finding it again, and stopping it."""
+"""The Ray node that `hetero cluster` runs on this machine: starting it, finding it again, and stopping it.
+
+A driver reads the node's settings through this module, which therefore imports nothing of the project.
+"""
 
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +19,20 @@ import click
 import psutil
 
 TOKEN, TOKEN_PATH = "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"
+TOKEN_PREFIX = "hetero-"
+"""A new token starts with this, so that a machine which has nothing else knows to send it only under TLS."""
+UPGRADE = (
+    "If an older release started it, upgrade every machine, run `hetero cluster down` on each, and start again "
+    "with `hetero cluster up`."
+)
 
+_FILES = {
+    TOKEN_PATH: "token",
+    "RAY_TLS_CA_CERT": "authority.pem",
+    "RAY_TLS_SERVER_CERT": "certificate.pem",
+    "RAY_TLS_SERVER_KEY": "key.pem",
+}
 _SETTINGS = {
-    "RAY_AUTH_MODE": "token",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     # Otherwise the server for ray:// now and then dies as it forks.
@@ -74,21 +90,58 @@ def load() -> Node | None:
     return None
 
 
-def offer_token() -> None:
-    """Have Ray use this node's token, unless the user has named another."""
-    if not {TOKEN, TOKEN_PATH} & os.environ.keys() and (node := load()) and node.process():
-        os.environ[TOKEN_PATH] = str(folder() / "token")
+def running() -> Node | None:
+    return own if (own := load()) and own.process() else None
 
 
-def start(address: str, token: str, options: list[str]) -> None:
+def read_token() -> str:
+    return (folder() / "token").read_text().strip()
+
+
+def has_tls() -> bool:
+    return (folder() / "key.pem").exists()
+
+
+def variables() -> dict[str, str]:
+    """Return the variables with which Ray uses this node's token and certificate."""
+    files = {variable: str(folder() / name) for variable, name in _FILES.items()}
+    return {"RAY_AUTH_MODE": "token", "RAY_USE_TLS": "1", **files}
+
+
+def configure_ray(values: Mapping[str, str | None]) -> None:
+    """Set or unset these variables, and have this process's Ray read its settings and its token again."""
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def save_credentials(token: str, authority: str, certificate: str, key: str) -> None:
+    """Write the files that `variables` names, and a script that sets those variables in a shell."""
+    for name, text in zip(_FILES.values(), (token, authority, certificate, key), strict=True):
+        _write_private(folder() / name, text)
+    exports = (f"export {name}={shlex.quote(value)}\n" for name, value in variables().items())
+    _write_private(folder() / "env.sh", f"unset {TOKEN}\n{''.join(exports)}")
+
+
+def remove_credentials() -> None:
+    for name in (*_FILES.values(), "env.sh"):
+        (folder() / name).unlink(missing_ok=True)
+
+
+def start(address: str, options: list[str]) -> None:
     """With --block, all of the node's processes are children of one, by which `down` knows them."""
-    _write_private(token_file := folder() / "token", token)
     _write_private(log_file(), "")
     environment = {name: value for name, value in os.environ.items() if name not in (TOKEN, "RAY_ADDRESS")}
     with log_file().open("a") as log:
         process = psutil.Popen(
             [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block", *options],
-            env=environment | _SETTINGS | {TOKEN_PATH: str(token_file)},
+            env=environment | _SETTINGS | variables(),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -109,9 +162,7 @@ def start(address: str, token: str, options: list[str]) -> None:
         stop(own)
         raise
     if not (usual := usual_token_file()).exists():
-        _write_private(usual, token)
-    elif usual.read_text().strip() != token:
-        click.echo(f"{usual} has another token. For scripts run without `hetero`, set {TOKEN_PATH}={token_file}\n")
+        _write_private(usual, read_token())
 
 
 def stop(own: Node) -> bool:
@@ -150,8 +201,8 @@ def _forget(own: Node) -> None:
 
     if read_ray_address() == own.address:
         reset_ray_address()
-    for name in ("node.json", "token"):
-        (folder() / name).unlink(missing_ok=True)
+    remove_credentials()
+    (folder() / "node.json").unlink(missing_ok=True)
 
 
 def _write_private(path: Path, text: str) -> None:

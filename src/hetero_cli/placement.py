@@ -14,8 +14,6 @@ from typing import Any
 
 import click
 
-from hetero_cli import node
-
 TOKEN = "HETERO_TOKEN"
 _WAIT = 600
 _KINDS = {"cuda", "xpu", "mps", "cpu"}
@@ -54,9 +52,7 @@ class Placement:
         return options + (["--global-batch-size", str(self.global_batch_size)] if self.global_batch_size else [])
 
     def prepare(self, command: str, arguments: Sequence[str]) -> None:
-        """Put the secrets that it needs in the environment. A new one is shown, in a line for the other machines."""
-        if self.address:
-            node.offer_token()
+        """Put a coordinator's secret in the environment. A new one is shown, in a line for the other machines."""
         if self.coordinator and not os.environ.get(TOKEN, "").strip():
             os.environ[TOKEN] = secrets.token_hex(16)
             line = shlex.join(["hetero", command, *self.meeting_options(), *arguments])

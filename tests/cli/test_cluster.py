@@ -11,10 +11,13 @@ import pytest
 import torch
 
 from hetero_cli.record import latest, read
-from support import nodes
+from support import nodes, rays
 from support.command import HETERO, LEGACY_APP, STOCK_SCRIPT, finished, json_in
 from support.lan import Lan, need_namespaces
 from support.processes import ROOT
+from support.traffic import Capture
+
+SUPPORT = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")]))}
 
 
 def hetero(host, *arguments, code=0, **options):
@@ -26,6 +29,7 @@ def lan():
     need_namespaces()
     with Lan() as lan:
         alpha, beta, *_ = lan.hosts
+        lan.capture = lan.enter_context(Capture(alpha))
         output = hetero(alpha, "cluster", "up", "--cpus", "1")
         token, _, *lan.join = shlex.split(re.search(r"RAY_AUTH_TOKEN=.*", output)[0])
         lan.token = dict([token.split("=")])
@@ -40,8 +44,40 @@ def test_status_lists_the_nodes_and_the_token_is_private(lan):
     ]
     assert "has started no node" in hetero(lan.hosts[2], "cluster", "status", code=1)
     for host in lan.hosts[:2]:
-        assert (host.files / ".ray/auth_token").stat().st_mode & 0o777 == 0o600
+        for file in (".ray/auth_token", f".hetero/{host.name}/token", f".hetero/{host.name}/key.pem"):
+            assert (host.files / file).stat().st_mode & 0o777 == 0o600
         assert not any(lan.token["RAY_AUTH_TOKEN"] in line for line in host.processes().values())
+
+
+FIT = """
+import os, sys, lightning as L, ray, torch
+from lightning_hetero import HeteroStrategy, RayCluster
+from support.models import Net, samples
+
+class Marked(Net):
+    def on_train_start(self):
+        print(f"rank {self.global_rank} read {self.trainer.train_dataloader.dataset.marker[:12]}")
+
+data = samples(8)
+data.marker = "confidential" * 100_000
+cluster = RayCluster(sys.argv[1])
+trainer = L.Trainer(strategy=HeteroStrategy(cluster=cluster), max_steps=2, logger=False, enable_checkpointing=False)
+trainer.fit(Marked(), torch.utils.data.DataLoader(data, 2))
+cluster.close()
+"""
+
+
+def test_the_token_and_the_data_are_encrypted_in_a_join_and_a_fit_from_outside(lan):
+    laptop = lan.hosts[3]
+    laptop.sh("echo 10.9.0.1 unknown-to-the-head >> /etc/hosts")
+    output = finished(laptop.python("-c", FIT, "ray://unknown-to-the-head:10001", env=lan.token | SUPPORT))
+    assert "rank 1 read confidential" in output
+    streams = lan.capture.finish()
+    for route in (("10.9.0.4", "10.9.0.1"), ("10.9.0.1", "10.9.0.2")):
+        assert len(streams[route]) > len("confidential") * 100_000
+    secrets = (lan.token["RAY_AUTH_TOKEN"], "confidential")
+    assert [(route, each) for route, sent in streams.items() for each in secrets if each.encode() in sent] == []
+    assert not list(laptop.files.rglob("*.pem"))
 
 
 def test_a_machine_joins_only_with_the_token_and_only_once(lan):
@@ -52,6 +88,66 @@ def test_a_machine_joins_only_with_the_token_and_only_once(lan):
     assert "Run `hetero cluster down` first" in hetero(beta, *lan.join, env=lan.token, code=1)
     assert not gamma.processes()
     assert f"{lan.token['RAY_AUTH_TOKEN']} hetero {' '.join(lan.join)}" in hetero(lan.hosts[0], "cluster", "up")
+
+
+CONNECT = """
+import os, sys, ray
+from contextlib import ExitStack
+from lightning_hetero.remote.ground.connection import connect
+
+for step in sys.argv[1:]:
+    address, _, variable = step.partition(" ")
+    os.environ.update([variable.split("=")] if variable else [])
+    try:
+        connect(address, None, ExitStack())
+        ask = ray.remote(num_cpus=0)(lambda: f"TLS={os.getenv('RAY_USE_TLS')}")
+        print("result:", ray.get(ask.remote(), timeout=120))
+    except ConnectionError as error:
+        print("result:", error)
+    ray.shutdown()
+"""
+
+
+def connect(host, *steps):
+    """Connect one process to each address in turn, after setting the variable that follows it."""
+    output = finished(host.python("-c", CONNECT, *steps))
+    return re.findall(r"^result: (.*)", output, re.MULTILINE), output
+
+
+def test_a_ray_without_tls_keeps_its_settings_and_is_not_sent_the_token(lan):
+    _, beta, gamma, _ = lan.hosts
+    token = f"RAY_AUTH_TOKEN={lan.token['RAY_AUTH_TOKEN']}"
+    options = ["--head", "--port=7000", "--include-dashboard=false", "--disable-usage-stats", "--num-cpus=0"]
+    options += [f"--node-ip-address={beta.address}", "--dashboard-agent-listen-port=0"]
+    env = {"RAY_TMPDIR": str(lan.disk / "own"), "GRPC_ENABLE_FORK_SUPPORT": "0"}
+    with beta.start(rays.RAY, "start", "--block", *options, env=env) as theirs:
+        theirs.wait_for("--block")
+        found, output = connect(beta, "alpha:6379", "beta:7000", "alpha:6379 RAY_AUTH_TOKEN=other")
+        assert found == ["TLS=1", "TLS=None", "TLS=1"]
+        assert output.count("would get that cluster's token unencrypted") == 1
+        with Capture(gamma) as capture:
+            assert "If an older release started it" in hetero(
+                gamma, "cluster", "join", "beta:7000", env=lan.token, code=1
+            )
+            steps = ["ray://alpha:10001", "ray://alpha:10001 RAY_AUTH_TOKEN=other", f"alpha:6379 {token}"]
+            (none, wrong, outside, *plain), _ = connect(gamma, *steps, "ray://beta:10001", "beta:7000")
+            assert lan.token["RAY_AUTH_TOKEN"].encode() not in capture.finish()[gamma.address, beta.address]
+        theirs.process.terminate()
+        theirs.finish(60)
+    assert all("has another token" in each for each in (none, wrong))
+    assert "is not a node of the Ray cluster at alpha:6379" in outside
+    assert ["accept this with RAY_USE_TLS=0" in each for each in plain] == [True, True]
+    assert not list(gamma.files.rglob("*.pem"))
+
+
+def test_a_node_without_tls_is_told_to_upgrade(lan):
+    key = lan.hosts[0].files / ".hetero/alpha/key.pem"
+    aside = key.rename(key.with_suffix(".aside"))
+    try:
+        for command in ("up", "status"):
+            assert "node runs without TLS. If an older release" in hetero(lan.hosts[0], "cluster", command, code=1)
+    finally:
+        aside.rename(key)
 
 
 def test_the_doctor_measures_each_way_of_a_link(lan):
@@ -119,14 +215,14 @@ with DistributedTrainer(Factory(), Noise(), TrainingConfig(num_cpu_workers=2), c
 
 
 def test_plain_pytorch_on_a_cluster_without_gpus(lan):
-    output = finished(lan.hosts[0].python("-c", PLAIN, env={"PYTHONPATH": str(ROOT / "tests")}))
+    output = finished(lan.hosts[0].python("-c", PLAIN, env=SUPPORT))
     assert "num_gpu_workers is 2, but there are GPUs for 0" in output
     assert "['alpha', 'beta']" in output
 
 
 def test_down_clears_up_after_a_node_that_was_killed(lan):
     gamma = lan.hosts[2]
-    hetero(gamma, *lan.join, "--cpus", "0", env=lan.token)
+    hetero(gamma, "cluster", "join", "alpha:6379", "--cpus", "0", env=lan.token)
     (leader,) = [pid for pid, line in gamma.processes().items() if "ray.scripts.scripts" in line]
     os.kill(leader, signal.SIGKILL)
     assert "has stopped" in hetero(gamma, "cluster", "status", code=1)
@@ -137,6 +233,7 @@ def test_down_clears_up_after_a_node_that_was_killed(lan):
 def test_down_stops_only_what_was_started(lan):
     alpha, beta, *_ = lan.hosts
     other = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--address=10.9.0.1:6379", "--num-cpus=0"]
+    other = ["sh", "-c", '. ~/.hetero/beta/env.sh && exec "$@"', "sh", *other]
     with beta.start(*other, "--node-ip-address=10.9.0.2", "--dashboard-agent-listen-port=0") as theirs:
         theirs.wait_for("--block")
         hetero(beta, "cluster", "down")
@@ -146,3 +243,4 @@ def test_down_stops_only_what_was_started(lan):
     lan.wait_until_quiet("ray")
     assert "has started no node" in hetero(alpha, "cluster", "down")
     assert not list(alpha.files.rglob("ray_current_cluster"))
+    assert [each.name for host in (alpha, beta) for each in host.files.glob(".hetero/*/*")] == ["ray.log"] * 2

@@ -12,6 +12,7 @@ from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.exceptions import RpcError
 
 from lightning_hetero.launch import network
+from lightning_hetero.remote.ground import tls
 
 _CLIENT = "ray://"
 _CLIENT_PORT = 10001
@@ -27,6 +28,8 @@ def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack
     if ray.is_initialized():
         _check_same(address)
         return runtime_env
+    # They are still applied if the script itself has shut the last connection down.
+    tls.settings.close()
     options: dict[str, Any] = {"runtime_env": runtime_env, "log_to_driver": False}
     if address == "local":
         cleanup.callback(ray.shutdown)
@@ -35,7 +38,13 @@ def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack
         return None
     address = _find() if address == "auto" else address
     _check_answers(address)
-    if not address.startswith(_CLIENT):
+    (host, port), as_client = _split(address), address.startswith(_CLIENT)
+    secure = tls.use_if_ours(host, port, as_client)
+    if secure is not None:
+        cleanup.callback(tls.settings.close)
+        options |= secure
+        address = address if as_client else f"{network.resolve(host)[0]}:{port}"
+    if not as_client:
         options["_node_ip_address"] = _own_node(address)
     cleanup.callback(ray.shutdown)
     try:
