@@ -57,7 +57,8 @@ class Hooks(compat.StrategyInternals, _Base):
 
         Args:
             global_batch_size: The samples in a training step, over all ranks. By default the loader's
-                ``batch_size`` times the starting number of ranks, as under "ddp". A resumed run keeps it.
+                ``batch_size`` times the starting number of ranks, as under "ddp", but for a CPU that
+                ``devices="auto"`` adds beside GPUs. A resumed run keeps it.
             shares: Relative shares, one a rank, such as ``[3, 1]``. They pin the split, so that a run
                 repeats exactly. By default the split follows the ranks' speeds.
             max_batch_size: The most samples that a rank holds at once: one number, or one a rank. A larger
@@ -66,8 +67,8 @@ class Hooks(compat.StrategyInternals, _Base):
             stream: "shared" if an ``IterableDataset`` gives every rank the same samples, which are then
                 divided. "sharded" if it divides itself.
             timeout: How long a live rank may keep the others waiting, or so many seconds. A dead one is noticed sooner.
-            process_group_backend: By default NCCL where each rank has a CUDA device, Gloo for other CPU and
-                CUDA ranks on one machine, and otherwise the bridge.
+            process_group_backend: By default NCCL where each rank has a CUDA device, on one machine or a trusted
+                network, Gloo for other CPU and CUDA ranks on one machine, and otherwise the encrypted bridge.
             compression: For slow links. "bf16" halves the gradients. "powersgd" sends low-rank factors of the
                 matrices, and what they leave out follows later. Either departs from one process's result.
             cluster: The Ray cluster to train on. By default this machine, or the ranks that a launcher started.

@@ -175,10 +175,12 @@ def test_a_model_of_several_pieces_travels_both_ways(head):
     head.run(job)
 
 
-def test_a_driver_with_no_gpu_keeps_the_loss_scaler_on(head):
+@pytest.mark.parametrize("accelerator", ["hetero", "auto"])
+def test_a_driver_with_no_gpu_keeps_the_loss_scaler_on(head, accelerator):
     def job():
         rig = Rig(4, Path.cwd())
-        trainer = on_ray(rig, RayCluster(cpus_per_worker=1), precision="16-mixed")
+        strategy = HeteroStrategy(cluster=RayCluster(cpus_per_worker=1))
+        trainer = rig.trainer("equal", strategy=strategy, accelerator=accelerator, devices=1, precision="16-mixed")
         trainer.fit(Net(), rig.loader(samples(24), 2))
         return trainer.precision_plugin.state_dict()
 

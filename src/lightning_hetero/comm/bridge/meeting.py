@@ -1,6 +1,6 @@
 """Connecting every pair of ranks, such that only holders of the run's secret get in.
 
-Anyone may be able to write to the store, so what ranks put there is JSON, signed with the secret. The
+A store that the script made may be open to anyone, so what ranks put there is JSON, signed with the secret. The
 lower rank of a pair listens. Each listener has credentials of its own, derived from the secret and a nonce.
 """
 
