@@ -23,6 +23,8 @@ from hetero_cli.placement import TOKEN, Placement
 _RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PALS_RANKID")
 _SPECIAL_STEPS = 0xFFFFFFF0  # SLURM's numbers for the batch script and an interactive shell.
 _OF_ONE_NODE = re.compile(r"PBS_.*|HOST(NAME)?|TMPDIR|NCPUS|OMP_NUM_THREADS|.*_VISIBLE_DEVICES|ZE_AFFINITY_MASK")
+# srun reads these as options, and would then ask for one task's part of a node, or for the whole job's GPUs.
+_AMOUNTS = re.compile(r"(SLURM|SRUN)_((CPUS|GPUS|MEM|NTASKS|TRES)_PER_\w+|GPUS|(GPU|TRES)_BIND|EXACT)(_\w+_GROUP_\d+)?")
 
 
 class Allocation(ABC):
@@ -49,6 +51,7 @@ class Slurm(Allocation):
         self._name = f"hetero-{secrets.token_hex(4)}"
         lists = [environ[f"SLURM_JOB_NODELIST_HET_GROUP_{n}"] for n in range(int(environ.get("SLURM_HET_SIZE", 0)))]
         self._is_heterogeneous = bool(lists)
+        self._job = environ.get("SLURM_JOB_ID", "")
         self._groups = [_expanded(each) for each in lists or [environ["SLURM_JOB_NODELIST"]]]
         self.hosts = list(dict.fromkeys(host for group in self._groups for host in group))
         self.here = _among(self.hosts, environ.get("SLURMD_NODENAME"))
@@ -62,16 +65,34 @@ class Slurm(Allocation):
 
     @override
     def _helpers(self, command: list[str]) -> Helpers:
+        srun = ["env", *(word for name in os.environ if _AMOUNTS.fullmatch(name) for word in ("-u", name))]
+        # One task has the whole of each node, and starts the ranks there.
+        srun += [_program("srun"), "--ntasks-per-node=1", "--overlap", "--cpu-bind=none", "--export=ALL"]
+        # A site's defaults may kill the other tasks once one has ended, while rank 0 is still saving.
+        srun += ["--wait=0", "--kill-on-bad-exit=0", f"--job-name={self._name}"]
         commands, started = [], {self.here}
         for number, group in enumerate(self._groups):
-            if hosts := [host for host in group if host not in started]:
-                started.update(hosts)
+            waiting = [host for host in group if host not in started]
+            started.update(waiting)
+            gpus = self._gpus_to_ask_for(number)
+            # A step over several nodes would divide its GPUs as it likes.
+            for hosts in filter(None, [[host] for host in waiting] if gpus else [waiting]):
                 options = [f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--nodelist={','.join(hosts)}"]
-                options += [f"--job-name={self._name}", *[f"--het-group={number}"] * self._is_heterogeneous]
-                # One task has the whole of each node, and starts the ranks there.
-                options += ["--ntasks-per-node=1", "--whole", "--overlap", "--cpu-bind=none", "--export=ALL"]
-                commands.append([_program("srun"), *options, *command])
+                options += [f"--het-group={number}"] * self._is_heterogeneous
+                options += [f"--gpus={count}"] if (count := gpus.get(hosts[0])) else []
+                commands.append([*srun, *options, *command])
         return Helpers(commands)
+
+    def _gpus_to_ask_for(self, group: int) -> dict[str, int]:
+        """Each node's GPUs, if the job asked for them by task or in total. A step would inherit that request."""
+        job = _scontrol("job", "--details", self._job + f"+{group}" * self._is_heterogeneous)
+        if not re.search(r"\bTresPer(Job|Task)=\S*gpu", job):
+            return {}
+        return {
+            host: sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)\(", resources)))
+            for nodes, resources in re.findall(r"\bNodes=(\S+) CPU_IDs=.* GRES=(\S*)", job)
+            for host in _expanded(nodes)
+        }
 
 
 class Pbs(Allocation):
@@ -110,12 +131,14 @@ def find(environ: Mapping[str, str]) -> Allocation | None:
 
 
 def _expanded(nodelist: str) -> list[str]:
-    if "[" not in nodelist:
-        return nodelist.split(",")
-    result = subprocess.run([_program("scontrol"), "show", "hostnames", nodelist], capture_output=True, text=True)
+    return _scontrol("hostnames", nodelist).split() if "[" in nodelist else nodelist.split(",")
+
+
+def _scontrol(*what: str) -> str:
+    result = subprocess.run([_program("scontrol"), "show", *what], capture_output=True, text=True, errors="replace")
     if result.returncode:
-        raise click.ClickException(f"scontrol cannot list the nodes {nodelist}: {result.stderr.strip()}")
-    return result.stdout.split()
+        raise click.ClickException(f"`scontrol show {' '.join(what)}` failed: {result.stderr.strip()}")
+    return result.stdout
 
 
 def _among(hosts: list[str], name: str | None) -> str | None:

@@ -2,14 +2,18 @@
 
 import atexit
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from typing_extensions import override
 
 _LAST_WORDS = 40.0  # Seconds. Ranks stop by themselves within 30 of a failure.
 
@@ -62,7 +66,12 @@ class Helpers:
     def _spawn(self) -> None:
         signal.signal(signal.SIGTERM, exit_in_order)
         # In groups of their own, since the ranks pass Ctrl-C on in an orderly way and srun does not.
-        self._processes = [subprocess.Popen(each, stdin=subprocess.DEVNULL, process_group=0) for each in self.commands]
+        self._processes = [
+            _Pbsdsh(each)
+            if Path(each[0]).name == "pbsdsh"
+            else subprocess.Popen(each, stdin=subprocess.DEVNULL, process_group=0)
+            for each in self.commands
+        ]
 
     def _guard_meeting(self) -> None:
         while not self._have_met:
@@ -103,6 +112,31 @@ class Helpers:
     def _remove_file(self) -> None:
         if self.file:
             Path(self.file).unlink(missing_ok=True)
+
+
+class _Pbsdsh(subprocess.Popen[bytes]):
+    """pbsdsh exits with 0 even if its task fails or never starts, so the exit code is read from what it prints.
+
+    The task's own output does not pass through it.
+    """
+
+    def __init__(self, command: list[str]) -> None:
+        self._log, self._lock = tempfile.TemporaryFile("w+", errors="replace"), threading.Lock()  # noqa: SIM115
+        self._code: int | None = None
+        super().__init__(command, stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, process_group=0)
+
+    @override
+    def poll(self) -> int | None:
+        with self._lock:
+            if self._code is None and (code := super().poll()) is not None:
+                with self._log:
+                    self._log.seek(0)
+                    print(said := self._log.read(), end="", file=sys.stderr)
+                if failure := re.search(r"exit status (\d+)|on spawn|spawn failed", said):
+                    code = int(failure[1] or 1)
+                # PBS adds 256 to the number of a signal.
+                self._code = 256 - code if code > 256 else code
+            return self._code
 
 
 def exit_in_order(number: int, _: object) -> None:

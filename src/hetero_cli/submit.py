@@ -119,7 +119,7 @@ def _slurm(request: Request) -> list[str]:
 def _pbs(request: Request) -> list[str]:
     amounts = (f":{name}={count}" for name, count in (("ncpus", request.cpus), ("ngpus", request.gpus)) if count)
     options = [
-        ("N", request.name),
+        ("N", request.name and re.sub(r"[^A-Za-z0-9_+.-]", "_", request.name)),  # qsub refuses any other.
         ("l", f"select={request.nodes}{''.join(amounts)}"),
         ("l", "place=scatter"),
         ("l", request.time and f"walltime={request.time}"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -84,13 +85,49 @@ def test_sigterm_to_launch_in_a_heterogeneous_job_leaves_a_checkpoint(lan, host)
     lan.wait_until_quiet("python")
 
 
+GPU_NODES = """
+GresTypes=gpu
+WaitTime=1
+KillOnBadExit=1
+NodeName=alpha,beta,gamma NodeAddr=10.9.0.[1-3] CPUs=4 Gres=gpu:a100:2
+"""
+ON_OTHER_NODES = """
+import os, subprocess, sys
+from hetero_cli import allocation
+
+for command in allocation.find(os.environ)._helpers(["sh", "-c", sys.argv[1]]).commands:
+    subprocess.run(command)
+"""
+
+
+@needs_slurm
+def test_the_other_nodes_get_all_that_the_job_has_there_and_end_in_their_own_time(lan):
+    (lan.folder / "gres.conf").write_text("Name=gpu Type=a100 File=/dev/zero,/dev/full\n")
+    report = "echo has $(hostname) $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"
+    cases = [
+        ("-N3 --ntasks-per-node=2 -c2 --gpus-per-task=1", report, ["beta 4 0,1", "gamma 4 0,1"]),
+        ("-N3 --gpus=5", report, ["beta 1 0,1", "gamma 1 0"]),
+        ("-N2 --gpus=4 --ntasks-per-gpu=1", report, ["beta 2 0,1"]),
+        ("-N2 --gres=gpu:2", report, ["beta 1 0,1"]),
+        ("-w alpha : -w beta -n2 --gpus-per-task=a100:1 : -w gamma", report, ["beta 2 0,1", "gamma 1"]),
+        ("-N3", f"[ $(hostname) = beta ] && exit 1; sleep 4; {report}", ["gamma 1"]),
+    ]
+    with slurm.running(lan, GPU_NODES) as environment:
+        for request, script, expected in cases:
+            # Later releases of srun read SLURM_CPUS_PER_TASK as 22.05 reads this.
+            job = ["env", "SRUN_CPUS_PER_TASK=1", sys.executable, "-c", ON_OTHER_NODES, script]
+            output = finished(lan.hosts[0].start("salloc", *request.split(), *job, env=environment), timeout=90)
+            assert sorted(re.findall(r"^has (.*)", output, re.MULTILINE)) == expected, output
+
+
 def test_a_pbs_job_with_stand_ins_for_qsub_and_pbsdsh(lan):
     (bin := lan.folder / "bin").mkdir()
     (listing := lan.folder / "nodefile").write_text("alpha\nalpha\nbeta\n")
     (bin / "qsub").write_text(f'#!/bin/sh\ncd /; PBS_NODEFILE={listing} sh "$1" >&2\necho "$?.server"\n')
+    # Like the real one, it exits with 0 whatever becomes of its task.
     (bin / "pbsdsh").write_text(
-        f'#!/bin/sh\n[ "$1 $2 $3" = "-n 2 --" ] && [ "$(stat -c %a "$5")" = 600 ] || exit 9\nshift 3\n'
-        f'exec {shlex.join(lan.hosts[1].enter)} env -i "$@"\n'
+        f'#!/bin/sh\n[ "$1 $2 $3 $(stat -c %a "$5")" = "-n 2 -- 600" ] || exec echo "error 15010 on spawn" >&2\n'
+        f'shift 3\n{shlex.join(lan.hosts[1].enter)} env -i "$@" || echo "pbsdsh: task 0x00000000 exit status $?"\n'
     )
     for each in bin.iterdir():
         each.chmod(0o755)
@@ -102,15 +139,23 @@ def test_a_pbs_job_with_stand_ins_for_qsub_and_pbsdsh(lan):
     listing.write_text("alpha\nbeta\n")
     output = finished(in_shared_folder(lan, *submit, env=environment), timeout=60)
     assert "could not start on the job's other nodes" in output
-    assert "Job 9.server" in output
+    assert "Job 1.server" in output
     assert not list((lan.folder / "shared dir").glob(".hetero-*"))
+
+
+@pytest.mark.parametrize(("status", "code"), [(0, 0), (7, 7), (256 + 9, 137)])
+def test_a_tasks_exit_code_is_read_from_what_pbsdsh_prints(tmp_path, status, code):
+    (pbsdsh := tmp_path / "pbsdsh").write_text(f"#!/bin/sh\necho pbsdsh: task 0x00000000 exit status {status}\n")
+    pbsdsh.chmod(0o755)
+    script = f"from hetero_cli.helpers import Helpers; print('code', Helpers([[{str(pbsdsh)!r}]]).run(bool))"
+    assert run(sys.executable, "-c", script, cwd=tmp_path).endswith(f"exit status {status}\ncode {code}\n")
 
 
 @pytest.mark.parametrize(
     ("scheduler", "expected"),
     [
         ("slurm", ["--job-name='a b'", "--nodes=2", "--gpus-per-node=4", "--time=36:00:00", "--partition=big", "-x y"]),
-        ("pbs", ["-N 'a b'", "-l select=2:ncpus=16:ngpus=4", "-l walltime=36:00:00", "-q big", "-V", "-x y"]),
+        ("pbs", ["-N a_b", "-l select=2:ncpus=16:ngpus=4", "-l walltime=36:00:00", "-q big", "-V", "-x y"]),
     ],
 )
 def test_a_dry_run_prints_the_job_and_writes_nothing(tmp_path, monkeypatch, scheduler, expected):

@@ -20,17 +20,19 @@ StateSaveLocation={disk}/state
 SlurmdSpoolDir={disk}/spool
 SlurmctldPidFile={disk}/slurmctld.pid
 SlurmdPidFile={disk}/slurmd.pid
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+NODES = """
 NodeName=alpha NodeAddr=10.9.0.1 CPUs=2
 NodeName=beta NodeAddr=10.9.0.2 CPUs=1
 NodeName=gamma NodeAddr=10.9.0.3 CPUs=1
-PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
 
 @contextmanager
-def running(lan):
+def running(lan, nodes=NODES):
     """The environment that its commands need."""
-    (path := lan.folder / "slurm.conf").write_text(CONFIG.format(disk=lan.disk))
+    (path := lan.folder / "slurm.conf").write_text(nodes + CONFIG.format(disk=lan.disk))
     (lan.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     environment, first = {"SLURM_CONF": str(path)}, lan.hosts[0]
     with ExitStack() as stack:

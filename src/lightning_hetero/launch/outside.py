@@ -103,13 +103,20 @@ def _slurm(environ: Environ) -> Outside | None:
     hosts = tuple(first_host(environ[name]) for name in lists)
     names = ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "", "SLURM_NODEID", "SLURM_NNODES")
     found = _read("SLURM", environ, names, hosts, str(step))
-    # Where SLURM confines each task to its GPUs, every task's mask reads "0".
-    binding = environ.get("SLURM_GPU_BIND", "") + environ.get("SLURM_TRES_BIND", "")
-    per_task = "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", "")
-    bound = re.search(r"per_task|map_gpu|mask_gpu|single:1\b", binding) or (
-        per_task and not re.search("none|closest", binding)
-    )
-    return found._replace(view=str(found.local_rank)) if bound else found
+    return found._replace(view=str(found.local_rank)) if _has_own_gpus(environ) else found
+
+
+def _has_own_gpus(environ: Environ) -> bool:
+    """Whether SLURM gives each task other GPUs. Where it also confines tasks to them, every task's mask reads "0"."""
+    of_gpus = re.findall(r"gres[/:]gpu:([^+]*)", environ.get("SLURM_TRES_BIND", ""))
+    asked = " ".join([*of_gpus, environ.get("SLURM_GPU_BIND", "")])
+    if binding := re.search(r"per_task|map|mask|single:\d+|none|closest", asked):
+        return binding[0] in ("per_task", "map", "mask", "single:1")
+    if tasks := _number(environ, "SLURM_NTASKS_PER_GPU") or _number(environ, "SLURM_NTASKS_PER_TRES"):
+        return tasks == 1
+    # A heterogeneous job renames the request's variables, and in SLURM 22.05 srun alone does not set them.
+    is_confined = environ.get("CUDA_VISIBLE_DEVICES") == "0" and (_number(environ, "SLURM_GPUS_ON_NODE") or 0) > 1
+    return is_confined or "SLURM_GPUS_PER_TASK" in environ or "gpu" in environ.get("SLURM_TRES_PER_TASK", "")
 
 
 def _task_is_shell(environ: Environ) -> bool:
