@@ -3,8 +3,11 @@ BIN := .venv/bin
 READY := .venv/.ready
 BENCH := .venv/bench
 BENCHMARKS ?= cores lora overhead pool links scaling bridge drift record retirement soak clusters
+# These need only the `test` extra, and nothing that is Linux's alone.
+QUICK := balance comm/bridge comm/test_channel.py comm/test_loopback.py data/test_indexed.py monitor/test_table.py \
+	sync/test_batchnorm.py sync/test_gradients.py sync/test_metrics.py test_stored.py
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-quick test-gpu lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -12,6 +15,10 @@ demo: $(READY)
 # Ranks spend much of a test waiting for each other, so two files run at once.
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The test that is left out starts dozens of loader workers, which take seconds each where they are spawned, as on macOS.
+test-quick: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(addprefix tests/,$(QUICK)) -k "not every_global_batch_is"
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m "cuda or mps" -rs

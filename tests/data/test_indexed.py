@@ -6,6 +6,7 @@ from queue import Queue
 
 import lightning as L
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils.data import (
@@ -72,15 +73,16 @@ def test_ranks_may_prefetch_to_different_depths(three_ranks):
     )
 
 
-def test_persistent_workers_persist_and_then_stop(two_ranks):
-    def collate(batch):
-        return [*default_collate(batch)[:2], torch.full((len(batch),), os.getpid())]
+def with_pid(batch):
+    return [*default_collate(batch)[:2], torch.full((len(batch),), os.getpid())]
 
+
+def test_persistent_workers_persist_and_then_stop(two_ranks):
     def scenario(rig):
-        loader = rig.loader(samples(16), 4, num_workers=1, persistent_workers=True, collate_fn=collate)
+        loader = rig.loader(samples(16), 4, num_workers=1, persistent_workers=True, collate_fn=with_pid)
         rig.trainer("equal", max_epochs=3).fit(model := Net(), loader)
         (worker,) = {pid for _, _, pids in model.seen for pid in pids}
-        return worker != os.getpid(), os.path.exists(f"/proc/{worker}")
+        return worker != os.getpid(), psutil.pid_exists(worker)
 
     assert two_ranks.run(scenario) == [(True, False)] * 2
 

@@ -39,7 +39,8 @@ class Program:
         return self
 
     def __exit__(self, *_):
-        with suppress(ProcessLookupError):
+        # macOS refuses to signal a group that has only zombies left.
+        with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self._log.close()
