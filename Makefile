@@ -7,7 +7,7 @@ BENCHMARKS ?= cores lora overhead pool links scaling bridge drift record retirem
 QUICK := balance comm/bridge comm/test_channel.py comm/test_loopback.py data/test_indexed.py monitor/test_table.py \
 	sync/test_batchnorm.py sync/test_gradients.py sync/test_metrics.py test_stored.py
 
-.PHONY: demo test test-quick test-gpu lint bench
+.PHONY: demo test test-quick test-gpu lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -31,6 +31,9 @@ lint: $(READY)
 # Every benchmark runs, even after one has missed a target.
 bench: $(BENCH)/.ready
 	@status=0; for name in $(BENCHMARKS); do $(BENCH)/bin/python benchmarks/$$name.py || status=1; done; exit $$status
+
+bench-gpu: $(READY)
+	$(BIN)/python benchmarks/gpu.py
 
 # The benchmarks have their own environment, since torchmetrics imports transformers wherever that is installed.
 $(READY): EXTRA := dev

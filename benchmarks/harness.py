@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Listener
 from pathlib import Path
@@ -67,7 +68,7 @@ class Contestant:
         for process in self.processes:
             stack.callback(process.wait, 60)
         for rank in self._ranks:
-            stack.callback(rank.send, None)
+            stack.callback(_dismiss, rank)
 
     def _accept(self, listener):
         for _ in range(300):
@@ -78,10 +79,24 @@ class Contestant:
         sys.exit("A contestant has not started in 5 minutes.")
 
     def run(self, workload, steps, **order):
-        """What `timed.run` returns on each rank. ``steps`` may have a number for each."""
+        """What `timed.run` returns on each rank. ``steps`` may have a number for each.
+
+        A rank that is retired meanwhile is left out, now and later.
+        """
         for number, rank in enumerate(self._ranks):
             rank.send({"workload": workload, "steps": steps if isinstance(steps, int) else steps[number], **order})
-        return [rank.recv() for rank in self._ranks]
+        results = [self._ranks[0].recv()]
+        for rank in self._ranks[1:]:
+            try:
+                results.append(rank.recv())
+            except EOFError:
+                self._ranks.remove(rank)
+        return results
+
+
+def _dismiss(rank):
+    with suppress(ConnectionError):
+        rank.send(None)
 
 
 def worker(address, strategy, cores):
@@ -104,10 +119,15 @@ def speed(result, warm_up):
     return result["batch"] * (len(ends) - 1) / (ends[-1] - ends[0])
 
 
-def interleaved(cases, rounds, label):
-    """For each round, the figures of all ``cases``, which are functions that return dicts. Their order turns."""
-    results = []
+def interleaved(cases, rounds, label, seconds=float("inf")):
+    """For each round, the figures of all ``cases``, which are functions that return dicts. Their order turns.
+
+    After the first, no round starts that would end beyond ``seconds``, going by the rounds so far.
+    """
+    results, started = [], time.monotonic()
     for number in range(rounds):
+        if number and (time.monotonic() - started) * (number + 1) / number > seconds:
+            break
         turn, result = number % len(cases), {}
         for case in cases[turn:] + cases[:turn]:
             result |= case()

@@ -12,6 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 from workloads import WORKLOADS, accuracy
 
+QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+
 
 class Stopwatch(L.Callback):
     """Notes when each step ends. A lone rank may stop after so many ``seconds``, and any run at an accuracy."""
@@ -43,8 +45,7 @@ class Stopwatch(L.Callback):
 def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None, goal=None, seed=0, **options):
     """Fit, or validate with ``stage="validate"``. Other ``options`` go to ``make_trainer``."""
     stage, stopwatch = options.pop("stage", "fit"), Stopwatch(seconds, goal)
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = make_trainer(max_steps=steps, callbacks=[stopwatch], num_sanity_val_steps=0, **quiet, **options)
+    trainer = make_trainer(max_steps=steps, callbacks=[stopwatch], num_sanity_val_steps=0, **QUIET, **options)
     build, usual = WORKLOADS[workload]
     batch = batch or usual
     L.seed_everything(seed, verbose=False)
@@ -74,9 +75,9 @@ def _trained(model):
     return torch.cat([each.detach().flatten() for each in model.parameters() if each.requires_grad])
 
 
-def serve(address, number, make_trainer):
+def serve(address, number, make_trainer, measure=run, threads=1):
     """Run what the `harness.Contestant` at ``address`` asks for. It orders its ranks by ``number``."""
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     # The first fit starts the other rank.
@@ -84,7 +85,7 @@ def serve(address, number, make_trainer):
     with Client(address) as driver:
         driver.send(number)
         while order := driver.recv():
-            result = run(make_trainer, **order)
+            result = measure(make_trainer, **order)
             # A Trainer is in a cycle with its model, and several contestants' old ones would fill the machine.
             gc.collect()
             driver.send(result)

@@ -1,6 +1,7 @@
 """The models that the benchmarks train. Each function takes a number of samples, and returns a model and its data."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -53,6 +54,50 @@ class Noise(Dataset):
         return self.rows[index % 256], index % 10
 
 
+class Repeated(TensorDataset):
+    """Any number of samples, from a few rows."""
+
+    def __init__(self, count, *tensors):
+        super().__init__(*tensors)
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return super().__getitem__(index % len(self.tensors[0]))
+
+
+class ImageClassifier(Classifier):
+    def forward(self, pixels):
+        """Images stay bytes until they are on the device, so that loading them keeps up with a GPU."""
+        return self.net(pixels / 64 - 2)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+        path = [_normed(inputs, width, 1), nn.ReLU(), _normed(width, width, 3, stride), nn.ReLU()]
+        self.path = nn.Sequential(*path, _normed(width, 4 * width, 1))
+        self.shortcut = nn.Identity() if inputs == 4 * width else _normed(inputs, 4 * width, 1, stride)
+
+    def forward(self, x):
+        return (self.path(x) + self.shortcut(x)).relu()
+
+
+class Decoder(nn.Module):
+    def __init__(self, words, length, width, depth):
+        super().__init__()
+        self.embedding, self.positions = nn.Embedding(words, width), nn.Parameter(torch.zeros(length, width))
+        layer = nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0.0, batch_first=True, norm_first=True)
+        self.layers = nn.TransformerEncoder(layer, depth, nn.LayerNorm(width), enable_nested_tensor=False)
+        self.head = nn.Linear(width, words)
+
+    def forward(self, tokens):
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], tokens.device)
+        return self.head(self.layers(self.embedding(tokens) + self.positions, mask, is_causal=True))
+
+
 @torch.no_grad()
 def accuracy(model, data):
     inputs, targets = data.tensors
@@ -69,6 +114,23 @@ def transformer(samples):
     layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
     net = nn.Sequential(nn.Embedding(256, 128), nn.TransformerEncoder(layer, 2), nn.Linear(128, 256))
     return Classifier(net), TensorDataset(torch.randint(256, (samples, 64)), torch.randint(256, (samples, 64)))
+
+
+def resnet50(samples, size=224, width=64):
+    layers, channels = [_normed(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], width
+    for stage, blocks in enumerate((3, 4, 6, 3)):
+        for block in range(blocks):
+            layers.append(Bottleneck(channels, width << stage, 2 if stage and not block else 1))
+            channels = 4 * width << stage
+    net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+    alike = {"generator": torch.Generator().manual_seed(0)}
+    images = torch.randint(256, (256, 3, size, size), dtype=torch.uint8, **alike)
+    return ImageClassifier(net), Repeated(samples, images, torch.randint(1000, (256,), **alike))
+
+
+def decoder(samples, words=8192, length=512, width=512, depth=6):
+    rows = torch.randint(words, (256, length + 1), generator=torch.Generator().manual_seed(0))
+    return Classifier(Decoder(words, length, width, depth)), Repeated(samples, rows[:, :-1], rows[:, 1:])
 
 
 def mlp(width, depth):
@@ -128,6 +190,10 @@ def _convolutions(channels):
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
 
 
+def _normed(inputs, outputs, kernel, stride=1):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
 def _layers(width, depth):
     hidden = [each for _ in range(depth) for each in (nn.Linear(width, width), nn.ReLU())]
     return nn.Sequential(nn.Linear(64, width), nn.ReLU(), *hidden, nn.Linear(width, 10))
@@ -153,4 +219,8 @@ WORKLOADS = {
     "digits MLP": (digits_mlp, 32),
     "distilgpt2": (distilgpt2, 8),
     "LoRA": (lora, 1),
+    "ResNet-50": (resnet50, 128),
+    "decoder": (decoder, 32),
+    "tiny ResNet-50": (partial(resnet50, size=32, width=2), 64),
+    "tiny decoder": (partial(decoder, words=64, length=16, width=32, depth=1), 16),
 }
