@@ -116,6 +116,8 @@ class _Meeting:
         # Once glibc has seen a block this large freed, it keeps ZeroMQ's frames and does not fault each in anew.
         np.empty(_LARGE_BLOCK, np.uint8)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        # A link takes three sockets, and ZeroMQ allows 1023 by default.
+        self._context.set(zmq.MAX_SOCKETS, 3 * board.size + 8)
         stack.callback(self._context.term)
         self._guard = ThreadAuthenticator(self._context)
         self._guard.start()

@@ -1,0 +1,31 @@
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from lightning_hetero.comm.backends import Place
+from lightning_hetero.monitor.clock import Timing
+from lightning_hetero.run import advice
+from lightning_hetero.run.loop import Lap
+from support.models import Net
+
+
+@pytest.mark.parametrize(
+    ("second", "megabits", "waiting", "names_nccl"),
+    [
+        ("cuda:0", 25_000, 0.5, [True]),
+        ("cuda:0", 1000, 0.5, [False]),
+        ("cpu", 25_000, 0.5, [False]),
+        ("cuda:0", 25_000, 0.05, []),
+    ],
+    ids=["a fast link", "the link is the limit", "no GPU", "little waiting"],
+)
+def test_one_line_names_nccl_where_it_would_be_much_faster(second, megabits, waiting, names_nccl):
+    places = [Place(node, "Linux", device, "NCCL 2") for node, device in enumerate(["cuda:0", second])]
+    world, said = SimpleNamespace(backend="bridge", places=places, is_one_node=False), []
+    trainer = SimpleNamespace(accumulate_grad_batches=1, lightning_module=Net(), optimizers=[])
+    adviser = advice.Advice(trainer, world, SimpleNamespace(say=said.append), None)
+    with mock.patch.object(advice, "link_speed", return_value=megabits):
+        for _ in range(30):
+            adviser.record([Lap(8, Timing(0.5, waiting), True)] * 2)
+    assert ["set HETERO_ENCRYPT=0 on every machine" in each for each in said] == names_nccl
