@@ -1,4 +1,6 @@
 import os
+from contextlib import ExitStack, closing
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -69,26 +71,37 @@ def three_ranks(request, pools, tmp_path):
     return Ranks(pools[3], tmp_path, request.config.getoption("--accelerator"))
 
 
+@pytest.fixture(scope="session")
+def mixed_pools():
+    with ExitStack() as stack:
+        yield cache(lambda kind, backend: stack.enter_context(closing(Pool(2, backend, [kind, "cpu"]))))
+
+
 @pytest.fixture(
-    scope="session",
     params=[
-        pytest.param(("standin", None), marks=pytest.mark.standin),
-        pytest.param(("cuda", None), marks=pytest.mark.cuda),
-        pytest.param(("cuda", "bridge"), marks=pytest.mark.cuda),
-        pytest.param(("mps", None), marks=pytest.mark.mps),
-    ],
-    ids=lambda param: "-".join(filter(None, param)),
+        pytest.param(("standin", "mps", None), marks=pytest.mark.standin, id="standin-as-mps"),
+        pytest.param(("standin", "cuda", None), marks=pytest.mark.standin, id="standin-as-cuda"),
+        pytest.param(("cuda", "cuda", None), marks=pytest.mark.cuda, id="cuda"),
+        pytest.param(("cuda", "cuda", "bridge"), marks=pytest.mark.cuda, id="cuda-bridge"),
+        pytest.param(("mps", "mps", None), marks=pytest.mark.mps, id="mps"),
+    ]
 )
-def mixed_pool(request):
-    kind, backend = request.param
-    yield (pool := Pool(2, backend, [kind, "cpu"]))
-    pool.close()
+def mixed(request, mixed_pools, tmp_path):
+    """A GPU rank and then a CPU rank. Its ``flavour`` names the class that drives the GPU."""
+    return _mixed(mixed_pools, tmp_path, *request.param)
 
 
-@pytest.fixture
-def mixed(mixed_pool, tmp_path):
-    """A GPU rank and then a CPU rank."""
-    ranks = Ranks(mixed_pool, tmp_path)
-    ranks.kind = mixed_pool.devices[0]
-    ranks.backend = mixed_pool.backend or ("gloo" if ranks.kind == "cuda" else "bridge")
+@pytest.fixture(params=[pytest.param(each, marks=pytest.mark.standin) for each in ("mps", "cuda")], ids="as-{}".format)
+def on_standin(request, mixed_pools, tmp_path):
+    """The same as `mixed`, on the stand-in only."""
+    return _mixed(mixed_pools, tmp_path, "standin", request.param, None)
+
+
+def _mixed(pools, folder, kind, flavour, backend):
+    ranks = Ranks(pools(kind, backend), folder)
+    ranks.kind, ranks.flavour, ranks.backend = kind, flavour, backend or ("gloo" if kind == "cuda" else "bridge")
+    if kind == "standin":
+        from support import standin
+
+        ranks.run(lambda _: standin.drive_as(flavour))
     return ranks

@@ -1,5 +1,6 @@
-"""A GPU rank beside a CPU rank: on the stand-in, and on CUDA and MPS where they are present."""
+"""A GPU rank beside a CPU rank: on the stand-in as MPS and as CUDA, and on those two where they are present."""
 
+import gc
 import time
 from unittest import mock
 
@@ -13,7 +14,7 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
 from lightning_hetero.devices import device_for
 from lightning_hetero.devices.cpu import Cpu
-from support.models import CLASSES, Net, Recorder, fitted, samples, weights
+from support.models import CLASSES, FEATURES, Net, Recorder, fitted, samples, weights
 
 
 class Placed(Net):
@@ -153,6 +154,30 @@ def test_micro_batches_on_the_gpu_alone(mixed):
     mixed.match_reference(scenario)
 
 
+@pytest.mark.parametrize(("when", "activations"), [("forward", 1.7), ("backward", 2.7)])
+def test_a_gpu_whose_memory_runs_out_falls_back_to_micro_batches(on_standin, when, activations):
+    def scenario(rig):
+        class Wide(Net):
+            def training_step(self, batch):
+                loss = self.loss(batch)
+                # A list that the module held would be rolled back with a failed pass.
+                note(len(batch[0]))
+                return loss
+
+        note = (sizes := []).append
+        (model := Wide()).layers = nn.Sequential(nn.Linear(FEATURES, 256), nn.Tanh(), nn.Linear(256, CLASSES))
+        if not rig.reference:
+            gc.collect()
+            # Forward holds two activations of 512 samples at once, and backward three.
+            torch.standin.capacity = torch.standin.memory_allocated() + int(activations * 512 * 256 * 4)
+        final = fitted(rig.trainer("equal", max_epochs=1), model, rig.loader(samples(3072), 512, pin_memory=True))
+        assert rig.reference or rig.rank or (512 in sizes) == (when == "backward")
+        return final
+
+    on_standin.match_reference(scenario)
+    assert "rank 0 (standin:0) ran out of memory on 512 samples" in on_standin.output
+
+
 def test_device_statistics_are_logged(mixed):
     def scenario(rig):
         trainer = rig.trainer(callbacks=DeviceStatsMonitor(), logger=(logger := Recorder()), log_every_n_steps=1)
@@ -182,7 +207,7 @@ def test_prepare_data_ends_before_the_other_rank_reads(mixed):
 
 @pytest.mark.parametrize("what", ["precision='64-true'", "table"])
 def test_float64_is_refused_by_name(mixed, what):
-    if mixed.kind == "cuda":
+    if mixed.flavour == "cuda":
         pytest.skip("CUDA has float64")
 
     def scenario(rig):

@@ -1,62 +1,46 @@
-"""Timing on a simulated queue, through the class that drives CUDA."""
+"""Timing on the stand-in's streams in simulated time, through the class that drives CUDA."""
 
 import pytest
 import torch
 
 from lightning_hetero.devices.cuda import Cuda
 from lightning_hetero.monitor.clock import Clock, StepTimer
+from support.standin_streams import Streams
 
 
-class Queue:
-    """The part of `torch.cuda` that timing uses, with a clock for the host and one for the device."""
+class SimulatedTime:
+    now = 0.0
 
-    def __init__(self):
-        self.host = self.drained_at = 0.0
-        queue = self
+    def perf_counter(self):
+        return self.now
 
-        class Event:
-            def __init__(self, enable_timing):
-                assert enable_timing
-
-            def record(self, stream):
-                self.at = max(queue.host, queue.drained_at)
-
-            def synchronize(self):
-                queue.host = max(queue.host, self.at)
-
-            def elapsed_time(self, end):
-                assert queue.host >= end.at
-                return 1000 * (end.at - self.at)
-
-        self.Event = Event
-
-    def current_stream(self, device):
-        return self
-
-    def launch(self, seconds):
-        self.drained_at = max(self.host, self.drained_at) + seconds
+    def sleep(self, seconds):
+        self.now += seconds
 
 
 def test_queued_work_counts_as_work_and_a_late_reading_does_not_wait():
     device = Cuda(torch.device("cuda", 0))
-    queue = device._api = Queue()
-    timer, readers = StepTimer(clock := Clock(device)), []
+    device._api = Streams(host := SimulatedTime())
+    timer, readers, stream = StepTimer(clock := Clock(device)), [], device._api.current_stream()
     for _ in range(3):
         timer.start()
-        queue.host += 1.5  # A fetch, of which the optimizer's queued work hides a second.
+        host.sleep(1.5)  # A fetch, of which the optimizer's queued work hides a second.
         timer.loaded()
-        queue.launch(5)
+        stream.launch(seconds=5)
         readers.append(timer.lap())
         with clock.waiting():
-            queue.host = queue.drained_at + 2
-        queue.launch(1)
+            stream.synchronize()
+            host.sleep(2)
+        stream.launch(seconds=1)
         timer.stop()
     timer.start()
-    queue.launch(5)
-    timer.lap()
-    before = queue.host
+    stream.launch(seconds=5)
+    last = timer.lap()
+    before = host.now
     assert readers[2]() == pytest.approx((6.5, 2, 1, 0, 0.5))
-    assert queue.host == before < queue.drained_at
+    assert host.now == before
+    assert last() == pytest.approx((6, 2, 1, 0, 0))
+    assert host.now == before + 6
 
 
 @pytest.mark.parametrize(

@@ -1,136 +1,182 @@
-"""A device that is not the CPU, and refuses what MPS refuses: float64, mixed devices, NumPy and Gloo.
+"""An asynchronous device that is not the CPU. It refuses mixed devices, NumPy and Gloo.
 
-`install` makes it present in this process, for good. It is driven by the package's own MPS class.
+`install` makes it present in this process, for good. The package's own MPS class drives it, or its CUDA class: see
+`drive_as`. As MPS it also refuses float64, the loss scaler's kernels and the bridge's thread.
 """
 
 import platform
 import threading
+import time
+import weakref
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from lightning_hetero.devices import KINDS
+from lightning_hetero.devices.cuda import Cuda
 from lightning_hetero.devices.mps import Mps
+from support.standin_streams import Streams
+from support.standin_tensors import KIND, Factories, is_pinned, pin
 
-KIND = "standin"
-aten = torch.ops.aten
-_CROSSING = (aten.copy_.default, aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default)
 _kept = []
 
 
-class Api(_DummyBackendModule):
-    """The part of `torch.mps` that the package uses."""
+class AsMps(Mps):
+    @classmethod
+    def count(cls):
+        return 1
+
+
+class AsCuda(Cuda):
+    backends, team_backend = ("bridge",), None
+    # Tests that raise a GPU's error themselves raise MPS's on any device but a real CUDA one.
+    out_of_memory_phrases = (*Cuda.out_of_memory_phrases, "MPS backend out of memory")
+
+    @classmethod
+    def count(cls):
+        return 1
+
+    @classmethod
+    def why_unusable(cls, index):
+        return None
+
+    def is_fast_in(self, dtype):
+        return True
+
+
+class Api(Streams, _DummyBackendModule):
+    """The parts of `torch.mps` and `torch.cuda` that the package uses. It is `torch.standin`."""
 
     def __init__(self):
-        self.generator = torch.Generator()
-        self.emptied = 0
+        super().__init__()
+        self._generator = torch.Generator()
+        self._allocated = self._reserved = self._peak = self.capacity = 0
+        self.memory_fraction = self.backward_error = None
 
-    def synchronize(self):
+    def __reduce__(self):
+        # cloudpickle takes it for a submodule of torch, and sends it with any function that names both.
+        return Api, ()
+
+    @property
+    def is_mps(self):
+        return KINDS[KIND] is AsMps
+
+    def check_operation(self, func):
+        if func.namespace == "c10d":
+            raise RuntimeError(f"No backend type associated with device type {KIND}")
+        if self.is_mps:
+            assert threading.current_thread().name != "hetero-bridge", "MPS cannot be driven from a second thread."
+            if func.__name__.startswith("_amp"):
+                raise NotImplementedError(f"{func} is not implemented for this device.")
+
+    def check_dtype(self, dtype):
+        if self.is_mps and dtype in (torch.float64, torch.complex128):
+            raise TypeError("Cannot convert a tensor to float64, which this device does not support.")
+
+    def set_device(self, device):
         pass
 
-    def set_per_process_memory_fraction(self, fraction):
-        self.fraction = fraction
-
-    def empty_cache(self):
-        self.emptied += 1
-
-    def current_allocated_memory(self):
-        return 123
-
-    driver_allocated_memory = current_allocated_memory
-
-    def recommended_max_memory(self):
-        return 1 << 30
-
-    def manual_seed_all(self, seed):
-        # As a real GPU's, it draws other numbers than the CPU does from one seed.
-        self.generator.manual_seed(seed ^ 1)
-
-    manual_seed = manual_seed_all
-
-    def get_rng_state(self, device=None):
-        return self.generator.get_state()
-
-    def set_rng_state(self, state, device=None):
-        self.generator.set_state(state)
+    def device(self, device):
+        return nullcontext()
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 
+    def allocate(self, storage, size):
+        """Count ``size`` bytes for as long as ``storage`` lives. Queued work does not keep it alive."""
+        if self._allocated + size > self.capacity:
+            kind, name = (RuntimeError, "MPS backend") if self.is_mps else (torch.OutOfMemoryError, "CUDA")
+            message = f"{name} out of memory. Tried to allocate {size} bytes."
+            if torch._C._current_graph_task_id() == -1:
+                raise kind(message)
+            self.backward_error = kind(message)
+        self._count(size)
+        weakref.finalize(storage, self._count, -size)
 
-class OnDevice(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    def _count(self, size):
+        self._allocated += size
+        self._reserved, self._peak = max(self._reserved, self._allocated), max(self._peak, self._allocated)
 
-    def __new__(cls, held):
-        if held.dtype in (torch.float64, torch.complex128):
-            raise TypeError("Cannot convert a tensor to float64, which this device does not support.")
-        layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(cls, held.shape, device=torch.device(KIND, 0), **layout)
-        tensor.held = held
-        return tensor
+    def empty_cache(self):
+        self._reserved = self._allocated
 
-    def __repr__(self):
-        return f"{KIND} {self.held}"
+    def reset_peak_memory_stats(self, device=None):
+        self._peak = self._allocated
 
-    def __reduce_ex__(self, protocol):
-        return self.held.__reduce_ex__(protocol)
+    def memory_allocated(self, device=None):
+        return self._allocated
 
-    def __deepcopy__(self, memo):
-        copy = self.detach().clone()
-        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+    def max_memory_allocated(self, device=None):
+        return self._peak
 
-    def tolist(self):
-        return self.held.tolist()
+    def memory_reserved(self, device=None):
+        return self._reserved
 
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        return _run(func, args, kwargs or {})
+    def mem_get_info(self, device=None):
+        return max(self.capacity - self._reserved, 0), self.capacity
+
+    def memory_stats(self, device=None):
+        return {"allocated_bytes.all.current": self._allocated, "allocated_bytes.all.peak": self._peak}
+
+    current_allocated_memory, driver_allocated_memory = memory_allocated, memory_reserved
+
+    def recommended_max_memory(self):
+        return self.capacity
+
+    def set_per_process_memory_fraction(self, fraction, device=None):
+        self.memory_fraction = fraction
+
+    def manual_seed_all(self, seed):
+        self._generator.manual_seed(seed)
+
+    manual_seed = manual_seed_all
+
+    def get_rng_state(self, device=None):
+        return self._generator.get_state()
+
+    def set_rng_state(self, state, device=None):
+        self._generator.set_state(state)
+
+    def fork_generator(self):
+        """Make a generator for one operation. As on a GPU, the state moves on at the launch."""
+        return torch.Generator().manual_seed(int(torch.randint(1 << 62, (), generator=self._generator)))
 
 
-class _Factories(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if OnDevice in types or getattr(kwargs.get("device"), "type", None) == KIND:
-            return _run(func, args, kwargs)
-        return func(*args, **kwargs)
+def install(as_a_mac, flavour="mps"):
+    _setup_privateuseone_for_python_backend(KIND, Api())
+    torch.backends.standin = SimpleNamespace(is_macos_or_newer=lambda *_: True)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    everything, operators = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    operators.impl("linear", _autocast_linear, "AutocastPrivateUse1")
+    operators.impl("is_pinned", is_pinned, "CPU")
+    operators.impl("_pin_memory", lambda tensor, device=None: pin(tensor.clone()), "CPU")
+    _kept.extend([everything, operators, Factories().__enter__()])
+    torch.tensor, torch.as_tensor = _from_data(torch.tensor), _from_data(torch.as_tensor)
+    torch.autograd._engine_run_backward = _raising_afterwards(torch.autograd._engine_run_backward)
+    drive_as(flavour)
+    KINDS["cpu"] = KINDS.pop("cpu")
+    if as_a_mac:
+        platform.system = lambda: "Darwin"
 
 
-def _run(func, args, kwargs):
-    assert threading.current_thread().name != "hetero-bridge", "MPS cannot be driven from a second thread."
-    if func.namespace == "c10d":
-        raise RuntimeError(f"No backend type associated with device type {KIND}")
-    if str(func).startswith("aten._amp"):
-        raise NotImplementedError(f"{func} is not implemented for this device.")
-    # Under inference mode, composite operations arrive whole.
-    if func in (aten.to.device, aten.to.dtype, aten.to.dtype_layout, aten.to.other):
-        with _Factories():
-            return func.decompose(*args, **kwargs)
-    strangers = [each for each in tree_leaves((args, kwargs)) if type(each) is torch.Tensor and each.ndim]
-    if strangers and func not in _CROSSING and func is not aten._to_copy.default:
-        raise RuntimeError(f"Expected all tensors to be on the same device, but {func} found {KIND}:0 and cpu!")
-    leaving = getattr(kwargs.get("device"), "type", KIND) != KIND
-    inner_args, inner = tree_map_only(OnDevice, lambda each: each.held, (args, kwargs))
-    if "device" in inner:
-        inner["device"] = torch.device("cpu")
-    # A view of a normal tensor stays normal under inference mode.
-    inference = args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
-    with torch.inference_mode(inference), torch.no_grad():
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            with torch.random.fork_rng(devices=[]):
-                torch.set_rng_state(torch.standin.generator.get_state())
-                output = func(*inner_args, **inner)
-                torch.standin.generator.set_state(torch.get_rng_state())
-        else:
-            output = func(*inner_args, **inner)
-        if leaving or (func is aten.copy_.default and not isinstance(args[0], OnDevice)):
-            return output
-        output = tree_map_only(torch.Tensor, OnDevice, output)
-    if func is aten.set_.source_Storage or not any(isinstance(each, OnDevice) for each in tree_leaves(args)):
-        return output
-    return return_and_correct_aliasing(func, args, kwargs, output)
+def drive_as(flavour):
+    """Have the class for "mps" or for "cuda" drive the device, and give it its usual 1 GiB. Call it between fits."""
+    KINDS[KIND] = {"mps": AsMps, "cuda": AsCuda}[flavour]
+    torch.standin.synchronize()
+    torch.standin.empty_cache()
+    torch.standin.reset_peak_memory_stats()
+    torch.standin.capacity, torch.standin.memory_fraction = 1 << 30, None
+
+
+def spend(device, seconds):
+    """Keep ``device`` busy. The stand-in queues that time and returns at once, and a CPU sleeps."""
+    if device.type == KIND:
+        torch.standin.current_stream().launch(seconds=seconds)
+    else:
+        time.sleep(seconds)
 
 
 def _autocast_linear(*tensors):
@@ -152,21 +198,16 @@ def _from_data(factory):
     return make
 
 
-class StandIn(Mps):
-    @classmethod
-    def count(cls):
-        return 1
+def _raising_afterwards(backward):
+    """torch aborts if a backward on a device written in Python raises, so running out of memory waits for its end."""
 
+    def run(*args, **kwargs):
+        gradients = backward(*args, **kwargs)
+        if torch.standin.backward_error and torch._C._current_graph_task_id() == -1:
+            try:
+                raise torch.standin.backward_error
+            finally:
+                torch.standin.backward_error = None
+        return gradients
 
-def install(as_a_mac):
-    _setup_privateuseone_for_python_backend(KIND, Api())
-    torch.backends.standin = SimpleNamespace(is_macos_or_newer=lambda *_: True)
-    torch.__future__.set_swap_module_params_on_conversion(True)
-    everything, operators = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    operators.impl("linear", _autocast_linear, "AutocastPrivateUse1")
-    _kept.extend([everything, operators, _Factories().__enter__()])
-    torch.tensor, torch.as_tensor = _from_data(torch.tensor), _from_data(torch.as_tensor)
-    KINDS[KIND] = StandIn
-    if as_a_mac:
-        platform.system = lambda: "Darwin"
+    return run
