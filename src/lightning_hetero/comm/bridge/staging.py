@@ -21,7 +21,8 @@ class Pool:
         with self._lock:
             self._free.sort(key=len)
             for index, buffer in enumerate(self._free):
-                if len(buffer) >= size:
+                # A copy into unpinned memory would make the host wait for all of the device's queue.
+                if len(buffer) >= size and (not pinned or buffer.is_pinned()):
                     return self._free.pop(index)
             del self._free[-1:]
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
@@ -66,7 +67,7 @@ class Stage:
             arrived()
 
     def finish(self) -> None:
-        """Copy the results back."""
+        """Copy the results back. The copies block, since the next collective may write to their buffers at once."""
         while self._results:
             tensor, host = self._results.pop()
             with torch.inference_mode():
