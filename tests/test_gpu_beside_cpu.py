@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_hetero.devices import device_for, threads
+from lightning_hetero.devices import threads
+from lightning_hetero.recovery.retirement import Retirement
 from lightning_hetero.sync.buffers import Buffers
 from support.models import Net, fitted, samples
 
@@ -40,6 +41,26 @@ def test_the_cpu_starts_on_the_least_share_however_far_the_loader_fetches_ahead(
         return final
 
     mixed.match_reference(scenario)
+
+
+def test_a_gpu_that_is_100_times_faster_is_given_nearly_everything_from_the_first_step(on_standin):
+    class Unequal(Counted):
+        def training_step(self, batch):
+            from support import standin
+
+            if self.trainer.world_size > 1:
+                standin.spend(self.device, len(batch[0]) * (0.04 if self.device.type == "cpu" else 0.0004))
+            return self.loss(batch)
+
+    def scenario(rig):
+        rig.size, model = 1, Unequal()
+        # Retiring the CPU would leave later tests one rank.
+        with mock.patch.object(Retirement, "is_due", False):
+            final = fitted(rig.trainer("measured", devices="auto", max_steps=12), model, rig.loader(samples(768), 64))
+        assert rig.reference or max(each.batch_sizes[1] for each in model.plans) <= 8
+        return final
+
+    on_standin.match_reference(scenario)
 
 
 def test_a_gpu_that_cannot_run_micro_batches_starts_on_its_own_batch_and_its_cap_is_reported(mixed):
@@ -99,12 +120,9 @@ def test_a_float64_batch_from_numpy_trains_on_every_device(mixed):
         rows = list(zip(features.numpy().astype(np.float64), labels, strict=True))
         return fitted(rig.trainer("lopsided"), Casting(), rig.loader(rows, 4))
 
-    def lacks_float64(rig):
-        return rig.rank == 0 and not device_for(torch.device(rig.devices[0], 0)).has(torch.float64)
-
     mixed.match_reference(scenario)
     was_told = "has no float64, so its batches get float32" in mixed.output
-    assert was_told == mixed.run(lacks_float64)[0]
+    assert was_told == (mixed.flavour == "mps")
 
 
 def test_combining_running_statistics_takes_no_kernel_for_each_layer():

@@ -88,7 +88,7 @@ class _Override:
             said.append(f"a global batch of {size}")
         is_moved = placement.devices or placement.address or placement.nodes > 1
         if is_moved and not strategy.settings.global_batch_size:
-            return " The global batch is the loader's batch_size times the ranks, unless you pass --global-batch-size."
+            return " The global batch grows with the number of GPUs or CPU ranks, unless you pass --global-batch-size."
         return ""
 
     def _announce(self) -> None:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -32,6 +34,8 @@ GPU, OLD_GPU, CPU = (10, 0.1), (12, 0.3), (80, 20)
     [
         (accounts([GPU, OLD_GPU]), None),
         (accounts([GPU, CPU]), (1,)),
+        (replace(accounts([GPU, CPU]), idles=True, overheads={1: 5}), None),
+        (replace(accounts([GPU, CPU]), idles=True, overheads={1: 70}), (1,)),
         (accounts([CPU, GPU, OLD_GPU, CPU]), (0, 3)),
         (accounts([GPU, OLD_GPU], exchanging=4), None),
         (accounts([GPU, OLD_GPU], exchanging=9), (1,)),

@@ -143,11 +143,12 @@ def test_running_out_of_memory_after_buckets_have_been_sent(ranks):
 def test_the_gpus_own_error_is_recognised(mixed):
     # torch aborts if a backward on a device written in Python raises.
     when = "forward" if mixed.kind == "standin" else "backward"
+    kind = "standin" if (mixed.kind, mixed.flavour) == ("standin", "cuda") else mixed.flavour
 
     def scenario(rig):
-        kind = "cuda" if rig.devices and "cuda" in rig.devices else "mps"
         errors = {
             "cuda": lambda: torch.empty(1 << 42, device="cuda"),
+            "standin": lambda: torch.empty(1 << 42, device="standin"),
             "mps": lambda: RuntimeError("MPS backend out of memory"),
         }
         stricken = not rig.reference and rig.rank == 0

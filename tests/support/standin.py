@@ -31,8 +31,6 @@ class AsMps(Mps):
 
 class AsCuda(Cuda):
     backends, team_backend = ("bridge",), None
-    # Tests that raise a GPU's error themselves raise MPS's on any device but a real CUDA one.
-    out_of_memory_phrases = (*Cuda.out_of_memory_phrases, "MPS backend out of memory")
 
     @classmethod
     def count(cls):

@@ -31,7 +31,7 @@ class Slow(Net):
         self.total = self.indices.compute().cpu()
 
     def on_before_optimizer_step(self, _):
-        time.sleep(0.02 * (self.device.type == "cpu" and self.trainer.world_size > 1))
+        time.sleep(0.2 * (self.device.type == "cpu" and self.trainer.world_size > 1))
 
     def test_step(self, batch):
         self.log("loss", self.loss(batch))
@@ -67,7 +67,7 @@ def scenario(rig):
     return found
 
 
-standin.install(as_a_mac=False)
+standin.install(as_a_mac=False, flavour="cuda")
 retirement._SHORTEST = 0.2
 expected = Rig(1, Path("reference"), reference=True).play(scenario)
 torch.testing.assert_close(Rig(2, Path.cwd(), devices="auto").play(scenario), expected, rtol=1e-4, atol=1e-4)

@@ -1,7 +1,7 @@
 """Whether steps would be quicker without some ranks."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_hetero.balance.plan import apportion
@@ -29,6 +29,7 @@ class Accounts:
         islands: For each rank, a label that it shares with those that it sums with at no cost to speak of.
         links: For each rank, how slow its link is, in any unit.
         idles: Whether a rank with no share does nothing.
+        overheads: For each rank that has been seen with no share, its seconds a step even so, as for its optimizer.
     """
 
     costs: Sequence[Cost]
@@ -39,6 +40,7 @@ class Accounts:
     islands: Sequence[int]
     links: Sequence[float]
     idles: bool = False
+    overheads: Mapping[int, float] = field(default_factory=dict)
 
     def seconds(self, ranks: Sequence[int]) -> float:
         """A step with only ``ranks``. A sum goes at the pace of the slowest link."""
@@ -51,7 +53,8 @@ class Accounts:
         sizes = apportion(total, shares, self.minimum) if pinned else best_split(costs, total, self.minimum, self.idles)
         apart = len({self.islands[rank] for rank in ranks}) > 1 or (len(ranks) > 1 and len(set(self.islands)) == 1)
         slowest = max(self.links[rank] for rank in ranks) / max(self.links)
-        return finish(costs, sizes, self.minimum, self.idles) + apart * self.exchanging * slowest
+        idling = (self.overheads.get(rank, 0.0) for rank in ranks)
+        return max(finish(costs, sizes, self.minimum, self.idles), *idling) + apart * self.exchanging * slowest
 
     def verdict(self, droppable: Collection[int], fewest: int) -> Verdict | None:
         """The fewest of ``droppable`` that are worth dropping, if any are."""
@@ -72,6 +75,7 @@ class Accounts:
         measures = (
             lambda rank: self.costs[rank].seconds(self.minimum),
             lambda rank: self.costs[rank].seconds(max(self.sizes[rank], self.minimum)) * total / (self.sizes[rank] + 1),
+            lambda rank: self.overheads.get(rank, 0.0),
             lambda rank: (self.links[rank], -self.sizes[rank]),
         )
         most = min(most, len(droppable))

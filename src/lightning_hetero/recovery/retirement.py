@@ -1,9 +1,10 @@
 """Finding the ranks that cost more time than they save."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple, TypeVar
 
 from lightning_hetero import compat
@@ -40,6 +41,8 @@ class Retirement:
     def regroup(self) -> None:
         self._steps: list[tuple[float, float]] = []
         """The seconds of each since the last review, and those of them in which all ranks waited."""
+        self._idling: defaultdict[int, list[float]] = defaultdict(list)
+        """The working time of each rank in those of them in which it had no share."""
         self._seconds, self._batches, self._period = 0.0, 0, _SHORTEST
         self._suspects: list[tuple[int, ...]] = []
         self._links: dict[int, float] | None = None
@@ -48,6 +51,9 @@ class Retirement:
         if len(laps) > 1 and all(lap.full for lap in laps):
             seconds = duration(laps)
             self._steps.append((seconds, stall(laps)))
+            for rank, lap in enumerate(laps):
+                if not lap.samples:
+                    self._idling[rank].append(lap.timing.working)
             self._seconds, self._batches = self._seconds + seconds, self._batches + laps[0].steps
 
     @property
@@ -57,6 +63,8 @@ class Retirement:
     def review(self, balancer: Balancer | None, may_change: bool) -> Notice | None:
         """Who is to retire. Ranks that should, but may not, get a warning. Blocks."""
         steps, self._steps, self._seconds, self._batches = self._steps, [], 0.0, 0
+        overheads = {rank: median(seconds) for rank, seconds in self._idling.items()}
+        self._idling.clear()
         # After a loss it is called again, with timings and a balancer that are the old ranks'.
         if not steps or balancer is None or (costs := balancer.costs()) is None:
             return None
@@ -72,6 +80,7 @@ class Retirement:
             islands,
             [1.0] * world.size,
             balancer.idles,
+            overheads,
         )
         if self._links is None and len(set(islands)) > 2 and self._agreed(_blames_a_link(accounts)):
             leaders = sorted(set(islands), key=lambda rank: -balancer.sizes[rank])
