@@ -20,7 +20,7 @@ import psutil
 
 TOKEN, TOKEN_PATH = "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"
 TOKEN_PREFIX = "hetero-"
-"""A new token starts with this, so that a machine which has nothing else knows to send it only under TLS."""
+"""A new token starts with this, so that a machine outside the cluster knows to send it only under TLS."""
 UPGRADE = (
     "If an older release started it, upgrade every machine, run `hetero cluster down` on each, and start again "
     "with `hetero cluster up`."

@@ -21,7 +21,7 @@ _KINDS = {"cuda", "xpu", "mps", "cpu"}
 global_batch = click.option(
     "--global-batch-size",
     type=click.IntRange(min=1),
-    help="Default: the loader's batch_size for each rank, but for a CPU that 'auto' adds beside GPUs.",
+    help="Default: the loader's batch_size for each rank, not counting the CPU that 'auto' adds beside GPUs.",
 )
 
 

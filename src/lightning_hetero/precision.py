@@ -80,7 +80,7 @@ class Precision:
                 stack.enter_context(wrapped(type(self._plugin), "convert_input", convert_input))
             yield
 
-    def fit_batch(self, batch: Any) -> Any:
+    def downcast_float64(self, batch: Any) -> Any:
         """Narrow float64, as NumPy and Python's floats give it, for a device that could not take the batch."""
         if not (self._lacks_float64 and any(getattr(each, "dtype", None) in _NARROWER for each in leaves(batch))):
             return batch

@@ -57,7 +57,7 @@ class Hooks(compat.StrategyInternals, _Base):
 
         Args:
             global_batch_size: The samples in a training step, over all ranks. By default the loader's
-                ``batch_size`` times the starting number of ranks, as under "ddp", but for a CPU that
+                ``batch_size`` times the starting number of ranks, as under "ddp", not counting the CPU that
                 ``devices="auto"`` adds beside GPUs. A resumed run keeps it.
             shares: Relative shares, one a rank, such as ``[3, 1]``. They pin the split, so that a run
                 repeats exactly. By default the split follows the ranks' speeds.
@@ -226,7 +226,7 @@ class Hooks(compat.StrategyInternals, _Base):
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self.run:
-            batch = self.run.precision.fit_batch(batch)
+            batch = self.run.precision.downcast_float64(batch)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     @override

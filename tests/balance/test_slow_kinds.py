@@ -13,7 +13,7 @@ GPU, CPU = cpu(1 / 2500, fixed=0.009), cpu(1 / 25)
 
 def started(total, with_trial=True, **options):
     balancer = Balancer(total, [1, 1], **{"idles": True, "slowness": [1, 50]} | options)
-    balancer.start_slowly(with_trial)
+    balancer.minimize_untimed_shares(with_trial)
     balancer.restart()
     return balancer
 
@@ -60,7 +60,7 @@ def test_a_share_grows_only_within_free_memory_and_that_is_reported():
         run(balancer, [cpu(0.01), cpu(0.02)], 1)
     assert (balancer.sizes, balancer.held_back()) == ((118, 10), [1])
     dealer.limit_by_memory([118 * 10**6, 0], [None, 21 * 10**6], [None, 8])
-    assert balancer.limits == [None, None], "micro-batches of 8 fit"
+    assert balancer.memory_limits == [None, None], "micro-batches of 8 fit"
 
 
 @pytest.mark.parametrize(("free", "share"), [(9 * 10**6, 8), (7 * 10**6, 0)])
@@ -84,7 +84,7 @@ def test_a_cap_is_reported_only_if_it_binds_the_plan(can_split, cap, named):
 )
 def test_a_slow_start_deals_every_sample_and_at_most_the_least_share_to_a_slow_rank(others, total, minimum, trial):
     balancer = Balancer(total, [1] * (len(others) + 1), minimum=minimum, idles=True, slowness=[*others, 1])
-    balancer.start_slowly(trial)
+    balancer.minimize_untimed_shares(trial)
     for step in (0, 10):
         sizes = balancer.split(step, total)
         assert sum(sizes) == total

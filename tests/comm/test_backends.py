@@ -94,7 +94,7 @@ def test_nccl_that_is_tied_to_loopback_is_refused_between_machines():
     os.environ.pop("NCCL_SOCKET_IFNAME", None)
     with mock.patch.object(network, "interfaces", return_value={"10.0.0.5": "eth0", "127.0.0.1": "lo"}):
         network.bind_nccl("127.0.0.1", spans_nodes=False)
-        with pytest.raises(ValueError, match="ties it to loopback"):
+        with pytest.raises(ValueError, match="selects only loopback"):
             network.bind_nccl("10.0.0.5", spans_nodes=True)
 
 

@@ -51,7 +51,7 @@ def test_a_token_may_end_in_a_line_break_and_another_token_is_named_by_the_coord
     arrive(1, 3, wait=30)
     host = socket.gethostname()
     assert f"node 1 ({host}). Run the same line, with the same secret" in str(first.exception(10))
-    assert "127.0.0.1 has come with another HETERO_TOKEN" in capfd.readouterr().err
+    assert "from 127.0.0.1. If that machine is yours, give it the same HETERO_TOKEN" in capfd.readouterr().err
 
 
 def test_a_coordinator_that_never_arrives_is_named(arrive, port):

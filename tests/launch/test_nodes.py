@@ -85,7 +85,7 @@ def test_hetero_launch_in_any_order_by_the_line_that_the_first_prints(lan):
         assert "paste the line that the first machine printed" in stranger.output
     outputs = finish(first, coordinator, beta.start(HETERO, *line, env=environment))
     assert "HETERO_TOKEN=" not in outputs[1]
-    assert "10.9.0.4 has come with another HETERO_TOKEN" in outputs[1]
+    assert "from 10.9.0.4. If that machine is yours, give it the same HETERO_TOKEN" in outputs[1]
     assert "with accelerator='hetero', devices='cpu,cpu'" in outputs[1]
     assert_trained(lan, [2, 1, 1])
 

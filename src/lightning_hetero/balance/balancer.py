@@ -58,7 +58,7 @@ class Balancer:
         self._slowness = slowness
         self.slow = [rank for rank, factor in enumerate(slowness) if factor > 1]
         """The ranks on a slower kind of device than some other."""
-        self.limits: list[int | None] = [None] * len(shares)
+        self.memory_limits: list[int | None] = [None] * len(shares)
         """The largest share that each rank's free memory allows."""
         self._is_trial = False
         self.total, self.unit = total, unit
@@ -107,12 +107,12 @@ class Balancer:
             return self._allowed(apportion(total, shares, minimum))
         return sizes if total == self.total else self._allowed(apportion(total, self._pinned or sizes, minimum))
 
-    def start_slowly(self, with_trial: bool) -> None:
+    def minimize_untimed_shares(self, with_trial: bool) -> None:
         """Take the shares of the slow ranks that have never been timed, and give them to the others.
 
         Args:
-            with_trial: Whether the smallest share is cheap enough to time them on at once. Where they may idle, its
-                end is set now, since a later plan would first have to wait for the batches that are fetched ahead.
+            with_trial: Whether to leave each the smallest share, to time it. If ranks may idle, that share drops to
+                zero after three steps. It is scheduled now, since a later plan must wait for prefetched batches.
         """
         if self._pinned or not (untimed := self.untimed):
             return
@@ -130,12 +130,12 @@ class Balancer:
         return [rank for rank in self.slow if self._models[rank].is_empty]
 
     def held_back(self) -> list[int]:
-        """The ranks that would get a larger share, but for a cap or a limit."""
-        if self._pinned or self._timed < _LEAST_TIMINGS or {*self._caps, *self.limits} == {None}:
+        """The ranks that have time for a larger share than their cap or their free memory allows."""
+        if self._pinned or self._timed < _LEAST_TIMINGS or {*self._caps, *self.memory_limits} == {None}:
             return []
         seconds = {rank: self._step_seconds(rank) for rank in self._working()}
         early = (1 - _CLEARLY) * max(seconds.values())
-        full = [rank for rank, size in enumerate(self._sizes) if self._most(rank) <= size < self.total]
+        full = [rank for rank, size in enumerate(self._sizes) if self._max_share(rank) <= size < self.total]
         return [rank for rank in full if not self._sizes[rank] or seconds[rank] < early]
 
     def start_within_caps(self) -> None:
@@ -276,13 +276,13 @@ class Balancer:
     def _cost(self, rank: int, noise: float, scale: float) -> Cost:
         model, cap = self._models[rank], self._caps[rank]
         curve = model.curve(noise, model.seconds * scale)
-        if cap is None and self.limits[rank] is None:
+        if cap is None and self.memory_limits[rank] is None:
             return curve
-        return Capped(curve, self.total if cap is None else cap or 1, self._once[rank] * scale, self._most(rank))
+        return Capped(curve, self.total if cap is None else cap or 1, self._once[rank] * scale, self._max_share(rank))
 
-    def _most(self, rank: int) -> int:
-        """The largest share that a rank may get. A limit only stops a share from growing."""
-        cap, limit = self._caps[rank], self.limits[rank]
+    def _max_share(self, rank: int) -> int:
+        """The largest share that a rank may get. A memory limit only stops a share from growing."""
+        cap, limit = self._caps[rank], self.memory_limits[rank]
         most = self.total if cap is None or self._can_split else cap
         return most if limit is None else min(most, max(limit, self._sizes[rank]))
 
@@ -311,7 +311,7 @@ class Balancer:
         model, least = self._models[rank], self.minimum
         if model.timings and self._rested[rank] < _REST * (cost := self._cost(rank, noise, 1.0)).seconds(least):
             return cost
-        most = least if self._most(rank) else 0
+        most = least if self._max_share(rank) else 0
         if rank in self.untimed and self._rested[rank] < _REST * (guess := self._guess(rank)).seconds(least):
             return Capped(guess, least, 0.0, most)
         return Capped(Curve([(0.0, 0.0), (self.total, common)]), least, 0.0, most)

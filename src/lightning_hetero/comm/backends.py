@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_hetero.comm.bridge import is_network_trusted
+from lightning_hetero.comm.bridge import is_encryption_disabled
 from lightning_hetero.devices import Device, device_for
 
 BACKENDS = ("gloo", "nccl", "bridge")
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 def trusted_networks() -> tuple[str, ...]:
     """Name the networks on which this process may send tensors in the clear: its allocation's, and a declared one."""
     jobs = [f"{name}={os.environ[name]}" for name in ("SLURM_JOB_ID", "PBS_JOBID") if os.environ.get(name)]
-    return (*jobs, DECLARED) if is_network_trusted() else tuple(jobs)
+    return (*jobs, DECLARED) if is_encryption_disabled() else tuple(jobs)
 
 
 def choose_backend(requested: str | None, places: Sequence[Place]) -> str:

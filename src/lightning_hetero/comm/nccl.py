@@ -14,7 +14,7 @@ def release() -> str:
     return f"{'RCCL' if torch.version.hip else 'NCCL'} {version}"
 
 
-def leave_failures_to_us() -> None:
+def disable_watchdog() -> None:
     """Keep torch's watchdog from acting on a lost rank. Groups read these variables as they are made."""
     # It would end the process before a checkpoint is saved. torchrun asks for that, whatever the user wants.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"

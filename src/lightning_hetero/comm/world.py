@@ -156,10 +156,9 @@ class World:
                 tensor.data.copy_(flat.view(tensor.shape))
 
     def confirm(self) -> None:
-        """Block until the collectives so far have really ended, and raise if they have not.
+        """Block until the latest NCCL collective has finished, and raise if it failed or was aborted.
 
-        NCCL's only queue their work, and leave garbage if they are aborted. So this comes before their results
-        reach the weights, which a rank that survives goes on with or saves.
+        Such a collective leaves garbage and tells nobody, so call this before its result can reach the weights.
         """
         work, self._unconfirmed = self._unconfirmed, None
         if work is not None:

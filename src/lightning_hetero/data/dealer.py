@@ -53,7 +53,7 @@ class Dealer:
     borrows_whole: bool = False
     """Whether a rank with no portion borrows a whole loader batch, since the step may take nothing smaller."""
     may_cut: bool = True
-    """False if some rank has a cap, and the step cannot run as micro-batches. A change calls for a new balancer."""
+    """False if the step cannot run as micro-batches, and either some rank has a cap or the devices differ in kind."""
     pads: bool = False
     """Whether a short batch is filled up until its loader batches are equal, as under "ddp"."""
     window: int = 1
@@ -92,9 +92,9 @@ class Dealer:
     def limit_by_memory(
         self, activations: Sequence[int], free: Sequence[int | None], caps: Sequence[int | None]
     ) -> None:
-        """Keep a rank that would be killed for lack of memory within what it has ``free``.
+        """Limit each CPU rank's share to what fits in its ``free`` bytes.
 
-        What a sample needs is known from the other ranks' ``activations``, which may be in floats of half the width.
+        A sample is taken to need the least that it does on any GPU, doubled since the GPU may use 16-bit floats.
         """
         balancer, is_sliced = self.balancer, self.method is Method.SLICED
         held = [
@@ -107,7 +107,9 @@ class Dealer:
         for rank, (room, cap) in enumerate(zip(free, caps, strict=True)):
             fits = room / sample if sample and room is not None else math.inf
             is_safe = fits >= min(cap or math.inf, balancer.unit * (balancer.total if is_sliced else 1))
-            balancer.limits[rank] = None if is_safe else max(int(fits) // balancer.unit, balancer.minimum) * is_sliced
+            balancer.memory_limits[rank] = (
+                None if is_safe else max(int(fits) // balancer.unit, balancer.minimum) * is_sliced
+            )
 
     def ends_window(self, position: int) -> bool:
         return self._window_of(position + 1) != self._window_of(position)

@@ -10,8 +10,8 @@ import psutil
 
 from lightning_hetero.launch.command import Command
 
-# Lightning sets this once CUDA is up, when it no longer counts for this process. A child runs the same script, so
-# it numbers the cards as this process does if it starts with the value that this one started with.
+# Lightning sets this after CUDA is initialised, too late to affect this process. Children get the value from this
+# process's start, so that all ranks number the GPUs alike.
 _GPU_ORDER = "CUDA_DEVICE_ORDER"
 
 

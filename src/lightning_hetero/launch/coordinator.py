@@ -53,7 +53,9 @@ class Coordinator:
         while True:
             left, who = deadline - time.monotonic(), f"the coordinator, node 0 at {self._host}"
             try:
-                connection = reach([self._host], self.port, who, encrypted=True, patience=left, hope=left).under(prefix)
+                connection = reach(
+                    [self._host], self.port, who, encrypted=True, refused_timeout=left, silent_timeout=left
+                ).under(prefix)
             except network.Unreachable as error:
                 raise network.Unreachable(f"{error} Run the same line there, and check its firewall.") from None
             try:

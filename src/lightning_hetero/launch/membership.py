@@ -165,7 +165,7 @@ def open_default_group(backend: str, store: dist.Store, role: Role, timeout: tim
     No ``device_id`` is given. With one, the ranks that a Gloo subgroup leaves out would wait for the others in NCCL.
     """
     if dist.is_nccl_available():
-        nccl.leave_failures_to_us()
+        nccl.disable_watchdog()
     timeout = max(timeout, timedelta(seconds=10))
     dist.init_process_group(
         backend,

@@ -91,8 +91,9 @@ def bind_nccl(address: str, spans_nodes: bool) -> None:
     selected = [each for each, name in own.items() if _selects(_NCCL_INTERFACE, name)]
     if spans_nodes and selected and all(map(is_loopback, selected)):
         raise ValueError(
-            f"NCCL cannot reach the other machines, since {_NCCL_INTERFACE} ties it to loopback for the life of this "
-            "process. If an earlier Trainer did that, pass process_group_backend='nccl' to that one too."
+            f"{_NCCL_INTERFACE} selects only loopback, so NCCL cannot reach the other machines. If you set it, name a "
+            "network interface. Otherwise pass HeteroStrategy(process_group_backend='nccl') to the script's first "
+            "Trainer too, since NCCL reads it once."
         )
 
 

@@ -150,7 +150,9 @@ def _join_parent() -> Job:
     told = json.loads(os.environ.pop(_PARENT))
     role, prefix = Role(*told["role"]), told["prefix"]
     try:
-        connection = store.reach([told["address"]], told["port"], "rank 0", encrypted=bool(prefix), patience=0, hope=10)
+        connection = store.reach(
+            [told["address"]], told["port"], "rank 0", encrypted=bool(prefix), refused_timeout=0, silent_timeout=10
+        )
     except (network.Unreachable, dist.DistError):
         raise SystemExit(f"hetero: rank {role.rank} is stopping: rank 0 has gone.") from None
     return Job(connection.under(prefix) if prefix else connection, role, local=not prefix, has_parent=True)
@@ -197,8 +199,10 @@ def _outside_store(outside: Outside) -> StoreConnection:
 
 def _reach_first(hosts: Sequence[str], port: int, encrypted: bool) -> StoreConnection:
     try:
-        patience = network.START_UP.seconds
-        return store.reach(hosts, port, "rank 0", encrypted=encrypted, patience=patience, hope=_NO_ROUTE)
+        refused_timeout = network.START_UP.seconds
+        return store.reach(
+            hosts, port, "rank 0", encrypted=encrypted, refused_timeout=refused_timeout, silent_timeout=_NO_ROUTE
+        )
     except network.Unreachable as error:
         raise network.Unreachable(f"{error} Set MASTER_ADDR to an address of rank 0's machine.") from None
 

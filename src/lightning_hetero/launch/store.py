@@ -55,17 +55,17 @@ def serve(port: int = 0, *, encrypted: bool, interface: str = "") -> StoreConnec
 
 
 def reach(
-    hosts: Sequence[str], port: int, who: str, *, encrypted: bool, patience: float, hope: float
+    hosts: Sequence[str], port: int, who: str, *, encrypted: bool, refused_timeout: float, silent_timeout: float
 ) -> StoreConnection:
     """Connect to the store on the first of ``hosts`` that answers.
 
     Args:
         who: The store's holder, for messages.
-        patience: Seconds to go on while some machine answers, but has no store yet.
-        hope: Seconds to go on while none does.
+        refused_timeout: Seconds to go on while some machine answers, but has no store yet.
+        silent_timeout: Seconds to go on while none does.
     """
     pem = _pem(token()) if encrypted else None
-    address = _await_port(hosts, port, who, patience, hope)
+    address = _await_port(hosts, port, who, refused_timeout, silent_timeout)
     near, carrier = (address, port), None
     if pem:
         _check_secret(address, port, who, pem)
@@ -86,7 +86,7 @@ def _pem(secret: bytes) -> tuple[str, str]:
     return issued.authority, issued.key + issued.certificate
 
 
-def _await_port(hosts: Sequence[str], port: int, who: str, patience: float, hope: float) -> str:
+def _await_port(hosts: Sequence[str], port: int, who: str, refused_timeout: float, silent_timeout: float) -> str:
     started, reminded = time.monotonic(), False
     while True:
         resolved = {host: network.resolve(host) for host in hosts}
@@ -99,7 +99,7 @@ def _await_port(hosts: Sequence[str], port: int, who: str, patience: float, hope
             tried[address if host == address else f"{host} = {address}"] = fault
         waited = time.monotonic() - started
         report = f"port {port} of {network.list_faults(tried)}"
-        if waited > (patience if "Connection refused" in tried.values() else hope):
+        if waited > (refused_timeout if "Connection refused" in tried.values() else silent_timeout):
             raise Unreachable(f"There was no answer within {waited:.0f} s from {who}. Tried {report}.")
         if waited > _REMINDER and not reminded:
             reminded = True

@@ -18,6 +18,7 @@ from contextlib import closing, suppress
 
 _HANDSHAKE = 20.0
 _POLL = 0.1
+_REMEDY = "If that machine is yours, give it the same HETERO_TOKEN and the same release of lightning-hetero."
 
 
 class Tunnel:
@@ -63,11 +64,10 @@ async def _run(parent: int, descriptor: int, target: tuple[str, int], pem: tuple
             try:
                 if serves:
                     await writer.start_tls(tls, ssl_handshake_timeout=_HANDSHAKE)
-            except ssl.SSLError as error:
+            except ssl.SSLError:
                 if (caller := writer.get_extra_info("peername")[0]) not in refused:
                     refused.add(caller)
-                    cause = "release of lightning-hetero" if error.reason == "WRONG_VERSION_NUMBER" else "HETERO_TOKEN"
-                    print(f"hetero: {caller} has come with another {cause}, and is refused.", file=sys.stderr)
+                    print(f"hetero: refused a connection from {caller}. {_REMEDY}", file=sys.stderr)
                 return
             far_reader, far_writer = await asyncio.open_connection(*target, ssl=None if serves else tls)
             await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))

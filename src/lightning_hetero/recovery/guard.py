@@ -111,14 +111,16 @@ class Recovery:
         if not self._steps_in_parts():
             self.commit()
 
-    def on_method(self) -> None:
-        """Before the first step computes anything, take it back if the CPUs that we added are to retire at once."""
+    def retire_unneeded_cpus(self) -> None:
+        """If the added CPUs would get no batches, raise `Regrouped`, so that they retire before the first step."""
         steps, loading = self._run.loops["train"].steps, self._run.loading
         dealer, take_back = steps and steps.cursors[0].dealer, self._take_back or self._before_failure
         if not (dealer and take_back) or dealer.needs_extra_cpus or self.has_trained or loading.reads_own_data:
             return
-        if loading.suited_to is None and (notice := self.retirement.extra_cpus()):
-            loading.suited_to = [each for each in self._membership.lineup.numbers if each not in notice.members]
+        if loading.members_without_cpus is None and (notice := self.retirement.extra_cpus()):
+            loading.members_without_cpus = [
+                each for each in self._membership.lineup.numbers if each not in notice.members
+            ]
             self._early_notice, self._take_back, self._before_failure = notice, take_back, None
             raise Regrouped
 
@@ -337,8 +339,10 @@ class Recovery:
             size = self._channel.size
             if size < membership.fewest:
                 self._stop(f"Only {size} worker(s) are left, and min_workers is {membership.fewest}.")
-            if run.loading.broken_because and not membership.is_joining:
-                self._stop(f"A worker was lost, and the others cannot go on because {run.loading.broken_because}.")
+            if run.loading.cannot_continue_because and not membership.is_joining:
+                self._stop(
+                    f"A worker was lost, and the others cannot go on because {run.loading.cannot_continue_because}."
+                )
             self._has_changed = self._has_stepped = self._has_lost = False
             self.retirement.regroup()
             try:

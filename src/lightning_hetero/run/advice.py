@@ -34,14 +34,15 @@ class Advice:
         """Name each rank that the plan would give more, if it could hold more."""
         for rank in sorted(set(balancer.held_back()) - self._held_back):
             self._held_back.add(rank)
-            why, remedy = "its free memory allows no more", "Pass it a max_batch_size, to have it run micro-batches"
-            if balancer.limits[rank] is None or obstacle:
+            if balancer.memory_limits[rank] is not None and not obstacle:
+                why = "it has too little free memory. Set HeteroStrategy(max_batch_size=...) to run micro-batches"
+            else:
                 why = "its memory or max_batch_size allows no more"
                 why += f", and steps cannot run as micro-batches because {obstacle.cause}" if obstacle else ""
-                remedy = "Lower the batch size, or leave the slowest device out"
+                why += ". Raise max_batch_size if you set it, lower the batch size, or leave the slowest device out"
+            samples = balancer.sizes[rank] * balancer.unit
             self._display.say(
-                f"the split is held back: rank {rank} has time for more than its "
-                f"{balancer.sizes[rank] * balancer.unit} samples, but {why}. {remedy}."
+                f"the split is held back: rank {rank} has time for more than its {samples} samples, but {why}."
             )
 
     def record(self, laps: Sequence[Lap]) -> None:

@@ -46,8 +46,8 @@ class Loading:
         """Whether BatchNorm takes its statistics from the global batch at every step."""
         self.drawn_from: dict[str, Any] | None = None
         """The random state in which the training loaders were made."""
-        self.suited_to: list[int] | None = None
-        """The members that are left once our extra CPUs have retired, which suit the loaders in any case."""
+        self.members_without_cpus: list[int] | None = None
+        """The members that are left once the added CPUs have retired. The loaders stay valid for them."""
         self.on_request: Callable[[], None] = lambda: None
         """Called before they are."""
         self._trainer, self._settings, self._channel, self._membership = trainer, settings, channel, membership
@@ -72,9 +72,9 @@ class Loading:
         )
 
     @property
-    def broken_because(self) -> str | None:
+    def cannot_continue_because(self) -> str | None:
         """After the ranks have changed, why the loaders cannot go on with them, if they cannot."""
-        return None if self._membership.lineup.numbers == self.suited_to else self.tied_because
+        return None if self._membership.lineup.numbers == self.members_without_cpus else self.tied_because
 
     @property
     def reads_own_data(self) -> bool:
@@ -109,8 +109,10 @@ class Loading:
 
     def prepare(self, stage: str, loader: Any) -> Any:
         prepared = self._intake.prepare(loader, stage, self._randomness.shuffle_seed)
-        if self._has_regrouped and self.broken_because:
-            raise RankFailure(f"The ranks have changed, and the fit cannot go on because {self.broken_because}.")
+        if self._has_regrouped and self.cannot_continue_because:
+            raise RankFailure(
+                f"The ranks have changed, and the fit cannot go on because {self.cannot_continue_because}."
+            )
         return prepared
 
     def open(self, stage: str, loaders: Sequence[Any], mode: str) -> None:

@@ -296,7 +296,8 @@ class Run:
         membership, places, rank = self.membership, self.membership.lineup.places, self.membership.lineup.rank
         uses_nccl = backend == "nccl" or any(rank in team for team in teams(backend, places))
         if uses_nccl and (len(places) > 1 or membership.survives):
-            is_trusted = places[rank].networks or self._settings.process_group_backend == "nccl"
+            named = self._settings.process_group_backend
+            is_trusted = named == "nccl" or (named is None and places[rank].networks)
             spans_nodes = backend == "nccl" and len({place.node for place in places}) > 1
             network.bind_nccl(membership.address if is_trusted else network.LOOPBACK, spans_nodes)
         self.world.open(backend, places)
@@ -365,7 +366,7 @@ class Run:
     def _show_method(self) -> None:
         loop = self.loops["train"]
         assert loop.steps is not None
-        self.recovery.on_method()
+        self.recovery.retire_unneeded_cpus()
         self.display.start(loop.steps.cursors[0].dealer, loop.inspector.findings.has_loss_weight)
 
     def _report_partial(self, metric: Metric) -> None:

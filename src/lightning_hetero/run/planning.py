@@ -88,7 +88,7 @@ class Planning:
         dealer.balancer = self._balancer(dealer, None if is_fixed else shares)
         self._apply_caps(dealer, conditions.findings)
         if not (may_overflow or first.kind is Kind.SHARDED or self._start):
-            dealer.balancer.start_slowly(with_trial=dealer.method is Method.SLICED)
+            dealer.balancer.minimize_untimed_shares(with_trial=dealer.method is Method.SLICED)
         dealer.balancer.start_within_caps()
         if first.kind is Kind.SHARDED and not all(dealer.balancer.sizes):
             raise ValueError(

@@ -71,8 +71,8 @@ class Reducer:
         self._awaited: list[set[Tensor]] | None = None
         self._started: list[tuple[Tensor, Wait]] = []
         self._bucketed = 0
-        self._quiet_since: int | None = None
-        """The count of other groups' collectives at the latest backward, if that made none."""
+        self._calls_at_last_backward: int | None = None
+        """The guard's `public_calls` after the latest backward, or ``None`` if that backward added to them."""
         self._reached: Counter[Tensor] = Counter()
         self._served: Counter[Tensor] = Counter()
 
@@ -113,7 +113,7 @@ class Reducer:
             parameter.grad = None
         calls = self._world.guard.public_calls
         # NCCL needs one order of collectives across groups, and ranks do not all start a bucket at the same point.
-        may_interleave = self._world.backend == "nccl" and calls != self._quiet_since
+        may_interleave = self._world.backend == "nccl" and calls != self._calls_at_last_backward
         if overlap and not kept and self._world.size > 1 and not may_interleave:
             self._awaited = [set(bucket) for bucket in self._layout.buckets]
         self._device.before_backward()
@@ -122,7 +122,7 @@ class Reducer:
             run()
         finally:
             self._in_backward, self._awaited = False, None
-            self._quiet_since = calls if calls == self._world.guard.public_calls else None
+            self._calls_at_last_backward = calls if calls == self._world.guard.public_calls else None
             for parameter, gradient in kept.items():
                 parameter.grad = gradient
         if twice := [each for each, times in self._served.items() if self._reached[each] > times]:

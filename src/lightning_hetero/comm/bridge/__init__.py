@@ -5,9 +5,9 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from lightning_hetero.comm.bridge.group import Bridge
-from lightning_hetero.comm.bridge.meeting import ADDRESS, TOKEN, is_network_trusted, meet, route_to, token
+from lightning_hetero.comm.bridge.meeting import ADDRESS, TOKEN, is_encryption_disabled, meet, route_to, token
 
-__all__ = ["ADDRESS", "TOKEN", "Bridge", "is_network_trusted", "route_to", "token"]
+__all__ = ["ADDRESS", "TOKEN", "Bridge", "is_encryption_disabled", "route_to", "token"]
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Bridge:

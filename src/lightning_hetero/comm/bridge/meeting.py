@@ -63,8 +63,8 @@ def token() -> bytes:
     return secret.encode()
 
 
-def is_network_trusted() -> bool:
-    """Whether the user has said that tensors may cross the network in the clear."""
+def is_encryption_disabled() -> bool:
+    """Whether the user has set HETERO_ENCRYPT=0, which lets tensors cross the network in the clear."""
     return os.environ.get(_ENCRYPT) == "0"
 
 
@@ -126,7 +126,7 @@ class _Meeting:
     def connect(self) -> dict[int, Link]:
         rank, size = self._board.rank, self._board.size
         address = os.environ.get(ADDRESS) or route_to(os.environ.get("MASTER_ADDR", _LOOPBACK))
-        own = {"address": address, "plain": is_network_trusted()}
+        own = {"address": address, "plain": is_encryption_disabled()}
         cards = self._board.swap("card", own)
 
         def encrypted(peer: int) -> bool:

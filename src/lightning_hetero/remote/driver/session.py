@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_hetero.comm.backends import DECLARED, Place
-from lightning_hetero.comm.bridge import is_network_trusted
+from lightning_hetero.comm.bridge import is_encryption_disabled
 from lightning_hetero.comm.errors import PeerTimeout
 from lightning_hetero.launch.command import is_interactive
 from lightning_hetero.launch.membership import Lineup, Member, Role
@@ -92,7 +92,7 @@ class Session:
     def member(self, worker: int, node: int) -> Member:
         post, card = self.crew.ground.posts[worker], self.cards[worker]
         # Workers take HETERO_ENCRYPT from the driver at each call, long after they have sent their cards.
-        networks = card.networks + (DECLARED,) * is_network_trusted()
+        networks = card.networks + (DECLARED,) * is_encryption_disabled()
         return Member(worker, post.seat, Place(node, card.system, post.device, card.nccl, networks=networks))
 
     def form(self, workers: Sequence[int], newcomers: Sequence[int]) -> list[int]:

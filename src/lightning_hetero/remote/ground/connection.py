@@ -28,8 +28,8 @@ def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack
     if ray.is_initialized():
         _check_same(address)
         return runtime_env
-    # They are still applied if the script itself has shut the last connection down.
-    tls.settings.close()
+    # The last connection's TLS settings remain if the script has called ray.shutdown() itself.
+    tls.ray_overrides.close()
     options: dict[str, Any] = {"runtime_env": runtime_env, "log_to_driver": False}
     if address == "local":
         cleanup.callback(ray.shutdown)
@@ -41,7 +41,7 @@ def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack
     (host, port), as_client = _split(address), address.startswith(_CLIENT)
     secure = tls.use_if_ours(host, port, as_client)
     if secure is not None:
-        cleanup.callback(tls.settings.close)
+        cleanup.callback(tls.ray_overrides.close)
         options |= secure
         address = address if as_client else f"{network.resolve(host)[0]}:{port}"
     if not as_client:

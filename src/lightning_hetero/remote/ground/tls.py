@@ -26,7 +26,7 @@ _PATIENCE = 5.0
 # A client may reach the head by any name, or through a forwarded port. Every node's certificate has this one.
 _ANY_NAME: Any = ("grpc.ssl_target_name_override", "localhost")
 
-settings = ExitStack()
+ray_overrides = ExitStack()
 """Closing this gives Ray the user's own settings back."""
 
 
@@ -49,7 +49,7 @@ def matching_token(host: str, port: int, tokens: list[str]) -> str | None:
 
 
 def use_if_ours(host: str, port: int, as_client: bool) -> dict[str, Any] | None:
-    """Apply `settings` for a cluster of `hetero cluster`, and return its options for ``ray.init``.
+    """Apply `ray_overrides` for a cluster of `hetero cluster`, and return its options for ``ray.init``.
 
     Any other Ray gets ``None``, and keeps the user's settings.
     """
@@ -66,7 +66,7 @@ def use_if_ours(host: str, port: int, as_client: bool) -> dict[str, Any] | None:
     if as_client:
         _apply({node.TOKEN: token, "RAY_AUTH_MODE": "token"})
         GRPC_OPTIONS.append(_ANY_NAME)
-        settings.callback(GRPC_OPTIONS.remove, _ANY_NAME)
+        ray_overrides.callback(GRPC_OPTIONS.remove, _ANY_NAME)
         authority, certificate, key = (each.encode() for each in certificates.issue(token.encode()))
         return {"_credentials": grpc.ssl_channel_credentials(authority, key, certificate)}
     if token != node_token:
@@ -130,5 +130,5 @@ def _usual_token() -> str:
 
 
 def _apply(variables: dict[str, str]) -> None:
-    settings.callback(node.configure_ray, {name: os.environ.get(name) for name in variables})
+    ray_overrides.callback(node.configure_ray, {name: os.environ.get(name) for name in variables})
     node.configure_ray(variables)

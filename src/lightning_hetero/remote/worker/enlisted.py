@@ -155,7 +155,9 @@ class Enlisted(Membership):
         else:
             _, hosts, port = self._door(generation)
             try:
-                connection = store.reach(hosts, port, "rank 0", encrypted=spans_nodes, patience=0, hope=_REACH)
+                connection = store.reach(
+                    hosts, port, "rank 0", encrypted=spans_nodes, refused_timeout=0, silent_timeout=_REACH
+                )
             except network.Unreachable as error:
                 advice = "Let its firewall admit the other nodes on every port."
                 raise network.Unreachable(f"{error} {advice}", lineup.rank) from None
