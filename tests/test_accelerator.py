@@ -21,6 +21,7 @@ from support.rig import Rig
 def machine(monkeypatch):
     def has(**counts):
         for name in ("cuda", "xpu", "mps"):
+            monkeypatch.setattr(KINDS[name], "why_unusable", lambda _: None)
             monkeypatch.setattr(KINDS[name], "count", lambda name=name: counts.get(name, 0))
 
     return has

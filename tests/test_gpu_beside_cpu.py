@@ -23,13 +23,35 @@ class Counted(Net):
         self.plans += (getattr(self.trainer.strategy, "plan", None),)
 
 
-def test_a_cpu_that_we_add_leaves_the_gpus_own_training_as_it_was(mixed):
+@pytest.mark.parametrize("devices", ["auto", -1])
+def test_a_cpu_that_we_add_leaves_the_gpus_own_training_as_it_was(mixed, devices):
     def scenario(rig):
         rig.size = 1
-        return fitted(rig.trainer([3, 1], devices="auto"), Net(), rig.loader(samples(41), 8, True))
+        return fitted(rig.trainer([3, 1], devices=devices), Net(), rig.loader(samples(41), 8, True))
 
     mixed.match_reference(scenario)
     assert "global batch of 8" in mixed.output
+
+
+def test_a_limit_on_ready_made_batches_does_not_count_the_added_cpu(mixed):
+    class Predicting(Net):
+        def predict_step(self, batch):
+            return self(batch[0])
+
+    def scenario(rig):
+        batches = torch.utils.data.DataLoader(list(torch.utils.data.DataLoader(samples(32), 4)), batch_size=None)
+        return rig.trainer("equal", devices="auto", limit_predict_batches=2).predict(Predicting(), batches)
+
+    assert len(mixed.match_reference(scenario)) == 2
+
+
+def test_an_added_cpu_that_reads_its_own_data_is_named(mixed):
+    def scenario(rig):
+        trainer = rig.trainer("measured", devices="auto", use_distributed_sampler=False, max_steps=1)
+        trainer.fit(Net(), rig.loader(samples(8, rig.rank), 4))
+
+    mixed.run(scenario)
+    assert mixed.output.count("has added cannot be retired") == 1
 
 
 @pytest.mark.parametrize(("accumulation", "start"), [(1, [(30, 2)] * 3 + [(32, 0)]), (2, [(64, 0)] * 4)])

@@ -49,6 +49,14 @@ def test_auto_leaves_out_a_card_that_torch_has_no_kernels_for(monkeypatch, built
             Cuda(choice.parse("cuda:0")[0]).prepare()
 
 
+def test_a_driver_that_does_not_start_is_named_and_left_alone_if_only_cpus_are(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", start := mock.Mock(side_effect=RuntimeError("Too old.")))
+    assert (choice.parse("cpu,cpu"), start.called) == ([torch.device("cpu")] * 2, False)
+    assert torch.device("cuda", 0) not in choice.parse("auto")
+    assert choice.unusable() == {torch.device("cuda", 0): "Too old"}
+
+
 CHILD = """
 import os, sys, time
 from lightning_hetero.launch.children import Children
@@ -96,12 +104,16 @@ def test_mps_runs_out_of_memory_at_its_recommended_working_set_unless_the_user_h
     assert cap.call_args_list == calls
 
 
-def test_a_container_limits_the_cpus_free_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(cpu, "_CGROUP", tmp_path)
-    (tmp_path / "memory.stat").write_text("anon 300\nfile 500\nshmem 100\n")
-    (tmp_path / "memory.max").write_text("1000\n")
+def test_the_limit_of_a_container_or_a_scheduler_bounds_the_cpus_free_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cpu, "_OWN_CGROUP", tmp_path / "own")
+    (tmp_path / "own").write_text("0::/job/step\n")
+    for folder, limit in [("job", "1000"), ("job/step", "max")]:
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "memory.stat").write_text("anon 300\nfile 500\nshmem 100\n")
+        (tmp_path / folder / "memory.max").write_text(f"{limit}\n")
     assert cpu.Cpu(torch.device("cpu")).free_memory() == 600
-    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "job/memory.max").write_text("max\n")
     assert cpu.Cpu(torch.device("cpu")).free_memory() > 10**7
 
 

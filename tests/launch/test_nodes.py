@@ -317,15 +317,24 @@ def test_nccl_stays_inside_each_machine_unless_the_network_is_trusted(lan, varia
     torch.testing.assert_close(dict(torch.load(lan.hosts[1].files / "weights.pt")), dict(expected))
 
 
+RESTARTED = """
+if fit(1) and once("failed"):
+    os._exit(1)
+time.sleep(2 * fit(1))
+"""
+
+
 def test_torchrun_restarts_the_ranks_of_both_nodes(lan):
-    (script := lan.folder / "train.py").write_text(TWO_FITS + "if fit(1) and once('failed'): os._exit(1)\nfit(1)")
+    (script := lan.folder / "train.py").write_text(TWO_FITS + RESTARTED)
     options = ["--nnodes", "2", "--max-restarts", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "10.9.0.1:29400"]
 
     def torchrun(host):
         own = ["--local-addr", host.address, "--rdzv-conf", f"is_host={int(host.name == 'alpha')}"]
         return host.python("-m", "torch.distributed.run", *options, *own, script, env=TOKEN)
 
-    assert all(output.count("fit on 2 ranks") == 3 for output in finish(*map(torchrun, lan.hosts[:2])))
+    for output in finish(*map(torchrun, lan.hosts[:2])):
+        assert output.count("fit on 2 ranks") == 3
+        assert "TCPStore::check" not in output.rpartition("fit on 2 ranks")[2], "rank 1 outlived the store noisily"
 
 
 SWEEP = """

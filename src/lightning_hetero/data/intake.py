@@ -147,7 +147,7 @@ class Intake:
         kind = kind_of(loader, self._stream)
         if loader.batch_sampler is None:
             self._refuse_global_batch_size(stage, "the loader has batch_size=None, and makes its own batches")
-            total = self._global_batch.for_loader(1) if stage == "train" else self._channel.size
+            total = self._global_batch.for_loader(1) if stage == "train" else self._batch_ranks
             return Source(loader, kind, 1, total, is_unbatched=True)
         if kind is not Kind.BATCH_SAMPLER:
             if isinstance(loader.dataset, Batches):

@@ -26,7 +26,7 @@ def present() -> list[torch.device]:
 
 
 def unusable() -> dict[torch.device, str]:
-    """The devices that torch cannot compute on, each with the reason."""
+    """The devices that torch cannot compute on, each with the reason. Finding that out starts their driver."""
     return {each: reason for each in present()[:-1] if (reason := KINDS[each.type].why_unusable(each.index))}
 
 
@@ -37,16 +37,15 @@ def usable() -> list[torch.device]:
 
 def parse(wanted: object) -> list[torch.device]:
     """One device a rank. A count takes the fastest, and then further ranks on the CPU."""
-    found = usable()
     if isinstance(wanted, Auto | Chosen) or (isinstance(wanted, str) and wanted.strip().lower() == "auto"):
-        return Chosen(found)
+        return Chosen(usable())
     if isinstance(wanted, str):
         text = "".join(wanted.lower().split())
         wanted = int(text) if re.fullmatch(r"-?\d+", text) else _items(wanted.lower())
     if isinstance(wanted, torch.device):
         wanted = [wanted]
     if type(wanted) is int and (wanted == -1 or wanted > 0):
-        return found if wanted == -1 else (found + [_CPU] * wanted)[:wanted]
+        return Chosen(usable()) if wanted == -1 else (usable() + [_CPU] * wanted)[:wanted]
     if not isinstance(wanted, Sequence) or not wanted:
         raise ValueError(f"devices={wanted!r} names no device. {_FORMS}")
     return [_one(item, present()) for item in wanted]

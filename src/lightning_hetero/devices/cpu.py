@@ -3,7 +3,7 @@
 import ctypes
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -18,7 +18,7 @@ from lightning_hetero.devices.base import Device
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _GROWTH = 64 << 20
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class Cpu(Device):
@@ -73,12 +73,7 @@ class Cpu(Device):
 
     @override
     def free_memory(self) -> int:
-        free = psutil.virtual_memory().available
-        with suppress(OSError, ValueError):
-            # A container's limit. Its cache of files is given up before anything is killed.
-            used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
-            free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
-        return free
+        return min([psutil.virtual_memory().available, *_room_in_cgroups()])
 
     @override
     def has(self, dtype: torch.dtype) -> bool:
@@ -104,6 +99,17 @@ def keep_freed_memory() -> None:
         return
     libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
     libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that every glibc accepts.
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """The bytes left under each limit of a container or a scheduler. Cached files are given up before a kill."""
+    with suppress(OSError):
+        own = Path(_OWN_CGROUP.read_text().rpartition("0::/")[2].strip())
+        for folder in (_CGROUPS / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):
+                limit = int((folder / "memory.max").read_text())
+                used = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield limit - int(used["anon"]) - int(used["shmem"])
 
 
 @cache

@@ -27,9 +27,13 @@ class Cuda(Streamed):
     @classmethod
     @override
     def why_unusable(cls, index: int) -> str | None:
+        try:
+            card = torch.cuda.get_device_properties(index)
+        except RuntimeError as error:
+            # Cards are counted even where the driver is too old for this torch.
+            return str(error).partition("\n")[0].removesuffix(".")
         if not (built := torch.cuda.get_arch_list()):
             return None
-        card = torch.cuda.get_device_properties(index)
         if torch.version.hip:
             own = card.gcnArchName.partition(":")[0]
             fits = any(each.partition(":")[0] == own or "generic" in each for each in built)

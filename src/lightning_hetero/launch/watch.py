@@ -30,7 +30,7 @@ _LAST_WORDS = 15.0  # Seconds for rank 0 to run its exception hooks, which may s
 _LATE_WORDS = 7.0  # The same after a silence, which has taken most of the 30 s in which all ranks stop.
 _TERMINATION = 20.0  # Seconds for the ranks to reach the end of a step after SIGTERM.
 _SAVING = 900.0  # Seconds for a checkpoint after a failure.
-_FATAL = "fatal"
+_FATAL, _CLOSING = "fatal", "closing"
 _GONE = "rank 0 has gone: it was killed, it ended before the others, or its machine has left the network."
 _IF_SLOW = " If it is only slow, pass a longer HeteroStrategy(timeout=...)."
 _SILENT = "stopped responding: it was frozen or killed, or its machine has left the network."
@@ -82,6 +82,8 @@ class Watch:
                     self._declare(loss)
                 elif self._store.check([_FATAL]):
                     self._cause = self._store.get(_FATAL).decode()
+                elif self._outside and not self._running and self._store.check([_CLOSING]):
+                    self._let_store_go()
             except RuntimeError:
                 self._cause = _GONE
         return self._cause
@@ -206,12 +208,22 @@ class Watch:
         self._stop.set()
         self._thread.join(_GRACE)
         self._pulse.close()
-        if self._outside and self._rank == 0:
+        if self._outside and self._rank and self._cause != _GONE:
+            with suppress(RuntimeError):
+                self._let_store_go()
+        elif self._outside and self._rank == 0:
             # The store may end with this process, and the others still have to write or read there.
             deadline = time.monotonic() + (_GRACE if self._cause or not self._runs else _AGREEMENT)
             with suppress(RuntimeError):
-                while self._absent("done") and time.monotonic() < deadline:
+                self._store.set(_CLOSING, "")
+                keys = [f"{_CLOSING}/{rank}" for rank in range(1, self._size)]
+                while not self._store.check(keys) and time.monotonic() < deadline:
                     time.sleep(0.02)
+
+    def _let_store_go(self) -> None:
+        """Tell rank 0 that it may exit. torch would print a stack trace at the next call of a store that has gone."""
+        self._cause = self._cause or _GONE
+        self._store.set(f"{_CLOSING}/{self._rank}", "")
 
     def _key(self, what: str, rank: int) -> str:
         return f"{self._runs}/{what}/{rank}"

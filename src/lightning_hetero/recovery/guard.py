@@ -115,6 +115,11 @@ class Recovery:
         """If the added CPUs would get no batches, raise `Regrouped`, so that they retire before the first step."""
         steps, loading = self._run.loops["train"].steps, self._run.loading
         dealer, take_back = steps and steps.cursors[0].dealer, self._take_back or self._before_failure
+        if self._membership.extra_cpus and loading.reads_own_data:
+            self._run.display.say(
+                "each rank reads its own data, so the CPU that devices='auto' has added cannot be retired, and may "
+                "hold the GPUs up. Leave it out, as with devices='cuda:0'."
+            )
         if not (dealer and take_back) or dealer.needs_extra_cpus or self.has_trained or loading.reads_own_data:
             return
         if loading.members_without_cpus is None and (notice := self.retirement.extra_cpus()):
@@ -317,7 +322,7 @@ class Recovery:
                 self._regroup(is_planned=True, retiring=retiring, departing=departing, admits=arriving)
                 if notice and not set(retiring) & set(self._membership.lineup.numbers):
                     run.display.say(notice.message)
-                if retiring or departing:
+                if (retiring or departing) and self.has_trained:
                     changed = self._handover.tallies.changed().items()
                     run.display.tallies({path: value for path, value in changed if not isinstance(value, list)})
         self._adapt()

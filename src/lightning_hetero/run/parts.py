@@ -295,7 +295,7 @@ class Run:
     def _open_world(self, backend: str) -> None:
         membership, places, rank = self.membership, self.membership.lineup.places, self.membership.lineup.rank
         uses_nccl = backend == "nccl" or any(rank in team for team in teams(backend, places))
-        if uses_nccl and (len(places) > 1 or membership.survives):
+        if uses_nccl:
             named = self._settings.process_group_backend
             is_trusted = named == "nccl" or (named is None and places[rank].networks)
             spans_nodes = backend == "nccl" and len({place.node for place in places}) > 1
