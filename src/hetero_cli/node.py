@@ -63,8 +63,12 @@ class Node(NamedTuple):
 
     def orphans(self) -> list[psutil.Process]:
         """Those of Ray's that are left in its session, if it was killed."""
+        with suppress(psutil.NoSuchProcess):
+            # A live process with its number has a session of its own. A zombie is the killed node itself.
+            if _is_alive(psutil.Process(self.pid)):
+                return []
         found = []
-        for process in [] if psutil.pid_exists(self.pid) else psutil.process_iter():
+        for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
                 if os.getsid(process.pid) == self.pid and any("ray" in word for word in process.cmdline()):
                     found.append(process)
@@ -169,9 +173,9 @@ def stop(own: Node) -> bool:
     """End all of its processes. Returns whether it was running."""
     if process := own.process():
         _end(process)
-    for orphan in own.orphans():
-        with suppress(psutil.NoSuchProcess):
-            orphan.kill()
+    # An orphan may start another process before it is killed.
+    while orphans := own.orphans():
+        _kill(orphans)
     _forget(own)
     return process is not None
 
@@ -183,9 +187,16 @@ def _end(process: psutil.Process) -> None:
         deadline = time.monotonic() + _FAREWELL
         while _is_alive(process) and time.monotonic() < deadline:
             time.sleep(0.1)
-        for each in family:
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
+        _kill(family)
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    """Kill the processes, and wait until they have ended."""
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
+    while any(map(_is_alive, processes)):
+        time.sleep(0.02)
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -99,6 +99,10 @@ class Launcher:
                 self._save = self._world = None
                 strategy.watch = job.watch if job else None
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned loader worker may be sent the Trainer in the middle of a run.
+        return vars(self) | {"_save": None, "_world": None}
+
     def _fail(self, error: BaseException, watch: Watch) -> BaseException:
         """Save what this rank holds if the job is over, and return what it should raise."""
 

@@ -37,7 +37,7 @@ def test_the_doctor_has_a_remedy_for_an_old_package_and_an_unseen_gpu(tmp_path):
         result = invoke("doctor", "--json")
     assert result.exit_code == 1
     assert failures(result).keys() == {"lightning", "cuda"}
-    assert "pip install --upgrade 'lightning>=" in failures(result)["lightning"]
+    assert re.search(r"pip install --upgrade 'lightning\S*>=2.5", failures(result)["lightning"])
 
 
 def test_the_doctor_has_a_remedy_for_a_cluster_that_does_not_answer():

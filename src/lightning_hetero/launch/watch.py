@@ -91,7 +91,8 @@ class Watch:
     @property
     def failure(self) -> str | None:
         """The cause, unless it is only that rank 0 ended first, as it may when it did not start the others."""
-        return None if self.cause == _GONE and self._outside and not self._running else self.cause
+        cause = self.cause  # Read once, since rank 0 may end between two readings.
+        return None if cause == _GONE and self._outside and not self._running else cause
 
     @property
     def failed(self) -> bool:

@@ -174,7 +174,8 @@ class Loading:
     def _share_cores(self, loader_workers: int) -> None:
         """Divide the cores of a machine with GPUs between its ranks, as they and their loaders now are."""
         places, rank = self._membership.lineup.places, self._membership.lineup.rank
-        if all(place.device == "cpu" for place in places):
+        # A joining rank opens its loaders alone at first, and again with the others.
+        if all(place.device == "cpu" for place in places) or self._channel.size != len(places):
             return
         workers = self._channel.exchange("opening loaders", loader_workers)
         here = [other for other, place in enumerate(places) if place.node == places[rank].node]
