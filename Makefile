@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 BENCH := .venv/bench
-BENCHMARKS ?= cores lora overhead pool links scaling bridge drift record retirement soak clusters
+BENCHMARKS ?= cores lora overhead links scaling bridge drift record retirement soak clusters
 # These need only the `test` extra, and nothing that is Linux's alone.
 QUICK := balance comm/bridge comm/test_channel.py comm/test_loopback.py data/test_indexed.py monitor/test_table.py \
-	sync/test_batchnorm.py sync/test_gradients.py sync/test_metrics.py test_stored.py
+	parallel/test_batchnorm.py parallel/test_gradients.py parallel/test_metrics.py test_stored.py
 
 .PHONY: demo test test-quick test-gpu lint bench bench-gpu
 
@@ -26,6 +26,7 @@ test-gpu: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # Every benchmark runs, even after one has missed a target.

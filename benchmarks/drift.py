@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from workloads import Classifier
 
 import lightning_hetero  # noqa: F401
-from lightning_hetero.sync import drift
+from lightning_hetero.parallel import drift
 
 TARGET = 0.01
 STEPS = 3 * drift.INTERVAL
@@ -20,7 +20,7 @@ STEPS = 3 * drift.INTERVAL
 
 def main():
     L.seed_everything(0, verbose=False)
-    spent, compare = [], drift.Drift.compare
+    spent, compare = [], drift.DriftRepair.compare
     model = Classifier(nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)))
     data = TensorDataset(torch.randn(16 * STEPS, 1024), torch.randint(1024, (16 * STEPS,)))
     trainer = L.Trainer(strategy="hetero", accelerator="cpu", devices=2, max_steps=STEPS, barebones=True)
@@ -33,7 +33,7 @@ def main():
         spent.append((step, start, time.perf_counter()))
         return result
 
-    with mock.patch.object(drift.Drift, "compare", timed):
+    with mock.patch.object(drift.DriftRepair, "compare", timed):
         trainer.fit(model, DataLoader(data, 8))
     if trainer.is_global_zero:
         # The comparisons of the first interval are more frequent.

@@ -14,7 +14,7 @@ import psutil
 import torch
 from harness import HERE, Contestant, Targets, interleaved, ratios, spread
 
-from lightning_hetero.launch.children import kill_descendants
+from lightning_hetero.control.children import kill_descendants
 
 MODELS = ("ResNet-50", "decoder")
 PLANNED, LONGEST = 540, 585  # Seconds for the whole benchmark.
@@ -29,12 +29,12 @@ def start(stack, name, device):
     return Contestant(stack, RANKS[name], lambda address: [[*command, address]])
 
 
-def cases(standing, workload, device, precision):
+def cases(quorum_request, workload, device, precision):
     def run(ranks, **order):
         return ranks.run(workload, -1, precision=precision, **order)[0]
 
     def case(name, **order):
-        return lambda: {name: run(standing[name], **order)["speed"]}
+        return lambda: {name: run(quorum_request[name], **order)["speed"]}
 
     def with_a_cpu():
         with ExitStack() as stack:
@@ -42,7 +42,7 @@ def cases(standing, workload, device, precision):
             result = run(start(stack, "with a CPU", device), patience=20, delay=50 * sample * (device == "cpu"))
         return {"with a CPU": result["speed"], "seconds to retire": result["retired"]}
 
-    sample = 1 / run(standing["alone"])["speed"]
+    sample = 1 / run(quorum_request["alone"])["speed"]
     shared = [case(name, parts=2, warm_up=4, delay=2 * sample) for name in ("shared hetero", "shared ddp")]
     return [case("plain"), case("alone"), with_a_cpu, *shared]
 
@@ -83,9 +83,9 @@ def main():
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(max(int(started + LONGEST - time.time()), 1))
     with Targets() as targets:
-        standing = {name: start(targets, name, device) for name in RANKS if name != "with a CPU"}
+        quorum_request = {name: start(targets, name, device) for name in RANKS if name != "with a CPU"}
         for done, model in enumerate(f"tiny {each}" if args.cpu else each for each in MODELS):
-            contest = cases(standing, model, device, precision)
+            contest = cases(quorum_request, model, device, precision)
             seconds = (started + PLANNED - time.time()) / (len(MODELS) - done)
             rounds = interleaved(contest, args.rounds, model, seconds)
             report(targets, model, rounds, judged=not args.cpu)

@@ -11,13 +11,13 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 from workloads import WORKLOADS
 
+from lightning_hetero.lightning.run.recording import RunRecorder
 from lightning_hetero.monitor.clock import StepTimer
-from lightning_hetero.monitor.gauge import Gauge
-from lightning_hetero.run.recording import Recording
+from lightning_hetero.monitor.gauge import MemoryGauge
 
 TARGET = 0.01
 STEPS = 3000
-PARTS = [(Recording, "record"), (Recording, "end_step"), (StepTimer, "loaded"), (Gauge, "read")]
+PARTS = [(RunRecorder, "record"), (RunRecorder, "end_step"), (StepTimer, "loaded"), (MemoryGauge, "read")]
 
 
 def main():

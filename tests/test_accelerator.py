@@ -111,7 +111,7 @@ def test_each_rank_runs_on_its_thread_budget(two_ranks):
 
 def test_timings_that_lag_a_step_still_move_the_split(two_ranks):
     def scenario(rig):
-        with mock.patch("lightning_hetero.run.parts.LAGGING_BACKENDS", [rig.backend]):
+        with mock.patch("lightning_hetero.lightning.run.loop.LAGGING_BACKENDS", [rig.backend]):
             (trainer := rig.trainer("measured", max_steps=30)).fit(SlowSecondRank(), rig.loader(samples(32 * 30), 16))
         return trainer.strategy.plan.batch_sizes
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_hetero.devices import threads
-from lightning_hetero.recovery.retirement import Retirement
-from lightning_hetero.sync.buffers import Buffers
+from lightning_hetero.elastic.retirement import Retirement
+from lightning_hetero.parallel.buffers import BufferSync
 from support.models import Net, fitted, samples
 
 
@@ -77,7 +77,7 @@ def test_a_gpu_that_is_100_times_faster_is_given_nearly_everything_from_the_firs
     def scenario(rig):
         rig.size, model = 1, Unequal()
         # Retiring the CPU would leave later tests one rank.
-        with mock.patch.object(Retirement, "is_due", False):
+        with mock.patch.object(Retirement, "is_due", return_value=False):
             final = fitted(rig.trainer("measured", devices="auto", max_steps=12), model, rig.loader(samples(768), 64))
         assert rig.reference or max(each.batch_sizes[1] for each in model.plans) <= 8
         return final
@@ -157,7 +157,7 @@ def test_combining_running_statistics_takes_no_kernel_for_each_layer():
 
     def kernels(layers):
         world = mock.Mock(size=2, device=torch.device("cpu"))
-        buffers = Buffers(world, nn.Sequential(*(nn.BatchNorm2d(4) for _ in range(layers))), synchronised=False)
+        buffers = BufferSync(world, nn.Sequential(*(nn.BatchNorm2d(4) for _ in range(layers))), synchronised=False)
         with Kernels() as counted:
             buffers.mark()
             buffers.finish([buffers.start(8)], [8])

@@ -145,7 +145,7 @@ for package in (lightning, pytorch_lightning):
 assert "ray" not in sys.modules
 """
     output = run_python("-c", program, cwd=tmp_path)
-    assert "lightning_hetero.strategy\n" in output
+    assert "lightning_hetero.lightning.strategy\n" in output
     assert "lightning_hetero.pytorch_lightning\n" in output
 
 

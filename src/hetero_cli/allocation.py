@@ -17,7 +17,7 @@ from pathlib import Path
 import click
 from typing_extensions import override
 
-from hetero_cli.helpers import Helpers
+from hetero_cli.node_commands import NodeCommands
 from hetero_cli.placement import TOKEN, Placement
 
 _RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PALS_RANKID")
@@ -32,7 +32,7 @@ class Allocation(ABC):
     here: str | None
     """Which of them this machine is. A login node is none."""
 
-    def spread(self, placement: Placement, script: str, arguments: Sequence[str]) -> tuple[Placement, Helpers]:
+    def spread(self, placement: Placement, script: str, arguments: Sequence[str]) -> tuple[Placement, NodeCommands]:
         """How the nodes meet, and what starts all but this one."""
         os.environ[TOKEN] = os.environ.get(TOKEN) or secrets.token_hex(16)
         coordinator = (socket.gethostname(), _free_port()) if self.here else (self.hosts[0], _likely_port())
@@ -43,7 +43,7 @@ class Allocation(ABC):
         return placement, self._helpers([*launch, "--", script, *arguments])
 
     @abstractmethod
-    def _helpers(self, command: list[str]) -> Helpers: ...
+    def _helpers(self, command: list[str]) -> NodeCommands: ...
 
 
 class Slurm(Allocation):
@@ -64,7 +64,7 @@ class Slurm(Allocation):
         return bool(steps) and not subprocess.run([_program("scancel"), f"--signal={number}", *steps]).returncode
 
     @override
-    def _helpers(self, command: list[str]) -> Helpers:
+    def _helpers(self, command: list[str]) -> NodeCommands:
         srun = ["env", *(word for name in os.environ if _AMOUNTS.fullmatch(name) for word in ("-u", name))]
         # One task has the whole of each node, and starts the ranks there.
         srun += [_program("srun"), "--ntasks-per-node=1", "--overlap", "--cpu-bind=none", "--export=ALL"]
@@ -81,7 +81,7 @@ class Slurm(Allocation):
                 options += [f"--het-group={number}"] * self._is_heterogeneous
                 options += [f"--gpus={count}"] if (count := gpus.get(hosts[0])) else []
                 commands.append([*srun, *options, *command])
-        return Helpers(commands)
+        return NodeCommands(commands)
 
     def _gpus_to_ask_for(self, group: int) -> dict[str, int]:
         """Each node's GPUs, if the job asked for them by task or in total. A step would inherit that request."""
@@ -102,7 +102,7 @@ class Pbs(Allocation):
         self.here = _among(self.hosts, None) or self.hosts[0]
 
     @override
-    def _helpers(self, command: list[str]) -> Helpers:
+    def _helpers(self, command: list[str]) -> NodeCommands:
         """pbsdsh passes no variables on, and other users can read a command line. So both go in a private file."""
         pbsdsh = _program("pbsdsh")
         shared = (name for name in os.environ if name.isidentifier() and not _OF_ONE_NODE.fullmatch(name))
@@ -111,7 +111,7 @@ class Pbs(Allocation):
         with tempfile.NamedTemporaryFile("w", prefix=".hetero-", suffix=".sh", dir=os.getcwd(), delete=False) as file:
             file.write("\n".join(lines) + "\n")
         slots = [self._slots.index(host) for host in self.hosts if host != self.here]
-        return Helpers([[pbsdsh, "-n", str(slot), "--", "/bin/sh", file.name] for slot in slots], file.name)
+        return NodeCommands([[pbsdsh, "-n", str(slot), "--", "/bin/sh", file.name] for slot in slots], file.name)
 
 
 def find(environ: Mapping[str, str]) -> Allocation | None:

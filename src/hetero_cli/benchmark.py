@@ -37,7 +37,7 @@ def benchmark(placement: Placement, seconds: float, json: bool, script: str | No
     trials = _Trials(replace(placement, devices=placement.devices or "auto"), script or _BUILT_IN, arguments, seconds)
     try:
         cases = trials.run_all()
-    except running.Failure as failure:
+    except running.TrialError as failure:
         raise click.ClickException(f"Training failed. Its output ended as follows.\n\n{failure}") from None
     best = choose(cases)
     failures = "".join(f"Training failed with {each}. " for each in trials.failures)
@@ -97,7 +97,7 @@ class _Trials:
         """Some of the devices may be unable to hold the global batch, which says nothing against the others."""
         try:
             return _case(name, self._run(what, where))
-        except running.Failure as failure:
+        except running.TrialError as failure:
             self.failures.append(f"{what}{_on(where)}")
             click.echo(f"hetero: that failed. Its output ended as follows.\n\n{failure}\n", err=True)
             return None

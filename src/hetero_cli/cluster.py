@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from hetero_cli import node
 from hetero_cli.output import as_json, emit, table
 from hetero_cli.placement import host_and_port
 
@@ -36,6 +35,8 @@ def _node_options(command: Callable[..., None]) -> Callable[..., None]:
 @_node_options
 def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
     """Make this machine the head, and print the line to paste on the others. If it is one, print that again."""
+    from lightning_hetero.launchers.ray import node
+
     if (own := node.running()) and own.is_head:
         _refuse_older_node()
         emit("To change this node's options, run `hetero cluster down` first.")
@@ -50,7 +51,7 @@ def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
     token = given or node.TOKEN_PREFIX + secrets.token_hex(32)
     _save_credentials(token, host)
     options = ["--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats"]
-    node.start(f"{host}:{port}", [*options, *_resources(host, cpus, gpus)])
+    _start(f"{host}:{port}", [*options, *_resources(host, cpus, gpus)])
     _invite(f"{host}:{port}", token)
 
 
@@ -59,6 +60,8 @@ def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
 @_node_options
 def join(address: tuple[str, int], host: str | None, cpus: int | None, gpus: int | None) -> None:
     """Add this machine to the cluster whose head is at HOST:PORT."""
+    from lightning_hetero.launchers.ray import node
+
     _refuse_second_node()
     if not (token := os.environ.get(node.TOKEN, "").strip()):
         raise click.UsageError(f"{node.TOKEN} is not set. Paste the whole line that `hetero cluster up` prints.")
@@ -70,7 +73,7 @@ def join(address: tuple[str, int], host: str | None, cpus: int | None, gpus: int
     except BaseException:
         node.remove_credentials()
         raise
-    node.start(head, [f"--address={head}", *_resources(host, cpus, gpus)])
+    _start(head, [f"--address={head}", *_resources(host, cpus, gpus)])
     emit(f"This machine has joined the cluster at {head}.")
 
 
@@ -78,6 +81,8 @@ def join(address: tuple[str, int], host: str | None, cpus: int | None, gpus: int
 @as_json
 def status(json: bool) -> None:
     """List the nodes of this machine's cluster. The exit code is 1 if it is in none."""
+    from lightning_hetero.launchers.ray import node
+
     if not (own := node.load()) or not own.process():
         why = f"This machine's node has stopped. See {node.log_file()}." if own else "This machine has started no node."
         emit({"running": False, "nodes": []} if json else f"{why} Run `hetero cluster up` or `join`.")
@@ -94,6 +99,8 @@ def status(json: bool) -> None:
 @cluster.command()
 def down() -> None:
     """Stop the node that `up` or `join` started on this machine, and no other Ray."""
+    from lightning_hetero.launchers.ray import node
+
     if not (own := node.load()):
         emit("This machine has started no node.")
         return
@@ -102,7 +109,18 @@ def down() -> None:
     emit(f"This machine's node {'has' if was_running else 'had already'} stopped.{others}")
 
 
+def _start(address: str, options: list[str]) -> None:
+    from lightning_hetero.launchers.ray import node
+
+    try:
+        node.start(address, options)
+    except RuntimeError as error:
+        raise click.ClickException(str(error)) from None
+
+
 def _invite(address: str, token: str) -> None:
+    from lightning_hetero.launchers.ray import node
+
     if address.startswith("127."):
         emit("The cluster is up, but on loopback, so no other machine can join.\n")
     else:
@@ -111,19 +129,23 @@ def _invite(address: str, token: str) -> None:
 
 
 def _refuse_second_node() -> None:
+    from lightning_hetero.launchers.ray import node
+
     if own := node.running():
         raise click.ClickException(f"This machine is in the cluster at {own.address}. Run `hetero cluster down` first.")
 
 
 def _refuse_older_node() -> None:
+    from lightning_hetero.launchers.ray import node
+
     if not node.has_tls():
         raise click.ClickException(f"This machine's node runs without TLS. {node.UPGRADE}")
 
 
 def _find_head(host: str, port: int, token: str) -> str:
     """Check the head's certificate against the token, and return its address as that certificate has it."""
-    from lightning_hetero.launch import network
-    from lightning_hetero.remote.ground import tls
+    from lightning_hetero.control import network
+    from lightning_hetero.launchers.ray import node, tls
 
     if fault := _fault(host, port):
         raise click.ClickException(f"No Ray head answers at {host}:{port} ({fault}). {_PASTE}")
@@ -136,7 +158,8 @@ def _find_head(host: str, port: int, token: str) -> str:
 
 
 def _save_credentials(token: str, host: str) -> None:
-    from lightning_hetero.launch import certificates, network
+    from lightning_hetero.control import certificates, network
+    from lightning_hetero.launchers.ray import node
 
     names = [host, "localhost", *network.interfaces(), *network.resolve(socket.gethostname())]
     node.save_credentials(token, *certificates.issue(token.encode(), dict.fromkeys(names)))
@@ -144,7 +167,7 @@ def _save_credentials(token: str, host: str) -> None:
 
 def _own_address(given: str | None, towards: str | None) -> str:
     """Ray would take the one that leads to the internet, or that of the host's name, which is often loopback."""
-    from lightning_hetero.launch import network
+    from lightning_hetero.control import network
 
     if given and not network.is_here(given):
         raise click.BadParameter(f"This machine has {', '.join(network.interfaces())}.", param_hint="--host")
@@ -159,6 +182,8 @@ def _resources(host: str, cpus: int | None, gpus: int | None) -> list[str]:
 def _nodes(address: str, remedy: str) -> list[dict[str, Any]]:
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
     from ray.exceptions import RpcError
+
+    from lightning_hetero.launchers.ray import node
 
     node.configure_ray({node.TOKEN: node.read_token()} | node.variables())
     host, _, port = address.rpartition(":")

@@ -52,7 +52,7 @@ def _application(logdir: Path, names: list[str]) -> Any:
 def _view(logdir: Path) -> dict[str, Any]:
     try:
         return view_of(record.read(record.latest(logdir)))
-    except record.Unreadable as error:
+    except record.UnreadableRecord as error:
         return {
             "state": "Waiting for a run",
             "about": str(error),

@@ -115,7 +115,7 @@ def _backends() -> Iterator[Check]:
     import torch.distributed as dist
     import zmq
 
-    from lightning_hetero.launch import network
+    from lightning_hetero.control import network
 
     has_gloo = dist.is_gloo_available()
     yield Check("gloo", "available" if has_gloo else "missing", None if has_gloo else "Install an official torch.")

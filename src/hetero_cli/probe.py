@@ -13,7 +13,7 @@ _SECONDS = 0.5  # Of sending.
 _CHUNK = 1 << 16
 
 
-class Probe:
+class LinkTester:
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
 

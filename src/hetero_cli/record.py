@@ -13,11 +13,11 @@ PARTS = ("loading", "compute", "communication", "waiting")
 _PATTERN = "hetero-*.jsonl"
 
 
-class Unreadable(Exception):
+class UnreadableRecord(Exception):
     """There is no record, or none that this release understands."""
 
 
-class Work(NamedTuple):
+class RankWork(NamedTuple):
     """One rank's, in a spell. The `PARTS` are seconds."""
 
     steps: int
@@ -29,7 +29,7 @@ class Work(NamedTuple):
     megabytes: float
 
 
-class Spell(NamedTuple):
+class Interval(NamedTuple):
     time: float
     step: int
     steps: int
@@ -38,7 +38,7 @@ class Spell(NamedTuple):
     equal: float | None
     bytes: int
     metrics: dict[str, float | None]
-    ranks: dict[str, Work]
+    ranks: dict[str, RankWork]
 
     @property
     def samples(self) -> int:
@@ -46,12 +46,12 @@ class Spell(NamedTuple):
 
 
 @dataclass
-class Record:
+class RunRecord:
     path: Path
     started: float
     age: float
     """Seconds since it was last written to."""
-    spells: list[Spell] = field(default_factory=list)
+    spells: list[Interval] = field(default_factory=list)
     events: list[dict[str, Any]] = field(default_factory=list)
     backend: str | None = None
     has_ended: bool = False
@@ -103,22 +103,26 @@ def latest(place: Path) -> Path:
         return place
     if found := max(place.rglob(_PATTERN), key=lambda path: path.name, default=None):
         return found
-    raise Unreadable(f"There is no record ({_PATTERN}) in {place}. Name the log folder of a fit under 'hetero'.")
+    raise UnreadableRecord(f"There is no record ({_PATTERN}) in {place}. Name the log folder of a fit under 'hetero'.")
 
 
-def read(path: Path) -> Record:
+def read(path: Path) -> RunRecord:
     try:
         first, *lines = path.read_bytes().splitlines() or [b""]
         age = time.time() - path.stat().st_mtime
     except OSError as error:
-        raise Unreadable(f"{path} cannot be read: {error.strerror}.") from None
+        raise UnreadableRecord(f"{path} cannot be read: {error.strerror}.") from None
     try:
         header = json.loads(first)
-        is_newer, record = header["format"] > FORMAT, Record(path, float(header["started"]), age)
+        is_newer, record = header["format"] > FORMAT, RunRecord(path, float(header["started"]), age)
     except (ValueError, KeyError, TypeError):
-        raise Unreadable(f"{path} does not start as a run's record does. Name a log folder, or a {_PATTERN}.") from None
+        raise UnreadableRecord(
+            f"{path} does not start as a run's record does. Name a log folder, or a {_PATTERN}."
+        ) from None
     if is_newer:
-        raise Unreadable(f"{path} has format {header['format']}, and this release reads {FORMAT}. Upgrade the package.")
+        raise UnreadableRecord(
+            f"{path} has format {header['format']}, and this release reads {FORMAT}. Upgrade the package."
+        )
     for line in filter(bytes.strip, lines):
         record.skipped += 1
         with suppress(ValueError, KeyError, TypeError, AttributeError):
@@ -127,12 +131,12 @@ def read(path: Path) -> Record:
     return record
 
 
-def _take(record: Record, line: dict[str, Any]) -> None:
+def _take(record: RunRecord, line: dict[str, Any]) -> None:
     if line["kind"] == "spell":
-        ranks = {name: Work(*map(_checked, work)) for name, work in line["ranks"].items()}
+        ranks = {name: RankWork(*map(_checked, work)) for name, work in line["ranks"].items()}
         counts = {name: _checked(line[name]) for name in ("time", "step", "steps", "seconds", "bytes")}
         means = {name: line[name] and _checked(line[name]) for name in ("loss", "equal")}
-        spell = Spell(**counts, **means, metrics=dict(line["metrics"]), ranks=ranks)
+        spell = Interval(**counts, **means, metrics=dict(line["metrics"]), ranks=ranks)
         record.spells += [spell] if spell.seconds and spell.steps else []
     elif line["kind"] == "result" and record.spells:
         record.spells[-1].metrics.update(line["metrics"])

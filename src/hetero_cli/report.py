@@ -20,7 +20,7 @@ def report(logdir: Path, output: Path | None, json: bool) -> None:
     """
     try:
         found = record.read(record.latest(logdir))
-    except record.Unreadable as error:
+    except record.UnreadableRecord as error:
         raise click.ClickException(str(error)) from None
     if output or not json:
         page.require("plotly")

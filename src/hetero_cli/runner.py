@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from hetero_cli.helpers import Helpers
+from hetero_cli.node_commands import NodeCommands
 from hetero_cli.placement import Placement
 from hetero_cli.trials import overlay
 from hetero_cli.trials.running import last_call
@@ -22,10 +22,10 @@ from hetero_cli.trials.running import last_call
 _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
-class _Override:
+class _TrainerOverride:
     """Waits for the script to import Lightning, since a script may set variables that torch reads on import."""
 
-    def __init__(self, script: str, placement: Placement, helpers: Helpers, trial: dict[str, Any] | None) -> None:
+    def __init__(self, script: str, placement: Placement, helpers: NodeCommands, trial: dict[str, Any] | None) -> None:
         self.trainers = 0
         self._script, self._placement, self._helpers, self._trial = script, placement, helpers, trial
         self._is_deliberate = False
@@ -69,9 +69,9 @@ class _Override:
                 changes["strategy"] = self._on_ray((given | changes)["strategy"], trainer)
                 said.append(f"on the Ray cluster {self._placement.address!r}")
             if self._trial:
-                from hetero_cli.trials import stopwatch
+                from hetero_cli.trials import timer
 
-                changes |= stopwatch.arguments(given | changes, trainer, self._trial)
+                changes |= timer.arguments(given | changes, trainer, self._trial)
             stock(trainer, *args, **given | changes)
             self._helpers.note_meeting()
             hint = self._set_global_batch(trainer.strategy, said) if self._is_ours(trainer.strategy) else ""
@@ -92,7 +92,8 @@ class _Override:
         return ""
 
     def _announce(self) -> None:
-        from lightning_hetero.launch import command, coordinator, start
+        from lightning_hetero.control import command
+        from lightning_hetero.launchers import rendezvous, start
 
         if not self.trainers:
             placement = self._placement
@@ -100,7 +101,7 @@ class _Override:
             command.runner[:] = ["-P", "-m", "hetero_cli.runner", json.dumps(settings), self._script]
             if placement.coordinator:
                 start.coordinators[:] = [
-                    coordinator.Coordinator(*placement.coordinator, placement.nodes, placement.wait)
+                    rendezvous.Coordinator(*placement.coordinator, placement.nodes, placement.wait)
                 ]
         self.trainers += 1
 
@@ -123,9 +124,9 @@ class _Override:
 
     def _on_ray(self, strategy: Any, trainer: Any) -> Any:
         """A cluster that the script names keeps its other arguments."""
-        from lightning_hetero import compat
+        from lightning_hetero.lightning import patches
 
-        ours = compat.our_classes(trainer)
+        ours = patches.our_classes(trainer)
         strategy = ours.HeteroStrategy() if isinstance(strategy, str) else strategy
         placement = self._placement
         named = {name: value for name, value in vars(strategy.cluster or ours.RayCluster()).items() if name[0] != "_"}
@@ -146,10 +147,10 @@ def main() -> None:
     settings, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
     script = sys.argv[0] = os.path.abspath(sys.argv[0])
     sys.path.insert(0, os.path.dirname(script))
-    helpers = Helpers(*settings.get("helpers") or [[]])
+    helpers = NodeCommands(*settings.get("helpers") or [[]])
     if helpers.commands:
         helpers.start()
-    override = _Override(script, Placement(**settings["placement"]), helpers, settings.get("trial"))
+    override = _TrainerOverride(script, Placement(**settings["placement"]), helpers, settings.get("trial"))
     override.install()
     if trial := settings.get("trial"):
         overlay.protect(trial["folder"])

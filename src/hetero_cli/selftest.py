@@ -28,7 +28,7 @@ def selftest(placement: Placement, json: bool) -> None:
     click.echo("hetero: training, which takes about a minute.", err=True)
     try:
         found = running.run(placement, _SCRIPT, [], None)
-    except running.Failure as failure:
+    except running.TrialError as failure:
         checks.append(Check("training", "stopped with an error", f"its output ended as follows.\n\n{failure}"))
     else:
         for rank, each in enumerate(found["ranks"]):

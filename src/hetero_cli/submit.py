@@ -19,7 +19,7 @@ _PROGRAMS = {"slurm": "sbatch", "pbs": "qsub"}
 _CPUS_A_GPU = 4  # A scheduler would give a node's one task, and so all of its ranks, one core.
 
 
-class Request(NamedTuple):
+class JobRequest(NamedTuple):
     name: str | None
     nodes: int
     gpus: int | None
@@ -77,7 +77,7 @@ def submit(
         )
     scheduler = scheduler or _installed()
     stem = re.sub(r"[^A-Za-z0-9_-]", "_", Path(script).stem)
-    request = Request(**options)
+    request = JobRequest(**options)
     cpus = request.cpus or (request.gpus and _CPUS_A_GPU * request.gpus)
     text = _job(scheduler, request._replace(name=request.name or stem, cpus=cpus), [script, *arguments])
     if dry_run:
@@ -88,7 +88,7 @@ def submit(
     emit({"scheduler": scheduler, "script": text, "file": str(path), "job": job} if json else f"Job {job} is {path}")
 
 
-def _job(scheduler: str, request: Request, command: list[str]) -> str:
+def _job(scheduler: str, request: JobRequest, command: list[str]) -> str:
     options = {"devices": request.devices, "global-batch-size": request.global_batch_size}
     launch = [sys.executable, "-P", "-m", "hetero_cli", "launch"]
     launch += [f"--{name}={value}" for name, value in options.items() if value]
@@ -101,7 +101,7 @@ def _quoted(*words: str) -> str:
     return shlex.join(words).replace("\n", "\n''")
 
 
-def _slurm(request: Request) -> list[str]:
+def _slurm(request: JobRequest) -> list[str]:
     options = {
         "job-name": request.name,
         "nodes": request.nodes,
@@ -116,7 +116,7 @@ def _slurm(request: Request) -> list[str]:
     return [f"#SBATCH {each}" for each in (*own, *request.directives)]
 
 
-def _pbs(request: Request) -> list[str]:
+def _pbs(request: JobRequest) -> list[str]:
     amounts = (f":{name}={count}" for name, count in (("ncpus", request.cpus), ("ngpus", request.gpus)) if count)
     options = [
         ("N", request.name and re.sub(r"[^A-Za-z0-9_+.-]", "_", request.name)),  # qsub refuses any other.

@@ -14,8 +14,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hetero_cli import probe
 from hetero_cli.output import Check
-from lightning_hetero.launch import versions
-from lightning_hetero.remote.ground import connection
+from lightning_hetero.control import versions
+from lightning_hetero.launchers.ray import connection
 
 _PATIENCE = 90.0
 _ALL_PAIRS_UP_TO = 6  # Nodes. Among more, only the first node's links are tried.
@@ -42,7 +42,7 @@ def _nodes(nodes: list[dict[str, Any]], probes: list[tuple[Any, int]]) -> Iterat
     """Adds those that answer to ``nodes``, and to ``probes`` each one's actor and port."""
     secret = secrets.token_bytes(16)
     ask: Any = ray.remote(lambda: {"system": platform.system(), "versions": versions.installed()})
-    actor: Any = ray.remote(probe.Probe)
+    actor: Any = ray.remote(probe.LinkTester)
     started = []
     for listed in sorted((each for each in ray.nodes() if each["Alive"]), key=lambda each: each["NodeManagerHostname"]):
         there = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(listed["NodeID"], soft=False)}

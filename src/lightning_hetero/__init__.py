@@ -3,9 +3,9 @@
 from importlib import import_module
 from importlib.util import find_spec
 
-from lightning_hetero.accelerator import HeteroAccelerator
+from lightning_hetero.lightning.accelerator import HeteroAccelerator
+from lightning_hetero.lightning.strategy import HeteroStrategy
 from lightning_hetero.remote.cluster import RayCluster
-from lightning_hetero.strategy import HeteroStrategy
 
 __all__ = ["HeteroAccelerator", "HeteroStrategy", "RayCluster"]
 

@@ -20,12 +20,12 @@ from typing_extensions import override
 from lightning_hetero.data import samplers
 from lightning_hetero.data.contents import digest
 from lightning_hetero.devices import choice, rng
+from lightning_hetero.elastic import checkpoints
+from lightning_hetero.launchers.ray.placement import ANY_GPU
+from lightning_hetero.lightning.remote.driver import DriverLauncher
+from lightning_hetero.lightning.strategy import HeteroStrategy
 from lightning_hetero.remote.cluster import RayCluster
 from lightning_hetero.remote.driver import session
-from lightning_hetero.remote.driver.launcher import Driver
-from lightning_hetero.remote.ground.placement import ANY_GPU
-from lightning_hetero.resume import checkpoints
-from lightning_hetero.strategy import HeteroStrategy
 
 __all__ = ["DistributedTrainer", "TrainingConfig", "quick_start"]
 
@@ -134,7 +134,7 @@ class DistributedTrainer:
             part.training = name not in self._in_eval
         module.checkpoint_path = checkpoint_path and Path(checkpoint_path).absolute()
         is_sum = getattr(module.criterion, "reduction", None) == "sum"
-        strategy = _Driven(loss_reduction="sum" if is_sum else "mean", cluster=self._cluster)
+        strategy = _DriverStrategy(loss_reduction="sum" if is_sum else "mean", cluster=self._cluster)
         trainer = L.Trainer(
             strategy=strategy,
             accelerator="hetero",
@@ -203,12 +203,12 @@ def quick_start(model_factory: _Factory, data_loader: _Loader, num_iterations: i
     return trainer
 
 
-class _Driven(HeteroStrategy):
+class _DriverStrategy(HeteroStrategy):
     @override
-    def make_launcher(self) -> Driver:
+    def make_launcher(self) -> DriverLauncher:
         super().make_launcher()
         self.is_driver = True
-        return Driver(self)
+        return DriverLauncher(self)
 
 
 class _Module(L.LightningModule):
@@ -223,7 +223,7 @@ class _Module(L.LightningModule):
         self.scaler_state: dict[str, Any] = {}
         self.wanted: int | None = None
         self.checkpoint_path: Any = None
-        self._seats: list[tuple[str, str]] = []
+        self._labels: list[tuple[str, str]] = []
         self._norm: Tensor | None = None
 
     @override
@@ -270,10 +270,10 @@ class _Module(L.LightningModule):
         self.iteration += 1
         strategy: Any = self.trainer.strategy
         history: Any = self.logger
-        if (seats := [(seat.host, seat.device) for seat in strategy.run.display.seats]) != self._seats:
-            history.seat(seats)
-            self._seats = seats
-        optimizer, times = self.trainer.optimizers[0], [lap.timing.working for lap in strategy.run.laps]
+        if (labels := [(label.host, label.device) for label in strategy.run.display.labels]) != self._labels:
+            history.set_ranks(labels)
+            self._labels = labels
+        optimizer, times = self.trainer.optimizers[0], [lap.timing.working for lap in strategy.run.step_timings]
         result = {
             "iteration": self.iteration,
             "avg_loss": float(outputs.get("loss", math.nan)),
@@ -291,7 +291,7 @@ class _Module(L.LightningModule):
 
     @override
     def on_train_start(self) -> None:
-        self._seats = []
+        self._labels = []
         if self.scaler_state:
             self.trainer.precision_plugin.load_state_dict(self.scaler_state)
 
@@ -345,11 +345,11 @@ class _History(Logger):
         self._workers: Result = {}
         self._started = self._last = time.monotonic()
 
-    def seat(self, seats: list[tuple[str, str]]) -> None:
+    def set_ranks(self, labels: list[tuple[str, str]]) -> None:
         if not self._workers:
-            _tell_of_missing_gpus(self._gpus_asked, sum(device != "cpu" for _, device in seats))
-        hosts, devices = (sorted(set(names)) for names in zip(*seats, strict=True))
-        self._workers = {"num_workers": len(seats), "devices_used": devices, "hostnames_used": hosts}
+            _tell_of_missing_gpus(self._gpus_asked, sum(device != "cpu" for _, device in labels))
+        hosts, devices = (sorted(set(names)) for names in zip(*labels, strict=True))
+        self._workers = {"num_workers": len(labels), "devices_used": devices, "hostnames_used": hosts}
 
     @override
     def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:

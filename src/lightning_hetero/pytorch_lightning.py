@@ -3,18 +3,18 @@
 from pytorch_lightning.accelerators import Accelerator, AcceleratorRegistry
 from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 
-from lightning_hetero.accelerator import AnyDevice
+from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
+from lightning_hetero.lightning.strategy import HeteroStrategyMixin, register
 from lightning_hetero.remote.cluster import RayCluster
-from lightning_hetero.strategy import Hooks, register
 
 __all__ = ["HeteroAccelerator", "HeteroStrategy", "RayCluster"]
 
 
-class HeteroStrategy(Hooks, DDPStrategy):  # type: ignore[misc]
+class HeteroStrategy(HeteroStrategyMixin, DDPStrategy):  # type: ignore[misc]
     """Data-parallel training in which each rank's batch is sized by its measured speed."""
 
 
-class HeteroAccelerator(AnyDevice, Accelerator):  # type: ignore[misc]
+class HeteroAccelerator(HeteroAcceleratorMixin, Accelerator):  # type: ignore[misc]
     """CUDA, XPU, MPS and CPU ranks in one run, as in ``Trainer(devices="cuda:0,cuda:1,cpu")``."""
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_hetero.balance.balancer import Balancer
-from lightning_hetero.balance.caps import Capped, passes, within
+from lightning_hetero.balance.caps import CappedCost, passes, within
 from lightning_hetero.balance.curve import Curve
 from lightning_hetero.balance.planner import best_split, finish
 from support.simulation import best_time, cpu, gpu, step_time
@@ -24,7 +24,7 @@ def test_a_split_is_moved_within_the_caps_if_it_can_be(ranks):
 )
 def test_the_planner_matches_brute_force(ranks):
     costs = [
-        Capped(Curve([(0, 2 + fixed), (1, 2 + fixed + slope)]), cap, 1, cap if hard else 12)
+        CappedCost(Curve([(0, 2 + fixed), (1, 2 + fixed + slope)]), cap, 1, cap if hard else 12)
         for fixed, slope, cap, hard in ranks
     ]
     splits = (sizes for sizes in product(range(1, 11), repeat=3) if sum(sizes) == 12)

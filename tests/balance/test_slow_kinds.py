@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_hetero.balance.balancer import Balancer
-from lightning_hetero.data.dealer import Dealer, Method
+from lightning_hetero.data.splitter import BatchSplitter, SplitMethod
 from support.simulation import cpu
 
 GPU, CPU = cpu(1 / 2500, fixed=0.009), cpu(1 / 25)
@@ -53,21 +53,23 @@ def test_a_slow_kind_that_turns_out_to_be_fast_gets_its_share(total, unit):
 
 
 def test_a_share_grows_only_within_free_memory_and_that_is_reported():
-    dealer = Dealer(Method.SLICED, balancer := started(128, minimum=2), [128], 1)
+    splitter = BatchSplitter(SplitMethod.SLICED, balancer := started(128, minimum=2), [128], 1)
     for _ in range(40):
         # The GPU needs 1 MB a sample, so the CPU is taken to need 2.
-        dealer.limit_by_memory([balancer.sizes[0] * 10**6, 0], [None, 21 * 10**6], [None, None])
+        splitter.limit_by_memory([balancer.sizes[0] * 10**6, 0], [None, 21 * 10**6], [None, None])
         run(balancer, [cpu(0.01), cpu(0.02)], 1)
     assert (balancer.sizes, balancer.held_back()) == ((118, 10), [1])
-    dealer.limit_by_memory([118 * 10**6, 0], [None, 21 * 10**6], [None, 8])
+    splitter.limit_by_memory([118 * 10**6, 0], [None, 21 * 10**6], [None, 8])
     assert balancer.memory_limits == [None, None], "micro-batches of 8 fit"
 
 
 @pytest.mark.parametrize(("free", "share"), [(9 * 10**6, 8), (7 * 10**6, 0)])
 def test_a_loader_batch_goes_only_to_a_rank_with_room_for_it(free, share):
-    dealer = Dealer(Method.DEALT, balancer := started(32, False, unit=4, slowness=[1, 5]), [4], 1, window=32)
+    splitter = BatchSplitter(
+        SplitMethod.DEALT, balancer := started(32, False, unit=4, slowness=[1, 5]), [4], 1, window=32
+    )
     for _ in range(40):
-        dealer.limit_by_memory([4 * 10**6, 0], [None, free], [None, None])
+        splitter.limit_by_memory([4 * 10**6, 0], [None, free], [None, None])
         run(balancer, [cpu(0.01), cpu(0.03)], 1)
     assert balancer.sizes[1] == share
 

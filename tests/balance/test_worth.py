@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from lightning_hetero.balance.balancer import state_for
 from lightning_hetero.balance.curve import Curve
+from lightning_hetero.balance.dropping import StepCosts
 from lightning_hetero.balance.planner import best_split
-from lightning_hetero.balance.worth import Accounts
 
 TOTAL = 256
 
@@ -16,7 +16,7 @@ def accounts(ranks, exchanging=0.0, islands=None, links=None):
     """``ranks`` holds each one's fixed cost and its cost a sample."""
     costs = [Curve([(0, fixed), (1, fixed + each)]) for fixed, each in ranks]
     count = len(costs)
-    return Accounts(
+    return StepCosts(
         costs, best_split(costs, TOTAL, 2), 2, False, exchanging, islands or range(count), links or [1] * count
     )
 

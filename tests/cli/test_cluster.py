@@ -130,12 +130,12 @@ def test_a_ray_without_tls_keeps_its_settings_and_is_not_sent_the_token(lan):
                 gamma, "cluster", "join", "beta:7000", env=lan.token, code=1
             )
             steps = ["ray://alpha:10001", "ray://alpha:10001 RAY_AUTH_TOKEN=other", f"alpha:6379 {token}"]
-            (none, wrong, outside, *plain), _ = connect(gamma, *steps, "ray://beta:10001", "beta:7000")
+            (none, wrong, launch_env, *plain), _ = connect(gamma, *steps, "ray://beta:10001", "beta:7000")
             assert lan.token["RAY_AUTH_TOKEN"].encode() not in capture.finish()[gamma.address, beta.address]
         theirs.process.terminate()
         theirs.finish(60)
     assert all("has another token" in each for each in (none, wrong))
-    assert "is not a node of the Ray cluster at alpha:6379" in outside
+    assert "is not a node of the Ray cluster at alpha:6379" in launch_env
     assert ["accept this with RAY_USE_TLS=0" in each for each in plain] == [True, True]
     assert not list(gamma.files.rglob("*.pem"))
 

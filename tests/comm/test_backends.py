@@ -5,16 +5,16 @@ import pytest
 import torch
 
 from lightning_hetero.comm import nccl, world
-from lightning_hetero.comm.backends import Place, choose_backend, teams, trusted_networks
+from lightning_hetero.comm.backends import RankLocation, choose_backend, teams, trusted_networks
+from lightning_hetero.control import network
 from lightning_hetero.devices import KINDS
-from lightning_hetero.launch import network
 from support.models import Net, fitted, samples
 
 
 def places(*nodes):
     """Each node as "system device device ..."."""
     return [
-        Place(number, system, device, "NCCL 2.27" * (system == "Linux"))
+        RankLocation(number, system, device, "NCCL 2.27" * (system == "Linux"))
         for number, (system, *devices) in enumerate(node.split() for node in nodes)
         for device in devices
     ]

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lightning_hetero.comm.backends import Place
+from lightning_hetero.comm.backends import RankLocation
 from lightning_hetero.comm.world import World
 from lightning_hetero.devices import device_for
 
@@ -19,7 +19,7 @@ def in_world(request):
     def in_world(function, timeout=30):
         def scenario(rig):
             world = World(device_for(torch.device("cpu")), timedelta(seconds=timeout), nullcontext)
-            world.open(rig.backend, [Place(rank * apart, "Linux", "cpu", "") for rank in range(rig.size)])
+            world.open(rig.backend, [RankLocation(rank * apart, "Linux", "cpu", "") for rank in range(rig.size)])
             result = function(world)
             world.close()
             return result

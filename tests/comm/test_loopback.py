@@ -7,8 +7,9 @@ from datetime import timedelta
 import pytest
 import torch
 
+from lightning_hetero.base.errors import PeerTimeout
 from lightning_hetero.comm import loopback
-from lightning_hetero.comm.errors import PeerLost, PeerTimeout, ProtocolError
+from lightning_hetero.comm.errors import PeerLost, ProtocolError
 
 
 @pytest.fixture
@@ -51,8 +52,8 @@ def test_a_caller_without_the_secret_is_turned_away(connect):
                 stranger.sendall(bytes(16) + (1).to_bytes(8, "little"))
         return cards
 
-    posts = [rank.post(message) for rank, message in zip(connect(2, knock), [b"a", b"b"], strict=True)]
-    assert [collect() for collect in posts] == [[b"a", b"b"]] * 2
+    placements = [rank.post(message) for rank, message in zip(connect(2, knock), [b"a", b"b"], strict=True)]
+    assert [collect() for collect in placements] == [[b"a", b"b"]] * 2
 
 
 def test_ranks_in_containers_of_their_own_do_without(connect):

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from lightning_hetero.comm import world
-from lightning_hetero.comm.bridge.staging import Pool, Stage
+from lightning_hetero.comm.bridge.staging import BufferPool, StagedTensors
 from lightning_hetero.devices import device_for
-from lightning_hetero.devices.streamed import Streamed
+from lightning_hetero.devices.streamed import StreamDevice
 from support.models import Net, fitted, samples
 from support.standin_streams import Stream
 
@@ -25,8 +25,8 @@ def test_a_fit_is_right_with_each_wait_and_wrong_without_it(on_standin, wait):
         return lambda: None
 
     owner, replacement = {
-        "copy_to_host": (Streamed, copy_and_do_not_wait),
-        "wait_for_inputs": (Stage, lambda _: None),
+        "copy_to_host": (StreamDevice, copy_and_do_not_wait),
+        "wait_for_inputs": (StagedTensors, lambda _: None),
         "wait_stream": (Stream, lambda *_: None),
     }[wait]
 
@@ -75,9 +75,9 @@ def test_read_later_waits_for_its_value_and_for_nothing_after_it(on_standin, wai
 
 def test_a_gpu_is_not_given_the_unpinned_buffer_of_a_cpu_tensor(on_standin):
     def scenario(_):
-        pool, before = Pool(), torch.ones(1, device="standin").to("cpu", non_blocking=True)
+        pool, before = BufferPool(), torch.ones(1, device="standin").to("cpu", non_blocking=True)
         for tensor in (torch.ones(4, 4).T, torch.ones(4, device="standin")):
-            (stage := Stage(pool)).bytes_of(tensor)
+            (stage := StagedTensors(pool)).bytes_of(tensor)
             has_stalled = not before.isnan()
             stage.wait_for_inputs()
             stage.finish()

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_hetero.engine import attributes
+from lightning_hetero.base import attributes
 
 
 def test_values_reach_the_same_places_in_another_process():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_hetero.engine.pooling import NotPoolable, Slice, Totals, labelled, learn
+from lightning_hetero.engine.pooling import BatchTotals, NotPoolable, SliceTerms, labelled, learn
 from lightning_hetero.engine.terms import Graph
 from lightning_hetero.engine.trace import Tracer
 
@@ -84,7 +84,7 @@ def traced(loss_of, features, labels, weight, rows):
 def learned(loss_of, *inputs):
     splits = [[slice(0, 8)], [slice(0, 5), slice(5, 8)]]
     runs = [[traced(loss_of, *inputs, rows) for rows in split] for split in splits]
-    return learn([[Slice(samples, terms.read()) for samples, terms in split] for split in runs], 1e-9)
+    return learn([[SliceTerms(samples, terms.read()) for samples, terms in split] for split in runs], 1e-9)
 
 
 @given(
@@ -112,8 +112,10 @@ def test_the_slices_of_a_weighted_sum_of_terms_add_up_to_the_whole(recipe, cuts,
     rules = learned(loss_of, *inputs)
     runs = [traced(loss_of, *inputs, slice(*pair)) for pair in pairwise([0, *sorted(cuts), SAMPLES])]
     # A count of 1 is told from a floor by running the step again, which is tested on real ranks.
-    slices = [Slice(n, [one._replace(is_clamped=False) for one in labelled(terms.read(), rules)]) for n, terms in runs]
-    totals = Totals(slices, loader_batches)
+    slices = [
+        SliceTerms(n, [one._replace(is_clamped=False) for one in labelled(terms.read(), rules)]) for n, terms in runs
+    ]
+    totals = BatchTotals(slices, loader_batches)
     roots = [terms.reweighted(totals.divisors(own)) for (_, terms), own in zip(runs, slices, strict=True)]
 
     expected = loss_of(features @ weight, labels, weight, loader_batches)

@@ -10,8 +10,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import default_collate
 
 from hetero_cli import record as reader
+from lightning_hetero.lightning.run import recording
 from lightning_hetero.monitor import record as writer
-from lightning_hetero.run import recording
 from support.models import Net, samples
 from support.records import spell, started
 

@@ -3,7 +3,7 @@ import sys
 import lightning.pytorch.cli  # noqa: F401
 import pytest
 
-from lightning_hetero.recovery import rescue
+from lightning_hetero.lightning.recovery import rescue
 
 
 @pytest.mark.parametrize(

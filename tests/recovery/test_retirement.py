@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from lightning_hetero.recovery import retirement
+from lightning_hetero.elastic import retirement
 from support.models import Net, samples
 from support.processes import ROOT, run_python
 

@@ -22,7 +22,7 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.remote.driver import session
 from support.models import Net, Recorder, fitted, mlp, samples, weights
 from support.processes import ROOT, STARTUP, run_python

@@ -6,12 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_hetero.remote import parcel
+from lightning_hetero.base import serialization
 
 
 def sent(value):
-    stream = io.BytesIO(b"".join(parcel.pack(value).pieces()))
-    arrived = parcel.unpacker(parcel.read(stream.readinto))()
+    stream = io.BytesIO(b"".join(serialization.pack(value).pieces()))
+    arrived = serialization.unpacker(serialization.read(stream.readinto))()
     assert not stream.read()
     return arrived
 
@@ -22,7 +22,7 @@ def sent(value):
 )
 def test_tensors_and_arrays_arrive_whatever_the_pieces(shapes, piece):
     tensors = [torch.arange(2 * rows).reshape(rows, 2).to(dtype).T for rows, dtype in shapes]
-    with mock.patch.object(parcel, "PIECE", piece):
+    with mock.patch.object(serialization, "PIECE", piece):
         torch.testing.assert_close(sent([tensors, np.arange(piece)]), [tensors, np.arange(piece)])
 
 

@@ -5,15 +5,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_hetero import HeteroStrategy, RayCluster
-from lightning_hetero.remote.ground.inventory import node_of
-from lightning_hetero.remote.ground.masks import devices_of
-from lightning_hetero.remote.ground.placement import ANY_GPU, Bundle, Node, Request, Shortfall, place
+from lightning_hetero.launchers.ray.inventory import node_of
+from lightning_hetero.launchers.ray.placement import (
+    ANY_GPU,
+    Bundle,
+    InsufficientResources,
+    NodeResources,
+    ResourceRequest,
+    place,
+)
+from lightning_hetero.launchers.ray.visible_gpus import devices_of
 
-BOX, MAC, SPARE = Node("1", "box", "cuda", 16, 2), Node("2", "mac", "mps", 8, 1), Node("3", "spare", "cpu", 4, 0)
+BOX, MAC, SPARE = (
+    NodeResources("1", "box", "cuda", 16, 2),
+    NodeResources("2", "mac", "mps", 8, 1),
+    NodeResources("3", "spare", "cpu", 4, 0),
+)
 
 
 def placed(workers=None, cpus=None, gpus=1, least=1):
-    bundles = place([SPARE, MAC, BOX], Request(workers, cpus, gpus, least))
+    bundles = place([SPARE, MAC, BOX], ResourceRequest(workers, cpus, gpus, least))
     return " ".join(f"{each.node.host}/{each.kind}/{each.cpus:g}" for each in bundles)
 
 
@@ -48,7 +59,7 @@ def test_workers_come_from_what_the_nodes_have(request_, expected):
     ids=str,
 )
 def test_a_shortfall_is_named(request_, message):
-    with pytest.raises(Shortfall, match=message):
+    with pytest.raises(InsufficientResources, match=message):
         placed(**request_)
 
 
@@ -61,10 +72,12 @@ def test_a_shortfall_is_named(request_, message):
     st.sampled_from([0.4, 1, 2]),
 )
 def test_what_is_placed_fits_and_is_what_was_asked_for(shapes, workers, cpus, gpus):
-    nodes = [Node(str(n), "", kind, cores, count * (kind != "cpu")) for n, (kind, cores, count) in enumerate(shapes)]
+    nodes = [
+        NodeResources(str(n), "", kind, cores, count * (kind != "cpu")) for n, (kind, cores, count) in enumerate(shapes)
+    ]
     try:
-        bundles = place(nodes, Request(workers, cpus, gpus, 1))
-    except Shortfall:
+        bundles = place(nodes, ResourceRequest(workers, cpus, gpus, 1))
+    except InsufficientResources:
         return
     groups = [(node, list(own)) for node, own in itertools.groupby(bundles, lambda each: each.node)]
     assert len(groups) == len({each.node for each in bundles})

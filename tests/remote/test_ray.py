@@ -19,7 +19,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 
 from lightning_hetero import HeteroStrategy, RayCluster
-from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.base.errors import RankFailure
 from support import nccl, rays
 from support.console import Console
 from support.faults import Fault, Faults, Stateful

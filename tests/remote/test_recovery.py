@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from hetero_cli import record
-from lightning_hetero.launch.watch import RankFailure
+from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.remote.driver import session
 from support.compressed import POWERSGD, Linear, with_remainders
 from support.faults import Average, Fault, Faults, Stateful

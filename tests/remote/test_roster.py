@@ -3,31 +3,30 @@ from unittest import mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_hetero.launch.membership import Standing
-from lightning_hetero.remote.driver.recruiter import Vacancies
-from lightning_hetero.remote.driver.roster import CatchUp, Drop, Form, GiveUp, Restart, Roster
-from lightning_hetero.remote.ground.base import Post
+from lightning_hetero.control.quorum import CatchUp, Drop, FormGroup, GiveUp, QuorumRequest, QuorumTracker, Restart
+from lightning_hetero.launchers.provider import WorkerPlacement
+from lightning_hetero.remote.driver.scaler import VacantSlots
 
 
 def at(completed, **more):
-    return Standing(completed, [b"%d" % completed], **{"is_training": True, "fault": "lost contact"} | more)
+    return QuorumRequest(completed, [b"%d" % completed], **{"is_training": True, "fault": "lost contact"} | more)
 
 
 def planned(**more):
     return at(7, is_planned=True, fault="", **more)
 
 
-def decided(roster, standings):
-    for worker, standing in standings.items():
+def decided(roster, quorum_requests):
+    for worker, quorum_request in quorum_requests.items():
         assert roster.decide() == []
-        roster.check_in(worker, standing)
+        roster.check_in(worker, quorum_request)
     return roster.decide()
 
 
 @given(st.lists(st.sampled_from([4, 5, None]), min_size=2, max_size=7), st.data())
 def test_survivors_form_a_group_only_when_all_have_seen_the_same_exchanges(counts, data):
     """``None`` is lost. A rank that is caught up may be lost before it comes back."""
-    roster, seen = Roster(range(len(counts)), 1), dict(enumerate(counts))
+    roster, seen = QuorumTracker(range(len(counts)), 1), dict(enumerate(counts))
     due = data.draw(st.permutations(list(seen)))
     while due:
         worker, *due = due
@@ -42,52 +41,52 @@ def test_survivors_form_a_group_only_when_all_have_seen_the_same_exchanges(count
             due = decisions[0].workers
             seen |= {each: data.draw(st.sampled_from([5, None])) for each in due}
     survivors = [worker for worker, count in seen.items() if count]
-    assert decisions == [Form([]) if survivors else GiveUp("No worker is left.")]
+    assert decisions == [FormGroup([]) if survivors else GiveUp("No worker is left.")]
     assert roster.members == survivors
     assert len({seen[each] for each in survivors}) <= 1
 
 
 def test_new_workers_join_only_where_all_have_stopped_for_it_and_are_dropped_if_that_fails():
-    roster = Roster([0, 1], 1)
-    roster.check_in(5, Standing(is_planned=True))
-    assert decided(roster, {0: planned(admits=True), 1: at(7)}) == [Form([])]
-    assert decided(roster, {0: planned(admits=True), 1: planned(admits=True)}) == [Form([5])]
+    roster = QuorumTracker([0, 1], 1)
+    roster.check_in(5, QuorumRequest(is_planned=True))
+    assert decided(roster, {0: planned(admits=True), 1: at(7)}) == [FormGroup([])]
+    assert decided(roster, {0: planned(admits=True), 1: planned(admits=True)}) == [FormGroup([5])]
     decisions = decided(roster, {0: at(0, fault="other data"), 1: at(0), 5: at(0, is_training=False)})
-    assert decisions == [Drop(5, "It could not join: other data"), Form([])]
+    assert decisions == [Drop(5, "It could not join: other data"), FormGroup([])]
 
 
 def test_nobody_retires_if_a_loss_has_left_too_few():
     leaving = planned(retiring=(2,))
-    assert decided(Roster([0, 1, 2], 2), dict.fromkeys([0, 1, 2], leaving)) == [Drop(2, "", True), Form([])]
-    (roster := Roster([0, 1, 2], 2)).remove(1)
-    assert decided(roster, dict.fromkeys([0, 2], leaving)) == [Form([])]
+    assert decided(QuorumTracker([0, 1, 2], 2), dict.fromkeys([0, 1, 2], leaving)) == [Drop(2, "", True), FormGroup([])]
+    (roster := QuorumTracker([0, 1, 2], 2)).remove(1)
+    assert decided(roster, dict.fromkeys([0, 2], leaving)) == [FormGroup([])]
     assert roster.members == [0, 2]
 
 
 def test_a_worker_that_only_the_driver_reaches_is_dropped():
-    roster = Roster([0, 1, 2], 1)
-    assert decided(roster, {0: at(9), 1: at(9), 2: at(9)}) == [Form([])]
+    roster = QuorumTracker([0, 1, 2], 1)
+    assert decided(roster, {0: at(9), 1: at(9), 2: at(9)}) == [FormGroup([])]
     assert decided(roster, {0: at(0), 1: at(0), 2: at(0, suspect=2, fault="no route")}) == [
         Drop(2, "no route"),
-        Form([]),
+        FormGroup([]),
     ]
 
 
 def test_groups_that_keep_failing_with_nobody_lost_are_given_up():
-    roster = Roster([0, 1], 1)
+    roster = QuorumTracker([0, 1], 1)
     kinds = [type(decided(roster, {0: at(3), 1: at(3)})[0]) for _ in range(4)]
-    assert kinds == [Form, Form, Form, GiveUp]
+    assert kinds == [FormGroup, FormGroup, FormGroup, GiveUp]
 
 
 def test_before_training_the_call_starts_again_unless_too_few_are_left():
     for fewest, expected in ((2, Restart()), (3, GiveUp("Only 2 worker(s) are left, and min_workers is 3."))):
-        (roster := Roster([0, 1, 2], fewest)).remove(0)
-        standings = {1: at(2, is_training=False), 2: at(0, is_training=False, is_stuck=True)}
-        assert decided(roster, standings) == [expected]
+        (roster := QuorumTracker([0, 1, 2], fewest)).remove(0)
+        quorum_requests = {1: at(2, is_training=False), 2: at(0, is_training=False, is_stuck=True)}
+        assert decided(roster, quorum_requests) == [expected]
 
 
 def test_a_seat_whose_workers_keep_failing_is_tried_ever_more_rarely():
-    vacancies, post, pauses = Vacancies(), Post(0, "node", "host", "", "cpu", {}, {}), []
+    vacancies, post, pauses = VacantSlots(), WorkerPlacement(0, "node", "host", "", "cpu", {}, {}), []
     with mock.patch("time.monotonic", return_value=0) as clock:
         for failed in (False, True, True, True, False):
             vacancies.add(post, failed)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, random_split
 from torchmetrics import MaxMetric, SumMetric
 
-from lightning_hetero.resume import stored
+from lightning_hetero.elastic import encoding
 from support.models import Net, Recorder, Stream, samples, weights
 
 
@@ -399,5 +399,5 @@ VALUES = st.recursive(
 @given(VALUES)
 def test_what_is_stored_comes_back_as_it_was(value):
     cpu = torch.device("cpu")
-    back = stored.decode(stored.encode(value, cpu), cpu)
+    back = encoding.decode(encoding.encode(value, cpu), cpu)
     assert (back, type(back)) == (value, type(value))

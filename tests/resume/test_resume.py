@@ -13,7 +13,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
 
-from lightning_hetero.resume import checkpoints
+from lightning_hetero.elastic import checkpoints
 from support.models import Net, Stream, fitted, global_batches, samples, weights
 from support.processes import Program, run_python
 

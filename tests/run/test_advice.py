@@ -3,10 +3,10 @@ from unittest import mock
 
 import pytest
 
-from lightning_hetero.comm.backends import Place
+from lightning_hetero.comm.backends import RankLocation
+from lightning_hetero.lightning.run import advice
 from lightning_hetero.monitor.clock import Timing
-from lightning_hetero.run import advice
-from lightning_hetero.run.loop import Lap
+from lightning_hetero.monitor.step_timing import StepTiming
 from support.models import Net
 
 
@@ -21,11 +21,11 @@ from support.models import Net
     ids=["a fast link", "the link is the limit", "no GPU", "little waiting"],
 )
 def test_one_line_names_nccl_where_it_would_be_much_faster(second, megabits, waiting, names_nccl):
-    places = [Place(node, "Linux", device, "NCCL 2") for node, device in enumerate(["cuda:0", second])]
+    places = [RankLocation(node, "Linux", device, "NCCL 2") for node, device in enumerate(["cuda:0", second])]
     world, said = SimpleNamespace(backend="bridge", places=places, is_one_node=False), []
     trainer = SimpleNamespace(accumulate_grad_batches=1, lightning_module=Net(), optimizers=[])
-    adviser = advice.Advice(trainer, world, SimpleNamespace(say=said.append), None)
+    adviser = advice.BottleneckAdvisor(trainer, world, SimpleNamespace(say=said.append), None)
     with mock.patch.object(advice, "link_speed", return_value=megabits):
         for _ in range(30):
-            adviser.record([Lap(8, Timing(0.5, waiting), True)] * 2)
+            adviser.record([StepTiming(8, Timing(0.5, waiting), True)] * 2)
     assert ["set HETERO_ENCRYPT=0 on every machine" in each for each in said] == names_nccl

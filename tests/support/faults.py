@@ -4,7 +4,6 @@ import copy
 import os
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -15,15 +14,16 @@ import torch
 import torchmetrics
 from torch import nn
 
-from lightning_hetero.comm.bridge import links
+from lightning_hetero.base.errors import PeerTimeout
+from lightning_hetero.base.state import StateRegistry
+from lightning_hetero.comm.bridge import mesh
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.comm.errors import PeerTimeout
 from lightning_hetero.comm.world import World
-from lightning_hetero.recovery.guard import Recovery
-from lightning_hetero.recovery.retirement import Retirement
-from lightning_hetero.remote.worker import proxies
-from lightning_hetero.remote.worker.process import _Worker
-from lightning_hetero.run.parts import Run
+from lightning_hetero.elastic.retirement import Retirement
+from lightning_hetero.lightning.recovery.manager import RecoveryManager
+from lightning_hetero.lightning.remote import proxies
+from lightning_hetero.lightning.remote.worker import _Worker
+from lightning_hetero.lightning.run.run import Run
 from support.models import CLASSES, Net
 
 
@@ -127,15 +127,11 @@ def _install():
     def at(where):
         return lambda *_: _TARGET[0].strike(_TARGET[1], where)
 
-    def end_of_validation(recovery, *_):
-        if sys._getframe(2).f_code.co_name == "on_validated":
-            at("validation end")()
-
     def half_a_commit(channel, purpose, value):
         def tell_one():
             # Of two survivors, one then sees the step agreed on, and the other does not.
-            send, first = links._try_send, next(iter(channel._carrier._links._links.values()))
-            links._try_send = lambda link, *message: link is not first or send(link, *message)
+            send, first = mesh._try_send, next(iter(channel._carrier._links._links.values()))
+            mesh._try_send = lambda link, *message: link is not first or send(link, *message)
             channel.post(purpose, value).result()
             time.sleep(0.2)
 
@@ -143,18 +139,18 @@ def _install():
             _TARGET[0].strike(_TARGET[1], "commit", tell_one)
 
     # With a model this small, no second rank pays.
-    Retirement.is_due = property(lambda _: _TARGET[0].has(_TARGET[1], "review"))
+    Retirement.is_due = lambda *_: _TARGET[0].has(_TARGET[1], "review")
     before(Retirement, "_agreed", at("review"))
     before(_Worker, "_outcome", at("outcome"))
-    before(Recovery, "commit", end_of_validation)
-    before(Recovery, "on_gradients", at("commit pending"))
+    before(RecoveryManager, "on_validated", at("validation end"))
+    before(RecoveryManager, "on_gradients", at("commit pending"))
     before(World, "finish", at("reduction"))
     before(Channel, "exchange", half_a_commit)
     before(proxies._Upload, "close", lambda upload: (upload.flush(), at("checkpoint")()))
-    before(Run, "connect", at("connecting"))
-    before(links.Link, "connect", at("dialling"))
+    before(Run, "_connect", at("connecting"))
+    before(mesh.Link, "connect", at("dialling"))
     before(PeerTimeout, "__init__", lambda _, text: Path(_TARGET[0].folder, "timeout").write_text(text))
-    before(Run, "regroup", lambda _, is_new: at("joining" if is_new else "recovery")())
+    before(StateRegistry, "on_ranks_changed", lambda _, is_new: at("joining" if is_new else "recovery")())
 
 
 class Meter:

@@ -21,19 +21,22 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
 from lightning_hetero import HeteroStrategy  # noqa: E402
-from lightning_hetero.comm.bridge import links  # noqa: E402
-from lightning_hetero.launch import pulse, watch  # noqa: E402
+from lightning_hetero.comm.bridge import mesh  # noqa: E402
+from lightning_hetero.launchers import (
+    failure_detector,
+    heartbeat,
+)
 
 sys.path[0] = str(Path(__file__).parents[1])
 from support.models import Counting, samples  # noqa: E402
 
 BACKEND = [*sys.argv, None][3]
 if "REAL_WAITS" not in os.environ:
-    watch._AGREEMENT, watch._LAST_WORDS = 2.0, 4.0
+    failure_detector._AGREEMENT, failure_detector._LAST_WORDS = 2.0, 4.0
     if FAULT == "SIGSTOP" and BACKEND == "bridge":
-        links._SILENCE_MS = 1500  # So the bridge is first to notice.
+        mesh._SILENCE_MS = 1500  # So the bridge is first to notice.
     elif FAULT == "SIGSTOP":
-        pulse._SILENCE, pulse._ANSWER_MS = 2.0, 500
+        heartbeat._SILENCE, heartbeat._ANSWER_MS = 2.0, 500
 
 
 class Faulty(Counting):

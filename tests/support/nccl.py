@@ -26,9 +26,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from lightning_hetero.comm.bridge import Bridge, algorithms
-from lightning_hetero.comm.bridge.meeting import meet
-from lightning_hetero.comm.bridge.worker import Work
+from lightning_hetero.comm.bridge import BridgeProcessGroup, algorithms
+from lightning_hetero.comm.bridge.handshake import meet
+from lightning_hetero.comm.bridge.work import BridgeWork
 from lightning_hetero.devices import KINDS
 from lightning_hetero.devices.cpu import Cpu
 
@@ -58,7 +58,7 @@ class MaybeGpu(Cpu):
         return (*Cpu.backends, *filter(None, [self.team_backend]))
 
 
-class Nccl(Bridge):
+class Nccl(BridgeProcessGroup):
     Options = SimpleNamespace
     bound_device_id = property(lambda self: process.bound)
 
@@ -125,7 +125,7 @@ class Nccl(Bridge):
                 breach("ranks ordered two groups differently")
 
 
-class Queued(Work):
+class Queued(BridgeWork):
     def __init__(self, group, *arguments):
         super().__init__(*arguments)
         self._group = group

@@ -1,6 +1,6 @@
 """Invented records, written by the real writer."""
 
-from lightning_hetero.monitor.record import Record
+from lightning_hetero.monitor.record import RecordWriter
 
 
 def spell(step, names=("0 tower cuda:0", "1 laptop cpu"), metrics=None):
@@ -11,7 +11,7 @@ def spell(step, names=("0 tower cuda:0", "1 laptop cpu"), metrics=None):
 
 
 def started(folder, spells=3, **options):
-    record = Record(lambda: folder)
+    record = RecordWriter(lambda: folder)
     record.add({"kind": "ranks", "backend": "bridge", "precisions": {}})
     for number in range(1, spells + 1):
         record.add(spell(10 * number, **options))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torchmetrics
 
 sys.path[0] = str(Path(__file__).parents[1])
-from lightning_hetero.recovery import retirement  # noqa: E402
+from lightning_hetero.elastic import retirement  # noqa: E402
 from support import standin  # noqa: E402
 from support.models import Net, fitted, samples  # noqa: E402
 from support.rig import Rig  # noqa: E402

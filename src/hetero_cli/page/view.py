@@ -6,7 +6,7 @@ from functools import partial
 from html import escape
 from typing import Any
 
-from hetero_cli.record import PARTS, Record, Spell, Work
+from hetero_cli.record import PARTS, Interval, RankWork, RunRecord
 
 _RANKS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a5195", "#8c8c8c")
 _PARTS = ("#e69f00", "#0072b2", "#cc79a7", "#c8ccd2")
@@ -17,7 +17,7 @@ _SILENCE = 30.0  # Seconds.
 Figure = dict[str, Any]
 
 
-def view_of(record: Record) -> dict[str, Any]:
+def view_of(record: RunRecord) -> dict[str, Any]:
     summary = record.summary()
     started = f"{datetime.fromtimestamp(record.started, UTC):%Y-%m-%d %H:%M} UTC"
     notes = [f"Started {started}", f"over {record.backend}" if len(record.names) > 1 else "", str(record.path)]
@@ -44,18 +44,18 @@ def view_of(record: Record) -> dict[str, Any]:
     }
 
 
-def _state(record: Record) -> str:
+def _state(record: RunRecord) -> str:
     if record.has_ended:
         return f"Stopped by {record.error}" if record.error else "Finished"
     return "Running" if record.age < _SILENCE else f"No news for {timedelta(seconds=round(record.age))}"
 
 
-def _figures(record: Record, ranks: list[dict[str, Any]]) -> list[Figure]:
+def _figures(record: RunRecord, ranks: list[dict[str, Any]]) -> list[Figure]:
     spells, names = record.spells, [each["name"] for each in ranks]
 
     line = partial(_line, spells)
 
-    def by_rank(read: Callable[[Spell, Work], float], absent: float | None = None) -> list[dict[str, Any]]:
+    def by_rank(read: Callable[[Interval, RankWork], float], absent: float | None = None) -> list[dict[str, Any]]:
         return [
             line(name, (read(e, e.ranks[name]) if name in e.ranks else absent for e in spells), _RANKS[n % len(_RANKS)])
             for n, name in enumerate(names)
@@ -83,14 +83,14 @@ def _figures(record: Record, ranks: list[dict[str, Any]]) -> list[Figure]:
     ]
 
 
-def _logged(spells: Sequence[Spell]) -> list[Figure]:
+def _logged(spells: Sequence[Interval]) -> list[Figure]:
     names = list(dict.fromkeys(name for each in spells for name in each.metrics))[:_MOST_METRICS]
     lines = (_line(spells, name, (each.metrics.get(name) for each in spells)) for name in names)
     return [_figure(f"Logged: {name}", [line], "", from_zero=False) for name, line in zip(names, lines, strict=True)]
 
 
 def _line(
-    spells: Sequence[Spell], name: str, values: Iterable[float | None], colour: str = _RANKS[0], **style: Any
+    spells: Sequence[Interval], name: str, values: Iterable[float | None], colour: str = _RANKS[0], **style: Any
 ) -> dict[str, Any]:
     mode = "lines" if len(spells) > 1 else "markers"
     points = {"x": [each.step for each in spells], "y": list(values)}

@@ -46,8 +46,8 @@ class Net(L.LightningModule):
     def on_validation_end(self) -> None:
         run: Any = self.trainer.strategy.run  # type: ignore[attr-defined]
         kinds = run.world.channel.exchange("describing devices", describe(self.device))
-        seats = zip(run.display.seats, kinds, strict=True)
-        self.ranks = [{**seat._asdict(), "kind": kind, "backend": run.world.backend} for seat, kind in seats]
+        labels = zip(run.display.labels, kinds, strict=True)
+        self.ranks = [{**label._asdict(), "kind": kind, "backend": run.world.backend} for label, kind in labels]
 
     def on_train_epoch_end(self) -> None:
         """Before the end of training, where replicas that differ are made equal."""

@@ -11,18 +11,18 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from hetero_cli.helpers import exit_in_order
+from hetero_cli.node_commands import exit_in_order
 from hetero_cli.placement import Placement
 
 _RESULT = "result.json"
 _LAST_LINES = 25
 
 
-class Measured(BaseException):
+class TrialFinished(BaseException):
     """Raised on every rank to end a fit, with the result."""
 
 
-class Failure(Exception):
+class TrialError(Exception):
     """A trial gave no result. It holds the end of its output."""
 
 
@@ -39,7 +39,7 @@ def last_call(fit: Callable[..., None], folder: str) -> Callable[..., None]:
     def fit_and_end(*args: Any, **kwargs: Any) -> None:
         try:
             return fit(*args, **kwargs)
-        except Measured as result:
+        except TrialFinished as result:
             save(result.args[0], folder)
         atexit._run_exitfuncs()
         os._exit(0)
@@ -65,6 +65,6 @@ def run(placement: Placement, script: str, arguments: Sequence[str], timing: dic
         if process.returncode or not (path := Path(folder, _RESULT)).exists():
             log.seek(0)
             ending = "\n".join(log.read().splitlines()[-_LAST_LINES:])
-            raise Failure(ending if process.returncode else f"{ending}\nThe script ended without a call of `fit`.")
+            raise TrialError(ending if process.returncode else f"{ending}\nThe script ended without a call of `fit`.")
         result: dict[str, Any] = json.loads(path.read_text())
         return result

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from statistics import fmean, median
 from typing import Any
 
-from lightning_hetero.balance.caps import Capped, passes, within
+from lightning_hetero.balance.caps import CappedCost, passes, within
 from lightning_hetero.balance.cost import CostModel
 from lightning_hetero.balance.curve import Curve
 from lightning_hetero.balance.plan import apportion
@@ -278,7 +278,9 @@ class Balancer:
         curve = model.curve(noise, model.seconds * scale)
         if cap is None and self.memory_limits[rank] is None:
             return curve
-        return Capped(curve, self.total if cap is None else cap or 1, self._once[rank] * scale, self._max_share(rank))
+        return CappedCost(
+            curve, self.total if cap is None else cap or 1, self._once[rank] * scale, self._max_share(rank)
+        )
 
     def _max_share(self, rank: int) -> int:
         """The largest share that a rank may get. A memory limit only stops a share from growing."""
@@ -313,8 +315,8 @@ class Balancer:
             return cost
         most = least if self._max_share(rank) else 0
         if rank in self.untimed and self._rested[rank] < _REST * (guess := self._guess(rank)).seconds(least):
-            return Capped(guess, least, 0.0, most)
-        return Capped(Curve([(0.0, 0.0), (self.total, common)]), least, 0.0, most)
+            return CappedCost(guess, least, 0.0, most)
+        return CappedCost(Curve([(0.0, 0.0), (self.total, common)]), least, 0.0, most)
 
     def _better_sizes(self) -> tuple[int, ...] | None:
         if self._timed < _LEAST_TIMINGS or not self._is_news:

@@ -13,7 +13,7 @@ def passes(size: int, cap: int | None) -> int:
     return 1 if cap is None else max(1, -(-size // cap))
 
 
-class Capped:
+class CappedCost:
     """The cost of a rank whose share runs as equal micro-batches of at most ``cap``.
 
     Args:

@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
-from lightning_hetero.balance.caps import Capped
+from lightning_hetero.balance.caps import CappedCost
 from lightning_hetero.balance.curve import Curve
 
-Cost = Curve | Capped
+Cost = Curve | CappedCost
 
 _TRIES = 60
 
@@ -22,13 +22,13 @@ def best_split(curves: Sequence[Cost], total: int, minimum: int = 1, idles: bool
     if idles:
         return _best_with_idlers(curves, total, min(minimum, total))
     minimum = min(minimum, total)
-    seats = min(len(curves), total // minimum)
-    if seats == len(curves):
+    most_ranks = min(len(curves), total // minimum)
+    if most_ranks == len(curves):
         return tuple(_fill(curves, total, minimum))
-    fullest = total - minimum * (seats - 1)
-    seated = sorted(sorted(range(len(curves)), key=lambda rank: curves[rank].seconds(fullest))[:seats])
+    fullest = total - minimum * (most_ranks - 1)
+    chosen = sorted(sorted(range(len(curves)), key=lambda rank: curves[rank].seconds(fullest))[:most_ranks])
     sizes = [0] * len(curves)
-    for rank, size in zip(seated, _fill([curves[rank] for rank in seated], total, minimum), strict=True):
+    for rank, size in zip(chosen, _fill([curves[rank] for rank in chosen], total, minimum), strict=True):
         sizes[rank] = size
     return tuple(sizes)
 
@@ -61,7 +61,7 @@ def _fill(curves: Sequence[Cost], total: int, minimum: int) -> list[int]:
     finishes = [curve.seconds(equal) for curve in curves]
     early, late = 0.0, max(finishes)
     if late == math.inf:
-        late = max(curve.seconds(curve.most if isinstance(curve, Capped) else total) for curve in curves)
+        late = max(curve.seconds(curve.most if isinstance(curve, CappedCost) else total) for curve in curves)
     deadline, last, aim = min(median(finishes), late), (0.0, 0), total - len(curves) / 2
     for _ in range(_TRIES):
         if total - sum(sizes) <= len(curves):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_hetero.comm.bridge import is_encryption_disabled
+from lightning_hetero.control.secret import is_encryption_disabled
 from lightning_hetero.devices import Device, device_for
 
 BACKENDS = ("gloo", "nccl", "bridge")
@@ -15,7 +15,7 @@ DECLARED = "declared"
 """The name of a network that the user trusts."""
 
 
-class Place(NamedTuple):
+class RankLocation(NamedTuple):
     """Where a rank runs."""
 
     node: int
@@ -44,7 +44,7 @@ def trusted_networks() -> tuple[str, ...]:
     return (*jobs, DECLARED) if is_encryption_disabled() else tuple(jobs)
 
 
-def choose_backend(requested: str | None, places: Sequence[Place]) -> str:
+def choose_backend(requested: str | None, places: Sequence[RankLocation]) -> str:
     """Gloo and NCCL neither authenticate nor encrypt, so by default they stay within a machine or a trusted network."""
     if requested is not None:
         if obstacle := _obstacle(requested, places):
@@ -60,11 +60,11 @@ def choose_backend(requested: str | None, places: Sequence[Place]) -> str:
     return "gloo" if one_machine and not _obstacle("gloo", places) else "bridge"
 
 
-def can_use_nccl(places: Sequence[Place]) -> bool:
+def can_use_nccl(places: Sequence[RankLocation]) -> bool:
     return not _obstacle("nccl", places)
 
 
-def teams(backend: str, places: Sequence[Place]) -> list[list[int]]:
+def teams(backend: str, places: Sequence[RankLocation]) -> list[list[int]]:
     """The ranks of each node that have a faster backend among themselves than the one that joins all."""
     members: defaultdict[tuple[int, str, str], list[int]] = defaultdict(list)
     for rank, place in enumerate(places):
@@ -76,7 +76,7 @@ def teams(backend: str, places: Sequence[Place]) -> list[list[int]]:
     return [team for team in members.values() if len(team) > 1]
 
 
-def _obstacle(backend: str, places: Sequence[Place]) -> str | None:
+def _obstacle(backend: str, places: Sequence[RankLocation]) -> str | None:
     first_on: dict[tuple[int, str, str], int] = {}
     for rank, place in enumerate(places):
         if backend not in place.kind.backends:

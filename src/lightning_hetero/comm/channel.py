@@ -1,6 +1,5 @@
 """Small Python values, exchanged between all ranks in one collective."""
 
-import io
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,14 +7,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
-import cloudpickle
-import torch
 import torch.distributed as dist
 
-from lightning_hetero.comm.bridge import Bridge
-from lightning_hetero.comm.errors import OutOfStep, PeerTimeout, lost_contact
+from lightning_hetero.base.errors import PeerTimeout
+from lightning_hetero.base.serialization import dumps
+from lightning_hetero.comm.bridge import BridgeProcessGroup
+from lightning_hetero.comm.errors import OutOfStep, lost_contact
+from lightning_hetero.comm.gloo_transport import GlooTransport
 from lightning_hetero.comm.loopback import Loopback
-from lightning_hetero.comm.slots import Slots, as_tensor
 
 T = TypeVar("T")
 
@@ -44,20 +43,24 @@ class Channel:
         """The messages of the latest of them."""
         self.mend: Callable[[Exception], None] | None = None
         """Given why an exchange failed. If it returns, that is settled, or is made again in a new group."""
-        self.tentative = False
+        self.uncommitted = False
         """Whether the work in hand is done again if a rank is lost. Its open exchange is then dropped."""
-        self._carrier: Bridge | Loopback | Slots | None = None
+        self._carrier: BridgeProcessGroup | Loopback | GlooTransport | None = None
         self._timeout, self._waiting = timeout, waiting
-        self._open: Pending[Any] | None = None
+        self._open: PendingExchange[Any] | None = None
 
     def attach(self, group: dist.ProcessGroup | None, shortcut: Loopback | None = None) -> None:
         """Go on in a Gloo or bridge group that nothing else uses, or with ``None`` alone."""
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
-        self._carrier = group if group is None or isinstance(group, Bridge) else shortcut or Slots(group, self._timeout)
+        self._carrier = (
+            group
+            if group is None or isinstance(group, BridgeProcessGroup)
+            else shortcut or GlooTransport(group, self._timeout)
+        )
         self.completed, self.last = 0, []
         if self._open is not None:
             self._open.receive = None
-            self._open = None if self._open.tentative else self._open
+            self._open = None if self._open.uncommitted else self._open
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -84,16 +87,16 @@ class Channel:
         everyone = self.exchange(purpose, [value] if gives else [])
         return [value] if gives else [each for given in everyone for each in given]
 
-    def post(self, purpose: str, value: T, background: bool = True) -> "Pending[T]":
+    def post(self, purpose: str, value: T, background: bool = True) -> "PendingExchange[T]":
         """Give ``value`` without waiting. Blocks only to finish the exchange before this one."""
         if self._carrier is not None:
             self.before_post()
         if self._open is not None:
             self._open.result()
         if self._carrier is None:
-            return Pending(purpose, b"", self._collect, False, [value])
+            return PendingExchange(purpose, b"", self._collect, False, [value])
         self.exchanges += 1
-        pending = self._open = Pending(purpose, encode((purpose, value)), self._collect, self.tentative)
+        pending = self._open = PendingExchange(purpose, dumps((purpose, value)), self._collect, self.uncommitted)
         if background:
             try:
                 pending.receive = self._send(pending.message, background)
@@ -113,11 +116,11 @@ class Channel:
     def _send(self, message: bytes, background: bool) -> Callable[[], list[bytes]]:
         if self._carrier is None:
             return lambda: [message]
-        if isinstance(self._carrier, Bridge):
+        if isinstance(self._carrier, BridgeProcessGroup):
             return self._carrier.share(message, background).result
         return self._carrier.post(message)
 
-    def _collect(self, pending: "Pending[Any]") -> None:
+    def _collect(self, pending: "PendingExchange[Any]") -> None:
         try:
             with self._waiting():
                 messages = (pending.receive or self._send(pending.message, False))()
@@ -149,13 +152,13 @@ class Channel:
 
 
 @dataclass
-class Pending(Generic[T]):
+class PendingExchange(Generic[T]):
     """An exchange that has been posted."""
 
     purpose: str
     message: bytes
-    collect: Callable[["Pending[T]"], None]
-    tentative: bool
+    collect: Callable[["PendingExchange[T]"], None]
+    uncommitted: bool
     values: list[T] | None = None
     receive: Callable[[], list[bytes]] | None = None
     """Set once the message is on its way."""
@@ -165,35 +168,3 @@ class Pending(Generic[T]):
         while self.values is None:
             self.collect(self)
         return self.values
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        return _reduce_tensor(obj) or NotImplemented
-
-
-class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, obj: Any) -> Any:
-        return _reduce_tensor(obj) or super().reducer_override(obj)
-
-
-def encode(value: object) -> bytes:
-    """A pickle in which each tensor is only its own elements, on the CPU."""
-    try:
-        _Pickler(buffer := io.BytesIO(), protocol=5).dump(value)
-    except (pickle.PicklingError, AttributeError):
-        # For local classes. It is not the default, because it would also copy those of the main script.
-        _CloudPickler(buffer := io.BytesIO(), protocol=5).dump(value)
-    return buffer.getvalue()
-
-
-def _reduce_tensor(obj: Any) -> Any:
-    """torch would pickle a view's whole storage and its device, which the receiver may not have."""
-    if isinstance(obj, torch.Tensor) and obj.layout == torch.strided and (type(obj) is torch.Tensor or not obj.is_cpu):
-        flat = obj.detach().cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
-        return _rebuild_tensor, (flat.view(torch.uint8).numpy().tobytes(), obj.dtype, tuple(obj.shape))
-    return None
-
-
-def _rebuild_tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return as_tensor(data).view(dtype).reshape(shape).clone() if data else torch.empty(shape, dtype=dtype)

@@ -2,9 +2,7 @@
 
 import torch.distributed as dist
 
-
-class PeerTimeout(TimeoutError):
-    """Other ranks kept this one waiting for too long."""
+from lightning_hetero.base.errors import PeerTimeout, RankFailure
 
 
 class PeerLost(dist.DistError):
@@ -30,3 +28,8 @@ def lost_contact(error: BaseException) -> bool:
     """Whether ``error`` is what a rank sees when another has died or is stuck."""
     from_gloo = isinstance(error, RuntimeError) and "gloo/" in str(error)
     return from_gloo or isinstance(error, PeerTimeout | dist.DistError)
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether ``error`` only follows from something that happened on another rank."""
+    return isinstance(error, RankFailure) or lost_contact(error)

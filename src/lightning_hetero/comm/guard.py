@@ -7,14 +7,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_hetero.comm.bridge import Bridge
-from lightning_hetero.patching import wrapped
+from lightning_hetero.base.patching import wrapped
+from lightning_hetero.comm.bridge import BridgeProcessGroup
 
 # Every name that torch's releases have for a process group's collectives starts with one of these.
 _COLLECTIVES = ("all", "_allgather", "barrier", "broadcast", "gather", "reduce", "_reduce_scatter", "scatter")
 
 
-class Allowed(IntEnum):
+class AllowedCollectives(IntEnum):
     NONE = 0
     OURS = 1
     """Those that go through the strategy, which take unequal batches."""
@@ -38,7 +38,7 @@ class CollectiveGuard:
     """
 
     def __init__(self, is_private: Callable[[dist.ProcessGroup], bool]) -> None:
-        self.allowed = Allowed.ALL
+        self.allowed = AllowedCollectives.ALL
         self.calls = self.direct_calls = 0
         """The collectives that have been let through."""
         self.public_calls = 0
@@ -46,13 +46,13 @@ class CollectiveGuard:
         self._is_private, self._is_ours = is_private, False
 
     def check(self, is_direct: bool = False) -> None:
-        if self.allowed < (Allowed.ALL if is_direct else Allowed.OURS):
+        if self.allowed < (AllowedCollectives.ALL if is_direct else AllowedCollectives.OURS):
             raise BlockedCollective(is_direct)
         self.calls += 1
         self.direct_calls += is_direct and not self._is_ours
 
     @contextmanager
-    def allowing(self, allowed: Allowed) -> Iterator[None]:
+    def allowing(self, allowed: AllowedCollectives) -> Iterator[None]:
         before, self.allowed = self.allowed, allowed
         try:
             yield
@@ -65,7 +65,7 @@ class CollectiveGuard:
         self.check()
         before, self._is_ours = self._is_ours, True
         try:
-            with self.allowing(Allowed.ALL):
+            with self.allowing(AllowedCollectives.ALL):
                 yield
         finally:
             self._is_ours = before
@@ -79,7 +79,7 @@ class CollectiveGuard:
             return collective(group, *args, **kwargs)
 
         with ExitStack() as stack:
-            for kind in (dist.ProcessGroup, Bridge):
+            for kind in (dist.ProcessGroup, BridgeProcessGroup):
                 for name in [name for name in vars(kind) if name.startswith(_COLLECTIVES)]:
                     stack.enter_context(wrapped(kind, name, checked))
             yield

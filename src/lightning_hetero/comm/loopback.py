@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_hetero.comm.errors import PeerLost, PeerTimeout, ProtocolError
+from lightning_hetero.base.errors import PeerTimeout
+from lightning_hetero.comm.errors import PeerLost, ProtocolError
 
 _HOST = "127.0.0.1"
 _LENGTH = struct.Struct("<q")
@@ -31,7 +32,7 @@ _POLL = 0.5  # Seconds. Short waits let Python run signal handlers, so that Ctrl
 _LAST_WORDS = 2.0  # Seconds for what is still unsent at the end.
 
 
-class _Card(NamedTuple):
+class _ListenerInfo(NamedTuple):
     network: str
     port: int
     secret: bytes
@@ -42,7 +43,7 @@ class Loopback:
 
     def __init__(self, rank: int, ends: dict[int, socket.socket], timeout: timedelta) -> None:
         self._rank, self._timeout = rank, timeout
-        self._lines = {peer: _Line(peer, end) for peer, end in sorted(ends.items())}
+        self._lines = {peer: _PeerSocket(peer, end) for peer, end in sorted(ends.items())}
         self._unread: deque[list[memoryview]] = deque()
         self.close = weakref.finalize(self, _close, list(self._lines.values()))
 
@@ -85,7 +86,7 @@ class Loopback:
         return collect
 
 
-class _Line:
+class _PeerSocket:
     """The connection to one rank. After a wait on it has failed, all later ones fail."""
 
     def __init__(self, peer: int, end: socket.socket) -> None:
@@ -160,7 +161,7 @@ def connect(rank: int, swap: Callable[[Any], list[Any]], timeout: timedelta) -> 
         swap: Gives a value, and blocks for every rank's.
     """
     with socket.create_server((_HOST, 0), backlog=socket.SOMAXCONN) as listener, ExitStack() as stack:
-        cards = swap(_Card(_network(), listener.getsockname()[1], secrets.token_bytes(16)))
+        cards = swap(_ListenerInfo(_network(), listener.getsockname()[1], secrets.token_bytes(16)))
         if any(card.network != cards[0].network for card in cards):
             return None
         ends = {}
@@ -199,6 +200,6 @@ def _network() -> str:
     return socket.gethostname()
 
 
-def _close(lines: list[_Line]) -> None:
+def _close(lines: list[_PeerSocket]) -> None:
     for line in lines:
         line.close()

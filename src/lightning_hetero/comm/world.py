@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_hetero.comm import loopback
-from lightning_hetero.comm.backends import Place, teams
+from lightning_hetero.comm.backends import RankLocation, teams
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.comm.errors import PeerLost
 from lightning_hetero.comm.guard import CollectiveGuard
@@ -44,7 +44,7 @@ class World:
         self.channel.before_post = self.guard.check
         self.backend = ""
         self.teams: list[list[int]] = []
-        self.places: Sequence[Place] = ()
+        self.places: Sequence[RankLocation] = ()
         self.is_one_node = self.has_only_cpus = True
         self.is_broken: Callable[[], bool] = lambda: False
         """Whether the groups have been cut."""
@@ -69,7 +69,7 @@ class World:
     def size(self) -> int:
         return self.channel.size
 
-    def open(self, backend: str, places: Sequence[Place]) -> None:
+    def open(self, backend: str, places: Sequence[RankLocation]) -> None:
         """Once the default group exists."""
         self.backend, self.places, self.teams = backend, places, teams(backend, places)
         self.is_one_node = len({place.node for place in places}) == 1

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_hetero.base import tree
+
 
 def leaves(batch: Any) -> Iterator[Any]:
-    if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        batch = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
-    if isinstance(batch, list | tuple):
-        for item in batch:
-            yield from leaves(item)
-    else:
-        yield batch
+    """Yield what a batch holds in mappings, lists, tuples and dataclasses."""
+    return tree.leaves(batch, _is_container)
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, list | tuple | Mapping) or (
+        dataclasses.is_dataclass(value) and not isinstance(value, type)
+    )
 
 
 def leading_size(batch: Any) -> int | None:

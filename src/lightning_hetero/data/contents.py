@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_hetero.base import tree
+
 _ELEMENTS, _LEAVES, _DEPTH = 256, 64, 8
 _SMALL = 32  # Elements. Fewer have no spread to speak of.
 _OF_SIZE, _OF_SPREAD = 0.01, 0.1  # What rounding may change of a small array's largest element, and of a spread.
@@ -23,14 +25,14 @@ _DECODED = (np.uint8, np.int16)  # Pixels and audio. Other integers are labels o
 _LEVELS = 2
 
 
-class Array(NamedTuple):
+class ArraySummary(NamedTuple):
     shape: tuple[int, ...]
     elements: np.ndarray[Any, Any]
     """Evenly spaced ones."""
 
 
 Sketch = dict[str, Any]
-"""By its place in a sample, each `Array`, number or text."""
+"""By its place in a sample, each `ArraySummary`, number or text."""
 
 
 def sketch(sample: Any, elements: int = _ELEMENTS) -> Sketch:
@@ -46,7 +48,7 @@ def checksum(of: Sketch) -> int:
     result = 0
     for leaf in of.values():
         result = zlib.crc32(
-            repr((leaf.shape, leaf.elements.tolist()) if type(leaf) is Array else leaf).encode(), result
+            repr((leaf.shape, leaf.elements.tolist()) if type(leaf) is ArraySummary else leaf).encode(), result
         )
     return result
 
@@ -62,7 +64,7 @@ def differences(own: Sequence[Sketch], other: Sequence[Sketch]) -> list[tuple[in
 
 
 def describe(leaf: Any) -> str:
-    if type(leaf) is not Array:
+    if type(leaf) is not ArraySummary:
         return "nothing" if leaf is ... else repr(leaf)[:60]
     shown = ", ".join(f"{each:.4g}" for each in leaf.elements[:4].tolist()) + ", ..." * (len(leaf.elements) > 4)
     return f"[{shown}] of shape {leaf.shape}" if leaf.shape else shown
@@ -87,26 +89,20 @@ def _leaves(value: Any, place: str, elements: int, depth: int, seen: set[int]) -
         yield place, type(value).__name__
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]] | None:
-    """Also those of a graph or any other object."""
-    if isinstance(value, Mapping):
-        return ((f"[{key!r}]", each) for key, each in value.items())
-    if isinstance(value, list | tuple | np.ndarray):
-        return (
-            (f"[{index}]", each) for index, each in enumerate(value.flat if isinstance(value, np.ndarray) else value)
-        )
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+def _parts(value: Any) -> list[tuple[str, Any]] | None:
+    """Return the labelled children of a container, a graph or any other object, or ``None`` if it is opaque."""
+    if isinstance(value, Mapping | list | tuple | np.ndarray):
+        return tree.labelled_children(list(value.flat) if isinstance(value, np.ndarray) else value)
     is_code = inspect.isroutine(value) or isinstance(value, type | ModuleType | torch.nn.Module)
-    names = [*getattr(value, "__dict__", ()), *(name for name in slots if not name.startswith("__"))]
-    return ((f".{name}", getattr(value, name, None)) for name in names) if names and not is_code else None
+    return None if is_code else tree.labelled_children(value) or None
 
 
-def _array(array: Any, elements: int) -> Array:
+def _array(array: Any, elements: int) -> ArraySummary:
     flat = array.reshape(-1)
     flat = flat[:: 1 + len(flat) // elements]
     if isinstance(flat, torch.Tensor):
         flat = (flat.float() if flat.is_floating_point() and flat.element_size() < 4 else flat).numpy(force=True)
-    return Array(tuple(array.shape), flat.copy())
+    return ArraySummary(tuple(array.shape), flat.copy())
 
 
 def _shortened(text: str | bytes) -> str | bytes:
@@ -118,9 +114,9 @@ def _shortened(text: str | bytes) -> str | bytes:
 def _is_near(first: Any, second: Any, peers: list[Any]) -> bool:
     """``peers`` are the values at the same place in all samples."""
     if isinstance(first, float | np.floating) and isinstance(second, float | np.floating):
-        first, second = (Array((), np.array([each])) for each in (first, second))
-    if type(first) is not Array or type(second) is not Array:
-        return type(first) is not Array and type(second) is not Array and bool(first == second)
+        first, second = (ArraySummary((), np.array([each])) for each in (first, second))
+    if type(first) is not ArraySummary or type(second) is not ArraySummary:
+        return type(first) is not ArraySummary and type(second) is not ArraySummary and bool(first == second)
     own, other = first.elements, second.elements
     if first.shape != second.shape or own.shape != other.shape:
         return False
@@ -131,7 +127,7 @@ def _is_near(first: Any, second: Any, peers: list[Any]) -> bool:
     gaps, size = np.abs(own - other), np.abs(own).max()
     if len(own) < _SMALL:
         return bool(gaps.max() <= _OF_SIZE * size + _LEAST)
-    everything = np.concatenate([_finite(each.elements) for each in peers if type(each) is Array])
+    everything = np.concatenate([_finite(each.elements) for each in peers if type(each) is ArraySummary])
     is_levels = first.elements.dtype in _DECODED and size > _SMALL and gaps.max() <= _LEVELS
     spread = np.abs(everything - np.median(everything)).mean()
     return bool(is_levels or gaps.mean() <= _OF_SPREAD * spread or gaps.max() <= _LEAST * size)

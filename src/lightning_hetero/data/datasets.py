@@ -12,9 +12,9 @@ from torch.utils.data import Subset
 
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data import contents, samplers
-from lightning_hetero.data.aside import nested_datasets, read_aside
 from lightning_hetero.data.contents import Sketch
 from lightning_hetero.data.loaders import length_of, samplers_of
+from lightning_hetero.data.sampling import nested_datasets, read_aside
 from lightning_hetero.devices.rng import PrivateRandomness
 
 _SAMPLES, _FEWEST, _SECONDS = 12, 2, 0.25

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from lightning_hetero.data.fetched import Cursor, FetchedBatch
 from lightning_hetero.data.loaders import altered, seeds_are_ours, source_of
-from lightning_hetero.data.piece import Cursor, Piece
 from lightning_hetero.data.samples import IndexedSamples, counted
 from lightning_hetero.devices.rng import derive_seed, seed_host
 
@@ -33,13 +33,13 @@ class Feed(ABC):
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[FetchedBatch]:
         # A short loader beside a long one is passed over several times an epoch.
         self.passes += 1
         return self._pieces(derive_seed(self.cursor.seed, self._number, self.passes))
 
     @abstractmethod
-    def _pieces(self, seed: int) -> Iterator[Piece]:
+    def _pieces(self, seed: int) -> Iterator[FetchedBatch]:
         """One pass. ``seed`` is the same on every rank."""
 
     def close(self) -> None:
@@ -50,10 +50,10 @@ class Feed(ABC):
             self._inner._iterator = None
 
     def _prefetched(
-        self, jobs: Callable[[], Iterator[tuple[Piece, IndexedSamples, list[range], int]]], seed: int
-    ) -> Iterator[Piece]:
+        self, jobs: Callable[[], Iterator[tuple[FetchedBatch, IndexedSamples, list[range], int]]], seed: int
+    ) -> Iterator[FetchedBatch]:
         """Have the loader make the batches that each job names by their rows. A job also has a seed for the workers."""
-        asked: deque[tuple[Piece, range, bool]] = deque()
+        asked: deque[tuple[FetchedBatch, range, bool]] = deque()
         loader = self._current()
         # A fixed seed of the user's may be there to give every validation the same samples.
         reseeding = loader.num_workers and (not self.cursor.evaluates or seeds_are_ours(loader))
@@ -64,7 +64,9 @@ class Feed(ABC):
                     asked.append((piece, rows, number == len(wanted) - 1))
                     request = samples.request(rows)
                     yield (
-                        Seeded(request, derive_seed(own_seed, number) if number else own_seed) if reseeding else request
+                        SeededIndices(request, derive_seed(own_seed, number) if number else own_seed)
+                        if reseeding
+                        else request
                     )
 
         for batch in self._load(requests, seed):
@@ -88,7 +90,7 @@ class Feed(ABC):
         if not self._workers_persist():
             # Its own generator keeps the loader from drawing on the model's random numbers.
             self._inner = altered(self._current(), _iterator=None, in_order=True, generator=torch.Generator())
-            vars(self._inner).update(changes, **{sampler: Requests(getattr(self.source.original, sampler))})
+            vars(self._inner).update(changes, **{sampler: RequestSampler(getattr(self.source.original, sampler))})
             if plain:
                 self._inner.__class__ = DataLoader
         inner: Any = self._inner
@@ -107,7 +109,7 @@ class Feed(ABC):
         return altered(self.source.original, **{"worker_init_fn": self.loader.worker_init_fn, **changes})
 
 
-class Requests:
+class RequestSampler:
     """A batch sampler whose source can change from pass to pass, under workers that persist."""
 
     start: Callable[[], Iterator[Any]]
@@ -124,7 +126,7 @@ class Requests:
         return getattr(self._replaced, name)
 
 
-class Seeded(list[Any]):
+class SeededIndices(list[Any]):
     """Indices that seed the worker which unpickles them, so that a resumed run augments them alike."""
 
     def __init__(self, request: Any, seed: int) -> None:

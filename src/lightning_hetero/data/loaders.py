@@ -14,7 +14,7 @@ T = TypeVar("T")
 _SOURCE = "_hetero_source"
 
 
-class Kind(Enum):
+class LoaderKind(Enum):
     INDEXED = "a map-style dataset"
     BATCH_SAMPLER = "a batch sampler"
     SHARED = "a shared stream"
@@ -23,11 +23,11 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Source:
+class LoaderSpec:
     """How a loader is to be divided."""
 
     original: Any
-    kind: Kind
+    kind: LoaderKind
     batch_size: int = 0
     """What the user asked for on one rank."""
     total: int = 0
@@ -38,7 +38,7 @@ class Source:
     """Whether each item is a ready-made loader batch, as with ``batch_size=None``. It counts as one sample."""
 
 
-class StandIn:
+class FixedLength:
     """A loader or a sampler under a length that all ranks agree on, or under none."""
 
     def __init__(self, loader: Any, length: int | None) -> None:
@@ -68,7 +68,7 @@ class StandIn:
             setattr(self._loader, name, value)
 
 
-class Batches(IterableDataset[Any]):
+class BatchStream(IterableDataset[Any]):
     """A loader's batches, as a stream."""
 
     def __init__(self, loader: Any) -> None:
@@ -87,8 +87,8 @@ def as_stream_of_batches(loader: Any) -> Any:
         return loader
     held = [each for value in vars(loader).values() for each in (value if isinstance(value, list | tuple) else [value])]
     if any(why_unsliced(each, True) for each in held if isinstance(each, DataLoader)):
-        return StandIn(loader, length_of(loader))
-    return DataLoader(Batches(loader), batch_size=1, collate_fn=itemgetter(0))
+        return FixedLength(loader, length_of(loader))
+    return DataLoader(BatchStream(loader), batch_size=1, collate_fn=itemgetter(0))
 
 
 def altered(original: T, **attributes: Any) -> T:
@@ -105,11 +105,11 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
-def source_of(loader: Any) -> Source:
-    return getattr(loader, _SOURCE, None) or Source(loader, Kind.UNSLICED)
+def source_of(loader: Any) -> LoaderSpec:
+    return getattr(loader, _SOURCE, None) or LoaderSpec(loader, LoaderKind.UNSLICED)
 
 
-def with_source(loader: T, source: Source) -> T:
+def with_source(loader: T, source: LoaderSpec) -> T:
     vars(loader)[_SOURCE] = source
     return loader
 
@@ -131,7 +131,7 @@ def why_unsliced(loader: Any, use_distributed_sampler: bool) -> str | None:
     if not use_distributed_sampler:
         return "use_distributed_sampler=False"
     if not isinstance(loader, DataLoader):
-        is_ours = isinstance(loader, StandIn)
+        is_ours = isinstance(loader, FixedLength)
         return "its inner loaders divide the data" if is_ours else f"a {type(loader).__name__} is not a DataLoader"
     if loader.batch_sampler is None and isinstance(loader.dataset, IterableDataset):
         return "the loader has a stream and batch_size=None"
@@ -143,34 +143,34 @@ def why_unsliced(loader: Any, use_distributed_sampler: bool) -> str | None:
     return None
 
 
-def kind_of(loader: DataLoader[Any], stream: str) -> Kind:
+def kind_of(loader: DataLoader[Any], stream: str) -> LoaderKind:
     if isinstance(loader.dataset, IterableDataset):
-        return Kind.SHARED if stream == "shared" else Kind.SHARDED
+        return LoaderKind.SHARED if stream == "shared" else LoaderKind.SHARDED
     return (
-        Kind.INDEXED
+        LoaderKind.INDEXED
         if loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler
-        else Kind.BATCH_SAMPLER
+        else LoaderKind.BATCH_SAMPLER
     )
 
 
-def global_loader(source: Source, shuffle_seed: int, keep_last: bool) -> Any:
+def global_loader(source: LoaderSpec, shuffle_seed: int, keep_last: bool) -> Any:
     """A copy of the user's loader that yields whole global batches. The loops read slices of these."""
     loader = source.original
-    if source.kind is Kind.BATCH_SAMPLER:
+    if source.kind is LoaderKind.BATCH_SAMPLER:
         return with_source(
-            altered(loader, _iterator=None, batch_sampler=StandIn(loader.batch_sampler, source.steps)), source
+            altered(loader, _iterator=None, batch_sampler=FixedLength(loader.batch_sampler, source.steps)), source
         )
-    if source.kind is Kind.SHARDED:
-        return with_source(StandIn(loader, None), source)
+    if source.kind is LoaderKind.SHARDED:
+        return with_source(FixedLength(loader, None), source)
     if source.is_unbatched:
         items = BatchSampler(_global_sampler(loader.sampler, shuffle_seed), source.total, drop_last=False)
-        prepared = StandIn(loader, length_of(items))
+        prepared = FixedLength(loader, length_of(items))
         vars(prepared).update(sampler=items.sampler, batch_sampler=items)
         return with_source(prepared, source)
     sampler = _global_sampler(loader.batch_sampler.sampler, shuffle_seed)
     drop_last = loader.batch_sampler.drop_last and not keep_last
     # A stream's length comes from `batch_size`. Elsewhere that keeps the meaning it has under "ddp".
-    batch_size = source.total if source.kind is Kind.SHARED else loader.batch_size
+    batch_size = source.total if source.kind is LoaderKind.SHARED else loader.batch_size
     changes = {"sampler": sampler, "batch_size": batch_size, "drop_last": drop_last, "_iterator": None}
     return with_source(altered(loader, batch_sampler=BatchSampler(sampler, source.total, drop_last), **changes), source)
 

@@ -10,7 +10,7 @@ from lightning_hetero.devices.rng import PrivateRandomness
 _CHUNK = 256
 
 
-class Order:
+class GlobalOrder:
     """Global batches of indices, sent ahead in chunks.
 
     Only rank 0's draw counts, however the sampler gets its randomness. The global generators are swapped

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
-from lightning_hetero.comm.channel import encode
+from lightning_hetero.base.serialization import dumps
 from lightning_hetero.data.contents import checksum, sketch
-from lightning_hetero.data.samples import Loaded, counted
+from lightning_hetero.data.samples import LoadedBatch, counted
 from lightning_hetero.devices.rng import PrivateRandomness, derive_seed
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     turn: int
     """Which pass over the stream this belongs to. A new one starts the stream again."""
     seed: int
@@ -27,20 +27,20 @@ class Request(NamedTuple):
     """The rows to collate, if the stream still has ``size`` samples."""
 
 
-class Reply(NamedTuple):
+class ReadResult(NamedTuple):
     size: int
     """0 once this worker's stream has ended."""
     full: bool = False
     samples: Any = None
     """For making other batches of them later."""
-    batches: tuple[tuple[tuple[int, int, int], Loaded], ...] = ()
+    batches: tuple[tuple[tuple[int, int, int], LoadedBatch], ...] = ()
     """With the start, stop and step of their rows. A loader that pins memory would turn a range into a list."""
     digest: int = 0
     sketches: bytes = b""
     """A pickle of those of the first and the last sample."""
 
 
-class Reader(Dataset[Reply]):
+class StreamReader(Dataset[ReadResult]):
     """A loader's stream and collate function, as a dataset that answers requests."""
 
     def __init__(self, loader: Any) -> None:
@@ -56,25 +56,25 @@ class Reader(Dataset[Reply]):
         if self._init_worker is not None:
             self._init_worker(worker)
 
-    def __getitems__(self, request: Request) -> Reply:
+    def __getitems__(self, request: ReadRequest) -> ReadResult:
         samples = self._read(request, request.size)
         size, full = len(samples), len(samples) == request.size
         if not samples or (self._drop_last and not full):
-            return Reply(0)
+            return ReadResult(0)
         ends = [sketch(samples[0]), sketch(samples[-1])]
         # On its way from a worker, each tensor would otherwise take a file descriptor.
-        kept = encode(samples) if get_worker_info() else samples
+        kept = dumps(samples) if get_worker_info() else samples
         batches = []
         for rows in request.wanted if full else ():
             # A collate function may take fields out of its samples.
             own = [copy.copy(each) if isinstance(each := samples[row % size], dict | list) else each for row in rows]
             batches.append(((rows.start, rows.stop, rows.step), self.collate(own)))
-        return Reply(size, full, kept, tuple(batches), checksum(ends[0]) ^ checksum(ends[1]) << 1, encode(ends))
+        return ReadResult(size, full, kept, tuple(batches), checksum(ends[0]) ^ checksum(ends[1]) << 1, dumps(ends))
 
-    def collate(self, samples: list[Any]) -> Loaded:
+    def collate(self, samples: list[Any]) -> LoadedBatch:
         return counted(self._collate(samples), len(samples), self._collate)
 
-    def _read(self, request: Request, wanted: int) -> list[Any]:
+    def _read(self, request: ReadRequest, wanted: int) -> list[Any]:
         if request.turn != self._turn:
             self._turn, self._samples = request.turn, _lazily(self._stream)
             # A stream that shuffles with the global generators must shuffle alike on every rank.
@@ -88,5 +88,5 @@ def _lazily(stream: Any) -> Iterator[Any]:
     yield from stream
 
 
-def unchanged(reply: Reply) -> Reply:
+def unchanged(reply: ReadResult) -> ReadResult:
     return reply

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_hetero.devices.generators import GeneratorState, is_generator
+from lightning_hetero.base.generators import GeneratorState, is_generator
 
 State = list[dict[str, Any]]
 

@@ -12,27 +12,27 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
-from lightning_hetero.data.aside import read_aside
 from lightning_hetero.data.batches import surviving
 from lightning_hetero.data.loaders import altered
+from lightning_hetero.data.sampling import read_aside
 
 
-class Loaded(NamedTuple):
+class LoadedBatch(NamedTuple):
     batch: Any
     kept: int
     """The samples that the collate function did not drop."""
 
 
 class Samples(Protocol):
-    def load(self, rows: Sequence[int]) -> Loaded:
+    def load(self, rows: Sequence[int]) -> LoadedBatch:
         """Collate these rows now, in this process. Those past the end are filled in with other samples."""
 
     def held(self, rows: Sequence[int]) -> "Samples":
         """The same, where each of these rows is read once, so that its random augmentation is the same in any batch."""
 
 
-def counted(batch: Any, loaded: int, collate: Callable[..., Any]) -> Loaded:
-    return Loaded(batch, loaded if collate is default_collate else surviving(batch, loaded))
+def counted(batch: Any, loaded: int, collate: Callable[..., Any]) -> LoadedBatch:
+    return LoadedBatch(batch, loaded if collate is default_collate else surviving(batch, loaded))
 
 
 class IndexedSamples:
@@ -62,22 +62,22 @@ class IndexedSamples:
             )
         return self.indices(rows)[0] if self.is_unbatched else self.indices(rows)
 
-    def load(self, rows: Sequence[int]) -> Loaded:
+    def load(self, rows: Sequence[int]) -> LoadedBatch:
         loader = self._loader()
         settings: dict[str, Any] = {"num_workers": 0, "timeout": 0, "_iterator": None, "generator": torch.Generator()}
         settings["sampler" if self.is_unbatched else "batch_sampler"] = [self.request(rows)]
-        settings["dataset"] = loader.dataset if isinstance(loader.dataset, _Held) else _Held(loader, [])
+        settings["dataset"] = loader.dataset if isinstance(loader.dataset, _SampleCopies) else _SampleCopies(loader, [])
         return counted(next(iter(altered(loader, pin_memory=False, **settings))), len(rows), loader.collate_fn)
 
     def held(self, rows: Sequence[int]) -> "IndexedSamples":
         if self.is_unbatched:
             return self
         loader = self._loader()
-        loader = altered(loader, dataset=_Held(loader, self.indices(rows)))
+        loader = altered(loader, dataset=_SampleCopies(loader, self.indices(rows)))
         return IndexedSamples(lambda: loader, self._indices, self._filler)
 
 
-class _Held:
+class _SampleCopies:
     """Stands in for a loader's dataset. It gives copies of the items at ``indices``, and reads any others anew."""
 
     def __init__(self, loader: Any, indices: list[Any]) -> None:
@@ -114,10 +114,10 @@ class StreamedSamples:
         samples: A list of them, or a pickle of that list.
     """
 
-    def __init__(self, collate: Callable[[list[Any]], Loaded], samples: Any) -> None:
+    def __init__(self, collate: Callable[[list[Any]], LoadedBatch], samples: Any) -> None:
         self._collate, self._samples = collate, samples
 
-    def load(self, rows: Sequence[int]) -> Loaded:
+    def load(self, rows: Sequence[int]) -> LoadedBatch:
         if isinstance(self._samples, bytes):
             self._samples = pickle.loads(self._samples)
         return self._collate([copied(self._samples[row % len(self._samples)]) for row in rows])

@@ -8,9 +8,9 @@ from typing import Any
 
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import Plan
-from lightning_hetero.data.dealer import Method, Portion, Rows, micro_batches
-from lightning_hetero.data.piece import Cursor, Piece
+from lightning_hetero.data.fetched import Cursor, FetchedBatch
 from lightning_hetero.data.samples import IndexedSamples
+from lightning_hetero.data.splitter import Portion, Rows, SplitMethod, micro_batches
 
 
 @dataclass
@@ -32,7 +32,7 @@ class MicroBatch:
 
 @dataclass
 class Step:
-    pieces: list[Piece | None]
+    pieces: list[FetchedBatch | None]
     """From each loader; from the current one alone when they run in sequence."""
     cursor: Cursor
     position: int
@@ -47,7 +47,7 @@ class Step:
     """The batch that Lightning and its hooks get."""
     sizes: tuple[int, ...] = ()
     """Every rank's samples."""
-    method: Method = Method.EQUAL
+    method: SplitMethod = SplitMethod.EQUAL
     loader_batches: int = 1
     """Those that a sum over the samples of one batch is averaged over."""
     is_even: bool = True
@@ -62,7 +62,7 @@ class Step:
     ends_window: bool = True
 
     @property
-    def first(self) -> Piece:
+    def first(self) -> FetchedBatch:
         return next(piece for piece in self.pieces if piece is not None)
 
     @property
@@ -89,7 +89,7 @@ class Step:
 
     @property
     def shards(self) -> tuple[int, ...] | None:
-        return self.first.sizes if self.cursor.dealer else None
+        return self.first.sizes if self.cursor.splitter else None
 
     @property
     def indices(self) -> list[Any] | None:
@@ -107,7 +107,7 @@ class Step:
     @property
     def loss_spans_slices(self) -> bool:
         """Whether a slice's loss is only a part of one that is to be computed on the global batch."""
-        return self.method is Method.SLICED and (self.loader_batches > 1 or max(self.sizes) < self.total)
+        return self.method is SplitMethod.SLICED and (self.loader_batches > 1 or max(self.sizes) < self.total)
 
     @property
     def can_collate(self) -> bool:
@@ -129,27 +129,27 @@ class Step:
 
     def deal(self) -> None:
         """Give this rank its portions, under the method and the plan that are in force."""
-        dealer, rank, position = self.cursor.dealer, self.cursor.channel.rank, self.position
+        splitter, rank, position = self.cursor.splitter, self.cursor.channel.rank, self.position
         sizes = [piece.size if piece else 0 for piece in self.pieces]
-        if dealer:
-            self.balancer, self.plan, self.window = dealer.balancer, dealer.plan(), dealer.window
-            self.method = Method.EQUAL if dealer.is_equal(position) else dealer.method
-            self.ends_window = dealer.ends_window(position)
-            self.loader_batches = dealer.loader_batches if self.method is Method.SLICED else 1
+        if splitter:
+            self.balancer, self.plan, self.window = splitter.balancer, splitter.plan(), splitter.window
+            self.method = SplitMethod.EQUAL if splitter.is_equal(position) else splitter.method
+            self.ends_window = splitter.ends_window(position)
+            self.loader_batches = splitter.loader_batches if self.method is SplitMethod.SLICED else 1
         if self.first.sizes is not None:
             self._check_proportions()
-            self.sizes, number = self.first.sizes, 0 if self.method is Method.SLICED else rank
+            self.sizes, number = self.first.sizes, 0 if self.method is SplitMethod.SLICED else rank
             self.portions = [Portion(tuple(map(range, sizes)), number)] if self.sizes[rank] else []
         else:
-            assert dealer is not None
-            everyone = dealer.deal(position, sizes, self.cursor.idle_at(position))
+            assert splitter is not None
+            everyone = splitter.deal(position, sizes, self.cursor.idle_at(position))
             self.sizes = tuple(sum(len(self.rows_of(each.rows)) for each in own) for own in everyone)
             self.portions = everyone[rank]
             self.is_even = all(len(own) <= 1 for own in everyone)
-        is_short = dealer is not None and any(0 < size < min(dealer.floor, self.total) for size in self.sizes)
-        self.shares_statistics = is_short and self.method is Method.SLICED
+        is_short = splitter is not None and any(0 < size < min(splitter.floor, self.total) for size in self.sizes)
+        self.shares_statistics = is_short and self.method is SplitMethod.SLICED
         self.runs_borrowed = (
-            self.shares_statistics or not (dealer and dealer.idles) or self.position < dealer.equal_steps
+            self.shares_statistics or not (splitter and splitter.idles) or self.position < splitter.equal_steps
         )
 
     def load(self) -> None:
@@ -202,8 +202,13 @@ class Step:
 
     @property
     def _may_be_larger(self) -> bool:
-        dealer = self.cursor.dealer
-        return self.method is Method.SLICED and dealer is not None and dealer.minimum > 1 and self.cursor.cap is None
+        splitter = self.cursor.splitter
+        return (
+            self.method is SplitMethod.SLICED
+            and splitter is not None
+            and splitter.minimum > 1
+            and self.cursor.cap is None
+        )
 
     def _check_proportions(self) -> None:
         splits = [piece.sizes for piece in self.pieces if piece is not None and piece.sizes is not None]

@@ -12,11 +12,11 @@ from torch.utils.data import BatchSampler
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.data.dealer import Dealer
 from lightning_hetero.data.feed import Feed
+from lightning_hetero.data.fetched import Cursor, FetchedBatch
 from lightning_hetero.data.indexed import IndexedFeed
-from lightning_hetero.data.loaders import Kind, Source, StandIn, length_of, source_of
-from lightning_hetero.data.piece import Cursor, Piece
+from lightning_hetero.data.loaders import FixedLength, LoaderKind, LoaderSpec, length_of, source_of
+from lightning_hetero.data.splitter import BatchSplitter
 from lightning_hetero.data.step import Step
 from lightning_hetero.data.streams import StreamFeed
 from lightning_hetero.data.unsliced import UnslicedFeed
@@ -24,22 +24,22 @@ from lightning_hetero.devices import rng
 
 OnSkip = Callable[[int, int, tuple[int, ...] | None], None]
 
-_FEEDS: dict[Kind, type[Feed]] = {
-    Kind.INDEXED: IndexedFeed,
-    Kind.BATCH_SAMPLER: IndexedFeed,
-    Kind.SHARED: StreamFeed,
-    Kind.SHARDED: StreamFeed,
-    Kind.UNSLICED: UnslicedFeed,
+_FEEDS: dict[LoaderKind, type[Feed]] = {
+    LoaderKind.INDEXED: IndexedFeed,
+    LoaderKind.BATCH_SAMPLER: IndexedFeed,
+    LoaderKind.SHARED: StreamFeed,
+    LoaderKind.SHARDED: StreamFeed,
+    LoaderKind.UNSLICED: UnslicedFeed,
 }
 
 
-class Steps:
+class StepSequence:
     """The steps of one loop, epoch after epoch.
 
     Args:
         loaders: Prepared loaders.
         mode: How Lightning's ``CombinedLoader`` combines them.
-        make_dealer: Given some loaders that advance together and their dealer so far, gives the one to use now.
+        make_splitter: Given some loaders that advance together and their dealer so far, gives the one to use now.
     """
 
     def __init__(
@@ -47,45 +47,45 @@ class Steps:
         loaders: Sequence[Any],
         mode: str,
         channel: Channel,
-        make_dealer: Callable[[Sequence[Source], Dealer | None], Dealer],
+        make_splitter: Callable[[Sequence[LoaderSpec], BatchSplitter | None], BatchSplitter],
         evaluates: bool,
     ) -> None:
         self._mode: Any = mode
-        self._make_dealer = make_dealer
+        self._make_dealer = make_splitter
         self._feeds: list[Feed] = []
         self.cursors: list[Cursor] = []
         for group in [[loader] for loader in loaders] if mode == "sequential" else [list(loaders)]:
             sources = [source_of(loader) for loader in group]
-            cursor = Cursor(channel, make_dealer(sources, None) if _can_balance(sources) else None, evaluates)
+            cursor = Cursor(channel, make_splitter(sources, None) if _can_balance(sources) else None, evaluates)
             self.cursors.append(cursor)
             for slot, loader in enumerate(group):
                 self._feeds.append(_FEEDS[sources[slot].kind](loader, cursor, len(self._feeds), slot))
 
     @property
     def balancer(self) -> Balancer | None:
-        return dealer.balancer if (dealer := self.cursors[0].dealer) else None
+        return splitter.balancer if (splitter := self.cursors[0].splitter) else None
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[LoaderSpec]:
         return [feed.source for feed in self._feeds]
 
     def plan(self) -> Plan | None:
-        return dealer.plan() if (dealer := self.cursors[0].dealer) else None
+        return splitter.plan() if (splitter := self.cursors[0].splitter) else None
 
-    def review_dealers(self, position: int) -> None:
+    def review_splitters(self, position: int) -> None:
         """Change the method from the step at ``position`` on, if what is known about the model asks for another."""
         for cursor in self.cursors:
-            if (before := cursor.dealer) is not None:
-                dealer = self._make_dealer([feed.source for feed in self._feeds if feed.cursor is cursor], before)
-                if dealer is not before:
-                    dealer.resume_at(position)
-                    cursor.dealer = dealer
+            if (before := cursor.splitter) is not None:
+                splitter = self._make_dealer([feed.source for feed in self._feeds if feed.cursor is cursor], before)
+                if splitter is not before:
+                    splitter.resume_at(position)
+                    cursor.splitter = splitter
 
     def samplers(self) -> list[Any]:
         """All that may have a hand in the order: each loader's batch sampler, the sampler inside each, and streams."""
         outer = [getattr(feed.loader, "batch_sampler", None) for feed in self._feeds]
-        outer = [each.original if isinstance(each, StandIn) else each for each in outer]
-        streams = [feed.loader.dataset for feed in self._feeds if feed.source.kind is Kind.SHARED]
+        outer = [each.original if isinstance(each, FixedLength) else each for each in outer]
+        streams = [feed.loader.dataset for feed in self._feeds if feed.source.kind is LoaderKind.SHARED]
         inner = [getattr(sampler, "sampler", None) for sampler in outer]
         # With batch_size=None, the loader's sampler may be a batch sampler itself.
         inner = [each.sampler if type(each) is BatchSampler else each for each in inner]
@@ -110,10 +110,10 @@ class Steps:
         """
         for feed in self._feeds:
             feed.passes = 0
-        self.review_dealers(skip)
+        self.review_splitters(skip)
         for cursor in self.cursors:
-            if cursor.dealer:
-                cursor.dealer.resume_at(skip)
+            if cursor.splitter:
+                cursor.splitter.resume_at(skip)
             cursor.seed, cursor.position = seed, skip
         combined = CombinedLoader(self._feeds, self._mode)
         combined.limits = limits
@@ -138,13 +138,13 @@ class Steps:
         self.cursors[0].skipping = True
         for pieces, _, _ in islice(items, skip):
             first = next(piece for piece in pieces if piece is not None)
-            shards = first.sizes if self.cursors[0].dealer else None
+            shards = first.sizes if self.cursors[0].splitter else None
             on_skip(first.size if first.sizes is None else sum(first.sizes), first.digest, shards)
         self.cursors[0].skipping = False
 
-    def _step(self, item: Piece | list[Piece | None], batch_idx: int, loader_idx: int) -> Step:
+    def _step(self, item: FetchedBatch | list[FetchedBatch | None], batch_idx: int, loader_idx: int) -> Step:
         cursor = self.cursors[loader_idx]
-        step = Step([item] if isinstance(item, Piece) else item, cursor, cursor.position, batch_idx, loader_idx)
+        step = Step([item] if isinstance(item, FetchedBatch) else item, cursor, cursor.position, batch_idx, loader_idx)
         step.last = step.first.final and len(self._feeds) == 1
         cursor.position += 1
         return step
@@ -175,13 +175,13 @@ def _pull(combined: CombinedLoader, seed: int, cursor: Cursor) -> Iterator[Any]:
         yield item
 
 
-def _can_balance(sources: list[Source]) -> bool:
+def _can_balance(sources: list[LoaderSpec]) -> bool:
     """Whether loaders that advance together are ours to divide."""
     kinds = {source.kind for source in sources}
-    if len(kinds) > 1 and (odd := kinds & {Kind.UNSLICED, Kind.SHARDED}):
+    if len(kinds) > 1 and (odd := kinds & {LoaderKind.UNSLICED, LoaderKind.SHARDED}):
         raise ValueError(
             f"One step cannot combine {odd.pop().value} with other kinds of loader, because a rank would not "
             "get the same fraction of each. Make them all map-style DataLoaders or shared streams, or pass "
             "Trainer(use_distributed_sampler=False) and give each rank its own data."
         )
-    return kinds != {Kind.UNSLICED}
+    return kinds != {LoaderKind.UNSLICED}

@@ -11,33 +11,33 @@ from torch.utils.data.dataloader import _DatasetKind
 from typing_extensions import override
 
 from lightning_hetero.data.contents import differences
-from lightning_hetero.data.dealer import Portion
 from lightning_hetero.data.feed import Feed, foreign_iteration
-from lightning_hetero.data.loaders import Kind, altered
-from lightning_hetero.data.piece import Cursor, Piece
-from lightning_hetero.data.reader import Reader, Reply, Request, unchanged
-from lightning_hetero.data.samples import Loaded, StreamedSamples
+from lightning_hetero.data.fetched import Cursor, FetchedBatch
+from lightning_hetero.data.loaders import LoaderKind, altered
+from lightning_hetero.data.reader import ReadRequest, ReadResult, StreamReader, unchanged
+from lightning_hetero.data.samples import LoadedBatch, StreamedSamples
+from lightning_hetero.data.splitter import Portion
 from lightning_hetero.data.unsliced import in_step
 
 
 class StreamFeed(Feed):
     def __init__(self, loader: Any, cursor: Cursor, number: int, slot: int) -> None:
         super().__init__(loader, cursor, number, slot)
-        self._shared = self.source.kind is Kind.SHARED
-        self._reader = Reader(loader)
+        self._shared = self.source.kind is LoaderKind.SHARED
+        self._reader = StreamReader(loader)
         self._turn = 0
 
     @override
-    def _pieces(self, seed: int) -> Iterator[Piece]:
+    def _pieces(self, seed: int) -> Iterator[FetchedBatch]:
         pieces = self._finished(map(self._piece, self._read(seed)))
         return self._agreed(pieces) if self._shared else in_step(pieces, self.cursor.channel)
 
-    def _agreed(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    def _agreed(self, pieces: Iterator[FetchedBatch]) -> Iterator[FetchedBatch]:
         """Check the global batches with the other ranks. Inside a window, the exchange that ends it does."""
         is_first = True
         while True:
-            piece, dealer = next(pieces, None), self.cursor.dealer
-            if is_first or not dealer or dealer.window == 1:
+            piece, splitter = next(pieces, None), self.cursor.splitter
+            if is_first or not splitter or splitter.window == 1:
                 seen = self.cursor.channel.exchange("reading a stream", [fingerprint_of(piece, False)] if piece else [])
                 check_same_samples(seen, type(self.loader.dataset).__name__)
             if piece is None:
@@ -45,13 +45,13 @@ class StreamFeed(Feed):
             is_first = False
             yield piece
 
-    def _piece(self, reply: Reply) -> Piece:
+    def _piece(self, reply: ReadResult) -> FetchedBatch:
         ready = {range(*rows): loaded for rows, loaded in reply.batches}
         samples = StreamedSamples(self._collate, reply.samples)
         digest, sketches = (reply.digest, reply.sketches) if self._shared else (0, b"")
-        return Piece(reply.size, samples, ready, full=reply.full, digest=digest, sketches=sketches)
+        return FetchedBatch(reply.size, samples, ready, full=reply.full, digest=digest, sketches=sketches)
 
-    def _collate(self, samples: list[Any]) -> Loaded:
+    def _collate(self, samples: list[Any]) -> LoadedBatch:
         loaded = self._reader.collate(samples)
         return loaded._replace(batch=next(self._through_subclass(iter([loaded.batch]))))
 
@@ -63,8 +63,8 @@ class StreamFeed(Feed):
         finished: Iterator[Any] = iter(altered(original, _get_iterator=lambda: batches, persistent_workers=False))
         return finished
 
-    def _finished(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
-        waiting: deque[tuple[Piece, range | None]] = deque()
+    def _finished(self, pieces: Iterator[FetchedBatch]) -> Iterator[FetchedBatch]:
+        waiting: deque[tuple[FetchedBatch, range | None]] = deque()
 
         def batches() -> Iterator[Any]:
             for piece in pieces:
@@ -72,7 +72,7 @@ class StreamFeed(Feed):
                 waiting.extend([*((piece, rows) for rows, _ in made), (piece, None)])
                 yield from (loaded.batch for _, loaded in made)
 
-        def whole_pieces() -> Iterator[Piece]:
+        def whole_pieces() -> Iterator[FetchedBatch]:
             while waiting and waiting[0][1] is None:
                 yield waiting.popleft()[0]
 
@@ -88,14 +88,14 @@ class StreamFeed(Feed):
         if waiting:
             raise foreign_iteration(self.source.original)
 
-    def _read(self, seed: int) -> Iterator[Reply]:
+    def _read(self, seed: int) -> Iterator[ReadResult]:
         cursor, slot, total = self.cursor, self._slot, self.source.total
         if not self._workers_persist():
-            self._reader = Reader(self._current())
+            self._reader = StreamReader(self._current())
         self._turn += 1
         turn, unanswered = self._turn, 0
 
-        def requests() -> Iterator[Request]:
+        def requests() -> Iterator[ReadRequest]:
             nonlocal unanswered
             for asked in count(cursor.fetched):
                 own, size = cursor.portions(slot, cursor.position + unanswered, total)[self._rank], total
@@ -108,11 +108,11 @@ class StreamFeed(Feed):
                     size = len(own[0].rows[slot])
                     if asked < len(cursor.replayed):
                         # Any other size would lead to another place in the shard.
-                        assert cursor.dealer is not None
-                        size = cursor.replayed[asked][self._rank] * total // cursor.dealer.totals[0]
-                        own = [Portion(tuple(range(size) for _ in cursor.dealer.totals))]
+                        assert cursor.splitter is not None
+                        size = cursor.replayed[asked][self._rank] * total // cursor.splitter.totals[0]
+                        own = [Portion(tuple(range(size) for _ in cursor.splitter.totals))]
                 unanswered += 1
-                yield Request(turn, seed, size, [rows[slot] for rows in cursor.wanted(own)])
+                yield ReadRequest(turn, seed, size, [rows[slot] for rows in cursor.wanted(own)])
 
         changes = {
             "dataset": self._reader,
@@ -146,7 +146,7 @@ class BatchFingerprint(NamedTuple):
         )
 
 
-def fingerprint_of(piece: Piece, is_last: bool) -> BatchFingerprint:
+def fingerprint_of(piece: FetchedBatch, is_last: bool) -> BatchFingerprint:
     return BatchFingerprint(piece.size, is_last, piece.digest, piece.sketches)
 
 

@@ -12,25 +12,25 @@ from typing_extensions import override
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data.batches import leading_size
 from lightning_hetero.data.contents import digest
-from lightning_hetero.data.dealer import Portion
 from lightning_hetero.data.feed import Feed
-from lightning_hetero.data.piece import Piece
-from lightning_hetero.data.samples import IndexedSamples, Loaded
+from lightning_hetero.data.fetched import FetchedBatch
+from lightning_hetero.data.samples import IndexedSamples, LoadedBatch
+from lightning_hetero.data.splitter import Portion
 from lightning_hetero.devices.rng import PrivateRandomness, derive_seed, seed_host
 
 
 class UnslicedFeed(Feed):
     @override
-    def _pieces(self, seed: int) -> Iterator[Piece]:
+    def _pieces(self, seed: int) -> Iterator[FetchedBatch]:
         loader = self.source.original
         # Lightning restores a stateful loader itself.
         while self.cursor.skipping and hasattr(loader, "load_state_dict"):
-            yield Piece(0, sizes=())
+            yield FetchedBatch(0, sizes=())
         plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
         indexed = plain and loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
         yield from in_step(self._compared(self._indexed(seed) if indexed else self._opaque(seed)), self.cursor.channel)
 
-    def _indexed(self, seed: int) -> Iterator[Piece]:
+    def _indexed(self, seed: int) -> Iterator[FetchedBatch]:
         """Count samples by their indices, which is right whatever a batch looks like."""
         loader = self.source.original
         own_seed = derive_seed(seed, self._rank)
@@ -38,18 +38,18 @@ class UnslicedFeed(Feed):
         stock = type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) is RandomSampler
         randomness = PrivateRandomness(own_seed if stock else seed)
 
-        def jobs() -> Iterator[tuple[Piece, IndexedSamples, list[range], int]]:
+        def jobs() -> Iterator[tuple[FetchedBatch, IndexedSamples, list[range], int]]:
             with randomness.in_use():
                 batches = iter(loader.batch_sampler)
                 first = list(islice(batches, 1))
             for number, indices in enumerate(map(list, chain(first, batches))):
                 samples = IndexedSamples(self._current, indices)
                 wanted = [rows for (rows,) in self.cursor.wanted([Portion((range(len(indices)),))])]
-                yield Piece(len(indices), samples), samples, wanted, derive_seed(own_seed, number)
+                yield FetchedBatch(len(indices), samples), samples, wanted, derive_seed(own_seed, number)
 
         return self._prefetched(jobs, own_seed)
 
-    def _opaque(self, seed: int) -> Iterator[Piece]:
+    def _opaque(self, seed: int) -> Iterator[FetchedBatch]:
         # It may shuffle and then shard, which needs the same draw on every rank.
         seed_host(seed)
         for batch in self.source.original:
@@ -61,9 +61,9 @@ class UnslicedFeed(Feed):
                     stacklevel=1,
                 )
             size = 1 if size is None else size
-            yield Piece(size, ready={range(size): Loaded(batch, size)})
+            yield FetchedBatch(size, ready={range(size): LoadedBatch(batch, size)})
 
-    def _compared(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    def _compared(self, pieces: Iterator[FetchedBatch]) -> Iterator[FetchedBatch]:
         """Warn if the ranks start on the same batch."""
         first = next(pieces, None)
         digests = self.cursor.channel.exchange("starting a pass over the data", first and digest(_any_batch(first)))
@@ -79,7 +79,7 @@ class UnslicedFeed(Feed):
         yield from pieces
 
 
-def in_step(pieces: Iterator[Piece], channel: Channel) -> Iterator[Piece]:
+def in_step(pieces: Iterator[FetchedBatch], channel: Channel) -> Iterator[FetchedBatch]:
     """Go on until every rank's pieces have ended. A rank that has none left runs a borrowed batch."""
     spare: list[Any] = []
     while True:
@@ -95,15 +95,15 @@ def in_step(pieces: Iterator[Piece], channel: Channel) -> Iterator[Piece]:
             spare.append(copy.deepcopy(channel.broadcast("lending a batch", piece and _any_batch(piece), lender)))
         if piece is None or not sizes[channel.rank]:
             # A copy, since hooks may change a batch in place.
-            piece = Piece(0, ready={range(0): Loaded(copy.deepcopy(spare[0]), 0)})
+            piece = FetchedBatch(0, ready={range(0): LoadedBatch(copy.deepcopy(spare[0]), 0)})
         piece.sizes = sizes
         yield piece
 
 
-def _count(piece: Piece) -> int:
+def _count(piece: FetchedBatch) -> int:
     whole = piece.ready.get(range(piece.size))
     return whole.kept if whole else sum(each.kept for each in piece.ready.values()) if piece.ready else piece.size
 
 
-def _any_batch(piece: Piece) -> Any:
+def _any_batch(piece: FetchedBatch) -> Any:
     return (next(iter(piece.ready.values()), None) or piece.take(range(piece.size))).batch

@@ -9,8 +9,8 @@ from typing import Any
 from torch.utils.data import _utils
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from lightning_hetero.base.patching import wrapped
 from lightning_hetero.data.loaders import altered
-from lightning_hetero.patching import wrapped
 
 
 def ignoring_sigterm() -> AbstractContextManager[None]:

@@ -11,11 +11,11 @@ _CPU = torch.device("cpu")
 _FORMS = "Pass 'auto', a count, or names such as 'cuda:0,cuda:1,cpu'."
 
 
-class Auto(int):
+class AutoCount(int):
     """The count that stands for "auto" on its way through Lightning."""
 
 
-class Chosen(list[torch.device]):
+class AutoDevices(list[torch.device]):
     """Devices that we chose, and not the user."""
 
 
@@ -37,15 +37,15 @@ def usable() -> list[torch.device]:
 
 def parse(wanted: object) -> list[torch.device]:
     """One device a rank. A count takes the fastest, and then further ranks on the CPU."""
-    if isinstance(wanted, Auto | Chosen) or (isinstance(wanted, str) and wanted.strip().lower() == "auto"):
-        return Chosen(usable())
+    if isinstance(wanted, AutoCount | AutoDevices) or (isinstance(wanted, str) and wanted.strip().lower() == "auto"):
+        return AutoDevices(usable())
     if isinstance(wanted, str):
         text = "".join(wanted.lower().split())
         wanted = int(text) if re.fullmatch(r"-?\d+", text) else _items(wanted.lower())
     if isinstance(wanted, torch.device):
         wanted = [wanted]
     if type(wanted) is int and (wanted == -1 or wanted > 0):
-        return Chosen(usable()) if wanted == -1 else (usable() + [_CPU] * wanted)[:wanted]
+        return AutoDevices(usable()) if wanted == -1 else (usable() + [_CPU] * wanted)[:wanted]
     if not isinstance(wanted, Sequence) or not wanted:
         raise ValueError(f"devices={wanted!r} names no device. {_FORMS}")
     return [_one(item, present()) for item in wanted]
@@ -53,7 +53,7 @@ def parse(wanted: object) -> list[torch.device]:
 
 def adds_cpu(devices: object) -> bool:
     """Whether we chose ``devices``, and put a CPU beside the GPUs. The default global batch does not count that."""
-    return isinstance(devices, Chosen) and len(devices) > 1
+    return isinstance(devices, AutoDevices) and len(devices) > 1
 
 
 def _items(text: str) -> list[str]:

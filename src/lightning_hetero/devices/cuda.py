@@ -5,14 +5,14 @@ import re
 import torch
 from typing_extensions import override
 
-from lightning_hetero.devices.streamed import Streamed
+from lightning_hetero.devices.streamed import StreamDevice
 
 
-class Cuda(Streamed):
+class Cuda(StreamDevice):
     backends = ("nccl", "gloo", "bridge")
     team_backend = "nccl"
     out_of_memory_phrases = (
-        *Streamed.out_of_memory_phrases,
+        *StreamDevice.out_of_memory_phrases,
         "CUDA out of memory",
         "HIP out of memory",
         "error: out of memory",

@@ -12,7 +12,7 @@ from typing_extensions import override
 from lightning_hetero.devices.base import SAFE_FILL, Device
 
 
-class Streamed(Device):
+class StreamDevice(Device):
     pins_memory = True
 
     @cached_property

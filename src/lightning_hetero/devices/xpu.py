@@ -3,10 +3,10 @@
 import torch
 from typing_extensions import override
 
-from lightning_hetero.devices.streamed import Streamed
+from lightning_hetero.devices.streamed import StreamDevice
 
 
-class Xpu(Streamed):
+class Xpu(StreamDevice):
     pace = 0.5
 
     @classmethod

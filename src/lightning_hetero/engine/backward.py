@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_hetero.data.dealer import Method
+from lightning_hetero.data.splitter import SplitMethod
 from lightning_hetero.data.step import MicroBatch, Step
-from lightning_hetero.engine.call import Call, loss_in
+from lightning_hetero.engine.call import StepCall, loss_in
 from lightning_hetero.engine.runner import MicroBatchRunner
-from lightning_hetero.engine.weighting import Weighting
-from lightning_hetero.sync.collectives import Collectives
-from lightning_hetero.sync.gradients import Reducer
+from lightning_hetero.engine.weighting import LossWeighting
+from lightning_hetero.parallel.collectives import StepCollectives
+from lightning_hetero.parallel.protocol import ReplicaSync
 
 
 class BackwardFunction(NamedTuple):
@@ -27,13 +27,13 @@ class BackwardFunction(NamedTuple):
     """Whether the ranks sum their gradients afterwards, which may start meanwhile."""
 
 
-class Backward:
+class BackwardRunner:
     """Every method is called on all ranks together."""
 
-    def __init__(self, runner: MicroBatchRunner, weighting: Weighting, collectives: Collectives) -> None:
+    def __init__(self, runner: MicroBatchRunner, weighting: LossWeighting, collectives: StepCollectives) -> None:
         self._runner, self._weighting, self._collectives = runner, weighting, collectives
 
-    def run(self, step: Step, reducer: Reducer, function: BackwardFunction, given: tuple[Tensor, ...]) -> None:
+    def run(self, step: Step, sync: ReplicaSync, function: BackwardFunction, given: tuple[Tensor, ...]) -> None:
         """Start with the micro-batch that has run forward, and go on with the others.
 
         Args:
@@ -41,7 +41,7 @@ class Backward:
         """
         failures: list[tuple[range, Counter[Tensor]]] = []
         if not self._runner.done:
-            reducer.backward(lambda: None, overlap=False, discard=False)
+            sync.backward(lambda: None, overlap=False, discard=False)
         while self._runner.done:
             micro_batch, call = self._runner.done[-1]
             rows, served = step.rows_of(micro_batch.rows), Counter[Tensor]()
@@ -50,38 +50,38 @@ class Backward:
             given = given or self._losses(call, function)
             root, discard = self._root(step, micro_batch, call, given[0], function)
             run = partial(
-                reducer.backward,
+                sync.backward,
                 (lambda: None) if root is None else partial(function.run, root),
                 overlap=function.reduces and self._runner.is_last,
                 discard=discard,
                 served=served,
             )
             if not self._runner.backward(run, *([] if root is None else [root]), *given):
-                failures.append((rows, reducer.reached))
+                failures.append((rows, sync.reached))
             given = ()
             if self._runner.forward() is None:
                 return
 
     def run_manual(
-        self, call: Call, reducer: Reducer, function: BackwardFunction, loss: Tensor, unscaled: Tensor
+        self, call: StepCall, sync: ReplicaSync, function: BackwardFunction, loss: Tensor, unscaled: Tensor
     ) -> None:
         """For a loss that the running step has passed to ``manual_backward``."""
         root = self._weighting.manual_root(call, unscaled, loss, function.scale)
         weighted = loss * 0.0 if root is None else root
-        reducer.backward(lambda: function.run(weighted), overlap=function.reduces, discard=root is None)
+        sync.backward(lambda: function.run(weighted), overlap=function.reduces, discard=root is None)
         if function.reduces:
-            reducer.reduce_now()
+            sync.reduce_now()
 
     def no_loss(self) -> Tensor:
         return torch.zeros((), device=self._collectives.world.device, requires_grad=True)
 
-    def _losses(self, call: Call, function: BackwardFunction) -> tuple[Tensor, Tensor]:
+    def _losses(self, call: StepCall, function: BackwardFunction) -> tuple[Tensor, Tensor]:
         loss = loss_in(call.output)
         unscaled = (self.no_loss() if loss is None else loss) / function.accumulation
         return function.scale(unscaled), unscaled
 
     def _root(
-        self, step: Step, micro_batch: MicroBatch, call: Call, loss: Tensor, function: BackwardFunction
+        self, step: Step, micro_batch: MicroBatch, call: StepCall, loss: Tensor, function: BackwardFunction
     ) -> tuple[Tensor | None, bool]:
         """What to run backward on, if anything, and whether to throw away the gradients that it gives."""
         root, anchor = self._weighting.root(micro_batch, call, loss, function.scale), self._collectives.anchor()
@@ -89,5 +89,5 @@ class Backward:
         if anchor is not None and (call.samples or call.output is None):
             return anchor if root is None else root + anchor, not call.samples
         if root is None:
-            return None if step.method is Method.DEALT else loss * 0.0, True
+            return None if step.method is SplitMethod.DEALT else loss * 0.0, True
         return root, False

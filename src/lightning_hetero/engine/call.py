@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 
 from lightning_hetero.devices import device_for
-from lightning_hetero.engine.pooling import Key, Pooling, Reading, Rule, Slice, labelled
+from lightning_hetero.engine.pooling import Pooling, PoolingRule, SliceTerms, TermKey, TermValue, labelled
 from lightning_hetero.engine.terms import Graph, Terms
 from lightning_hetero.engine.trace import Tracer
 
 Name = tuple[str, int]
 """What a value is logged as, or "" for a loss, and its number among such values of the call."""
-Rules = dict[Name, dict[Key, Rule]]
+Rules = dict[Name, dict[TermKey, PoolingRule]]
 
 LOSS: Name = ("", 0)
 """The loss that the step returns. Those that it runs backward on itself count from 1."""
-WHOLE = Key("whole", None)
+WHOLE = TermKey("whole", None)
 """Stands for a value that is pooled as it is, and not term by term."""
 
 
-class Number:
+class TracedScalar:
     """A loss or a logged value.
 
     Args:
@@ -40,10 +40,10 @@ class Number:
         self.terms: Terms | None = None
         self.is_loss = False
         """Whether a logged value is a copy of the loss."""
-        self.readings: list[Reading] = []
+        self.readings: list[TermValue] = []
         """The terms as the other ranks get them."""
 
-    def raw(self) -> list[Reading]:
+    def raw(self) -> list[TermValue]:
         """The terms under this rank's own keys. Blocks until the device has computed them."""
         return self.terms.read() if self.terms else [self.whole()]
 
@@ -55,13 +55,13 @@ class Number:
             with torch._C.DisableTorchFunction():
                 self.readings = labelled(graph.terms(self.tensor).read(), {})
 
-    def whole(self) -> Reading:
+    def whole(self) -> TermValue:
         weight = 1.0 if self.weight is None else self.weight
-        return Reading(Key(WHOLE.site, 0), self.read() * weight if weight else 0.0, weight)
+        return TermValue(TermKey(WHOLE.site, 0), self.read() * weight if weight else 0.0, weight)
 
 
 @dataclass
-class Call:
+class StepCall:
     """Filled in while the step runs."""
 
     samples: int
@@ -76,15 +76,15 @@ class Call:
     """Of a ready-made batch, which counts as one sample. Lightning weights logged values by them."""
     tracer: Tracer | None = None
     output: Any = None
-    numbers: dict[Name, Number] = field(default_factory=dict)
+    numbers: dict[Name, TracedScalar] = field(default_factory=dict)
     _graph: Graph | None = None
     _seen: Counter[str] = field(default_factory=Counter)
 
     @property
-    def loss(self) -> Number | None:
+    def loss(self) -> TracedScalar | None:
         return self.numbers.get(LOSS)
 
-    def note(self, name: str, number: Number) -> Name:
+    def note(self, name: str, number: TracedScalar) -> Name:
         self._seen[name] += 1
         self.numbers[key := (name, self._seen[name])] = number
         return key
@@ -116,12 +116,12 @@ class Call:
         elif number.terms and (own is not None or not name[0]):
             readings, own = number.terms.read(), own or {}
             number.readings = labelled(readings, own)
-            return [key.site for key, *_ in readings if key not in own and Key(key.site, None) not in own]
+            return [key.site for key, *_ in readings if key not in own and TermKey(key.site, None) not in own]
         return [WHOLE.site] if own is None else []
 
-    def slices(self, name: Name = LOSS) -> list[Slice]:
+    def slices(self, name: Name = LOSS) -> list[SliceTerms]:
         """One, or none if the call has no such number of its own."""
-        return [Slice(self.samples, self.numbers[name].readings)] if self.samples and name in self.numbers else []
+        return [SliceTerms(self.samples, self.numbers[name].readings)] if self.samples and name in self.numbers else []
 
     def release(self) -> None:
         """Let go of the graph, once backward has run."""
@@ -129,9 +129,9 @@ class Call:
         for number in self.numbers.values():
             number.tensor = number.terms = None
 
-    def _loss(self, loss: Tensor, weight: float | None, summed: bool) -> Number:
+    def _loss(self, loss: Tensor, weight: float | None, summed: bool) -> TracedScalar:
         """A loss whose reduction the user has declared is not looked into."""
-        number = Number(loss, "sum" if summed else "mean", weight)
+        number = TracedScalar(loss, "sum" if summed else "mean", weight)
         if self.tracer and weight is None and not summed:
             number.terms = self._traced().terms(loss)
         return number

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
-from lightning_hetero.comm.guard import Allowed
+from lightning_hetero.base.state import Rollback, Scope
+from lightning_hetero.comm.guard import AllowedCollectives
 from lightning_hetero.comm.world import World
-from lightning_hetero.engine.call import Call
+from lightning_hetero.engine.call import StepCall
 from lightning_hetero.engine.choices import SharedChoices
 from lightning_hetero.engine.trace import Tracer
 
@@ -21,7 +22,7 @@ class StepFunction(NamedTuple):
     """The user's step."""
 
 
-class Host(Protocol):
+class Framework(Protocol):
     """What the engine needs of the framework that it runs in."""
 
     is_compiled: bool
@@ -33,7 +34,7 @@ class Host(Protocol):
     @property
     def module(self) -> nn.Module: ...
 
-    def savepoint(self, scope: str) -> Callable[[], None]:
+    def savepoint(self, scope: Scope) -> Rollback:
         """The result undoes what has been logged, counted in metrics, or appended since. One scope holds one."""
 
     def seed_transfer(self, batch: object) -> None:
@@ -46,26 +47,28 @@ class Host(Protocol):
         """Around calls that are to leave the optimizers, the gradients and the loop's counters as they are."""
 
 
-class Caller:
+class StepCaller:
     """Serves one loop.
 
     Args:
         summed: Whether the user has said that the loss is a sum over samples.
     """
 
-    def __init__(self, world: World, host: Host, summed: bool) -> None:
+    def __init__(self, world: World, host: Framework, summed: bool) -> None:
         self.world, self.host, self.summed = world, host, summed
         self.function = StepFunction(_unset, _unset)
         self.is_manual = False
         """Whether the step runs backward and the optimizers itself."""
-        self.running: Call | None = None
+        self.running: StepCall | None = None
 
     def prepare(self, batches: list[Any], key: object) -> Any:
         """Take a micro-batch through the transfer hooks. The same ``key`` gives the same random numbers."""
         self.host.seed_transfer(key)
         return self.function.prepare(batches)
 
-    def run(self, call: Call, batch: Any, allowed: Allowed, traced: bool, key: object = None) -> Call:
+    def run(
+        self, call: StepCall, batch: Any, allowed: AllowedCollectives, traced: bool, key: object = None
+    ) -> StepCall:
         """Run the step on a prepared ``batch``, and fill ``call`` in. With no ``key``, nothing is seeded."""
         call.tracer = Tracer(None if self.host.is_compiled else sys._getframe()) if traced else None
         self.running = call

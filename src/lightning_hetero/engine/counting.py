@@ -4,35 +4,37 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lightning_hetero.comm.guard import Allowed
-from lightning_hetero.data.dealer import Rows
+from lightning_hetero.comm.guard import AllowedCollectives
 from lightning_hetero.data.samples import copied
+from lightning_hetero.data.splitter import Rows
 from lightning_hetero.data.step import MicroBatch, Step
-from lightning_hetero.engine.call import Call
-from lightning_hetero.engine.caller import Caller
+from lightning_hetero.engine.call import StepCall
+from lightning_hetero.engine.caller import StepCaller
 from lightning_hetero.engine.findings import CLAMPED, Findings
-from lightning_hetero.engine.inspector import Inspector
-from lightning_hetero.engine.pooling import Slice
-from lightning_hetero.sync.batchnorm import on_running_statistics
+from lightning_hetero.engine.inspector import StepInspector
+from lightning_hetero.engine.pooling import SliceTerms
+from lightning_hetero.parallel.batchnorm import on_running_statistics
 
 _DOUBLED = 1.99
 
 
-class Counting:
+class CountingPass:
     """Serves one loop. No other rank takes part.
 
     Args:
         savepoint: Its result undoes a call.
     """
 
-    def __init__(self, caller: Caller, inspector: Inspector, savepoint: Callable[[], Callable[[], None]]) -> None:
+    def __init__(
+        self, caller: StepCaller, inspector: StepInspector, savepoint: Callable[[], Callable[[], None]]
+    ) -> None:
         self._caller, self._inspector, self._savepoint = caller, inspector, savepoint
-        self._counted: dict[Rows, list[Slice]] = {}
+        self._counted: dict[Rows, list[SliceTerms]] = {}
 
     def has(self, micro_batch: MicroBatch) -> bool:
         return micro_batch.rows in self._counted
 
-    def slices(self, micro_batches: Iterable[MicroBatch]) -> list[Slice]:
+    def slices(self, micro_batches: Iterable[MicroBatch]) -> list[SliceTerms]:
         return [one for each in micro_batches if self.has(each) for one in self._counted[each.rows]]
 
     def count(self, step: Step, micro_batch: MicroBatch) -> None:
@@ -42,7 +44,7 @@ class Counting:
         self.resolve_clamps(step, micro_batch, call)
         self._counted[micro_batch.rows] = call.slices()
 
-    def resolve_clamps(self, step: Step, micro_batch: MicroBatch, call: Call) -> bool:
+    def resolve_clamps(self, step: Step, micro_batch: MicroBatch, call: StepCall) -> bool:
         """Tell a count of 1 from ``max(1, 0)``, by calling the step with each sample twice. Only a real count doubles.
 
         Returns False if the step must not be divided any longer: it cannot be called once more, or a higher floor,
@@ -73,11 +75,11 @@ class Counting:
     def clear(self) -> None:
         self._counted.clear()
 
-    def _rehearse(self, batches: list[Any], samples: int, key: object) -> Call:
+    def _rehearse(self, batches: list[Any], samples: int, key: object) -> StepCall:
         """With the random numbers of the real call, since a count may depend on them."""
-        rollback, call = self._savepoint(), Call(samples, 0)
+        rollback, call = self._savepoint(), StepCall(samples, 0)
         try:
-            self._caller.run(call, self._caller.prepare(batches, key), Allowed.NONE, True, key)
+            self._caller.run(call, self._caller.prepare(batches, key), AllowedCollectives.NONE, True, key)
         finally:
             rollback()
         call.label(self._inspector.rules)

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from lightning_hetero.base import attributes
+from lightning_hetero.base.reachable import ReachableState, refill, savepoint
+from lightning_hetero.base.state import chain_rollbacks
 from lightning_hetero.data.batches import leaves
-from lightning_hetero.engine import attributes
-from lightning_hetero.engine.holdings import Holdings, chain_rollbacks, refill, savepoint
 
 Place = tuple[int, Any]
 """The ``id`` of a holder, and the key in it if it is a dict."""
 
 
-class Change(NamedTuple):
+class SideEffect(NamedTuple):
     name: str
     holder: Any
     key: Any
@@ -38,11 +39,11 @@ class Change(NamedTuple):
 class Snapshot:
     """The contents of some holders, with which later ones can be compared."""
 
-    def __init__(self, holdings: Holdings) -> None:
+    def __init__(self, holdings: ReachableState) -> None:
         self._names = holdings.names
         self._before = [(each, each.copy()) for each in holdings.holders]
 
-    def changes(self) -> dict[Place, Change]:
+    def changes(self) -> dict[Place, SideEffect]:
         """The numbers, tensors and collections that differ. Changes to a tensor in place are not seen."""
         found = {}
         for holder, before in self._before:
@@ -50,7 +51,7 @@ class Snapshot:
             if isinstance(holder, dict):
                 for key, value in holder.items():
                     if value is not before.get(key) and _is_state(value) and not equal(value, before.get(key)):
-                        found[id(holder), key] = Change(
+                        found[id(holder), key] = SideEffect(
                             f"{name}.{key}".lstrip("."),
                             holder,
                             key,
@@ -60,9 +61,9 @@ class Snapshot:
                         )
             elif isinstance(holder, list) and len(holder) >= len(before) and _identical(before, holder):
                 if len(holder) > len(before):
-                    found[id(holder), None] = Change(name, holder, None, holder[len(before) :], True)
+                    found[id(holder), None] = SideEffect(name, holder, None, holder[len(before) :], True)
             elif not equal(holder, before):
-                found[id(holder), None] = Change(name, holder, None, holder.copy())
+                found[id(holder), None] = SideEffect(name, holder, None, holder.copy())
         return found
 
     def rollback(self) -> None:
@@ -77,7 +78,7 @@ class Snapshot:
                     holder[key] = value
 
 
-class Effects:
+class SideEffects:
     """Keeps a step's side effects as they would be if the step were called once, on its whole batch.
 
     Args:
@@ -89,8 +90,8 @@ class Effects:
     def __init__(
         self,
         own: dict[str, Any],
-        counters: Iterable[Change] = (),
-        others: Iterable[Change] = (),
+        counters: Iterable[SideEffect] = (),
+        others: Iterable[SideEffect] = (),
         tensors: Sequence[Tensor] = (),
     ) -> None:
         self._own, self._counters, self._others, self._tensors = own, list(counters), list(others), tensors
@@ -181,11 +182,11 @@ def _identical(before: list[Any], now: list[Any]) -> bool:
     return all(old is new for old, new in zip(before, now, strict=False))
 
 
-def _has_value(change: Change) -> bool:
+def _has_value(change: SideEffect) -> bool:
     return not isinstance(change.holder, dict) or change.key in change.holder
 
 
-def _save(changes: Sequence[Change]) -> Callable[[], None]:
+def _save(changes: Sequence[SideEffect]) -> Callable[[], None]:
     keyed = [each for each in changes if isinstance(each.holder, dict)]
     values = [(each.holder, each.key, [each.holder[each.key]] if each.key in each.holder else []) for each in keyed]
     collections = savepoint(each.holder for each in changes if not isinstance(each.holder, dict))

@@ -4,12 +4,12 @@ from collections.abc import Hashable
 from enum import IntEnum
 
 from lightning_hetero.data.step import Step
-from lightning_hetero.engine.call import WHOLE, Call, Name, Rules
-from lightning_hetero.engine.caller import Caller
-from lightning_hetero.engine.effects import Effects
+from lightning_hetero.engine.call import WHOLE, Name, Rules, StepCall
+from lightning_hetero.engine.caller import StepCaller
+from lightning_hetero.engine.effects import SideEffects
 from lightning_hetero.engine.findings import CLAMPED, SYNCHRONISED, Findings, Obstacle
-from lightning_hetero.engine.pooling import Key
-from lightning_hetero.engine.probe import Probe, Report
+from lightning_hetero.engine.pooling import TermKey
+from lightning_hetero.engine.probe import Probe, ProbeResult
 
 _FREE_RECHECKS = 4  # A model whose path depends on its data has no end of them, so later ones count ever less often.
 
@@ -24,14 +24,14 @@ class Recheck(IntEnum):
     """It has a term without a rule, or could not be finished, so that it must be run again."""
 
 
-class Inspector:
+class StepInspector:
     """Serves one loop."""
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: StepCaller) -> None:
         self.findings = Findings()
         """What all ranks know."""
         self.rules: Rules = {}
-        self.effects = Effects(vars(caller.host.module))
+        self.effects = SideEffects(vars(caller.host.module))
         self.is_stale = True
         """Whether the next step that can be probed must be. All ranks hold the same."""
         self._caller = caller
@@ -40,7 +40,7 @@ class Inspector:
         self._is_sure, self._steps = True, 0
         self._paths: set[tuple[int, int]] = set()
         self._unruled: set[tuple[Name, Hashable]] = set()
-        self._labels: dict[tuple[Name, Key], Key] = {}
+        self._labels: dict[tuple[Name, TermKey], TermKey] = {}
         self._rechecks = 0
 
     @property
@@ -58,7 +58,7 @@ class Inspector:
         """Have the step probed again. Called on all ranks together."""
         self.is_stale, self._has_divided = True, False
 
-    def regroup(self) -> None:
+    def reset(self) -> None:
         """Forget what a rank that has just joined does not know."""
         self.rules, self._labels, self._unruled, self._steps = {}, {}, set(), 0
         self.expire()
@@ -72,7 +72,7 @@ class Inspector:
         """Probe the step on all ranks, and merge what they find. Blocks."""
         probe, has_samples = Probe(self._caller, step), step.can_collate and step.first.size > 0
         divide = divide and not self.findings.indivisible
-        report = probe.alone(batch_size, cap, divide) if has_samples else Report(Findings(), {})
+        report = probe.alone(batch_size, cap, divide) if has_samples else ProbeResult(Findings(), {})
         all_have_samples = self._share(report, has_samples)
         if self.findings.has_collective and divide and not self.findings.indivisible and all_have_samples:
             self._share(report := probe.together(), has_samples)
@@ -99,7 +99,7 @@ class Inspector:
         """Keep what this rank has come across, for the next probe to pass on."""
         self._own = self._own.merged(findings)
 
-    def recheck_for(self, call: Call, has_new_effects: bool) -> Recheck:
+    def recheck_for(self, call: StepCall, has_new_effects: bool) -> Recheck:
         """Give a real call's numbers their readings, and compare it with the calls before it."""
         unruled, path = call.label(self.rules) - self._unruled, call.tracer.path if call.tracer else (0, 0)
         is_new = has_new_effects or (call.tracer is not None and path not in self._paths)
@@ -114,7 +114,7 @@ class Inspector:
             return Recheck.NONE
         return Recheck.RERUN if unruled else Recheck.PROBE
 
-    def _share(self, report: Report, has_samples: bool) -> bool:
+    def _share(self, report: ProbeResult, has_samples: bool) -> bool:
         """Merge what the ranks have found. Returns whether they all had samples to rehearse on."""
         keys = {name: list(rules) for name, rules in report.rules.items()}
         own = (self._own.merged(report.findings), report.is_sure, report.may_be_clamped, has_samples, keys)
@@ -130,7 +130,7 @@ class Inspector:
             self.agree_on(Findings(indivisible=CLAMPED))
         return all(have_samples)
 
-    def _take(self, report: Report, divided: bool) -> None:
+    def _take(self, report: ProbeResult, divided: bool) -> None:
         """Earlier rules stay, for a term that comes only now and then."""
         for name, rules in report.rules.items():
             old = self.rules.get(name, {})

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from torchmetrics import Metric
 
-from lightning_hetero.engine.call import Number
-from lightning_hetero.engine.pooling import Reading, Slice, Totals
+from lightning_hetero.engine.call import TracedScalar
+from lightning_hetero.engine.pooling import BatchTotals, SliceTerms, TermValue
 from lightning_hetero.engine.weights import LossWeight, mean, pooled_loss
-from lightning_hetero.sync.metrics import State, value_on
+from lightning_hetero.metrics.sync import State, value_on
 
 _SAME_IN_HOOKS = 1e-4
 
@@ -35,7 +35,7 @@ class LogContext(NamedTuple):
     loader_batches: int = 1
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """One call of ``self.log``."""
 
     hook: str
@@ -43,24 +43,24 @@ class Entry(NamedTuple):
     options: dict[str, Any]
     """Lightning's arguments for it, as plain values."""
     value: Any
-    """A number, or while it is held a `Number`. For a metric, its value on this rank's batch."""
+    """A number, or while it is held a `TracedScalar`. For a metric, its value on this rank's batch."""
     batch_size: int | None
     where: LogContext
     states: list[State]
     """For a metric that is logged each step, its state on each batch behind the value."""
-    readings: Sequence[Reading] = ()
+    readings: Sequence[TermValue] = ()
 
 
-class Merged(NamedTuple):
-    entry: Entry
+class MergedLog(NamedTuple):
+    entry: LogEntry
     value: Any
     batch_size: int
-    entries: Sequence[Entry] = ()
+    entries: Sequence[LogEntry] = ()
     """All that it is made of."""
 
 
 @dataclass
-class _Sizing:
+class _FirstLog:
     """What a name was first logged with."""
 
     batch_size: int | None
@@ -69,7 +69,7 @@ class _Sizing:
     slices_varied: bool = False
 
 
-class Logs:
+class LogBuffer:
     """This rank's waiting entries, and the rules for merging everyone's.
 
     Args:
@@ -79,28 +79,28 @@ class Logs:
 
     def __init__(self, find_metric: Callable[[str], Metric], summed: bool) -> None:
         self._find_metric, self._summed = find_metric, summed
-        self.held: list[Entry] = []
-        self.sizings: dict[tuple[str, str, int], _Sizing] = {}
+        self.held: list[LogEntry] = []
+        self.sizings: dict[tuple[str, str, int], _FirstLog] = {}
         self.on_unpoolable: Callable[[str], None] = lambda _: None
         """Given the name of a value that a hook has logged, if its slices cannot be put together."""
 
-    def take(self) -> list[Entry]:
+    def take(self) -> list[LogEntry]:
         """The entries for the next exchange. Reading their values waits until the device has computed them."""
         held, self.held = self.held, []
         return [
             entry._replace(value=number.read(), readings=number.readings)
-            if isinstance(number := entry.value, Number)
+            if isinstance(number := entry.value, TracedScalar)
             else entry
             for entry in held
         ]
 
-    def merge(self, entries: Sequence[Sequence[Entry]], losses: Sequence[Sequence[LossWeight]]) -> list[Merged]:
+    def merge(self, entries: Sequence[Sequence[LogEntry]], losses: Sequence[Sequence[LossWeight]]) -> list[MergedLog]:
         """Merge the ranks' entries by step. A name's nth value in one micro-batch goes with the nth in all others.
 
         Args:
             losses: Every rank's, for the micro-batches that these entries are from.
         """
-        groups: defaultdict[tuple[int, str, str, int], list[tuple[Entry, LossWeight | None]]] = defaultdict(list)
+        groups: defaultdict[tuple[int, str, str, int], list[tuple[LogEntry, LossWeight | None]]] = defaultdict(list)
         for own, own_losses in zip(entries, losses, strict=True):
             known = {(each.position, each.batch, each.part): each for each in own_losses}
             seen: Counter[tuple[object, ...]] = Counter()
@@ -114,7 +114,7 @@ class Logs:
         in_order = sorted(groups.items(), key=lambda item: item[0][0])
         return [merged for _, group in in_order if (merged := self._merge(group))]
 
-    def _merge(self, group: list[tuple[Entry, LossWeight | None]]) -> Merged | None:
+    def _merge(self, group: list[tuple[LogEntry, LossWeight | None]]) -> MergedLog | None:
         first = group[0][0]
         real = [(entry, loss) for entry, loss in group if entry.where.samples]
         if not real and first.where.in_step:
@@ -130,9 +130,9 @@ class Logs:
         if attribute := first.options["metric_attribute"]:
             if all(entry.states for entry in entries):
                 states = [state for entry in entries for state in entry.states]
-                return Merged(first, value_on(self._find_metric(attribute), states), batch_size)
+                return MergedLog(first, value_on(self._find_metric(attribute), states), batch_size)
             if not all(isinstance(value, int | float) for value in values):
-                return Merged(first, None, batch_size)
+                return MergedLog(first, None, batch_size)
 
         reduction, value = first.options["reduce_fx"], None
         losses = [loss for entry, loss in real if loss and _same(entry.value, loss.loss)]
@@ -150,14 +150,14 @@ class Logs:
             value = _pooled(entries, sizes)
             if not first.where.part and any(each.readings for each in entries):
                 self._check_hooks_value(entries)
-        return Merged(first, value, batch_size, entries)
+        return MergedLog(first, value, batch_size, entries)
 
-    def _check_hooks_value(self, entries: list[Entry]) -> None:
-        totals = Totals([Slice(each.where.samples, each.readings) for each in entries], 1)
+    def _check_hooks_value(self, entries: list[LogEntry]) -> None:
+        totals = BatchTotals([SliceTerms(each.where.samples, each.readings) for each in entries], 1)
         if not totals.is_consistent(_SAME_IN_HOOKS):
             self.on_unpoolable(entries[0].name)
 
-    def _fixed_weight(self, entries: list[Entry]) -> int | None:
+    def _fixed_weight(self, entries: list[LogEntry]) -> int | None:
         """The weight of a step, if this name's ``batch_size`` has stayed the same while slices varied.
 
         Such a ``batch_size`` is a hyperparameter and no measure of a slice, so it cannot weight the ranks.
@@ -165,7 +165,7 @@ class Logs:
         first = entries[0]
         sizing = self.sizings.setdefault(
             (first.hook, first.name, first.where.loader),
-            _Sizing(first.batch_size, first.where.samples, (first.batch_size or 0) * len(entries)),
+            _FirstLog(first.batch_size, first.where.samples, (first.batch_size or 0) * len(entries)),
         )
         if any(entry.batch_size != sizing.batch_size for entry in entries):
             sizing.batch_size = None
@@ -181,16 +181,16 @@ def _same(value: float, other: float) -> bool:
     return value == other or (math.isnan(value) and math.isnan(other))
 
 
-def _pooled(entries: Sequence[Entry], sizes: Sequence[int]) -> float:
+def _pooled(entries: Sequence[LogEntry], sizes: Sequence[int]) -> float:
     """The parts of one batch are put together term by term, and whole batches are averaged."""
-    batches: defaultdict[int, list[tuple[Entry, int]]] = defaultdict(list)
+    batches: defaultdict[int, list[tuple[LogEntry, int]]] = defaultdict(list)
     for entry, size in zip(entries, sizes, strict=True):
         batches[entry.where.batch].append((entry, size))
     weighted = []
     for own in batches.values():
         if any(entry.readings for entry, _ in own):
-            slices = [Slice(entry.where.samples, entry.readings) for entry, _ in own]
-            weighted.append((Totals(slices, own[0][0].where.loader_batches).value(), sum(size for _, size in own)))
+            slices = [SliceTerms(entry.where.samples, entry.readings) for entry, _ in own]
+            weighted.append((BatchTotals(slices, own[0][0].where.loader_batches).value(), sum(size for _, size in own)))
         else:
             weighted += [(entry.value, size) for entry, size in own]
     return mean(*zip(*weighted, strict=True))

@@ -23,7 +23,7 @@ class Pooling(Enum):
     SAMPLES = "the slices' values are averaged by their samples"
 
 
-class Key(NamedTuple):
+class TermKey(NamedTuple):
     """Identifies a term."""
 
     site: Hashable
@@ -31,10 +31,10 @@ class Key(NamedTuple):
     """``None`` stands for all the terms of a loop over the samples."""
 
 
-class Reading(NamedTuple):
+class TermValue(NamedTuple):
     """One term on one slice."""
 
-    key: Key
+    key: TermKey
     total: float
     weight: float
     scale: float = 1.0
@@ -55,13 +55,13 @@ class Reading(NamedTuple):
         return self.scale * self.total / self.weight if self.weight else math.nan
 
 
-class Slice(NamedTuple):
+class SliceTerms(NamedTuple):
     samples: int
-    readings: Sequence[Reading]
+    readings: Sequence[TermValue]
 
 
-class Rule(NamedTuple):
-    label: Key
+class PoolingRule(NamedTuple):
+    label: TermKey
     """Names the term to the other ranks, whose libraries may have other line numbers."""
     pooling: Pooling
     is_sure: bool = True
@@ -77,7 +77,7 @@ class NotPoolable(Exception):
         self.is_nonlinear = is_nonlinear
 
 
-def learn(splits: Sequence[Sequence[Slice]], tolerance: float) -> dict[Key, Rule]:
+def learn(splits: Sequence[Sequence[SliceTerms]], tolerance: float) -> dict[TermKey, PoolingRule]:
     """Find how each term pools, given two or more ways of splitting the same samples. Raises `NotPoolable`."""
     slices = [each for split in splits for each in split]
     keys = list(dict.fromkeys(reading.key for each in slices for reading in each.readings))
@@ -86,17 +86,17 @@ def learn(splits: Sequence[Sequence[Slice]], tolerance: float) -> dict[Key, Rule
         own = [key for key in keys if key.site == site]
         repeats = {sum(reading.key in own for reading in each.readings) for each in slices} - {0}
         if len(repeats) > 1:
-            rules[Key(site, None)] = Rule(Key(site, None), _learn_loop(splits, own, tolerance))
+            rules[TermKey(site, None)] = PoolingRule(TermKey(site, None), _learn_loop(splits, own, tolerance))
         for key in own if len(repeats) == 1 else ():
             found = [[one for each in split for one in each.readings if one.key == key] for split in splits]
             pooling, is_sure = _learn_term(found, len(slices), tolerance)
             weights = [(one.weight, each.samples) for each in slices for one in each.readings if one.key == key]
             counts = pooling is Pooling.MEAN and not agree([weight / size for weight, size in weights], _SAME_COUNT)
-            rules[key] = Rule(key, pooling, is_sure, min(weights)[0] if counts else 0.0)
+            rules[key] = PoolingRule(key, pooling, is_sure, min(weights)[0] if counts else 0.0)
     return rules
 
 
-def _learn_term(splits: list[list[Reading]], slices: int, tolerance: float) -> tuple[Pooling, bool]:
+def _learn_term(splits: list[list[TermValue]], slices: int, tolerance: float) -> tuple[Pooling, bool]:
     """Given the term's readings in each split, and how many slices could have had one. Also says whether it is sure."""
     readings = [each for split in splits for each in split]
     first = readings[0]
@@ -124,7 +124,7 @@ def _learn_term(splits: list[list[Reading]], slices: int, tolerance: float) -> t
     return Pooling.MEAN, is_sure and not constant
 
 
-def _learn_loop(splits: Sequence[Sequence[Slice]], keys: list[Key], tolerance: float) -> Pooling:
+def _learn_loop(splits: Sequence[Sequence[SliceTerms]], keys: list[TermKey], tolerance: float) -> Pooling:
     values = [
         [(each.samples, sum(one.value for one in each.readings if one.key in keys)) for each in split]
         for split in splits
@@ -136,11 +136,11 @@ def _learn_loop(splits: Sequence[Sequence[Slice]], keys: list[Key], tolerance: f
     raise NotPoolable(is_nonlinear=True)
 
 
-def labelled(readings: Iterable[Reading], rules: Mapping[Key, Rule]) -> list[Reading]:
+def labelled(readings: Iterable[TermValue], rules: Mapping[TermKey, PoolingRule]) -> list[TermValue]:
     """The readings as the other ranks get them. A term that has no rule is pooled as it is written."""
     result = []
     for each in readings:
-        if rule := rules.get(each.key) or rules.get(Key(each.key.site, None)):
+        if rule := rules.get(each.key) or rules.get(TermKey(each.key.site, None)):
             is_clamped = each.is_clamped or (each.may_be_clamped and 0 < each.weight < rule.least_weight)
             result.append(each._replace(key=rule.label, is_clamped=is_clamped, pooling=rule.pooling))
         else:
@@ -148,22 +148,22 @@ def labelled(readings: Iterable[Reading], rules: Mapping[Key, Rule]) -> list[Rea
     return result
 
 
-class Totals:
+class BatchTotals:
     """What all slices of one batch add up to.
 
     Args:
         loader_batches: How many the batch holds. A summed term is averaged over them, as under "ddp".
     """
 
-    def __init__(self, slices: Sequence[Slice], loader_batches: int) -> None:
+    def __init__(self, slices: Sequence[SliceTerms], loader_batches: int) -> None:
         self._slices, self._loader_batches = slices, loader_batches
         self.samples = sum(each.samples for each in slices)
-        self._terms: defaultdict[Key, list[tuple[int, Reading]]] = defaultdict(list)
+        self._terms: defaultdict[TermKey, list[tuple[int, TermValue]]] = defaultdict(list)
         for each in slices:
             for reading in each.readings:
                 self._terms[reading.key].append((each.samples, reading))
 
-    def divisors(self, own: Slice) -> list[float]:
+    def divisors(self, own: SliceTerms) -> list[float]:
         """For each term of one slice, what to divide its total by, so that the slices' results sum to the whole's."""
         return [self._divisor(own.samples, reading) for reading in own.readings]
 
@@ -201,7 +201,7 @@ class Totals:
         for key, found in self._terms.items():
             readings = [each for _, each in found if key.occurrence is not None]
             # Of several terms from one place in the code, it cannot be told which one a slice lacks.
-            if key.occurrence and len(found) != len(self._terms.get(Key(key.site, 0), ())):
+            if key.occurrence and len(found) != len(self._terms.get(TermKey(key.site, 0), ())):
                 return False
             if len({each.pooling for _, each in found}) > 1:
                 return False
@@ -212,7 +212,7 @@ class Totals:
                 return False
         return True
 
-    def _divisor(self, samples: int, reading: Reading) -> float:
+    def _divisor(self, samples: int, reading: TermValue) -> float:
         found = self._terms.get(reading.key) or [(samples, reading)]
         if reading.pooling is Pooling.MEAN:
             return sum(each.weight for _, each in found if not each.is_clamped) or max(each.weight for _, each in found)

@@ -10,30 +10,31 @@ from typing import NamedTuple
 import torch
 from torch.nn.modules.batchnorm import _NormBase
 
+from lightning_hetero.base.reachable import ReachableState
+from lightning_hetero.base.state import Scope
 from lightning_hetero.comm.errors import OutOfStep, lost_contact
-from lightning_hetero.comm.guard import Allowed, BlockedCollective
-from lightning_hetero.data.samples import Loaded
+from lightning_hetero.comm.guard import AllowedCollectives, BlockedCollective
+from lightning_hetero.data.samples import LoadedBatch
 from lightning_hetero.data.step import Step
 from lightning_hetero.devices import device_for, rng
 from lightning_hetero.engine import verdict
-from lightning_hetero.engine.call import LOSS, Call, Rules
-from lightning_hetero.engine.caller import Caller
-from lightning_hetero.engine.effects import Change, Effects, Snapshot
+from lightning_hetero.engine.call import LOSS, Rules, StepCall
+from lightning_hetero.engine.caller import StepCaller
+from lightning_hetero.engine.effects import SideEffect, SideEffects, Snapshot
 from lightning_hetero.engine.findings import Findings, Obstacle, for_collective
-from lightning_hetero.engine.holdings import Holdings
 from lightning_hetero.engine.sandbox import Sandbox
-from lightning_hetero.engine.verdict import Observed, Rehearsal
-from lightning_hetero.sync.batchnorm import on_running_statistics
-from lightning_hetero.sync.replicas import checksums
+from lightning_hetero.engine.verdict import DryRun, Observation
+from lightning_hetero.parallel.batchnorm import on_running_statistics
+from lightning_hetero.parallel.replicas import checksums
 
 _MOST, _ENOUGH = 8, 5  # Samples. Five make two unequal parts, neither of a single sample.
 _GATHERED = 3  # Samples a rank, where the step gathers.
 
 
-class Report(NamedTuple):
+class ProbeResult(NamedTuple):
     findings: Findings
     rules: Rules
-    effects: Effects | None = None
+    effects: SideEffects | None = None
     is_sure: bool = True
     """False if something was zero or constant on these samples, and so may turn out otherwise."""
     may_be_clamped: bool = False
@@ -42,21 +43,21 @@ class Report(NamedTuple):
 class Probe:
     """Rehearses on one step's samples. No other rank takes part, except in `together`."""
 
-    def __init__(self, caller: Caller, step: Step) -> None:
+    def __init__(self, caller: StepCaller, step: Step) -> None:
         self._caller, self._device = caller, device_for(caller.world.device)
-        self._holdings = Holdings([caller.host.module])
+        self._holdings = ReachableState([caller.host.module])
         self._pieces = step.pieces
         # A short batch is filled up with other samples. A unit holds the same fraction of every loader's batch.
-        dealer = step.cursor.dealer
-        sizes = dealer.totals if dealer else [piece.size if piece else 0 for piece in step.pieces]
+        splitter = step.cursor.splitter
+        sizes = splitter.totals if splitter else [piece.size if piece else 0 for piece in step.pieces]
         self._units = math.gcd(*sizes) or 1
         self._unit = [size // self._units if piece else 0 for size, piece in zip(sizes, step.pieces, strict=True)]
         self._smallest = min(filter(None, self._unit), default=1)
         self._seed = step.cursor.seed
         self._uniform, self._has_drawn_uniform = 0.5, False
-        self._held: list[Callable[[range], Loaded] | None] = []
+        self._held: list[Callable[[range], LoadedBatch] | None] = []
 
-    def alone(self, batch_size: int, cap: int | None, divide: bool) -> Report:
+    def alone(self, batch_size: int, cap: int | None, divide: bool) -> ProbeResult:
         """Blocks for no other rank.
 
         Args:
@@ -80,19 +81,19 @@ class Probe:
                 report = _merged(report, self._attempt(units, divide))
         return report
 
-    def together(self) -> Report:
+    def together(self) -> ProbeResult:
         """For a step that gathers: compare an equal split with an unequal one. Called on all ranks, and blocks."""
         world = self._caller.world
         each = max(2, -(-_GATHERED // self._smallest))
         # Larger slices come first, so that an index such as `rank * len(batch)` is wrong but never out of range.
         splits = [[each] * world.size, [each + 1, *[each] * (world.size - 2), each - 1]]
         spans = [range(sum(sizes[: world.rank]), sum(sizes[: world.rank + 1])) for sizes in splits]
-        own: list[Observed] | Findings
+        own: list[Observation] | Findings
         with self._conditions():
             try:
                 self._hold(range(each * world.size))
-                rehearsals = [self._rehearse(span, Allowed.OURS) for span in spans]
-                later = self._rehearse_after(spans[0], rehearsals, Allowed.OURS)
+                rehearsals = [self._rehearse(span, AllowedCollectives.OURS) for span in spans]
+                later = self._rehearse_after(spans[0], rehearsals, AllowedCollectives.OURS)
                 own = [each.observed for each in rehearsals]
             except BlockedCollective:
                 own = for_collective(is_direct=True)
@@ -108,25 +109,25 @@ class Probe:
                 # This rank's step has failed, and that exchange has ended the gather that the others were in.
                 everyone = world.channel.exchange("rehearsing a step", own)
         if failed := [each for each in everyone if isinstance(each, Findings)]:
-            return Report(Findings().merged(*failed), {})
+            return ProbeResult(Findings().merged(*failed), {})
         judged = verdict.on_numbers(list(zip(*everyone, strict=True)), None)
         return self._report(judged, rehearsals, verdict.built_up(rehearsals, later, lambda: rehearsals[0]))
 
-    def _attempt(self, units: int, divide: bool, is_whole: bool = False) -> Report:
+    def _attempt(self, units: int, divide: bool, is_whole: bool = False) -> ProbeResult:
         while True:
             try:
                 return self._examine(units, divide and units > 1, is_whole)
             except BlockedCollective as blocked:
-                return Report(for_collective(blocked.is_direct), {})
+                return ProbeResult(for_collective(blocked.is_direct), {})
             except Exception as error:
                 if not self._device.is_out_of_memory(error):
-                    return Report(Findings(indivisible=_failure(error)), {})
+                    return ProbeResult(Findings(indivisible=_failure(error)), {})
             self._device.release()
             if units <= 2:
-                return Report(Findings(), {}, is_sure=False)
+                return ProbeResult(Findings(), {}, is_sure=False)
             units = max(2, units // 2)
 
-    def _examine(self, units: int, divide: bool, is_whole: bool) -> Report:
+    def _examine(self, units: int, divide: bool, is_whole: bool) -> ProbeResult:
         splits = [[range(units)], [range(units, 2 * units - (units > 2 and not is_whole))]]
         if divide:
             splits = [[range(*pair) for pair in pairwise(accumulate(sizes, initial=0))] for sizes in _splits(units)]
@@ -140,18 +141,18 @@ class Probe:
         rehearsals = [each for split in rehearsed for each in split]
         if not verdict.on_changes(rehearsals)[1]:
             return self._report(judged, rehearsals, None)
-        later = self._rehearse_after(splits[0][0], rehearsals, Allowed.NONE)
+        later = self._rehearse_after(splits[0][0], rehearsals, AllowedCollectives.NONE)
         return self._report(judged, rehearsals, verdict.built_up(rehearsals, later, again))
 
-    def _rehearse_after(self, span: range, rehearsals: Sequence[Rehearsal], allowed: Allowed) -> Rehearsal:
+    def _rehearse_after(self, span: range, rehearsals: Sequence[DryRun], allowed: AllowedCollectives) -> DryRun:
         """Repeat the first rehearsal, on a module that has kept what that one's samples left on it."""
         places = {(id(each.holder), each.key) for each in verdict.on_changes(rehearsals)[1]}
         after = [change for place, change in rehearsals[0].changes.items() if place in places]
         return self._rehearse(span, allowed, traced=False, after=after)
 
     def _report(
-        self, judged: verdict.Verdict, rehearsals: Sequence[Rehearsal], built_up: verdict.BuiltUp | None
-    ) -> Report:
+        self, judged: verdict.Verdict, rehearsals: Sequence[DryRun], built_up: verdict.AccumulatedAttribute | None
+    ) -> ProbeResult:
         module, first = self._caller.host.module, rehearsals[0]
         counters, others = verdict.on_changes(rehearsals)
         statistics = {
@@ -178,9 +179,9 @@ class Probe:
             hooks_need_each_step=_READ_BY_HOOK if is_read else None,
             needs_totals=judged.needs_totals,
         )
-        effects = Effects(vars(module), counters, others, counting)
+        effects = SideEffects(vars(module), counters, others, counting)
         is_sure = judged.is_sure and not written.keys() - changed - statistics
-        return Report(findings, judged.rules, effects, is_sure, judged.may_be_clamped)
+        return ProbeResult(findings, judged.rules, effects, is_sure, judged.may_be_clamped)
 
     def _hold(self, units: range) -> None:
         rng.seed_host(self._seed)
@@ -190,11 +191,15 @@ class Probe:
         ]
 
     def _rehearse(
-        self, span: range, allowed: Allowed = Allowed.NONE, traced: bool = True, after: Sequence[Change] = ()
-    ) -> Rehearsal:
+        self,
+        span: range,
+        allowed: AllowedCollectives = AllowedCollectives.NONE,
+        traced: bool = True,
+        after: Sequence[SideEffect] = (),
+    ) -> DryRun:
         caller, holdings = self._caller, self._holdings
         with ExitStack() as stack:
-            stack.callback(caller.host.savepoint("rehearsal"))
+            stack.callback(caller.host.savepoint(Scope.DRY_RUN))
             stack.enter_context(caller.host.rehearsal())
             stack.callback(Snapshot(holdings).rollback)
             for change in after:
@@ -207,7 +212,7 @@ class Probe:
                     load(_rows(span, unit)) if load else None for load, unit in zip(self._held, self._unit, strict=True)
                 ]
                 kept = next(each.kept for each in loaded if each)
-                call = Call(kept, span.start * next(filter(None, self._unit)))
+                call = StepCall(kept, span.start * next(filter(None, self._unit)))
                 if kept:
                     with caller.world.guard.allowing(allowed):
                         batch = caller.function.prepare([each and each.batch for each in loaded])
@@ -240,7 +245,7 @@ _UNKNOWN = Obstacle("the step fails when it is rehearsed, so its side effects ar
 _WRITES = Obstacle("the step changes parameters or buffers", "change them in on_train_batch_end")
 
 
-def _merged(report: Report, other: Report) -> Report:
+def _merged(report: ProbeResult, other: ProbeResult) -> ProbeResult:
     """``other`` is from the same samples, with other random numbers."""
     rules = {name: dict(own) for name, own in report.rules.items()}
     for name, theirs in other.rules.items():

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import sys
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -13,19 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_hetero.comm.guard import Allowed, BlockedCollective
+from lightning_hetero.base.log import logger
+from lightning_hetero.base.state import Scope, chain_rollbacks
+from lightning_hetero.comm.guard import AllowedCollectives, BlockedCollective
 from lightning_hetero.data.batches import leading_size, leaves
-from lightning_hetero.data.dealer import Method, micro_batches
+from lightning_hetero.data.splitter import SplitMethod, micro_batches
 from lightning_hetero.data.step import MicroBatch, Step
 from lightning_hetero.devices import device_for
-from lightning_hetero.engine.call import Call, loss_in
-from lightning_hetero.engine.caller import Caller
-from lightning_hetero.engine.counting import Counting
+from lightning_hetero.engine.call import StepCall, loss_in
+from lightning_hetero.engine.caller import StepCaller
+from lightning_hetero.engine.counting import CountingPass
 from lightning_hetero.engine.findings import Obstacle, for_collective
-from lightning_hetero.engine.holdings import chain_rollbacks
-from lightning_hetero.engine.inspector import Inspector, Recheck
+from lightning_hetero.engine.inspector import Recheck, StepInspector
 from lightning_hetero.engine.outputs import join
-from lightning_hetero.engine.pooling import Slice
+from lightning_hetero.engine.pooling import SliceTerms
 from lightning_hetero.engine.weights import LossWeight, pooled_loss
 
 _MEASURED = 3  # Steps in which the room for a larger batch is measured. The optimizer's state appears after the first.
@@ -38,9 +38,9 @@ class MicroBatchRunner:
         cap: The most samples to run at once. Running out of memory lowers it.
     """
 
-    def __init__(self, caller: Caller, inspector: Inspector, cap: int | None) -> None:
+    def __init__(self, caller: StepCaller, inspector: StepInspector, cap: int | None) -> None:
         self.cap = cap
-        self.done: list[tuple[MicroBatch, Call]] = []
+        self.done: list[tuple[MicroBatch, StepCall]] = []
         self.disturbed = False
         """Whether a step since the last report has run more than once, so that its timing means nothing."""
         self.recheck = Recheck.NONE
@@ -51,7 +51,7 @@ class MicroBatchRunner:
         self._pending: deque[MicroBatch] = deque()
         self._prepared: Any = None
         self._counts_ahead = False
-        self.counting = Counting(caller, inspector, partial(self._savepoint, "rehearsal"))
+        self.counting = CountingPass(caller, inspector, partial(self._savepoint, Scope.DRY_RUN))
         self._counted: set[int] = set()
         self._lists: list[tuple[list[Any], int]] = []
         self._reset_counters = self._rollback = self._rollback_step = _nothing
@@ -71,7 +71,7 @@ class MicroBatchRunner:
     def plannable(self) -> int | None:
         """The cap for the planner. A step that cannot be split must not be given more than memory allows."""
         held = max((each.size for each, _ in self.done), default=0)
-        is_sliced = self._step is not None and self._step.method is Method.SLICED
+        is_sliced = self._step is not None and self._step.method is SplitMethod.SLICED
         if is_sliced and self._inspector.obstacle and self.cap is None and held >= max(self._fitted, 1):
             self._fitted, self._times_fitted = held, self._times_fitted + 1 if held == self._fitted else 1
             if self._times_fitted <= _MEASURED and (headroom := self._device.headroom()) is not None:
@@ -96,7 +96,7 @@ class MicroBatchRunner:
         self._reset_counters = self._inspector.effects.counters_savepoint()
         self._lists = self._inspector.effects.list_lengths()
 
-    def forward(self) -> Call | None:
+    def forward(self) -> StepCall | None:
         """Run the next micro-batch, if there is one, in smaller ones if it runs out of memory."""
         while self._step and self._pending:
             if self.done:
@@ -105,7 +105,10 @@ class MicroBatchRunner:
             try:
                 for failed in self._uncounted():
                     self.counting.count(self._step, failed)
-                failed, self._rollback = self._pending[0], self._savepoint("micro-batch" if self.done else "step")
+                failed, self._rollback = (
+                    self._pending[0],
+                    self._savepoint(Scope.MICRO_BATCH if self.done else Scope.STEP),
+                )
                 self._rollback_step = self._rollback_step if self.done else self._rollback
                 call = self._run(failed)
             except BlockedCollective as blocked:
@@ -158,7 +161,7 @@ class MicroBatchRunner:
         """Undo the calls of the step in hand, if there is one, but for their gradients."""
         self._rollback_step()
 
-    def slices(self) -> list[Slice]:
+    def slices(self) -> list[SliceTerms]:
         """The loss on each micro-batch of the portion whose first has just run. They are not counted again."""
         if not self.done:
             return []
@@ -232,15 +235,17 @@ class MicroBatchRunner:
                 stacklevel=1,
             )
 
-    def _first_portion(self) -> list[Call]:
+    def _first_portion(self) -> list[StepCall]:
         return [call for each, call in self.done if each.portion == self.done[0][0].portion]
 
-    def _run(self, micro_batch: MicroBatch) -> Call:
+    def _run(self, micro_batch: MicroBatch) -> StepCall:
         step, inspector = self._step, self._inspector
         assert step is not None
         is_cut = micro_batch.rows != micro_batch.portion.rows
         traced = is_cut or step.loss_spans_slices
-        call = Call(micro_batch.samples, step.offset_of(micro_batch), len(self.done) + 1, micro_batch.portion.number)
+        call = StepCall(
+            micro_batch.samples, step.offset_of(micro_batch), len(self.done) + 1, micro_batch.portion.number
+        )
         has_changed = inspector.effects.watch()
         undo = _nothing if micro_batch.samples else inspector.effects.others_savepoint()
         batch = self._batch(step, micro_batch)
@@ -258,14 +263,18 @@ class MicroBatchRunner:
             return self._prepared[0]
         return self._caller.prepare(step.take(micro_batch), step.key_of(micro_batch))
 
-    def _allowed(self, is_cut: bool) -> Allowed:
+    def _allowed(self, is_cut: bool) -> AllowedCollectives:
         step = self._step
         assert step is not None
         if is_cut or not (step.is_even and (step.runs_borrowed or all(step.sizes))):
-            return Allowed.NONE
-        if step.method is not Method.SLICED:
-            return Allowed.ALL
-        return Allowed.OURS if self._inspector.findings.single_call or step.shares_statistics else Allowed.NONE
+            return AllowedCollectives.NONE
+        if step.method is not SplitMethod.SLICED:
+            return AllowedCollectives.ALL
+        return (
+            AllowedCollectives.OURS
+            if self._inspector.findings.single_call or step.shares_statistics
+            else AllowedCollectives.NONE
+        )
 
     def _give_up(self, blocked: BlockedCollective) -> None:
         """Leave the step undone if it can be dealt again, which takes an exchange that the other ranks come to."""
@@ -286,7 +295,7 @@ class MicroBatchRunner:
             return []
         return [each for each in others if each.portion == first.portion and not self.counting.has(each)]
 
-    def _savepoint(self, scope: str) -> Callable[[], None]:
+    def _savepoint(self, scope: Scope) -> Callable[[], None]:
         return chain_rollbacks(self._caller.host.savepoint(scope), self._inspector.effects.savepoint())
 
     def _join_list_entries(self) -> None:
@@ -329,7 +338,7 @@ class MicroBatchRunner:
             ) from cause
         self.cap = step.cursor.cap = cap
         self.disturbed = True
-        print(f"hetero: {where} on {held} samples, and now runs at most {cap} at once.", file=sys.stderr)
+        logger.warning(f"{where} on {held} samples, and now runs at most {cap} at once.")
         pending, self._pending = self._pending, deque()
         for each in pending:
             parts = micro_batches(each.rows, cap, step.cursor.floor)
@@ -338,7 +347,7 @@ class MicroBatchRunner:
         step.micro_batches = [*(each for each, _ in self.done), *self._pending]
 
 
-def _free(call: Call, roots: tuple[Tensor, ...]) -> None:
+def _free(call: StepCall, roots: tuple[Tensor, ...]) -> None:
     """Lightning still holds the loss, and through it whatever backward has not freed."""
     call.release()
     for tensor in leaves([call.output, roots]):

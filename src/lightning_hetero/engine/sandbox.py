@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_hetero.patching import wrapped
+from lightning_hetero.base.patching import wrapped
 
 _SWITCHES = {"train": False, "training": False, "dropout_p": 0.0, "dropout": 0.0}
 _HALVES = {"randn", "randn_like", "normal_", "exponential_"}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_hetero.devices import device_for
-from lightning_hetero.engine.pooling import Key, Pooling, Reading
+from lightning_hetero.engine.pooling import Pooling, TermKey, TermValue
 from lightning_hetero.engine.trace import DIVISIONS, Labels, Operation, Site
 
 _UNCHANGED = {"clone", "detach", "to", "type", "type_as", "cpu", "cuda", "contiguous", "tensor", "as_tensor", "item"}
@@ -154,7 +154,7 @@ class Terms:
         self._terms = terms
         self._readers = [_readers(term) for term in terms]
 
-    def read(self) -> list[Reading]:
+    def read(self) -> list[TermValue]:
         """Blocks until the device has computed the values."""
         seen: Counter[Site] = Counter()
         readings = []
@@ -164,8 +164,8 @@ class Terms:
             is_sum = reduction is not None and reduction.name != "mean" and reduction.elements == 1
             hidden = [each for each, node in zip(below, term.divisors, strict=True) if is_sum and not _is_count(node)]
             readings.append(
-                Reading(
-                    Key(term.site, seen[term.site]),
+                TermValue(
+                    TermKey(term.site, seen[term.site]),
                     total=value() * count if count else 0.0,
                     weight=count * math.prod(below),
                     scale=math.prod(each if power > 0 else 1 / each if each else math.nan for each, power in powers),

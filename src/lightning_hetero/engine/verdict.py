@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_hetero.engine.call import WHOLE, Call, Name, Rules
-from lightning_hetero.engine.effects import Change, Place, equal
+from lightning_hetero.engine.call import WHOLE, Name, Rules, StepCall
+from lightning_hetero.engine.effects import Place, SideEffect, equal
 from lightning_hetero.engine.findings import Obstacle
 from lightning_hetero.engine.pooling import (
-    Key,
+    BatchTotals,
     NotPoolable,
     Pooling,
-    Reading,
-    Rule,
-    Slice,
-    Totals,
+    PoolingRule,
+    SliceTerms,
+    TermKey,
+    TermValue,
     agree,
     labelled,
     learn,
@@ -26,24 +26,24 @@ _LEAST_TOLERANCE = 1e-4  # Kernels sum in an order that depends on the size of t
 _EXACT = 3e-6
 
 
-class Value(NamedTuple):
+class ObservedValue(NamedTuple):
     """A loss or a logged value in one rehearsal."""
 
     value: float
-    readings: list[Reading]
+    readings: list[TermValue]
     reduction: str
     weight: float | None
 
 
-class Observed(NamedTuple):
+class Observation(NamedTuple):
     samples: int
-    values: dict[Name, Value]
+    values: dict[Name, ObservedValue]
     precision: float
 
 
-class Rehearsal(NamedTuple):
-    observed: Observed
-    changes: dict[Place, Change]
+class DryRun(NamedTuple):
+    observed: Observation
+    changes: dict[Place, SideEffect]
     written: Mapping[int, tuple[Tensor, object]]
     """By their ``id``, the tensors that were written to, with a checksum if that changed them."""
     has_outputs: bool
@@ -59,38 +59,38 @@ class Verdict(NamedTuple):
 
 
 def rehearsal_of(
-    call: Call, precision: float, changes: dict[Place, Change], written: Mapping[int, tuple[Tensor, object]]
-) -> Rehearsal:
+    call: StepCall, precision: float, changes: dict[Place, SideEffect], written: Mapping[int, tuple[Tensor, object]]
+) -> DryRun:
     values = {
-        name: Value(each.read(), each.raw(), each.reduction, each.weight)
+        name: ObservedValue(each.read(), each.raw(), each.reduction, each.weight)
         for name, each in call.numbers.items()
         if not (each.is_loss and each.reduction == "mean")
     }
     has_outputs = isinstance(call.output, Mapping) and bool(call.output.keys() - {"loss", "loss_weight"})
-    return Rehearsal(Observed(call.samples, values, precision), changes, written, has_outputs)
+    return DryRun(Observation(call.samples, values, precision), changes, written, has_outputs)
 
 
-def losses_in(observed: Observed) -> list[float]:
+def losses_in(observed: Observation) -> list[float]:
     return [each.value for (name, _), each in observed.values.items() if not name]
 
 
-def on_changes(rehearsals: Sequence[Rehearsal]) -> tuple[list[Change], list[Change]]:
+def on_changes(rehearsals: Sequence[DryRun]) -> tuple[list[SideEffect], list[SideEffect]]:
     """The side effects that are the same on any samples, and the others."""
-    counters: list[Change] = []
-    others: list[Change] = []
+    counters: list[SideEffect] = []
+    others: list[SideEffect] = []
     for place, change in {place: one for each in reversed(rehearsals) for place, one in each.changes.items()}.items():
         is_same = all(place in each.changes and equal(each.changes[place].value, change.value) for each in rehearsals)
         (counters if is_same and not change.is_cache else others).append(change._replace(value=None))
     return counters, others
 
 
-class BuiltUp(NamedTuple):
+class AccumulatedAttribute(NamedTuple):
     name: str
     is_read: bool
     """Whether the loss depends on it."""
 
 
-def built_up(rehearsals: Sequence[Rehearsal], later: Rehearsal, again: Callable[[], Rehearsal]) -> BuiltUp | None:
+def built_up(rehearsals: Sequence[DryRun], later: DryRun, again: Callable[[], DryRun]) -> AccumulatedAttribute | None:
     """Something that the samples leave on the module and that a later step builds on.
 
     Args:
@@ -105,11 +105,11 @@ def built_up(rehearsals: Sequence[Rehearsal], later: Rehearsal, again: Callable[
         if not each.is_appended and place in first.changes and place in later.changes:
             repeated = again().changes.get(place)
             if repeated is not None and equal(repeated.value, first.changes[place].value):
-                return BuiltUp(each.name, is_read)
-    return BuiltUp(others[0].name, True) if others and is_read else None
+                return AccumulatedAttribute(each.name, is_read)
+    return AccumulatedAttribute(others[0].name, True) if others and is_read else None
 
 
-def on_numbers(splits: Sequence[Sequence[Observed]], again: Callable[[], Observed] | None) -> Verdict:
+def on_numbers(splits: Sequence[Sequence[Observation]], again: Callable[[], Observation] | None) -> Verdict:
     """Judge every loss and logged value.
 
     Args:
@@ -122,7 +122,7 @@ def on_numbers(splits: Sequence[Sequence[Observed]], again: Callable[[], Observe
     is_sure, needs_totals, may_be_clamped = True, False, False
     for name in sorted({name for each in everything for name in each.values}):
         found = [[(each.samples, each.values[name]) for each in split if name in each.values] for split in splits]
-        slices = [[Slice(samples, value.readings) for samples, value in split] for split in found]
+        slices = [[SliceTerms(samples, value.readings) for samples, value in split] for split in found]
         if not all(found):
             is_sure = False
             continue
@@ -134,31 +134,31 @@ def on_numbers(splits: Sequence[Sequence[Observed]], again: Callable[[], Observe
             )
             if not (is_noise and name[0]):
                 return Verdict(_obstacle(name, failure, is_noise, gathers=again is None), {})
-            rules[name] = {WHOLE: Rule(WHOLE, Pooling.SAMPLES)}
+            rules[name] = {WHOLE: PoolingRule(WHOLE, Pooling.SAMPLES)}
         is_sure &= all(rule.is_sure for rule in rules[name].values())
         if not name[0] and WHOLE not in rules[name]:
-            parts = [Slice(each.samples, labelled(each.readings, rules[name])) for each in slices[-1]]
-            needs_totals |= not Totals(parts, 1).follows_samples()
-            may_be_clamped |= Totals(parts, 1).may_be_clamped()
+            parts = [SliceTerms(each.samples, labelled(each.readings, rules[name])) for each in slices[-1]]
+            needs_totals |= not BatchTotals(parts, 1).follows_samples()
+            may_be_clamped |= BatchTotals(parts, 1).may_be_clamped()
     return Verdict(None, rules, is_sure, needs_totals, may_be_clamped)
 
 
-_Found = Sequence[Sequence[tuple[int, Value]]]
+_Found = Sequence[Sequence[tuple[int, ObservedValue]]]
 
 
-def _for_loss(found: _Found, slices: Sequence[Sequence[Slice]], tolerance: float) -> dict[Key, Rule]:
+def _for_loss(found: _Found, slices: Sequence[Sequence[SliceTerms]], tolerance: float) -> dict[TermKey, PoolingRule]:
     first = found[0][0][1]
     if first.weight is None and first.reduction == "mean":
         return learn(slices, tolerance)
     if not (_adds_up(found, tolerance) if first.weight is None else _averages(found, tolerance)):
         raise NotPoolable(is_nonlinear=False)
-    return {WHOLE: Rule(WHOLE, Pooling.SAMPLES)}
+    return {WHOLE: PoolingRule(WHOLE, Pooling.SAMPLES)}
 
 
-def _for_logged(found: _Found, slices: Sequence[Sequence[Slice]], tolerance: float) -> dict[Key, Rule]:
+def _for_logged(found: _Found, slices: Sequence[Sequence[SliceTerms]], tolerance: float) -> dict[TermKey, PoolingRule]:
     reduction, values = found[0][0][1].reduction, [[each.value for _, each in split] for split in found]
     varies = not agree([value for split in values for value in split], tolerance)
-    as_logged = {WHOLE: Rule(WHOLE, Pooling.SAMPLES, is_sure=varies)}
+    as_logged = {WHOLE: PoolingRule(WHOLE, Pooling.SAMPLES, is_sure=varies)}
     if reduction in ("min", "max"):
         if agree(list(map(min if reduction == "min" else max, values)), tolerance):
             return as_logged
@@ -176,9 +176,9 @@ def _for_logged(found: _Found, slices: Sequence[Sequence[Slice]], tolerance: flo
         # A root comes close to that where the parts are alike, so it must hold more exactly, and later too.
         exactly = _EXACT if tolerance == _LEAST_TOLERANCE else tolerance
         if _averages(unweighted if is_constant else found, exactly):
-            return {WHOLE: Rule(WHOLE, Pooling.SAMPLES, is_sure=False)}
+            return {WHOLE: PoolingRule(WHOLE, Pooling.SAMPLES, is_sure=False)}
         if _adds_up(found, tolerance):
-            return {WHOLE: Rule(WHOLE, Pooling.SUM)}
+            return {WHOLE: PoolingRule(WHOLE, Pooling.SUM)}
     raise NotPoolable(is_nonlinear=True)
 
 

@@ -9,27 +9,27 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.data.dealer import Method
+from lightning_hetero.data.splitter import SplitMethod
 from lightning_hetero.data.step import MicroBatch, Step
-from lightning_hetero.engine.call import LOSS, WHOLE, Call
+from lightning_hetero.engine.call import LOSS, WHOLE, StepCall
 from lightning_hetero.engine.findings import Findings
-from lightning_hetero.engine.inspector import Inspector, Recheck
-from lightning_hetero.engine.pooling import Slice, Totals
+from lightning_hetero.engine.inspector import Recheck, StepInspector
+from lightning_hetero.engine.pooling import BatchTotals, SliceTerms
 from lightning_hetero.engine.runner import MicroBatchRunner
 from lightning_hetero.engine.verdict import NONLINEAR
-from lightning_hetero.engine.weights import LossWeight, Window, is_plain_mean
+from lightning_hetero.engine.weights import LossWeight, WindowWeight, is_plain_mean
 
 
-class Weighting:
+class LossWeighting:
     """Every method but `root` is called on all ranks together."""
 
-    def __init__(self, channel: Channel, runner: MicroBatchRunner, inspector: Inspector, summed: bool) -> None:
-        self.window = Window(summed)
+    def __init__(self, channel: Channel, runner: MicroBatchRunner, inspector: StepInspector, summed: bool) -> None:
+        self.window = WindowWeight(summed)
         self._channel, self._runner, self._inspector, self._summed = channel, runner, inspector, summed
         self._step: Step | None = None
         self._accumulation = 1
         self._exchanges = False
-        self._totals: dict[int, Totals] = {}
+        self._totals: dict[int, BatchTotals] = {}
         """By the number of the loader batch."""
 
     def start(self, step: Step, accumulation: int) -> bool:
@@ -55,11 +55,11 @@ class Weighting:
             self.window.guess(self._accumulation * sum(weight for _, _, weight in everyone) or 1.0)
         if not self._exchanges:
             return True
-        self._totals[0] = Totals([each for slices, _, _ in everyone for each in slices], step.loader_batches)
+        self._totals[0] = BatchTotals([each for slices, _, _ in everyone for each in slices], step.loader_batches)
         return self._holds(self._totals[0], max(recheck for _, recheck, _ in everyone))
 
     def root(
-        self, micro_batch: MicroBatch, call: Call, loss: Tensor, scale: Callable[[Tensor], Tensor]
+        self, micro_batch: MicroBatch, call: StepCall, loss: Tensor, scale: Callable[[Tensor], Tensor]
     ) -> Tensor | None:
         """What to run backward on, or ``None`` if the call has no weight.
 
@@ -77,7 +77,7 @@ class Weighting:
             return loss * (number.weight * self._accumulation / self.window.divisor())
         portion = micro_batch.portion
         if not step.loss_spans_slices and micro_batch.rows != portion.rows and portion.number not in self._totals:
-            self._totals[portion.number] = Totals(self._runner.slices(), 1)
+            self._totals[portion.number] = BatchTotals(self._runner.slices(), 1)
             if not self._totals[portion.number].is_consistent():
                 raise ValueError(
                     f"Rank {self._channel.rank} cannot hold a whole batch, and can no longer run micro-batches because "
@@ -92,7 +92,7 @@ class Weighting:
         return None if root is None else scale(root * (share / self._accumulation))
 
     def manual_root(
-        self, call: Call, unscaled: Tensor, loss: Tensor, scale: Callable[[Tensor], Tensor]
+        self, call: StepCall, unscaled: Tensor, loss: Tensor, scale: Callable[[Tensor], Tensor]
     ) -> Tensor | None:
         """The same for a loss that the running step has passed to ``manual_backward``. Blocks."""
         step, name = self._step, call.note_backward(unscaled, self._summed)
@@ -103,7 +103,7 @@ class Weighting:
         if call.tracer and call.samples and call.label_one(name, self._inspector.rules):
             self._runner.recheck = Recheck.PROBE
         everyone = self._channel.exchange("weighting a training step", call.slices(name))
-        totals = Totals([each for slices in everyone for each in slices], step.loader_batches)
+        totals = BatchTotals([each for slices in everyone for each in slices], step.loader_batches)
         if not call.samples:
             return None
         if not totals.is_consistent():
@@ -128,7 +128,7 @@ class Weighting:
         assert step is not None
         if recheck is not Recheck.RERUN and is_plain_mean(losses):
             return True
-        totals = Totals([Slice(each.samples, each.readings) for each in losses], step.loader_batches)
+        totals = BatchTotals([SliceTerms(each.samples, each.readings) for each in losses], step.loader_batches)
         if not self._holds(totals, recheck):
             return False
         if self._exchanges or totals.follows_samples():
@@ -141,7 +141,7 @@ class Weighting:
         assert self._step is not None
         return self.window.close(self._step.total if self._accumulation == 1 and not self._exchanges else None)
 
-    def _holds(self, totals: Totals, recheck: Recheck) -> bool:
+    def _holds(self, totals: BatchTotals, recheck: Recheck) -> bool:
         if recheck is Recheck.RERUN:
             self._inspector.expire()
         elif not totals.is_consistent():
@@ -153,5 +153,7 @@ class Weighting:
     def _counted(self, micro_batch: MicroBatch, kept: int) -> int:
         """A portion's samples. With accumulation, dropped ones still count, so that other batches keep their weight."""
         assert self._step is not None
-        is_dealt = self._accumulation > 1 and self._step.method is not Method.SLICED and self._step.first.sizes is None
+        is_dealt = (
+            self._accumulation > 1 and self._step.method is not SplitMethod.SLICED and self._step.first.sizes is None
+        )
         return len(self._step.rows_of(micro_batch.portion.rows)) if is_dealt else kept

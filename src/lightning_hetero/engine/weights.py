@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from lightning_hetero.engine.pooling import Pooling, Reading, Slice, Totals
+from lightning_hetero.engine.pooling import BatchTotals, Pooling, SliceTerms, TermValue
 
 
 class LossWeight(NamedTuple):
@@ -20,7 +20,7 @@ class LossWeight(NamedTuple):
     explicit: bool
     """Whether the weight is a ``loss_weight``."""
     loss: float
-    readings: Sequence[Reading] = ()
+    readings: Sequence[TermValue] = ()
     loader_batches: int = 1
 
 
@@ -35,7 +35,9 @@ def pooled_loss(losses: Sequence[LossWeight], summed: bool) -> float | None:
     for own in batches.values():
         is_sliced = len(own) > 1 or own[0].loader_batches > 1
         if is_sliced and any(each.readings for each in own) and not is_plain_mean(own):
-            values.append(Totals([Slice(each.samples, each.readings) for each in own], own[0].loader_batches).value())
+            values.append(
+                BatchTotals([SliceTerms(each.samples, each.readings) for each in own], own[0].loader_batches).value()
+            )
             weights.append(sum(each.weight for each in own))
         else:
             values += [each.loss for each in own]
@@ -44,7 +46,7 @@ def pooled_loss(losses: Sequence[LossWeight], summed: bool) -> float | None:
 
 
 def is_plain_mean(losses: Sequence[LossWeight]) -> bool:
-    """Whether the slices have one term, a mean over as many elements for each sample. It spares most steps `Totals`."""
+    """Whether the slices have one term, a mean over as many elements for each sample. It spares most steps `BatchTotals`."""
     forms = set()
     for each in losses:
         if len(each.readings) != 1 or (term := each.readings[0]).pooling is not Pooling.MEAN or term.is_clamped:
@@ -61,7 +63,7 @@ def mean(values: Sequence[float], weights: Sequence[float]) -> float:
     return sum(value * weight for value, weight in weighted) / sum(weight for _, weight in weighted)
 
 
-class Window:
+class WindowWeight:
     """The total weight of one accumulation window after another.
 
     A loss is weighted before backward, because collectives inside backward mix the ranks' gradients. The total of

@@ -9,7 +9,7 @@ from lightning_hetero.devices import Device
 _PERIOD = 1.0  # Seconds. A reading would be a noticeable part of a short step.
 
 
-class Memory(NamedTuple):
+class MemoryReading(NamedTuple):
     """A reading, in bytes. Each field is the device's method of that name."""
 
     memory: int
@@ -17,12 +17,12 @@ class Memory(NamedTuple):
     free_memory: int | None
 
 
-class Gauge:
+class MemoryGauge:
     def __init__(self, device: Device) -> None:
-        self._device, self._due, self._reading = device, -math.inf, Memory(0, 0, None)
+        self._device, self._due, self._reading = device, -math.inf, MemoryReading(0, 0, None)
 
-    def read(self) -> Memory:
+    def read(self) -> MemoryReading:
         if (now := time.monotonic()) >= self._due:
             device, self._due = self._device, now + _PERIOD
-            self._reading = Memory(device.memory(), device.activation_memory(), device.free_memory())
+            self._reading = MemoryReading(device.memory(), device.activation_memory(), device.free_memory())
         return self._reading

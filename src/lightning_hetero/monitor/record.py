@@ -2,13 +2,14 @@
 
 import json
 import os
-import sys
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import reduce
 from pathlib import Path
 from typing import Any
+
+from lightning_hetero.base.log import logger
 
 FORMAT = 1
 LARGEST = 2_000_000  # Bytes.
@@ -20,7 +21,7 @@ _KEPT_EVENTS = 100  # Of each topic. The first fifth are the oldest, and the oth
 _LEAST_SPELLS = 2
 
 
-class Record:
+class RecordWriter:
     """Appends lines, and merges old spells whenever the file has grown to `LARGEST`.
 
     A failure to write is reported once, and does not stop training.
@@ -47,7 +48,7 @@ class Record:
                 self._open()
         except OSError as error:
             self._path = None
-            print(f"hetero: the run's record cannot be written, so it ends here: {error}", file=sys.stderr)
+            logger.warning(f"the run's record cannot be written, so it ends here: {error}")
 
     def end(self, error: BaseException | None) -> None:
         cause = error and f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_TEXT]

@@ -13,7 +13,7 @@ _AVERAGED_STEPS = 10
 _MOST_ROWS = 16
 
 
-class Seat(NamedTuple):
+class RankLabel(NamedTuple):
     """Where a rank runs."""
 
     host: str
@@ -26,11 +26,11 @@ class _Speed(NamedTuple):
     waiting: float
 
 
-class Scoreboard:
+class RankTable:
     """Keeps the last few steps, and says when they are worth a table."""
 
-    def __init__(self, seats: Sequence[Seat]) -> None:
-        self._seats, self._note = seats, ""
+    def __init__(self, labels: Sequence[RankLabel]) -> None:
+        self._labels, self._note = labels, ""
         self._sizes: tuple[int, ...] = ()
         self._shown: tuple[int, ...] | None = None
         self._steady = 0
@@ -80,7 +80,7 @@ class Scoreboard:
 
     def _speeds(self) -> list[_Speed]:
         speeds = []
-        for rank in range(len(self._seats) if self._steps else 0):
+        for rank in range(len(self._labels) if self._steps else 0):
             waiting = sum(timings[rank].waiting for _, timings in self._steps)
             elapsed = waiting + sum(timings[rank].working for _, timings in self._steps)
             speeds.append(_Speed(sum(counts[rank] for counts, _ in self._steps) / elapsed, waiting / elapsed))
@@ -89,16 +89,16 @@ class Scoreboard:
     def _table(self, title: str) -> str:
         speeds = self._speeds()
         rows = [["rank", "host", "device", "precision", "batch", "samples/s", "waiting"]]
-        for rank, seat in enumerate(self._seats[:_MOST_ROWS]):
+        for rank, label in enumerate(self._labels[:_MOST_ROWS]):
             measured = ["-", "-"]
             if speeds:
                 measured = [f"{speeds[rank].samples_per_second:,.1f}", f"{speeds[rank].waiting:.0%}"]
-            rows.append([str(rank), *seat, str(self._sizes[rank]), *measured])
+            rows.append([str(rank), *label, str(self._sizes[rank]), *measured])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"hetero: {title}"]
         for row in rows:
             cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, "><<<>>>", widths, strict=True))
             lines.append("  " + "  ".join(cells))
-        if len(self._seats) > _MOST_ROWS:
-            lines.append(f"  and {len(self._seats) - _MOST_ROWS} more ranks")
+        if len(self._labels) > _MOST_ROWS:
+            lines.append(f"  and {len(self._labels) - _MOST_ROWS} more ranks")
         return "\n".join([*lines, f"  {self._note}"] if self._note else lines)

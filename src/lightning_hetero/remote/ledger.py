@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_hetero.remote.mirror import mark
+from lightning_hetero.base.serialization import mark
 
 Kept = dict[str, bool]
 """The attributes of one owner that a worker keeps, and whether each is data that the driver lacks."""
 
 
-class Claim(NamedTuple):
+class KeptDataClaim(NamedTuple):
     """What a worker is told before a run."""
 
     owners: list[tuple[int, list[str]] | None]
@@ -32,14 +32,14 @@ class _Entry(NamedTuple):
     session: int | None
 
 
-class Ledger:
+class WorkerDataLedger:
     """It outlives the workers, so that it can say what ended with them."""
 
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
         self._numbers = itertools.count()
 
-    def claim(self, owners: Sequence[Any], session: int | None) -> tuple[Claim, list[str]]:
+    def claim(self, owners: Sequence[Any], session: int | None) -> tuple[KeptDataClaim, list[str]]:
         """The claim, and the data that earlier workers took with them."""
         claims: list[tuple[int, list[str]] | None] = []
         lost = []
@@ -55,7 +55,7 @@ class Ledger:
             claims.append((entry.number, same if entry.session == session else []))
             if entry.session != session:
                 lost += [f"{type(owner).__name__}.{name}" for name in entry.data if name in same]
-        return Claim(claims, [entry.number for entry in list(self._entries.values())]), lost
+        return KeptDataClaim(claims, [entry.number for entry in list(self._entries.values())]), lost
 
     def record(self, owners: Sequence[Any], reports: Iterable[Sequence[Kept]], session: int) -> None:
         """Once the run's changes have been applied."""

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
+from torch import Tensor
 
-from lightning_hetero.launch.membership import Lineup, Member
-from lightning_hetero.remote.ambient import Ambient, Surroundings
-from lightning_hetero.remote.ledger import Claim
-from lightning_hetero.remote.mirror import Changes
+from lightning_hetero.elastic.membership import Member, Quorum
+from lightning_hetero.remote.ledger import KeptDataClaim
+from lightning_hetero.remote.process_state import GlobalSettings, ProcessEnvironment
 from lightning_hetero.remote.sources import Sources
 
 
-class Welcome(NamedTuple):
-    """Sent once. The worker answers "ready", with its `Card`."""
+class WorkerSetup(NamedTuple):
+    """Sent once. The worker answers "ready", with its `NodeInfo`."""
 
     device: str
     address: str
@@ -24,20 +24,20 @@ class Welcome(NamedTuple):
     has_folder: bool
 
 
-class Card(NamedTuple):
+class NodeInfo(NamedTuple):
     system: str
     nccl: str
     networks: tuple[str, ...]
 
 
-class Handle(NamedTuple):
+class ObjectHandle(NamedTuple):
     """Stands for an object that stays on the driver."""
 
     number: int
     is_callable: bool
 
 
-class Terms(NamedTuple):
+class MembershipRules(NamedTuple):
     """How the ranks of a call may change."""
 
     starting_size: int
@@ -51,18 +51,18 @@ class Terms(NamedTuple):
     """Whether such a worker is the first on its node."""
 
 
-class Preface(NamedTuple):
+class CallSetup(NamedTuple):
     """What a worker needs before it imports anything of the user's."""
 
     sources: Sources
-    surroundings: Surroundings
+    surroundings: ProcessEnvironment
     packages: list[str]
     """Those that the order uses. The worker's answer gives their versions."""
-    claim: Claim
-    terms: Terms
+    claim: KeptDataClaim
+    terms: MembershipRules
 
 
-class Order(NamedTuple):
+class TrainerCall(NamedTuple):
     """Followed by the anchors. The worker answers "opened", and then gives its `Standing` to ask for a group."""
 
     trainer: Any
@@ -71,22 +71,22 @@ class Order(NamedTuple):
     kwargs: dict[str, Any]
     datamodule: Any
     compiler: Any
-    ambient: Ambient
+    ambient: GlobalSettings
     in_notebook: bool
 
 
-class Formation(NamedTuple):
-    """The answer to a `Standing`, like the next three. All from here to `Release` are urgent."""
+class NewQuorum(NamedTuple):
+    """The answer to a `Standing`, like the next three. All from here to `ReleaseCall` are urgent."""
 
     generation: int
-    lineup: Lineup
+    quorum: Quorum
 
 
 class Replay(NamedTuple):
     messages: Sequence[bytes]
 
 
-class Again(NamedTuple):
+class RestartCall(NamedTuple):
     """The order follows once more."""
 
 
@@ -96,7 +96,7 @@ class Stop(NamedTuple):
     cause: str
 
 
-class Door(NamedTuple):
+class Endpoint(NamedTuple):
     """Where rank 0 holds a new group's store. The driver passes it on to the others."""
 
     generation: int
@@ -104,29 +104,29 @@ class Door(NamedTuple):
     port: int
 
 
-class Dissolve(NamedTuple):
+class AbortGroup(NamedTuple):
     """A member is lost, so the others must stop waiting on that group."""
 
     generation: int
 
 
-class Arrivals(NamedTuple):
+class WorkerWaiting(NamedTuple):
     """A new worker is waiting for the end of a step."""
 
 
-class Halt(NamedTuple):
+class Terminate(NamedTuple):
     """The driver has received SIGTERM."""
 
 
-class Report(NamedTuple):
+class SendResult(NamedTuple):
     """To a worker that is done: rank 0's outcome has not come, so send your own."""
 
 
-class Release(NamedTuple):
+class ReleaseCall(NamedTuple):
     """To a worker that is done: let go of this call."""
 
 
-class Failure(NamedTuple):
+class RemoteError(NamedTuple):
     pickled: bytes | None
     summary: str
     traceback: str
@@ -136,7 +136,7 @@ class Failure(NamedTuple):
     """Of a ``SystemExit``, which would lose it in a pickle."""
 
     @classmethod
-    def of(cls, error: BaseException, is_echo: bool = False) -> "Failure":
+    def of(cls, error: BaseException, is_echo: bool = False) -> "RemoteError":
         try:
             pickled = cloudpickle.dumps(error)
         except Exception:
@@ -154,11 +154,32 @@ class Failure(NamedTuple):
         return error
 
 
-class Outcome(NamedTuple):
+class AttributeChange(NamedTuple):
+    owner: Any
+    name: str
+    value: Any
+    in_place: bool
+    """Whether the value is still the object that the run began with."""
+
+    def __str__(self) -> str:
+        return f"{type(self.owner).__name__}.{self.name}"
+
+
+class StateChanges(NamedTuple):
+    assigned: list[AttributeChange]
+    deleted: list[tuple[Any, str]]
+    tensors: list[tuple[Tensor, Tensor, bool]]
+    states: list[AttributeChange]
+    """The ``state_dict`` of each callback of which a part stays behind."""
+    left: list[str]
+    """What changed, but neither goes back nor is kept."""
+
+
+class CallResult(NamedTuple):
     """Rank 0's, whether or not the run failed, or another rank's if that one is lost."""
 
     result: Any
-    changes: Changes
+    changes: StateChanges
     strategy: dict[str, Any]
     precision: dict[str, Any]
     random: dict[str, Any]

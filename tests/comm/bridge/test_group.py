@@ -13,8 +13,9 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_hetero.comm.bridge import links
-from lightning_hetero.comm.errors import PeerLost, PeerTimeout, ProtocolError
+from lightning_hetero.base.errors import PeerTimeout
+from lightning_hetero.comm.bridge import mesh
+from lightning_hetero.comm.errors import PeerLost, ProtocolError
 from support.collectives import CALLS, LAYOUTS, compare_backends, groups_of
 from support.pool import Pool, Ranks
 
@@ -128,7 +129,7 @@ def test_objects_futures_and_inference_mode(five):
 
 def test_a_large_all_reduce_sends_the_least_that_any_can(five):
     def sent_over_size(rank, group):
-        with mock.patch.object(links, "_try_send", wraps=links._try_send) as send:
+        with mock.patch.object(mesh, "_try_send", wraps=mesh._try_send) as send:
             dist.all_reduce(tensor := torch.ones(3_000_000), group=group)
             large = sum(len(call.args[2]) for call in send.call_args_list)
             send.reset_mock()
@@ -193,7 +194,7 @@ def test_a_frozen_rank_is_named_and_a_busy_one_is_not(five):
         return None
 
     def scenario(rig):
-        with mock.patch.multiple(links, _SILENCE_MS=1500, _HEARTBEAT_MS=200):
+        with mock.patch.multiple(mesh, _SILENCE_MS=1500, _HEARTBEAT_MS=200):
             return on_three(check)(rig)
 
     five.run(scenario)

@@ -15,7 +15,7 @@ import pytest
 import torch.distributed as dist
 import zmq
 
-from lightning_hetero.comm.bridge import algorithms, meeting, wire
+from lightning_hetero.comm.bridge import algorithms, handshake, wire
 from lightning_hetero.comm.errors import PeerLost, ProtocolError
 from support.lan import can_make_namespaces
 from support.processes import ROOT, run
@@ -33,7 +33,7 @@ def join(store):
         threads = stack.enter_context(ThreadPoolExecutor(2))
 
         def start(rank):
-            future = threads.submit(meeting.meet, store, rank, 2, 10)
+            future = threads.submit(handshake.meet, store, rank, 2, 10)
             stack.callback(lambda: future.exception() or future.result().close())
             return future
 
@@ -43,7 +43,7 @@ def join(store):
 def test_no_token_is_refused(store):
     del os.environ["HETERO_TOKEN"]
     with pytest.raises(ValueError, match="HETERO_TOKEN is not set"):
-        meeting.meet(store, 0, 2, 10)
+        handshake.meet(store, 0, 2, 10)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_no_token_is_refused(store):
 def test_a_bad_note_in_the_store(store, card, message):
     store.set("card/1", card)
     with pytest.raises(ProtocolError, match=message):
-        meeting.meet(store, 0, 2, 10)
+        handshake.meet(store, 0, 2, 10)
 
 
 def test_a_rank_with_another_token_is_turned_away(store, join):
@@ -80,7 +80,7 @@ def test_strangers_at_the_door_are_not_heard_and_do_no_harm(join):
                     stranger.plain_username, stranger.plain_password = b"rank", password
                 stranger.linger = 0
                 stranger.connect(endpoint)
-                stranger.send_multipart([wire.Header(wire.Kind.LAST, 1, 4, "test").encode(), b"evil"])
+                stranger.send_multipart([wire.Header(wire.MessageKind.LAST, 1, 4, "test").encode(), b"evil"])
                 assert not stranger.poll(300)
     with socket.create_connection(("127.0.0.1", int(endpoint.rpartition(":")[2]))) as raw:
         raw.sendall(b"GET / HTTP/1.0\r\n\r\n" * 10)
@@ -118,7 +118,7 @@ def test_a_bad_frame_is_named(join, name):
 
 
 def test_the_header_is_as_documented():
-    assert wire.Header(wire.Kind.MORE, 2, 3, "test").encode() == header(1, 2, 3, version=1)
+    assert wire.Header(wire.MessageKind.MORE, 2, 3, "test").encode() == header(1, 2, 3, version=1)
 
 
 TWO_HOSTS = """

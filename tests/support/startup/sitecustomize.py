@@ -18,7 +18,7 @@ class Hurry:
         elif name == "torchmetrics":
             # It imports this only to look for a function that its audio metrics use.
             sys.modules.setdefault("scipy.signal", unused)
-        elif name == "lightning_hetero.run.parts":
+        elif name == "lightning_hetero.lightning.run.run":
             if sys.modules.get("scipy.signal") is unused:
                 del sys.modules["scipy.signal"]
             if "STANDIN_NCCL" in os.environ:

@@ -4,14 +4,14 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from lightning_hetero.comm.bridge.group import Bridge
-from lightning_hetero.comm.bridge.meeting import ADDRESS, TOKEN, is_encryption_disabled, meet, route_to, token
+from lightning_hetero.comm.bridge.group import BridgeProcessGroup
+from lightning_hetero.comm.bridge.handshake import meet
 
-__all__ = ["ADDRESS", "TOKEN", "Bridge", "is_encryption_disabled", "route_to", "token"]
+__all__ = ["BridgeProcessGroup"]
 
 
-def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Bridge:
-    return Bridge(meet(store, rank, size, timeout.total_seconds()))
+def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> BridgeProcessGroup:
+    return BridgeProcessGroup(meet(store, rank, size, timeout.total_seconds()))
 
 
 # Only the CPU is named, so that the bridge does not become torch's default for a device that has none.

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_hetero.comm.bridge import wire
 from lightning_hetero.comm.bridge.arithmetic import Fold
-from lightning_hetero.comm.bridge.links import COPIED_BELOW, Bytes, Links, Message
+from lightning_hetero.comm.bridge.mesh import COPIED_BELOW, Bytes, Mesh, Message
 from lightning_hetero.comm.errors import ProtocolError
 
 _ROUND_BYTES = 8 << 20  # The most that a rank receives in a round.
@@ -16,7 +16,7 @@ _AHEAD_BYTES = 8 << 20  # Sent ahead of what has been reduced. As much again is 
 _ALIGNMENT = 16  # The widest element.
 
 
-def all_reduce(links: Links, call: str, data: Bytes, fold: Fold) -> None:
+def all_reduce(links: Mesh, call: str, data: Bytes, fold: Fold) -> None:
     """Reduce ``data`` in place, to the same bits on every rank."""
     if len(data) < min(COPIED_BELOW, _chunk(links)):
         # One hop: every rank reduces everything, in the same order.
@@ -27,14 +27,14 @@ def all_reduce(links: Links, call: str, data: Bytes, fold: Fold) -> None:
         _reduce_by_owners(links, call, data, fold)
 
 
-def deal(links: Links, call: str, outgoing: Mapping[int, Bytes], incoming: Mapping[int, Bytes]) -> None:
+def deal(links: Mesh, call: str, outgoing: Mapping[int, Bytes], incoming: Mapping[int, Bytes]) -> None:
     """Send ``outgoing[rank]`` to each rank, and fill ``incoming[rank]`` from each."""
     for part, payloads in _rounds(links, call, outgoing, {rank: len(each) for rank, each in incoming.items()}):
         for rank, target in incoming.items():
             target[part] = payloads[rank]
 
 
-def deal_and_reduce(links: Links, call: str, outgoing: Mapping[int, Bytes], output: Bytes | None, fold: Fold) -> None:
+def deal_and_reduce(links: Mesh, call: str, outgoing: Mapping[int, Bytes], output: Bytes | None, fold: Fold) -> None:
     """Send ``outgoing[rank]`` to each rank, and reduce what all send to this one into ``output``."""
     expected = {} if output is None else dict.fromkeys(range(links.size), len(output))
     for part, payloads in _rounds(links, call, outgoing, expected):
@@ -42,7 +42,7 @@ def deal_and_reduce(links: Links, call: str, outgoing: Mapping[int, Bytes], outp
             fold([payloads[rank] for rank in (links.rank, *links.peers)], output[part])
 
 
-def share(links: Links, call: str, data: bytes) -> list[bytes]:
+def share(links: Mesh, call: str, data: bytes) -> list[bytes]:
     """Every rank's ``data``, whatever their lengths."""
     own = np.frombuffer(data, np.uint8)
     rounds = [payloads for _, payloads in _rounds(links, call, dict.fromkeys(range(links.size), own), None)]
@@ -50,7 +50,7 @@ def share(links: Links, call: str, data: bytes) -> list[bytes]:
 
 
 def _rounds(
-    links: Links, call: str, outgoing: Mapping[int, Bytes], expected: Mapping[int, int] | None
+    links: Mesh, call: str, outgoing: Mapping[int, Bytes], expected: Mapping[int, int] | None
 ) -> Iterator[tuple[slice, dict[int, Bytes]]]:
     """Each round's range of bytes, and that range of what every rank has for this one."""
     chunk, start, more = _chunk(links), 0, True
@@ -70,13 +70,13 @@ def _rounds(
             if expected is not None:
                 _check_total(call, peer, header.total, expected)
             lengths[peer] = max(0, min(chunk, header.total - part.start))
-            more |= header.kind is wire.Kind.MORE
+            more |= header.kind is wire.MessageKind.MORE
         if not more and (short := [peer for peer, each in messages.items() if each.header.total > start]):
             raise wire.malformed(short[0], "it ends before the length that it states")
         yield part, sent | _payloads(messages, lengths)
 
 
-def _reduce_by_owners(links: Links, call: str, data: Bytes, fold: Fold) -> None:
+def _reduce_by_owners(links: Mesh, call: str, data: Bytes, fold: Fold) -> None:
     """Each rank reduces one part of each segment and sends it back, so each sends under twice the data."""
     count = -(-len(data) // (links.size * _chunk(links)))
     width = -(-len(data) // (links.size * count * _ALIGNMENT)) * _ALIGNMENT
@@ -108,7 +108,7 @@ def _reduce_by_owners(links: Links, call: str, data: Bytes, fold: Fold) -> None:
         links.collect(call)
 
 
-def _chunk(links: Links) -> int:
+def _chunk(links: Mesh) -> int:
     return min(wire.LARGEST_PAYLOAD, _ROUND_BYTES // links.size // _ALIGNMENT * _ALIGNMENT)
 
 

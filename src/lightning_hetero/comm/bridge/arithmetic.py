@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_hetero.comm.bridge.links import Bytes
+from lightning_hetero.comm.bridge.mesh import Bytes
 
 Fold = Callable[[Sequence[Bytes], Bytes], None]
 """Reduces the parts, in order, into the output. That may be the first part, but no other."""

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from lightning_hetero.comm.bridge import algorithms
 from lightning_hetero.comm.bridge.arithmetic import fold_for
-from lightning_hetero.comm.bridge.links import Links
-from lightning_hetero.comm.bridge.staging import Pool, Stage
-from lightning_hetero.comm.bridge.worker import Work, Worker
+from lightning_hetero.comm.bridge.mesh import Mesh
+from lightning_hetero.comm.bridge.staging import BufferPool, StagedTensors
+from lightning_hetero.comm.bridge.work import BridgeWork, CollectiveQueue
 
 
-class Bridge(dist.ProcessGroup):
+class BridgeProcessGroup(dist.ProcessGroup):
     """torch calls these methods by name, and the names differ between its releases."""
 
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: Mesh) -> None:
         super().__init__(links.rank, links.size)
-        self._links, self._worker, self._pool = links, Worker(links), Pool()
+        self._links, self._worker, self._pool = links, CollectiveQueue(links), BufferPool()
         self._everyone = range(links.size)
         self._name = ""
         # Also at exit, so that this rank's last messages are delivered.
@@ -31,15 +31,15 @@ class Bridge(dist.ProcessGroup):
         """Every rank's ``data``, of any length."""
         return self._worker.submit(partial(algorithms.share, self._links, "an exchange", data), background)
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        (tensor,), stage = [tensors] if isinstance(tensors, Tensor) else tensors, Stage(self._pool)
+    def allreduce(self, tensors: Any, opts: Any = None) -> BridgeWork:
+        (tensor,), stage = [tensors] if isinstance(tensors, Tensor) else tensors, StagedTensors(self._pool)
         fold = fold_for(operation := _operation(opts), tensor.dtype)
         call = f"all_reduce({_describe(tensor)}, {operation})"
         task = partial(algorithms.all_reduce, self._links, call, stage.bytes_of(tensor, write=True), fold)
         return self._start(task, stage, [tensor], opts)
 
-    def reduce(self, tensors: Any, opts: Any = None) -> Work:
-        (tensor,), stage, root = tensors, Stage(self._pool), opts.rootRank
+    def reduce(self, tensors: Any, opts: Any = None) -> BridgeWork:
+        (tensor,), stage, root = tensors, StagedTensors(self._pool), opts.rootRank
         fold = fold_for(operation := _operation(opts), tensor.dtype)
         data = stage.bytes_of(tensor, write=root == self._links.rank)
         call = f"reduce({_describe(tensor)}, {operation}, to rank {root})"
@@ -47,8 +47,8 @@ class Bridge(dist.ProcessGroup):
         task = partial(algorithms.deal_and_reduce, self._links, call, {root: data}, output, fold)
         return self._start(task, stage, tensors, opts)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        (output,), stage = outputs, Stage(self._pool)
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
+        (output,), stage = outputs, StagedTensors(self._pool)
         fold = fold_for(operation := _operation(opts), output.dtype)
         _check_dtypes([output, *inputs[0]])
         outgoing = {rank: stage.bytes_of(tensor) for rank, tensor in self._by_rank(inputs[0]).items()}
@@ -56,42 +56,42 @@ class Bridge(dist.ProcessGroup):
         task = partial(algorithms.deal_and_reduce, self._links, call, outgoing, target, fold)
         return self._start(task, stage, outputs, opts)
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
+    def broadcast(self, tensors: Any, opts: Any = None) -> BridgeWork:
         (tensor,), root = tensors, opts.rootRank
         call = f"broadcast({_describe(tensor)}, from rank {root})"
         if root == self._links.rank:
             return self._deal(call, dict.fromkeys(self._links.peers, tensor), {}, opts)
         return self._deal(call, {}, {root: tensor}, opts)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
         call = f"all_gather({inputs[0].dtype})"
         return self._deal(call, dict.fromkeys(self._everyone, inputs[0]), self._by_rank(outputs[0]), opts)
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
         root = opts.rootRank
         incoming = self._by_rank(outputs[0]) if root == self._links.rank else {}
         return self._deal(f"gather({inputs[0].dtype}, to rank {root})", {root: inputs[0]}, incoming, opts)
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
         root = opts.rootRank
         outgoing = self._by_rank(inputs[0]) if root == self._links.rank else {}
         return self._deal(f"scatter({outputs[0].dtype}, from rank {root})", outgoing, {root: outputs[0]}, opts)
 
-    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
         return self._deal(f"all_to_all({inputs[0].dtype})", self._by_rank(inputs), self._by_rank(outputs), opts)
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, opts: Any = None) -> BridgeWork:
         return self._deal("barrier()", {}, {}, opts)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> BridgeWork:
         return self.allgather([self._parts(output)], [input], opts)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> BridgeWork:
         return self.reduce_scatter([output], [self._parts(input)], opts)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Any = None
-    ) -> Work:
+    ) -> BridgeWork:
         return self.alltoall(self._parts(output, output_sizes), self._parts(input, input_sizes), opts)
 
     _allgather_base = all_gather_single
@@ -121,9 +121,9 @@ class Bridge(dist.ProcessGroup):
     def _get_sequence_number_for_group(self) -> int:
         return self._worker.calls
 
-    def _deal(self, call: str, outgoing: dict[int, Tensor], incoming: dict[int, Tensor], opts: Any) -> Work:
+    def _deal(self, call: str, outgoing: dict[int, Tensor], incoming: dict[int, Tensor], opts: Any) -> BridgeWork:
         _check_dtypes([*outgoing.values(), *incoming.values()])
-        stage = Stage(self._pool)
+        stage = StagedTensors(self._pool)
         distinct = {id(tensor): tensor for tensor in outgoing.values()}
         staged = {key: stage.bytes_of(tensor) for key, tensor in distinct.items()}
         sources = {rank: staged[id(tensor)] for rank, tensor in outgoing.items()}
@@ -131,12 +131,12 @@ class Bridge(dist.ProcessGroup):
         outputs = list(incoming.values()) or list(distinct.values())
         return self._start(partial(algorithms.deal, self._links, call, sources, targets), stage, outputs, opts)
 
-    def _start(self, task: Callable[[], None], stage: Stage, outputs: list[Tensor], opts: Any) -> Work:
+    def _start(self, task: Callable[[], None], stage: StagedTensors, outputs: list[Tensor], opts: Any) -> BridgeWork:
         def run() -> None:
             stage.wait_for_inputs()
             task()
 
-        return Work(self._worker.submit(run, getattr(opts, "asyncOp", True)), stage, outputs)
+        return BridgeWork(self._worker.submit(run, getattr(opts, "asyncOp", True)), stage, outputs)
 
     def _by_rank(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
         if len(tensors) != self._links.size:

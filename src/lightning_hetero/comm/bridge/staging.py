@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_hetero.comm.bridge.links import Bytes
+from lightning_hetero.comm.bridge.mesh import Bytes
 from lightning_hetero.devices import device_for
 
 
-class Pool:
+class BufferPool:
     """Host buffers, reused from one collective to the next. It holds no more than were ever in use at once."""
 
     def __init__(self) -> None:
@@ -32,14 +32,14 @@ class Pool:
             self._free.append(buffer)
 
 
-class Stage:
+class StagedTensors:
     """The tensors of one collective.
 
     A device is touched only by the threads that start and finish the collective, and never by the
     group's own, because MPS cannot be driven from two threads.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: BufferPool) -> None:
         self._pool = pool
         self._buffers: list[Tensor] = []
         self._arrivals: list[Callable[[], None]] = []

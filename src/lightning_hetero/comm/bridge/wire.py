@@ -15,7 +15,7 @@ _FIXED = struct.Struct("<4sHBQQ")
 _LONGEST_TEXT = 4096
 
 
-class Kind(IntEnum):
+class MessageKind(IntEnum):
     LAST = 0
     MORE = 1
     """The sender has more of this collective to send, to some rank."""
@@ -23,7 +23,7 @@ class Kind(IntEnum):
 
 
 class Header(NamedTuple):
-    kind: Kind
+    kind: MessageKind
     round: int
     total: int
     """The bytes that the sender has for the receiver in this collective."""
@@ -39,9 +39,9 @@ def decode(data: bytes, sender: int) -> Header:
         raise malformed(sender, "it has no valid header")
     _, version, kind, number, total = _FIXED.unpack_from(data)
     check_version(version, sender)
-    if kind > max(Kind):
+    if kind > max(MessageKind):
         raise malformed(sender, f"its kind is {kind}")
-    return Header(Kind(kind), number, total, data[_FIXED.size :].decode(errors="replace"))
+    return Header(MessageKind(kind), number, total, data[_FIXED.size :].decode(errors="replace"))
 
 
 def check_version(version: object, sender: int) -> None:

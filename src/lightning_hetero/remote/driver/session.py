@@ -7,30 +7,27 @@ import atexit
 import copy
 import itertools
 import os
-import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightning_hetero.comm.backends import DECLARED, Place
-from lightning_hetero.comm.bridge import is_encryption_disabled
-from lightning_hetero.comm.errors import PeerTimeout
-from lightning_hetero.launch.command import is_interactive
-from lightning_hetero.launch.membership import Lineup, Member, Role
-from lightning_hetero.launch.network import START_UP
-from lightning_hetero.launch.watch import RankFailure
-from lightning_hetero.remote import parcel, sources
-from lightning_hetero.remote.driver.crew import Crew, Exited
-from lightning_hetero.remote.driver.recruiter import Vacancies
-from lightning_hetero.remote.ground.base import Ground, ThisMachine
-from lightning_hetero.remote.ledger import Ledger
-from lightning_hetero.remote.messages import Card, Failure, Formation, Welcome
+from lightning_hetero.base import serialization
+from lightning_hetero.base.errors import PeerTimeout, RankFailure
+from lightning_hetero.base.log import logger
+from lightning_hetero.comm.backends import DECLARED, RankLocation
+from lightning_hetero.control.command import is_interactive
+from lightning_hetero.control.network import START_UP
+from lightning_hetero.control.secret import is_encryption_disabled
+from lightning_hetero.elastic.membership import Member, Quorum, RankInfo
+from lightning_hetero.launchers.provider import LocalProvider, ResourceProvider
+from lightning_hetero.launchers.ray.config import RayConfig
+from lightning_hetero.remote import sources
+from lightning_hetero.remote.driver.scaler import VacantSlots
+from lightning_hetero.remote.driver.worker_group import WorkerExited, WorkerGroup
+from lightning_hetero.remote.ledger import WorkerDataLedger
+from lightning_hetero.remote.messages import NewQuorum, NodeInfo, RemoteError, WorkerSetup
 
-if TYPE_CHECKING:
-    from lightning_hetero.remote.cluster import RayCluster
-
-
-ledger = Ledger()
+ledger = WorkerDataLedger()
 _numbers = itertools.count()
 
 
@@ -39,21 +36,21 @@ class WorkerTraceback(Exception):
 
 
 class Session:
-    def __init__(self, wanted: Any, ground: Ground) -> None:
-        self.wanted, self.crew = wanted, Crew(ground)
+    def __init__(self, wanted: Any, provider: ResourceProvider) -> None:
+        self.wanted, self.worker_group = wanted, WorkerGroup(provider)
         self.number = next(_numbers)
-        self.members = list(ground.posts)
+        self.members = list(provider.placements)
         """The workers that are ranks, in order."""
         self.starting_size = len(self.members)
         self.fewest = wanted["min_workers"] if isinstance(wanted, dict) else 1
         self.generation = 0
         """The number of the latest group."""
-        self.vacancies = Vacancies()
-        self.cards: dict[int, Card] = {}
+        self.vacancies = VacantSlots()
+        self.cards: dict[int, NodeInfo] = {}
         self.code: dict[tuple[str, str], bytes] = {}
         self.remarks: set[str] = set()
         self.owner = os.getpid()
-        self._seated = {worker: (worker, post.host) for worker, post in ground.posts.items()}
+        self._placed = {worker: (worker, placement.host) for worker, placement in provider.placements.items()}
         """The rank and the host of each member of the latest group."""
 
     def start(self) -> None:
@@ -64,83 +61,85 @@ class Session:
         while silent := [each for each in self.members if each not in self.cards]:
             if time.monotonic() > deadline:
                 raise PeerTimeout(f"{', '.join(map(self.name, silent))} did not start within {START_UP}.")
-            if (event := self.crew.hear(0.2)) is None:
+            if (event := self.worker_group.hear(0.2)) is None:
                 continue
             if isinstance(event.content, RankFailure):
                 loss = f"{self.name(event.worker)} {event.content}"
-                if isinstance(event.content, Exited) or len(self.members) <= self.fewest:
+                if isinstance(event.content, WorkerExited) or len(self.members) <= self.fewest:
                     raise RankFailure(loss)
                 say(loss)
                 self.dismiss(event.worker, failed_to_join=True)
                 continue
-            kind, answer, *_ = parcel.unpacker(event.content)()
+            kind, answer, *_ = serialization.unpacker(event.content)()
             if kind == "done":
                 raise self.error_of(event.worker, answer)
             self.cards[event.worker] = answer
 
     def welcome(self, worker: int) -> None:
         """Start its process."""
-        ground = self.crew.ground
-        post = ground.posts[worker]
-        nodes = [ground.posts[each].node for each in dict.fromkeys([*self.members, worker])]
+        provider = self.worker_group.provider
+        placement = provider.placements[worker]
+        nodes = [provider.placements[each].node for each in dict.fromkeys([*self.members, worker])]
         rank = self.members.index(worker) if worker in self.members else len(nodes) - 1
-        node = list(dict.fromkeys(nodes)).index(post.node)
-        self.crew.start(worker, Role(rank, len(nodes), nodes[:rank].count(post.node), node))
-        welcome = Welcome(post.device, post.address, not ground.is_local, ground.has_folder)
-        self.crew.send([worker], parcel.pack(welcome))
+        node = list(dict.fromkeys(nodes)).index(placement.node)
+        self.worker_group.start(worker, RankInfo(rank, len(nodes), nodes[:rank].count(placement.node), node))
+        welcome = WorkerSetup(placement.device, placement.address, not provider.is_local, provider.has_folder)
+        self.worker_group.send([worker], serialization.pack(welcome))
 
     def member(self, worker: int, node: int) -> Member:
-        post, card = self.crew.ground.posts[worker], self.cards[worker]
+        placement, card = self.worker_group.provider.placements[worker], self.cards[worker]
         # Workers take HETERO_ENCRYPT from the driver at each call, long after they have sent their cards.
         networks = card.networks + (DECLARED,) * is_encryption_disabled()
-        return Member(worker, post.seat, Place(node, card.system, post.device, card.nccl, networks=networks))
+        return Member(
+            worker, placement.slot, RankLocation(node, card.system, placement.device, card.nccl, networks=networks)
+        )
 
     def form(self, workers: Sequence[int], newcomers: Sequence[int]) -> list[int]:
         """Have ``workers`` make a group, and return them in rank order. A node's ranks are together."""
-        posts = self.crew.ground.posts
-        nodes = list(dict.fromkeys(posts[each].node for each in workers))
-        self.members = sorted(workers, key=lambda each: nodes.index(posts[each].node))
+        placements = self.worker_group.provider.placements
+        nodes = list(dict.fromkeys(placements[each].node for each in workers))
+        self.members = sorted(workers, key=lambda each: nodes.index(placements[each].node))
         self.generation += 1
-        self._seated = {worker: (rank, posts[worker].host) for rank, worker in enumerate(self.members)}
-        members = tuple(self.member(each, nodes.index(posts[each].node)) for each in self.members)
+        self._placed = {worker: (rank, placements[worker].host) for rank, worker in enumerate(self.members)}
+        members = tuple(self.member(each, nodes.index(placements[each].node)) for each in self.members)
         for rank, worker in enumerate(self.members):
-            lineup = Lineup(members, rank, tuple(map(self.members.index, newcomers)))
-            self.crew.notify([worker], Formation(self.generation, lineup))
+            quorum = Quorum(members, rank, tuple(map(self.members.index, newcomers)))
+            self.worker_group.notify([worker], NewQuorum(self.generation, quorum))
         return list(self.members)
 
     def dismiss(self, worker: int, failed_to_join: bool = False, is_retired: bool = False) -> None:
-        post = self.crew.ground.posts[worker]
+        placement = self.worker_group.provider.placements[worker]
         self.members = [each for each in self.members if each != worker]
         self.cards.pop(worker, None)
-        self.crew.dismiss(worker)
+        self.worker_group.dismiss(worker)
         if is_retired:
-            self.vacancies.retire(post)
+            self.vacancies.retire(placement)
         else:
-            self.vacancies.add(post, failed_to_join)
+            self.vacancies.add(placement, failed_to_join)
 
-    def error_of(self, worker: int, failure: Failure) -> BaseException:
+    def error_of(self, worker: int, failure: RemoteError) -> BaseException:
         error = failure.error()
-        rank, host = self._seated[worker]
+        rank, host = self._placed[worker]
         error.__cause__ = WorkerTraceback(f"on rank {rank}, on {host}\n\n{failure.traceback.rstrip()}")
         return error
 
     def rank_of(self, worker: int) -> int:
-        return self._seated[worker][0]
+        return self._placed[worker][0]
 
     def name(self, worker: int) -> str:
-        if worker not in self._seated:
-            return f"a new worker on {self.crew.ground.posts[worker].host}"
-        return "rank {} on {}".format(*self._seated[worker])
+        if worker not in self._placed:
+            return f"a new worker on {self.worker_group.provider.placements[worker].host}"
+        return "rank {} on {}".format(*self._placed[worker])
 
     def suits(self, wanted: Any, found: sources.Sources, is_by_rank: bool) -> bool:
         """Whether the next call can have these workers. If so, they are put in order and listened to again."""
-        posts = self.crew.ground.posts
-        has_grown = any(posts[each].seat >= self.starting_size for each in self.members)
+        placements = self.worker_group.provider.placements
+        has_grown = any(placements[each].slot >= self.starting_size for each in self.members)
         if self.wanted != wanted or len(self.members) < self.fewest or (is_by_rank and has_grown):
             return False
         # Losses have renumbered the ranks. A new call finds each device under the rank that it first had.
-        self.members.sort(key=lambda each: posts[each].seat)
-        return not self._is_stale(found) and self.crew.wake()
+        self.members.sort(key=lambda each: placements[each].slot)
+        return not self._is_stale(found) and self.worker_group.wake()
 
     def new_sources(self, found: sources.Sources) -> sources.Sources:
         """Whole packages that have a new file, or changed data. Edits to code do not affect a running script."""
@@ -166,7 +165,7 @@ class Session:
 _sessions: list[Session] = []
 
 
-def open_for(cluster: "RayCluster | None", devices: Sequence[str], found: sources.Sources, is_by_rank: bool) -> Session:
+def open_for(cluster: RayConfig | None, devices: Sequence[str], found: sources.Sources, is_by_rank: bool) -> Session:
     """The workers of the last run if they suit, and otherwise new ones.
 
     Args:
@@ -176,7 +175,7 @@ def open_for(cluster: "RayCluster | None", devices: Sequence[str], found: source
     if _sessions and not _sessions[0].suits(wanted, found, is_by_rank):
         close()
     if not _sessions:
-        _sessions.append(Session(copy.deepcopy(wanted), _on_ray(cluster) if cluster else ThisMachine(devices)))
+        _sessions.append(Session(copy.deepcopy(wanted), _on_ray(cluster) if cluster else LocalProvider(devices)))
         # Registered anew, so that it runs before Ray's own.
         atexit.unregister(close)
         atexit.register(close)
@@ -188,20 +187,20 @@ def open_for(cluster: "RayCluster | None", devices: Sequence[str], found: source
     return _sessions[0]
 
 
-def close(only: "RayCluster | None" = None) -> None:
+def close(only: RayConfig | None = None) -> None:
     if _sessions and _sessions[0].owner == os.getpid() and (only is None or _sessions[0].wanted == _wanted(only)):
-        _sessions.pop().crew.close()
+        _sessions.pop().worker_group.close()
 
 
 def say(message: str) -> None:
-    print(f"hetero: {message}", file=sys.stderr)
+    logger.warning(message)
 
 
-def _on_ray(cluster: "RayCluster") -> Ground:
-    from lightning_hetero.remote.ground.actors import RayGround
+def _on_ray(cluster: RayConfig) -> ResourceProvider:
+    from lightning_hetero.launchers.ray.provider import RayProvider
 
-    return RayGround(cluster)
+    return RayProvider(cluster)
 
 
-def _wanted(cluster: "RayCluster") -> dict[str, Any]:
+def _wanted(cluster: RayConfig) -> dict[str, Any]:
     return {name: value for name, value in vars(cluster).items() if name != "placement_timeout"}

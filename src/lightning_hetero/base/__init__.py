@@ -1,0 +1,1 @@
+"""Layer 0: errors, logging, timeouts, serialisation and the registry of state."""

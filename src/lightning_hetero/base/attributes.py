@@ -1,0 +1,136 @@
+"""The state that users keep on their objects: a counter, a flag, a temperature, a moving average.
+
+No checkpoint holds it, yet a step that is run again must not count twice, and a rank that joins must compute as
+the others do.
+"""
+
+import enum
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_hetero.base import tree
+from lightning_hetero.base.generators import GeneratorState, is_generator
+
+Path = tuple[Any, ...]
+"""The number of an owner, and then the names, keys and indices that lead on from it."""
+
+_ATOMS = (type(None), int, float, str, np.generic, enum.Enum)
+_DEPTH = 4
+LONGEST = 10_000  # Items of a container that is looked into.
+_MACHINERY = {"builtins", "torch", "lightning", "pytorch_lightning", "lightning_hetero"}
+
+
+def is_atom(value: Any) -> bool:
+    return isinstance(value, _ATOMS)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a number or a string, or a short row of those."""
+    if type(value) in (list, tuple, set):
+        return len(value) <= LONGEST and all(map(is_atom, value))
+    return is_atom(value) or (type(value) is np.ndarray and value.size <= LONGEST)
+
+
+def walk(owners: Sequence[object]) -> Iterator[tuple[Path, Any, bool]]:
+    """All that ``owners`` hold, through modules, containers and the user's own objects.
+
+    Each comes with whether it is looked into there. One that is held twice is looked into once.
+    """
+    seen = set(map(id, owners))
+    packages = {_package(type(each)) for each in owners} - _MACHINERY
+
+    def visit(holder: Any, path: Path, depth: int) -> Iterator[tuple[Path, Any, bool]]:
+        for key, value in parts(holder).items():
+            is_module = isinstance(value, nn.Module)
+            enters = id(value) not in seen and (is_module or (depth < _DEPTH and _is_open(value, packages)))
+            yield (*path, key), value, enters
+            if enters:
+                seen.add(id(value))
+                yield from visit(value, (*path, key), 0 if is_module else depth + 1)
+
+    for number, owner in enumerate(owners):
+        yield from visit(owner, (number,), 0)
+
+
+def parts(holder: Any) -> dict[Any, Any]:
+    """Return those children of ``holder`` that can have a `Path`."""
+    if isinstance(holder, Metric) or (isinstance(holder, list | tuple) and is_plain(holder)):
+        return {}
+    held = tree.children(holder) if isinstance(holder, list | tuple | dict) else tree.attributes_of(holder)
+    return {key: each for key, each in held.items() if isinstance(key, str | int)}
+
+
+def find(owners: Sequence[object], path: Path) -> Any:
+    """``None`` if there is nothing."""
+    found = owners[path[0]] if path[0] < len(owners) else None
+    for key in path[1:]:
+        found = parts(found).get(key)
+    return found
+
+
+def scatter(owners: Sequence[object], values: dict[Path, Any], device: torch.device) -> None:
+    """Set what was found in another process, as far as the objects that held it are here too.
+
+    A dict that is here already keeps its other entries.
+
+    Args:
+        device: For a module.
+    """
+    for path, value in values.items():
+        holder, old = find(owners, path[:-1]), find(owners, path)
+        if isinstance(value, GeneratorState):
+            if is_generator(old):
+                value.put_into(old)
+            continue
+        if isinstance(value, Tensor):
+            if isinstance(old, Tensor) and (old.shape, old.dtype) == (value.shape, value.dtype) and old.is_contiguous():
+                old.data.copy_(value)
+                continue
+            if isinstance(old, nn.Parameter):
+                continue
+            value = value.detach().to(old.device if isinstance(old, Tensor) else value.device)
+        elif isinstance(value, nn.Module):
+            value = value.to(device)
+        if isinstance(old, dict) and isinstance(value, dict):
+            old.update(value)
+        elif isinstance(old, list) and isinstance(value, list):
+            old[:] = value
+        elif isinstance(holder, dict) or (isinstance(holder, list) and path[-1] in range(len(holder))):
+            holder[path[-1]] = value
+        elif isinstance(holder, nn.Module):
+            setattr(holder, path[-1], value)
+        elif hasattr(holder, "__dict__"):
+            vars(holder)[path[-1]] = value
+
+
+def _is_open(value: Any, packages: set[str]) -> bool:
+    """A library's object may have a thread or a connection, so it is left alone unless it keeps tensors."""
+    if isinstance(value, dict | list | tuple):
+        return len(value) <= LONGEST
+    kind = type(value)
+    if is_atom(value) or not hasattr(value, "__dict__"):
+        return False
+    if kind in (SimpleNamespace, Namespace):
+        return True
+    if any(_package(each) in _MACHINERY for each in kind.__mro__[:-1]):
+        return False
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_library = _package(kind) in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
+    return not is_library or _package(kind) in packages or any(map(_keeps_tensors, vars(value).values()))
+
+
+def _keeps_tensors(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    return isinstance(next(iter(items), None), Tensor | nn.Module)
+
+
+def _package(kind: type) -> str:
+    return kind.__module__.partition(".")[0]

@@ -1,0 +1,205 @@
+"""Rounds of messages between connected ranks.
+
+In a round, every rank sends one message to every other and receives one from each, even if it is empty.
+So every rank sees at once if another has called a different collective, and none can run far enough
+ahead to fill another's memory.
+"""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import zmq
+from numpy.typing import NDArray
+from zmq.utils.monitor import parse_monitor_message
+
+from lightning_hetero.base.errors import PeerTimeout
+from lightning_hetero.comm.bridge import wire
+from lightning_hetero.comm.bridge.wire import Header, MessageKind
+from lightning_hetero.comm.errors import PeerLost, ProtocolError
+
+Bytes = NDArray[np.uint8]
+
+COPIED_BELOW = 1 << 16
+"""A larger payload is sent from where it lies, and must stay unchanged until a later round has ended."""
+
+_POLL_MS = 200
+_HEARTBEAT_MS = 1000
+_SILENCE_MS = 15_000
+_LINGER_MS = 2000
+_NEVER_MS = 1 << 30
+_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+_SNDMORE, _NOBLOCK = int(zmq.SNDMORE), int(zmq.NOBLOCK)
+
+
+class Message(NamedTuple):
+    header: Header
+    payload: Bytes
+
+
+class Link:
+    """The connection to one rank. It is never made again, since messages would have been lost."""
+
+    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
+        end = self.socket = context.socket(zmq.DEALER)
+        # With reconnection turned off outright, ZeroMQ drops unread messages when the other side leaves.
+        end.linger, end.reconnect_ivl = _LINGER_MS, _NEVER_MS
+        end.rcvtimeo = end.sndtimeo = _POLL_MS
+        # ZeroMQ's own thread answers heartbeats, so a rank that is busy does not look dead.
+        end.heartbeat_ivl, end.heartbeat_timeout = _HEARTBEAT_MS, _SILENCE_MS
+        end.maxmsgsize = 2 * wire.LARGEST_PAYLOAD
+        self.endpoint = ""
+        end.monitor(address := f"inproc://events-{id(self)}", _EVENTS)
+        self._events = context.socket(zmq.PAIR)
+        # With a limit, strangers' attempts would fill the queue and block ZeroMQ's thread.
+        self._events.rcvhwm = 0
+        self._events.connect(address)
+        self._listening = self._admitted = False
+        self._closed: set[int] = set()
+        self._descriptor: int | None = None
+
+    def listen(self, address: str) -> str:
+        self._listening = True
+        self.endpoint = f"tcp://{address}:{self.socket.bind_to_random_port(f'tcp://{address}')}"
+        return self.endpoint
+
+    def connect(self, endpoint: str) -> None:
+        self.endpoint = endpoint
+        self.socket.connect(endpoint)
+
+    def receive(self) -> list[zmq.Frame] | None:
+        """The first frames of the next message, or ``None`` after a short wait."""
+        try:
+            frames = [self.socket.recv(copy=False)]
+        except zmq.Again:
+            return None
+        while frames[-1].more and len(frames) < 3:
+            frames.append(self.socket.recv(copy=False))
+        if self._descriptor is None:
+            self._descriptor = int(frames[0].get(zmq.SRCFD))
+        return frames
+
+    def is_cut(self) -> bool:
+        """Whether the connection is gone. What came over it before can still be read."""
+        while self._events.poll(0):
+            event = parse_monitor_message(self._events.recv_multipart())
+            if event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._admitted = True
+            elif self._admitted or not self._listening:
+                self._closed.add(event["value"])
+        # A listener also hears of the strangers that it turns away.
+        return self._descriptor in self._closed if self._listening else bool(self._closed)
+
+    def close(self) -> None:
+        linger = 0 if self.is_cut() else _LINGER_MS
+        self.socket.monitor(None, 0)
+        self._events.close(0)
+        self.socket.close(linger)
+
+
+class Mesh:
+    """One rank's links in one group. One thread at a time may use them."""
+
+    def __init__(self, rank: int, size: int, links: dict[int, Link], timeout: float, resources: ExitStack) -> None:
+        self.rank, self.size, self.peers = rank, size, list(links)
+        self.closing = False
+        """May be set by another thread, to end a wait."""
+        self._links, self._timeout, self._resources = links, timeout, resources
+        self._posted = self._collected = 0
+        self._is_given_up = False
+
+    def greet(self, timeout: float) -> None:
+        usual, self._timeout = self._timeout, timeout
+        try:
+            self.post("joining the bridge", {})
+            self.collect("joining the bridge")
+        except (PeerTimeout, PeerLost) as error:
+            error.add_note(
+                f"Check that no firewall blocks {', '.join(each.endpoint for each in self._links.values())}."
+            )
+            raise
+        self._timeout = usual
+
+    def stop_greeting(self) -> None:
+        """May be called by another thread. If the greeting has just ended, the next wait fails instead."""
+        self._is_given_up = True
+
+    def post(
+        self, call: str, payloads: Mapping[int, Bytes], totals: Mapping[int, int] | None = None, more: bool = False
+    ) -> None:
+        """Send this rank's side of the next round. Does not wait for the others."""
+        kind = MessageKind.MORE if more else MessageKind.LAST
+        for peer, link in self._links.items():
+            header = Header(kind, self._posted, totals.get(peer, 0) if totals else 0, call).encode()
+            payload: Any = payloads.get(peer, b"")
+            deadline = time.monotonic() + self._timeout
+            while not _try_send(link, header, payload):
+                # Its last message may say why it left.
+                while link.is_cut() and (frames := link.receive()):
+                    self._parse(peer, frames)
+                self._check(peer, [peer], call, deadline)
+        self._posted += 1
+
+    def collect(self, call: str) -> dict[int, Message]:
+        """Block for the others' side of the oldest open round."""
+        messages: dict[int, Message] = {}
+        deadline = time.monotonic() + self._timeout
+        for index, peer in enumerate(self.peers):
+            while (frames := self._links[peer].receive()) is None:
+                self._check(peer, self.peers[index:], call, deadline)
+            message = messages[peer] = self._parse(peer, frames)
+            if message.header.text != call:
+                raise ProtocolError(
+                    f"The ranks are out of step: rank {self.rank} called {call} while rank {peer} called "
+                    f"{message.header.text}. Every rank must call the same collectives in the same order."
+                )
+            if message.header.round != self._collected:
+                raise wire.malformed(peer, f"it belongs to round {message.header.round}, not {self._collected}")
+        self._collected += 1
+        return messages
+
+    def announce(self, cause: str) -> None:
+        """Tell the others why this rank is leaving the group."""
+        for link in self._links.values():
+            with suppress(zmq.ZMQError):
+                link.socket.send_multipart(
+                    [Header(MessageKind.FAILURE, self._posted, 0, cause).encode(), b""], _NOBLOCK
+                )
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _parse(self, peer: int, frames: list[zmq.Frame]) -> Message:
+        if len(frames) != 2:
+            raise wire.malformed(peer, "it is not a header and a payload")
+        header = wire.decode(frames[0].bytes, peer)
+        if header.kind is MessageKind.FAILURE:
+            raise PeerLost(f"rank {peer} left the bridge: {header.text}")
+        if len(frames[1]) > wire.LARGEST_PAYLOAD:
+            raise ProtocolError(f"rank {peer} sent an oversized frame of {len(frames[1])} bytes.")
+        return Message(header, np.frombuffer(frames[1].buffer, np.uint8))
+
+    def _check(self, awaited: int, owing: list[int], call: str, deadline: float) -> None:
+        if self.closing or self._is_given_up:
+            raise PeerLost(f"The group was destroyed during {call}.")
+        for peer in owing:
+            if self._links[peer].is_cut() and not self._links[peer].socket.poll(_POLL_MS):
+                raise PeerLost(
+                    f"The connection to rank {peer} ended during {call}. That rank died, went silent for "
+                    f"{_SILENCE_MS // 1000} s, or sent an oversized frame."
+                )
+        if time.monotonic() > deadline:
+            raise PeerTimeout(f"waited more than {self._timeout:.0f} s for rank {awaited} during {call}")
+
+
+def _try_send(link: Link, header: bytes, payload: Any) -> bool:
+    try:
+        link.socket.send(header, _SNDMORE)
+    except zmq.Again:
+        return False
+    # If the connection ends between the two frames, the next wait reports it.
+    with suppress(zmq.Again):
+        link.socket.send(payload, copy=len(payload) < COPIED_BELOW)
+    return True

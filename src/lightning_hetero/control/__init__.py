@@ -1,0 +1,1 @@
+"""Layer 1: processes, membership and the network. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Layer 5: commits, checkpoints and changes of the ranks."""

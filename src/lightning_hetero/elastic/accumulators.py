@@ -1,0 +1,88 @@
+"""The lists and sums in which users' code collects an epoch's training, each rank for its own samples."""
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+from typing_extensions import override
+
+from lightning_hetero.base import attributes
+from lightning_hetero.base.attributes import Path
+from lightning_hetero.base.fingerprint import are_close, fingerprint
+from lightning_hetero.base.state import Stateful
+from lightning_hetero.comm.channel import Channel
+
+
+class UserAccumulators(Stateful):
+    """Finds them as the owners' own attributes that have changed since the epoch's first step.
+
+    Args:
+        on_partial: Given the attributes that may lack the samples of a rank that has gone.
+    """
+
+    def __init__(
+        self, channel: Channel, owners: Callable[[], Sequence[Any]], on_partial: Callable[[Iterable[Path]], None]
+    ) -> None:
+        self._channel, self._owners, self._on_partial = channel, owners, on_partial
+        self._at_start: dict[Path, Any] = {}
+
+    def start_epoch(self) -> None:
+        self._at_start = self._marks()
+
+    @override
+    def transfer_state(self) -> dict[Path, Any]:
+        return self._at_start
+
+    @override
+    def finish_transfer(self, state: dict[Path, Any]) -> None:
+        """A new rank's own lists are empty, so all that it adds to them is its part."""
+        marks = self._marks()
+        self._at_start = {path: 0 if marks.get(path) == 0 else mark for path, mark in state.items()}
+
+    def changed(self) -> dict[Path, Any]:
+        marks = self._marks()
+        return {
+            path: attributes.find(self._owners(), path) for path in marks if marks[path] != self._at_start.get(path)
+        }
+
+    @override
+    def on_rank_lost(self) -> None:
+        self._on_partial(self.changed())
+
+    def after_ranks_left(self) -> None:
+        """Report the numbers, which unlike the lists have not been handed over."""
+        self._on_partial(path for path, value in self.changed().items() if not isinstance(value, list))
+
+    @override
+    def before_ranks_leave(self, is_leaving: bool) -> None:
+        """Move what the ranks that leave have added to their lists to the first that stays. Blocks."""
+        lists = {path: value for path, value in self.changed().items() if isinstance(value, list)}
+        added = {path: value[self._at_start.get(path) or 0 :] for path, value in lists.items()}
+        everyone = self._channel.exchange("handing lists over", added if is_leaving else None)
+        if None not in everyone or self._channel.rank != everyone.index(None):
+            return
+        for path, entries in (each for theirs in everyone if theirs for each in theirs.items()):
+            own = attributes.find(self._owners(), path)
+            # Equal entries are figures about the steps, which every rank has.
+            if isinstance(own, list) and not are_close(fingerprint(entries), fingerprint(added.get(path))):
+                devices = [each.device for each in tree_leaves(own[:1]) if isinstance(each, Tensor)]
+                own += tree_map_only(Tensor, methodcaller("to", devices[0] if devices else "cpu"), entries)
+
+    def _marks(self) -> dict[Path, Any]:
+        found: dict[Path, Any] = {}
+        for number, owner in enumerate(self._owners()):
+            for name, value in vars(owner).items():
+                if isinstance(value, list):
+                    found[number, name] = len(value)
+                elif _is_number(value):
+                    found[number, name] = float(value.detach() if isinstance(value, Tensor) else value)
+        return found
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not (value.ndim or value.is_meta or value.is_complex() or value.is_quantized)
+    return type(value) in (int, float) or isinstance(value, np.integer | np.floating)

@@ -1,0 +1,47 @@
+"""Checkpoint files, and the one key in them that is ours. `docs/checkpoints.md` gives its format."""
+
+import os
+import pickle
+import socket
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+KEY = "hetero"
+VERSION = 2
+
+
+@contextmanager
+def written_whole(path: str | Path) -> Iterator[Path]:
+    """A path to write to, whose file replaces ``path`` only once it is complete."""
+    target = Path(path).resolve()
+    partial = target.with_name(f".{target.name}.{socket.gethostname()}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | Path, load: Callable[[], dict[str, Any]], copy: Path | None = None) -> dict[str, Any]:
+    """Load a checkpoint, or a local ``copy`` of it, and refuse one that is cut short or too new."""
+    file = copy or path
+    try:
+        checkpoint = load()
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+        if os.path.isfile(file) and os.access(file, os.R_OK) and not zipfile.is_zipfile(file):
+            raise ValueError(
+                f"The checkpoint {path} is truncated or damaged ({os.path.getsize(file)} bytes). "
+                "Copy it again, or resume from an earlier one."
+            ) from error
+        raise
+    if (version := checkpoint.get(KEY, {}).get("version", VERSION)) > VERSION:
+        raise ValueError(
+            f"The checkpoint {path} has hetero format {version}, and this release reads up to {VERSION}. "
+            "Upgrade lightning-hetero."
+        )
+    return checkpoint

@@ -1,0 +1,178 @@
+"""Agreeing on which work counts, and forming a new group when a rank is lost. See `docs/recovery.md`.
+
+Work is *uncommitted* from its savepoint until all ranks have said that they have finished it. If a rank is lost in
+that time, every survivor rolls back to the savepoint. At any other time the exchange that failed is made again among
+the survivors, inside the hook that called it, so that no hook runs twice.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lightning_hetero.base.errors import RankFailure
+from lightning_hetero.base.state import Rollback, StateRegistry
+from lightning_hetero.comm.errors import Regrouped
+from lightning_hetero.comm.world import World
+from lightning_hetero.control.quorum import QuorumRequest
+from lightning_hetero.elastic.membership import Membership
+
+T = TypeVar("T")
+
+
+class CommitProtocol:
+    """All ranks call each method together, and it may block for the others.
+
+    Args:
+        disconnect: Takes this rank's new numbers, once the old groups have been destroyed.
+        connect: Opens the groups of the new ranks.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        membership: Membership,
+        state: StateRegistry,
+        disconnect: Callable[[], None],
+        connect: Callable[[], None],
+    ) -> None:
+        self.world, self.membership, self.state = world, membership, state
+        self._channel, self._disconnect, self._connect = world.channel, disconnect, connect
+        self.is_training = False
+        """Whether this rank holds the state of a fit that can go on with other ranks."""
+        self.ranks_have_changed = False
+        """Whether a new group has formed since `note_adapting`."""
+        self.rollback: Rollback | None = None
+        """Returns to the savepoint of the uncommitted work."""
+        self.on_commit: Callable[[], None] = lambda: None
+        self._holders: set[int] = set()
+        """The members that hold a part of the epoch's metrics."""
+        self._has_lost = False
+        if membership.survives:
+            self._channel.mend = self._mend
+
+    @property
+    def is_open(self) -> bool:
+        """Whether there is uncommitted work."""
+        return self._channel.uncommitted
+
+    def quorum_request(self, **more: Any) -> QuorumRequest:
+        """Describe how far this rank has come, for the coordinator. Local."""
+        return QuorumRequest(self._channel.completed, self._channel.last, self.is_training, **more)
+
+    def start_training(self) -> None:
+        """Note that the present ranks all hold the fit's state."""
+        self.is_training, self._holders = self.membership.survives, set(self.membership.quorum.numbers)
+
+    def note_adapting(self) -> None:
+        """Note that the run is being adapted to the present ranks."""
+        self.ranks_have_changed = self._has_lost = False
+
+    def begin(self, rollback: Rollback | None = None) -> None:
+        """Start uncommitted work. Without a ``rollback``, the latest one stays in force."""
+        self.rollback, self._channel.uncommitted = rollback or self.rollback, True
+
+    def commit(self) -> None:
+        """End the uncommitted work. If this returns on one rank, it does on every survivor."""
+        if self.is_open:
+            self.world.confirm()
+            self._channel.exchange("agreeing that the work counts", None)
+            self.discard()
+            self.state.release_savepoint()
+            self.on_commit()
+
+    def discard(self) -> None:
+        """Leave the uncommitted work as it is, with no agreement. Local."""
+        self._channel.uncommitted, self.rollback = False, None
+
+    def roll_back(self) -> None:
+        """Return to the savepoint. Local."""
+        rollback = self.rollback
+        self.discard()
+        if rollback is None:
+            raise RankFailure("A rank was lost between two calls of the optimizer's closure, in the first step.")
+        rollback()
+        self.state.release_savepoint()
+        if self._has_lost:
+            self.state.on_rank_lost()
+
+    def atomically(self, work: Callable[[], T]) -> T:
+        """Do ``work``, which needs all ranks and may be repeated, until it has ended with no rank lost."""
+        if not self.is_training or self.is_open:
+            return work()
+        results = []
+
+        def attempt() -> None:
+            self.begin()
+            results.append(work())
+            self.commit()
+
+        try:
+            while not self.attempt(attempt):
+                pass
+        finally:
+            self._channel.uncommitted = False
+        return results[-1]
+
+    def attempt(self, work: Callable[[], None], blame_newcomers: bool = False) -> bool:
+        """Do ``work``. Returns False if a rank was lost while it was uncommitted, and the others have a new group.
+
+        Args:
+            blame_newcomers: Whether any error only keeps the new ranks from joining.
+        """
+        try:
+            work()
+        except Regrouped:
+            return False
+        except Exception as error:
+            if not (self.is_open and self._is_recoverable(error, blame_newcomers)):
+                raise
+            fault = self.membership.describe_fault(error)
+        else:
+            return True
+        # Out here the exception is gone, and with it the frames that held the old groups' work.
+        self._regroup(**fault)
+        return False
+
+    def change_ranks(
+        self, retiring: tuple[int, ...] = (), departing: tuple[int, ...] = (), admits: bool = False
+    ) -> None:
+        """Form a new group between two steps, as all ranks have agreed. The arguments are a `QuorumRequest`'s."""
+        self._holders -= {*retiring, *departing}
+        self._regroup(is_planned=True, retiring=retiring, departing=departing, admits=admits)
+
+    def _is_recoverable(self, error: Exception, blame_newcomers: bool = False) -> bool:
+        membership = self.membership
+        if blame_newcomers and membership.quorum.newcomers and not membership.is_joining:
+            return not isinstance(error, RankFailure)
+        return membership.is_recoverable(error)
+
+    def _mend(self, error: Exception) -> None:
+        """Handle an exchange that has failed, as `Channel.mend`."""
+        if not self._is_recoverable(error):
+            raise error
+        if self._regroup(until_settled=True, **self.membership.describe_fault(error)) and self.is_open:
+            raise Regrouped from None
+
+    def _regroup(self, until_settled: bool = False, **request: Any) -> bool:
+        """Block until there is a new group, or with ``until_settled`` return False once the open exchange has ended."""
+        membership = self.membership
+        while True:
+            if (messages := membership.regroup(self.quorum_request(**request))) is not None:
+                self._channel.settle(list(messages))
+                if until_settled:
+                    return False
+                continue
+            self._disconnect()
+            self.ranks_have_changed = True
+            if self._holders - set(membership.quorum.numbers):
+                self._holders &= set(membership.quorum.numbers)
+                self._has_lost = True
+                if self.rollback is None:
+                    self.state.on_rank_lost()
+            try:
+                self._connect()
+            except Exception as error:
+                if not self._is_recoverable(error, blame_newcomers=True):
+                    raise
+                request = membership.describe_fault(error)
+            else:
+                return True

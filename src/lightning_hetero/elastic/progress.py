@@ -1,0 +1,148 @@
+"""How far training has come, in the terms that a resumed run needs to go on exactly."""
+
+import warnings
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from lightning_hetero.base.state import Rollback, Scope, Stateful
+from lightning_hetero.data import samplers
+from lightning_hetero.data.step import Step
+from lightning_hetero.data.steps import StepSequence
+
+
+@dataclass
+class Position:
+    epoch: int = 0
+    batches: int = 0
+    samples: int = 0
+    digest: int | None = 0
+    """Of the global batches so far in this epoch, to tell whether a resumed run has the same order."""
+    finished: bool = True
+    """Whether the epoch has no more batches."""
+    end_hooks_done: bool = True
+    """Whether its end hooks have been called."""
+    pending: str = ""
+    """What follows the latest batch and has yet to happen: "validation" if one is due, and then the "step end"."""
+    shards: tuple[tuple[tuple[int, ...], int], ...] = ()
+    """If each rank reads its own stream, their batch sizes so far, each split with its number of steps."""
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        return not (self.finished and self.end_hooks_done)
+
+    def advance(self, samples: int, digest: int, shards: tuple[int, ...] | None) -> None:
+        if shards is not None:
+            repeats = self.shards[-1][1] if self.shards and self.shards[-1][0] == shards else 0
+            self.shards = (*self.shards[: len(self.shards) - bool(repeats)], (shards, repeats + 1))
+        self.batches += 1
+        self.samples += samples
+        self.digest = zlib.crc32(str(digest).encode(), self.digest or 0)
+
+
+class Progress(Stateful):
+    """The position in the training data, and the state of the samplers' own generators.
+
+    Args:
+        steps: Gives the training steps, once the loaders are open.
+        open_window: Gives the length of the accumulation window if one is open, and otherwise 1.
+    """
+
+    def __init__(self, steps: Callable[[], StepSequence | None], open_window: Callable[[], int]) -> None:
+        self._steps, self._open_window = steps, open_window
+        self.position = Position()
+        self._saved: Position | None = None
+        self._generators: list[torch.Generator] = []
+        self._epoch_states: list[torch.Tensor] = []
+        self._saved_states: list[torch.Tensor] | None = None
+        self._begun: tuple[int, samplers.State] | None = None
+        """The latest epoch to begin, and how its samplers were then."""
+        self._again = False
+
+    def after_start_hooks(self, epoch: int) -> None:
+        self.position = Position(epoch, finished=False, end_hooks_done=False)
+        self._epoch_states = [generator.get_state() for generator in self._generators]
+
+    def start_epoch(self, epoch: int, steps: StepSequence, may_repeat: bool) -> bool:
+        """Returns whether this epoch has begun before, with other ranks."""
+        again, self._again = self._again and self._begun is not None and self._begun[0] == epoch, False
+        if again and self._begun:
+            samplers.restore(steps.samplers(), self._begun[1])
+            self._saved = self._saved or (self.position if self.position.epoch == epoch else None)
+        generators = steps.generators()
+        if self._saved_states is not None and len(self._saved_states) == len(generators):
+            for generator, state in zip(generators, self._saved_states, strict=True):
+                generator.set_state(state)
+        self._generators, self._saved_states = generators, None
+        self._epoch_states = [generator.get_state() for generator in generators]
+        self.position = Position(epoch, finished=False, end_hooks_done=False)
+        self._begun = (epoch, samplers.capture(steps.samplers())) if may_repeat else None
+        return again
+
+    @override
+    def savepoint(self, scope: Scope) -> Rollback | None:
+        if not scope.spans_steps:
+            return None
+        position, saved = replace(self.position), self._saved
+
+        def rollback() -> None:
+            self.position, self._saved = replace(position), saved
+
+        return rollback
+
+    @override
+    def on_ranks_changed(self, is_new: bool) -> None:
+        """Note that the epoch is walked from its start again, if it has not ended."""
+        self._again = True
+
+    @override
+    def transfer_state(self) -> dict[str, Any]:
+        steps = self._steps()
+        assert steps is not None
+        return {"position": self.position, "begun": self._begun, "samplers": samplers.capture(steps.samplers())}
+
+    @override
+    def finish_transfer(self, state: dict[str, Any]) -> None:
+        steps = self._steps()
+        assert steps is not None
+        self.position, self._begun = state["position"], state["begun"]
+        samplers.restore(steps.samplers(), state["samplers"])
+
+    def check_order(self) -> None:
+        """Once a resumed run has passed over what was done, warn if those were other samples."""
+        saved, self._saved = self._saved, None
+        if saved and not saved.finished and saved.digest not in (None, self.position.digest):
+            warnings.warn(
+                "hetero: this epoch's order differs from the one that it was begun in, so some of its "
+                "samples will be repeated and others missed. For an exact resume, keep the data the same and make "
+                "its order depend only on `set_epoch`, the global generators or a `generator` attribute.",
+                stacklevel=1,
+            )
+
+    def finish_step(self, step: Step) -> None:
+        self.position.advance(step.size, step.digest, step.shards)
+        self.position.finished, self.position.pending = step.last, "validation"
+
+    @override
+    def checkpoint_state(self, together: bool) -> dict[str, Any]:
+        """Return the position, and the generator states that lead to the right order from there.
+
+        A rank that saves alone lacks the other ranks' gradients, so an open window is set to run again.
+        """
+        position = self.position
+        unsaved_batches = 0 if together else position.batches % self._open_window()
+        if unsaved_batches and not position.finished:
+            batches = position.batches - unsaved_batches
+            samples = position.samples * batches // position.batches
+            position = replace(position, batches=batches, samples=samples, digest=None, pending="", shards=())
+        states = [generator.get_state() for generator in self._generators] if position.finished else self._epoch_states
+        return {"position": asdict(position), "generators": self._saved_states or states}
+
+    @override
+    def load_checkpoint(self, state: dict[str, Any]) -> None:
+        self.position, self._saved = Position(**state["position"]), Position(**state["position"])
+        self._saved_states = state["generators"]

@@ -1,0 +1,127 @@
+"""The strategy's arguments, checked."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import wraps
+from numbers import Integral, Real
+from typing import ParamSpec
+
+from lightning_hetero.comm.backends import BACKENDS
+
+P = ParamSpec("P")
+
+_LONGEST = timedelta(days=10)  # Twice as much must fit the 32 bits in which sockets count milliseconds.
+
+
+@dataclass(frozen=True)
+class Settings:
+    global_batch_size: int | None
+    shares: tuple[float, ...] | None
+    max_batch_size: int | tuple[int | None, ...] | None
+    loss_reduction: str
+    stream: str
+    timeout: timedelta
+    process_group_backend: str | None
+    compression: str | None
+
+    def __post_init__(self) -> None:
+        size = self.global_batch_size
+        if not _is_size(size):
+            raise ValueError(f"global_batch_size must be a whole number, 1 or more, but it is {size!r}.")
+        if not all(map(_is_size, self.caps(1))):
+            raise ValueError(
+                "max_batch_size must be a whole number, 1 or more, or a list with one of those or None for each "
+                f"rank, but it is {self.max_batch_size!r}."
+            )
+        _check_choice("loss_reduction", self.loss_reduction, ("mean", "sum"))
+        _check_choice("stream", self.stream, ("shared", "sharded"))
+        _check_choice("process_group_backend", self.process_group_backend, (None, *BACKENDS))
+        _check_choice("compression", self.compression, (None, "bf16", "powersgd"))
+
+    def caps(self, size: int) -> tuple[int | None, ...]:
+        """The most samples that each of ``size`` ranks may hold at once."""
+        return self.max_batch_size if isinstance(self.max_batch_size, tuple) else (self.max_batch_size,) * size
+
+    @property
+    def is_by_rank(self) -> bool:
+        """Whether some setting has a value for each of the starting ranks, and so none for a further one."""
+        return self.shares is not None or isinstance(self.max_batch_size, tuple)
+
+    def for_slots(self, slots: Sequence[int]) -> "Settings":
+        """For ranks that started as these. If none of them has a share, they get equal ones."""
+        shares, caps = self.shares and tuple(self.shares[slot] for slot in slots), self.max_batch_size
+        return replace(
+            self,
+            shares=shares if shares is None or any(shares) else (1.0,) * len(slots),
+            max_batch_size=tuple(caps[slot] for slot in slots) if isinstance(caps, tuple) else caps,
+        )
+
+    def check_world(self, size: int) -> None:
+        if len(caps := self.caps(size)) != size:
+            raise ValueError(f"max_batch_size has {len(caps)} numbers for {size} rank(s). Pass one, or one a rank.")
+        if self.shares is not None and len(self.shares) != size:
+            raise ValueError(
+                f"There are {len(self.shares)} shares for {size} rank(s). Pass one share a rank, or leave "
+                "shares unset to have them measured."
+            )
+
+    def check_agreement(self, everyone: Sequence["Settings"]) -> None:
+        for rank, theirs in enumerate(everyone):
+            for name, value in vars(theirs).items():
+                if value != (first := getattr(everyone[0], name)):
+                    raise ValueError(
+                        f"{name} is {first!r} on rank 0 but {value!r} on rank {rank}. Pass the same on all."
+                    )
+
+
+def checked_shares(shares: Sequence[float] | None) -> tuple[float, ...] | None:
+    if shares is None:
+        return None
+    is_list = hasattr(shares, "__len__") and not isinstance(shares, Mapping | Set | bytes)
+    if not is_list or not all(isinstance(share, Real) and 0 <= share < math.inf for share in shares):
+        raise ValueError(
+            f"shares must be a list of numbers, one a rank and none negative, such as [3, 1], but it is {shares!r}."
+        )
+    if not any(shares):
+        raise ValueError(f"shares is {shares!r}, which leaves no rank to train. Make at least one positive.")
+    return tuple(map(float, shares))
+
+
+def checked_timeout(timeout: timedelta | float) -> timedelta:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not seconds > 0:
+        raise ValueError(
+            f"timeout must be a positive timedelta or number of seconds, such as timedelta(minutes=5) or 300, but it "
+            f"is {timeout!r}."
+        )
+    return timedelta(seconds=min(float(seconds), _LONGEST.total_seconds()))
+
+
+def explaining_ddp_arguments(init: Callable[P, None]) -> Callable[P, None]:
+    """The signature stays as it is, since LightningCLI reads it."""
+    known = inspect.signature(init).parameters
+
+    @wraps(init)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> None:
+        if unknown := [name for name in kwargs if name not in known]:
+            close = difflib.get_close_matches(unknown[0], known, 1, cutoff=0.8)
+            remedy = "Leave it out: no DistributedDataParallel is used, and unused parameters need no flag."
+            raise TypeError(
+                f"HeteroStrategy takes no {unknown[0]}. " + (f"Did you mean {close[0]}?" if close else remedy)
+            )
+        init(*args, **kwargs)
+
+    return checked
+
+
+def _is_size(value: object) -> bool:
+    return value is None or (isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1)
+
+
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but it is {value!r}.")

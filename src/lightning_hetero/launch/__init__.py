@@ -1,1 +1,0 @@
-"""Starting ranks, and stopping all of them when one fails."""

@@ -1,0 +1,1 @@
+"""Placing and starting workers on a Ray cluster."""

@@ -1,0 +1,86 @@
+"""Carrying out one call of the Trainer on a rank, under any launcher."""
+
+import gc
+import os
+import signal
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from lightning_hetero.base.log import logger
+from lightning_hetero.comm.errors import Regrouped, is_echo
+from lightning_hetero.devices.power import staying_awake
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.run.run import Run
+from lightning_hetero.lightning.run.schedule import HookDispatcher
+
+_TERMINATED = 128 + signal.SIGTERM
+
+
+def execute(
+    trainer: Trainer,
+    run: Run,
+    function: Callable[[], Any],
+    on_sigterm: Callable[[], None],
+    on_stopped: Callable[[], None] = lambda: None,
+) -> Any:
+    """Carry out one call of the Trainer on this rank.
+
+    Args:
+        on_sigterm: Called from the signal handler.
+        on_stopped: Called once the step has ended after that signal.
+    """
+    strategy, advice = trainer.strategy, None
+    _keep_garbage_in_forks()
+    strategy.run, run.loading.costs = run, strategy.fit_state["costs"] if strategy.fit_state else None
+    try:
+        with staying_awake(), run.active(HookDispatcher(trainer, run, on_sigterm)):
+            try:
+                return function()
+            except SystemExit as error:
+                if run.reports.terminated_by is None:
+                    raise
+                # Lightning's own exception would exit with 0.
+                error.code = _TERMINATED
+                on_stopped()
+                has_trained = run.training and trainer.global_step and not trainer.sanity_checking
+                advice = f" {run.recovery.save_and_end()}" if has_trained else ""
+                raise
+            except (Exception, Regrouped) as error:
+                # An error of the user's own leaves everything as it is, for a debugger.
+                if is_echo(error) or isinstance(error, Regrouped | MemoryError):
+                    run.recovery.give_up()
+                raise
+    except BaseException:
+        strategy.finish_run(together=advice is not None)
+        if advice is not None and strategy.is_global_zero:
+            who = "the driver" if run.reports.was_halted else f"rank {run.reports.terminated_by}"
+            logger.warning(f"{who} received SIGTERM; all ranks are stopping.{advice}")
+        raise
+    finally:
+        strategy.run = None
+
+
+def is_termination(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code == _TERMINATED
+
+
+@cache
+def _keep_garbage_in_forks() -> None:
+    """A forked loader worker crashes if it collects an earlier run: groups and reduced gradients need their threads.
+
+    Other hooks run in the child before ours, so collection is off from before the fork.
+    """
+    forking = threading.local()
+
+    def pause() -> None:
+        forking.was_enabled = gc.isenabled()
+        gc.disable()
+
+    def resume() -> None:
+        if forking.was_enabled:
+            gc.enable()
+
+    os.register_at_fork(before=pause, after_in_child=gc.freeze)
+    os.register_at_fork(after_in_child=resume, after_in_parent=resume)

@@ -1,0 +1,221 @@
+"""Lightning's launcher hook on a rank: every call of fit, validate, test or predict passes through here."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_hetero.comm import nccl
+from lightning_hetero.comm.backends import RankLocation, choose_backend, trusted_networks
+from lightning_hetero.comm.errors import is_echo
+from lightning_hetero.comm.world import World
+from lightning_hetero.control.command import is_interactive
+from lightning_hetero.devices import choice
+from lightning_hetero.elastic.membership import Member, Membership, Quorum
+from lightning_hetero.launchers import assignment, start
+from lightning_hetero.launchers.environment import LaunchEnv, detect
+from lightning_hetero.launchers.failure_detector import FailureDetector
+from lightning_hetero.launchers.job import Job
+from lightning_hetero.launchers.local_membership import LocalMembership
+from lightning_hetero.launchers.topology import RankSite
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
+from lightning_hetero.lightning.execution import execute
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.recovery import rescue
+from lightning_hetero.lightning.run.run import Run
+from lightning_hetero.lightning.strategy_base import StrategyBase
+from lightning_hetero.monitor.step_timing import duration
+
+_STOCK_ENVIRONMENTS = ("LightningEnvironment", "TorchElasticEnvironment", "SLURMEnvironment", "MPIEnvironment")
+
+
+def needs_workers(strategy: StrategyBase) -> bool:
+    """Whether the Trainer names several devices in a process that cannot be run again, such as a notebook's."""
+    return strategy.num_processes > 1 and is_interactive() and not start.is_rank() and not launch_env_of(strategy)
+
+
+def launch_env_of(strategy: StrategyBase) -> LaunchEnv | None:
+    """What the launcher that started this process has told it, if one did."""
+    environment = strategy.cluster_environment
+    assert environment is not None
+    name, found = type(environment).__name__, None
+    if name in _STOCK_ENVIRONMENTS:
+        # Passing a LightningEnvironment is Lightning's way to ignore SLURM.
+        ignored = name == "LightningEnvironment" and patches.sees_slurm(strategy)
+        found = detect(os.environ, slurm=not ignored)
+    if found and name == "MPIEnvironment" and found.launcher != "torchrun":
+        found = found._replace(size=environment.world_size())
+        if "MASTER_ADDR" not in os.environ:
+            found = found._replace(hosts=(environment.main_address, *found.hosts), port=environment.main_port)
+    if found or not environment.creates_processes_externally or name == "SLURMEnvironment":
+        return found
+    # Some environments count by the Trainer's `devices` and `num_nodes`, and the others ignore these calls.
+    node, local_rank = environment.node_rank(), environment.local_rank()
+    environment.set_global_rank(node * strategy.num_processes + local_rank)
+    environment.set_world_size(strategy.num_nodes * strategy.num_processes)
+    size, hosts = environment.world_size(), (environment.main_address,)
+    nodes = strategy.num_nodes if name == "LightningEnvironment" else None
+    return LaunchEnv(name, environment.global_rank(), size, local_rank, None, node, nodes, hosts, environment.main_port)
+
+
+class RankLauncher:
+    is_interactive_compatible = True
+
+    def __init__(self, strategy: StrategyBase) -> None:
+        self._strategy = strategy
+        self._named = list(strategy.parallel_devices or [])
+        self._launch_env = None if start.has_job() else launch_env_of(strategy)
+        self._nodes_asked = strategy.num_nodes
+        self._save: Callable[[], None] | None = None
+        self._world: World | None = None
+        strategy.role = start.role_for([device.type for device in self._named], self._launch_env)
+        strategy.set_world_ranks()
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
+        """Run ``function`` on every rank. If it raises on one, it raises on all or the job ends."""
+        strategy = self._strategy
+        strategy.settings.check_world(start.starting_size(strategy.role))
+        with self._ranks() as job:
+            try:
+                return self._run(partial(function, *args, **kwargs), trainer, job)
+            except BaseException as error:
+                if job is None or (raised := self._fail(error, job.watch)) is error:
+                    raise
+                raise raised from None
+            finally:
+                self._save = self._world = None
+                strategy.watch = job.watch if job else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned loader worker may be sent the Trainer in the middle of a run.
+        return vars(self) | {"_save": None, "_world": None}
+
+    def _fail(self, error: BaseException, watch: FailureDetector) -> BaseException:
+        """Save what this rank holds if the job is over, and return what it should raise."""
+
+        def save() -> None:
+            if self._save:
+                with watch.saving(error):
+                    self._save()
+
+        # First, since telling the others blocks for good if rank 0 is frozen.
+        if is_echo(error):
+            save()
+        raised = watch.fail(error)
+        if self._world and not watch.failed:
+            self._world.abandon()
+        is_own = isinstance(error, Exception) and not is_echo(error)
+        # A rank ends those that it has started, and so cannot leave the checkpoint to them.
+        if is_own and (isinstance(error, MemoryError) or (watch.failed and self._strategy.local_rank == 0)):
+            save()
+        return raised
+
+    def _run(self, function: Callable[[], Any], trainer: Trainer, job: Job | None) -> Any:
+        strategy = self._strategy
+        settings = strategy.settings
+        places, extra_cpus, remarks = self._take_places(job, trainer)
+        backend = choose_backend(settings.process_group_backend, places)
+        assert strategy.accelerator is not None
+        strategy.accelerator.setup_device(strategy.root_device)
+        if job:
+            with job.watch.aborter.noting():
+                job.connect(backend, settings.timeout)
+        elif not dist.is_initialized():
+            # Code written for "ddp" calls torch.distributed on one device too.
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        slots = job.slots if job else [0]
+        quorum = Quorum(tuple(map(Member, slots, slots, places)), strategy.global_rank)
+        membership = Membership(quorum, job.starting_size if job else 1, job.watch.aborter if job else None)
+        if job and job.local and devices_are_chosen(trainer) and settings.shares is None:
+            membership = LocalMembership(quorum, job)
+        if job:
+            membership.address, membership.extra_cpus = job.address, extra_cpus
+        run = Run(trainer, settings, backend, membership)
+        self._world = run.world
+        for remark in remarks:
+            run.display.say(remark)
+        if not job:
+            return execute(trainer, run, function, _ignore)
+        began, job.watch.step_seconds = time.time(), lambda: duration(run.step_timings) if run.step_timings else 0.0
+        try:
+            result = execute(trainer, run, function, job.watch.expect_termination, job.watch.note_step_ended)
+        except Exception:
+            if run.recovery.has_trained:
+                self._save = partial(rescue.save_alone, trainer, began, run.recovery.is_applying)
+            raise
+        finally:
+            job.watch.step_seconds = lambda: 0.0
+        job.watch.end()
+        return result
+
+    @contextmanager
+    def _ranks(self) -> Iterator[Job | None]:
+        if not self._launch_env and not start.is_rank():
+            if self._nodes_asked > 1:
+                raise ValueError(
+                    f"num_nodes is {self._nodes_asked}, but no launcher started this process. Use `hetero launch`, "
+                    "torchrun, srun or mpirun, or pass HeteroStrategy(cluster=RayCluster(...))."
+                )
+            # What cannot join this machine's ranks is refused before any is started.
+            sites = [RankSite(0, "", "", slot) for slot in range(len(self._named))]
+            places = assignment.assign_devices(sites, [self._offer()] * len(sites))
+            choose_backend(self._strategy.settings.process_group_backend, places)
+        job = start.current_job([device.type for device in self._named], self._launch_env)
+        lone = job is None and not dist.is_initialized()
+        try:
+            yield job
+        finally:
+            if lone and dist.is_initialized():
+                dist.destroy_process_group()
+
+    def _take_places(self, job: Job | None, trainer: Trainer) -> tuple[list[RankLocation], int, list[str]]:
+        """Meet the other ranks. Returns their places, how many CPUs we added, and what to say of unused devices."""
+        strategy = self._strategy
+        adds_cpu = job is not None and job.is_self_started and choice.adds_cpu(patches.devices_flag(trainer))
+        sites, offers = [RankSite(0, platform.node(), "", 0)], [self._offer()._replace(adds_cpu=adds_cpu)]
+        if job:
+            offers = [assignment.DeviceOffer(*each) for each in job.meet(offers[0], strategy.settings.timeout)]
+            sites, strategy.role = job.sites, job.role
+        places = assignment.assign_devices(sites, offers)
+        node = places[strategy.global_rank].node
+        strategy.parallel_devices = [torch.device(place.device) for place in places if place.node == node]
+        strategy.num_nodes = len({place.node for place in places})
+        strategy.set_world_ranks()
+        extra_cpus = len({site.node for site, offer in zip(sites, offers, strict=True) if offer.adds_cpu})
+        remarks = self._unused(job, assignment.idle_gpus(sites, offers))
+        if devices_are_chosen(trainer):
+            remarks += [f"not using {device}: {reason}." for device, reason in choice.unusable().items()]
+        return places, extra_cpus, remarks
+
+    def _unused(self, job: Job | None, idle_gpus: list[str]) -> list[str]:
+        retired = [str(each) for slot, each in enumerate(self._named) if job and job.local and slot not in job.slots]
+        if retired:
+            return [f"not using {', '.join(retired)}, which an earlier fit has retired."]
+        if idle_gpus:
+            return [f"not using {', '.join(idle_gpus)}. Have the launcher start a process for each GPU."]
+        if isinstance(self._strategy.accelerator, HeteroAcceleratorMixin) or (job and not job.local):
+            return []
+        unused = ", ".join(str(device) for device in choice.present() if device not in self._named)
+        remark = f"not using {unused}. Trainer(accelerator='hetero', devices='auto') uses every device here."
+        return [remark] if unused else []
+
+    def _offer(self) -> assignment.DeviceOffer:
+        takes_cpu = isinstance(self._strategy.accelerator, HeteroAcceleratorMixin) or self._named[0].type == "cpu"
+        named = list(map(str, self._named))
+        return assignment.DeviceOffer(platform.system(), nccl.release(), trusted_networks(), named, takes_cpu)
+
+
+def devices_are_chosen(trainer: Trainer) -> bool:
+    """Whether they are our choice, and not the user's or Lightning's."""
+    return isinstance(patches.devices_flag(trainer), choice.AutoDevices)
+
+
+def _ignore() -> None:
+    pass

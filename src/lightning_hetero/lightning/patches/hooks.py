@@ -1,0 +1,311 @@
+"""Reaching the sampler, the data fetcher and the signal flags, which a strategy's public hooks do not.
+
+`intercept` reaches them for the length of one run, and only on behalf of that run's trainer.
+"""
+
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from lightning_hetero.base.patching import wrapped
+from lightning_hetero.data.step import Step
+from lightning_hetero.lightning.patches.batches import as_one_batch
+from lightning_hetero.lightning.patches.state import STAGES, Trainer, module
+
+_SIGNALS = "trainer.connectors.signal_connector:_SignalConnector"
+_STEP_HOOKS = {"on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"}
+_STEP_HOOKS |= {"on_before_optimizer_step", "on_train_batch_end"}
+
+
+class HookListener(Protocol):
+    """What `intercept` hands Lightning's calls to."""
+
+    def request_loaders(self, stage: str, request: Callable[[], Any]) -> Any: ...
+
+    def prepare_loader(self, stage: str, loader: Any) -> Any: ...
+
+    def open_loaders(self, stage: str, loaders: Sequence[Any], mode: str) -> None: ...
+
+    def walk(self, limits: list[int | float] | None) -> Generator[Step]: ...
+
+    def call_callbacks(self, hook: str, args: tuple[Any, ...], call: Callable[..., None] | None) -> None:
+        """``call`` takes the hook's arguments. It is ``None`` if nobody has written the hook."""
+
+    def call_module(
+        self, hook: str, args: tuple[Any, ...], call: Callable[..., Any] | None, then: Callable[..., None] | None
+    ) -> Any:
+        """``then`` calls the callbacks that save checkpoints, if they have been held back."""
+
+    def on_sigterm(self) -> None: ...
+
+    def on_requeue(self) -> None: ...
+
+    def on_plateau_step(self, interval: str) -> None:
+        """It is the last thing that happens to a step or an epoch."""
+
+    def find_checkpoint(self, find: Callable[[], Any]) -> Any: ...
+
+    def restore_checkpoint(self, restore: Callable[[], None]) -> None: ...
+
+    def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any: ...
+
+    @property
+    def step(self) -> Step | None: ...
+
+    @property
+    def window_is_open(self) -> bool:
+        """Whether the ranks have run steps that they have yet to tell each other about."""
+
+    @property
+    def validation_is_due(self) -> bool: ...
+
+
+@contextmanager
+def intercept(trainer: Trainer, listener: HookListener) -> Iterator[None]:
+    with ExitStack() as stack:
+
+        def wrap(path: str, name: str, wrapper: Callable[..., Any]) -> None:
+            """Wrap a function that takes a trainer first, or a method of an object that has one."""
+            module_name, _, class_name = path.partition(":")
+            owner = module(trainer, module_name)
+            owner = getattr(owner, class_name) if class_name else owner
+
+            def ours_only(stock: Callable[..., Any], first: Any, *args: Any, **kwargs: Any) -> Any:
+                ours = first is trainer or vars(first).get("trainer") is trainer or _is_source_of(trainer, first)
+                return wrapper(stock, first, *args, **kwargs) if ours else stock(first, *args, **kwargs)
+
+            # Older releases lack some of these, along with the behaviour that is being replaced.
+            if name != "_broadcast_sigterm_tensor" or hasattr(owner, name):
+                stack.enter_context(wrapped(owner, name, ours_only))
+
+        _intercept_data(wrap, trainer, listener)
+        _intercept_hooks(wrap, trainer, listener)
+        _intercept_flags(wrap, listener)
+        _intercept_checkpoints(wrap, listener)
+        _intercept_predictions(wrap, listener)
+        writer = module(trainer, "callbacks").BasePredictionWriter
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def all_gather(
+            stock: Callable[..., Any], model: Any, data: Any, group: Any = None, sync_grads: bool = False
+        ) -> Any:
+            gather = partial(stock, model, group=group, sync_grads=sync_grads)
+            ours = model._trainer is trainer and group in (None, dist.group.WORLD)
+            return listener.gather_collection(data, gather, sync_grads) if ours else gather(data)
+
+        def write_real(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if listener.step is None or listener.step.count:
+                stock(*args, **kwargs)
+
+        def between_windows(stock: Callable[..., None], callback: Any, owner: Trainer, *args: Any) -> None:
+            """Callbacks that go by the clock ask rank 0 after every batch, which would hold the fast ranks up."""
+            is_timed = getattr(callback, "_duration", None) or getattr(callback, "_train_time_interval", None)
+            if not (is_timed and owner is trainer and listener.window_is_open):
+                stock(callback, owner, *args)
+
+        for name in ("Timer", "ModelCheckpoint"):
+            kind = getattr(module(trainer, "callbacks"), name)
+            stack.enter_context(wrapped(kind, "on_train_batch_end", between_windows))
+        for kind in {type(each) for each in trainer.callbacks if isinstance(each, writer)}:
+            stack.enter_context(wrapped(kind, "on_predict_batch_end", write_real))
+        stack.enter_context(wrapped(module(trainer, "core").LightningModule, "all_gather", all_gather))
+        if dist.get_backend() == "bridge" or trainer.num_nodes > 1:
+            connector = module(trainer, "trainer.connectors.data_connector")
+            stack.enter_context(wrapped(connector, "_InfiniteBarrier", lambda _: _patient_barrier()))
+        yield
+
+
+@contextmanager
+def _patient_barrier() -> Iterator[None]:
+    """Wait for ``prepare_data`` for as long as it takes. Lightning's own barrier would open a Gloo group."""
+    group = dist.new_group(timeout=timedelta(days=365), backend="bridge")
+    yield
+    dist.barrier(group)
+    dist.destroy_process_group(group)
+
+
+_Wrap = Callable[[str, str, Callable[..., Any]], None]
+
+
+def _is_source_of(trainer: Trainer, source: object) -> bool:
+    loops = (
+        trainer.fit_loop,
+        trainer.fit_loop.epoch_loop.val_loop,
+        trainer.validate_loop,
+        trainer.test_loop,
+        trainer.predict_loop,
+    )
+    return any(loop._data_source is source for loop in loops)
+
+
+def _intercept_data(wrap: _Wrap, trainer: Trainer, listener: HookListener) -> None:
+    # One loop may set up another's loaders, so the trainer's own stage says nothing about whose they are.
+    def stage_in(loop: str) -> str:
+        evaluation = "test" if trainer.state.fn == "test" else "validation"
+        return {"fit_loop": "train", "prediction_loop": "predict"}.get(loop, evaluation)
+
+    def select_fetcher(loop: str, stock: Callable[..., Any], *args: Any) -> "_Fetcher":
+        if type(stock(*args)).__name__ == "_DataLoaderIterDataFetcher":
+            raise ValueError(
+                "strategy='hetero' cannot weight a step that takes `dataloader_iter`, since it does not see "
+                "the batches. Take `batch` instead."
+            )
+        return _Fetcher(trainer, listener, stage_in(loop))
+
+    def request(loop: str, stock: Callable[..., Any], source: Any) -> Any:
+        return listener.request_loaders(stage_in(loop), partial(stock, source))
+
+    def prepare(_: Any, connector: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
+        return listener.prepare_loader(STAGES[mode.value], loader)
+
+    for loop in ("fit_loop", "evaluation_loop", "prediction_loop"):
+        wrap(f"loops.{loop}", "_select_data_fetcher", partial(select_fetcher, loop))
+        wrap(f"loops.{loop}", "_request_dataloader", partial(request, loop))
+    wrap("trainer.connectors.data_connector:_DataConnector", "_prepare_dataloader", prepare)
+
+
+def _intercept_hooks(wrap: _Wrap, trainer: Trainer, listener: HookListener) -> None:
+    """Calling a step's hooks that nobody has written would take a twentieth of a short step, so they are left out."""
+    callback, model = module(trainer, "callbacks").Callback, module(trainer, "core.hooks").ModelHooks
+    is_profiled = type(trainer.profiler).__name__ != "PassThroughProfiler"
+    saving: list[Callable[..., None]] = []
+
+    def is_empty(hook: str, owners: Sequence[Any], base: type) -> bool:
+        if hook not in _STEP_HOOKS or is_profiled:
+            return False
+        return all(getattr(getattr(each, hook), "__func__", None) is getattr(base, hook) for each in owners)
+
+    def callbacks(stock: Callable[..., None], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> None:
+        call = None if is_empty(hook, trainer.callbacks, callback) else partial(stock, trainer, hook, **kwargs)
+        if call and hook == "on_train_batch_end" and not is_empty(hook, [trainer.lightning_module], model):
+            # A checkpoint that was saved before the module's own hook would lack what that does, such as an average.
+            saving[:] = [partial(call, monitoring_callbacks=True)]
+            call = partial(call, monitoring_callbacks=False)
+        listener.call_callbacks(hook, args, call)
+
+    def module_hook(stock: Callable[..., Any], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> Any:
+        call = None if is_empty(hook, [trainer.lightning_module], model) else partial(stock, trainer, hook, **kwargs)
+        return listener.call_module(hook, args, call, saving.pop() if saving and hook == "on_train_batch_end" else None)
+
+    wrap("trainer.call", "_call_callback_hooks", callbacks)
+    wrap("trainer.call", "_call_lightning_module_hook", module_hook)
+
+
+def _intercept_flags(wrap: _Wrap, listener: HookListener) -> None:
+    def should_validate(stock: Callable[..., bool], loop: Any, *args: Any) -> bool:
+        if getattr(loop.trainer, "_val_check_time_interval", None) is None:
+            return stock(loop, *args)
+        last = loop.trainer._last_val_time
+        loop.trainer._last_val_time = -math.inf if listener.validation_is_due else math.inf
+        try:
+            return stock(loop, *args)
+        finally:
+            loop.trainer._last_val_time = last
+
+    def update_schedulers(
+        stock: Callable[..., None], loop: Any, interval: str, update_plateau_schedulers: bool
+    ) -> None:
+        stock(loop, interval, update_plateau_schedulers)
+        if update_plateau_schedulers:
+            listener.on_plateau_step(interval)
+
+    epoch_loop = "loops.training_epoch_loop:_TrainingEpochLoop"
+    wrap(epoch_loop, "_should_check_val_fx", should_validate)
+    wrap(epoch_loop, "update_lr_schedulers", update_schedulers)
+    # Both of these broadcast on the default group at moments that differ between ranks.
+    wrap(epoch_loop, "_broadcast_sigterm_tensor", lambda *_: None)
+    wrap(_SIGNALS, "_sigterm_notifier_fn", lambda *_: listener.on_sigterm())
+    # SLURM's warning would have each rank save a checkpoint wherever the signal found it.
+    wrap(_SIGNALS, "_slurm_sigusr_handler_fn", lambda *_: listener.on_requeue())
+
+
+def _intercept_checkpoints(wrap: _Wrap, listener: HookListener) -> None:
+    def through(handle: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return handle(partial(stock, *args, **kwargs))
+
+    connector = "trainer.connectors.checkpoint_connector:_CheckpointConnector"
+    wrap(connector, "_select_ckpt_path", partial(through, listener.find_checkpoint))
+    wrap(connector, "resume_start", partial(through, listener.restore_checkpoint))
+
+
+def _intercept_predictions(wrap: _Wrap, listener: HookListener) -> None:
+    def note_indices(_: Any, loop: Any, batch_idx: int, loader_idx: int) -> bool:
+        writer = module(loop, "callbacks").BasePredictionWriter
+        on_epoch = any(each.interval.on_epoch for each in loop.trainer.callbacks if isinstance(each, writer))
+        if (step := listener.step) and step.count:
+            loop.current_batch_indices = step.indices or []
+            if on_epoch and step.indices:
+                loop.epoch_batch_indices[loader_idx].append(step.indices)
+        return on_epoch
+
+    def predict_step(stock: Callable[..., None], loop: Any, *args: Any) -> None:
+        step = listener.step
+        assert step is not None
+        kept = loop._predictions[step.loader_idx]
+        before = len(kept)
+        stock(loop, *args)
+        if not step.count:
+            del kept[before:]
+
+    wrap("loops.prediction_loop:_PredictionLoop", "_store_data_for_prediction_writer", note_indices)
+    wrap("loops.prediction_loop:_PredictionLoop", "_predict_step", predict_step)
+
+
+class _Fetcher:
+    """Stands in for Lightning's data fetcher. It starts at the first batch, when the epoch is known."""
+
+    def __init__(self, trainer: Trainer, listener: HookListener, stage: str) -> None:
+        self.done, self.fetched, self._stage = False, 0, stage
+        self._modes = module(trainer, "utilities.combined_loader")._SUPPORTED_MODES
+        self._listener: HookListener | None = listener
+        self._steps: Generator[Step] | None = None
+        self._start_profiler = self._stop_profiler = _do_nothing
+
+    def setup(self, combined: Any) -> None:
+        assert self._listener is not None
+        self._combined = combined
+        self._listener.open_loaders(self._stage, combined.flattened, combined._mode)
+
+    def __iter__(self) -> "_Fetcher":
+        self._stop()
+        # Lightning takes the number of steps from this object. It is never started.
+        combined = self._combined
+        combined._iterator = self._modes[combined._mode]["iterator"](combined.flattened, combined.limits)
+        return self
+
+    def __next__(self) -> tuple[Any, int, int]:
+        assert self._listener is not None
+        self._steps = self._steps or self._listener.walk(self._combined.limits)
+        self._start_profiler()
+        try:
+            step = next(self._steps, None)
+        finally:
+            self._stop_profiler()
+        self.done = step is None or step.last
+        if step is None:
+            raise StopIteration
+        self.fetched += 1
+        return as_one_batch(self._combined, step.take_shown()), step.batch_idx, step.loader_idx
+
+    def teardown(self) -> None:
+        self._stop()
+        self._combined.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Spawned loader workers pickle the trainer along with a data module's collate function.
+        return {**vars(self), "_listener": None, "_steps": None}
+
+    def _stop(self) -> None:
+        if self._steps is not None:
+            self._steps.close()
+        self.done, self.fetched, self._steps = False, 0, None
+
+
+def _do_nothing() -> None:
+    pass

@@ -1,0 +1,209 @@
+"""Standing between the steps of Lightning's loops, and moving those loops to another point."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from lightning_hetero.base.patching import wrapped
+from lightning_hetero.lightning.patches.resuming import describe_results, load_results
+from lightning_hetero.lightning.patches.state import Trainer, module
+
+_METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+_SAVING = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation", "current_score")
+
+
+class LoopWrapper(Protocol):
+    """It runs each part of a fit's inner loop."""
+
+    def step(self, run: Callable[[], None]) -> None:
+        """From fetching a batch to the end of its hooks."""
+
+    def after_step(self, run: Callable[[], None]) -> None:
+        """What follows, which may be a validation."""
+
+    def validation(self, run: Callable[[], Any]) -> Any: ...
+
+
+@contextmanager
+def intercept_loops(trainer: Trainer, guard: LoopWrapper) -> Iterator[None]:
+    epoch_loop = trainer.fit_loop.epoch_loop
+
+    def through(ours: Any, handle: Callable[..., Any], stock: Callable[..., Any], loop: Any, *args: Any) -> Any:
+        return handle(partial(stock, loop, *args)) if loop is ours else stock(loop, *args)
+
+    def advance(stock: Callable[..., None], loop: Any, fetcher: Any) -> None:
+        # A rank that joins may have made a new fetcher since its loop began.
+        guard.step(lambda: stock(loop, trainer.fit_loop._data_fetcher)) if loop is epoch_loop else stock(loop, fetcher)
+
+    with (
+        wrapped(type(epoch_loop), "advance", advance),
+        wrapped(type(epoch_loop), "on_advance_end", partial(through, epoch_loop, guard.after_step)),
+        wrapped(type(epoch_loop.val_loop), "run", partial(through, epoch_loop.val_loop, guard.validation)),
+    ):
+        yield
+
+
+def epoch_is_over(trainer: Trainer) -> bool:
+    return bool(trainer.fit_loop.epoch_loop.done)
+
+
+class LoopCounters(NamedTuple):
+    """Where a fit is. They can be set in another process."""
+
+    trackers: list[dict[str, int]]
+    others: list[Any]
+    metrics: list[dict[str, Any]]
+
+
+def counters(trainer: Trainer) -> LoopCounters:
+    trackers = [{name: n for name, n in vars(each).items() if isinstance(n, int)} for each in _trackers(trainer)]
+    others = [getattr(owner, name) for owner, name in _others(trainer)]
+    seen = trainer.fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader.copy()
+    return LoopCounters(
+        trackers, [*others, seen], [dict(getattr(trainer._logger_connector, each)) for each in _METRICS]
+    )
+
+
+def set_counters(trainer: Trainer, saved: LoopCounters) -> None:
+    for tracker, values in zip(_trackers(trainer), saved.trackers, strict=True):
+        vars(tracker).update(values)
+    for (owner, name), value in zip(_others(trainer), saved.others, strict=False):
+        setattr(owner, name, value)
+    trainer.fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader = saved.others[-1].copy()
+    for name, values in zip(_METRICS, saved.metrics, strict=True):
+        setattr(trainer._logger_connector, name, dict(values))
+
+
+def loop_savepoint(trainer: Trainer) -> Callable[[], None]:
+    """The result puts back the counters and what has been logged, and clears up after hooks that did not end."""
+    saved = counters(trainer)
+    logged = [(each, {key: (value, vars(value).copy()) for key, value in each.items()}) for each in _results(trainer)]
+    running = set(getattr(trainer.profiler, "current_actions", ()))
+
+    def rollback() -> None:
+        set_counters(trainer, saved)
+        for results, before in logged:
+            results.clear()
+            for key, (value, state) in before.items():
+                results[key] = value
+                vars(value).update(state)
+        for action in set(getattr(trainer.profiler, "current_actions", ())) - running:
+            trainer.profiler.stop(action)
+        trainer.lightning_module._param_requires_grad_state = {}
+
+    return rollback
+
+
+def stop_fetching(trainer: Trainer) -> None:
+    """Have the next training batch come from a new walk, which passes over the batches that are done."""
+    iter(trainer.fit_loop._data_fetcher)
+
+
+def prepare_validation_again(trainer: Trainer, serve: Callable[[Any], Any]) -> None:
+    """Have the validation loaders prepared for other ranks.
+
+    Args:
+        serve: Gives a context in which the request for the loaders is answered with its argument, if that is one.
+    """
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    held, epoch, is_due = loop._combined_loader, loop._last_val_dl_reload_epoch, loop._should_reload_val_dl
+    seen, loop._combined_loader = loop._seen_batches_per_dataloader, None
+    try:
+        with serve(None if is_due else held):
+            loop.setup_data()
+    finally:
+        loop._combined_loader = held if loop._combined_loader is None else loop._combined_loader
+    if not is_due:
+        loop._last_val_dl_reload_epoch, loop._seen_batches_per_dataloader = epoch, seen
+
+
+def begin_epoch_again(trainer: Trainer, serve: Callable[[Any], Any]) -> None:
+    """On a rank whose counters have been set: have the loaders that the others have."""
+    loop, validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    held, loop._combined_loader = loop._combined_loader, None
+    if trainer.reload_dataloaders_every_n_epochs:
+        held = validation._combined_loader = None
+    current = loop.epoch_progress.current
+    epoch, current.processed = current.processed, loop._last_train_dl_reload_epoch
+    with serve(held):
+        loop.setup_data()
+    current.processed = epoch
+    for loader in loop._combined_loader.flattened:
+        module(trainer, "loops.fit_loop")._set_sampler_epoch(loader, loop.epoch_progress.current.processed)
+    for each in (loop, loop.epoch_loop, validation):
+        each.on_iteration_done()
+
+
+def dump(trainer: Trainer) -> dict[str, Any]:
+    """A checkpoint, and what Lightning leaves out of one."""
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+    del checkpoint["loops"]
+    saving = [
+        {name: vars(each)[name] for name in _SAVING if name in vars(each)} for each in trainer.checkpoint_callbacks
+    ]
+    logged = [describe_results(results) for results in _results(trainer)]
+    return {"checkpoint": checkpoint, "counters": counters(trainer), "saving": saving, "logged": logged}
+
+
+def load(trainer: Trainer, dumped: dict[str, Any]) -> None:
+    """Take up another rank's `dump`, between two steps."""
+    connector, device = trainer._checkpoint_connector, trainer.strategy.root_device
+    moved = partial(module(trainer, "utilities").move_data_to_device, device=device)
+    set_counters(trainer, dumped["counters"]._replace(metrics=moved(dumped["counters"].metrics)))
+    connector._loaded_checkpoint = dumped["checkpoint"]
+    try:
+        connector.restore_model()
+        connector.restore_datamodule()
+        connector.restore_callbacks()
+        connector.restore_precision_plugin_state()
+        connector.restore_optimizers_and_schedulers()
+    finally:
+        connector._loaded_checkpoint = {}
+    for callback, values in zip(trainer.checkpoint_callbacks, dumped["saving"], strict=True):
+        vars(callback).update(values)
+    for results, described in zip(_results(trainer), dumped["logged"], strict=True):
+        load_results(trainer, results, described)
+
+
+def show_progress(trainer: Trainer) -> None:
+    """Start drawing the progress bar in the middle of an epoch."""
+    bar = trainer.progress_bar_callback
+    bar.enable()
+    bar.on_train_start(trainer, trainer.lightning_module)
+    bar.on_train_epoch_start(trainer, trainer.lightning_module)
+
+
+def _results(trainer: Trainer) -> list[Any]:
+    return [trainer.fit_loop.epoch_loop._results, trainer.fit_loop.epoch_loop.val_loop._results]
+
+
+def _trackers(trainer: Trainer) -> list[Any]:
+    epoch_loop = trainer.fit_loop.epoch_loop
+    optimizer = epoch_loop.automatic_optimization.optim_progress.optimizer
+    outer = [
+        trainer.fit_loop.epoch_progress,
+        epoch_loop.batch_progress,
+        epoch_loop.scheduler_progress,
+        epoch_loop.val_loop.batch_progress,
+        epoch_loop.manual_optimization.optim_step_progress,
+        optimizer.step,
+        optimizer.zero_grad,
+    ]
+    return [each for progress in outer for each in (progress, progress.total, progress.current)]
+
+
+def _others(trainer: Trainer) -> list[tuple[Any, str]]:
+    epoch_loop = trainer.fit_loop.epoch_loop
+    return [
+        (trainer, "should_stop"),
+        (trainer, "accumulate_grad_batches"),
+        (trainer.state, "stage"),
+        (trainer._checkpoint_connector, "_ckpt_path"),
+        (trainer._logger_connector, "_first_loop_iter"),
+        (trainer.fit_loop, "_last_train_dl_reload_epoch"),
+        (epoch_loop, "_batches_that_stepped"),
+        (epoch_loop.val_loop, "_has_run"),
+        (epoch_loop.val_loop, "_max_batches"),
+        (epoch_loop.val_loop, "_last_val_dl_reload_epoch"),
+    ]

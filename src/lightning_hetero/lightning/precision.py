@@ -1,0 +1,176 @@
+"""Fitting the Trainer's precision to each rank's device.
+
+Lightning's plugin is adjusted and not replaced, because checkpoints key its state by its class name.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import chain
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.amp.grad_scaler import OptState
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from lightning_hetero.base.patching import wrapped
+from lightning_hetero.comm.channel import Channel
+from lightning_hetero.data.batches import leaves
+from lightning_hetero.devices import Device
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+_TRUE = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
+
+
+class RankPrecision:
+    """Made on all ranks together, which all refuse what any cannot do.
+
+    Every rank scales its loss if any does. They see the same summed gradients, so they find the same
+    overflows, skip the same steps and keep the same scale.
+    """
+
+    def __init__(self, trainer: Trainer, device: Device, channel: Channel) -> None:
+        self._plugin, self._device, self._channel = trainer.precision_plugin, device, channel
+        if any(channel.exchange("starting", self._plugin.precision == "16-mixed")):
+            restore_float16(trainer)
+        self._lacks_float64 = not device.has(torch.float64)
+        self.name = asked = str(self._plugin.precision)
+        """The precision that this rank computes in."""
+        given = getattr(self._plugin, "scaler", None)
+        settings = [each for each in channel.exchange("starting", given and given.state_dict()) if each]
+        if isinstance(self._plugin, patches.module(trainer, "plugins").MixedPrecision):
+            self._plugin.device = device.kind
+            self._plugin.scaler = _fitted_scaler(self._plugin.scaler, device)
+            # float16 needs the scaler, so it is never a substitute.
+            fast = [name for name in (asked, "bf16-mixed") if device.is_fast_in(_AUTOCAST[name])]
+            self.name = fast[0] if fast else "32-true"
+        scaler = getattr(self._plugin, "scaler", None)
+        if scaler is not None and settings:
+            # Where torch turned a scaler off, it also dropped its settings.
+            scaler.load_state_dict(settings[0])
+        own = asked if scaler is None or not scaler.is_enabled() else f"{asked} with a loss scaler"
+        for rank, theirs in enumerate(everyone := channel.exchange("starting", own)):
+            if theirs != everyone[0]:
+                raise ValueError(f"precision is {everyone[0]} on rank 0 but {theirs} on rank {rank}. Pass one to all.")
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        def autocast(stock: Callable[[Any], Any], plugin: Any) -> Any:
+            if plugin is not self._plugin or self.name == plugin.precision:
+                return stock(plugin)
+            if self.name not in _AUTOCAST:
+                return nullcontext()
+            return torch.autocast(self._device.kind, _AUTOCAST[self.name], cache_enabled=False)
+
+        def convert_input(stock: Callable[[Any, Any], Any], plugin: Any, data: Any) -> Any:
+            # With autocast off, nothing else would make 16-bit inputs fit the weights.
+            if plugin is self._plugin and self.name not in _AUTOCAST and any(map(_is_narrow, leaves(data))):
+                data = apply_to_collection(data, Tensor, lambda each: each.float() if _is_narrow(each) else each)
+            return stock(plugin, data)
+
+        with ExitStack() as stack:
+            if self.name != self._plugin.precision:
+                stack.enter_context(wrapped(type(self._plugin), "autocast_context_manager", autocast))
+                stack.enter_context(wrapped(type(self._plugin), "convert_input", convert_input))
+            yield
+
+    def downcast_float64(self, batch: Any) -> Any:
+        """Narrow float64, as NumPy and Python's floats give it, for a device that could not take the batch."""
+        if not (self._lacks_float64 and any(getattr(each, "dtype", None) in _NARROWER for each in leaves(batch))):
+            return batch
+        warnings.warn(f"hetero: {self._device.device} has no float64, so its batches get float32.", stacklevel=1)
+        return apply_to_collection(batch, Tensor, lambda each: each.to(_NARROWER.get(each.dtype, each.dtype)))
+
+    def take_model(self, module: nn.Module) -> None:
+        """Refuse a model that some rank's device cannot hold. Called on all ranks, before it is moved."""
+        asked = str(self._plugin.precision)
+        if asked in _AUTOCAST and any(map(_is_narrow, module.parameters())) and self._device.has(_AUTOCAST[asked]):
+            # A model with weights of two widths runs only under autocast, however slow that is here.
+            self.name = asked
+        wanted = {f"precision={self.name!r}": _TRUE[self.name]} if self.name in _TRUE else {}
+        tensors = chain(module.named_parameters(), module.named_buffers(), _metric_states(module))
+        wanted |= {name: tensor.dtype for name, tensor in tensors}
+        lacking = {dtype for dtype in set(wanted.values()) if not self._device.has(dtype)}
+        own = next(((name, str(dtype)) for name, dtype in wanted.items() if dtype in lacking), None)
+        for rank, (device, problem) in enumerate(self._channel.exchange("starting", (str(self._device.device), own))):
+            if problem:
+                raise ValueError(
+                    f"{problem[0]} needs {problem[1]}, which rank {rank}'s device, {device}, does not have. "
+                    "Use float32 for it, or leave that device out of `devices`."
+                )
+
+
+def _is_narrow(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in _AUTOCAST.values()
+
+
+def _metric_states(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, metric in module.named_modules():
+        if isinstance(metric, Metric):
+            yield from (
+                (f"{prefix}.{name}", each) for name, each in metric._defaults.items() if isinstance(each, Tensor)
+            )
+
+
+def restore_float16(trainer: Trainer) -> None:
+    """Undo Lightning's substitute for "16-mixed" on a machine with no GPU, since other machines run what was asked."""
+    plugin = trainer.precision_plugin
+    if patches.asked_precision(trainer) == "16-mixed" and plugin.precision == "bf16-mixed":
+        plugin.precision, plugin.scaler = "16-mixed", GradScaler("cpu")
+
+
+def make_portable(plugin: Any) -> None:
+    """Keep loss scaling on for other machines, if torch has turned it off because this one has no GPU."""
+    if (scaler := getattr(plugin, "scaler", None)) is not None and _turned_off(scaler):
+        plugin.scaler = GradScaler("cpu")
+
+
+def _turned_off(scaler: GradScaler) -> bool:
+    # Lightning builds one for CUDA under any accelerator that it does not know, and torch then turns it off.
+    return not scaler.is_enabled() and scaler._device == "cuda" and not torch.cuda.is_available()
+
+
+def _fitted_scaler(scaler: GradScaler | None, device: Device) -> GradScaler | None:
+    if scaler is None or isinstance(scaler, _HostScaler):
+        return scaler
+    if not _turned_off(scaler) and (device.has_scaler_kernels or not scaler.is_enabled()):
+        return scaler
+    return GradScaler(device.kind) if device.has_scaler_kernels else _HostScaler("cpu")
+
+
+class _HostScaler(GradScaler):
+    """Keeps its scale on the CPU, and unscales with ordinary operations."""
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        # torch would leave unscaling and skipping to a fused optimizer, whose kernel here may do neither.
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is OptState.READY:
+            self.unscale_(optimizer)
+        if any(state["found_inf_per_device"].values()):
+            state["stage"] = OptState.STEPPED
+            return None
+        return super().step(optimizer, *args, **kwargs)
+
+    def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
+        super()._lazy_init_scale_growth_tracker(torch.device("cpu"))
+
+    @torch.no_grad()
+    def _unscale_grads_(
+        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        gradients = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        values = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
+        if not allow_fp16 and any(each.dtype == torch.float16 for each in values):
+            raise ValueError("float16 gradients cannot be unscaled. Keep the weights in float32 under '16-mixed'.")
+        if values:
+            found_inf.fill_(not torch.stack([each.isfinite().all().to(values[0].device) for each in values]).all())
+        for each in values:
+            each.mul_(inv_scale.item())
+        return {found_inf.device: found_inf}

@@ -1,0 +1,1 @@
+"""Keeping a Trainer's fit going when ranks are lost, join or leave."""

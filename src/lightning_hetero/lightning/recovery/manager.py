@@ -1,0 +1,297 @@
+"""When a Trainer's fit takes savepoints, commits, and lets ranks join or leave. See `docs/recovery.md`.
+
+A step, or a window of accumulated steps, is uncommitted until all ranks hold its summed gradients. A validation is
+uncommitted until its metrics are computed. Ranks join and retire only at the end of a step.
+"""
+
+import gc
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from lightning_hetero.base.state import Rollback
+from lightning_hetero.comm.errors import Regrouped
+from lightning_hetero.elastic.accumulators import UserAccumulators
+from lightning_hetero.elastic.commit import CommitProtocol
+from lightning_hetero.elastic.retirement import Retirement, RetirementNotice
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.recovery import rescue
+from lightning_hetero.lightning.recovery.savepoints import Savepoints
+from lightning_hetero.lightning.recovery.state_transfer import StateTransfer
+from lightning_hetero.lightning.run.loading import LoaderManager
+from lightning_hetero.lightning.run.reports import StepExchange
+from lightning_hetero.lightning.run.training import TrainingStep
+
+
+class RecoveryManager:
+    """The `LoopWrapper` of a fit. All ranks call each method together, and it may block for the others."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        commits: CommitProtocol,
+        savepoints: Savepoints,
+        transfer: StateTransfer,
+        retirement: Retirement,
+        accumulators: UserAccumulators,
+        loading: LoaderManager,
+        reports: StepExchange,
+    ) -> None:
+        self._trainer, self._commits, self._savepoints, self._transfer = trainer, commits, savepoints, transfer
+        self._retirement, self._accumulators, self._loading, self._reports = retirement, accumulators, loading, reports
+        self._membership, self._channel = commits.membership, commits.world.channel
+        self.training: TrainingStep | None = None
+        self.has_trained = False
+        self.is_applying = False
+        """Whether an optimizer may have moved the weights in a step that has not ended."""
+        self._before_failure: Rollback | None = None
+        """While nothing is uncommitted, it restores a state for the checkpoint of a run that stops."""
+        self._early_notice: RetirementNotice | None = None
+        self._in_fit = self._has_stepped = self._reruns_closures = False
+        commits.on_commit = savepoints.on_commit
+        if self._membership.survives:
+            reports.can_spare = self._can_spare
+
+    def start_fit(self) -> None:
+        """Note that the fit itself has started. Loops that run before this are the tuner's."""
+        self._in_fit = True
+
+    def step(self, run: Callable[[], None]) -> None:
+        def attempt() -> None:
+            if not self._commits.is_open:
+                self._between_steps()
+            try:
+                run()
+            except StopIteration:
+                self.secure()
+                raise
+
+        while not self._commits.attempt(attempt if self._in_fit else run):
+            self._roll_back()
+
+    def after_step(self, run: Callable[[], None]) -> None:
+        def attempt() -> None:
+            run()
+            if self._commits.is_open and patches.epoch_is_over(self._trainer):
+                self.secure()
+
+        if not self._commits.attempt(attempt):
+            self._roll_back()
+            self._trainer.training = True
+
+    def validation(self, run: Callable[[], Any]) -> Any:
+        if not self._commits.is_training:
+            self._loading.before_validation()
+            if self._in_fit and not self._trainer.sanity_checking:
+                self._before_failure = self._savepoints.before_validation(survives_loss=False)
+            return run()
+        results = []
+
+        def attempt() -> None:
+            self._adapt()
+            if self._channel.size > 1:
+                self._begin(self._savepoints.before_validation(survives_loss=True))
+            else:
+                self._before_failure = self._savepoints.before_validation(survives_loss=False)
+            self._loading.before_validation()
+            results.append(run())
+            self._commits.commit()
+
+        self._sum_and_commit()
+        while not self._commits.attempt(attempt):
+            self._roll_back()
+        return results[0]
+
+    def on_gradients(self) -> None:
+        """Commit the step if possible. The optimizer is about to apply gradients that this rank holds whole."""
+        self._commits.world.confirm()
+        self.is_applying = True
+        if not self._steps_in_parts():
+            self._commits.commit()
+
+    def retire_unneeded_cpus(self) -> None:
+        """If the added CPUs would get no batches, raise `Regrouped`, so that they retire before the first step."""
+        loading, rollback = self._loading, self._commits.rollback or self._before_failure
+        splitter = loading.training_steps and loading.training_steps.cursors[0].splitter
+        if self._membership.extra_cpus and loading.reads_own_data:
+            loading.say(
+                "each rank reads its own data, so the CPU that devices='auto' has added cannot be retired, and may "
+                "hold the GPUs up. Leave it out, as with devices='cuda:0'."
+            )
+        if not (splitter and rollback) or splitter.needs_extra_cpus or self.has_trained or loading.reads_own_data:
+            return
+        if loading.members_without_cpus is None and (notice := self._retirement.extra_cpus()):
+            numbers = self._membership.quorum.numbers
+            loading.members_without_cpus = [each for each in numbers if each not in notice.members]
+            self._early_notice, self._commits.rollback, self._before_failure = notice, rollback, None
+            raise Regrouped
+
+    def on_validated(self) -> None:
+        self._commits.commit()
+        self._release_savepoint()
+
+    def on_closure_again(self) -> None:
+        """Reopen the step: the optimizer calls its closure once more, and may have moved the weights."""
+        if self._commits.is_training and self._channel.size > 1 and not self._commits.is_open:
+            self._reruns_closures = True
+            self._commits.begin()
+
+    def on_step_end(self) -> None:
+        self._has_stepped, self.has_trained, self.is_applying = True, self._in_fit, False
+        self._membership.note_step()
+        if self.training and self.training.sync.is_reduced:
+            self._commits.commit()
+        if self.training and not self.training.mid_window:
+            self._release_savepoint()
+
+    def secure(self) -> None:
+        """Between steps, commit the gradients that have been accumulated so far."""
+        if self._trainer.training and self.training and not self.training.in_step:
+            self._sum_and_commit()
+
+    def save_and_end(self) -> str:
+        """Save the checkpoint of a fit that goes no further, and return what to tell the user."""
+        if self._trainer.validating:
+            self.give_up()
+        while not self._commits.attempt(self.secure):
+            self._roll_back()
+        self._commits.discard()
+        if self.training and (quickly := self.training.sync.quick_checkpoint()):
+            # A launcher may kill the job before the whole checkpoint is gathered.
+            with quickly:
+                rescue.save(self._trainer)
+        return rescue.save(self._trainer)
+
+    def give_up(self) -> None:
+        """After a loss that ends the run, restore the state at the end of a whole step. No other rank takes part."""
+        if self._commits.rollback:
+            self._roll_back()
+        elif self._before_failure:
+            self._before_failure()
+        self._release_savepoint()
+
+    def _release_savepoint(self) -> None:
+        if self._before_failure:
+            self._before_failure = None
+            self._commits.state.release_savepoint()
+
+    def _roll_back(self) -> None:
+        self._commits.roll_back()
+        self.is_applying = False
+
+    def _between_steps(self) -> None:
+        """Make the changes of ranks that are due, and take the next step's savepoint."""
+        commits, membership, training = self._commits, self._membership, self.training
+        if membership.survives and not commits.is_training:
+            if membership.is_joining:
+                commits.change_ranks()
+            else:
+                self._channel.exchange("starting to train", None)
+                commits.start_training()
+        if membership.may_change and not membership.is_joining and not patches.batches_done(self._trainer):
+            self._accumulators.start_epoch()
+        self._adapt()
+        assert training is not None
+        if self._early_notice or (self._has_stepped and not training.mid_window and training.sync.is_reduced):
+            self._change_if_due()
+        if commits.is_training and self._channel.size > 1:
+            self._begin(self._savepoints.before_step(self._steps_in_parts()))
+        elif self._before_failure is None and self._channel.size > 1:
+            may_go_on = membership.extra_cpus and not self.has_trained
+            self._before_failure = (
+                self._savepoints.before_step(False) if may_go_on else self._savepoints.before_window()
+            )
+
+    def _change_if_due(self) -> None:
+        """Let ranks join, retire or leave, if any are waiting to."""
+        commits, steps, tied = self._commits, self._loading.training_steps, self._loading.tied_because
+        notice, self._early_notice = self._early_notice, None
+        if self._retirement.is_due(self._trainer.accumulate_grad_batches) and steps:
+            notice = commits.atomically(lambda: self._retirement.review(steps.balancer, may_change=not tied))
+        arriving, departing = self._reports.arrivals_are_due, self._reports.departing
+        if arriving and tied:
+            self._loading.say(f"a new worker cannot join, because {tied}.")
+        elif notice or arriving or departing:
+            retiring, quorum = notice.members if notice else (), self._membership.quorum
+            self._reports.exchange("changing the ranks", None)
+            if arriving:
+                self._transfer.pack()
+            if retiring or departing:
+                commits.state.before_ranks_leave(quorum.numbers[quorum.rank] in retiring + departing)
+            self._channel.close()
+            # After a loss, the change waits for the end of the next step.
+            if not commits.ranks_have_changed:
+                commits.change_ranks(retiring, departing, admits=arriving)
+                if notice and not set(retiring) & set(self._membership.quorum.numbers):
+                    self._loading.say(notice.message)
+                if (retiring or departing) and self.has_trained:
+                    self._accumulators.after_ranks_left()
+        self._adapt()
+
+    def _adapt(self) -> None:
+        """Adapt the run to the ranks that it has now, or stop it."""
+        commits, membership = self._commits, self._membership
+        unrestored: list[str] = []
+
+        def attempt() -> None:
+            self._channel.uncommitted = membership.survives
+            unrestored[:] = filter(None, self._channel.exchange("regrouping", self._savepoints.unrestored))
+            if membership.quorum.newcomers:
+                self._transfer.pass_on()
+            commits.state.on_ranks_changed(membership.is_joining)
+            self._loading.reopen()
+            commits.commit()
+
+        while commits.ranks_have_changed:
+            size = self._channel.size
+            if size < membership.fewest:
+                self._stop(f"Only {size} worker(s) are left, and min_workers is {membership.fewest}.")
+            if (why := self._loading.cannot_continue_because) and not membership.is_joining:
+                self._stop(f"A worker was lost, and the others cannot go on because {why}.")
+            commits.note_adapting()
+            self._has_stepped = False
+            self._retirement.reset()
+            try:
+                adapted = commits.attempt(attempt, blame_newcomers=True)
+            except ValueError as error:
+                self._channel.uncommitted = False
+                if membership.is_joining:
+                    raise
+                self._stop(f"The {size} rank(s) that are left cannot go on. {error}")
+            self._channel.uncommitted = False
+            if adapted:
+                self._transfer.discard()
+                commits.start_training()
+                if membership.is_joining:
+                    membership.finish_joining()
+                    self._trainer.strategy.take_place(membership.quorum)
+                gc.collect()
+            if adapted and unrestored:
+                self._stop(
+                    f"A worker was lost just after {unrestored[0]} had changed, and that cannot be rolled back. "
+                    "A resumed run makes it a second time."
+                )
+
+    def _begin(self, rollback: Rollback) -> None:
+        self._commits.begin(rollback)
+        self._before_failure = None
+
+    def _sum_and_commit(self) -> None:
+        if self._commits.is_open and self.training:
+            self.training.reduce_now()
+            self._commits.commit()
+
+    def _steps_in_parts(self) -> bool:
+        """Whether the weights move while a step still needs the other ranks."""
+        trainer = self._trainer
+        searches = any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers)
+        return searches or self._reruns_closures or not trainer.lightning_module.automatic_optimization
+
+    def _can_spare(self, count: int) -> bool:
+        enough = self._channel.size - count >= self._membership.fewest
+        return enough and self._commits.is_training and not self._loading.tied_because
+
+    def _stop(self, why: str) -> NoReturn:
+        raise rescue.TooFewRanks(f"{why} {self.save_and_end()}")

@@ -1,0 +1,173 @@
+"""Giving a rank that joins the state of a live one. It travels from rank to rank, and through no file."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+from torchmetrics import Metric
+
+from lightning_hetero.base import attributes, serialization
+from lightning_hetero.base.attributes import Path
+from lightning_hetero.base.fingerprint import leaves
+from lightning_hetero.base.serialization import as_tensor
+from lightning_hetero.elastic import encoding
+from lightning_hetero.elastic.commit import CommitProtocol
+from lightning_hetero.elastic.per_rank import PerRankState
+from lightning_hetero.engine.user_state import kind_of
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.remote.proxies import Proxy
+from lightning_hetero.lightning.resume.epoch import EpochState
+from lightning_hetero.lightning.run.loading import LoaderManager
+from lightning_hetero.parallel import replicas
+
+_LARGEST_FUNCTION = 1 << 20  # Bytes.
+_SENT = ("changed", "settings")
+
+
+class StateTransfer:
+    """Sends a joining rank Lightning's checkpoint, the user's attributes, and the registered parts' state."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        commits: CommitProtocol,
+        per_rank: PerRankState,
+        loading: LoaderManager,
+        epoch: EpochState,
+    ) -> None:
+        self._trainer, self._per_rank, self._loading, self._epoch = trainer, per_rank, loading, epoch
+        self._world, self._membership, self._state = commits.world, commits.membership, commits.state
+        self._user = per_rank.user_state
+        self._packed: dict[str, Any] | None = None
+
+    def pack(self) -> None:
+        """Called on all ranks before the new ones join, since users' checkpoint hooks may involve all ranks."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        names = replicas.named_parameters(module, trainer.optimizers)
+        changed, settings = self._attributes()
+        self._packed = {
+            "lightning": patches.dump(trainer),
+            "groups": [[[names[p] for p in group["params"]] for group in o.param_groups] for o in trainer.optimizers],
+            "learning": {name: parameter.requires_grad for parameter, name in names.items()},
+            "changed": {path: self._wrapped(each) for path, each in changed.items()},
+            "settings": {path: self._wrapped(each) for path, each in settings.items()},
+            "before loaders": self._epoch.values_before_loaders(),
+            "kinds": self._kinds(),
+            "layers": [path for path, each in self._user.new_objects().items() if isinstance(each, nn.Module)],
+            "parts": self._state.transfer_state(),
+        }
+
+    def discard(self) -> None:
+        self._packed = None
+
+    def pass_on(self) -> None:
+        """From rank 0 to the ranks that have just joined. Called on all ranks."""
+        world, newcomers = self._world, self._membership.quorum.newcomers
+        with self._membership.connecting():
+            group = world.among([0, *newcomers])
+        if group is None:
+            return
+        if world.rank == 0:
+            for piece in serialization.pack(self._packed).pieces():
+                dist.broadcast(torch.tensor([len(piece)], device="cpu"), 0, group)
+                dist.broadcast(as_tensor(piece), 0, group)
+        else:
+            state = serialization.unpacker(serialization.read(serialization.filler(_pieces(group))))()
+        dist.barrier(group)
+        dist.destroy_process_group(group)
+        if world.rank:
+            with world.channel.alone():
+                self._take(state)
+
+    def _take(self, state: dict[str, Any]) -> None:
+        trainer = self._trainer
+        module = trainer.lightning_module
+        named = {name: each for each, name in replicas.named_parameters(module, trainer.optimizers).items()}
+        if odd := sorted(named.keys() ^ state["learning"].keys()):
+            raise ValueError(f"The model has gained or lost {odd[0]} since the fit began.")
+        for name, parameter in named.items():
+            parameter.requires_grad_(state["learning"][name])
+        for optimizer, groups in zip(trainer.optimizers, state["groups"], strict=True):
+            # Fine-tuning adds groups as it goes. Their settings come with the optimizer's state.
+            optimizer.param_groups[:] = [{"params": [named[name] for name in group]} for group in groups]
+        changed, settings = ({path: self._unwrapped(*each) for path, each in state[key].items()} for key in _SENT)
+        self._per_rank.adopt(changed, is_new=True, is_needed=True)
+        self._user.set(settings)
+        own = self._kinds()
+        if lacking := [path for path in state["layers"] if attributes.find(self._user.owners(), path) is None]:
+            raise ValueError(
+                f"The fit has made {'.'.join(map(str, lacking[0][1:]))}, which a new worker cannot take over."
+            )
+        for what, kind in state["kinds"].items():
+            if own.get(what, kind) != kind:
+                raise ValueError(f"The fit has replaced {what} by a {kind}, which a new worker cannot take over.")
+        patches.load(trainer, state["lightning"])
+        self._user.set(state["before loaders"])
+        self._state.load_transfer(state["parts"])
+        patches.begin_epoch_again(trainer, self._loading.answering_with)
+        # The loaders may have new datasets.
+        self._user.set(changed | settings)
+        self._state.finish_transfer(state["parts"])
+
+    def _attributes(self) -> tuple[dict[Path, Any], dict[Path, Any]]:
+        """What the ranks have in common beyond a checkpoint: what the fit has changed, and the rest. Blocks."""
+        user = self._user
+        owners, computing, values = user.owners(), len(user.model_and_callbacks()), user.values()
+        changed = user.changed(values)
+
+        def is_setting(path: Path, value: Any) -> bool:
+            # A model's own number may have come from a broadcast, which a rank that starts alone has missed.
+            is_number = len(path) == 2 and isinstance(value, int | float)
+            return isinstance(value, np.ndarray) or (path[0] < computing and (is_number or isinstance(value, Tensor)))
+
+        settings = {path: each for path, each in values.items() if path not in changed and is_setting(path, each)}
+        own = user.differing(changed | settings)
+        functions = {path: each for path, each in user.new_objects().items() if callable(each)}
+        return (
+            {path: each for path, each in changed.items() if path not in own},
+            {path: each for path, each in functions.items() if _stands_alone(each, owners)}
+            | {path: each for path, each in settings.items() if path not in own},
+        )
+
+    def _wrapped(self, value: Any) -> tuple[Any, bool]:
+        """Tensors travel as a checkpoint holds them, which says whether they belong on the device."""
+        if any(isinstance(each, Tensor) for each in leaves(value)):
+            with suppress(encoding.NotStorable):
+                return encoding.encode(value, self._trainer.strategy.root_device), True
+        return value, False
+
+    def _unwrapped(self, value: Any, is_encoded: bool) -> Any:
+        return encoding.decode(value, self._trainer.strategy.root_device) if is_encoded else value
+
+    def _kinds(self) -> dict[str, str]:
+        """Of the layers, functions and schedulers, whose state means nothing to another kind."""
+        found = attributes.walk(self._user.model_and_callbacks())
+        named = {".".join(map(str, path[1:])): value for path, value, _ in found if callable(value) and not path[0]}
+        named |= {f"scheduler {n}": each.scheduler for n, each in enumerate(self._trainer.lr_scheduler_configs)}
+        return {what: kind_of(each) for what, each in named.items()}
+
+
+def _stands_alone(function: Any, owners: list[Any]) -> bool:
+    """Whether a loss function, a transform or the like can be sent whole."""
+    held = set(map(id, owners)) - {id(None)}
+
+    def is_shared(each: Any) -> bool:
+        return id(each) in held or issubclass(type(each), nn.Parameter | Dataset | Metric | Proxy)
+
+    try:
+        return not serialization.holds(function, is_shared) and serialization.pack(function).size < _LARGEST_FUNCTION
+    except Exception:
+        return False
+
+
+def _pieces(group: dist.ProcessGroup) -> Iterator[bytes]:
+    while True:
+        dist.broadcast(length := torch.zeros(1, dtype=torch.int64, device="cpu"), 0, group)
+        dist.broadcast(piece := torch.empty(int(length), dtype=torch.uint8, device="cpu"), 0, group)
+        yield piece.numpy().tobytes()

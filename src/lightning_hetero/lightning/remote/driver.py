@@ -1,0 +1,205 @@
+"""Lightning's launcher hook on a driver: it sends each call of the Trainer to workers, and takes back the result."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning_hetero.base import serialization
+from lightning_hetero.base.errors import PeerTimeout, RankFailure
+from lightning_hetero.control import versions
+from lightning_hetero.devices import choice, rng
+from lightning_hetero.devices.power import staying_awake
+from lightning_hetero.elastic.membership import Member, RankInfo
+from lightning_hetero.launchers import start
+from lightning_hetero.lightning import patches, precision
+from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
+from lightning_hetero.lightning.launcher import devices_are_chosen, launch_env_of
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.recovery import rescue
+from lightning_hetero.lightning.remote import state_diff
+from lightning_hetero.lightning.remote.driver_loop import DriverLoop
+from lightning_hetero.lightning.remote.services import DriverServices, SavedOptimizerState
+from lightning_hetero.lightning.remote.shared_objects import candidates
+from lightning_hetero.lightning.strategy_base import StrategyBase
+from lightning_hetero.remote import process_state, sources
+from lightning_hetero.remote.driver import session
+from lightning_hetero.remote.driver.joining import JoiningWorkers
+from lightning_hetero.remote.messages import CallResult, CallSetup, MembershipRules, TrainerCall
+from lightning_hetero.remote.shared_objects import SharedObjects
+
+_MADE_AGAIN = (
+    "so `setup` has to make that data again. A random split comes out the same only if it has a seed of its own."
+)
+_COMPARED_AT_START = ("torch", "lightning", "pytorch_lightning", "torchmetrics", "numpy")
+
+
+class DriverLauncher:
+    is_interactive_compatible = True
+
+    def __init__(self, strategy: StrategyBase) -> None:
+        self._strategy = strategy
+        self._silenced: tuple[Trainer, list[Any], Any] | None = None
+        if strategy.cluster and (start.has_job() or ((launch_env := launch_env_of(strategy)) and launch_env.size != 1)):
+            raise ValueError(
+                "This process is one of several ranks, and each would start its own workers on the Ray cluster. "
+                "Run the script once, with plain `python`, or leave `cluster` unset."
+            )
+        strategy.role = RankInfo(0, 1 if strategy.cluster else strategy.num_processes, 0, 0)
+        strategy.set_world_ranks()
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
+        """Run ``function`` on the workers. A failure there ends them, after a rank's state has come back."""
+        try:
+            with staying_awake(), DriverServices(trainer) as services:
+                return self._run(trainer, services, function, args, kwargs)
+        except BaseException:
+            # The workers have called the exception hooks. Here they would save over the workers' checkpoint.
+            self._silenced = (trainer, trainer.callbacks, trainer.datamodule)
+            trainer.callbacks, trainer.datamodule = [], None
+            raise
+
+    def after_exception(self) -> None:
+        if self._silenced:
+            (trainer, callbacks, datamodule), self._silenced = self._silenced, None
+            trainer.callbacks, trainer.datamodule = callbacks, datamodule
+
+    def _run(
+        self, trainer: Trainer, services: DriverServices, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        strategy = self._strategy
+        datamodule = patches.attach(trainer, [*args, *kwargs.values()])
+        if strategy.cluster:
+            precision.restore_float16(trainer)
+        precision.make_portable(trainer.precision_plugin)
+        patches.save_cli_config(trainer)
+        order, shared_objects, packages = self._pack(trainer, services, function, args, kwargs, datamodule)
+        found, settings = sources.collect(with_data=strategy.cluster is not None), strategy.settings
+        devices = list(map(str, strategy.parallel_devices or []))
+        current = session.open_for(strategy.cluster, devices, found, settings.is_by_rank)
+        worker_group, owners = current.worker_group, [trainer.lightning_module, datamodule]
+        try:
+            settings.check_world(current.starting_size)
+            claim, lost = session.ledger.claim(owners, current.number)
+            if lost:
+                session.say(f"the workers that held {', '.join(lost)} have ended, {_MADE_AGAIN}")
+            around = process_state.surroundings(same_machine=strategy.cluster is None)
+            unnamed = strategy.cluster.workers is None if strategy.cluster else devices_are_chosen(trainer)
+            extra_cpus = int(not strategy.cluster and choice.adds_cpu(patches.devices_flag(trainer)))
+            terms = MembershipRules(
+                current.starting_size, extra_cpus, current.fewest, unnamed and settings.shares is None
+            )
+            preface = CallSetup(current.new_sources(found), around, packages, claim, terms)
+
+            def send_order(workers: list[int], preface: CallSetup = preface) -> None:
+                worker_group.send(workers, serialization.pack(preface))
+                worker_group.send(workers, order)
+
+            def send_to_newcomer(worker: int, alone: Member, prepares: bool) -> None:
+                if held := session.ledger.claim(owners, None)[1]:
+                    session.say(f"a new worker lacks {', '.join(held)} from an earlier call, {_MADE_AGAIN}")
+                send_order(
+                    [worker], preface._replace(sources=found, terms=terms._replace(alone=alone, prepares=prepares))
+                )
+
+            arrivals = JoiningWorkers(
+                current, trainer.state.fn == "fit", unnamed and not settings.is_by_rank, send_to_newcomer
+            )
+            serving = DriverLoop(
+                current, services, shared_objects, arrivals, send_order, partial(self._remark, current, packages)
+            )
+            outcome, error = serving.until_done(settings.timeout.total_seconds())
+            strategy.role = RankInfo(0, max(len(current.members), 1), 0, 0)
+            if outcome:
+                self._take(trainer, outcome, services, serving.missing)
+            session.ledger.record(owners, serving.kept, current.number)
+            if error:
+                is_loss = isinstance(error, RankFailure | PeerTimeout | MemoryError) and not isinstance(
+                    error, rescue.TooFewRanks
+                )
+                if is_loss and outcome and outcome.is_fit and serving.roster.has_trained:
+                    error.add_note(f"hetero: {rescue.save(trainer)}")
+                raise error
+            worker_group.rest()
+        except BaseException:
+            session.close()
+            raise
+        assert outcome is not None
+        if serving.missing and serialization.holds(outcome.result, serialization.is_missing):
+            raise serving.missing[0]
+        return outcome.result
+
+    def _pack(
+        self, trainer: Any, services: DriverServices, function: Any, args: Any, kwargs: Any, datamodule: Any
+    ) -> tuple[serialization.Payload, SharedObjects, list[str]]:
+        """The order, its anchors, and the other packages that it uses."""
+        model, plugin = trainer.lightning_module, self._strategy.checkpoint_io
+        keys: dict[int, Any] = {id(each): ("logger", services.lend(each), type(each)) for each in trainer.loggers}
+        keys[id(plugin)] = ("disk", services.lend(plugin), type(plugin).__name__ == "TorchCheckpointIO")
+        packed: list[Any] = []
+
+        def key(value: Any) -> Any:
+            if id(value) in unseen:
+                packed.append(unseen.pop(id(value)))
+            return keys.get(id(value))
+
+        packer = serialization.Pickler(key)
+        with patches.uncompiled(model) as compiler:
+            unseen = candidates(trainer, datamodule)
+            notebook = "ipykernel" in sys.modules
+            try:
+                packer.pack(
+                    TrainerCall(
+                        trainer, function, args, kwargs, datamodule, compiler, process_state.capture(), notebook
+                    )
+                )
+            except Exception as error:
+                raise _unpicklable(trainer, args, datamodule, keys, error) from error
+            unseen.clear()
+            copied = list(packer.copied)
+            order = packer.pack(packed, copied)
+        packages = sorted(packer.packages.difference(_COMPARED_AT_START, sys.stdlib_module_names))
+        return order, SharedObjects([*packed, *copied]), packages
+
+    def _remark(self, current: session.Session, packages: list[str], theirs: dict[int, dict[str, str]]) -> None:
+        strategy, placements = self._strategy, current.worker_group.provider.placements
+        own = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in packages}
+        machines = {"the driver": own} | {placements[worker].host: each for worker, each in theirs.items()}
+        remarks = [f"{clause}." for clause in versions.differences(machines).values()]
+        unchosen = (
+            isinstance(strategy.accelerator, HeteroAcceleratorMixin) and strategy.parallel_devices == choice.usable()
+        )
+        if strategy.cluster and not unchosen:
+            remarks.append(
+                "on a Ray cluster, RayCluster(workers=...) picks the devices, and not the Trainer's `accelerator` or "
+                "`devices`. Pass accelerator='hetero' alone."
+            )
+        for remark in remarks:
+            if remark not in current.remarks:
+                current.remarks.add(remark)
+                session.say(remark)
+
+    def _take(self, trainer: Trainer, outcome: CallResult, services: DriverServices, missing: list[Exception]) -> None:
+        left = state_diff.apply(outcome.changes, incomplete=bool(missing))
+        for name, value in outcome.strategy.items():
+            setattr(self._strategy, name, value)
+        if outcome.precision:
+            trainer.precision_plugin.load_state_dict(outcome.precision)
+        if outcome.is_fit:
+            self._strategy.fit_optimizers = SavedOptimizerState(services.optimizers)
+        rng.restore(outcome.random)
+        self._strategy.checkpoint_io.teardown()
+        if left:
+            why = f"cannot be pickled or opened here ({missing[0]})" if missing else "cannot be pickled, or is data"
+            session.say(f"{', '.join(left)} {why}, and did not come back from the workers.")
+
+
+def _unpicklable(trainer: Any, args: Any, datamodule: Any, keys: dict[int, Any], error: Exception) -> TypeError:
+    given = {type(each).__name__: each for each in (trainer.lightning_module, *trainer.callbacks, datamodule)}
+    given |= dict(zip(("loaders", "val_dataloaders"), args[1:], strict=False))
+    path = serialization.culprit(given, lambda value: 0 if value is trainer else keys.get(id(value)))
+    path = path or serialization.culprit({"trainer": trainer}, lambda value: keys.get(id(value)))
+    return TypeError(
+        f"{path or 'Part of this call'}, cannot be pickled, so it cannot go to the workers ({error}). "
+        "Make it in `setup()`, which runs there, or leave it out in `__getstate__`."
+    )

@@ -1,0 +1,165 @@
+"""Making the driver's objects what the worker's copies have become.
+
+One rank sends back each attribute of an anchor that the run changed. An anchor inside such a value travels as its
+place in the list, so the caller's objects keep their identity. Data stays on the workers.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_hetero.base import serialization
+from lightning_hetero.base.serialization import mark
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.remote.shared_objects import CONTAINERS
+from lightning_hetero.remote.messages import AttributeChange, StateChanges
+
+_MOST_DATA = 1 << 20  # Bytes of a data module's attribute. A larger one is taken for the data itself.
+_CONTENTS = "[...]"  # A container's one attribute.
+
+
+class _IsData(Exception):
+    pass
+
+
+class StateDiff:
+    """Made on a worker, before the run.
+
+    Args:
+        owners: The anchors whose changes matter.
+    """
+
+    def __init__(self, trainer: Trainer, owners: Sequence[Any], datamodule: Any, key: serialization.Key) -> None:
+        self._trainer, self._datamodule, self._key = trainer, datamodule, key
+        self._loops = set(map(id, patches.loop_parts(trainer)))
+        self._tensors = [(each, mark(each.data, key)) for each in owners if isinstance(each, Tensor)]
+        self._before = {
+            id(owner): (owner, {name: (value, mark(value, key)) for name, value in self._attributes(owner)})
+            for owner in owners
+            if not isinstance(owner, Tensor) and owner is not trainer.strategy
+        }
+
+    def changes(self) -> StateChanges:
+        changes = StateChanges([], [], [], [], [])
+        for owner, before in self._before.values():
+            present = dict(self._attributes(owner))
+            changes.deleted.extend((owner, name) for name in before if name not in present and name not in vars(owner))
+            left = []
+            for change, obstacle in self._changed(owner):
+                if obstacle is None:
+                    changes.assigned.append(change)
+                elif not self._is_kept(change, obstacle):
+                    left.append(str(change))
+            if left and not isinstance(owner, nn.Module) and hasattr(owner, "load_state_dict"):
+                # Whatever goes wrong here must not cost the weights, and `left` names the cause.
+                with suppress(Exception):
+                    if self._obstacle(state := owner.state_dict(), limited=False) is None:
+                        changes.states.append(AttributeChange(owner, "state_dict()", state, False))
+            changes.left.extend([] if patches.is_stock(owner) else left)
+        for tensor, before_mark in self._tensors:
+            same = mark(tensor.data, self._key) == before_mark
+            changes.tensors.append((tensor, tensor if same else tensor.data, tensor.requires_grad))
+        return changes
+
+    def kept(self, owner: Any) -> dict[str, tuple[Any, bool]]:
+        """What this rank keeps of the model or the data module, and whether each is data that the driver lacks."""
+        return {
+            change.name: (change.value, obstacle is not None)
+            for change, obstacle in self._changed(owner)
+            if self._is_kept(change, obstacle)
+        }
+
+    def _is_kept(self, change: AttributeChange, obstacle: Exception | None) -> bool:
+        if change.owner is self._datamodule:
+            # Its small attributes too, since they may name this rank's shard.
+            return self._key(change.value) is None
+        is_data = isinstance(obstacle, _IsData) and change.owner is self._trainer.lightning_module
+        # A dataset that holds the model would go on with this call's copy of it.
+        return is_data and not serialization.holds(
+            change.value, lambda each: isinstance(each, nn.Module) and self._key(each)
+        )
+
+    def _changed(self, owner: Any) -> Iterator[tuple[AttributeChange, Exception | None]]:
+        """Each change, with what keeps it from going back."""
+        before = self._before[id(owner)][1]
+        for name, value in self._attributes(owner):
+            old, old_mark = before.get(name, (self, None))
+            in_place = value is old or name == _CONTENTS
+            # A new object is not marked if it will stay, since it may be a large dataset.
+            if not in_place or mark(value, self._key) != old_mark:
+                obstacle = self._obstacle(value, owner is self._datamodule)
+                if in_place or obstacle or mark(value, self._key) != old_mark:
+                    yield AttributeChange(owner, name, value, in_place), obstacle
+
+    def _obstacle(self, value: Any, limited: bool) -> Exception | None:
+        def key(each: Any) -> Any:
+            found = self._key(each)
+            if found is None and isinstance(each, Dataset | DataLoader):
+                raise _IsData
+            return found
+
+        try:
+            return _IsData() if serialization.pack(value, key).size > _MOST_DATA and limited else None
+        except Exception as error:
+            return error.with_traceback(None)
+
+    def _attributes(self, owner: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(owner, CONTAINERS):
+            yield _CONTENTS, next(kind for kind in CONTAINERS if isinstance(owner, kind))(owner)
+            return
+        for name, value in vars(owner).items():
+            if id(owner) in self._loops:
+                wanted = patches.is_progress(self._trainer, name, value)
+            else:
+                wanted = not patches.is_drawing(owner, name, value)
+            if wanted:
+                yield name, value
+
+
+def apply(changes: StateChanges, incomplete: bool) -> list[str]:
+    """On the driver. Returns what it has not got.
+
+    Args:
+        incomplete: Whether some values are of classes that this process cannot import.
+    """
+    left = list(changes.left)
+    for tensor, data, requires_grad in changes.tensors:
+        if data is not tensor:
+            _overwrite(tensor, data)
+        if tensor.is_leaf:
+            tensor.requires_grad_(requires_grad)
+    for owner, name in changes.deleted:
+        vars(owner).pop(name, None)
+    for change in (*changes.assigned, *changes.states):
+        if incomplete and serialization.holds(change.value, serialization.is_missing):
+            left.append(str(change))
+        elif change.name == "state_dict()":
+            change.owner.load_state_dict(change.value)
+        else:
+            _assign(*change)
+    return left
+
+
+def _assign(owner: Any, name: str, value: Any, in_place: bool) -> None:
+    old: Any = owner if name == _CONTENTS else vars(owner).get(name)
+    # The caller may hold the list that it gave to a callback.
+    if not in_place or not isinstance(old, CONTAINERS) or (old is not owner and type(old) is not type(value)):
+        vars(owner)[name] = value
+    elif isinstance(old, list):
+        old[:] = value
+    elif old is not value:
+        old.clear()
+        old.update(value)
+
+
+def _overwrite(tensor: Tensor, data: Tensor) -> None:
+    alike = all(getattr(tensor, name) == getattr(data, name) for name in ("shape", "dtype", "layout", "device"))
+    if alike and data.layout == torch.strided and tensor.is_contiguous():
+        tensor.data.copy_(data)
+    else:
+        tensor.data = data

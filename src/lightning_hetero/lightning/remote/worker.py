@@ -1,0 +1,260 @@
+"""The worker process: one rank, which runs each call of the Trainer that its driver sends."""
+
+import gc
+import multiprocessing.reduction
+import os
+import platform
+import shutil
+import signal
+import sys
+from collections import ChainMap
+from functools import partial
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import torch
+
+from lightning_hetero.base import serialization
+from lightning_hetero.base.log import logger
+from lightning_hetero.comm import nccl
+from lightning_hetero.comm.backends import trusted_networks
+from lightning_hetero.control.quorum import QuorumRequest
+from lightning_hetero.devices import choice, rng
+from lightning_hetero.elastic.membership import RankInfo
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.remote import proxies
+from lightning_hetero.lightning.remote.state_diff import StateDiff
+from lightning_hetero.lightning.remote.worker_launcher import WorkerLauncher, failure_of
+from lightning_hetero.remote import process_state, sources
+from lightning_hetero.remote.ledger import Kept, KeptDataClaim
+from lightning_hetero.remote.messages import (
+    CallResult,
+    CallSetup,
+    MembershipRules,
+    NodeInfo,
+    ReleaseCall,
+    RemoteError,
+    SendResult,
+    TrainerCall,
+    WorkerSetup,
+)
+from lightning_hetero.remote.shared_objects import SharedObjects
+from lightning_hetero.remote.worker.connection import DriverConnection
+from lightning_hetero.remote.worker.membership import ElasticMembership
+
+
+def main() -> None:
+    descriptor, scratch = sys.argv[1:]
+    vars(multiprocessing.reduction)["dump"] = _dump_for_spawn
+
+    def vanish() -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+    link = DriverConnection(int(descriptor), vanish)
+    worker = _Worker(link, Path(scratch))
+    try:
+        worker.introduce(link.receive())
+        while worker.serve():
+            gc.collect()
+    except BaseException as error:
+        link.send("done", RemoteError.of(error), QuorumRequest(), None, is_last=True)
+    # The driver ends a worker that has failed, once it has heard from the others.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    while True:
+        link.next_payload()
+
+
+class _Worker:
+    def __init__(self, link: DriverConnection, scratch: Path) -> None:
+        self._link, self._scratch = link, scratch
+        self._kept: dict[int, dict[str, tuple[Any, bool]]] = {}
+        self._around: process_state.ProcessEnvironment | None = None
+        self._shared_objects = SharedObjects()
+        self._proxies: dict[Any, Any] = {}
+        link.key, link.find = self._argument_key, self._find
+
+    def introduce(self, welcome: WorkerSetup) -> None:
+        self._welcome, self._membership = welcome, ElasticMembership(self._link.send, welcome.address)
+        self._link.on_urgent, self._membership.on_quorum = self._membership.hear, self._log_missed
+        if welcome.on_cluster:
+            _check_device(torch.device(welcome.device))
+        self._link.send("ready", NodeInfo(platform.system(), nccl.release(), trusted_networks()))
+
+    def serve(self) -> bool:
+        """Carry out one order, and say whether it went well."""
+        link = self._link
+        self._shared_objects, self._proxies = SharedObjects(), {}
+        preface: CallSetup = link.receive()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        self._membership.begin(preface.terms)
+        order, shared_objects = self._open(preface)
+        trainer, rank = order.trainer, self._adapt(order, preface.terms)
+        owners = [trainer.lightning_module, order.datamodule]
+        # Any rank may end as the one whose changes go back.
+        diff = StateDiff(trainer, shared_objects, order.datamodule, self._key)
+        self._put_back(owners, preface.claim)
+        link.send("opened", {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in preface.packages})
+        process_state.apply(order.ambient)
+        result, failure, is_fit = None, None, trainer.state.fn == "fit"
+        sanity_steps = trainer.num_sanity_val_steps
+        trainer.num_sanity_val_steps = 0 if preface.terms.alone else sanity_steps
+        try:
+            with proxies.drivers_files(trainer, link), patches.broadcasts_from_any_rank(trainer):
+                result = patches.run_stage(trainer, order.function, *order.args, **order.kwargs)
+                link.ask("answer")  # An error of a call that was not awaited comes back no later than this.
+                if rank.must_start_again:
+                    link.send("again")
+                    return True
+        except BaseException as error:
+            failure = failure_of(error)
+        # There is nothing left to interrupt but the result's way back.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        trainer.num_sanity_val_steps = sanity_steps
+        kept = self._keep(owners, preface.claim, diff)
+        if trainer.is_global_zero:
+            self._report(trainer, result, diff, is_fit, is_last=False)
+        link.send("done", failure, rank.quorum_request, kept, is_last=True)
+        if isinstance(self._membership.await_one_of(SendResult, ReleaseCall), SendResult):
+            self._report(trainer, result, diff, is_fit, is_last=True)
+            self._membership.await_one_of(ReleaseCall)
+        self._membership.leave_group()
+        self._shared_objects, self._proxies = SharedObjects(), {}
+        return failure is None
+
+    def _report(self, trainer: Trainer, result: Any, diff: StateDiff, is_fit: bool, is_last: bool) -> None:
+        try:
+            outcome = self._outcome(trainer, result, diff, is_fit)
+            self._link.send("outcome", outcome, None, key=self._key, is_last=is_last)
+        except Exception as error:
+            path = serialization.culprit({"the result": result}, self._key)
+            named = TypeError(f"{path}, cannot be pickled, so it cannot go back to the driver.") if path else error
+            self._link.send("outcome", None, RemoteError.of(named), is_last=is_last)
+
+    def _open(self, preface: CallSetup) -> tuple[TrainerCall, list[Any]]:
+        """The next order, and those of its anchors that a run may change."""
+        process_state.enter(preface.surroundings, self._around, self._welcome.has_folder)
+        self._around = preface.surroundings
+        sources.install(preface.sources, self._scratch)
+        load = serialization.unpacker(self._link.next_payload(), self._find)
+        try:
+            order, shared_objects, copied = load(), load(), load()
+        except ImportError as error:
+            error.add_note("hetero: install it on that node, or name it in RayCluster(runtime_env=...).")
+            raise
+        for each in copied:
+            # A checkpoint names the script's classes, and pickle looks them up.
+            if each.__module__ == "__main__" and each.__qualname__.isidentifier():
+                setattr(sys.modules["__main__"], each.__qualname__, each)
+        self._shared_objects = SharedObjects([*shared_objects, *copied])
+        return order, shared_objects
+
+    def _put_back(self, owners: list[Any], claim: KeptDataClaim) -> None:
+        self._kept = {number: kept for number, kept in self._kept.items() if number in claim.alive}
+        for owner, (number, names) in _claimed(owners, claim):
+            kept = self._kept.get(number, {})
+            vars(owner).update({name: kept[name][0] for name in names if name in kept})
+
+    def _keep(self, owners: list[Any], claim: KeptDataClaim, diff: StateDiff) -> list[Kept]:
+        for owner, (number, _) in _claimed(owners, claim):
+            self._kept[number] = diff.kept(owner)
+        kept = [self._kept[each[0]] if each else {} for each in claim.owners]
+        return [{name: is_data for name, (_, is_data) in each.items()} for each in kept]
+
+    def _adapt(self, order: TrainerCall, terms: MembershipRules) -> WorkerLauncher:
+        """Make the driver's Trainer into this rank's, and return its launcher."""
+        trainer, strategy = order.trainer, order.trainer.strategy
+        if self._welcome.on_cluster:
+            strategy.accelerator = patches.our_classes(trainer).HeteroAccelerator()
+            strategy.accelerator.has_strategy = True
+        strategy.parallel_devices = [torch.device(self._welcome.device)]
+        strategy.cluster, strategy.num_nodes, strategy.has_driver, strategy.is_driver = None, 1, True, False
+        # Until it has joined, a worker passes for the last of the first ranks, on a node that is not rank 0's.
+        strategy.role = RankInfo(terms.starting_size - 1, terms.starting_size, int(not terms.prepares), 1)
+        strategy.is_joining, rank = True, WorkerLauncher(strategy, self._membership, self._link.send)
+        strategy.drivers_record = partial(self._link.tell, "add_to_record")
+        # The state of a worker that joins comes from a live rank.
+        patches.rewire(trainer, rank, _no_checkpoint if terms.alone else partial(self._link.ask, "find_checkpoint"))
+        strategy.set_world_ranks()
+        if order.compiler is not None:
+            patches.compile_again(trainer.lightning_module, order.compiler)
+        bars = patches.module(trainer, "callbacks")
+        if order.in_notebook and type(bar := trainer.progress_bar_callback) is bars.RichProgressBar:
+            # Rich draws in a notebook only from the kernel's own process.
+            trainer.callbacks[trainer.callbacks.index(bar)] = plain = bars.TQDMProgressBar()
+            self._shared_objects.stand_in(plain, bar)
+        return rank
+
+    def _outcome(self, trainer: Trainer, result: Any, diff: StateDiff, is_fit: bool) -> CallResult:
+        strategy = trainer.strategy
+        if is_fit and trainer.optimizers:
+            state = {
+                "optimizer_states": [strategy.optimizer_state(each) for each in trainer.optimizers],
+                "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+            }
+            try:
+                proxies.upload(self._link, None, state)
+            except Exception as error:
+                logger.warning(f"the optimizers' state cannot go back to the driver: {error!r}")
+        own = {name: getattr(strategy, name) for name in ("last_plan", "num_nodes", *["fit_state"] * is_fit)}
+        precision = trainer.precision_plugin.state_dict()
+        return CallResult(result, diff.changes(), own, precision, rng.capture(), is_fit and bool(trainer.optimizers))
+
+    def _is_first(self) -> bool:
+        return self._membership.quorum.rank == 0 and not self._membership.is_joining
+
+    def _log_missed(self) -> None:
+        for each in self._proxies.values():
+            if type(each) is proxies.LoggerProxy:
+                each.log_missed()
+
+    def _key(self, value: Any) -> Any:
+        return self._shared_objects.key(value) or proxies.key_of(value)
+
+    def _argument_key(self, value: Any) -> Any:
+        """A logger must get tensors and modules as they are now, and the driver's are as the run found them."""
+        if type(value) is proxies.ByReference:
+            return self._shared_objects.key(value.anchor)
+        is_fixed = issubclass(type(value), type | FunctionType) or type(value).__name__ == "Trainer"
+        return self._key(value) if is_fixed else proxies.key_of(value)
+
+    def _find(self, key: Any) -> Any:
+        what, *details = key
+        if what == "anchor":
+            return self._shared_objects.objects[details[0]]
+        if details[0] not in self._proxies:
+            logger = partial(proxies.LoggerProxy, is_first=self._is_first)
+            make = logger if what == "logger" else proxies.DriverCheckpointIO
+            self._proxies[details[0]] = make(self._link, *details)
+        return self._proxies[details[0]]
+
+
+def _no_checkpoint(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _claimed(owners: list[Any], claim: KeptDataClaim) -> list[tuple[Any, tuple[int, list[str]]]]:
+    return [(owner, each) for owner, each in zip(owners, claim.owners, strict=True) if each]
+
+
+def _check_device(device: torch.device) -> None:
+    if device not in (present := choice.present()):
+        raise RuntimeError(
+            f"Ray counts a GPU on this node, but its torch ({torch.__version__}) finds only "
+            f"{', '.join(map(str, present))}, and not {device}. Install a torch that is built for that GPU, "
+            "start the node with --num-gpus=0, or pick in RayCluster(workers=...)."
+        )
+
+
+def _dump_for_spawn(value: Any, file: Any, protocol: int | None = None) -> None:
+    """A spawned loader worker, as on a Mac, has no script to import a dataset's class from."""
+    reducers = vars(multiprocessing.reduction.ForkingPickler)["_extra_reducers"]
+    table = ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
+
+    class SpawnPickler(cloudpickle.Pickler):  # type: ignore[misc]
+        dispatch_table = table
+
+    SpawnPickler(file, protocol).dump(value)

@@ -1,0 +1,122 @@
+"""What a run shows its user, through Lightning's progress bar and loggers."""
+
+import socket
+from collections.abc import Callable, Iterable, Sequence
+
+from lightning_hetero.balance.plan import Plan
+from lightning_hetero.base.attributes import Path
+from lightning_hetero.comm.world import World
+from lightning_hetero.data.splitter import BatchSplitter, SplitMethod
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.monitor.step_timing import StepTiming
+from lightning_hetero.monitor.table import RankLabel, RankTable
+
+_REFERENCES = {
+    "global batch": "the loss is that of one process on each global batch",
+    "loader batch": 'the loss is averaged over the loader\'s batches, as under "ddp"',
+    "window": "the loss is weighted by loss_weight over all samples of an update",
+}
+
+
+class Display:
+    """Only rank 0 shows anything, whichever process that is.
+
+    Args:
+        on_message: Given each message that is said.
+    """
+
+    def __init__(self, trainer: Trainer, world: World, on_message: Callable[[str], None]) -> None:
+        self._on_message = on_message
+        self._trainer, self._world, self._board = trainer, world, RankTable([])
+        self.labels: list[RankLabel] = []
+        self._said: set[str] = set()
+        self._started: tuple[SplitMethod, int, bool] | None = None
+        self._has_trained = False
+        self._table_shown = False
+        bar = trainer.progress_bar_callback
+        # Lightning turns it off on the other ranks.
+        self._bar_is_hidden = bar is not None and getattr(bar, "is_enabled", False) and not self._active
+
+    @property
+    def _active(self) -> bool:
+        return bool(self._trainer.is_global_zero)
+
+    @property
+    def _connection(self) -> str:
+        teams = (f"; ranks {', '.join(map(str, team))} sum among themselves first" for team in self._world.teams)
+        return f", over {self._world.backend}{''.join(teams)}" if self._world.size > 1 else ""
+
+    def label_ranks(self, precision: str) -> None:
+        """Learn where every rank runs. Called on all ranks together."""
+        label = RankLabel(socket.gethostname(), str(self._world.device), precision)
+        self.labels = self._world.channel.exchange("starting", label)
+        self._board, self._started = RankTable(self.labels), None
+
+    def show_progress_bar(self) -> None:
+        """Show the progress bar, if this process has become rank 0."""
+        if self._active and self._bar_is_hidden:
+            self._bar_is_hidden = False
+            patches.show_progress(self._trainer)
+
+    def end_training(self) -> None:
+        self._has_trained = False
+
+    def partial(self, name: str) -> None:
+        self.say(f"{name} is partial in epoch {self._trainer.current_epoch}: it lacks a lost rank's samples.")
+        for logger in self._trainer.loggers:
+            logger.log_metrics({f"hetero/partial/{name}": 1.0}, step=patches.logging_step(self._trainer))
+
+    def partial_accumulators(self, paths: Iterable[Path]) -> None:
+        """Given the attributes that have changed in this epoch, when a rank has gone."""
+        if names := sorted({str(path[-1]) for path in paths}):
+            self.say(
+                f"epoch {self._trainer.current_epoch} has changed {', '.join(names)}. Any of these that each rank "
+                "collects from its own samples is now partial."
+            )
+
+    def say(self, message: str) -> None:
+        """Show ``message``, unless this run already has."""
+        if message not in self._said:
+            self._said.add(message)
+            self._on_message(message)
+            if self._active:
+                self._print(f"hetero: {message}")
+
+    def record(self, plan: Plan | None, step_timings: Sequence[StepTiming]) -> None:
+        if self._started and plan is not None:
+            table = self._board.record(
+                plan.batch_sizes, [lap.samples for lap in step_timings], [lap.timing for lap in step_timings]
+            )
+            if table:
+                self._print(table)
+                self._table_shown = True
+
+    def start(self, splitter: BatchSplitter | None, has_loss_weight: bool) -> None:
+        """Show how training is divided, unless that has been shown."""
+        if splitter is None:
+            self.say(f"starting{self._connection}")
+        elif self._active and self._started != (shown := (splitter.method, splitter.window, has_loss_weight)):
+            self._started, self._board = shown, RankTable(self.labels)
+            reference = (
+                "window"
+                if has_loss_weight
+                else "global batch"
+                if splitter.method is SplitMethod.SLICED
+                else "loader batch"
+            )
+            note = f"reference: {reference} ({_REFERENCES[reference]})" if self._world.size > 1 else ""
+            sizes = splitter.plan().batch_sizes
+            self._print(self._board.start(sizes, self._connection, self._has_trained, splitter.window, note))
+        self._has_trained = True
+
+    def end_step(self) -> None:
+        shown, self._table_shown = self._table_shown, False
+        if self._started and self._board.has_timings and (shown or patches.writes_logs_now(self._trainer)):
+            for logger in self._trainer.loggers:
+                logger.log_metrics(self._board.metrics(), step=patches.logging_step(self._trainer))
+
+    def _print(self, text: str) -> None:
+        bar = self._trainer.progress_bar_callback
+        # A bar prints above itself, but only while it is drawn.
+        (bar.print if self._has_trained and bar is not None and bar.is_enabled else print)(text)

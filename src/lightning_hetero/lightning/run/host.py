@@ -1,0 +1,148 @@
+"""Lightning, as the engine sees it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hetero.base import reachable
+from lightning_hetero.base.state import Rollback, Scope, StateRegistry, chain_rollbacks
+from lightning_hetero.data.batches import leaves
+from lightning_hetero.data.step import Step
+from lightning_hetero.engine.randomness import RngManager
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.run.optimizer_state import optimizer_settings_savepoint
+from lightning_hetero.metrics.output_lists import OutputLists
+
+
+class LightningFramework:
+    """The `Framework` of one loop. It prepares micro-batches as Lightning prepares a batch."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        stage: str,
+        randomness: RngManager,
+        state: StateRegistry,
+        lists: OutputLists,
+    ) -> None:
+        self._state, self._lists, self._randomness = state, lists, randomness
+        self.seed_transfer, self.seeded = randomness.seed_transfer, randomness.in_call
+        self.is_compiled = False
+        self.has_start_hooks = self.has_end_hooks = self.hooks_read_batch = self.hooks_read_outputs = False
+        """These are about the batch hooks that the user has written."""
+        self._trainer, self._stage, self._start_hook = trainer, stage, f"on_{stage}_batch_start"
+        self._arguments: tuple[Any, ...] = ()
+        self._before_hooks: tuple[list[tuple[int, int]], dict[str, Any]] | None = None
+        self._overwritten: dict[str, Any] = {}
+        """The module's attributes that this step's start hooks have set, as they were before."""
+        self._start_hooks_read_batch = self._hooks_prepare_batches = False
+
+    @property
+    def module(self) -> nn.Module:
+        module: nn.Module = self._trainer.lightning_module
+        return module
+
+    def savepoint(self, scope: Scope) -> Rollback:
+        return chain_rollbacks(self._state.savepoint(scope), self._lists.savepoint())
+
+    def start_epoch(self) -> None:
+        trainer, end_hook, predicts = self._trainer, f"on_{self._stage}_batch_end", self._stage == "predict"
+        self.is_compiled = patches.is_compiled(self.module)
+        self.has_start_hooks = bool(patches.owners_of(trainer, self._start_hook))
+        self.has_end_hooks = bool(patches.owners_of(trainer, end_hook))
+        self._start_hooks_read_batch = patches.hooks_read(trainer, self._start_hook, 0)
+        # Lightning's own prediction writer hands the batch on to the user.
+        self.hooks_read_batch = predicts or self._start_hooks_read_batch or patches.hooks_read(trainer, end_hook, 1)
+        self.hooks_read_outputs = patches.hooks_read(trainer, end_hook, 0)
+
+    def before_start_hooks(self, batch: Any, *arguments: Any) -> None:
+        self._arguments = arguments
+        if self._start_hooks_read_batch:
+            self._before_hooks = (_identity(batch), dict(vars(self.module)))
+            self._randomness.seed_start_hooks()
+        elif self.has_start_hooks and self._stage == "train":
+            self._randomness.seed_shared()
+
+    def after_start_hooks(self, batch: Any) -> bool:
+        """Whether they have now, for the first time, changed a batch in place or left something of it on the module."""
+        if self._before_hooks is None:
+            return False
+        (identity, attributes), self._before_hooks = self._before_hooks, None
+        now = vars(self.module)
+        changed = [
+            name for name, value in now.items() if value is not attributes.get(name) and name != "_current_fx_name"
+        ]
+        self._overwritten = {name: attributes[name] for name in changed if name in attributes}
+        is_new = not self._hooks_prepare_batches and (bool(changed) or identity != _identity(batch))
+        self._hooks_prepare_batches |= is_new
+        return is_new
+
+    def prepare(self, step: Step, batches: list[Any]) -> Any:
+        """If the start hooks have a hand in a batch, they are called on this one too, as if for the first time."""
+        batch = patches.transfer(self._trainer, batches, step.loader_idx)
+        if self._hooks_prepare_batches:
+            owners = [self.module, *self._trainer.callbacks]
+            rollbacks = [reachable.savepoint(map(vars, owners[1:])), OutputLists(lambda: owners).savepoint()]
+            vars(self.module).update(self._overwritten)
+            self._randomness.seed_start_hooks()
+            patches.call_users_hooks(self._trainer, self._start_hook, batch, *self._arguments)
+            for rollback in rollbacks:
+                rollback()
+        return batch
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Under manual optimization the step itself zeroes gradients, steps schedulers and toggles optimizers."""
+        trainer = self._trainer
+        with ExitStack() as stack:
+            if self._stage == "train" and not trainer.lightning_module.automatic_optimization:
+                stack.callback(patches.loop_savepoint(trainer))
+                stack.callback(optimizer_settings_savepoint(trainer))
+                for parameter in self.module.parameters():
+                    stack.callback(setattr, parameter, "grad", parameter.grad)
+                    parameter.grad = None
+            yield
+
+
+class TrainerObjects:
+    """The `UserObjects` of a Trainer.
+
+    Args:
+        loaders: Gives the training loaders.
+    """
+
+    def __init__(self, trainer: Trainer, loaders: Callable[[], Sequence[Any]]) -> None:
+        self._trainer, self._loaders = trainer, loaders
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self._trainer.strategy.root_device
+        return device
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return list(self._trainer.optimizers)
+
+    def model_and_callbacks(self) -> list[Any]:
+        trainer = self._trainer
+        return [trainer.lightning_module, *(each for each in trainer.callbacks if not patches.is_stock(each))]
+
+    def data_and_loaders(self) -> tuple[Any, Sequence[Any]]:
+        return self._trainer.datamodule, self._loaders()
+
+    def training_modes(self) -> dict[str, bool]:
+        return patches.training_modes(self._trainer)
+
+    def is_framework_attribute(self, name: Any) -> bool:
+        return patches.is_lightning_attribute(name)
+
+
+def _identity(batch: Any) -> list[tuple[int, int]]:
+    return [
+        (id(each), each._version if isinstance(each, Tensor) and not each.is_inference() else 0)
+        for each in leaves(batch)
+    ]

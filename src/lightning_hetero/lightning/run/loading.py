@@ -1,0 +1,253 @@
+"""A run's loaders: asking for them, preparing them, and opening them for the ranks that are present."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_hetero.balance.balancer import state_for
+from lightning_hetero.base.errors import RankFailure
+from lightning_hetero.base.state import Stateful
+from lightning_hetero.comm.channel import Channel
+from lightning_hetero.data.adapter import GlobalBatch, LoaderAdapter
+from lightning_hetero.data.splitter import SplitMethod
+from lightning_hetero.data.steps import StepSequence
+from lightning_hetero.devices import rng, threads
+from lightning_hetero.elastic.membership import Membership
+from lightning_hetero.engine.planning import PlanConditions, RankSpeeds, SplitterFactory
+from lightning_hetero.engine.randomness import RngManager
+from lightning_hetero.engine.settings import Settings
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.run.loop import Loop
+from lightning_hetero.parallel.batchnorm import learns_statistics
+
+
+class LoaderManager(Stateful):
+    """Every method is called on all ranks together.
+
+    Args:
+        say: Shows a message to the user, once.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        channel: Channel,
+        membership: Membership,
+        randomness: RngManager,
+        loops: Mapping[str, Loop],
+        say: Callable[[str], None],
+    ) -> None:
+        self.global_batch = GlobalBatch(settings.global_batch_size, membership.batch_ranks)
+        self.world_size: int = trainer.world_size
+        """The number of ranks that the loaders are open for."""
+        self.costs: dict[str, Any] | None = None
+        """What has been learned before the training loaders in use, by this fit or by an earlier one."""
+        self.synchronises = False
+        """Whether BatchNorm takes its statistics from the global batch at every step."""
+        self.drawn_from: dict[str, Any] | None = None
+        """The random state in which the training loaders were made."""
+        self.members_without_cpus: list[int] | None = None
+        """The members that are left once the added CPUs have retired. The loaders stay valid for them."""
+        self.on_request: Callable[[], None] = lambda: None
+        """Called before they are."""
+        self._trainer, self._settings, self._channel, self._membership = trainer, settings, channel, membership
+        self._randomness, self._loops, self.say = randomness, loops, say
+        uses_sampler = patches.uses_distributed_sampler(trainer)
+        self._adapter = LoaderAdapter(
+            channel, self.global_batch, membership.batch_ranks, settings.stream, uses_sampler, say
+        )
+        self._planned_for = membership.quorum.numbers
+        self._training_mode = ""
+        self._held: Any = None
+        self._has_regrouped = self._validation_is_stale = False
+
+    @property
+    def training_steps(self) -> StepSequence | None:
+        return self._loops["train"].steps
+
+    @property
+    def tied_because(self) -> str | None:
+        """Why the loaders work with only the ranks that they were made for, if they do."""
+        loop = self._loops["train"]
+        splitter = loop.steps and loop.steps.cursors[0].splitter
+        findings = loop.inspector.findings
+        obstacle = findings.single_call or findings.loss_reads_state
+        obstacle = obstacle if splitter and splitter.method is SplitMethod.EQUAL else None
+        return self._adapter.tied_because or (
+            obstacle and f"each rank runs one whole loader batch, and {obstacle.cause}"
+        )
+
+    @property
+    def cannot_continue_because(self) -> str | None:
+        """After the ranks have changed, why the loaders cannot go on with them, if they cannot."""
+        return None if self._membership.quorum.numbers == self.members_without_cpus else self.tied_because
+
+    @property
+    def reads_own_data(self) -> bool:
+        return self._adapter.tied_because is not None
+
+    @property
+    def subsets(self) -> list[int]:
+        """For each training loader, a checksum of the subsets in it."""
+        return self._adapter.subsets
+
+    def pin(self, shares: Sequence[float]) -> None:
+        """For the loaders that are opened from now on."""
+        self._settings = replace(self._settings, shares=tuple(shares))
+
+    def request(self, stage: str, request: Callable[[], Any]) -> Any:
+        with self._randomness.aligned():
+            if stage == "train":
+                self.global_batch.new_loaders()
+                self._adapter.subsets = []
+                self.drawn_from = rng.capture()
+                self.on_request()
+            return request() if self._held is None else self._held
+
+    @contextmanager
+    def answering_with(self, loaders: Any) -> Iterator[None]:
+        """Asked again, the user's hook might give other data."""
+        self._held = loaders
+        try:
+            yield
+        finally:
+            self._held = None
+
+    def prepare(self, stage: str, loader: Any) -> Any:
+        prepared = self._adapter.prepare(loader, stage, self._randomness.shuffle_seed)
+        if self._has_regrouped and self.cannot_continue_because:
+            raise RankFailure(
+                f"The ranks have changed, and the fit cannot go on because {self.cannot_continue_because}."
+            )
+        return prepared
+
+    def open(self, stage: str, loaders: Sequence[Any], mode: str) -> None:
+        loop, training = self._loops[stage], stage == "train"
+        if loop.loaders is loaders:
+            return
+        loop.inspector.agree_on(self._channel.broadcast("opening loaders", loop.inspector.findings))
+        self._close(loop)
+        learned = self._loops["train"].steps
+        start = learned.balancer.sizes if not training and learned and learned.balancer else None
+        members, _, _ = quorum = self._membership.quorum
+        if self._membership.is_joining and self._channel.size == 1:
+            settings = replace(self._settings, shares=None, max_batch_size=None)
+        else:
+            settings = self._settings.for_slots([member.slot for member in members])
+        planning = SplitterFactory(
+            settings,
+            self._ranks(),
+            stage,
+            self.say,
+            partial(self._conditions, loop),
+            start=start if start and len(start) == self._channel.size else None,
+            costs=self._costs_for(quorum.numbers) if training else None,
+        )
+        loop.loaders, loop.steps = (
+            loaders,
+            StepSequence(loaders, mode, self._channel, planning.make_splitter, not training),
+        )
+        if training:
+            self._training_mode = mode
+            self._share_cores(sum(getattr(each.original, "num_workers", 0) for each in loop.steps.sources))
+
+    @override
+    def checkpoint_state(self, together: bool) -> dict[str, Any]:
+        trainer, steps = self._trainer, self.training_steps
+        return {
+            "world_size": self.world_size,
+            "global_batch_size": self.global_batch.size,
+            "loader_batch_size": self.global_batch.loader_batch_size,
+            "loaders": {
+                "epochs": patches.reload_epochs(trainer),
+                "rng": self.drawn_from if trainer.reload_dataloaders_every_n_epochs else None,
+                "subsets": self.subsets,
+            },
+            "costs": steps.balancer.state_dict() if steps and steps.balancer else self.costs,
+        }
+
+    @override
+    def load_checkpoint(self, state: dict[str, Any]) -> None:
+        self.costs = state["costs"]
+        if state["global_batch_size"]:
+            reloading = bool(self._trainer.reload_dataloaders_every_n_epochs)
+            self.global_batch.keep(state["global_batch_size"], state["loader_batch_size"], reloading)
+
+    @override
+    def transfer_state(self) -> dict[str, Any]:
+        return {"global batch": self.global_batch.state_dict(), "rng": self.drawn_from}
+
+    @override
+    def load_transfer(self, state: dict[str, Any]) -> None:
+        self.global_batch.load_state_dict(state["global batch"])
+        rng.restore(state["rng"])
+
+    def reopen(self) -> None:
+        """Open the loaders for other ranks, from the batch that the training loop has come to."""
+        self.world_size = self._channel.size
+        loop, quorum = self._loops["train"], self._membership.quorum
+        patches.stop_fetching(self._trainer)
+        for each in self._loops.values():
+            self._close(each)
+        self._has_regrouped = self._validation_is_stale = True
+        own = (self.costs, self._planned_for)
+        self.costs, self._planned_for = self._channel.broadcast("opening loaders", own)
+        if quorum.newcomers:
+            self._adapter.subsets = []
+            for loader in loop.loaders:
+                self._adapter.prepare(loader, "train", self._randomness.shuffle_seed)
+            if len(set(lengths := self._channel.exchange("opening loaders", self._trainer.num_training_batches))) > 1:
+                raise ValueError(f"The ranks count {lengths} steps in this epoch. Give the sampler a fixed length.")
+        self.open("train", list(loop.loaders), self._training_mode)
+
+    def before_validation(self) -> None:
+        if self._validation_is_stale:
+            patches.prepare_validation_again(self._trainer, self.answering_with)
+            self._validation_is_stale = False
+
+    def _ranks(self) -> RankSpeeds:
+        membership = self._membership
+        paces = [place.kind.pace for place in membership.quorum.places]
+        on_cpu = sum(place.device == "cpu" for place in membership.quorum.places)
+        extra_cpus = min(membership.extra_cpus, on_cpu)
+        return RankSpeeds([max(paces) / pace for pace in paces], membership.batch_ranks, extra_cpus)
+
+    def _share_cores(self, loader_workers: int) -> None:
+        """Divide the cores of a machine with GPUs between its ranks, as they and their loaders now are."""
+        places, rank = self._membership.quorum.places, self._membership.quorum.rank
+        # A joining rank opens its loaders alone at first, and again with the others.
+        if all(place.device == "cpu" for place in places) or self._channel.size != len(places):
+            return
+        workers = self._channel.exchange("opening loaders", loader_workers)
+        here = [other for other, place in enumerate(places) if place.node == places[rank].node]
+        kinds = [places[other].kind.kind for other in here]
+        feeding = sum(workers[other] for other in here if places[other].device != "cpu")
+        threads.change_budget(threads.budgets(kinds, threads.usable_cores(), feeding)[here.index(rank)])
+
+    def _conditions(self, loop: Loop) -> PlanConditions:
+        module, trained = self._trainer.lightning_module, self._loops["train"].inspector.findings
+        if loop.stage != "train":
+            # Evaluation tends to compute the training loss, and its first step may be too short for that.
+            is_tied = trained.has_collective and trained.indivisible
+            return PlanConditions(loop.inspector.findings.merged(trained) if is_tied else loop.inspector.findings)
+        normalises = not self.synchronises and learns_statistics(module)
+        return PlanConditions(trained, self._trainer.accumulate_grad_batches, normalises, patches.is_compiled(module))
+
+    def _close(self, loop: Loop) -> None:
+        if loop.steps:
+            loop.steps.close()
+            if loop.stage == "train" and loop.steps.balancer:
+                self.costs = loop.steps.balancer.state_dict()
+        loop.steps = None
+
+    def _costs_for(self, members: list[int]) -> dict[str, Any] | None:
+        before, self._planned_for = self._planned_for, members
+        if self.costs and before != members and len(before) == len(self.costs["sizes"]):
+            self.costs = state_for(self.costs, [before.index(each) if each in before else None for each in members])
+        return self.costs

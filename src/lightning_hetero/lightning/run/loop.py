@@ -1,0 +1,204 @@
+"""One of the Trainer's loops: its steps, their timings, and the plans that follow from them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from typing_extensions import override
+
+from lightning_hetero.balance.balancer import Balancer
+from lightning_hetero.balance.link import lateness
+from lightning_hetero.balance.plan import Plan
+from lightning_hetero.base.state import Stateful
+from lightning_hetero.data.step import Step
+from lightning_hetero.data.steps import StepSequence
+from lightning_hetero.data.streams import BatchFingerprint, check_same_samples, fingerprint_of
+from lightning_hetero.engine.caller import StepCaller
+from lightning_hetero.engine.findings import for_hook_that_logs
+from lightning_hetero.engine.inspector import Recheck, StepInspector
+from lightning_hetero.engine.runner import MicroBatchRunner
+from lightning_hetero.lightning.run.host import LightningFramework
+from lightning_hetero.lightning.run.reports import StepExchange
+from lightning_hetero.metrics.output_lists import OutputLists
+from lightning_hetero.monitor.clock import StepTimer, Timing
+from lightning_hetero.monitor.gauge import MemoryGauge
+from lightning_hetero.monitor.step_timing import StepTiming, stall
+
+T = TypeVar("T")
+
+STAGES = ("train", "validation", "test", "predict")
+LAGGING_BACKENDS = ("nccl",)
+"""Over these, a step's timing is reported with the next step, so that reading it does not drain the device's queue.
+Over any other, each step's gradients pass through the host, which drains it anyway."""
+
+
+class PlanInUse(NamedTuple):
+    """What a lap ran under."""
+
+    plan: Plan | None
+    balancer: Balancer | None
+
+
+class _Status(NamedTuple):
+    lap: StepTiming | None
+    frontier: int
+    cap: int | None
+    may_cut: bool
+    read: list[BatchFingerprint]
+    memory: tuple[int, int | None]
+    """Its activations' bytes, and those that are free."""
+
+
+@dataclass
+class _PendingSteps:
+    """The steps since the last report."""
+
+    steps: int = 0
+    samples: int = 0
+    read: list[BatchFingerprint] = field(default_factory=list)
+    full: bool = True
+
+
+class _Timed(NamedTuple):
+    planned: PlanInUse
+    pending: _PendingSteps
+    read: Callable[[], Timing]
+
+
+class Loop(Stateful):
+    """Every rank has one for each stage.
+
+    Args:
+        cap: The most samples that this rank runs at once.
+    """
+
+    def __init__(
+        self,
+        stage: str,
+        host: LightningFramework,
+        caller: StepCaller,
+        cap: int | None,
+        timer: StepTimer,
+        gauge: MemoryGauge,
+        lists: OutputLists,
+        reports: StepExchange,
+    ) -> None:
+        self.stage, self.host, self.caller, self.timer, self.lists = stage, host, caller, timer, lists
+        self.inspector = StepInspector(caller)
+        self.runner = MicroBatchRunner(caller, self.inspector, cap)
+        lists.exempt = lambda: self.inspector.effects.counter_lists
+        self.seen = 0
+        """This rank's real samples in this epoch."""
+        self.on_step_timings: Callable[[PlanInUse, Sequence[StepTiming]], None] = lambda *_: None
+        self.on_borrowing: Callable[[bool], None] = lambda _: None
+        """Given whether this rank's batch is borrowed, as a step starts and if that changes."""
+        self.loaders: Sequence[object] = ()
+        self.steps: StepSequence | None = None
+        self._gauge, self._reports = gauge, reports
+        self._pending = _PendingSteps()
+        self._reported: tuple[Step, Balancer | None] | None = None
+        self._unread: _Timed | None = None
+
+    def load(self, step: Step) -> None:
+        """Take the batches of a step that has been dealt, as micro-batches if they exceed this rank's cap."""
+        self.fit_cursors()
+        step.load()
+
+    def fit_cursors(self) -> None:
+        for cursor in self.steps.cursors if self.steps else ():
+            cursor.cap, cursor.shows_whole = self.runner.cap, self.host.hooks_read_batch
+
+    def count(self, step: Step) -> None:
+        """Add a step to those that the next report is about."""
+        pending = self._pending
+        pending.steps, pending.full = pending.steps + 1, pending.full and step.full
+        pending.samples += step.count or sum(len(step.rows_of(each.rows)) for each in step.portions)
+        if step.window > 1:
+            pending.read += [fingerprint_of(each, step.last) for each in step.pieces if each and each.sketches]
+
+    def report(self, step: Step, extra: T, write: bool = True) -> list[T]:
+        """Swap ``extra`` with every rank. A window's first report also carries a timing, and may change the plan."""
+        purpose, balancer, runner = f"ending a {self.stage} step's computation", step.balancer, self.runner
+        is_repeat = self._reported is not None and self._reported[0] is step and self._reported[1] is balancer
+        if is_repeat or not (step.ends_window or step.last):
+            return self._reports.exchange(purpose, extra, write)
+        self._reported, pending, self._pending = (step, balancer), self._pending, _PendingSteps()
+        pending.full &= pending.steps == step.window and not runner.disturbed
+        runner.disturbed, planned = False, PlanInUse(step.plan, balancer)
+        timed: _Timed | None = _Timed(planned, pending, self.timer.lap())
+        if self.caller.world.backend in LAGGING_BACKENDS:
+            timed, self._unread = self._unread, timed
+        with balancer.frontier() if balancer else nullcontext(0) as frontier:
+            used, activations, free = self._gauge.read()
+            lap = timed and StepTiming(
+                timed.pending.samples, timed.read(), timed.pending.full, used, timed.pending.steps
+            )
+            may_cut = self.stage != "train" or not self.inspector.obstacle
+            own = _Status(lap, frontier, runner.plannable(), may_cut, pending.read, (activations, free))
+            everyone = self._reports.exchange(purpose, (own, extra), write)
+            statuses = [status for status, _ in everyone]
+            check_same_samples([each.read for each in statuses], "a stream")
+            step_timings = [status.lap for status in statuses if status.lap]
+            if timed and timed.pending.steps:
+                self.on_step_timings(timed.planned, step_timings)
+            if balancer and (splitter := step.cursor.splitter):
+                timing_is_valid = timed and timed.planned == planned and all(lap.full for lap in step_timings)
+                timings = [lap.timing for lap in step_timings] if timing_is_valid else []
+                splitter.set_caps(caps := [each.cap for each in statuses], [each.may_cut for each in statuses])
+                if balancer.slow and self.stage == "train":
+                    splitter.limit_by_memory([e.memory[0] for e in statuses], [e.memory[1] for e in statuses], caps)
+                balancer.advance(
+                    _lateness(timings) if timings else None,
+                    max(each.frontier for each in statuses),
+                    [each.once for each in timings],
+                    stall(step_timings) if timings else 0.0,
+                )
+        return [extra for _, extra in everyone]
+
+    def evaluate(self, step: Step, batch: Any) -> Any:
+        """Run a validation, test or predict step."""
+        self.runner.begin(step, [batch], counts_ahead=False)
+        while self.runner.forward():
+            pass
+        self._reports.losses += self.runner.losses()
+        return self.runner.output(self.stage == "predict")
+
+    def note_unpoolable(self, name: str) -> None:
+        """Have the steps that follow run in whole batches, for the sake of a value that a hook logs."""
+        self.inspector.note(for_hook_that_logs(name))
+        self.runner.recheck = Recheck.RERUN
+
+    def end_step(self, step: Step) -> None:
+        self._end_calls()
+        self.seen += step.count
+        if not step.count:
+            self.lists.end_borrowed_step(keep=not self.seen)
+
+    def abandon_step(self) -> None:
+        """Forget the step in hand, and timings that were not reported."""
+        self.timer.lap()
+        self._end_calls()
+        self._pending, self._unread = _PendingSteps(), None
+
+    @override
+    def on_ranks_changed(self, is_new: bool) -> None:
+        self.abandon_step()
+        self.inspector.reset()
+
+    def close(self) -> None:
+        self.lists.rollback()
+        self._end_calls()
+        if self.steps:
+            self.steps.close()
+
+    def _end_calls(self) -> None:
+        self.timer.stop()
+        self.runner.end()
+        self.caller.forget()
+        self._reported = None
+
+
+def _lateness(timings: Sequence[Timing]) -> list[float]:
+    stalled = min(each.waiting for each in timings)
+    return lateness([each.working for each in timings], [each.sending for each in timings], stalled)

@@ -1,0 +1,157 @@
+"""What goes into a fit's record: its steps, gathered into spells of about a second, and its events."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lightning_hetero.balance.balancer import Balancer
+from lightning_hetero.balance.plan import Plan, apportion
+from lightning_hetero.balance.planner import finish
+from lightning_hetero.base.log import logger
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.run.loop import PlanInUse
+from lightning_hetero.monitor.record import Line, event
+from lightning_hetero.monitor.step_timing import StepTiming, stall
+from lightning_hetero.monitor.table import RankLabel
+from lightning_hetero.parallel.methods import SYNC_METHODS
+
+_SPELL, _SPELL_PER_RANK = 1.0, 0.01  # Seconds. Writing a spell takes longer with more ranks.
+_MOST_METRICS, _LONGEST_NAME = 16, 100
+
+
+class RunRecorder:
+    """Every rank gathers the same spells, and whichever is rank 0 passes them on. No method blocks.
+
+    Args:
+        add: Takes a line for the record.
+    """
+
+    def __init__(self, trainer: Trainer, add: Callable[[Line], None], compression: str | None) -> None:
+        self._trainer, self._add, self._compression = trainer, add, compression
+        self._names: list[str] = []
+        self._introduction: Line | None = None
+        self._plan: Plan | None = None
+        self._balancer: Balancer | None = None
+        self._equal: float | None = None
+        self._has_trained = self._has_diverged = False
+        self._laps = 0
+        self._start_spell()
+
+    def set_ranks(self, labels: Sequence[RankLabel], numbers: Sequence[int], backend: str) -> None:
+        """Take the ranks that there are from now on. ``numbers`` are those that they first had."""
+        self.flush()
+        names = [f"{number} {label.host} {label.device}" for number, label in zip(numbers, labels, strict=True)]
+        if self._plan is not None:
+            changes = [f"without {name}" for name in self._names if name not in names]
+            changes += [f"with {name}" for name in names if name not in self._names]
+            self.note(f"going on {', '.join(changes) or 'in a new group'}", "ranks")
+        self._names, self._equal = names, None
+        precisions = {name: label.precision for name, label in zip(names, labels, strict=True)}
+        self._introduction = {"kind": "ranks", "backend": backend, "precisions": precisions}
+        self._start_spell()
+
+    def note(self, text: str, topic: str = "message") -> None:
+        self._pass_on(event(topic, text, self._trainer.global_step))
+
+    def record(self, planned: PlanInUse, step_timings: Sequence[StepTiming]) -> None:
+        if self._is_rehearsal:
+            return
+        if self._introduction:
+            self._pass_on(self._introduction)
+            self._introduction = None
+        if planned.plan != self._plan and planned.plan is not None:
+            self.note(f"the plan is {list(planned.plan.batch_sizes)}", "plan")
+        self._plan, self._balancer, self._has_trained = planned.plan, planned.balancer, True
+        stalled, self._laps = stall(step_timings), self._laps + 1
+        for sums, (samples, timing, _, memory, steps) in zip(self._sums, step_timings, strict=True):
+            sums[0] += steps
+            sums[1] += samples
+            sums[2] += timing.loading
+            sums[3] += timing.working - timing.loading
+            sums[4] += stalled
+            sums[5] += timing.waiting - stalled
+            sums[6] = max(sums[6], memory / 1e6)
+
+    def end_step(self, losses: Sequence[float]) -> None:
+        for loss in losses:
+            self._losses.append(loss)
+            if not (math.isfinite(loss) or self._has_diverged or self._is_rehearsal):
+                self._has_diverged = True
+                self.note(f"the loss is {loss}, for the first time")
+        if sum(self._sums[0][2:6]) >= _SPELL + _SPELL_PER_RANK * len(self._sums):
+            self.flush()
+
+    def end_training(self) -> None:
+        """The last validation may have come after the last spell."""
+        self.flush()
+        if self._has_trained:
+            self._pass_on({"kind": "result", "metrics": self._metrics()})
+
+    def flush(self) -> None:
+        if self._sums and self._sums[0][0] and self._trainer.is_global_zero:
+            self._add(self._spell())
+        self._start_spell()
+
+    @property
+    def _is_rehearsal(self) -> bool:
+        """The tuner and ``fast_dev_run`` put this in place of the loggers."""
+        return bool(self._trainer.logger.__class__.__name__ == "DummyLogger")
+
+    def _start_spell(self) -> None:
+        self._sums: list[list[float]] = [[0] * 7 for _ in self._names]
+        self._losses: list[float] = []
+        self._laps = 0
+
+    def _pass_on(self, line: Line) -> None:
+        if self._trainer.is_global_zero:
+            self._add(line)
+
+    def _spell(self) -> Line:
+        trainer, steps = self._trainer, self._sums[0][0]
+        sums = steps / trainer.accumulate_grad_batches if len(self._names) > 1 else 0
+        return {
+            "kind": "spell",
+            "step": trainer.global_step,
+            "steps": steps,
+            "seconds": round(sum(sum(each[2:6]) for each in self._sums) / len(self._sums), 5),
+            "loss": _number(sum(self._losses) / len(self._losses)) if self._losses else None,
+            "equal": self._under_equal_split(self._sums[0][4] / self._laps),
+            "bytes": round(sums * SYNC_METHODS[self._compression].bytes_per_step(trainer.lightning_module)),
+            "metrics": self._metrics(),
+            "ranks": {name: [round(x, 5) for x in each] for name, each in zip(self._names, self._sums, strict=True)},
+        }
+
+    def _metrics(self) -> dict[str, float | None]:
+        metrics = islice(patches.known_metrics(self._trainer).items(), _MOST_METRICS)
+        return {name[:_LONGEST_NAME]: _number(value) for name, value in metrics}
+
+    def _under_equal_split(self, stalled: float) -> float | None:
+        """How many times as long a step would take, by the cost curves. They are unknown as a plan starts."""
+        if (balancer := self._balancer) and len(balancer.sizes) == len(self._names) and (costs := balancer.costs()):
+            equal = apportion(balancer.total, [1] * len(costs), balancer.minimum)
+            then, now = (
+                finish(costs, sizes, balancer.minimum, balancer.idles) + stalled for sizes in (equal, balancer.sizes)
+            )
+            self._equal = _number(then / now)
+        return self._equal
+
+
+def folder_of(trainer: Trainer) -> Path | None:
+    """Where the record goes. ``trainer.log_dir`` would wait for the other ranks."""
+    if not trainer.loggers and not trainer.checkpoint_callbacks:
+        return None
+    folders = [each for logger in trainer.loggers for each in (logger.log_dir, logger.save_dir)]
+    for folder in [*folders, trainer.default_root_dir]:
+        if isinstance(folder, str | Path) and "://" not in str(folder):
+            return Path(folder).absolute()
+    logger.warning("this run keeps no record, since none of its log folders is on a local disk.")
+    return None
+
+
+def _number(value: Any) -> float | None:
+    """JSON has no NaN."""
+    is_scalar = isinstance(value, int | float) or (hasattr(value, "numel") and value.numel() == 1)
+    return float(f"{float(value):.6g}") if is_scalar and math.isfinite(value) else None

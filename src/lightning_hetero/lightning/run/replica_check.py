@@ -1,0 +1,62 @@
+"""When the replicas are compared: on a schedule, and before a forward pass if random draws may have split them."""
+
+from collections.abc import Callable
+
+from lightning_hetero.comm.world import World
+from lightning_hetero.engine.randomness import RngManager
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.run.loop import Loop
+from lightning_hetero.lightning.run.reports import StepExchange
+from lightning_hetero.parallel import replicas
+from lightning_hetero.parallel.drift import DriftRepair, RandomDraws, may_have_diverged
+
+
+class ReplicaCheck:
+    """Every method is called on all ranks together, and may block.
+
+    Args:
+        say: Shows a message to the user, once.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        world: World,
+        randomness: RngManager,
+        reports: StepExchange,
+        say: Callable[[str], None],
+    ) -> None:
+        self.drift = DriftRepair(world, trainer.lightning_module, say)
+        self.align_buffers: Callable[[], None] = lambda: None
+        """Called after draws that buffers may hold."""
+        self._trainer, self._world, self._randomness, self._reports = trainer, world, randomness, reports
+        self._draws = RandomDraws.NONE
+
+    def compare(self) -> None:
+        trainer = self._trainer
+        draws, self._draws = max(self._draws, self._randomness.take_draws()), RandomDraws.NONE
+
+        def compare() -> None:
+            if self._world.size > 1 and self.drift.compare(trainer.optimizers, trainer.global_step, draws):
+                replicas.copy_unsaved_buffers(self._world, trainer.lightning_module)
+                self.align_buffers()
+
+        trainer.strategy.atomically(compare)
+
+    def close_step(self) -> None:
+        """Swap what the hooks after a window's exchange have logged, asked for or drawn."""
+        draws = self._randomness.take_draws()
+        if may_have_diverged(self._reports.close_step(draws)):
+            self._draws, self.drift.must_resync = draws, True
+
+    def before_forward(self, loop: Loop) -> None:
+        """Of a window's first step. What start hooks draw takes an exchange of its own."""
+        is_due = self.drift.is_due(self._trainer.global_step)
+        if not is_due and loop.host.has_start_hooks and self._randomness.may_disagree:
+            draws = self._randomness.take_draws()
+            is_due = may_have_diverged(self._world.channel.exchange("starting a training step", draws))
+            self._draws = draws if is_due else RandomDraws.NONE
+        if is_due:
+            loop.timer.stop()
+            self.compare()
+            loop.timer.start()

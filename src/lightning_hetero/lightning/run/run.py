@@ -1,0 +1,385 @@
+"""One call of fit, validate, test or predict: its parts, and how they are fitted to the ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+from typing_extensions import override
+
+from lightning_hetero.balance.plan import Plan
+from lightning_hetero.base.patching import replaced, wrapped
+from lightning_hetero.base.state import Stateful, StateRegistry
+from lightning_hetero.comm.backends import choose_backend, teams
+from lightning_hetero.comm.world import World
+from lightning_hetero.control import network
+from lightning_hetero.data import workers
+from lightning_hetero.data.step import Step
+from lightning_hetero.devices import device_for
+from lightning_hetero.elastic.accumulators import UserAccumulators
+from lightning_hetero.elastic.checkpoint_reader import CheckpointReader
+from lightning_hetero.elastic.commit import CommitProtocol
+from lightning_hetero.elastic.membership import Membership
+from lightning_hetero.elastic.per_rank import PerRankState
+from lightning_hetero.elastic.progress import Progress
+from lightning_hetero.elastic.retirement import Retirement
+from lightning_hetero.engine.call import StepCall
+from lightning_hetero.engine.caller import StepCaller, StepFunction
+from lightning_hetero.engine.findings import SYNCHRONISED, Findings, Obstacle
+from lightning_hetero.engine.logs import LogContext
+from lightning_hetero.engine.randomness import RngManager
+from lightning_hetero.engine.settings import Settings
+from lightning_hetero.engine.user_state import UserState
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.patches.hooks import HookListener
+from lightning_hetero.lightning.precision import RankPrecision
+from lightning_hetero.lightning.recovery.manager import RecoveryManager
+from lightning_hetero.lightning.recovery.savepoints import Savepoints
+from lightning_hetero.lightning.recovery.state_transfer import StateTransfer
+from lightning_hetero.lightning.resume.epoch import EpochState
+from lightning_hetero.lightning.resume.manager import ResumeManager
+from lightning_hetero.lightning.run import agreement
+from lightning_hetero.lightning.run.advice import BottleneckAdvisor
+from lightning_hetero.lightning.run.display import Display
+from lightning_hetero.lightning.run.host import LightningFramework, TrainerObjects
+from lightning_hetero.lightning.run.loading import LoaderManager
+from lightning_hetero.lightning.run.loop import STAGES, Loop, PlanInUse
+from lightning_hetero.lightning.run.recording import RunRecorder, folder_of
+from lightning_hetero.lightning.run.redistribution import StepRedistribution
+from lightning_hetero.lightning.run.replica_check import ReplicaCheck
+from lightning_hetero.lightning.run.reports import StepExchange
+from lightning_hetero.lightning.run.training import TrainingStep
+from lightning_hetero.metrics.output_lists import OutputLists
+from lightning_hetero.metrics.sync import MetricSync, metrics_in, name_of
+from lightning_hetero.monitor.clock import Clock, StepTimer
+from lightning_hetero.monitor.gauge import MemoryGauge
+from lightning_hetero.monitor.record import RecordWriter
+from lightning_hetero.monitor.step_timing import StepTiming
+from lightning_hetero.parallel import batchnorm, replicas
+from lightning_hetero.parallel.collectives import StepCollectives
+from lightning_hetero.parallel.methods import SYNC_METHODS
+from lightning_hetero.remote.outputs import OutputGatherer
+
+
+class Run(Stateful):
+    """Makes a run's parts and connects them. Made on all ranks together, once the default group exists."""
+
+    def __init__(self, trainer: Trainer, settings: Settings, backend: str, membership: Membership) -> None:
+        self._trainer, self._settings = trainer, settings
+        self.membership, self.state = membership, StateRegistry()
+        self._device = device_for(trainer.strategy.root_device)
+        self._device.prepare()
+        self._clock = Clock(self._device)
+        self.world = World(self._device, settings.timeout, self._clock.waiting)
+        self.world.on_sending, self.world.is_broken = self._clock.sending, lambda: membership.is_broken
+        with membership.connecting():
+            self._open_world(backend)
+        channel = self.world.channel
+        settings.check_agreement(channel.exchange("starting", settings))
+        agreement.check_trainer(trainer, channel)
+        self.step: Step | None = None
+        self.step_timings: Sequence[StepTiming] = ()
+        """The latest that the ranks have reported in training."""
+        self.training: TrainingStep | None = None
+        self.outputs: OutputGatherer | None = None
+        self.collectives = StepCollectives(self.world, self._borrowed)
+        self.metrics = MetricSync(channel, self._fraction, self._own_metrics)
+        self.metrics.on_partial = self._report_partial
+        self.summed = settings.loss_reduction == "sum"
+        self.reports = StepExchange(trainer, channel, self.metrics, self.summed, self._log_context, membership)
+        self.precision = RankPrecision(trainer, self._device, channel)
+        self._record = RecordWriter(partial(folder_of, trainer))
+        self.recording = RunRecorder(trainer, trainer.strategy.drivers_record or self._record.add, settings.compression)
+        self.display = Display(trainer, self.world, self.recording.note)
+        self._advice = BottleneckAdvisor(trainer, self.world, self.display, settings.compression)
+        self.randomness = RngManager(self.world, self._device)
+        self.replica_check = ReplicaCheck(trainer, self.world, self.randomness, self.reports, self.display.say)
+        self.replica_check.align_buffers = self._align_buffers
+        self.loops = {stage: self._make_loop(stage) for stage in STAGES}
+        self.loops["train"].on_step_timings = self._take_step_timings
+        self.reports.logs.on_unpoolable = self.loops["train"].note_unpoolable
+        self.loading = LoaderManager(
+            trainer, settings, channel, membership, self.randomness, self.loops, self.display.say
+        )
+        self.user_state = UserState(TrainerObjects(trainer, lambda: self.loops["train"].loaders), channel)
+        self.per_rank = PerRankState(self.user_state, channel)
+        self.checkpoint_reader = CheckpointReader(
+            self.world, shared=trainer.num_nodes == 1 and not trainer.strategy.has_driver
+        )
+        self.commits = CommitProtocol(self.world, membership, self.state, self._disconnect, self._connect)
+        self._add_resume_and_recovery()
+        self._patches = ExitStack()
+
+    def _add_resume_and_recovery(self) -> None:
+        """Make the parts that save and restore the others, and register every part that has state."""
+        trainer, channel, loop, display = self._trainer, self.world.channel, self.loops["train"], self.display
+        progress = Progress(lambda: loop.steps, self._open_window)
+        accumulators = UserAccumulators(channel, self.user_state.model_and_callbacks, display.partial_accumulators)
+        self.state.register(
+            **self.loops,
+            randomness=self.randomness,
+            drift=self.replica_check.drift,
+            per_rank=self.per_rank,
+            metrics=self.metrics,
+            accumulators=accumulators,
+            reports=self.reports,
+            progress=progress,
+            loading=self.loading,
+            run=self,
+        )
+        epoch = EpochState(trainer, channel, loop, self.per_rank, self.metrics, self.metrics.find)
+        self.resume = ResumeManager(trainer, self.state, progress, self.loading, self.randomness, epoch)
+        payload = partial(SYNC_METHODS[self._settings.compression].bytes_per_step, trainer.lightning_module)
+        self._retirement = Retirement(self.world, self.membership, lambda: display.labels, payload, display.say)
+        savepoints = Savepoints(trainer, self.state, loop, self.user_state, self._abandon_step)
+        transfer = StateTransfer(trainer, self.commits, self.per_rank, self.loading, epoch)
+        self.recovery = RecoveryManager(
+            trainer, self.commits, savepoints, transfer, self._retirement, accumulators, self.loading, self.reports
+        )
+
+    @contextmanager
+    def active(self, listener: HookListener) -> Iterator[None]:
+        """After an exception the groups are left open, since closing one waits for its pending work."""
+        trainer, enter = self._trainer, self._patches.enter_context
+        with self._patches:
+            self._patches.push(self._end_record)
+            self._patches.callback(self._release)
+            enter(patches.intercept(trainer, listener))
+            enter(patches.intercept_loops(trainer, self.recovery))
+            enter(patches.intercept_resume(trainer, self.resume))
+            enter(self.precision.applied())
+            if isinstance(trainer.accelerator, HeteroAcceleratorMixin) and self._device.kind == "cpu":
+                # Lightning, optimizers and loaders each open a CUDA context if they see that they can.
+                enter(wrapped(torch.cuda, "is_available", lambda _: False))
+            enter(patches.intercept_logging(trainer, self.reports.log, self.reports.read_back))
+            enter(self.metrics.installed())
+            enter(workers.ignoring_sigterm())
+            enter(self.world.guard.installed())
+            self.randomness.broadcast_state()
+            module = trainer.lightning_module
+            if not trainer.strategy.has_driver:
+                replicas.copy_plain_arrays(self.world, module)
+            if not hasattr(module, "no_sync"):
+                # Gradients are summed all the same, as one process's would be.
+                enter(replaced(type(module), "no_sync", staticmethod(nullcontext)))
+            pooled = self.metrics.distributed(self.membership.is_joining)
+            has_driver = trainer.strategy.has_driver
+            with pooled if has_driver else nullcontext():
+                self.outputs = (
+                    OutputGatherer(self.user_state, self.world.channel, self.display.say) if has_driver else None
+                )
+                yield
+                if self.outputs and self.world.size > 1:
+                    self.outputs.join()
+            self.randomness.seed_shared()
+            self.randomness.broadcast_state()
+            self.randomness.keep_users_seeds()
+        self.world.close(destroy=not trainer.strategy.has_driver)
+
+    def _disconnect(self) -> None:
+        """Take this rank's new numbers, once the old groups have been destroyed."""
+        self.world.forget()
+        if self.training:
+            self.training.buffers.reset()
+        self._trainer.strategy.take_place(self.membership.quorum, self.membership.is_joining)
+
+    def _connect(self) -> None:
+        backend = choose_backend(self._settings.process_group_backend, self.membership.quorum.places)
+        with self.membership.connecting():
+            self.membership.connect(backend, self._settings.timeout)
+            self._open_world(backend)
+
+    @override
+    def on_ranks_changed(self, is_new: bool) -> None:
+        self._label_ranks()
+        self.display.show_progress_bar()
+
+    def _abandon_step(self) -> None:
+        self.step = None
+        for loop in self.loops.values():
+            loop.abandon_step()
+        self.loops["validation"].lists.rollback()
+
+    def _own_metrics(self) -> dict[str, Metric]:
+        return metrics_in([self._trainer.lightning_module, *self._trainer.callbacks])
+
+    def _open_window(self) -> int:
+        return int(self._trainer.accumulate_grad_batches) if self.training and self.training.mid_window else 1
+
+    def take_model(self, sync_batchnorm: bool, fitting: bool) -> None:
+        """Make the replicas equal, once the model is on its device."""
+        module = self._trainer.lightning_module
+        self._label_ranks()
+        replicas.refuse_ignored_parameters(module)
+        replicas.copy_from_first(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
+        replicas.copy_unsaved_buffers(self.world, module)
+        several = self.world.size > 1 or self.membership.survives
+        synchronised = several and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
+        if synchronised:
+            self._patches.enter_context(batchnorm.synchronised(self.collectives, lambda: self.step is not None))
+        self.loading.synchronises, loop = synchronised, self.loops["train"]
+        loop.caller.is_manual = not module.automatic_optimization
+        if loop.caller.is_manual:
+            loop.inspector.agree_on(Findings(single_call=Obstacle("optimization is manual")))
+        elif (sync_batchnorm and batchnorm.has_batchnorm(module)) or batchnorm.has_sync_batchnorm(module):
+            loop.inspector.agree_on(Findings(single_call=SYNCHRONISED))
+        if fitting:
+            cap = min(filter(None, self._settings.caps(1)), default=None)
+            sync = SYNC_METHODS[self._settings.compression](self.world, self.commits.atomically)
+            self.training = self.recovery.training = TrainingStep(
+                self._trainer,
+                sync,
+                self.collectives,
+                loop,
+                self.reports,
+                StepRedistribution(loop, self.reports, cap, self.membership.may_change, self._show_method),
+                on_gradients=self.recovery.on_gradients,
+                on_closure_again=self.recovery.on_closure_again,
+                sync_batchnorm=synchronised,
+            )
+            self.state.register(training=self.training, sync=sync)
+        self.randomness.keep_users_seeds()
+
+    @property
+    def plan(self) -> Plan | None:
+        """The running loop's plan, and outside any loop the one for training."""
+        steps = self.loop.steps or self.loops["train"].steps
+        if self.step is not None:
+            return self.step.plan
+        return steps.plan() if steps else None
+
+    def checkpoint(self, together: bool) -> dict[str, Any]:
+        """Our part of a checkpoint. If the ranks call it ``together``, it is complete and the call blocks."""
+        if together and self.step and self.loop.stage == "train" and self.training and not self.training.in_step:
+            self.training.catch_up()
+            self.reports.exchange("saving a checkpoint", None)
+        return self.resume.state(together)
+
+    def run_step(self, batch: Any, run: Callable[[Any], Any]) -> Any:
+        """Run this rank's share of the step in hand, or in training its first micro-batch.
+
+        Args:
+            batch: What Lightning has made of the batch that it fetched.
+            run: The user's step.
+        """
+        step, loop = self.step, self.loop
+        assert step is not None
+        loop.caller.function = StepFunction(partial(loop.host.prepare, step), run)
+        hooks_are_new = loop.host.after_start_hooks(batch)
+        if loop.stage != "train" or not self.training:
+            return loop.evaluate(step, batch)
+        if self.training.starts_window:
+            self.replica_check.before_forward(loop)
+        self.randomness.leave_shared()
+        return self.training.training_step(batch, hooks_are_new)
+
+    def closure(self, closure: Callable[[], Any]) -> Any:
+        """Run an optimizer's closure, around which the optimizer draws alike on all ranks."""
+        assert self.training is not None
+        self.randomness.seed_per_rank()
+        loss = self.training.closure(closure)
+        self.world.confirm()
+        self.recovery.is_applying = True
+        self.randomness.seed_shared()
+        return loss
+
+    @property
+    def call(self) -> StepCall | None:
+        """The call of the user's step that is running."""
+        return self.loop.caller.running if self.step else None
+
+    def gather(self, tensor: torch.Tensor, sync_grads: bool) -> torch.Tensor:
+        return self.commits.atomically(lambda: self.collectives.gather(tensor, sync_grads))
+
+    @property
+    def loop(self) -> Loop:
+        return self.loops[patches.stage_of(self._trainer)]
+
+    def _open_world(self, backend: str) -> None:
+        membership, places, rank = self.membership, self.membership.quorum.places, self.membership.quorum.rank
+        uses_nccl = backend == "nccl" or any(rank in team for team in teams(backend, places))
+        if uses_nccl:
+            named = self._settings.process_group_backend
+            is_trusted = named == "nccl" or (named is None and places[rank].networks)
+            spans_nodes = backend == "nccl" and len({place.node for place in places}) > 1
+            network.bind_nccl(membership.address if is_trusted else network.LOOPBACK, spans_nodes)
+        self.world.open(backend, places)
+
+    def _align_buffers(self) -> None:
+        if self.training and not self.training.is_unreported:
+            self.training.buffers.align()
+
+    def _label_ranks(self) -> None:
+        self.display.label_ranks(self.precision.name)
+        numbers = [member.slot for member in self.membership.quorum.members]
+        self.recording.set_ranks(self.display.labels, numbers, self.world.backend)
+
+    def _borrowed(self) -> bool:
+        return not self._log_context()[0].samples if self.step else self.loop.lists.holds_placeholder
+
+    def _log_context(self) -> tuple[LogContext, StepCall | None]:
+        step, call = self.step, self.call
+        if step is None:
+            return LogContext(self.loop.seen), None
+        own = (call.samples, call.batch, call.part) if call else (step.count, step.micro_batches[0].portion.number, 0)
+        return LogContext(own[0], True, step.loader_idx, step.position, *own[1:], step.loader_batches), call
+
+    def _fraction(self) -> float | None:
+        samples = self._log_context()[0].samples
+        return samples / self.step.total if self.step and samples else None
+
+    def _make_loop(self, stage: str) -> Loop:
+        trainer = self._trainer
+
+        def owners() -> list[object]:
+            # In training, callbacks' lists tend to hold figures about the step and not about samples.
+            callbacks = [] if stage == "train" else [each for each in trainer.callbacks if not patches.is_stock(each)]
+            return [trainer.lightning_module, *callbacks]
+
+        quorum = self.membership.quorum
+        (cap,) = self._settings.for_slots([quorum.members[quorum.rank].slot]).caps(1)
+        lists = OutputLists(owners)
+        host = LightningFramework(trainer, stage, self.randomness, self.state, lists)
+        caller, timer = StepCaller(self.world, host, self.summed), StepTimer(self._clock)
+        loop = Loop(stage, host, caller, cap, timer, MemoryGauge(self._device), lists, self.reports)
+
+        def on_borrowing(borrowed: bool) -> None:
+            loop.lists.start_step(borrowed)
+            self.metrics.start_step(borrowed)
+
+        loop.on_borrowing = on_borrowing
+        return loop
+
+    def _take_step_timings(self, planned: PlanInUse, step_timings: Sequence[StepTiming]) -> None:
+        self.step_timings = step_timings
+        self.display.record(planned.plan, step_timings)
+        self.recording.record(planned, step_timings)
+        self._advice.record(step_timings)
+        if planned.balancer:
+            self._advice.report_caps(planned.balancer, self.loops["train"].inspector.obstacle)
+        self._retirement.record(step_timings)
+
+    def _show_method(self) -> None:
+        loop = self.loops["train"]
+        assert loop.steps is not None
+        self.recovery.retire_unneeded_cpus()
+        self.display.start(loop.steps.cursors[0].splitter, loop.inspector.findings.has_loss_weight)
+
+    def _report_partial(self, metric: Metric) -> None:
+        self.display.partial(name_of(metric, self._own_metrics()))
+
+    def _end_record(self, _: object, error: BaseException | None, __: object) -> None:
+        # A worker's failure may be that it has no driver any more.
+        if not self._trainer.strategy.has_driver:
+            self.recording.flush()
+            self._record.end(None if error is None or patches.is_tuners_exit(error) else error)
+
+    def _release(self) -> None:
+        for loop in self.loops.values():
+            loop.close()
+        if self.training:
+            self.training.close()

@@ -1,0 +1,323 @@
+"""What each of a run's parts does at which of Lightning's hooks."""
+
+from collections.abc import Callable, Generator
+from contextlib import nullcontext
+from typing import Any
+
+from lightning_hetero.data.loaders import LoaderKind
+from lightning_hetero.data.splitter import SplitMethod
+from lightning_hetero.data.step import Step
+from lightning_hetero.devices import rng
+from lightning_hetero.engine.counters import CounterGuard
+from lightning_hetero.engine.findings import Findings, Obstacle, for_collective
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.run import agreement
+from lightning_hetero.lightning.run.loop import STAGES, Loop
+from lightning_hetero.lightning.run.run import Run
+from lightning_hetero.metrics.predictions import PredictionGatherer
+
+_BATCH_STARTS = {f"on_{stage}_batch_start" for stage in STAGES}
+_BATCH_ENDS = {f"on_{stage}_batch_end" for stage in STAGES}
+_TRAINING_BATCH_HOOKS = {"on_train_batch_start", "on_train_batch_end"}
+# Their random numbers differ between the ranks.
+_SAMPLES_HOOKS = {"on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"}
+_SAMPLES_HOOKS |= _BATCH_ENDS - _TRAINING_BATCH_HOOKS
+_EPOCH_ENDS = {f"on_{stage}_epoch_end" for stage in STAGES}
+# The hooks outside steps in which values can be logged, or a stop asked for.
+_MEETINGS = (
+    _EPOCH_ENDS
+    | {f"on_{stage}_{when}" for stage in STAGES[:3] for when in ("start", "epoch_start")}
+    | {"on_validation_end"}
+)
+_LOGS_EACH_STEP = Obstacle("its step logs with on_step=True")
+
+
+class HookDispatcher:
+    """It is `compat.intercept`'s listener.
+
+    Args:
+        on_sigterm: Called from the signal handler.
+    """
+
+    def __init__(self, trainer: Trainer, run: Run, on_sigterm: Callable[[], None]) -> None:
+        self._trainer, self._run, self._on_sigterm = trainer, run, on_sigterm
+        self.request_loaders, self.prepare_loader = run.loading.request, run.loading.prepare
+        self.open_loaders = run.loading.open
+        self._predictions = PredictionGatherer(run.world.channel)
+        self._requeued = False
+        self._counts: CounterGuard | None = None
+        self._collectives_before = (0, 0)
+
+    @property
+    def step(self) -> Step | None:
+        return self._run.step
+
+    @property
+    def validation_is_due(self) -> bool:
+        return self._run.reports.validation_is_due
+
+    @property
+    def window_is_open(self) -> bool:
+        return bool(self._run.training and self._run.training.is_unreported)
+
+    def walk(self, limits: list[int | float] | None) -> Generator[Step]:
+        run = self._run
+        loop, progress, skip = run.loop, run.resume.progress, 0
+        steps = loop.steps
+        assert steps is not None
+        if loop.stage == "train":
+            skip = patches.batches_done(self._trainer)
+            run.resume.start_epoch(steps, skip, may_repeat=run.membership.may_change)
+            run.per_rank.begin(is_possible=not run.loading.tied_because)
+            window = self._trainer.accumulate_grad_batches
+            steps.cursors[0].idle = (run.per_rank.idle, (skip // window + 1) * window)
+        loop.seen = loop.seen if skip else 0
+        loop.host.start_epoch()
+        loop.inspector.expire()
+        loop.fit_cursors()
+        epoch = self._trainer.fit_loop.epoch_progress.current.processed
+        seed = rng.derive_seed(
+            run.randomness.seed, loop.stage, epoch, 0 if loop.stage == "train" else self._trainer.global_step
+        )
+        if loop.stage == "train":
+            run.replica_check.drift.start_pass()
+            self._check_settings()
+        else:
+            run.replica_check.compare()
+            if run.outputs:
+                run.outputs.start_evaluation()
+        pass_seed = run.randomness.start_pass(loop.stage == "train")
+        unreported: Step | None = None
+        for number, step in enumerate(steps.walk(limits, seed, pass_seed, skip, progress.position.advance)):
+            if number == 0:
+                # The first fetch starts the loader's workers, which says nothing about a step.
+                loop.abandon_step()
+                loop.timer.start()
+                if loop.stage == "train":
+                    progress.check_order()
+            if unreported and unreported.loader_idx != step.loader_idx:
+                unreported.last = True
+                self._report_evaluation(loop, unreported)
+            step.deal()
+            run.randomness.start_step(pass_seed + step.loader_idx, step.position)
+            run.reports.at_own_pace = step.method is SplitMethod.DEALT
+            if loop.stage != "train":
+                loop.count(step)
+            for own in [step] if loop.stage == "train" else step.one_by_one():
+                self._start_step(loop, own)
+                yield own
+                run.randomness.leave_shared()
+                loop.timer.start()
+            unreported = None if loop.stage == "train" or _ends_together(step) else step
+            if unreported and (step.ends_window or step.last):
+                self._report_evaluation(loop, step)
+                unreported = None
+        if loop.stage == "train":
+            progress.position.finished = True
+
+    def call_callbacks(self, hook: str, args: tuple[Any, ...], call: Callable[..., None] | None) -> None:
+        self._before_callbacks(hook, args)
+        if call:
+            self._call(hook, args, call)
+        if hook in _EPOCH_ENDS:
+            self._meet(hook)
+
+    def call_module(
+        self, hook: str, args: tuple[Any, ...], call: Callable[..., Any] | None, then: Callable[..., None] | None
+    ) -> Any:
+        output = self._call(hook, args, call) if call else None
+        if then:
+            then(*args)
+        self._after_module(hook)
+        return output
+
+    def _call(self, hook: str, args: tuple[Any, ...], call: Callable[..., Any]) -> Any:
+        run = self._run
+        if hook in _BATCH_STARTS:
+            with run.randomness.noticing_seeds():
+                return self._call_batch_hook(hook, args, call)
+        if hook in _SAMPLES_HOOKS:
+            return call(*args)
+        with run.randomness.alike():
+            return self._call_batch_hook(hook, args, call)
+
+    def _call_batch_hook(self, hook: str, args: tuple[Any, ...], call: Callable[..., Any]) -> Any:
+        run = self._run
+        if hook not in _TRAINING_BATCH_HOOKS or not (run.step and run.training):
+            return call(*args)
+        if hook == "on_train_batch_end" and (batch := run.training.replaced_batch):
+            # A step that has been dealt again ends on another batch than it started with.
+            args = (args[0], *batch, *args[2:])
+        is_traced = run.step.loss_spans_slices and _hooks_see_samples(run.loops["train"])
+        with run.reports.tracing_hook() if is_traced else nullcontext():
+            return call(*args)
+
+    def _before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None:
+        run = self._run
+        if hook in _BATCH_STARTS:
+            run.loop.host.before_start_hooks(*args)
+        elif hook == "on_train_batch_end" and run.training and run.step:
+            run.training.finish(args[0])
+            run.recovery.on_step_end()
+            run.resume.progress.finish_step(run.step)
+        elif hook == "on_train_epoch_start":
+            run.randomness.seed_shared()
+            run.resume.before_start_hooks()
+        elif hook in _EPOCH_ENDS - {"on_train_epoch_end"} and run.outputs:
+            run.outputs.end_evaluation()
+        elif hook == "on_train_end":
+            run.resume.plateau.catch_up()
+            run.replica_check.drift.must_resync = True
+            run.replica_check.compare()
+            run.display.end_training()
+            run.recording.end_training()
+        elif hook == "on_train_epoch_end":
+            if run.step is not None:
+                # `on_train_batch_start` returned -1.
+                self._end_step(run.loop, run.step)
+                run.resume.progress.position.finished = True
+            if run.training:
+                run.training.abandon_window()
+            self._meet(hook)
+            run.resume.progress.position.end_hooks_done = True
+            run.resume.plateau.due = run.resume.progress.position.finished
+        if hook in ("on_train_epoch_end", "on_validation_start") and run.training:
+            run.commits.atomically(self._align_buffers)
+
+    def _after_module(self, hook: str) -> None:
+        run = self._run
+        if hook in _BATCH_ENDS and (step := run.step):
+            self._finish_step(run.loop, step)
+        if hook == "on_train_batch_end" and run.reports.requeue_is_due and not self._requeued:
+            self._requeued = True
+            patches.requeue(self._trainer)
+        if hook == "on_train_start" and run.training:
+            run.resume.start_training()
+        if hook == "on_fit_start":
+            run.recovery.start_fit()
+        if hook == "on_train_epoch_start":
+            run.resume.after_start_hooks()
+        if hook in _MEETINGS:
+            self._meet(hook)
+        if hook == "on_validation_epoch_end":
+            run.recovery.on_validated()
+            position = run.resume.progress.position
+            position.pending = position.pending and "step end"
+        if hook in _EPOCH_ENDS:
+            run.loop.lists.rollback()
+        if hook == "on_predict_epoch_end" and (outputs := patches.predictions(self._trainer)) is not None:
+            sources = run.loop.steps.sources if run.loop.steps else []
+            for index, source in enumerate(sources):
+                if source.kind is not LoaderKind.UNSLICED:
+                    outputs[index] = self._predictions.gather(index, outputs[index])
+
+    def on_sigterm(self) -> None:
+        self._run.reports.sigterm = True
+        self._on_sigterm()
+
+    def on_requeue(self) -> None:
+        self._run.reports.requeue = True
+
+    def find_checkpoint(self, find: Callable[[], Any]) -> Any:
+        return self._run.checkpoint_reader.find(find)
+
+    def restore_checkpoint(self, restore: Callable[[], None]) -> None:
+        with self._run.checkpoint_reader.together():
+            restore()
+        agreement.check_hyperparameters(self._trainer, self._run.world.channel, bool(self._trainer.ckpt_path))
+
+    def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any:
+        return self._run.commits.atomically(lambda: self._run.collectives.gather_collection(data, gather, sync_grads))
+
+    def on_plateau_step(self, interval: str) -> None:
+        if interval == "epoch":
+            self._run.resume.plateau.done()
+        else:
+            self._run.resume.progress.position.pending = ""
+
+    def _check_settings(self) -> None:
+        """A driver's workers are copies of one Trainer."""
+        run = self._run
+        if not run.membership.survives:
+            agreement.check_accumulation(self._trainer, run.world.channel)
+            if not run.recovery.has_trained:
+                agreement.check_optimizers(self._trainer, run.world.channel)
+
+    def _start_step(self, loop: Loop, step: Step) -> None:
+        run = self._run
+        loop.load(step)
+        run.step, guard = step, run.world.guard
+        self._collectives_before = (guard.calls, guard.direct_calls)
+        loop.timer.loaded()
+        loop.on_borrowing(not step.count)
+        if loop.stage == "train" and run.training:
+            run.training.start(step)
+        # A training step's own counts are known from its rehearsal.
+        hooks_see_samples = step.method is not SplitMethod.DEALT and (
+            loop.host.hooks_read_batch or loop.inspector.findings.hooks_need_each_step
+        )
+        is_watched = 0 in step.sizes and (hooks_see_samples if loop.stage == "train" else _ends_together(step))
+        self._counts = CounterGuard(run.user_state) if is_watched else None
+
+    def _finish_step(self, loop: Loop, step: Step) -> None:
+        run, (counts, self._counts) = self._run, (self._counts, None)
+        if counts and (loop.stage == "train" or self._found_in_evaluation().has_collective):
+            counts.undo_own(run.world.channel, not step.count)
+        elif counts and not step.count:
+            counts.undo()
+        if loop.stage == "train" and run.training:
+            if self.window_is_open:
+                run.reports.defer_stop()
+                if patches.validation_follows(self._trainer):
+                    run.training.catch_up()
+            else:
+                run.replica_check.close_step()
+                if not run.training.mid_window:
+                    run.per_rank.end(run.commits.atomically)
+                run.display.end_step()
+            run.recording.end_step(run.training.take_losses())
+        elif _ends_together(step):
+            self._report_evaluation(loop, step, self._found_in_evaluation())
+        if loop.stage == "predict" and step.count:
+            self._predictions.note(step.loader_idx, step.batch_idx, step.portions[0].number)
+        self._end_step(loop, step)
+
+    def _found_in_evaluation(self) -> Findings:
+        """What the step and its hooks have just done that keeps the ranks from going at their own pace."""
+        guard, (calls, direct_calls) = self._run.world.guard, self._collectives_before
+        if guard.calls > calls:
+            return for_collective(guard.direct_calls > direct_calls)
+        return Findings(hooks_need_each_step=_LOGS_EACH_STEP if self._run.reports.logs_each_step else None)
+
+    def _report_evaluation(self, loop: Loop, step: Step, found: Findings | None = None) -> None:
+        before = loop.inspector.findings
+        for each in loop.report(step, found):
+            loop.inspector.agree_on(each or before)
+        if loop.inspector.findings != before and loop.steps:
+            loop.steps.review_splitters(step.position + 1)
+
+    def _end_step(self, loop: Loop, step: Step) -> None:
+        self._run.metrics.end_step()
+        loop.end_step(step)
+        self._run.step = None
+
+    def _align_buffers(self) -> None:
+        assert self._run.training is not None
+        self._run.training.buffers.align()
+
+    def _meet(self, hook: str) -> None:
+        self._run.reports.exchange(f"in {hook}", None)
+        if hook in _EPOCH_ENDS:
+            # Metrics are computed on first use, which for a progress bar would be on rank 0 alone.
+            _ = self._trainer.callback_metrics
+
+
+def _hooks_see_samples(loop: Loop) -> bool:
+    is_kept = loop.host.has_end_hooks and loop.inspector.effects.keeps_samples
+    return bool(loop.inspector.findings.hooks_need_each_step or loop.host.hooks_read_batch or is_kept)
+
+
+def _ends_together(step: Step) -> bool:
+    """Whether every rank runs one batch of this evaluation step, so that they can report inside it."""
+    return step.method is SplitMethod.EQUAL and step.is_even

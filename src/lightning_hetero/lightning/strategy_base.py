@@ -1,0 +1,414 @@
+"""Lightning's strategy hooks, handed on to the run in progress."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_hetero.balance.plan import Plan
+from lightning_hetero.base.errors import RankFailure
+from lightning_hetero.comm.world import broadcast_over_bridge
+from lightning_hetero.data.batches import leaves
+from lightning_hetero.elastic import checkpoints
+from lightning_hetero.elastic.membership import Quorum, RankInfo
+from lightning_hetero.engine.settings import Settings, checked_shares, checked_timeout, explaining_ddp_arguments
+from lightning_hetero.launchers.failure_detector import FailureDetector
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.run.run import Run
+from lightning_hetero.remote.cluster import RayCluster
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+    _Base = DDPStrategy
+else:
+    _Base = object
+
+
+class StrategyBase(patches.StrategyInternals, _Base):
+    """The strategy without its launcher."""
+
+    @explaining_ddp_arguments
+    def __init__(
+        self,
+        *,
+        global_batch_size: int | None = None,
+        shares: Sequence[float] | None = None,
+        max_batch_size: int | Sequence[int | None] | None = None,
+        loss_reduction: Literal["mean", "sum"] = "mean",
+        stream: Literal["shared", "sharded"] = "shared",
+        timeout: timedelta | float = timedelta(minutes=30),
+        process_group_backend: Literal["gloo", "nccl", "bridge"] | None = None,
+        compression: Literal["bf16", "powersgd", "none"] | None = None,
+        cluster: RayCluster | None = None,
+    ) -> None:
+        """Data-parallel training in which each rank's batch is sized by its measured speed.
+
+        Args:
+            global_batch_size: The samples in a training step, over all ranks. By default the loader's
+                ``batch_size`` times the starting number of ranks, as under "ddp", not counting the CPU that
+                ``devices="auto"`` adds beside GPUs. A resumed run keeps it.
+            shares: Relative shares, one a rank, such as ``[3, 1]``. They pin the split, so that a run
+                repeats exactly. By default the split follows the ranks' speeds.
+            max_batch_size: The most samples that a rank holds at once: one number, or one a rank. A larger
+                share runs as micro-batches. Running out of memory lowers it.
+            loss_reduction: "sum" if ``training_step`` sums its loss over samples.
+            stream: "shared" if an ``IterableDataset`` gives every rank the same samples, which are then
+                divided. "sharded" if it divides itself.
+            timeout: How long a live rank may keep the others waiting, or so many seconds. A dead one is noticed sooner.
+            process_group_backend: By default NCCL where each rank has a CUDA device, on one machine or a trusted
+                network, Gloo for other CPU and CUDA ranks on one machine, and otherwise the encrypted bridge.
+            compression: For slow links. "bf16" halves the gradients. "powersgd" sends low-rank factors of the
+                matrices, and what they leave out follows later. Either departs from one process's result.
+            cluster: The Ray cluster to train on. By default this machine, or the ranks that a launcher started.
+        """
+        if sys.platform == "win32":
+            raise RuntimeError(
+                "strategy='hetero' does not run on Windows, whose torch lacks parts of torch.distributed. "
+                "Run it in WSL 2, which can use an NVIDIA GPU."
+            )
+        if cluster is not None and not isinstance(cluster, RayCluster):
+            raise ValueError(f"cluster must be a RayCluster, such as RayCluster('auto'), but it is {cluster!r}.")
+        caps = tuple(max_batch_size) if isinstance(max_batch_size, Sequence) else max_batch_size
+        pinned, timeout = checked_shares(shares), checked_timeout(timeout)
+        compression = None if compression == "none" else compression
+        self.settings = Settings(
+            global_batch_size, pinned, caps, loss_reduction, stream, timeout, process_group_backend, compression
+        )
+        super().__init__(timeout=timeout, process_group_backend=process_group_backend)
+        self.cluster = cluster
+        self.role = RankInfo(0, 1, 0, 0)
+        self.is_driver = False
+        """Whether this process hands its runs to workers, and is no rank itself."""
+        self.has_driver = False
+        self.is_joining = False
+        """Whether this worker has no place among the ranks yet, whatever its numbers say."""
+        self.is_cut_off = False
+        """Whether this worker's run has failed, so that there is nobody to wait for."""
+        self.any_source_will_do = False
+        """Whether every rank has worked out the value of the next `broadcast`, which then survives a lost source."""
+        self.fit_optimizers: Callable[[], dict[str, Any]] | None = None
+        """On a driver, reads the part of a checkpoint that the last fit's optimizers and schedulers left."""
+        self.drivers_record: Callable[[dict[str, Any]], None] | None = None
+        """On a worker, takes a line for the run's record."""
+        self.run: Run | None = None
+        self.watch: FailureDetector | None = None
+        self.fit_state: dict[str, Any] | None = None
+        self._finished = False
+        self.last_plan: Plan | None = None
+        self._compiled = False
+
+    @property
+    def plan(self) -> Plan | None:
+        """The split in force, or after a run the last one. ``None`` until then, and while balancing is off."""
+        return self.run.plan if self.run and not self._finished else self.last_plan
+
+    @property
+    def batch_is_borrowed(self) -> bool:
+        """Whether this rank has no share of the current step, and runs other ranks' samples at weight zero."""
+        return bool(
+            self.run and self.run.step and not (self.run.call.samples if self.run.call else self.run.step.count)
+        )
+
+    @property
+    def batch_offset(self) -> int:
+        """Inside a step, the row at which this rank's batch starts in ``self.all_gather(x).flatten(0, 1)``.
+
+        It is what ``rank * batch_size`` is under "ddp". A borrowed batch is left out of a gather, and has 0.
+        """
+        if not (self.run and self.run.step):
+            raise RuntimeError("batch_offset is known only inside a training, validation, test or predict step.")
+        step, call = self.run.step, self.run.call
+        return 0 if self.batch_is_borrowed else call.offset if call else step.offset_of(step.micro_batches[0])
+
+    @property
+    @override
+    def global_rank(self) -> int:
+        return self.role.rank
+
+    @property
+    @override
+    def is_global_zero(self) -> bool:
+        return self.role.rank == 0 and not self.is_joining
+
+    @property
+    @override
+    def local_rank(self) -> int:
+        return self.role.local_rank
+
+    @property
+    @override
+    def node_rank(self) -> int:
+        return self.role.node or 0
+
+    @property
+    @override
+    def world_size(self) -> int:
+        return self.role.size
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        # Until the ranks have met, a node may have more of them than the Trainer names devices.
+        return self.parallel_devices[min(self.local_rank, len(self.parallel_devices) - 1)]
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @override
+    def set_world_ranks(self) -> None:
+        patches.announce_rank(self)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """After a failure, have this rank save a checkpoint as if it were the only one."""
+        before, self.role, self.is_cut_off = (self.role, self.is_cut_off), self.role._replace(rank=0), True
+        try:
+            yield
+        finally:
+            self.role, self.is_cut_off = before
+
+    def take_place(self, quorum: Quorum, is_joining: bool = False) -> None:
+        self.role, self.is_joining, places = quorum.role, is_joining, quorum.places
+        self.parallel_devices = [torch.device(place.device) for place in places if place.node == self.role.node]
+        self.num_nodes = len({place.node for place in places})
+        self.set_world_ranks()
+
+    def atomically(self, work: Callable[[], T]) -> T:
+        """Do ``work`` on all ranks, and again if one is lost meanwhile."""
+        return self.run.commits.atomically(work) if self.run else work()
+
+    @override
+    def setup_distributed(self) -> None:
+        """The launcher has connected the ranks."""
+        self._finished = False
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        assert self.run is not None
+        assert self.accelerator is not None
+        assert self.model is not None
+        self.accelerator.setup(trainer)
+        self.model = self.precision_plugin.convert_module(self.model)
+        self.run.precision.take_model(self.model)
+        self.model_to_device()
+        fitting = trainer.state.fn == "fit"
+        self.run.take_model(self.sync_batchnorm, fitting)
+        if fitting:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        self._compiled = patches.is_compiled(self.lightning_module)
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if self.run:
+            batch = self.run.precision.downcast_float64(batch)
+        return super().batch_to_device(batch, device, dataloader_idx)
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run_step(super().training_step, args, kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run_step(super().validation_step, args, kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run_step(super().test_step, args, kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run_step(super().predict_step, args, kwargs)
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        if not (self.run and self.run.training and self.run.training.in_step):
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        plugin, module = self.precision_plugin, self.lightning_module
+        assert module is not None
+        if (call := self.run.call) and not call.part:
+            call.note_backward(closure_loss, self.run.summed)
+            return closure_loss
+        scaled = plugin.pre_backward(closure_loss, module)
+        self.run.training.backward(
+            scaled, lambda loss: plugin.backward(loss, module, optimizer, *args, **kwargs), closure_loss
+        )
+        if not self.run.call:
+            self.run.randomness.leave_shared()
+        with self.run.training.showing_gradients():
+            loss: Tensor = plugin.post_backward(scaled, module)
+        return loss
+
+    @override
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with self.run.training.accumulating() if self.run and self.run.training else nullcontext():
+            yield
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        if self.run and (call := self.run.call) and not call.part:
+            return closure()
+        if not (self.run and self.run.training):
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+        step = partial(super().optimizer_step, optimizer, partial(self.run.closure, closure), model, **kwargs)
+        with self.run.randomness.alike():
+            return self.run.training.optimizer_step(optimizer, step)
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if self.run:
+            self.run.world.channel.exchange("at a barrier", None)
+        elif self._connected:
+            super().barrier(*args, **kwargs)
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        if not self.run and self._connected:
+            # The default group may be one that a stranger on the network can write to.
+            is_open = self.num_nodes > 1 and torch.distributed.get_backend() != "bridge"
+            return broadcast_over_bridge(obj, src) if is_open else super().broadcast(obj, src)
+        if not self.run:
+            return obj
+        if self.any_source_will_do:
+            self.any_source_will_do = False
+            return self.run.world.channel.broadcast("broadcasting", obj, src)
+        if given := self.run.world.channel.offer("broadcasting", obj, src):
+            return given[0]
+        if self.is_joining:
+            return obj
+        raise RankFailure(f"rank {src} was lost while a hook was broadcasting from it, so the others lack that value.")
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if self._is_alone or not isinstance(tensor, Tensor):
+            return tensor
+        # Under mixed precision, another rank may hold the same value in float32.
+        dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
+        stock = super().reduce
+        with (
+            self.run.world.waiting() if self.run else nullcontext(),
+            self.run.world.guard.ours() if self.run else nullcontext(),
+        ):
+            reduced = self.atomically(lambda: stock(tensor.detach().to(dtype, copy=True), group, reduce_op))
+        tensor.data.copy_(reduced)
+        return tensor
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if not self.run:
+            return super().reduce_boolean_decision(decision, all) if self._connected else decision
+        decisions = self.run.world.channel.exchange("taking a decision", bool(decision))
+        return False not in decisions if all else True in decisions
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """Every rank's real rows. ``flatten(0, 1)`` puts them in the order of the global batch."""
+        if self._is_alone:
+            return (tensor if sync_grads else tensor.detach()).unsqueeze(0)
+        if self.run and group in (None, torch.distributed.group.WORLD):
+            gathered: Tensor = torch.compiler.disable(self.run.gather)(tensor, sync_grads)
+            return gathered
+        return super().all_gather(tensor, group, sync_grads)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        fitting = self.run is not None and self.run.training is not None and not self._finished
+        if self.run:
+            self.run.recovery.secure()
+        state = None
+        if "optimizer_states" in checkpoint:
+            state = self.run.checkpoint(together=True) if self.run and fitting else self.fit_state
+        if state is not None:
+            checkpoint[checkpoints.KEY] = state
+            checkpoint |= self.fit_optimizers() if self.fit_optimizers else {}
+        save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
+        self.atomically(partial(self._write, save, filepath))
+
+    def _write(self, save: Callable[[str | Path], None], filepath: str | Path) -> None:
+        # Lightning writes to the temporary folder and then copies, if that is another file system.
+        if (
+            self.is_global_zero
+            and type(self.checkpoint_io).__name__ == "TorchCheckpointIO"
+            and "://" not in str(filepath)
+        ):
+            with checkpoints.written_whole(filepath) as unfinished:
+                save(str(unfinished))
+        else:
+            save(filepath)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        load = partial(super().load_checkpoint, checkpoint_path, *args, **kwargs)
+        read = partial(checkpoints.read, checkpoint_path, load)
+        loaded = self.run.checkpoint_reader.read(read) if self.run else read()
+        trainer = self.lightning_module.trainer if self.run and self.lightning_module else None
+        # A callback may read some other checkpoint.
+        if self.run and trainer and trainer.state.fn == "fit" and str(trainer.ckpt_path) == str(checkpoint_path):
+            self.run.resume.load(loaded)
+        return loaded
+
+    @override
+    def teardown(self) -> None:
+        if self.is_driver:
+            return
+        self.finish_run(together=True)
+        super().teardown()
+        if self.watch:
+            self.watch.acknowledge()
+
+    def finish_run(self, together: bool) -> None:
+        """Keep what a checkpoint saved after the run will need."""
+        if self.run and not self._finished:
+            self.last_plan, self._finished = self.run.plan, True
+            if self.run.training:
+                self.fit_state = self.run.checkpoint(together)
+
+    def _run_step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (self.run and self.run.step and args):
+            return step(*args, **kwargs)
+        return self.run.run_step(args[0], self._on_batch(step, args[1:], kwargs))
+
+    def _on_batch(
+        self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Any], Any]:
+        def run(batch: Any) -> Any:
+            if self._compiled and self.world_size > 1:
+                # One compiled graph then serves every split.
+                for leaf in leaves(batch):
+                    if isinstance(leaf, Tensor) and leaf.ndim:
+                        torch._dynamo.maybe_mark_dynamic(leaf, 0)
+            with patches.in_hook(self.lightning_module, step.__name__):
+                return step(batch, *args, **kwargs)
+
+        return run
+
+    @property
+    def _connected(self) -> bool:
+        """After a failure there is nobody to wait for, and exception hooks may still want to save."""
+        return not (self._is_alone or self.is_cut_off or (self.watch and self.watch.failed))
+
+    @property
+    def _is_alone(self) -> bool:
+        return self.is_driver or (self.run.world.size if self.run else self.world_size) == 1
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        # PowerSGD's remainders are as large as the model, and like the optimizers' state serve only a save.
+        fit_state = self.fit_state and self.fit_state | {"powersgd": None}
+        unsent = dict.fromkeys(["run", "watch", "fit_optimizers", "drivers_record"])
+        return {**super().__getstate__(), **unsent, "fit_state": fit_state}

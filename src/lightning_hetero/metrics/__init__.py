@@ -1,0 +1,1 @@
+"""Layer 3: torchmetrics, predictions and collected outputs, across ranks with unequal batches."""

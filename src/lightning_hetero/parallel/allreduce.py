@@ -1,0 +1,311 @@
+"""Summing gradients over the ranks, while backward is still running.
+
+Between reductions, the true gradient of a parameter is the sum of every rank's ``grad``. A reduction
+gives each rank that sum. If another backward follows with no ``zero_grad``, only rank 0 keeps it, which
+makes the first sentence true again.
+
+Buckets start in a fixed order, each as soon as its gradients and all earlier buckets are ready. Those
+held back by an unused parameter start when backward ends. Ranks then swap a `GradientUsage`, to learn which
+parameters nobody used, and which have gradients that missed their bucket: sparse ones, and those that
+backward reached twice. These are summed in a second round. So are those that a subclass has deferred, unless an
+optimizer step follows, for which that subclass sums them.
+
+A backward that fails half-way has left some parameters with its whole gradient, perhaps already sent. When
+its samples run again, those parameters sit out.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from typing_extensions import override
+
+from lightning_hetero.comm.world import Wait, World
+from lightning_hetero.devices import device_for
+from lightning_hetero.parallel import replicas
+from lightning_hetero.parallel.buckets import assign_buckets, can_narrow, is_unshared, pack, unpack
+from lightning_hetero.parallel.protocol import ReplicaSync
+
+# The link idles until the first bucket is full, and the last cannot overlap backward. But each costs a collective.
+_BUCKETS_ON_ONE_NODE, _BUCKETS_BETWEEN_NODES = 4, 16
+
+
+class GradientUsage(NamedTuple):
+    """What one rank contributed. The masks have a bit for each parameter of the layout."""
+
+    layout: int
+    bucketed: int
+    late_dense: int
+    late_sparse: int
+
+
+class _Layout:
+    def __init__(self, parameters: list[Tensor], names: dict[Tensor, str], apart: set[Tensor], parts: int) -> None:
+        self.parameters = parameters
+        self.names = [names[parameter] for parameter in parameters]
+        self.digest = zlib.crc32("\n".join(self.names).encode())
+        self.bits = {parameter: 1 << index for index, parameter in enumerate(parameters)}
+        self.buckets = assign_buckets([parameter for parameter in parameters if parameter not in apart], parts)
+        self.bucket_of = {parameter: index for index, bucket in enumerate(self.buckets) for parameter in bucket}
+
+
+class AllReduce(ReplicaSync):
+    """Gives every rank the exact sum of the gradients.
+
+    Args:
+        atomically: Runs work that needs all ranks, and runs it again if one is lost meanwhile.
+    """
+
+    def __init__(self, world: World, atomically: Callable[[Callable[[], Any]], Any]) -> None:
+        self._world, self._atomically = world, atomically
+        self._device = device_for(world.device)
+        self._hooks: dict[Tensor, RemovableHandle] = {}
+        self.reset()
+
+    @classmethod
+    @override
+    def bytes_per_step(cls, module: nn.Module) -> int:
+        sparse = set(replicas.sparse_parameters(module))
+        return sum(cls._bytes_sent(each) for each in module.parameters() if each.requires_grad and each not in sparse)
+
+    @override
+    def checkpoint_state(self, together: bool) -> dict[str, Any]:
+        return {"powersgd": None}
+
+    @override
+    def reset(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+        self._names: dict[Tensor, str] = {}
+        self._sparse: set[Tensor] = set()
+        self._deferred: set[Tensor] = set()
+        self._left: dict[Tensor, str] = {}
+        """The deferred parameters whose gradients the latest `finish` did not sum."""
+        self._layouts: dict[tuple[int, ...], _Layout] = {}
+        self._layout = _Layout([], {}, set(), 1)
+        self._unreduced: set[Tensor] = set()
+        self._strays: set[Tensor] = set()
+        self._in_backward = False
+        self._awaited: list[set[Tensor]] | None = None
+        self._started: list[tuple[Tensor, Wait]] = []
+        self._bucketed = 0
+        self._calls_at_last_backward: int | None = None
+        """The guard's `public_calls` after the latest backward, or ``None`` if that backward added to them."""
+        self._reached: Counter[Tensor] = Counter()
+        self._served: Counter[Tensor] = Counter()
+
+    @override
+    def track(self, names: dict[Tensor, str], sparse: Iterable[Tensor]) -> None:
+        self._names, self._sparse = names, set(sparse)
+        self._deferred = set(filter(self._is_deferred, names))
+        self._layouts.clear()
+        self._choose_layout()
+
+    @property
+    @override
+    def reached(self) -> Counter[Tensor]:
+        return self._reached
+
+    @property
+    @override
+    def is_reduced(self) -> bool:
+        return not self._unreduced
+
+    @override
+    def backward(
+        self, run: Callable[[], None], *, overlap: bool, discard: bool, served: Counter[Tensor] | None = None
+    ) -> None:
+        self._reached, self._served = Counter(), served or Counter()
+        self._choose_layout()
+        if self._world.size > 1:
+            self.check_strays()
+            self._take_over(self._layout.parameters)
+        kept = {parameter: parameter.grad for parameter in (self._names if discard else self._served)}
+        for parameter in kept:
+            parameter.grad = None
+        calls = self._world.guard.public_calls
+        # NCCL needs one order of collectives across groups, and ranks do not all start a bucket at the same point.
+        may_interleave = self._world.backend == "nccl" and calls != self._calls_at_last_backward
+        if overlap and not kept and self._world.size > 1 and not may_interleave:
+            self._awaited = [set(bucket) for bucket in self._layout.buckets]
+        self._device.before_backward()
+        self._in_backward = True
+        try:
+            run()
+        finally:
+            self._in_backward, self._awaited = False, None
+            self._calls_at_last_backward = calls if calls == self._world.guard.public_calls else None
+            for parameter, gradient in kept.items():
+                parameter.grad = gradient
+        if twice := [each for each, times in self._served.items() if self._reached[each] > times]:
+            raise RuntimeError(
+                f"Backward ran out of memory with only part of the gradient of {self._names[twice[0]]}, which it "
+                "reaches more than once. Pass max_batch_size, or checkpoint with use_reentrant=False."
+            )
+
+    @override
+    def start(self) -> GradientUsage:
+        while self._world.size > 1 and len(self._started) < len(self._layout.buckets):
+            self._start_bucket()
+        late = {True: 0, False: 0}
+        for parameter, bit in self._layout.bits.items() if self._world.size > 1 else ():
+            if parameter.grad is not None:
+                late[parameter.grad.is_sparse] |= bit
+        return GradientUsage(self._layout.digest, self._bucketed, late[False], late[True])
+
+    @override
+    def finish(self, everyone: Sequence[GradientUsage]) -> None:
+        self._left = self._finish(everyone, self._deferred)
+
+    def _finish(self, usages: Sequence[GradientUsage], deferred: Container[Tensor]) -> dict[Tensor, str]:
+        """Give each parameter the summed gradient, or ``None`` if no rank gave it one. Returns those left unsummed."""
+        if self._world.size == 1:
+            return {}
+        if any(usage.layout != self._layout.digest for usage in usages):
+            self._agree(self._layout)
+        bucketed, dense, sparse = (reduce(or_, masks) for masks in list(zip(*usages, strict=True))[1:])
+        bits = self._layout.bits
+        left = {each: self._names[each] for each, bit in bits.items() if bit & dense and each in deferred}
+        late = {
+            parameter: self._sum_late(parameter, bool(bit & dense))
+            for parameter, bit in bits.items()
+            if bit & (dense | sparse) and parameter not in left
+        }
+        for bucket, (flat, work) in zip(self._layout.buckets, self._started, strict=True):
+            self._world.finish(work)
+            for parameter, gradient in zip(bucket, unpack(bucket, flat), strict=True):
+                parameter.grad = gradient if bits[parameter] & bucketed else None
+        for parameter, gradient in late.items():
+            parameter.grad = (
+                parameter.grad.add_(gradient) if bits[parameter] & bucketed and parameter.grad is not None else gradient
+            )
+        self._started, self._bucketed = [], 0
+        self._unreduced.clear()
+        return left
+
+    @override
+    def reduce_now(self) -> None:
+        if self._unreduced:
+            self._finish(self._world.channel.exchange("summing gradients", self.start()), ())
+
+    @override
+    def scale(self, factor: float) -> None:
+        gradients = [parameter.grad for parameter in self._names if parameter.grad is not None]
+        if gradients and factor != 1:
+            with torch.no_grad():
+                torch._foreach_mul_(gradients, factor)
+
+    @override
+    def clear(self) -> None:
+        for parameter in self._names:
+            parameter.grad = None
+
+    @override
+    def check_strays(self) -> None:
+        strays, self._strays = self._strays, set()
+        for parameter in strays:
+            if parameter.grad is not None and (parameter.grad.is_sparse or parameter.grad.any()):
+                raise RuntimeError(
+                    f"{self._names[parameter]} has a gradient from a direct call of `backward()`, which is not "
+                    "shared between ranks. Call `self.manual_backward(loss)` instead, or use "
+                    "`torch.autograd.grad` for a gradient that the optimizer should not see."
+                )
+
+    @staticmethod
+    def _bytes_sent(parameter: Tensor) -> int:
+        return parameter.nbytes
+
+    def _is_deferred(self, parameter: Tensor) -> bool:
+        """Whether a subclass sums this parameter's gradient itself, in `before_update`."""
+        return False
+
+    def _choose_layout(self) -> None:
+        parameters = [each for each in self._names if each.requires_grad or each in self._unreduced]
+        key = tuple(map(id, parameters))
+        if key not in self._layouts:
+            parts = _BUCKETS_ON_ONE_NODE if self._world.is_one_node else _BUCKETS_BETWEEN_NODES
+            self._layouts[key] = layout = _Layout(parameters, self._names, self._sparse | self._deferred, parts)
+            self._agree(layout)
+            for parameter in parameters:
+                if parameter.requires_grad and parameter not in self._hooks:
+                    self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        self._layout = self._layouts[key]
+
+    def _agree(self, layout: _Layout) -> None:
+        everyone = self._world.channel.exchange("freezing or unfreezing parameters", layout.names)
+        for rank, names in enumerate(everyone):
+            if odd := sorted(set(names) ^ set(everyone[0])):
+                raise ValueError(
+                    f"Ranks 0 and {rank} disagree on whether {odd[0]} requires a gradient. Freeze and "
+                    "unfreeze the same parameters on every rank, at the same step."
+                )
+
+    def _take_over(self, parameters: list[Tensor]) -> None:
+        if self._world.rank:
+            for parameter in parameters:
+                if parameter not in self._unreduced:
+                    parameter.grad = None
+        self._unreduced.update(parameters)
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        if not self._in_backward:
+            self._strays.add(parameter)
+            return
+        self._reached[parameter] += 1
+        if parameter in self._served:
+            parameter.grad = None
+        elif self._awaited is not None and (index := self._layout.bucket_of.get(parameter)) is not None:
+            self._awaited[index].discard(parameter)
+            while len(self._started) < len(self._awaited) and not self._awaited[len(self._started)]:
+                self._start_bucket()
+
+    def _start_bucket(self) -> None:
+        bucket = self._layout.buckets[len(self._started)]
+        gradients = [None if each.grad is None or each.grad.is_sparse else each.grad for each in bucket]
+        flat = self._pack(bucket, gradients)
+        for parameter, gradient in zip(bucket, gradients, strict=True):
+            if gradient is not None:
+                parameter.grad = None
+                self._bucketed |= self._layout.bits[parameter]
+        self._started.append((flat, self._world.start_sum(flat)))
+
+    def _pack(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Tensor:
+        lone = gradients[0] if len(gradients) == 1 else None
+        if lone is not None and lone.device == self._world.device and is_unshared(lone):
+            return lone.view(-1)
+        return pack(parameters, gradients, self._world.device)
+
+    @torch.no_grad()
+    def _sum_late(self, parameter: Tensor, dense: bool) -> Tensor:
+        gradient = parameter.grad
+        if dense:
+            flat = self._pack([parameter], [None if gradient is None else gradient.to_dense()])
+            self._world.finish(self._world.start_sum(flat))
+            return unpack([parameter], flat)[0]
+        own = None if gradient is None else ((gradient := gradient.coalesce()).indices(), gradient.values())
+        parts = [part for part in self._world.channel.exchange("summing sparse gradients", own) if part]
+        indices, values = torch.cat([part[0] for part in parts], 1), torch.cat([part[1] for part in parts])
+        summed = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+        return summed.coalesce().to(parameter.device)
+
+
+class Bf16AllReduce(AllReduce):
+    """Sends the gradients in bfloat16."""
+
+    @staticmethod
+    @override
+    def _bytes_sent(parameter: Tensor) -> int:
+        return 2 * parameter.numel() if can_narrow(parameter) else parameter.nbytes
+
+    @override
+    def _pack(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Tensor:
+        flat = super()._pack(parameters, gradients)
+        if not can_narrow(flat):
+            return flat
+        return (flat if self._device.has(torch.bfloat16) else flat.cpu()).to(torch.bfloat16)

@@ -1,0 +1,167 @@
+"""Keeping buffers equal across ranks as training changes them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from lightning_hetero.comm.world import Wait, World
+from lightning_hetero.parallel.replicas import checksums, persistent_buffers
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_PROBES = 3  # Steps in a row that look for hidden writes.
+
+BufferChanges = dict[str, tuple[int, ...]]
+"""The shape of each buffer that a rank has written to, by name."""
+
+
+class BufferSync:
+    """Running statistics are averaged by sample count. Any other buffer is copied from one rank, as under "ddp".
+
+    Only buffers that change are sent. A write in the step shows in the buffer's version. One through
+    ``.data`` or in a later hook is found by checksums, at the first steps of each epoch and at `align`,
+    and that buffer is then copied before every step.
+
+    Args:
+        synchronised: Whether batch normalisation keeps its statistics equal by itself.
+    """
+
+    def __init__(self, world: World, module: nn.Module, synchronised: bool) -> None:
+        self._world, self._module, self._synchronised = world, module, synchronised
+        self._statistics: list[Tensor] = []
+        self._before = torch.empty(0)
+        self._untouched = False
+        self._versions: dict[str, tuple[Tensor, int]] = {}
+        self._checksums: dict[str, tuple[int, ...]] = {}
+        self._hidden: set[str] = set()
+        self._probes = _PROBES
+        self._leader = 0
+        self._sum: tuple[Tensor, Wait] | None = None
+
+    def mark(self) -> None:
+        """Note the buffers as they are before a step. Called on all ranks, and may block."""
+        self._collect()
+        if self._probes:
+            self._probes -= 1
+            self._find_hidden_writes()
+        self._copy(sorted(self._hidden & self._versions.keys()), self._leader)
+        if self._statistics:
+            self._before, self._untouched = self._flat_statistics(), True
+
+    def others(self) -> list[Tensor]:
+        """Those that are not running statistics."""
+        return [self._module.get_buffer(name) for name in self._versions]
+
+    def savepoint(self) -> Callable[[], None]:
+        """The result puts the running statistics back as they are now."""
+        if not self._statistics:
+            return lambda: None
+        saved, self._untouched = self._before if self._untouched else self._flat_statistics(), False
+        return lambda: self._set_statistics(saved)
+
+    def start(self, count: int) -> BufferChanges:
+        """Start combining what a step of ``count`` real samples changed. All ranks call it, then `finish`."""
+        if self._world.size == 1:
+            return {}
+        if self._statistics:
+            # Summing changes, not values, leaves frozen statistics exactly as they were.
+            change = (self._flat_statistics() - self._before) * count if count else torch.zeros_like(self._before)
+            flat = torch.cat([change, change.new_full((1,), count)])
+            self._sum = (flat, self._world.start_sum(flat))
+        changes = {}
+        for name, (marked, version) in self._versions.items():
+            buffer = self._module.get_buffer(name)
+            if buffer is not marked or _version(buffer) != version:
+                changes[name] = tuple(buffer.shape)
+        return changes
+
+    def finish(self, changes: Sequence[BufferChanges], counts: Sequence[int]) -> None:
+        if self._sum is not None:
+            (flat, wait), self._sum = self._sum, None
+            self._world.finish(wait)
+            self._before = self._before + flat[:-1] / flat[-1].clamp(min=1)
+            self._set_statistics(self._before)
+        real = [rank for rank, count in enumerate(counts) if count] or [0]
+        self._leader = real[0]
+        for name in sorted({name for changed in changes for name in changed}):
+            source = next((rank for rank in real if name in changes[rank]), real[0])
+            self._copy([name], source)
+            self._checksums.pop(name, None)
+
+    def align(self) -> None:
+        """Copy every buffer from a rank that had real samples. Blocks."""
+        if self._world.size > 1:
+            self._collect()
+            self._find_hidden_writes()
+            self._probes = _PROBES
+            self._copy([name for _, name, _ in persistent_buffers(self._module)], self._leader)
+
+    def reset(self) -> None:
+        """Forget the ranks' numbers, and a step that did not end."""
+        self._leader, self._sum = 0, None
+
+    def relearn(self) -> None:
+        """Take rank 0's knowledge of hidden writes, and its buffers. Blocks."""
+        self._hidden = set(self._world.channel.broadcast("regrouping", self._hidden))
+        self._checksums, self._probes = {}, _PROBES
+        self.align()
+
+    def _collect(self) -> None:
+        self._statistics, self._versions = [], {}
+        for owner, name, buffer in persistent_buffers(self._module):
+            if not (isinstance(owner, _NormBase) and name.rpartition(".")[2] in _STATISTICS):
+                self._versions[name] = (buffer, _version(buffer))
+            elif not (self._synchronised and isinstance(owner, nn.modules.batchnorm._BatchNorm)):
+                self._statistics.append(buffer)
+
+    def _find_hidden_writes(self) -> None:
+        names = [name for name in self._versions if name not in self._hidden]
+        if names and self._world.size > 1:
+            now = dict(zip(names, checksums(self._versions[name][0] for name in names), strict=True))
+            own = [name for name in names if self._checksums.get(name, now[name]) != now[name]]
+            self._checksums = now
+            self._hidden.update(*self._world.channel.exchange("comparing buffers", own))
+
+    def _copy(self, names: list[str], source: int) -> None:
+        if not names:
+            return
+        buffers = [self._module.get_buffer(name) for name in names]
+        own = [(tuple(each.shape), each.dtype) for each in buffers]
+        for buffer, (shape, dtype) in zip(
+            buffers, self._world.channel.broadcast("copying buffers", own, source), strict=True
+        ):
+            if (buffer.shape, buffer.dtype) != (shape, dtype):
+                buffer.data = buffer.new_empty(shape, dtype=dtype)
+        self._world.copy_from(source, buffers)
+        self._versions.update(
+            {name: (each, _version(each)) for name, each in zip(names, buffers, strict=True) if name in self._versions}
+        )
+
+    def _flat_statistics(self) -> Tensor:
+        """It takes a few kernels for each dtype, and none for each buffer. So does `_set_statistics`."""
+        groups = self._by_dtype()
+        dtype = torch.float64 if any(group[0].dtype == torch.float64 for group in groups) else torch.float32
+        flats = [torch.cat([each.reshape(-1) for each in group]) for group in groups]
+        return torch.cat([each.to(self._world.device, dtype) for each in flats])
+
+    def _set_statistics(self, flat: Tensor) -> None:
+        groups = self._by_dtype()
+        sizes = [[each.numel() for each in group] for group in groups]
+        for group, own, part in zip(groups, sizes, flat.split(list(map(sum, sizes))), strict=True):
+            # A count of batches goes up if any rank ran the layer.
+            values = (part if group[0].is_floating_point() else (part - 1e-4).ceil()).to(
+                group[0].device, group[0].dtype
+            )
+            torch._foreach_copy_(group, [each.view_as(to) for each, to in zip(values.split(own), group, strict=True)])
+
+    def _by_dtype(self) -> list[list[Tensor]]:
+        """The statistics, as tensors whose writes autograd does not see."""
+        groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+        for buffer in self._statistics:
+            groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)
+        return list(groups.values())
+
+
+def _version(buffer: Tensor) -> int:
+    return 0 if buffer.is_inference() else buffer._version

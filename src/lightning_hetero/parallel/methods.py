@@ -1,0 +1,6 @@
+"""The `ReplicaSync` for each value of the strategy's ``compression``."""
+
+from lightning_hetero.parallel.allreduce import AllReduce, Bf16AllReduce
+from lightning_hetero.parallel.powersgd import PowerSgd
+
+SYNC_METHODS: dict[str | None, type[AllReduce]] = {None: AllReduce, "bf16": Bf16AllReduce, "powersgd": PowerSgd}

@@ -1,0 +1,143 @@
+"""Making every rank's model the same, and refusing models that cannot be."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, zip_longest
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lightning_hetero.base import attributes
+from lightning_hetero.comm.world import OnValue, World
+
+_WORDS = {1: torch.uint8, 2: torch.int16}
+_SHARED: WeakSet[nn.Module] = WeakSet()
+"""The modules that have been in a run. A script has several Trainers, so it is a fact about the process."""
+
+
+def named_parameters(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[Tensor, str]:
+    """The module's parameters, each once, and then any others that an optimizer updates."""
+    names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter not in names:
+                    names[parameter] = f"optimizer parameter {len(names)}"
+    return names
+
+
+def parameter_ids(module: nn.Module, optimizers: Iterable[Optimizer]) -> list[int]:
+    """It changes whenever `named_parameters` would, and takes a fraction of the time."""
+    ids = [id(each) for layer in _layers(module) for each in layer._parameters.values()]
+    return ids + [id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    """``module.modules()`` builds every name on its way."""
+    layers, seen = [module], {id(module), id(None)}
+    for layer in layers:
+        for child in layer._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                layers.append(child)  # type: ignore[arg-type]
+    return layers
+
+
+def named_buffers(module: nn.Module) -> dict[Tensor, str]:
+    return {buffer: name for _, name, buffer in persistent_buffers(module)}
+
+
+def persistent_buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Each saved buffer with its owner and name. The others are caches, which may differ between ranks."""
+    if not any(layer._buffers for layer in _layers(module)):
+        return
+    ignored = _ignored(module)
+    for prefix, owner in module.named_modules():
+        for name, buffer in owner._buffers.items():
+            path = f"{prefix}.{name}" if prefix else name
+            if buffer is not None and name not in owner._non_persistent_buffers_set and path not in ignored:
+                yield owner, path, buffer
+
+
+def refuse_ignored_parameters(module: nn.Module) -> None:
+    if names := sorted(_ignored(module) & dict(module.named_parameters()).keys()):
+        raise ValueError(
+            f"_ddp_params_and_buffers_to_ignore names the parameter {names[0]}, but strategy='hetero' keeps whole "
+            "replicas. It honours that list for buffers only."
+        )
+
+
+def _ignored(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def sparse_parameters(module: nn.Module) -> list[Tensor]:
+    embeddings = (each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    return [embedding.weight for embedding in embeddings if embedding.sparse]
+
+
+def copy_from_first(world: World, names: dict[Tensor, str], on_value: OnValue | None = None) -> None:
+    """Give every rank rank 0's values of these tensors. Called on all ranks, which all refuse a mismatch."""
+    own = [
+        f"{name}, not yet initialised" if is_lazy(tensor) else f"{name}, {tensor.dtype} of shape {tuple(tensor.shape)}"
+        for tensor, name in names.items()
+    ]
+    everyone = world.channel.exchange("comparing models", own)
+    for rank, theirs in enumerate(everyone):
+        for first, other in zip_longest(everyone[0], theirs, fillvalue="nothing more"):
+            if first != other:
+                raise ValueError(
+                    f"The ranks' models differ: where rank 0 has {first}, rank {rank} has {other}. "
+                    "Build the same model on every rank."
+                )
+    if lazy := [name for tensor, name in names.items() if is_lazy(tensor)]:
+        raise ValueError(f"{lazy[0]} is not initialised yet. Run one batch through the model before the Trainer does.")
+    world.copy_from(0, list(names), on_value)
+
+
+def copy_unsaved_buffers(world: World, module: nn.Module) -> None:
+    """Give every rank rank 0's non-persistent buffers, but for caches whose shapes differ. Called on all ranks."""
+    skipped = _ignored(module) | set(named_buffers(module).values())
+    own = {name: buffer for name, buffer in module.named_buffers() if name not in skipped and not buffer.is_sparse}
+    kinds = {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in own.items()}
+    everyone = world.channel.exchange("comparing models", kinds)
+    world.copy_from(0, [own[name] for name, kind in everyone[0].items() if all(e.get(name) == kind for e in everyone)])
+
+
+def copy_plain_arrays(world: World, module: nn.Module) -> None:
+    """Give every rank rank 0's tensors and arrays that are neither parameters nor buffers. Called on all ranks.
+
+    Only before a module's first run: what `setup` or a step has put there may be a rank's own.
+    """
+    registered = set(map(id, chain(module.parameters(), module.buffers())))
+    own: dict[Any, Any] = {}
+    for path, value, _ in () if module in _SHARED or world.size == 1 else attributes.walk([module]):
+        is_array = type(value) is np.ndarray and value.dtype.kind in "biufc" and value.flags.c_contiguous
+        if is_array and value.flags.writeable:
+            value = torch.from_numpy(value)
+        is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not is_lazy(value)
+        if is_dense and id(value) not in registered and not (value.is_meta or value.is_quantized or value.is_nested):
+            own[path] = value
+    _SHARED.add(module)
+    kinds = {path: (tuple(each.shape), each.dtype, *checksums([each])) for path, each in own.items()}
+    first, *others = world.channel.exchange("comparing models", kinds)
+    alike = [path for path in first if all(each.get(path, ())[:2] == first[path][:2] for each in others)]
+    with torch.inference_mode():
+        world.copy_from(0, [own[path] for path in alike if any(each[path] != first[path] for each in others)])
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
+    """Sums of each tensor's bits as integers, which come out the same on any device."""
+    return [tuple(each.tolist()) for each in list(map(bit_sums, tensors))]
+
+
+def bit_sums(tensor: Tensor) -> Tensor:
+    dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
+    flat = dense.resolve_conj().contiguous().as_strided((dense.numel(),), (1,))
+    words = flat.view(_WORDS.get(tensor.dtype.itemsize, torch.int32))
+    # Changes of opposite sign could cancel in one sum.
+    return torch.stack([words.sum(dtype=torch.int32), words[::3].sum(dtype=torch.int32)])

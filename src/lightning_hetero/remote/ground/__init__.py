@@ -1,1 +1,0 @@
-"""The places where a driver's workers run: this machine, and Ray."""

@@ -1,1 +1,0 @@
-"""Combining what ranks computed into what one process would have."""
