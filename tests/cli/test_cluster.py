@@ -93,7 +93,7 @@ def test_a_machine_joins_only_with_the_token_and_only_once(lan):
 CONNECT = """
 import os, sys, ray
 from contextlib import ExitStack
-from lightning_hetero.remote.ground.connection import connect
+from lightning_hetero.launchers.ray.connection import connect
 
 for step in sys.argv[1:]:
     address, _, variable = step.partition(" ")

@@ -60,9 +60,9 @@ WRONG_SUMS = """
 import sys
 
 if "hetero_cli.runner" in sys.orig_argv:
-    from lightning_hetero.engine.weighting import Weighting
+    from lightning_hetero.engine.weighting import LossWeighting
 
-    Weighting.root = lambda _, __, ___, loss, ____: loss * 0.5
+    LossWeighting.root = lambda _, __, ___, loss, ____: loss * 0.5
 """
 
 

@@ -419,7 +419,7 @@ def test_a_cluster_that_cannot_be_used_is_an_error_and_never_a_local_run(lan, cr
         console.end()
     assert "Tried port 10001 of beta (Connection refused)" in absent
     assert all("ray get-auth-token" in each for each in wrong_token)
-    check = "from lightning_hetero.remote.ground.connection import connect; connect('alpha:6379', None, None)"
+    check = "from lightning_hetero.launchers.ray.connection import connect; connect('alpha:6379', None, None)"
     with lan.hosts[3].python("-c", check, env=credentials) as program:
         assert program.finish(60) == 1
         assert (
