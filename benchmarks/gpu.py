@@ -14,7 +14,7 @@ import psutil
 import torch
 from harness import HERE, Contestant, Targets, interleaved, ratios, spread
 
-from lightning_hetero.control.children import kill_descendants
+from lightning_hetero.control.processes import kill_descendants
 
 MODELS = ("ResNet-50", "decoder")
 PLANNED, LONGEST = 540, 585  # Seconds for the whole benchmark.

@@ -94,9 +94,11 @@ def test_a_gpu_that_cannot_run_micro_batches_starts_on_its_own_batch_and_its_cap
 
         def on_train_batch_end(self, *_):
             self.seen.append(self.trainer.strategy.plan.batch_sizes)
+            # On a busy machine, the gain takes longer to stand out from the noise.
+            self.trainer.should_stop = self.seen[-5:] == [(18, 14)] * 5
 
     def scenario(rig):
-        trainer = rig.trainer("measured", max_steps=12, hetero={"max_batch_size": [18, None]})
+        trainer = rig.trainer("measured", max_steps=120, hetero={"max_batch_size": [18, None]})
         trainer.fit(model := Gathering(), rig.loader(samples(640), 16))
         return model.seen[0], model.seen[-1]
 

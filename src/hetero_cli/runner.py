@@ -92,8 +92,7 @@ class _TrainerOverride:
         return ""
 
     def _announce(self) -> None:
-        from lightning_hetero.control import command
-        from lightning_hetero.launchers import rendezvous, start
+        from lightning_hetero.launchers import command, rendezvous, start
 
         if not self.trainers:
             placement = self._placement
@@ -101,7 +100,7 @@ class _TrainerOverride:
             command.runner[:] = ["-P", "-m", "hetero_cli.runner", json.dumps(settings), self._script]
             if placement.coordinator:
                 start.coordinators[:] = [
-                    rendezvous.Coordinator(*placement.coordinator, placement.nodes, placement.wait)
+                    rendezvous.NodeRendezvous(*placement.coordinator, placement.nodes, placement.wait)
                 ]
         self.trainers += 1
 

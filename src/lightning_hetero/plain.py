@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
+from lightning_hetero.base.log import logger
 from lightning_hetero.data import samplers
 from lightning_hetero.data.contents import digest
 from lightning_hetero.devices import choice, rng
@@ -376,7 +377,7 @@ def _local_devices(config: TrainingConfig) -> Any:
 
 def _tell_of_missing_gpus(asked: int, found: int) -> None:
     if found < asked:
-        session.say(f"num_gpu_workers is {asked}, but there are GPUs for {found}, so {asked - found} are left out.")
+        logger.warning(f"num_gpu_workers is {asked}, but there are GPUs for {found}, so {asked - found} are left out.")
 
 
 def _check_number(name: str, value: Any, whole: bool) -> None:

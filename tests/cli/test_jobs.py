@@ -147,7 +147,9 @@ def test_a_pbs_job_with_stand_ins_for_qsub_and_pbsdsh(lan):
 def test_a_tasks_exit_code_is_read_from_what_pbsdsh_prints(tmp_path, status, code):
     (pbsdsh := tmp_path / "pbsdsh").write_text(f"#!/bin/sh\necho pbsdsh: task 0x00000000 exit status {status}\n")
     pbsdsh.chmod(0o755)
-    script = f"from hetero_cli.node_commands import NodeCommands; print('code', NodeCommands([[{str(pbsdsh)!r}]]).run(bool))"
+    script = (
+        f"from hetero_cli.node_commands import NodeCommands; print('code', NodeCommands([[{str(pbsdsh)!r}]]).run(bool))"
+    )
     assert run(sys.executable, "-c", script, cwd=tmp_path).endswith(f"exit status {status}\ncode {code}\n")
 
 

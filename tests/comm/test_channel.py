@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from lightning_hetero.comm.abort import GroupAborter
 from lightning_hetero.comm.backends import RankLocation
 from lightning_hetero.comm.world import World
 from lightning_hetero.devices import device_for
@@ -18,7 +19,7 @@ def in_world(request):
 
     def in_world(function, timeout=30):
         def scenario(rig):
-            world = World(device_for(torch.device("cpu")), timedelta(seconds=timeout), nullcontext)
+            world = World(device_for(torch.device("cpu")), timedelta(seconds=timeout), nullcontext, GroupAborter())
             world.open(rig.backend, [RankLocation(rank * apart, "Linux", "cpu", "") for rank in range(rig.size)])
             result = function(world)
             world.close()
@@ -82,7 +83,7 @@ def test_the_short_time_that_gloo_has_to_connect_does_not_limit_later_waits(two_
         return total.item(), world.channel.exchange("testing", world.rank)
 
     def scenario(rig):
-        with mock.patch("lightning_hetero.comm.world._GLOO_CONNECTS", timedelta(seconds=2)):
+        with mock.patch.dict("os.environ", HETERO_TIMEOUTS='{"gloo_connect": 2}'):
             torch.distributed.barrier()
             return in_world(late)(rig)
 

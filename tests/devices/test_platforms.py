@@ -58,13 +58,13 @@ def test_a_driver_that_does_not_start_is_named_and_left_alone_if_only_cpus_are(m
 
 
 CHILD = """
-import os, sys, time
-from lightning_hetero.launch.children import Children
-from lightning_hetero.launch.command import Command
+import os
+from lightning_hetero.launchers.command import Command
+from lightning_hetero.launchers.coordinator_link import host_alone
+from lightning_hetero.launchers.local_ranks import LocalRanks
 os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-children = Children(Command(["sh", "-c", "echo order=$CUDA_DEVICE_ORDER."], None), {1: {}})
-while children.running():
-    time.sleep(0.01)
+link, report = host_alone(), "import os; print('order=' + os.environ['CUDA_DEVICE_ORDER'] + '.')"
+LocalRanks(link.client, link.agent.number, Command(["-c", report], None), {1: {}}).wait(60)
 """
 
 

@@ -1,5 +1,6 @@
 """Unequal nodes with no shared disk, under each real launcher."""
 
+import json
 import re
 import shlex
 import shutil
@@ -223,16 +224,13 @@ def once(name):
 """
 
 
-SHORT_WAITS = """
-from lightning_hetero.launch import pulse, watch
-pulse._SILENCE, pulse._ANSWER_MS, watch._LATE_WORDS = 2.0, 500, 1.0
-"""
+SHORT_WAITS = {"HETERO_TIMEOUTS": json.dumps({"silence": 2, "exception_hooks": 2})}
 
 
 def by_hand(host, rank, script, first="alpha"):
     """With torch's own variables alone, and so with no launcher to clean up."""
-    environment = TOKEN | {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": first}
-    return host.python("-c", TWO_FITS + SHORT_WAITS + script, env=environment)
+    environment = TOKEN | SHORT_WAITS | {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": first}
+    return host.python("-c", TWO_FITS + script, env=environment)
 
 
 def test_a_node_that_is_killed_between_two_trainers_is_named(lan):
@@ -245,7 +243,7 @@ def test_a_node_that_is_killed_between_two_trainers_is_named(lan):
 
 def test_all_stop_when_the_first_machine_leaves_the_network(lan):
     script = "fit(1); fit(10**9)"
-    # A rank that reaches the store by loopback must still answer the other machine.
+    # A rank that reaches the coordinator by loopback must still answer the other machine.
     with by_hand(lan.hosts[0], 0, script, "127.0.1.1") as first, by_hand(lan.hosts[1], 1, script) as second:
         second.wait_for("fit on 2 ranks")
         time.sleep(3)
@@ -258,12 +256,15 @@ def test_all_stop_when_the_first_machine_leaves_the_network(lan):
         assert "has saved a checkpoint. To resume" in first.output + second.output
 
 
-def test_a_stranger_can_neither_enter_the_store_nor_read_it(lan):
+def test_a_stranger_can_neither_reach_the_coordinator_nor_read_from_it(lan):
     stranger = """
-import datetime, socket, ssl, torch.distributed as dist
+import json, socket, ssl, struct
+headers = [["hello", {"agent": 7, "protocol": 1}, -1, []], ["attach", {}, 7, []], ["fail", {"cause": "", "id": 0}, 7, []]]
+plain = socket.create_connection(("alpha", 29500), 10)
+plain.sendall(b"".join(struct.pack("<IQ", len(text), 0) + text.encode() for text in map(json.dumps, headers)))
 try:
-    dist.TCPStore("alpha", 29500, timeout=datetime.timedelta(seconds=2)).set("hetero/watch/fatal", "forged")
-except dist.DistError:
+    b"reply" in plain.recv(1000) or print("no plain store")
+except ConnectionError:
     print("no plain store")
 tls = ssl.create_default_context()
 tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
@@ -282,7 +283,7 @@ except ssl.SSLError:
             (host.files / "go on").touch()
         assert (first.finish(60), second.finish(60)) == (0, 0), first.output + second.output
         assert first.output.count("fit on 2 ranks") == 2
-    lan.wait_until_quiet("tunnel.py")
+    lan.wait_until_quiet("control.server")
 
 
 GPUS = """

@@ -12,7 +12,6 @@ from torch import nn
 
 from lightning_hetero import HeteroStrategy
 from lightning_hetero.comm.world import World
-from lightning_hetero.launchers import failure_detector
 from lightning_hetero.parallel import powersgd
 from lightning_hetero.parallel.methods import SYNC_METHODS
 from support.compressed import POWERSGD, RATE, WIDTH, Linear, Wide, with_remainders
@@ -171,7 +170,7 @@ def test_sigterm_leaves_a_checkpoint_before_the_remainders_travel_and_then_waits
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(World, "start_sum", slowly)
-            patch.setattr(failure_detector, "_TERMINATION", 2.0)
+            patch.setenv("HETERO_TIMEOUTS", '{"termination": 2}')
             with pytest.raises(SystemExit):
                 rig.trainer(hetero=POWERSGD, callbacks=Terminate()).fit(Linear(), rig.loader(samples(60), 6))
         return [(each["global_step"], bool(each["hetero"]["powersgd"])) for each in (*early, torch.load(path))]

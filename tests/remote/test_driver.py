@@ -40,7 +40,7 @@ def _interactive():
 
 
 def workers():
-    return [each for each in psutil.Process().children() if "remote.worker" in " ".join(each.cmdline())]
+    return [each for each in psutil.Process().children(recursive=True) if "remote.worker" in " ".join(each.cmdline())]
 
 
 @pytest.fixture

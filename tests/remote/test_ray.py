@@ -55,7 +55,7 @@ def head(lan, credentials):
 
 def assert_given_back(lan):
     lan.wait_until_quiet("remote.worker")
-    lan.wait_until_quiet("ray::Keeper")
+    lan.wait_until_quiet("ray::AgentActor")
     assert not [each for host in lan.hosts for each in (host.files / "tmp").glob("hetero-*")]
 
 

@@ -36,7 +36,9 @@ def _interactive():
         patch.syspath_prepend(STARTUP)
         yield
     session.close()
-    assert not [each for each in psutil.Process().children() if "remote.worker" in " ".join(each.cmdline())]
+    assert not [
+        each for each in psutil.Process().children(recursive=True) if "remote.worker" in " ".join(each.cmdline())
+    ]
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 The waits that follow a fault are cut short, unless REAL_WAITS is set.
 """
 
+import json
 import os
 import signal
 import sys
@@ -21,22 +22,14 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
 from lightning_hetero import HeteroStrategy  # noqa: E402
-from lightning_hetero.comm.bridge import mesh  # noqa: E402
-from lightning_hetero.launchers import (
-    failure_detector,
-    heartbeat,
-)
 
 sys.path[0] = str(Path(__file__).parents[1])
 from support.models import Counting, samples  # noqa: E402
 
 BACKEND = [*sys.argv, None][3]
 if "REAL_WAITS" not in os.environ:
-    failure_detector._AGREEMENT, failure_detector._LAST_WORDS = 2.0, 4.0
-    if FAULT == "SIGSTOP" and BACKEND == "bridge":
-        mesh._SILENCE_MS = 1500  # So the bridge is first to notice.
-    elif FAULT == "SIGSTOP":
-        heartbeat._SILENCE, heartbeat._ANSWER_MS = 2.0, 500
+    limits = {"agreement": 2, "exception_hooks": 4} | ({"silence": 2} if FAULT == "SIGSTOP" else {})
+    os.environ["HETERO_TIMEOUTS"] = json.dumps(limits)
 
 
 class Faulty(Counting):

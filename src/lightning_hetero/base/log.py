@@ -3,13 +3,10 @@
 import logging
 import sys
 
-from typing_extensions import override
-
 
 class _StderrHandler(logging.Handler):
     """Looks ``sys.stderr`` up for each message, since notebooks and progress bars replace it."""
 
-    @override
     def emit(self, record: logging.LogRecord) -> None:
         print(f"hetero: {self.format(record)}", file=sys.stderr, flush=True)
 

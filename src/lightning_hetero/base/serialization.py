@@ -8,6 +8,7 @@ import pickle
 import struct
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -29,10 +30,6 @@ Key = Callable[[Any], Any]
 class Payload(NamedTuple):
     pickled: bytes
     buffers: Sequence[Any]
-    is_last: bool = False
-    """Whether its sender has nothing more to say until it is spoken to."""
-    is_urgent: bool = False
-    """Whether its receiver acts on it at once, whatever the main thread is doing."""
 
     @property
     def size(self) -> int:
@@ -46,7 +43,7 @@ class Payload(NamedTuple):
 
     def pieces(self) -> Iterator[bytes]:
         parts = [memoryview(part).cast("B") for part in (self.pickled, *self.buffers)]
-        piece = bytearray(b"".join(map(_COUNT.pack, (len(parts), self.is_last, self.is_urgent, *map(len, parts)))))
+        piece = bytearray(b"".join(map(_COUNT.pack, (len(parts), *map(len, parts)))))
         for part in parts:
             for start in range(0, len(part), PIECE):
                 piece += part[start : start + PIECE]
@@ -57,34 +54,30 @@ class Payload(NamedTuple):
             yield bytes(piece)
 
 
-def read(fill: Callable[[memoryview], None]) -> Payload:
-    """The next parcel of a stream. Its tensors will own the memory that is filled here."""
+class PayloadReader:
+    """Puts payloads together from their `Payload.pieces`. Their tensors own the memory that is filled here."""
 
-    def counts(number: int) -> list[int]:
-        fill(memoryview(data := bytearray(number * _COUNT.size)))
-        return [count for (count,) in _COUNT.iter_unpack(data)]
+    def __init__(self) -> None:
+        self._parts: list[Any] = []
+        self._unfilled: deque[memoryview] = deque()
 
-    parts, is_last, is_urgent = counts(3)
-    first, *sizes = counts(parts)
-    pickled, buffers = bytearray(first), [_window(torch.UntypedStorage(size)) for size in sizes]
-    for part in (pickled, *buffers):
-        fill(memoryview(part).cast("B"))
-    return Payload(bytes(pickled), buffers, bool(is_last), bool(is_urgent))
-
-
-def filler(chunks: Iterator[bytes]) -> Callable[[memoryview], None]:
-    """For `read`, from a stream in chunks of any size."""
-    rest = memoryview(b"")
-
-    def fill(target: memoryview) -> None:
-        nonlocal rest
-        while len(target):
-            rest = rest or memoryview(next(chunks))
-            count = min(len(rest), len(target))
-            target[:count] = rest[:count]
-            target, rest = target[count:], rest[count:]
-
-    return fill
+    def feed(self, piece: bytes) -> Payload | None:
+        """Take the next piece, and return the payload if that completes it."""
+        rest = memoryview(piece)
+        if not self._parts:
+            end = (_COUNT.unpack_from(rest)[0] + 1) * _COUNT.size
+            _, first, *sizes = (count for (count,) in _COUNT.iter_unpack(rest[:end]))
+            self._parts, rest = [bytearray(first), *(_window(torch.UntypedStorage(size)) for size in sizes)], rest[end:]
+            self._unfilled = deque(memoryview(part).cast("B") for part in self._parts if len(part))
+        while rest:
+            count = min(len(rest), len(target := self._unfilled.popleft()))
+            target[:count], rest = rest[:count], rest[count:]
+            if count < len(target):
+                self._unfilled.appendleft(target[count:])
+        if self._unfilled:
+            return None
+        (pickled, *buffers), self._parts = self._parts, []
+        return Payload(bytes(pickled), buffers)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -1,71 +1,82 @@
-"""Ending every wait on a group, from another thread.
+"""Ending every wait on a group, from another thread."""
 
-Gloo and the store have no call for that, and would wait out their timeouts for a machine that has left the
-network. All of them give up when their connections end.
-"""
-
+import json
 import os
 import socket
 import stat
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from weakref import WeakSet
 
 import torch.distributed as dist
 
 from lightning_hetero.comm import nccl
-from lightning_hetero.comm.bridge.handshake import stop_meeting
+from lightning_hetero.comm.bridge import handshake
+from lightning_hetero.comm.loopback import Loopback
+
+Socket = tuple[int, int]
+"""A socket's descriptor, and its inode, which tells it from a later one with that descriptor."""
 
 
 class GroupAborter:
-    """The connections of this process's groups."""
+    """Aborts this process's groups, which would otherwise wait out their timeouts for a rank that is lost."""
 
     def __init__(self) -> None:
-        self.are_cut = False
-        self._noted: set[tuple[int, int]] = set()
-        self._others: set[tuple[int, int]] | None = None
+        self.aborted: Future[None] = Future()
+        """Done from `abort` until `destroy`."""
+        self.loopbacks: WeakSet[Loopback] = WeakSet()
+        self._gloo: set[Socket] = set()
         self._lock = threading.Lock()
 
-    @contextmanager
-    def noting(self) -> Iterator[None]:
-        """Connections that are made in here belong to the groups."""
-        with self._lock:
-            self._others, self.are_cut = _sockets(), False
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._noted, self._others = self._present(), None
+    def track_gloo(self, make: Callable[[], dist.ProcessGroup | None]) -> dist.ProcessGroup | None:
+        """Return the Gloo group that ``make`` makes, or ``None`` on a rank outside it. Blocks for the group's ranks.
 
-    def cut(self) -> None:
-        """Any thread may call it, any number of times."""
+        Gloo has no abort, but gives up when its connections end. They are the new ones whose other end is a rank's.
+        """
+        before = _sockets()
+        if (group := make()) is None or group.size() == 1:
+            return group
+        now, store, peers, ends = _sockets(), group.get_group_store(), {}, []
+        for each in now - before:
+            with suppress(OSError), socket.socket(fileno=os.dup(each[0])) as end:
+                if end.family != socket.AF_UNIX:
+                    peers[each] = str(end.getpeername()[:2])
+                    ends.append(str(end.getsockname()[:2]))
+        store.set(f"hetero/ends/{group.rank()}", json.dumps(ends))
+        theirs = {end for rank in range(group.size()) for end in json.loads(store.get(f"hetero/ends/{rank}"))}
         with self._lock:
-            self.are_cut = True
-            stop_meeting()
-            for descriptor, inode in self._present():
+            self._gloo = (self._gloo & now) | {each for each, peer in peers.items() if peer in theirs}
+        return group
+
+    def abort(self) -> None:
+        """Make every wait fail, now and later. Any thread may call it, any number of times."""
+        with self._lock:
+            if not self.aborted.done():
+                self.aborted.set_result(None)
+            handshake.abort_all()
+            for loopback in list(self.loopbacks):
+                loopback.abort()
+            for descriptor, inode in self._gloo & _sockets():
                 with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as end:
-                    if os.fstat(end.fileno()).st_ino == inode and end.family != socket.AF_UNIX:
-                        end.getpeername()  # Not a listener, whose library would abort the process.
+                    if os.fstat(end.fileno()).st_ino == inode:
                         end.shutdown(socket.SHUT_RDWR)
             # Last, since its kernels then end with garbage, which this rank must be unable to vouch for.
             nccl.abort_all()
 
     def destroy(self) -> None:
-        """Close all groups, whatever state they are in."""
-        self.cut()
+        """Close all groups, whatever state they are in, so that new ones can be made."""
+        self.abort()
         with self._lock:
             if dist.is_initialized():
                 dist.destroy_process_group()
             # torch names groups by this count, which a group that failed to form has raised on only some ranks.
             dist.distributed_c10d._world.group_count = 0
-            self._noted = set()
-
-    def _present(self) -> set[tuple[int, int]]:
-        now = _sockets()
-        return now & self._noted | (set() if self._others is None else now - self._others)
+            self._gloo, self.aborted = set(), Future()
 
 
-def _sockets() -> set[tuple[int, int]]:
+def _sockets() -> set[Socket]:
     found = set()
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):

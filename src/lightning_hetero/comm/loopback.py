@@ -47,6 +47,11 @@ class Loopback:
         self._unread: deque[list[memoryview]] = deque()
         self.close = weakref.finalize(self, _close, list(self._lines.values()))
 
+    def abort(self) -> None:
+        """From another thread, make every wait fail."""
+        for line in self._lines.values():
+            line.abort()
+
     def post(self, message: bytes) -> Callable[[], list[bytes]]:
         """Does not block. The result blocks for every rank's message."""
         collect = self._post(memoryview(message))
@@ -119,6 +124,10 @@ class _PeerSocket:
         message = self._read(_LENGTH.unpack(self._read(_LENGTH.size, deadline))[0], deadline)
         self._is_reading = False
         return message
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._end.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         if self._sender:

@@ -18,6 +18,8 @@ def disable_watchdog() -> None:
     """Keep torch's watchdog from acting on a lost rank. Groups read these variables as they are made."""
     # It would end the process before a checkpoint is saved. torchrun asks for that, whatever the user wants.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    # Its thread would poll the store, which is written in Python, for as long as the process lives.
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
     # It sleeps for four times this, by default 60 s, after each failed collective. Closing a group waits for that.
     os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "25")
 

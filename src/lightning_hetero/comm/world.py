@@ -10,16 +10,17 @@ import torch
 import torch.distributed as dist
 
 from lightning_hetero.comm import loopback
+from lightning_hetero.comm.abort import GroupAborter
 from lightning_hetero.comm.backends import RankLocation, teams
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.comm.errors import PeerLost
+from lightning_hetero.comm.groups import new_group
 from lightning_hetero.comm.guard import CollectiveGuard
 from lightning_hetero.comm.loopback import Loopback
 from lightning_hetero.devices import Device
 
 T = TypeVar("T")
 
-_GLOO_CONNECTS = timedelta(seconds=60)
 _SMALL_SUM = 4 << 20  # Bytes that a rank sends, if it sends its whole tensor to every other.
 
 Wait = Callable[[], object]
@@ -37,8 +38,14 @@ class World:
         waiting: Entered while this rank waits for others.
     """
 
-    def __init__(self, device: Device, timeout: timedelta, waiting: Callable[[], AbstractContextManager[None]]) -> None:
-        self.device, self.waiting = device.device, waiting
+    def __init__(
+        self,
+        device: Device,
+        timeout: timedelta,
+        waiting: Callable[[], AbstractContextManager[None]],
+        aborter: GroupAborter,
+    ) -> None:
+        self.device, self.waiting, self._aborter = device.device, waiting, aborter
         self.channel = Channel(timeout, waiting)
         self.guard = CollectiveGuard(lambda group: any(group is each for each in self._groups))
         self.channel.before_post = self.guard.check
@@ -46,8 +53,6 @@ class World:
         self.teams: list[list[int]] = []
         self.places: Sequence[RankLocation] = ()
         self.is_one_node = self.has_only_cpus = True
-        self.is_broken: Callable[[], bool] = lambda: False
-        """Whether the groups have been cut."""
         self.on_sending: Callable[[], None] = lambda: None
         """Called as a sum starts to cross to another node."""
         self._device, self._patience, self._timeout = device, timeout, timeout + timedelta(seconds=10)
@@ -80,13 +85,14 @@ class World:
         on_loopback = self._host_backend == "gloo"
         limit = 2 * self._patience + timedelta(minutes=1) if on_loopback else self._patience
         group = self._open(self._host_backend, limit)
+        assert group is not None
         self.channel.attach(group, self._open_loopback(group, self._patience) if on_loopback else None)
         if on_loopback and self.has_only_cpus:
             self._small_sums = self._open_loopback(group, self._timeout)
         self._all = self._leaders = self._open(backend, self._timeout)
         for team in self.teams:
             group = self._open(places[team[0]].kind.team_backend, self._timeout, team)
-            self._team = (group, team[0]) if self.rank in team else self._team
+            self._team = (group, team[0]) if group else self._team
         # NCCL connects on first use and blocks the host meanwhile, which inside backward could deadlock.
         first_use = torch.zeros(1, device=self.device)
         for each in (None, self._all) if backend == "nccl" else ():
@@ -164,13 +170,12 @@ class World:
         if work is not None:
             with self.waiting():
                 work.wait(self._timeout)  # Only with a timeout does it block the host.
-            if self.is_broken():
-                raise PeerLost("The group was cut.")
+            if self._aborter.aborted.done():
+                raise PeerLost("The group was aborted.")
 
     def among(self, ranks: list[int]) -> dist.ProcessGroup | None:
         """A group of ``ranks`` for CPU tensors, which they must destroy. Called on all ranks. Others get ``None``."""
-        group = new_group(ranks, self._timeout, self._host_backend)
-        return group if self.rank in ranks else None
+        return new_group(ranks, self._timeout, self._host_backend, self._aborter)
 
     def close(self, destroy: bool = True) -> None:
         self.channel.close()
@@ -201,15 +206,20 @@ class World:
         """The backend for Python objects. Between machines it is the one that admits no stranger."""
         return "gloo" if self.backend != "bridge" and self.is_one_node else "bridge"
 
-    def _open(self, backend: str | None, timeout: timedelta, ranks: list[int] | None = None) -> dist.ProcessGroup:
-        self._groups.append(new_group(ranks, timeout, backend))
-        return self._groups[-1]
+    def _open(
+        self, backend: str | None, timeout: timedelta, ranks: list[int] | None = None
+    ) -> dist.ProcessGroup | None:
+        group = new_group(ranks, timeout, backend, self._aborter)
+        self._groups += [group] if group else []
+        return group
 
     def _open_loopback(self, group: dist.ProcessGroup, timeout: timedelta) -> Loopback | None:
         # The run's own channel may have an open exchange, which is to be made again.
         (meeting := Channel(self._patience, self.waiting)).attach(group)
         opened = loopback.connect(meeting.rank, partial(meeting.exchange, "connecting"), timeout)
-        self._loopbacks += [opened] if opened else []
+        if opened:
+            self._loopbacks.append(opened)
+            self._aborter.loopbacks.add(opened)
         return opened
 
     def _close_loopbacks(self) -> None:
@@ -218,31 +228,9 @@ class World:
             self._loopbacks.pop().close()
 
 
-def new_group(ranks: list[int] | None, timeout: timedelta, backend: str | None) -> dist.ProcessGroup:
-    """For ranks that have just met."""
-    group: dist.ProcessGroup = dist.new_group(ranks, connecting_time(backend, timeout), backend)
-    if ranks is None or dist.get_rank() in ranks:
-        connected(group, timeout)
-    return group
-
-
 def broadcast_over_bridge(value: T, source: int) -> T:
     """Give all ranks the value of ``source``, outside a run. Called on all ranks, and blocks."""
     group, box = dist.new_group(backend="bridge"), [value]
     dist.broadcast_object_list(box, source, group, torch.device("cpu"))
     dist.destroy_process_group(group)
     return box[0]
-
-
-def connecting_time(backend: str | None, timeout: timedelta) -> timedelta:
-    """Gloo waits for its whole timeout for a rank that dies just before it connects, so it starts with a short one.
-
-    Before torch 2.9, a group would keep that one.
-    """
-    return _GLOO_CONNECTS if backend == "gloo" and torch.__version__ >= "2.9" else timeout
-
-
-def connected(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
-    if dist.get_backend(group) == "gloo":
-        # The private name is deprecated in the releases that have the public one.
-        (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)

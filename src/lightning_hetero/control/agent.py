@@ -1,134 +1,184 @@
-"""The owner of one worker process. On Ray it is the actor, and in a notebook an object of the driver's.
+"""The agent: it starts and watches one machine's processes, and carries their frames to the coordinator.
 
-A worker is a plain process, and not the actor itself, so that training has the main thread, signals and
-forks that it has anywhere else, and so that something is left to say how it ended.
-
-This module goes to Ray by value, and must import only what Ray has: it has to run, and quickly, on a
-node that lacks this package.
+It is a process of its own, so its heartbeats go on while a rank holds the GIL. The kernel tells it whether a rank has
+ended or is frozen, so a rank that is only busy is never taken for lost.
 """
 
-import glob
-import os
-import secrets
-import selectors
-import shutil
-import signal
+import asyncio
 import socket
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-_MOST = 4 << 20
-_PIPE = 1 << 15
-# Seconds for which printed text is gathered. A progress bar writes at every step, and a call through Ray takes
-# milliseconds from the cores that train.
-_GATHER = 0.5
-# Collecting garbage while torch is imported finds nothing, and takes a fifth of the time.
-_PROGRAM = """
-import gc; gc.disable()
-from lightning_hetero.lightning.remote.worker import main
-gc.freeze(); gc.enable(); main()
-"""
+import psutil
+
+from lightning_hetero.base.timeouts import Timeouts
+from lightning_hetero.control.child import Child
+from lightning_hetero.control.connection import FrameConnection
+from lightning_hetero.control.wire import Frame
+
+_FROZEN = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+_ENDED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+_REAPING = 0.01  # Seconds from the end of a process's connection until its exit code can be read.
 
 
 class Agent:
-    """One thread may `receive` while another calls the rest."""
+    """Serves an *owner*, which is the rank or the driver that started it, and the children that it starts.
 
-    def variables(self, names: list[str]) -> dict[str, str]:
-        return {name: os.environ[name] for name in names if name in os.environ}
+    On Ray it has no owner, and starts what the driver asks for through the coordinator.
 
-    def start(self, name: str, environment: Mapping[str, str], defaults: Mapping[str, str]) -> None:
-        """``name`` is that of any worker which this one replaces."""
-        stem = os.path.join(tempfile.gettempdir(), f"hetero-{name}-")
-        for left in glob.glob(f"{glob.escape(stem)}*"):
-            shutil.rmtree(left, ignore_errors=True)
-        # The worker makes it if it needs it: nothing can remove it once Ray has killed both.
-        self._folder = stem + secrets.token_hex(8)
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            # In a group of its own, so that Ctrl-C reaches it only through the driver.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _PROGRAM, str(theirs.fileno()), self._folder],
-                env={**defaults, **os.environ, **environment},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
-        assert self._process.stdout is not None
-        assert self._process.stderr is not None
-        self._streams = [self._process.stdout.fileno(), self._process.stderr.fileno(), self._socket.fileno()]
-        self._open = set(self._streams)
+    Args:
+        send: Sends a frame to the coordinator.
+    """
 
-    def send(self, data: bytes) -> None:
-        # If the worker has ended, `receive` says how.
-        with suppress(OSError):
-            self._socket.sendall(data)
+    def __init__(self, send: Callable[[Frame], None], timeouts: Timeouts) -> None:
+        self.owner_has_gone = False
+        self.obeys_coordinator = True
+        """Whether the coordinator may start processes here."""
+        self._send, self._timeouts = send, timeouts
+        self._owner = -1
+        self._connections: dict[int, FrameConnection] = {}
+        self._processes: dict[int, psutil.Process] = {}
+        self._children: dict[int, Child] = {}
+        self._exit_codes: dict[int, int] = {}
+        """Of the script's ranks that have ended by themselves, by starting rank."""
+        self._ranks: dict[int, int] = {}
+        self._waiting: list[Frame] = []
+        self._silence = self._since_heartbeat = 0.0
+        self._closed: Frame | None = None
+        self._tasks: set[asyncio.Task[object]] = set()
 
-    def receive(self, timeout: float) -> tuple[bytes, bytes, bytes, int | None]:
-        """What has come on stdout, on stderr and on the socket, and after the last of it the exit code.
+    @property
+    def has_children(self) -> bool:
+        return bool(self._children)
 
-        What was printed before a message comes no later than it.
-        """
-        out, err, link = self._streams
-        parts = {stream: bytearray() for stream in self._streams}
-        deadline, ready = time.monotonic() + timeout, list[int]()
-        # What the worker has forked may keep its streams open after its end.
-        while (code := self._process.poll()) is None and not ready and time.monotonic() < deadline:
-            ready = self._ready(self._streams, _GATHER)
-        if ready and link not in ready:
-            self._read(ready, parts)
-            if len(parts[out]) + len(parts[err]) < _PIPE:
-                self._ready([link], _GATHER)
-        while sum(map(len, parts.values())) < _MOST and (ready := self._ready(self._streams, 0)):
-            self._read(ready, parts)
-        self._read(self._ready([out, err], 0), parts)
-        return bytes(parts[out]), bytes(parts[err]), bytes(parts[link]), None if any(parts.values()) else code
+    def adopt_owner(self, client: int, connection: socket.socket, pid: int | None) -> None:
+        """Serve the owner on this ``connection``. Its ``pid`` is ``None`` if it is on another machine."""
+        self._owner = client
+        self._attach(client, connection, pid)
+        self._send(Frame("attach", sender=client))
 
-    def condition(self) -> str:
-        """Told by the kernel, so a worker that is only busy is "running"."""
-        import psutil  # Ray brings it along.
+    def heard(self) -> None:
+        self._silence = 0.0
 
-        with suppress(psutil.NoSuchProcess):
-            if self._process.poll() is None:
-                return "suspended" if psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED else "running"
-        return "ended"
+    def receive(self, frame: Frame) -> None:
+        """Handle a frame from the coordinator."""
+        for client in frame.to:
+            if client in self._connections:
+                self._connections[client].send(frame)
+        if frame.to or not self.obeys_coordinator:
+            return
+        if frame.op == "start":
+            self._start(frame)
+        elif frame.op == "kill" and frame.sender in self._children:
+            self._remove(frame.sender)
+        elif frame.op == "signal":
+            for child in self._children.values():
+                child.process.send_signal(frame.fields["number"])
 
-    def signal(self, number: int) -> None:
-        self._process.send_signal(number)
+    def coordinator_closed(self, why: str = "") -> None:
+        """Tell the clients that the coordinator has gone. A driver's workers are of no use without it."""
+        if self._closed is None:
+            self._closed = Frame("closed", {"why": why})
+            self.kill_workers()
+            self._tell_all(self._closed)
 
-    def stop(self) -> None:
-        """End the worker and what it started, such as loader workers."""
-        if hasattr(self, "_process"):
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            shutil.rmtree(self._folder, ignore_errors=True)
+    def kill_workers(self) -> None:
+        for client in [client for client, child in self._children.items() if child.is_worker]:
+            self._remove(client)
 
-    def close(self) -> None:
-        """Once nothing is receiving any more."""
-        if hasattr(self, "_process"):
-            with self._process:
-                self._socket.close()
+    def tick(self, seconds: float) -> None:
+        """Count time, in ticks as the coordinator does, and look at the processes."""
+        self._silence += seconds
+        self._since_heartbeat += seconds
+        self._reap()
+        if self._since_heartbeat < self._timeouts.heartbeat:
+            return
+        self._since_heartbeat = 0.0
+        frozen = [client for client in self._processes if self._status(client) in _FROZEN]
+        for client in list(self._children):
+            self._forward_output(client)
+            if self.owner_has_gone and client in frozen:
+                self._children[client].kill()
+        self._send(Frame("heartbeat", {"frozen": frozen}))
+        if self._silence > self._timeouts.silence and not self._closed:
+            self._tell_all(Frame("unreachable"))
 
-    def _ready(self, streams: list[int], timeout: float) -> list[int]:
-        with selectors.DefaultSelector() as selector:
-            for stream in self._open.intersection(streams):
-                selector.register(stream, selectors.EVENT_READ)
-            if not selector.get_map():
-                time.sleep(min(timeout, 0.01))
-                return []
-            return [key.fd for key, _ in selector.select(timeout)]
+    def _on_frame(self, client: int, frame: Frame) -> None:
+        """Handle a client's frame. The three for its own ranks work even if the coordinator has gone."""
+        frame = frame._replace(sender=client)
+        if frame.op == "start_rank":
+            self._ranks[frame.fields["client"]] = frame.fields["rank"]
+            self._send(Frame("attach", {"rank": frame.fields["rank"], "parent": client}, sender=frame.fields["client"]))
+            self._start(frame)
+        elif frame.op in ("wait_for_ranks", "kill_ranks"):
+            for child in self._children.values() if frame.op == "kill_ranks" else ():
+                child.kill()
+            self._waiting.append(frame)
+            self._reap()
+        else:
+            # What a worker has printed before a message arrives no later than it.
+            self._forward_output(client)
+            self._send(frame)
 
-    def _read(self, streams: list[int], parts: dict[int, bytearray]) -> None:
-        for stream in streams:
-            data = b""
-            with suppress(ConnectionResetError):
-                data = os.read(stream, 1 << 20)
-            parts[stream] += data
-            if not data:
-                self._open.discard(stream)
+    def _start(self, frame: Frame) -> None:
+        child = self._children[client := frame.fields["client"]] = Child(frame.fields)
+        self._attach(client, child.socket, child.process.pid)
+        if self._closed:
+            self._connections[client].send(self._closed)
+
+    def _attach(self, client: int, end: socket.socket, pid: int | None) -> None:
+        loop = asyncio.get_running_loop()
+        connection = FrameConnection(partial(self._on_frame, client), partial(self._on_close, loop))
+        self._connections[client] = connection
+        if pid is not None:
+            with suppress(psutil.NoSuchProcess):
+                self._processes[client] = psutil.Process(pid)
+        self._tasks.add(task := loop.create_task(loop.connect_accepted_socket(lambda: connection, end)))
+        task.add_done_callback(self._tasks.discard)
+
+    def _on_close(self, loop: asyncio.AbstractEventLoop) -> None:
+        loop.call_later(_REAPING, self._reap)
+
+    def _reap(self) -> None:
+        """Report the processes that have ended. What they forked may keep their connections open."""
+        for client, child in list(self._children.items()):
+            if (code := child.process.poll()) is not None:
+                self._forward_output(client)
+                self._remove(client)
+                if client in self._ranks and not child.was_killed:
+                    self._exit_codes[self._ranks[client]] = code
+                self._report_exit(client, None if child.was_killed else code)
+        owner = self._connections.get(self._owner)
+        if owner and (owner.is_closed or self._status(self._owner) in _ENDED):
+            self.owner_has_gone = True
+            self._detach(self._owner)
+            self._report_exit(self._owner, None)
+        while self._waiting and not self._children:
+            self.receive(self._waiting.pop().reply(sorted(self._exit_codes.items())))
+
+    def _report_exit(self, client: int, code: int | None) -> None:
+        """Report it after the frames that the process sent last, which may still be unread."""
+        asyncio.get_running_loop().call_later(_REAPING, self._send, Frame("exited", {"code": code}, sender=client))
+
+    def _remove(self, client: int) -> None:
+        self._children.pop(client).kill()
+        self._detach(client)
+
+    def _detach(self, client: int) -> None:
+        self._processes.pop(client, None)
+        asyncio.get_running_loop().call_later(_REAPING, self._connections.pop(client).close)
+
+    def _status(self, client: int) -> str | None:
+        try:
+            return self._processes[client].status() if client in self._processes else None
+        except psutil.NoSuchProcess:
+            return psutil.STATUS_DEAD
+
+    def _forward_output(self, client: int) -> None:
+        for stream, text in self._children[client].take_output().items() if client in self._children else ():
+            self._send(Frame("output", {"stream": stream}, text, sender=client))
+
+    def _tell_all(self, frame: Frame) -> None:
+        for connection in self._connections.values():
+            connection.send(frame)

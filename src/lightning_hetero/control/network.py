@@ -6,13 +6,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 
 import psutil
 
 LOOPBACK = "127.0.0.1"
-START_UP = timedelta(minutes=30)
-"""How long a rank may take to reach the Trainer."""
 
 _NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 _INTERFACE_SETTINGS = ("GLOO_SOCKET_IFNAME", _NCCL_INTERFACE)
@@ -73,6 +70,16 @@ def settings_for(address: str) -> dict[str, str]:
     if name := interfaces().get(address):
         wanted["GLOO_SOCKET_IFNAME"] = name
     return {name: value for name, value in wanted.items() if name not in os.environ}
+
+
+def listen(interface: str, port: int = 0) -> socket.socket:
+    """Open a port on one address, or with ``""`` on all."""
+    return socket.create_server((interface, port), backlog=socket.SOMAXCONN)
+
+
+def free_port() -> int:
+    with listen(LOOPBACK) as listener:
+        return int(listener.getsockname()[1])
 
 
 def link_speed() -> int:

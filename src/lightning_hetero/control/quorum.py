@@ -1,4 +1,4 @@
-"""The driver's decisions on who the ranks are. It does no input or output.
+"""The decisions on who the ranks of an elastic run are. It does no input or output.
 
 Nothing is decided until every member has either said where it stands, ended or been lost. So no survivor is still
 moving, and all get the same answer.

@@ -2,18 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from lightning_hetero.base.errors import PeerTimeout, RankFailure
-from lightning_hetero.comm import nccl
 from lightning_hetero.comm.abort import GroupAborter
 from lightning_hetero.comm.backends import RankLocation
 from lightning_hetero.comm.errors import lost_contact
-from lightning_hetero.comm.world import connected, connecting_time
 from lightning_hetero.control.network import LOOPBACK, Unreachable
 from lightning_hetero.control.quorum import QuorumRequest
 
@@ -66,7 +61,7 @@ class Membership:
 
     Args:
         starting_size: The ranks that there were at first.
-        aborter: Gets the connections of the groups.
+        aborter: Aborts the groups after a loss.
     """
 
     survives = False
@@ -75,7 +70,7 @@ class Membership:
     fewest = 1
 
     def __init__(self, quorum: Quorum, starting_size: int, aborter: GroupAborter | None = None) -> None:
-        self.quorum, self.starting_size, self._aborter = quorum, starting_size, aborter or GroupAborter()
+        self.quorum, self.starting_size, self.aborter = quorum, starting_size, aborter or GroupAborter()
         self.is_joining = False
         """Whether this process is starting up alone, to join a fit that is under way."""
         self.has_arrivals = self.must_stop = False
@@ -92,8 +87,8 @@ class Membership:
 
     @property
     def is_broken(self) -> bool:
-        """Whether the groups have been cut, because of a loss."""
-        return self._aborter.are_cut
+        """Whether the groups have been aborted, because of a loss."""
+        return self.aborter.aborted.done()
 
     def is_recoverable(self, error: BaseException) -> bool:
         """Whether ``error`` is cured by forming the group again. A live rank that is too slow is not."""
@@ -121,7 +116,7 @@ class Membership:
         """Whether its device was our choice, and its process may leave."""
         return False
 
-    def regroup(self, quorum_request: QuorumRequest) -> Sequence[bytes] | None:
+    def regroup(self, request: QuorumRequest) -> Sequence[bytes] | None:
         """Block until all ranks have come, close all groups and take the new `quorum`. Ranks that leave end here.
 
         Returns:
@@ -132,28 +127,6 @@ class Membership:
     def connect(self, backend: str, timeout: timedelta) -> None:
         """Make the default group for the `quorum`, on all ranks together."""
         raise TypeError("These ranks cannot change.")
-
-    def connecting(self) -> AbstractContextManager[None]:
-        """Groups are made in here, so that a loss can end the waits on them."""
-        return self._aborter.noting()
-
-
-def open_default_group(backend: str, store: dist.Store, role: RankInfo, timeout: timedelta) -> None:
-    """Called on all ranks together, once they have met.
-
-    No ``device_id`` is given. With one, the ranks that a Gloo subgroup leaves out would wait for the others in NCCL.
-    """
-    if dist.is_nccl_available():
-        nccl.disable_watchdog()
-    timeout = max(timeout, timedelta(seconds=10))
-    dist.init_process_group(
-        backend,
-        store=store,
-        rank=role.rank,
-        world_size=role.size,
-        timeout=connecting_time(backend, timeout),
-    )
-    connected(None, timeout)
 
 
 def renumber(role: RankInfo) -> None:

@@ -96,8 +96,7 @@ class Retirement:
         )
         if self._links is None and len(set(islands)) > 2 and self._agreed(_blames_a_link(accounts)):
             leaders = sorted(set(islands), key=lambda rank: -balancer.sizes[rank])
-            with self._membership.connecting():
-                self._links = time_links(world, leaders, self._payload())
+            self._links = time_links(world, leaders, self._payload())
         if self._links:
             accounts = replace(accounts, links=[self._links[island] for island in islands])
         droppable = [rank for rank in ranks if may_change and self._membership.may_retire(rank)]

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from typing_extensions import override
 
-from lightning_hetero.control.children import kill_descendants
+from lightning_hetero.control.processes import kill_descendants
 from lightning_hetero.control.quorum import QuorumRequest
 from lightning_hetero.elastic.membership import Membership, Quorum, renumber
 from lightning_hetero.launchers.job import Job
@@ -17,7 +17,7 @@ class LocalMembership(Membership):
     may_change = True
 
     def __init__(self, quorum: Quorum, job: Job) -> None:
-        super().__init__(quorum, job.starting_size, job.watch.aborter)
+        super().__init__(quorum, job.starting_size, job.detector.aborter)
         self._job = job
 
     @override
@@ -25,9 +25,9 @@ class LocalMembership(Membership):
         return rank > 0
 
     @override
-    def regroup(self, quorum_request: QuorumRequest) -> None:
+    def regroup(self, request: QuorumRequest) -> None:
         members, rank, _ = self.quorum
-        staying = [each for each, member in enumerate(members) if member.number not in quorum_request.retiring]
+        staying = [each for each, member in enumerate(members) if member.number not in request.retiring]
         dist.destroy_process_group()
         self._job.shrink(staying)
         if rank not in staying:

@@ -1,15 +1,16 @@
-"""Where a driver's workers run."""
+"""Where a driver's workers run. A provider places them and starts their agents, and does nothing else."""
 
 import itertools
 import os
 import socket
 import sys
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from lightning_hetero.control.agent import Agent
+from lightning_hetero.control.agent_process import AgentProcess
+from lightning_hetero.control.transport import SocketTransport, Transport
 from lightning_hetero.devices import threads
 
 
@@ -24,41 +25,45 @@ class WorkerPlacement:
     device: str
     environment: Mapping[str, str]
     defaults: Mapping[str, str]
+    """Variables for the worker that count only if its agent's environment lacks them."""
 
 
 class ResourceProvider(Protocol):
-    """It has one `Agent` for each worker. Any thread may call it."""
+    """It has started a coordinator, and an agent for each worker. Any thread may call it."""
 
+    transport: Transport
     placements: dict[int, WorkerPlacement]
     """By the worker's number. The first workers' numbers are their ranks."""
     is_local: bool
     has_folder: bool
     """Whether workers start in a working folder that the user chose for them."""
 
-    def call(self, workers: Iterable[int], method: str, *args: Any) -> list[Any]:
-        """Call those keepers and block. For one that is lost or dismissed, the result is a `RankFailure`."""
+    def agent_of(self, worker: int) -> int: ...
 
-    def dismiss(self, worker: int) -> None:
-        """End a worker, and with it the calls of its keeper. Blocks for seconds at most."""
+    def remove(self, worker: int) -> None:
+        """Give back what a dismissed worker holds. Returns at once."""
 
-    def forget(self, worker: int) -> None:
-        """Once nothing calls a dismissed worker's keeper any more."""
+    def settle(self) -> None:
+        """Block until every `remove` has ended."""
 
     def nodes(self) -> tuple[list[str], list[str]]:
-        """Of the nodes that are up, those that have had workers, and the others."""
+        """Of the nodes that are up, return those that have had workers, and the others."""
 
-    def rehire(self, placement: WorkerPlacement, stop: threading.Event) -> int:
-        """Block for a new keeper at a vacant post. Raises if its node goes, or on ``stop``."""
+    def replace(self, placement: WorkerPlacement, stop: threading.Event) -> int:
+        """Block for a new worker's number at a vacant ``placement``. Raises if its node goes, or on ``stop``."""
 
-    def hire(self, node: str, orphans: Sequence[WorkerPlacement], grow: bool, stop: threading.Event) -> list[int]:
-        """Block for keepers on an unused node: for the seats of ``orphans``, and to ``grow`` for all that fit."""
+    def add_node(self, node: str, vacant: Sequence[WorkerPlacement], grow: bool, stop: threading.Event) -> list[int]:
+        """Block for workers on an unused node: for the slots of ``vacant``, and to ``grow`` for all that fit."""
 
     def is_connected(self) -> bool: ...
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """End the coordinator, the agents and the workers. Blocks."""
 
 
 class LocalProvider:
+    """Workers on the driver's machine, under the driver's own agent."""
+
     is_local, has_folder = True, False
 
     def __init__(self, devices: Sequence[str]) -> None:
@@ -68,32 +73,30 @@ class LocalProvider:
             slot: WorkerPlacement(slot, "", socket.gethostname(), "", device, path, threads.variables(budget))
             for slot, (device, budget) in enumerate(zip(devices, budgets, strict=True))
         }
-        self._agents = {worker: Agent() for worker in self.placements}
-        self._numbers = itertools.count(len(devices))
+        self._numbers, self._agent = itertools.count(len(devices)), AgentProcess()
+        self.transport: Transport = SocketTransport(self._agent.socket)
 
-    def call(self, workers: Iterable[int], method: str, *args: Any) -> list[Any]:
-        return [getattr(self._agents[worker], method)(*args) for worker in workers]
+    def agent_of(self, worker: int) -> int:
+        return self._agent.number
 
-    def dismiss(self, worker: int) -> None:
-        self._agents[worker].stop()
-
-    def forget(self, worker: int) -> None:
-        self._agents.pop(worker).close()
+    def remove(self, worker: int) -> None:
         del self.placements[worker]
+
+    def settle(self) -> None:
+        pass
 
     def nodes(self) -> tuple[list[str], list[str]]:
         return [""], []
 
-    def rehire(self, placement: WorkerPlacement, stop: threading.Event) -> int:
-        worker = next(self._numbers)
-        self.placements[worker], self._agents[worker] = placement, Agent()
+    def replace(self, placement: WorkerPlacement, stop: threading.Event) -> int:
+        self.placements[worker := next(self._numbers)] = placement
         return worker
 
-    def hire(self, node: str, orphans: Sequence[WorkerPlacement], grow: bool, stop: threading.Event) -> list[int]:
+    def add_node(self, node: str, vacant: Sequence[WorkerPlacement], grow: bool, stop: threading.Event) -> list[int]:
         raise ValueError(f"This machine has no node {node!r}.")
 
     def is_connected(self) -> bool:
         return True
 
     def release(self) -> None:
-        """Dismissing the workers has left nothing."""
+        self._agent.close()

@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ def survey(
 
     Args:
         node: The launcher's number for this node, if it gives one.
-        towards: The address by which this rank reached the store.
+        towards: The address by which this rank reached the coordinator.
     """
     # Machines may share a name, and a launcher may count one machine twice.
     machine = [socket.gethostname(), node, sorted(network.interfaces())]
@@ -70,21 +71,25 @@ def addresses(swap: Swap, rank: int, names: dict[int, str], towards: str) -> dic
         doors = swap("doors", [[address, port, word] for address in network.candidates(towards)] if port else [])
         chosen: dict[int, str] = {}
         faults: dict[int, dict[str, str]] = {leader: {} for leader in names}
+        blame: Counter[int] = Counter()
         # An address that leads nowhere takes seconds to fail, and the first is nearly always right.
         for attempt, part in enumerate((slice(1), slice(1, None))):
             trials = [(leader, door) for leader in names if leader not in chosen for door in doors[leader][part]]
             reports = swap(f"knocks{attempt}", _knock(trials, rank) if rank in names else None)
             for index, (leader, (address, *_)) in enumerate(trials):
                 if failed := [other for other in names if reports[other][index]]:
+                    blame.update([*failed, *[leader] * len(failed)] if attempt == 0 else ())
                     faults[leader][address] = f"from {names[failed[0]]}: {reports[failed[0]][index]}"
                 else:
                     chosen.setdefault(leader, address)
     if lost := [leader for leader in names if leader not in chosen]:
+        # A node that is cut off from the others keeps all of them from being reached by all.
+        suspect = max(reversed(lost), key=lambda leader: blame[leader])
         raise network.Unreachable(
-            f"No address of {names[lost[0]]} can be reached by all other nodes. Tried "
-            f"{network.list_faults(faults[lost[0]])}. Let its firewall admit the other nodes on every port, or set "
+            f"No address of {names[suspect]} can be reached by all other nodes. Tried "
+            f"{network.list_faults(faults[suspect])}. Let its firewall admit the other nodes on every port, or set "
             "HETERO_ADDRESS there to an address that they can reach.",
-            lost[-1],
+            suspect,
         )
     return chosen
 

@@ -15,10 +15,10 @@ from lightning_hetero.comm import nccl
 from lightning_hetero.comm.backends import RankLocation, choose_backend, trusted_networks
 from lightning_hetero.comm.errors import is_echo
 from lightning_hetero.comm.world import World
-from lightning_hetero.control.command import is_interactive
 from lightning_hetero.devices import choice
 from lightning_hetero.elastic.membership import Member, Membership, Quorum
 from lightning_hetero.launchers import assignment, start
+from lightning_hetero.launchers.command import is_interactive
 from lightning_hetero.launchers.environment import LaunchEnv, detect
 from lightning_hetero.launchers.failure_detector import FailureDetector
 from lightning_hetero.launchers.job import Job
@@ -86,34 +86,34 @@ class RankLauncher:
             try:
                 return self._run(partial(function, *args, **kwargs), trainer, job)
             except BaseException as error:
-                if job is None or (raised := self._fail(error, job.watch)) is error:
+                if job is None or (raised := self._fail(error, job.detector)) is error:
                     raise
                 raise raised from None
             finally:
                 self._save = self._world = None
-                strategy.watch = job.watch if job else None
+                strategy.detector = job.detector if job else None
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned loader worker may be sent the Trainer in the middle of a run.
         return vars(self) | {"_save": None, "_world": None}
 
-    def _fail(self, error: BaseException, watch: FailureDetector) -> BaseException:
+    def _fail(self, error: BaseException, detector: FailureDetector) -> BaseException:
         """Save what this rank holds if the job is over, and return what it should raise."""
 
         def save() -> None:
             if self._save:
-                with watch.saving(error):
+                with detector.saving(error):
                     self._save()
 
-        # First, since telling the others blocks for good if rank 0 is frozen.
+        # First, since telling the others takes seconds, and a launcher may kill this rank meanwhile.
         if is_echo(error):
             save()
-        raised = watch.fail(error)
-        if self._world and not watch.failed:
+        raised = detector.fail(error)
+        if self._world and not detector.cause:
             self._world.abandon()
         is_own = isinstance(error, Exception) and not is_echo(error)
         # A rank ends those that it has started, and so cannot leave the checkpoint to them.
-        if is_own and (isinstance(error, MemoryError) or (watch.failed and self._strategy.local_rank == 0)):
+        if is_own and (isinstance(error, MemoryError) or (detector.cause and self._strategy.local_rank == 0)):
             save()
         return raised
 
@@ -125,14 +125,13 @@ class RankLauncher:
         assert strategy.accelerator is not None
         strategy.accelerator.setup_device(strategy.root_device)
         if job:
-            with job.watch.aborter.noting():
-                job.connect(backend, settings.timeout)
+            job.connect(backend, settings.timeout)
         elif not dist.is_initialized():
             # Code written for "ddp" calls torch.distributed on one device too.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         slots = job.slots if job else [0]
         quorum = Quorum(tuple(map(Member, slots, slots, places)), strategy.global_rank)
-        membership = Membership(quorum, job.starting_size if job else 1, job.watch.aborter if job else None)
+        membership = Membership(quorum, job.starting_size if job else 1, job.detector.aborter if job else None)
         if job and job.local and devices_are_chosen(trainer) and settings.shares is None:
             membership = LocalMembership(quorum, job)
         if job:
@@ -143,16 +142,16 @@ class RankLauncher:
             run.display.say(remark)
         if not job:
             return execute(trainer, run, function, _ignore)
-        began, job.watch.step_seconds = time.time(), lambda: duration(run.step_timings) if run.step_timings else 0.0
+        began, job.detector.step_seconds = time.time(), lambda: duration(run.step_timings) if run.step_timings else 0.0
         try:
-            result = execute(trainer, run, function, job.watch.expect_termination, job.watch.note_step_ended)
+            result = execute(trainer, run, function, job.detector.expect_termination, job.detector.note_step_ended)
         except Exception:
             if run.recovery.has_trained:
                 self._save = partial(rescue.save_alone, trainer, began, run.recovery.is_applying)
             raise
         finally:
-            job.watch.step_seconds = lambda: 0.0
-        job.watch.end()
+            job.detector.step_seconds = lambda: 0.0
+        job.detector.end()
         return result
 
     @contextmanager

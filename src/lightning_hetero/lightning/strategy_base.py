@@ -102,7 +102,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
         self.drivers_record: Callable[[dict[str, Any]], None] | None = None
         """On a worker, takes a line for the run's record."""
         self.run: Run | None = None
-        self.watch: FailureDetector | None = None
+        self.detector: FailureDetector | None = None
         self.fit_state: dict[str, Any] | None = None
         self._finished = False
         self.last_plan: Plan | None = None
@@ -368,8 +368,8 @@ class StrategyBase(patches.StrategyInternals, _Base):
             return
         self.finish_run(together=True)
         super().teardown()
-        if self.watch:
-            self.watch.acknowledge()
+        if self.detector:
+            self.detector.acknowledge()
 
     def finish_run(self, together: bool) -> None:
         """Keep what a checkpoint saved after the run will need."""
@@ -400,7 +400,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
     @property
     def _connected(self) -> bool:
         """After a failure there is nobody to wait for, and exception hooks may still want to save."""
-        return not (self._is_alone or self.is_cut_off or (self.watch and self.watch.failed))
+        return not (self._is_alone or self.is_cut_off or (self.detector and self.detector.cause))
 
     @property
     def _is_alone(self) -> bool:
@@ -410,5 +410,5 @@ class StrategyBase(patches.StrategyInternals, _Base):
     def __getstate__(self) -> dict[str, Any]:
         # PowerSGD's remainders are as large as the model, and like the optimizers' state serve only a save.
         fit_state = self.fit_state and self.fit_state | {"powersgd": None}
-        unsent = dict.fromkeys(["run", "watch", "fit_optimizers", "drivers_record"])
+        unsent = dict.fromkeys(["run", "detector", "fit_optimizers", "drivers_record"])
         return {**super().__getstate__(), **unsent, "fit_state": fit_state}

@@ -2,32 +2,25 @@
 
 import pickle
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cloudpickle
 from torch import Tensor
 
-from lightning_hetero.elastic.membership import Member, Quorum
+from lightning_hetero.launchers.provider import WorkerPlacement
 from lightning_hetero.remote.ledger import KeptDataClaim
 from lightning_hetero.remote.process_state import GlobalSettings, ProcessEnvironment
 from lightning_hetero.remote.sources import Sources
 
 
 class WorkerSetup(NamedTuple):
-    """Sent once. The worker answers "ready", with its `NodeInfo`."""
+    """Sent once. The worker answers "ready"."""
 
-    device: str
-    address: str
-    """This node's, as Ray knows it."""
+    number: int
+    placement: WorkerPlacement
     on_cluster: bool
     has_folder: bool
-
-
-class NodeInfo(NamedTuple):
-    system: str
-    nccl: str
-    networks: tuple[str, ...]
 
 
 class ObjectHandle(NamedTuple):
@@ -45,8 +38,8 @@ class MembershipRules(NamedTuple):
     fewest: int
     is_chosen: bool
     """Whether we chose the workers, and so may retire them."""
-    alone: Member | None = None
-    """For a worker that is to join a fit under way, its place until it does."""
+    is_joining: bool = False
+    """Whether the worker is to join a fit under way."""
     prepares: bool = False
     """Whether such a worker is the first on its node."""
 
@@ -73,57 +66,6 @@ class TrainerCall(NamedTuple):
     compiler: Any
     ambient: GlobalSettings
     in_notebook: bool
-
-
-class NewQuorum(NamedTuple):
-    """The answer to a `Standing`, like the next three. All from here to `ReleaseCall` are urgent."""
-
-    generation: int
-    quorum: Quorum
-
-
-class Replay(NamedTuple):
-    messages: Sequence[bytes]
-
-
-class RestartCall(NamedTuple):
-    """The order follows once more."""
-
-
-class Stop(NamedTuple):
-    """It may also come unasked."""
-
-    cause: str
-
-
-class Endpoint(NamedTuple):
-    """Where rank 0 holds a new group's store. The driver passes it on to the others."""
-
-    generation: int
-    hosts: list[str]
-    port: int
-
-
-class AbortGroup(NamedTuple):
-    """A member is lost, so the others must stop waiting on that group."""
-
-    generation: int
-
-
-class WorkerWaiting(NamedTuple):
-    """A new worker is waiting for the end of a step."""
-
-
-class Terminate(NamedTuple):
-    """The driver has received SIGTERM."""
-
-
-class SendResult(NamedTuple):
-    """To a worker that is done: rank 0's outcome has not come, so send your own."""
-
-
-class ReleaseCall(NamedTuple):
-    """To a worker that is done: let go of this call."""
 
 
 class RemoteError(NamedTuple):

@@ -175,7 +175,7 @@ def test_a_rank_that_does_not_call_is_named_after_the_timeout(five):
     five.run(on_three(check, timeout=timedelta(seconds=2)))
 
 
-def test_a_frozen_rank_is_named_and_a_busy_one_is_not(five):
+def test_a_frozen_rank_is_named_at_the_timeout_and_an_idle_link_stays_up(five):
     def check(rank, group):
         dist.all_gather_object(pids := [None] * 3, os.getpid(), group)
         if rank == 1:
@@ -185,7 +185,7 @@ def test_a_frozen_rank_is_named_and_a_busy_one_is_not(five):
             time.sleep(0.2)
             return os.kill(os.getpid(), signal.SIGSTOP)
         try:
-            with pytest.raises(PeerLost, match=r"connection to rank 1 ended .* went silent"):
+            with pytest.raises(PeerTimeout, match="for rank 1 during barrier"):
                 dist.barrier(group)
         finally:
             if rank == 0:
@@ -194,8 +194,8 @@ def test_a_frozen_rank_is_named_and_a_busy_one_is_not(five):
         return None
 
     def scenario(rig):
-        with mock.patch.multiple(mesh, _SILENCE_MS=1500, _HEARTBEAT_MS=200):
-            return on_three(check)(rig)
+        with mock.patch.dict(os.environ, HETERO_TIMEOUTS='{"silence": 1}'):
+            return on_three(check, timeout=timedelta(seconds=6))(rig)
 
     five.run(scenario)
 

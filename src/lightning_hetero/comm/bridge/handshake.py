@@ -12,6 +12,7 @@ import sys
 import time
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
 from lightning_hetero.base.errors import PeerTimeout
+from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.comm.bridge import wire
 from lightning_hetero.comm.bridge.mesh import Link, Mesh
 from lightning_hetero.comm.errors import ProtocolError
@@ -29,8 +31,7 @@ from lightning_hetero.control.secret import TOKEN, is_encryption_disabled, token
 _LOOPBACK = "127.0.0.1"
 _LARGE_BLOCK = 16 << 20
 _OPEN_FILES = 10_240  # The most that every macOS grants.
-_HANDSHAKE = 25.0  # Seconds to connect to a rank that is known to be listening.
-_greeting: set[Mesh] = set()
+_meshes: WeakSet[Mesh] = WeakSet()
 
 
 def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Mesh:
@@ -41,21 +42,19 @@ def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Mesh:
             _allow_open_files()
             links = _Handshake(stack, _SignedStore(store, rank, size, timeout)).connect()
         connected = Mesh(rank, size, links, timeout, stack.pop_all())
-    _greeting.add(connected)
+    _meshes.add(connected)
     try:
-        connected.greet(min(timeout, _HANDSHAKE))
+        connected.greet(min(timeout, timeouts().connect))
     except BaseException:
         connected.close()
         raise
-    finally:
-        _greeting.remove(connected)
     return connected
 
 
-def stop_meeting() -> None:
-    """From another thread, end the wait for a rank that has yet to connect, and so has no connection to cut."""
-    for links in list(_greeting):
-        links.stop_greeting()
+def abort_all() -> None:
+    """From another thread, make every wait of this process's bridge groups fail, even of one that is still forming."""
+    for mesh in list(_meshes):
+        mesh.abort()
 
 
 class _SignedStore:

@@ -5,6 +5,7 @@ So every rank sees at once if another has called a different collective, and non
 ahead to fill another's memory.
 """
 
+import math
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from zmq.utils.monitor import parse_monitor_message
 
 from lightning_hetero.base.errors import PeerTimeout
+from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.comm.bridge import wire
 from lightning_hetero.comm.bridge.wire import Header, MessageKind
 from lightning_hetero.comm.errors import PeerLost, ProtocolError
@@ -25,9 +27,7 @@ Bytes = NDArray[np.uint8]
 COPIED_BELOW = 1 << 16
 """A larger payload is sent from where it lies, and must stay unchanged until a later round has ended."""
 
-_POLL_MS = 200
-_HEARTBEAT_MS = 1000
-_SILENCE_MS = 15_000
+_POLL_MS = 100
 _LINGER_MS = 2000
 _NEVER_MS = 1 << 30
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
@@ -47,8 +47,11 @@ class Link:
         # With reconnection turned off outright, ZeroMQ drops unread messages when the other side leaves.
         end.linger, end.reconnect_ivl = _LINGER_MS, _NEVER_MS
         end.rcvtimeo = end.sndtimeo = _POLL_MS
-        # ZeroMQ's own thread answers heartbeats, so a rank that is busy does not look dead.
-        end.heartbeat_ivl, end.heartbeat_timeout = _HEARTBEAT_MS, _SILENCE_MS
+        # The kernel notices a link that fails between two ranks, both of which may still reach the coordinator.
+        silence = math.ceil(timeouts().silence)
+        end.tcp_keepalive, end.tcp_keepalive_idle, end.tcp_keepalive_intvl, end.tcp_keepalive_cnt = 1, 1, 1, silence
+        end.tcp_maxrt = 1000 * silence
+        self.is_aborted = False
         end.maxmsgsize = 2 * wire.LARGEST_PAYLOAD
         self.endpoint = ""
         end.monitor(address := f"inproc://events-{id(self)}", _EVENTS)
@@ -93,7 +96,7 @@ class Link:
         return self._descriptor in self._closed if self._listening else bool(self._closed)
 
     def close(self) -> None:
-        linger = 0 if self.is_cut() else _LINGER_MS
+        linger = 0 if self.is_aborted or self.is_cut() else _LINGER_MS
         self.socket.monitor(None, 0)
         self._events.close(0)
         self.socket.close(linger)
@@ -108,7 +111,7 @@ class Mesh:
         """May be set by another thread, to end a wait."""
         self._links, self._timeout, self._resources = links, timeout, resources
         self._posted = self._collected = 0
-        self._is_given_up = False
+        self._is_aborted = False
 
     def greet(self, timeout: float) -> None:
         usual, self._timeout = self._timeout, timeout
@@ -122,14 +125,17 @@ class Mesh:
             raise
         self._timeout = usual
 
-    def stop_greeting(self) -> None:
-        """May be called by another thread. If the greeting has just ended, the next wait fails instead."""
-        self._is_given_up = True
+    def abort(self) -> None:
+        """From another thread, make every wait and every later round fail."""
+        self._is_aborted = True
+        for link in self._links.values():
+            link.is_aborted = True
 
     def post(
         self, call: str, payloads: Mapping[int, Bytes], totals: Mapping[int, int] | None = None, more: bool = False
     ) -> None:
         """Send this rank's side of the next round. Does not wait for the others."""
+        self._check_open(call)
         kind = MessageKind.MORE if more else MessageKind.LAST
         for peer, link in self._links.items():
             header = Header(kind, self._posted, totals.get(peer, 0) if totals else 0, call).encode()
@@ -181,14 +187,19 @@ class Mesh:
             raise ProtocolError(f"rank {peer} sent an oversized frame of {len(frames[1])} bytes.")
         return Message(header, np.frombuffer(frames[1].buffer, np.uint8))
 
+    def _check_open(self, call: str) -> None:
+        if self._is_aborted:
+            raise PeerLost(f"The group was aborted during {call}, since a rank is lost.")
+
     def _check(self, awaited: int, owing: list[int], call: str, deadline: float) -> None:
-        if self.closing or self._is_given_up:
+        self._check_open(call)
+        if self.closing:
             raise PeerLost(f"The group was destroyed during {call}.")
         for peer in owing:
             if self._links[peer].is_cut() and not self._links[peer].socket.poll(_POLL_MS):
                 raise PeerLost(
-                    f"The connection to rank {peer} ended during {call}. That rank died, went silent for "
-                    f"{_SILENCE_MS // 1000} s, or sent an oversized frame."
+                    f"The connection to rank {peer} ended during {call}. That rank died, was cut off for "
+                    f"{timeouts().silence:.0f} s, or sent an oversized frame."
                 )
         if time.monotonic() > deadline:
             raise PeerTimeout(f"waited more than {self._timeout:.0f} s for rank {awaited} during {call}")

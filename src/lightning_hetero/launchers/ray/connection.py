@@ -11,12 +11,12 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.exceptions import RpcError
 
+from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.control import network
 from lightning_hetero.launchers.ray import tls
 
 _CLIENT = "ray://"
 _CLIENT_PORT = 10001
-_PATIENCE = 5.0
 
 
 def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack) -> dict[str, Any] | None:
@@ -57,6 +57,11 @@ def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack
     return None
 
 
+def is_client() -> bool:
+    """Whether this process is connected through ``ray://``, and so need not be on a node."""
+    return bool(ray.util.client.ray.is_connected())
+
+
 def identity() -> tuple[str, str] | None:
     """Of this process's connection, if it has one."""
     try:
@@ -82,7 +87,7 @@ def _find() -> str:
 def _check_answers(address: str) -> None:
     """Ray itself would try for many minutes."""
     host, port = _split(address)
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + timeouts().probe
     while fault := network.knock_all([(host, port, "")])[0]:
         if time.monotonic() > deadline:
             raise ConnectionError(
@@ -100,7 +105,7 @@ def _own_node(address: str) -> str | None:
     ensure_token_if_auth_enabled(create_token_if_missing=False)
     remedy = f"From outside the cluster, use 'ray://{_split(address)[0]}:{_CLIENT_PORT}'."
     try:
-        nodes = GcsClient(address=address).get_all_node_info(timeout=_PATIENCE).values()
+        nodes = GcsClient(address=address).get_all_node_info(timeout=timeouts().probe).values()
     except RpcError as error:
         raise ConnectionError(f"What answers at {address} is not the head of a Ray cluster. {remedy}") from error
     if not any(os.path.exists(node.raylet_socket_name) for node in nodes):
@@ -113,7 +118,7 @@ def _own_node(address: str) -> str | None:
 def _check_same(address: str) -> None:
     if address in ("auto", "local"):
         return
-    as_client = ray.util.client.ray.is_connected()
+    as_client = is_client()
     current = ray.util.client.ray.worker._conn_str if as_client else ray.get_runtime_context().gcs_address
     (host, port), (current_host, current_port) = _split(address), _split(current)
     both_here = network.is_here(host) and network.is_here(current_host)

@@ -21,8 +21,8 @@ _LOOK = 1.0
 class Inventory:
     """Blocks until the ``listed`` nodes have answered, or have left."""
 
-    def __init__(self, listed: list[dict[str, Any]], runtime_env: dict[str, Any] | None, patience: "Deadline") -> None:
-        facts = self._facts = _ask([each["NodeID"] for each in listed], runtime_env, patience)
+    def __init__(self, listed: list[dict[str, Any]], runtime_env: dict[str, Any] | None, deadline: "Deadline") -> None:
+        facts = self._facts = _ask([each["NodeID"] for each in listed], runtime_env, deadline)
         self.whole = [node_of(each, facts[each["NodeID"]]["system"]) for each in listed if each["NodeID"] in facts]
         self.free = [node._replace(cpus=facts[node.id]["CPU"], gpus=facts[node.id]["GPU"]) for node in self.whole]
         """The same nodes, less what other jobs hold."""
@@ -84,7 +84,7 @@ def node_of(listed: dict[str, Any], system: str) -> NodeResources:
     )
 
 
-def _ask(nodes: list[str], runtime_env: dict[str, Any] | None, patience: Deadline) -> dict[str, dict[str, Any]]:
+def _ask(nodes: list[str], runtime_env: dict[str, Any] | None, deadline: Deadline) -> dict[str, dict[str, Any]]:
     # Defined here, so that it travels by value.
     def describe(node: str) -> dict[str, Any]:
         free = ray._private.state.available_resources_per_node().get(node, {})
@@ -102,7 +102,7 @@ def _ask(nodes: list[str], runtime_env: dict[str, Any] | None, patience: Deadlin
     facts = {}
     for id, call in calls.items():
         try:
-            (facts[id],) = patience.get([call], "asking the nodes what they have", id)
+            (facts[id],) = deadline.get([call], "asking the nodes what they have", id)
         except (RayError, TimeoutError):
             # Ray lists a node for a while after it has left.
             if _is_up(id):

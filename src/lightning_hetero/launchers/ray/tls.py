@@ -19,10 +19,10 @@ from ray.exceptions import AuthenticationError
 from ray.util.client.common import GRPC_OPTIONS
 
 from lightning_hetero.base.log import logger
+from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.control import certificates, network
 from lightning_hetero.launchers.ray import node
 
-_PATIENCE = 5.0
 # A client may reach the head by any name, or through a forwarded port. Every node's certificate has this one.
 _ANY_NAME: Any = ("grpc.ssl_target_name_override", "localhost")
 
@@ -112,7 +112,11 @@ def _certificate_at(host: str, port: int) -> x509.Certificate | None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
-    with suppress(OSError), socket.create_connection((host, port), _PATIENCE) as line, context.wrap_socket(line) as tls:
+    with (
+        suppress(OSError),
+        socket.create_connection((host, port), timeouts().probe) as line,
+        context.wrap_socket(line) as tls,
+    ):
         return x509.load_der_x509_certificate(tls.getpeercert(binary_form=True) or b"")
     return None
 

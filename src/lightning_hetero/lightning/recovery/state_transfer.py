@@ -69,8 +69,7 @@ class StateTransfer:
     def pass_on(self) -> None:
         """From rank 0 to the ranks that have just joined. Called on all ranks."""
         world, newcomers = self._world, self._membership.quorum.newcomers
-        with self._membership.connecting():
-            group = world.among([0, *newcomers])
+        group = world.among([0, *newcomers])
         if group is None:
             return
         if world.rank == 0:
@@ -78,7 +77,8 @@ class StateTransfer:
                 dist.broadcast(torch.tensor([len(piece)], device="cpu"), 0, group)
                 dist.broadcast(as_tensor(piece), 0, group)
         else:
-            state = serialization.unpacker(serialization.read(serialization.filler(_pieces(group))))()
+            payload = next(filter(None, map(serialization.PayloadReader().feed, _pieces(group))))
+            state = serialization.unpacker(payload)()
         dist.barrier(group)
         dist.destroy_process_group(group)
         if world.rank:

@@ -7,10 +7,11 @@ from typing import Any
 
 from lightning_hetero.base import serialization
 from lightning_hetero.base.errors import PeerTimeout, RankFailure
+from lightning_hetero.base.log import logger
 from lightning_hetero.control import versions
 from lightning_hetero.devices import choice, rng
 from lightning_hetero.devices.power import staying_awake
-from lightning_hetero.elastic.membership import Member, RankInfo
+from lightning_hetero.elastic.membership import RankInfo
 from lightning_hetero.launchers import start
 from lightning_hetero.lightning import patches, precision
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
@@ -82,7 +83,7 @@ class DriverLauncher:
             settings.check_world(current.starting_size)
             claim, lost = session.ledger.claim(owners, current.number)
             if lost:
-                session.say(f"the workers that held {', '.join(lost)} have ended, {_MADE_AGAIN}")
+                logger.warning(f"the workers that held {', '.join(lost)} have ended, {_MADE_AGAIN}")
             around = process_state.surroundings(same_machine=strategy.cluster is None)
             unnamed = strategy.cluster.workers is None if strategy.cluster else devices_are_chosen(trainer)
             extra_cpus = int(not strategy.cluster and choice.adds_cpu(patches.devices_flag(trainer)))
@@ -95,11 +96,11 @@ class DriverLauncher:
                 worker_group.send(workers, serialization.pack(preface))
                 worker_group.send(workers, order)
 
-            def send_to_newcomer(worker: int, alone: Member, prepares: bool) -> None:
+            def send_to_newcomer(worker: int, prepares: bool) -> None:
                 if held := session.ledger.claim(owners, None)[1]:
-                    session.say(f"a new worker lacks {', '.join(held)} from an earlier call, {_MADE_AGAIN}")
+                    logger.warning(f"a new worker lacks {', '.join(held)} from an earlier call, {_MADE_AGAIN}")
                 send_order(
-                    [worker], preface._replace(sources=found, terms=terms._replace(alone=alone, prepares=prepares))
+                    [worker], preface._replace(sources=found, terms=terms._replace(is_joining=True, prepares=prepares))
                 )
 
             arrivals = JoiningWorkers(
@@ -108,7 +109,7 @@ class DriverLauncher:
             serving = DriverLoop(
                 current, services, shared_objects, arrivals, send_order, partial(self._remark, current, packages)
             )
-            outcome, error = serving.until_done(settings.timeout.total_seconds())
+            outcome, error = serving.run(settings.timeout.total_seconds())
             strategy.role = RankInfo(0, max(len(current.members), 1), 0, 0)
             if outcome:
                 self._take(trainer, outcome, services, serving.missing)
@@ -117,10 +118,10 @@ class DriverLauncher:
                 is_loss = isinstance(error, RankFailure | PeerTimeout | MemoryError) and not isinstance(
                     error, rescue.TooFewRanks
                 )
-                if is_loss and outcome and outcome.is_fit and serving.roster.has_trained:
+                if is_loss and outcome and outcome.is_fit and serving.has_trained:
                     error.add_note(f"hetero: {rescue.save(trainer)}")
                 raise error
-            worker_group.rest()
+            worker_group.provider.settle()
         except BaseException:
             session.close()
             raise
@@ -177,7 +178,7 @@ class DriverLauncher:
         for remark in remarks:
             if remark not in current.remarks:
                 current.remarks.add(remark)
-                session.say(remark)
+                logger.warning(remark)
 
     def _take(self, trainer: Trainer, outcome: CallResult, services: DriverServices, missing: list[Exception]) -> None:
         left = state_diff.apply(outcome.changes, incomplete=bool(missing))
@@ -191,7 +192,7 @@ class DriverLauncher:
         self._strategy.checkpoint_io.teardown()
         if left:
             why = f"cannot be pickled or opened here ({missing[0]})" if missing else "cannot be pickled, or is data"
-            session.say(f"{', '.join(left)} {why}, and did not come back from the workers.")
+            logger.warning(f"{', '.join(left)} {why}, and did not come back from the workers.")
 
 
 def _unpicklable(trainer: Any, args: Any, datamodule: Any, keys: dict[int, Any], error: Exception) -> TypeError:

@@ -1,4 +1,4 @@
-"""The driver during a run: it answers the workers' calls, carries out the roster's decisions, and learns the end."""
+"""The driver during a call: it answers the workers' requests, follows the changes of ranks, and learns the result."""
 
 import math
 import signal
@@ -10,28 +10,24 @@ from typing import Any
 
 from lightning_hetero.base import serialization
 from lightning_hetero.base.errors import RankFailure
-from lightning_hetero.control import quorum
-from lightning_hetero.control.network import START_UP
-from lightning_hetero.control.quorum import QuorumRequest
+from lightning_hetero.base.log import logger
+from lightning_hetero.base.timeouts import timeouts
+from lightning_hetero.control.wire import Frame
 from lightning_hetero.lightning.remote.services import DriverServices
 from lightning_hetero.monitor import record
-from lightning_hetero.remote import messages
 from lightning_hetero.remote.driver.joining import JoiningWorkers
-from lightning_hetero.remote.driver.session import Session, say
+from lightning_hetero.remote.driver.session import Session
+from lightning_hetero.remote.driver.worker_group import WorkerMessage
 from lightning_hetero.remote.ledger import Kept
-from lightning_hetero.remote.messages import CallResult, Endpoint, RemoteError
+from lightning_hetero.remote.messages import CallResult, RemoteError
 from lightning_hetero.remote.shared_objects import SharedObjects
-
-_LAST_WORDS = 25.0  # Seconds that workers may stay silent once the run has failed.
-_AFTER_FIRST = 8.0  # The same once an outcome has come, when only the cause can still be missing.
-_UNPACKING = 30.0  # Seconds that a worker always has to open an order.
 
 
 class DriverLoop:
-    """One call of the Trainer.
+    """Serves one call of the Trainer.
 
     Args:
-        send_order: Sends the call to these members.
+        send_call: Sends the call to these members.
         on_versions: Given each first member's versions of the user's packages.
     """
 
@@ -40,234 +36,181 @@ class DriverLoop:
         session: Session,
         services: DriverServices,
         shared_objects: SharedObjects,
-        arrivals: JoiningWorkers,
-        send_order: Callable[[list[int]], None],
+        joining: JoiningWorkers,
+        send_call: Callable[[list[int]], None],
         on_versions: Callable[[dict[int, dict[str, str]]], None],
     ) -> None:
         self.kept: list[list[Kept]] = []
         """What each worker that has ended keeps of the model and of the data module."""
         self.missing: list[Exception] = []
-        """Why parts of the outcome could not be opened."""
-        self.roster = quorum.QuorumTracker(session.members, session.fewest)
-        self._session, self._worker_group, self._services, self._shared_objects = (
-            session,
-            session.worker_group,
-            services,
-            shared_objects,
-        )
-        self._arrivals, self._send_order, self._on_versions = arrivals, send_order, on_versions
+        """Why parts of the result could not be unpickled."""
+        self.has_trained = False
+        self._session, self._group, self._services = session, session.worker_group, services
+        self._shared_objects, self._joining = shared_objects, joining
+        self._send_call, self._on_versions = send_call, on_versions
         self._signals: list[int] = []
         self._versions: dict[int, dict[str, str]] = {}
+        """Of each worker that has unpickled the call, and so can send a result."""
         self._endings: dict[int, RemoteError | None] = {}
         self._early_failures: dict[int, RemoteError] = {}
         self._last_loss = ""
         self._given_up: RankFailure | None = None
-        self._is_stopping = self._is_dissolved = False
+        self._is_stopping = False
         self._reporter: int | None = None
-        self._outcome: CallResult | None = None
+        """The worker that has been asked for its result."""
+        self._result: CallResult | None = None
         self._last_news = time.monotonic()
 
-    def until_done(self, timeout: float) -> tuple[CallResult | None, BaseException | None]:
-        """A member's outcome if one came, and what to raise if the run failed.
+    def run(self, timeout: float) -> tuple[CallResult | None, BaseException | None]:
+        """Block until the call has ended. Returns a member's result if one came, and what to raise if it failed.
 
         Args:
             timeout: Seconds for which a worker may keep the others waiting.
         """
-        worker_group, passed_on = self._worker_group, 0
-        with self._catching_signals(), self._arrivals:
-            self._send_order(self.roster.members)
+        group, passed_on, limits = self._group, 0, timeouts()
+        timeout = max(timeout, limits.unpacking)
+        with self._catching_signals(), self._joining:
+            self._session.begin_call(timeout)
+            self._send_call(self._session.members)
             while not self._is_over() and self._signals.count(signal.SIGINT) < 2:
                 for number in self._signals[passed_on:]:
                     self._pass_on(number)
                     passed_on += 1
-                if time.monotonic() - max(self._last_news, worker_group.last_data) > self._patience(timeout):
-                    if self._is_impatient or not self.roster.silent:
-                        if self._reporter is not None or not self._ask_for_outcome():
-                            break
-                    else:
-                        self._lose_silent(timeout)
-                self._arrivals.start_hired()
-                for worker in self._arrivals.overdue(max(timeout, START_UP.seconds)):
+                is_overdue = time.monotonic() - max(self._last_news, group.last_data) > self._patience(timeout)
+                if is_overdue and (self._reporter is not None or not self._ask_for_result()):
+                    break
+                self._joining.start_hired()
+                for worker in self._joining.overdue(max(timeout, limits.start_up)):
                     self._lose(worker, "has not finished starting up.")
-                if event := worker_group.hear(0.25):
-                    self._handle(*event)
-                for decision in [] if self._is_stopping else self.roster.decide():
-                    self._carry_out(decision)
-        self._session.members = self.roster.members
-        worker_group.notify(self.roster.members, messages.ReleaseCall())
-        return self._outcome, self._error()
+                if isinstance(event := group.receive(0.25), WorkerMessage):
+                    self._on_message(*event)
+                elif event:
+                    self._on_frame(event)
+        group.tell("end_call")
+        return self._result, self._error()
 
     def _is_over(self) -> bool:
-        if any(worker not in self._endings for worker in self.roster.members):
-            return False
-        return self._reporter not in self.roster.members and not self._ask_for_outcome()
+        return self._have_all_ended() and self._reporter not in self._session.members and not self._ask_for_result()
 
-    def _ask_for_outcome(self) -> bool:
-        """If rank 0 has sent none, from the first of the others that have ended."""
-        able = [each for each in self.roster.members if each in self._endings and each in self._versions]
-        if self._outcome or not able:
+    def _have_all_ended(self) -> bool:
+        return all(worker in self._endings for worker in self._session.members)
+
+    def _ask_for_result(self) -> bool:
+        """If rank 0 has sent no result, ask the first of the others that have ended. Returns whether one was asked."""
+        able = [each for each in self._session.members if each in self._endings and each in self._versions]
+        if self._result or not able:
             return False
         self._reporter, self._last_news = able[0], time.monotonic()
         del self._versions[able[0]]
-        self._worker_group.listen_again(able[0])
-        self._worker_group.notify([able[0]], messages.SendResult())
+        self._group.tell("send_result", [able[0]])
         return True
 
-    @property
-    def _is_impatient(self) -> bool:
-        """One SIGTERM waits for the step, however long. Whoever sent it has SIGKILL for a deadline."""
-        return self._is_stopping or self._signals not in ([], [signal.SIGTERM])
-
     def _patience(self, timeout: float) -> float:
-        if self._is_impatient:
-            return _AFTER_FIRST if self._outcome else _LAST_WORDS
-        return max(timeout, _UNPACKING) if self._endings or self.roster.quorum_requests else math.inf
+        """Return how long to wait for news. While the call goes on, the coordinator keeps the time."""
+        # One SIGTERM waits for the step, however long. Whoever sent it has SIGKILL for a deadline.
+        if self._is_stopping or self._signals not in ([], [signal.SIGTERM]):
+            return timeouts().stopping / (3 if self._result else 1)
+        return timeout if self._have_all_ended() else math.inf
 
     def _pass_on(self, number: int) -> None:
         self._last_news = time.monotonic()
         if number == signal.SIGTERM:
-            self._worker_group.notify(self.roster.members, messages.Terminate())
+            self._group.tell("terminate", self._session.members)
         else:
-            self._worker_group.signal(number)
+            self._group.tell("signal", number=number)
 
-    def _handle(self, worker: int, content: serialization.Payload | RankFailure) -> None:
-        if isinstance(content, RankFailure):
-            self._lose(worker, str(content))
-            return
+    def _on_frame(self, frame: Frame) -> None:
+        """Follow a decision of the `QuorumManager`."""
+        fields, session, self._last_news = frame.fields, self._session, time.monotonic()
+        if frame.op == "lost":
+            self._lose(fields["worker"], fields["what"])
+        elif frame.op == "dropped":
+            if not fields["is_retired"]:
+                what = f"is left out. {fields['why']}" if fields["why"] else "has received SIGTERM, and leaves."
+                self._say(f"{session.name(fields['worker'])} {what}")
+            self._dismiss(fields["worker"], bool(fields["why"]), fields["is_retired"])
+        elif frame.op == "quorum":
+            session.take_quorum(fields["members"])
+            for worker in filter(session.members.__contains__, fields["newcomers"]):
+                self._say(f"{session.name(worker)} is joining.")
+        elif frame.op == "restart":
+            self._say(f"starting this call again, on {len(session.members)} worker(s).")
+            self._services.start_again()
+        elif frame.op == "stop":
+            self._is_stopping = True
+            if fields["is_given_up"]:
+                self._given_up = RankFailure(f"{self._last_loss} {fields['cause']}".strip())
+        elif frame.op == "worker_waiting":
+            self._joining.has_started(fields["worker"])
+        elif frame.op == "trained":
+            self.has_trained = True
+
+    def _on_message(self, worker: int, payload: serialization.Payload) -> None:
         missing: list[Exception] = []
-        kind, *message = serialization.unpacker(content, self._find, missing)()
+        kind, *message = serialization.unpacker(payload, self._find, missing)()
         if kind == "call":
             self._answer(worker, missing, *message)
             return
         self.missing += missing
-        if worker in self.roster.members:
+        if worker in self._session.members:
             self._last_news = time.monotonic()
         handlers: dict[str, Callable[..., None]] = {
-            "ready": self._arrivals.brief,
+            "ready": self._joining.brief,
             "opened": self._on_opened,
-            "standing": self._on_quorum_request,
-            "proven": self._arrivals.forget,
-            "again": lambda worker: self._send_order([worker]),
-            "door": self._on_door,
-            "failed": self._on_failed,
+            "proven": self._joining.forget,
+            "again": lambda worker: self._send_call([worker]),
+            "failed": self._early_failures.__setitem__,
             "done": self._on_done,
-            "outcome": self._on_outcome,
+            "outcome": self._on_result,
         }
         handlers[kind](worker, *message)
 
     def _answer(self, worker: int, missing: list[Exception], number: int, method: str, args: Any, kwargs: Any) -> None:
+        """Call a method of the services. A ``number`` of 0 says that the worker does not wait for the result."""
         self._services.caller = worker
         try:
             if missing:
                 raise missing[0]
             result = getattr(self._services, method)(*args, **kwargs)
             if number:
-                self._worker_group.send([worker], serialization.pack((number, result, None), self._shared_objects.key))
+                self._group.send([worker], serialization.pack((number, result, None), self._shared_objects.key))
         except Exception as error:
-            self._worker_group.send([worker], serialization.pack((number, None, RemoteError.of(error).error())))
+            self._group.send([worker], serialization.pack((number, None, RemoteError.of(error).error())))
 
     def _on_opened(self, worker: int, versions: dict[str, str]) -> None:
-        self._versions[worker] = versions
-        if worker in self.roster.members and self._versions.keys() >= set(self.roster.members):
-            self._on_versions({each: self._versions[each] for each in self.roster.members})
+        self._versions[worker], members = versions, self._session.members
+        if worker in members and self._versions.keys() >= set(members):
+            self._on_versions({each: self._versions[each] for each in members})
 
-    def _on_quorum_request(self, worker: int, quorum_request: QuorumRequest) -> None:
-        self.roster.check_in(worker, quorum_request)
-        if worker in self.roster.waiting:
-            self._arrivals.has_started(worker)
-            self._worker_group.notify(self.roster.members, messages.WorkerWaiting())
-        elif not quorum_request.is_planned:
-            self._dissolve()
-
-    def _on_door(self, worker: int, door: Endpoint) -> None:
-        self._worker_group.notify([each for each in self.roster.members if each != worker], door)
-
-    def _on_failed(self, worker: int, failure: RemoteError, is_joining: bool) -> None:
-        if is_joining or worker not in self.roster.members:
-            self._lose(worker, f"could not join.\n{failure.traceback.rstrip()}")
-        else:
-            self._early_failures[worker] = failure
-            self._stop(f"{self._session.name(worker)} failed: {failure.summary}")
-
-    def _on_done(
-        self, worker: int, failure: RemoteError | None, quorum_request: QuorumRequest, kept: list[Kept] | None
-    ) -> None:
-        if worker not in self.roster.members:
-            why = failure.traceback.rstrip() if failure else "Its fit ended before the first step."
-            self._lose(worker, f"could not join.\n{why}")
+    def _on_done(self, worker: int, failure: RemoteError | None, kept: list[Kept] | None) -> None:
+        if worker not in self._session.members:
+            self._lose(worker, "could not join.\nIts fit ended before the first step.")
             return
         self._endings[worker] = failure
-        self.roster.end(worker, quorum_request)
         self.kept += [kept] if kept else []
         if kept is None:
             self._versions.pop(worker, None)
-        if failure:
-            self._stop(f"{self._session.name(worker)} failed: {failure.summary}")
 
-    def _on_outcome(self, worker: int, outcome: CallResult | None, failure: RemoteError | None) -> None:
-        self._outcome, self._reporter = outcome or self._outcome, None
+    def _on_result(self, worker: int, result: CallResult | None, failure: RemoteError | None) -> None:
+        self._result, self._reporter = result or self._result, None
         if failure:
             self._early_failures.setdefault(worker, failure)
             self._versions.clear()
 
     def _lose(self, worker: int, what: str) -> None:
-        is_member = worker in self.roster.members
         self._last_loss = f"{self._session.name(worker)} {what}"
-        self.roster.remove(worker)
-        self._dismiss(worker, failed_to_join=self._arrivals.is_unproven(worker))
+        self._dismiss(worker, failed_to_join=self._joining.is_unproven(worker))
         if not self._is_stopping and worker not in self._endings:
             self._say(self._last_loss)
-        if is_member:
-            self._last_news = time.monotonic()
-            self._dissolve()
-
-    def _lose_silent(self, timeout: float) -> None:
-        for worker in self.roster.silent:
-            advice = "If it is only slow, pass a longer HeteroStrategy(timeout=...)."
-            self._lose(worker, f"has kept the others waiting for more than {timeout:.0f} s. {advice}")
 
     def _dismiss(self, worker: int, failed_to_join: bool = False, is_retired: bool = False) -> None:
         self._services.discard_files(worker)
-        self._arrivals.forget(worker)
+        self._joining.forget(worker)
         self._session.dismiss(worker, failed_to_join, is_retired)
 
     def _say(self, message: str) -> None:
-        say(message)
+        logger.warning(message)
         self._services.add_to_record(record.event("ranks", message))
-
-    def _dissolve(self) -> None:
-        if not self._is_dissolved:
-            self._is_dissolved = True
-            self._worker_group.notify(self.roster.members, messages.AbortGroup(self._session.generation))
-
-    def _stop(self, cause: str) -> None:
-        if not self._is_stopping:
-            self._is_stopping, self._last_news = True, time.monotonic()
-            self._worker_group.notify(self.roster.members, messages.Stop(cause))
-
-    def _carry_out(self, decision: quorum.Decision) -> None:
-        worker_group, members = self._worker_group, self.roster.members
-        if isinstance(decision, quorum.CatchUp):
-            worker_group.notify(decision.workers, messages.Replay(decision.messages))
-        elif isinstance(decision, quorum.Drop):
-            if not decision.is_retired:
-                what = f"is left out. {decision.why}" if decision.why else "has received SIGTERM, and leaves."
-                self._say(f"{self._session.name(decision.worker)} {what}")
-            self._dismiss(decision.worker, bool(decision.why), decision.is_retired)
-        elif isinstance(decision, quorum.GiveUp):
-            self._given_up = RankFailure(f"{self._last_loss} {decision.why}".strip())
-            self._stop(str(self._given_up))
-        elif isinstance(decision, quorum.Restart):
-            self._say(f"starting this call again, on {len(members)} worker(s).")
-            self._services.start_again()
-            worker_group.notify(members, messages.RestartCall())
-        else:
-            self.roster.members = self._session.form(members, decision.newcomers)
-            self._is_dissolved = False
-            for worker in decision.newcomers:
-                self._say(f"{self._session.name(worker)} is joining.")
-            if self.roster.waiting:
-                worker_group.notify(members, messages.WorkerWaiting())
 
     def _error(self) -> BaseException | None:
         if signal.SIGINT in self._signals:
@@ -278,12 +221,12 @@ class DriverLoop:
             first = min(own, key=self._session.rank_of)
             return self._session.error_of(first, failures[first])
         error = self._given_up or next((self._session.error_of(*each) for each in failures.items()), None)
-        if (error is None or not self.roster.has_trained) and signal.SIGTERM in self._signals:
+        if (error is None or not self.has_trained) and signal.SIGTERM in self._signals:
             return SystemExit(128 + signal.SIGTERM)
-        if silent := [each for each in self.roster.members if each not in self._endings]:
+        if silent := [each for each in self._session.members if each not in self._endings]:
             error = error or RankFailure("The run did not end on every rank.")
             error.add_note(f"hetero: nothing was heard from {', '.join(map(self._session.name, silent))}.")
-        return error or (None if self._outcome else RankFailure(f"{self._last_loss} No worker is left.".strip()))
+        return error or (None if self._result else RankFailure(f"{self._last_loss} No worker is left.".strip()))
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:

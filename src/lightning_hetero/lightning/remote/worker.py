@@ -3,7 +3,6 @@
 import gc
 import multiprocessing.reduction
 import os
-import platform
 import shutil
 import signal
 import sys
@@ -18,8 +17,7 @@ import torch
 
 from lightning_hetero.base import serialization
 from lightning_hetero.base.log import logger
-from lightning_hetero.comm import nccl
-from lightning_hetero.comm.backends import trusted_networks
+from lightning_hetero.control.child import SCRATCH
 from lightning_hetero.control.quorum import QuorumRequest
 from lightning_hetero.devices import choice, rng
 from lightning_hetero.elastic.membership import RankInfo
@@ -34,10 +32,7 @@ from lightning_hetero.remote.messages import (
     CallResult,
     CallSetup,
     MembershipRules,
-    NodeInfo,
-    ReleaseCall,
     RemoteError,
-    SendResult,
     TrainerCall,
     WorkerSetup,
 )
@@ -47,21 +42,21 @@ from lightning_hetero.remote.worker.membership import ElasticMembership
 
 
 def main() -> None:
-    descriptor, scratch = sys.argv[1:]
+    scratch = os.environ.pop(SCRATCH)
     vars(multiprocessing.reduction)["dump"] = _dump_for_spawn
 
     def vanish() -> None:
         shutil.rmtree(scratch, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
 
-    link = DriverConnection(int(descriptor), vanish)
+    link = DriverConnection(vanish)
     worker = _Worker(link, Path(scratch))
     try:
-        worker.introduce(link.receive())
+        worker.introduce()
         while worker.serve():
             gc.collect()
     except BaseException as error:
-        link.send("done", RemoteError.of(error), QuorumRequest(), None, is_last=True)
+        worker.finish(RemoteError.of(error), QuorumRequest(), None)
     # The driver ends a worker that has failed, once it has heard from the others.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     while True:
@@ -76,13 +71,22 @@ class _Worker:
         self._shared_objects = SharedObjects()
         self._proxies: dict[Any, Any] = {}
         link.key, link.find = self._argument_key, self._find
+        self._setup: WorkerSetup = link.receive()
+        self._membership = ElasticMembership(link.client, self._setup, partial(link.send, "proven"))
+        link.on_frame, self._membership.on_quorum = self._membership.on_frame, self._log_missed
 
-    def introduce(self, welcome: WorkerSetup) -> None:
-        self._welcome, self._membership = welcome, ElasticMembership(self._link.send, welcome.address)
-        self._link.on_urgent, self._membership.on_quorum = self._membership.hear, self._log_missed
-        if welcome.on_cluster:
-            _check_device(torch.device(welcome.device))
-        self._link.send("ready", NodeInfo(platform.system(), nccl.release(), trusted_networks()))
+    def introduce(self) -> None:
+        """Tell the driver that this worker is ready, or raise if its device is missing."""
+        if self._setup.on_cluster:
+            _check_device(torch.device(self._setup.placement.device))
+        self._link.send("ready")
+
+    def finish(self, failure: RemoteError | None, request: QuorumRequest, kept: list[Kept] | None) -> None:
+        """Tell the coordinator and the driver that this worker's call has ended."""
+        if failure:
+            self._membership.report_failure(failure)
+        self._membership.report_end(request)
+        self._link.send("done", failure, kept)
 
     def serve(self) -> bool:
         """Carry out one order, and say whether it went well."""
@@ -101,7 +105,7 @@ class _Worker:
         process_state.apply(order.ambient)
         result, failure, is_fit = None, None, trainer.state.fn == "fit"
         sanity_steps = trainer.num_sanity_val_steps
-        trainer.num_sanity_val_steps = 0 if preface.terms.alone else sanity_steps
+        trainer.num_sanity_val_steps = 0 if preface.terms.is_joining else sanity_steps
         try:
             with proxies.drivers_files(trainer, link), patches.broadcasts_from_any_rank(trainer):
                 result = patches.run_stage(trainer, order.function, *order.args, **order.kwargs)
@@ -116,27 +120,27 @@ class _Worker:
         trainer.num_sanity_val_steps = sanity_steps
         kept = self._keep(owners, preface.claim, diff)
         if trainer.is_global_zero:
-            self._report(trainer, result, diff, is_fit, is_last=False)
-        link.send("done", failure, rank.quorum_request, kept, is_last=True)
-        if isinstance(self._membership.await_one_of(SendResult, ReleaseCall), SendResult):
-            self._report(trainer, result, diff, is_fit, is_last=True)
-            self._membership.await_one_of(ReleaseCall)
+            self._report(trainer, result, diff, is_fit)
+        self.finish(failure, rank.quorum_request, kept)
+        if self._membership.wait_for("send_result", "release").op == "send_result":
+            self._report(trainer, result, diff, is_fit)
+            self._membership.wait_for("release")
         self._membership.leave_group()
         self._shared_objects, self._proxies = SharedObjects(), {}
         return failure is None
 
-    def _report(self, trainer: Trainer, result: Any, diff: StateDiff, is_fit: bool, is_last: bool) -> None:
+    def _report(self, trainer: Trainer, result: Any, diff: StateDiff, is_fit: bool) -> None:
         try:
             outcome = self._outcome(trainer, result, diff, is_fit)
-            self._link.send("outcome", outcome, None, key=self._key, is_last=is_last)
+            self._link.send("outcome", outcome, None, key=self._key)
         except Exception as error:
             path = serialization.culprit({"the result": result}, self._key)
             named = TypeError(f"{path}, cannot be pickled, so it cannot go back to the driver.") if path else error
-            self._link.send("outcome", None, RemoteError.of(named), is_last=is_last)
+            self._link.send("outcome", None, RemoteError.of(named))
 
     def _open(self, preface: CallSetup) -> tuple[TrainerCall, list[Any]]:
         """The next order, and those of its anchors that a run may change."""
-        process_state.enter(preface.surroundings, self._around, self._welcome.has_folder)
+        process_state.enter(preface.surroundings, self._around, self._setup.has_folder)
         self._around = preface.surroundings
         sources.install(preface.sources, self._scratch)
         load = serialization.unpacker(self._link.next_payload(), self._find)
@@ -167,17 +171,19 @@ class _Worker:
     def _adapt(self, order: TrainerCall, terms: MembershipRules) -> WorkerLauncher:
         """Make the driver's Trainer into this rank's, and return its launcher."""
         trainer, strategy = order.trainer, order.trainer.strategy
-        if self._welcome.on_cluster:
+        if self._setup.on_cluster:
             strategy.accelerator = patches.our_classes(trainer).HeteroAccelerator()
             strategy.accelerator.has_strategy = True
-        strategy.parallel_devices = [torch.device(self._welcome.device)]
+        strategy.parallel_devices = [torch.device(self._setup.placement.device)]
         strategy.cluster, strategy.num_nodes, strategy.has_driver, strategy.is_driver = None, 1, True, False
         # Until it has joined, a worker passes for the last of the first ranks, on a node that is not rank 0's.
         strategy.role = RankInfo(terms.starting_size - 1, terms.starting_size, int(not terms.prepares), 1)
         strategy.is_joining, rank = True, WorkerLauncher(strategy, self._membership, self._link.send)
         strategy.drivers_record = partial(self._link.tell, "add_to_record")
         # The state of a worker that joins comes from a live rank.
-        patches.rewire(trainer, rank, _no_checkpoint if terms.alone else partial(self._link.ask, "find_checkpoint"))
+        patches.rewire(
+            trainer, rank, _no_checkpoint if terms.is_joining else partial(self._link.ask, "find_checkpoint")
+        )
         strategy.set_world_ranks()
         if order.compiler is not None:
             patches.compile_again(trainer.lightning_module, order.compiler)

@@ -46,7 +46,8 @@ class WorkerLauncher:
                 self._strategy.is_cut_off = True
                 # After SIGTERM all ranks stop by themselves.
                 if not is_termination(error):
-                    self._send("failed", failure_of(error), self._membership.is_joining)
+                    self._membership.report_failure(failure := failure_of(error))
+                    self._send("failed", failure)
             raise
 
     def _run_or_stand(self, function: Callable[[], Any], trainer: Trainer) -> Any:
@@ -75,8 +76,7 @@ class WorkerLauncher:
         backend = choose_backend(settings.process_group_backend, membership.quorum.places)
         assert strategy.accelerator is not None
         strategy.accelerator.setup_device(strategy.root_device)
-        with membership.connecting():
-            membership.connect(backend, settings.timeout)
+        membership.connect(backend, settings.timeout)
 
         def on_sigterm() -> None:
             # With nothing to hand over, it leaves as any lost worker does.

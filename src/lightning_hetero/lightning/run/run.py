@@ -74,10 +74,9 @@ class Run(Stateful):
         self._device = device_for(trainer.strategy.root_device)
         self._device.prepare()
         self._clock = Clock(self._device)
-        self.world = World(self._device, settings.timeout, self._clock.waiting)
-        self.world.on_sending, self.world.is_broken = self._clock.sending, lambda: membership.is_broken
-        with membership.connecting():
-            self._open_world(backend)
+        self.world = World(self._device, settings.timeout, self._clock.waiting, membership.aborter)
+        self.world.on_sending = self._clock.sending
+        self._open_world(backend)
         channel = self.world.channel
         settings.check_agreement(channel.exchange("starting", settings))
         agreement.check_trainer(trainer, channel)
@@ -189,9 +188,8 @@ class Run(Stateful):
 
     def _connect(self) -> None:
         backend = choose_backend(self._settings.process_group_backend, self.membership.quorum.places)
-        with self.membership.connecting():
-            self.membership.connect(backend, self._settings.timeout)
-            self._open_world(backend)
+        self.membership.connect(backend, self._settings.timeout)
+        self._open_world(backend)
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:

@@ -4,10 +4,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from lightning_hetero.elastic.membership import Member
 from lightning_hetero.remote.driver.scaler import WorkerScaler
-from lightning_hetero.remote.driver.session import Session, say
-from lightning_hetero.remote.messages import NodeInfo
+from lightning_hetero.remote.driver.session import Session
 
 
 class JoiningWorkers:
@@ -16,16 +14,14 @@ class JoiningWorkers:
     Args:
         is_fit: Other calls keep the workers that they begin with.
         grows: Whether more workers are wanted than there were at first.
-        send_order: Sends the call to a new worker, given how it is to start alone and whether it prepares the data.
+        send_order: Sends the call to a new worker, given whether it prepares the data.
     """
 
-    def __init__(
-        self, session: Session, is_fit: bool, grows: bool, send_order: Callable[[int, Member, bool], None]
-    ) -> None:
+    def __init__(self, session: Session, is_fit: bool, grows: bool, send_order: Callable[[int, bool], None]) -> None:
         self._session, self._send_order = session, send_order
         slots = None if grows else session.starting_size
         self._recruit = (
-            partial(WorkerScaler, session.worker_group.provider, session.vacancies, slots, say) if is_fit else None
+            partial(WorkerScaler, session.worker_group.provider, session.vacancies, slots) if is_fit else None
         )
         self._recruiter: WorkerScaler | None = None
         self._prepared = {self._node(each) for each in session.members}
@@ -52,7 +48,7 @@ class JoiningWorkers:
         for worker in self._recruiter.hired() if self._recruiter else ():
             self._unproven.add(worker)
             self._starting[worker] = time.monotonic()
-            self._session.welcome(worker)
+            self._session.start_worker(worker)
 
     def overdue(self, seconds: float) -> list[int]:
         return [worker for worker, since in self._starting.items() if time.monotonic() - since > seconds]
@@ -60,9 +56,8 @@ class JoiningWorkers:
     def is_unproven(self, worker: int) -> bool:
         return worker in self._unproven
 
-    def brief(self, worker: int, card: NodeInfo) -> None:
+    def brief(self, worker: int) -> None:
         """Once its process is up."""
-        self._session.cards[worker] = card
         if (node := self._node(worker)) in self._prepared:
             self._send(worker)
         else:
@@ -87,7 +82,7 @@ class JoiningWorkers:
                 self._send(waiting[0])
 
     def _send(self, worker: int) -> None:
-        self._send_order(worker, self._session.member(worker, 1), self._node(worker) not in self._prepared)
+        self._send_order(worker, self._node(worker) not in self._prepared)
 
     def _node(self, worker: int) -> str:
         return self._session.worker_group.provider.placements[worker].node

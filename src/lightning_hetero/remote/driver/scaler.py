@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
+from lightning_hetero.base.log import logger
 from lightning_hetero.launchers.provider import ResourceProvider, WorkerPlacement
 
 _LOOK = 1.0  # Seconds between looks at the cluster.
@@ -54,13 +55,10 @@ class WorkerScaler:
 
     Args:
         slots: How many seats there are, or ``None`` if every worker that the nodes have room for is wanted.
-        say: Shows a message to the user.
     """
 
-    def __init__(
-        self, provider: ResourceProvider, vacancies: VacantSlots, slots: int | None, say: Callable[[str], None]
-    ) -> None:
-        self._provider, self._vacancies, self._slots, self._say = provider, vacancies, slots, say
+    def __init__(self, provider: ResourceProvider, vacancies: VacantSlots, slots: int | None) -> None:
+        self._provider, self._vacancies, self._slots = provider, vacancies, slots
         self._hired: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._next_try: dict[str, float] = {}
@@ -83,7 +81,7 @@ class WorkerScaler:
     def _look(self) -> None:
         while not self._stop.wait(_LOOK):
             self._threads = [each for each in self._threads if each.is_alive()]
-            # If the cluster has gone, the workers' own lines say so.
+            # If the cluster has gone, the coordinator says so.
             with suppress(ConnectionError):
                 self._fill(*self._provider.nodes())
 
@@ -92,12 +90,10 @@ class WorkerScaler:
             self._spawn(self._refill, placement)
         for node in unused:
             if self._next_try.get(node, 0) <= time.monotonic():
-                orphans = self._vacancies.take(
-                    lambda placement: placement.node not in used and self._is_seat(placement)
-                )
-                if orphans or self._slots is None:
+                vacant = self._vacancies.take(lambda placement: placement.node not in used and self._is_seat(placement))
+                if vacant or self._slots is None:
                     self._next_try[node] = math.inf
-                    self._spawn(self._take_on, node, orphans)
+                    self._spawn(self._take_on, node, vacant)
 
     def _is_seat(self, placement: WorkerPlacement) -> bool:
         return self._slots is None or placement.slot < self._slots
@@ -108,22 +104,22 @@ class WorkerScaler:
 
     def _refill(self, placement: WorkerPlacement) -> None:
         try:
-            self._hired.put(self._provider.rehire(placement, self._stop))
+            self._hired.put(self._provider.replace(placement, self._stop))
         except Exception:
             # Its node has gone, or the fit has ended.
             self._vacancies.add(placement, failed_to_join=not self._stop.is_set())
 
-    def _take_on(self, node: str, orphans: list[WorkerPlacement]) -> None:
+    def _take_on(self, node: str, vacant: list[WorkerPlacement]) -> None:
         workers = []
         try:
-            workers = self._provider.hire(node, orphans, self._slots is None, self._stop)
+            workers = self._provider.add_node(node, vacant, self._slots is None, self._stop)
         except Exception as error:
             if not self._stop.is_set() and node not in self._reported:
                 self._reported.add(node)
-                self._say(f"a node that has joined the cluster cannot be used. {error}")
+                logger.warning(f"a node that has joined the cluster cannot be used. {error}")
         self._next_try[node] = time.monotonic() + _BUSY_NODE
         filled = {self._provider.placements[each].slot for each in workers}
-        for placement in orphans:
+        for placement in vacant:
             if placement.slot not in filled:
                 self._vacancies.add(placement)
         for worker in workers:

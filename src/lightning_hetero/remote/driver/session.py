@@ -14,18 +14,16 @@ from typing import Any
 from lightning_hetero.base import serialization
 from lightning_hetero.base.errors import PeerTimeout, RankFailure
 from lightning_hetero.base.log import logger
-from lightning_hetero.comm.backends import DECLARED, RankLocation
-from lightning_hetero.control.command import is_interactive
-from lightning_hetero.control.network import START_UP
-from lightning_hetero.control.secret import is_encryption_disabled
-from lightning_hetero.elastic.membership import Member, Quorum, RankInfo
+from lightning_hetero.base.timeouts import timeouts
+from lightning_hetero.elastic.membership import RankInfo
+from lightning_hetero.launchers.command import is_interactive
 from lightning_hetero.launchers.provider import LocalProvider, ResourceProvider
 from lightning_hetero.launchers.ray.config import RayConfig
 from lightning_hetero.remote import sources
 from lightning_hetero.remote.driver.scaler import VacantSlots
-from lightning_hetero.remote.driver.worker_group import WorkerExited, WorkerGroup
+from lightning_hetero.remote.driver.worker_group import WorkerGroup, WorkerMessage
 from lightning_hetero.remote.ledger import WorkerDataLedger
-from lightning_hetero.remote.messages import NewQuorum, NodeInfo, RemoteError, WorkerSetup
+from lightning_hetero.remote.messages import RemoteError, WorkerSetup
 
 ledger = WorkerDataLedger()
 _numbers = itertools.count()
@@ -43,10 +41,7 @@ class Session:
         """The workers that are ranks, in order."""
         self.starting_size = len(self.members)
         self.fewest = wanted["min_workers"] if isinstance(wanted, dict) else 1
-        self.generation = 0
-        """The number of the latest group."""
         self.vacancies = VacantSlots()
-        self.cards: dict[int, NodeInfo] = {}
         self.code: dict[tuple[str, str], bytes] = {}
         self.remarks: set[str] = set()
         self.owner = os.getpid()
@@ -55,62 +50,51 @@ class Session:
 
     def start(self) -> None:
         """Block until every worker's process is up. Raises the first failure."""
+        group, limit = self.worker_group, timeouts().start_up
+        self.begin_call(limit)
         for worker in self.members:
-            self.welcome(worker)
-        deadline = time.monotonic() + START_UP.seconds
-        while silent := [each for each in self.members if each not in self.cards]:
+            self.start_worker(worker)
+        deadline, ready = time.monotonic() + limit, set[int]()
+        while silent := [each for each in self.members if each not in ready]:
             if time.monotonic() > deadline:
-                raise PeerTimeout(f"{', '.join(map(self.name, silent))} did not start within {START_UP}.")
-            if (event := self.worker_group.hear(0.2)) is None:
-                continue
-            if isinstance(event.content, RankFailure):
-                loss = f"{self.name(event.worker)} {event.content}"
-                if isinstance(event.content, WorkerExited) or len(self.members) <= self.fewest:
+                raise PeerTimeout(f"{', '.join(map(self.name, silent))} did not start within {limit:.0f} s.")
+            event = group.receive(0.2)
+            if isinstance(event, WorkerMessage):
+                kind, *answer = serialization.unpacker(event.payload)()
+                if kind == "done":
+                    raise self.error_of(event.worker, answer[0])
+                ready.add(event.worker)
+            elif event and event.op == "lost":
+                loss = f"{self.name(worker := event.fields['worker'])} {event.fields['what']}"
+                # One that has ended by itself, as it does if it cannot import a package, would do so again.
+                if event.fields["has_exited"] or len(self.members) <= self.fewest:
                     raise RankFailure(loss)
-                say(loss)
-                self.dismiss(event.worker, failed_to_join=True)
-                continue
-            kind, answer, *_ = serialization.unpacker(event.content)()
-            if kind == "done":
-                raise self.error_of(event.worker, answer)
-            self.cards[event.worker] = answer
+                logger.warning(loss)
+                self.dismiss(worker, failed_to_join=True)
 
-    def welcome(self, worker: int) -> None:
-        """Start its process."""
+    def begin_call(self, timeout: float) -> None:
+        """Have the coordinator watch the members, each of which may keep the others waiting for ``timeout`` seconds."""
+        self.worker_group.tell("begin_call", members=self.members, fewest=self.fewest, timeout=timeout)
+
+    def start_worker(self, worker: int) -> None:
         provider = self.worker_group.provider
         placement = provider.placements[worker]
         nodes = [provider.placements[each].node for each in dict.fromkeys([*self.members, worker])]
         rank = self.members.index(worker) if worker in self.members else len(nodes) - 1
         node = list(dict.fromkeys(nodes)).index(placement.node)
         self.worker_group.start(worker, RankInfo(rank, len(nodes), nodes[:rank].count(placement.node), node))
-        welcome = WorkerSetup(placement.device, placement.address, not provider.is_local, provider.has_folder)
-        self.worker_group.send([worker], serialization.pack(welcome))
+        setup = WorkerSetup(worker, placement, not provider.is_local, provider.has_folder)
+        self.worker_group.send([worker], serialization.pack(setup))
 
-    def member(self, worker: int, node: int) -> Member:
-        placement, card = self.worker_group.provider.placements[worker], self.cards[worker]
-        # Workers take HETERO_ENCRYPT from the driver at each call, long after they have sent their cards.
-        networks = card.networks + (DECLARED,) * is_encryption_disabled()
-        return Member(
-            worker, placement.slot, RankLocation(node, card.system, placement.device, card.nccl, networks=networks)
-        )
-
-    def form(self, workers: Sequence[int], newcomers: Sequence[int]) -> list[int]:
-        """Have ``workers`` make a group, and return them in rank order. A node's ranks are together."""
+    def take_quorum(self, members: Sequence[int]) -> None:
+        """Note the ranks of a new group, of which the driver may already have dismissed some."""
         placements = self.worker_group.provider.placements
-        nodes = list(dict.fromkeys(placements[each].node for each in workers))
-        self.members = sorted(workers, key=lambda each: nodes.index(placements[each].node))
-        self.generation += 1
-        self._placed = {worker: (rank, placements[worker].host) for rank, worker in enumerate(self.members)}
-        members = tuple(self.member(each, nodes.index(placements[each].node)) for each in self.members)
-        for rank, worker in enumerate(self.members):
-            quorum = Quorum(members, rank, tuple(map(self.members.index, newcomers)))
-            self.worker_group.notify([worker], NewQuorum(self.generation, quorum))
-        return list(self.members)
+        self.members = [each for each in members if each in self.worker_group.workers]
+        self._placed = {each: (members.index(each), placements[each].host) for each in self.members}
 
     def dismiss(self, worker: int, failed_to_join: bool = False, is_retired: bool = False) -> None:
         placement = self.worker_group.provider.placements[worker]
         self.members = [each for each in self.members if each != worker]
-        self.cards.pop(worker, None)
         self.worker_group.dismiss(worker)
         if is_retired:
             self.vacancies.retire(placement)
@@ -132,14 +116,14 @@ class Session:
         return "rank {} on {}".format(*self._placed[worker])
 
     def suits(self, wanted: Any, found: sources.Sources, is_by_rank: bool) -> bool:
-        """Whether the next call can have these workers. If so, they are put in order and listened to again."""
+        """Whether the next call can have these workers. If so, they are put in order."""
         placements = self.worker_group.provider.placements
         has_grown = any(placements[each].slot >= self.starting_size for each in self.members)
         if self.wanted != wanted or len(self.members) < self.fewest or (is_by_rank and has_grown):
             return False
         # Losses have renumbered the ranks. A new call finds each device under the rank that it first had.
         self.members.sort(key=lambda each: placements[each].slot)
-        return not self._is_stale(found) and self.worker_group.wake()
+        return not self._is_stale(found) and self.worker_group.are_all_alive()
 
     def new_sources(self, found: sources.Sources) -> sources.Sources:
         """Whole packages that have a new file, or changed data. Edits to code do not affect a running script."""
@@ -189,11 +173,7 @@ def open_for(cluster: RayConfig | None, devices: Sequence[str], found: sources.S
 
 def close(only: RayConfig | None = None) -> None:
     if _sessions and _sessions[0].owner == os.getpid() and (only is None or _sessions[0].wanted == _wanted(only)):
-        _sessions.pop().worker_group.close()
-
-
-def say(message: str) -> None:
-    logger.warning(message)
+        _sessions.pop().worker_group.provider.release()
 
 
 def _on_ray(cluster: RayConfig) -> ResourceProvider:

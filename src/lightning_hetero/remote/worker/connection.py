@@ -1,39 +1,43 @@
-"""A worker's line to its driver."""
+"""A worker's connection to its driver, through the control plane."""
 
 import itertools
 import os
 import queue
-import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from lightning_hetero.base import serialization
-from lightning_hetero.base.serialization import Payload
+from lightning_hetero.base.serialization import Payload, PayloadReader
+from lightning_hetero.control.client import ControlClient, inherited_socket
+from lightning_hetero.control.wire import ACKNOWLEDGE_AFTER, WINDOW, Frame
 
 
 class DriverConnection:
-    """Threads of its own move the bytes, so that a signal cannot cut a message in two.
+    """Carries pickled messages, and calls of the driver's `DriverServices`.
 
     Args:
-        on_end: Called when the driver has gone.
+        on_end: Called by another thread when the agent has gone.
     """
 
-    def __init__(self, descriptor: int, on_end: Callable[[], None]) -> None:
+    def __init__(self, on_end: Callable[[], None]) -> None:
         self.key: serialization.Key | None = None
         """For the arguments of calls."""
         self.find: Callable[[Any], Any] | None = None
-        self.on_urgent: Callable[[Any], None] = lambda _: None
-        """Called by the thread that listens."""
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.set_inheritable(False)
-        self._process = os.getpid()
-        self._inbox: queue.Queue[Payload] = queue.Queue()
+        self.on_frame: Callable[[Frame], None] = lambda _: None
+        """Called by another thread with each frame that is not about payloads."""
+        self._on_end, self._process, self._driver = on_end, os.getpid(), -1
+        self._reader, self._inbox = PayloadReader(), queue.Queue[Payload]()
+        self._unacknowledged = self._in_flight = 0
+        self._window = threading.Condition()
+        # A signal in the main thread could otherwise cut a payload in two.
         self._sender = ThreadPoolExecutor(1, "hetero-send")
         self._numbers, self._asking = itertools.count(1), threading.RLock()
         self._owed: BaseException | None = None
-        threading.Thread(target=self._listen, args=[on_end], name="hetero-hear", daemon=True).start()
+        self._is_ready = threading.Event()
+        self.client = ControlClient(inherited_socket(), self._on_frame)
+        self._is_ready.set()
 
     def next_payload(self) -> Payload:
         return self._inbox.get()
@@ -41,10 +45,10 @@ class DriverConnection:
     def receive(self) -> Any:
         return serialization.unpacker(self.next_payload(), self.find)()
 
-    def send(self, *message: Any, key: serialization.Key | None = None, is_last: bool = False) -> None:
+    def send(self, *message: Any, key: serialization.Key | None = None) -> None:
         if os.getpid() != self._process:
             raise RuntimeError("A loader's worker cannot reach the driver's loggers. Log from a hook or a step.")
-        packed = serialization.pack(message, key or self.key)._replace(is_last=is_last)
+        packed = serialization.pack(message, key or self.key)
         self._sender.submit(self._send, packed).result()
 
     def tell(self, method: str, *args: Any, **kwargs: Any) -> None:
@@ -76,23 +80,29 @@ class DriverConnection:
         if error is not None:
             raise error
 
-    def _send(self, message: Payload) -> None:
-        for piece in message.pieces():
-            self._socket.sendall(piece)
+    def _send(self, payload: Payload) -> None:
+        for piece in payload.pieces():
+            with self._window:
+                self._window.wait_for(lambda: self._in_flight < WINDOW)
+                self._in_flight += len(piece)
+            self.client.send(Frame("data", body=piece, to=[self._driver]))
 
-    def _listen(self, on_end: Callable[[], None]) -> None:
-        try:
-            while True:
-                if (message := serialization.read(self._fill)).is_urgent:
-                    self.on_urgent(serialization.unpacker(message)())
-                else:
-                    self._inbox.put(message)
-                del message
-        except (EOFError, OSError):
-            on_end()
-
-    def _fill(self, target: memoryview) -> None:
-        while len(target):
-            if not (count := self._socket.recv_into(target)):
-                raise EOFError
-            target = target[count:]
+    def _on_frame(self, frame: Frame) -> None:
+        self._is_ready.wait()  # The client's thread may call before `client` is set.
+        if frame.op == "data":
+            self._driver, self._unacknowledged = frame.sender, self._unacknowledged + len(frame.body)
+            if self._unacknowledged >= ACKNOWLEDGE_AFTER:
+                self.client.send(Frame("acknowledge", {"count": self._unacknowledged}, to=[self._driver]))
+                self._unacknowledged = 0
+            if payload := self._reader.feed(frame.body):
+                self._inbox.put(payload)
+        elif frame.op == "acknowledge":
+            with self._window:
+                self._in_flight -= frame.fields["count"]
+                self._window.notify()
+        elif frame.op == "ping":
+            self.client.send(Frame("pong", to=[frame.sender]))
+        elif frame.op == "agent_lost":
+            self._on_end()
+        else:
+            self.on_frame(frame)

@@ -1,42 +1,37 @@
-"""A worker's membership of its driver's ranks."""
+"""A worker's side of the `QuorumManager`: asking for a group, joining it, and leaving it when a rank is lost."""
 
-import json
 import os
+import platform
 import queue
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from concurrent.futures import CancelledError
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from typing_extensions import override
 
 from lightning_hetero.base.errors import RankFailure
+from lightning_hetero.comm import nccl
+from lightning_hetero.comm.backends import RankLocation, trusted_networks
 from lightning_hetero.comm.errors import PeerLost
+from lightning_hetero.comm.groups import open_default_group
+from lightning_hetero.comm.store import CoordinatorStore
 from lightning_hetero.control import network
+from lightning_hetero.control.client import ControlClient
 from lightning_hetero.control.quorum import QuorumRequest
-from lightning_hetero.elastic.membership import Membership, Quorum, open_default_group, renumber
-from lightning_hetero.launchers import store, topology
-from lightning_hetero.launchers.store import StoreConnection
-from lightning_hetero.remote.messages import (
-    AbortGroup,
-    Endpoint,
-    MembershipRules,
-    NewQuorum,
-    Replay,
-    RestartCall,
-    Stop,
-    Terminate,
-    WorkerWaiting,
-)
+from lightning_hetero.control.quorum_manager import request_frame
+from lightning_hetero.control.wire import Frame, split
+from lightning_hetero.elastic.membership import Member, Membership, Quorum, renumber
+from lightning_hetero.launchers import topology
+from lightning_hetero.remote.messages import MembershipRules, RemoteError, WorkerSetup
 
-_REACH = 5.0  # Seconds to reach a store that is known to be up.
 _PROOF = 3  # Steps, after which a new worker's loss is not put down to its machine being unfit.
-_POLL = 0.1
+_ABORT_AGAIN = 0.2  # Seconds.
+_ANSWERS = ("replay", "quorum", "restart", "stop")
 
 
 class CallRestarted(BaseException):
@@ -44,90 +39,106 @@ class CallRestarted(BaseException):
 
 
 class ElasticMembership(Membership):
-    """One for the life of the process. The driver decides who the ranks are, and each group has a new store.
+    """There is one for the life of the worker's process. The coordinator decides who the ranks are.
 
     Args:
-        send: Tells the driver.
-        address: This node's, as Ray knows it.
+        on_proven: Called once this worker has trained for a few steps.
     """
 
     survives = may_change = True
 
-    def __init__(self, send: Callable[..., None], address: str) -> None:
+    def __init__(self, client: ControlClient, setup: WorkerSetup, on_proven: Callable[[], None]) -> None:
         super().__init__(Quorum((), 0), 1)
         self.on_quorum: Callable[[], None] = lambda: None
-        self._send, self._address = send, address
-        self.address = network.candidates(address)[0] if address else network.LOOPBACK
-        self._inbox: queue.Queue[Any] = queue.Queue()
+        self._client, self._setup, self._on_proven = client, setup, on_proven
+        self.address = network.candidates(setup.placement.address)[0] if setup.on_cluster else network.LOOPBACK
+        self._store = CoordinatorStore(client, self.aborter)
+        self._inbox: queue.Queue[Frame] = queue.Queue()
         self._lock = threading.Lock()
         self._generation: int | None = None
-        self._dissolved = -1
+        """The number of the group that this worker is in."""
+        self._aborted_generation = -1
         self._cause: str | None = None
-        self._connection: StoreConnection | None = None
+        self._first: dict[str, Any] = {}
+        """The description of rank 0."""
+        self._port = network.free_port()
         self._exported: list[str] = []
         self._is_chosen = False
         self._steps = 0
 
-    def begin(self, terms: MembershipRules) -> None:
-        self.starting_size, self.fewest, self._is_chosen = terms.starting_size, terms.fewest, terms.is_chosen
-        self.extra_cpus = terms.extra_cpus
-        self.is_joining, self.has_arrivals = terms.alone is not None, False
-        if terms.alone:
-            self.quorum = Quorum((terms.alone,), 0)
+    def begin(self, rules: MembershipRules) -> None:
+        """Prepare for a call. A worker that is to join starts as a group of its own."""
+        self.starting_size, self.fewest, self._is_chosen = rules.starting_size, rules.fewest, rules.is_chosen
+        self.extra_cpus, self.is_joining, self.has_arrivals = rules.extra_cpus, rules.is_joining, False
+        if rules.is_joining:
+            self.quorum = Quorum((_member(self._setup.number, self._describe(), node=1),), 0)
 
-    def hear(self, message: Any) -> None:
-        """Called by the thread that listens to the driver."""
-        if isinstance(message, Terminate):
+    def on_frame(self, frame: Frame) -> None:
+        """Act on a frame from the coordinator or the driver. Called by the client's thread."""
+        if frame.op == "terminate":
             self.must_stop = True
-        elif isinstance(message, WorkerWaiting):
-            self.has_arrivals = True
-        elif isinstance(message, AbortGroup | Stop):
-            self._dissolved = max(self._dissolved, getattr(message, "generation", -1))
-            self._cause = self._cause or getattr(message, "cause", None)
-            threading.Thread(target=self._keep_cutting, name="hetero-cut", daemon=True).start()
-        if isinstance(message, NewQuorum):
-            self.has_arrivals = False
-        if not isinstance(message, Terminate | WorkerWaiting | AbortGroup):
-            self._inbox.put(message)
+        elif frame.op in ("worker_waiting", "quorum"):
+            self.has_arrivals = frame.op == "worker_waiting"
+        elif frame.op in ("abort_group", "stop"):
+            self._aborted_generation = max(self._aborted_generation, frame.fields.get("generation", -1))
+            self._cause = self._cause or frame.fields.get("cause")
+            self._start_aborting()
+        if frame.op in (*_ANSWERS, "send_result", "release"):
+            self._inbox.put(frame)
 
-    def await_one_of(self, *kinds: type) -> Any:
-        while not isinstance(message := self._inbox.get(), kinds):
+    def wait_for(self, *ops: str) -> Frame:
+        """Block for the next frame of one of these kinds."""
+        while (frame := self._inbox.get()).op not in ops:
             pass
-        return message
+        return frame
+
+    def report_failure(self, failure: RemoteError) -> None:
+        """Have the coordinator stop the call, or go on without this worker if it is only joining."""
+        name = f"rank {self.quorum.rank} on {self._setup.placement.host}"
+        fields = {"cause": f"{name} failed: {failure.summary}", "details": failure.traceback.rstrip()}
+        self._client.send(Frame("call_failed", fields | {"is_joining": self.is_joining}))
+
+    def report_end(self, request: QuorumRequest) -> None:
+        """Tell the coordinator that this worker's call has ended, having come as far as ``request`` says."""
+        self._client.send(request_frame("call_ended", request))
 
     @property
     @override
     def is_broken(self) -> bool:
-        return self._generation is not None and (self._cause is not None or self._dissolved >= self._generation)
+        generation = self._generation
+        return generation is not None and (self._cause is not None or self._aborted_generation >= generation)
 
     @override
     def note_step(self) -> None:
         self._steps += 1
         if self._steps == _PROOF:
-            self._send("proven")
+            self._on_proven()
 
     @override
     def may_retire(self, rank: int) -> bool:
         return self._is_chosen
 
     @override
-    def regroup(self, quorum_request: QuorumRequest) -> Sequence[bytes] | None:
+    def regroup(self, request: QuorumRequest) -> Sequence[bytes] | None:
         if self._cause is not None:
             raise RankFailure(self._cause)
-        self._send("standing", quorum_request)
-        answer = self.await_one_of(Replay, NewQuorum, RestartCall, Stop)
-        if isinstance(answer, Replay):
-            return answer.messages
-        if isinstance(answer, Stop):
-            raise RankFailure(answer.cause)
+        self._client.send(request_frame("quorum_request", request, description=self._describe()))
+        answer = self.wait_for(*_ANSWERS)
+        if answer.op == "replay":
+            return split(answer.body)
+        if answer.op == "stop":
+            raise RankFailure(answer.fields["cause"])
         self.leave_group()
-        if isinstance(answer, RestartCall):
+        if answer.op == "restart":
             raise CallRestarted
-        self.quorum = answer.quorum
+        numbers, descriptions = answer.fields["members"], answer.fields["descriptions"]
+        nodes = list(dict.fromkeys(each["node"] for each in descriptions))
+        members = (_member(n, each, nodes.index(each["node"])) for n, each in zip(numbers, descriptions, strict=True))
+        newcomers = tuple(map(numbers.index, answer.fields["newcomers"]))
+        self.quorum, self._first = Quorum(tuple(members), numbers.index(self._setup.number), newcomers), descriptions[0]
         with self._lock:
-            self._generation = answer.generation
-        if self.is_broken:
-            self.hear(AbortGroup(answer.generation))
+            self._generation = answer.fields["generation"]
+        self._start_aborting()
         renumber(self.quorum.role)
         self.on_quorum()
         return None
@@ -137,74 +148,60 @@ class ElasticMembership(Membership):
         for name in self._exported:
             os.environ.pop(name, None)
         role, hook = self.quorum.role, sys.excepthook
-        alone = StoreConnection(dist.HashStore(), network.LOOPBACK, 0), network.settings_for(network.LOOPBACK)
-        self._connection, variables = self._meet() if role.size > 1 else alone
+        variables = self._choose_addresses() if role.size > 1 else network.settings_for(network.LOOPBACK)
         self._exported = [name for name in variables if name not in os.environ]
         os.environ.update({name: variables[name] for name in self._exported})
+        store = dist.PrefixStore(f"group{self._generation}", self._store if role.size > 1 else dist.HashStore())
         try:
-            open_default_group(backend, self._connection.under("group").store, role, timeout)
+            open_default_group(backend, store, role.rank, role.size, timeout, self.aborter)
         finally:
             sys.excepthook = hook  # torch wraps it once more each time.
 
     def leave_group(self) -> None:
         with self._lock:
             self._generation = None
-        self._aborter.destroy()
-        self._connection = None
+        self.aborter.destroy()
 
-    def _meet(self) -> tuple[StoreConnection, dict[str, str]]:
-        """The store, which this group's rank 0 holds, and the variables that name this node's address."""
-        quorum, generation = self.quorum, self._generation
-        at = [place.node for place in quorum.places]
-        leaders = {at.index(node): f"rank {at.index(node)}'s node" for node in at}
-        assert generation is not None
-        spans_nodes = len(leaders) > 1
-        if quorum.rank == 0:
-            connection = store.serve(encrypted=spans_nodes)
-            hosts = network.candidates(self._address) if spans_nodes else [network.LOOPBACK]
-            self._send("door", Endpoint(generation, hosts, connection.port))
-            reached = self._address if spans_nodes else network.LOOPBACK
-        else:
-            _, hosts, port = self._door(generation)
-            try:
-                connection = store.reach(
-                    hosts, port, "rank 0", encrypted=spans_nodes, refused_timeout=0, silent_timeout=_REACH
-                )
-            except network.Unreachable as error:
-                advice = "Let its firewall admit the other nodes on every port."
-                raise network.Unreachable(f"{error} {advice}", quorum.rank) from None
-            reached = connection.address
-        address = network.LOOPBACK
-        if spans_nodes:
-            chosen = topology.addresses(partial(self._swap, connection.store), quorum.rank, leaders, reached)
-            address = chosen[at.index(at[quorum.rank])]
-        variables = {"MASTER_ADDR": reached, "MASTER_PORT": str(connection.port)}
-        return connection, network.settings_for(address) | variables
+    def _describe(self) -> dict[str, Any]:
+        """Return what the other workers need to know of this one. The networks may change with each call."""
+        placement = self._setup.placement
+        location = [platform.system(), placement.device, nccl.release(), trusted_networks()]
+        own = {"node": placement.node, "slot": placement.slot, "address": placement.address, "port": self._port}
+        return own | {"location": location}
 
-    def _door(self, generation: int) -> Endpoint:
-        while True:
-            self._check()
-            with suppress(queue.Empty):
-                if isinstance(door := self._inbox.get(timeout=_POLL), Endpoint) and door.generation == generation:
-                    return door
+    def _choose_addresses(self) -> dict[str, str]:
+        """Block until each node has an address that the others reach, and return the variables that name them."""
+        nodes, rank = [place.node for place in self.quorum.places], self.quorum.rank
+        leaders = {nodes.index(node): f"rank {nodes.index(node)}'s node" for node in nodes}
+        chosen = {0: network.LOOPBACK}
+        if len(leaders) > 1:
+            chosen = topology.addresses(self._all_gather, rank, leaders, self._first["address"])
+        first = {"MASTER_ADDR": chosen[0], "MASTER_PORT": str(self._first["port"])}
+        return network.settings_for(chosen[nodes.index(nodes[rank])]) | first
 
-    def _swap(self, shared: dist.Store, topic: str, value: Any) -> list[Any]:
-        keys = [f"{topic}/{rank}" for rank in range(len(self.quorum.members))]
-        shared.set(keys[self.quorum.rank], json.dumps(value))
-        while not shared.check(keys):
-            self._check()
-            time.sleep(0.005)
-        return [json.loads(each) for each in shared.multi_get(keys)]
+    def _all_gather(self, topic: str, value: Any) -> list[Any]:
+        rank, size, *_ = self.quorum.role
+        try:
+            return self._client.all_gather(
+                f"group{self._generation}/{topic}", rank, size, value, None, self.aborter.aborted
+            )
+        except CancelledError:
+            raise PeerLost("A rank was lost while the group was forming.") from None
 
-    def _check(self) -> None:
+    def _start_aborting(self) -> None:
         if self.is_broken:
-            raise PeerLost("A rank was lost while the group was forming.")
+            threading.Thread(target=self._keep_aborting, name="hetero-abort", daemon=True).start()
 
-    def _keep_cutting(self) -> None:
-        """More than once, since the main thread may be making connections."""
+    def _keep_aborting(self) -> None:
+        """Abort the groups until the main thread has left them, since it may still be making more."""
         while True:
             with self._lock:
                 if not self.is_broken:
                     return
-                self._aborter.cut()
-            time.sleep(2 * _POLL)
+                self.aborter.abort()
+            time.sleep(_ABORT_AGAIN)
+
+
+def _member(number: int, description: dict[str, Any], node: int) -> Member:
+    system, device, release, networks = description["location"]
+    return Member(number, description["slot"], RankLocation(node, system, device, release, networks=tuple(networks)))

@@ -10,6 +10,7 @@ runner: list[str] = []
 
 class Command(NamedTuple):
     arguments: tuple[str, ...]
+    """Those of Python."""
     cwd: str | None
 
 
@@ -21,7 +22,7 @@ def is_interactive() -> bool:
 def current_command() -> Command:
     """How to run the program that this process is running, up to the same call of the Trainer."""
     arguments, cwd = _hydra_job() or (sys.argv[1:], None)
-    return Command((sys.executable, *_program(), *arguments), cwd)
+    return Command((*_program(), *arguments), cwd)
 
 
 def _program() -> list[str]:

@@ -1,4 +1,3 @@
-import io
 from unittest import mock
 
 import numpy as np
@@ -10,10 +9,9 @@ from lightning_hetero.base import serialization
 
 
 def sent(value):
-    stream = io.BytesIO(b"".join(serialization.pack(value).pieces()))
-    arrived = serialization.unpacker(serialization.read(stream.readinto))()
-    assert not stream.read()
-    return arrived
+    *earlier, last = map(serialization.PayloadReader().feed, serialization.pack(value).pieces())
+    assert not any(earlier)
+    return serialization.unpacker(last)()
 
 
 @given(

@@ -23,7 +23,7 @@ FAULTS = {
     "hang 1 bridge": ["rank 1 stopped responding", "timeout="],
     "hang 0": ["rank 0 stopped responding"],
     "SIGSTOP 1": ["RankFailure: rank 1 stopped responding: it was frozen"],
-    "SIGSTOP 1 bridge": ["RankFailure: rank 1 stopped responding", "connection to rank 1 ended"],
+    "SIGSTOP 1 bridge": ["RankFailure: rank 1 stopped responding: it was frozen"],
     "SIGSTOP 0": ["rank 1 is stopping: rank 0 stopped responding: it was frozen"],
     "import 1": ["rank 1 exited with code 1", "no such module on this rank"],
     "afterwards 1": ["rank 1 exited with code 7"],
@@ -95,7 +95,7 @@ def test_ctrl_c_leaves_no_process_even_while_a_rank_is_stuck(tmp_path, send, bac
     with Program(sys.executable, FAULTY, "wait", 1, backend, cwd=tmp_path) as program:
         program.wait_for("fault fired")
         members = program.members()
-        assert len(members) == 4
+        assert len(members) == 5, "two ranks, their loaders' workers and the agent"
         listening = [
             each for member in members for each in member.net_connections() if each.status == psutil.CONN_LISTEN
         ]

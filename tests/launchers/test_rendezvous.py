@@ -1,6 +1,5 @@
 """The nodes are threads here, on loopback. `test_nodes.py` has them on machines."""
 
-import gc
 import os
 import socket
 import sys
@@ -24,18 +23,19 @@ def port():
 @pytest.fixture
 def arrive(port):
     os.environ["HETERO_TOKEN"] = "a secret"
-    commands = []
+    commands, futures = [], []
     with ThreadPoolExecutor(4) as threads:
 
         def arrive(ranks, nodes, wait):
-            commands.append(rendezvous.Coordinator("localhost", port, nodes, wait))
-            future = threads.submit(commands[-1].meet, ranks)
+            commands.append(rendezvous.NodeRendezvous("localhost", port, nodes, wait))
+            futures.append(future := threads.submit(commands[-1].meet, ranks))
             time.sleep(0.3)
             return future
 
         yield arrive
-    commands.clear()
-    gc.collect()
+    for future in futures:
+        if not future.exception():
+            future.result().link.close()
 
 
 def test_a_node_that_never_arrives_is_named_on_every_other(arrive):
@@ -63,12 +63,10 @@ def test_a_coordinator_that_never_arrives_is_named(arrive, port):
 
 
 def test_nodes_that_give_up_disagree_or_come_late_are_not_counted(arrive):
-    with mock.patch.object(rendezvous, "_STALE", 1.0):
-        first = arrive(2, 3, wait=30)
-        assert "never arrived" in str(arrive(7, 3, wait=0.5).exception(10))
-        assert "--nodes is 2 here but 3" in str(arrive(7, 2, wait=30).exception(10))
-        time.sleep(1.5)
-        rosters = [each.result(10) for each in (first, arrive(1, 3, wait=30), arrive(4, 3, wait=30))]
+    first = arrive(2, 3, wait=30)
+    assert "never arrived" in str(arrive(7, 3, wait=0.5).exception(10))
+    assert "--nodes is 2 here but 3" in str(arrive(7, 2, wait=30).exception(10))
+    rosters = [each.result(10) for each in (first, arrive(1, 3, wait=30), arrive(4, 3, wait=30))]
     assert [(each.node, each.counts) for each in rosters] == [(node, [2, 1, 4]) for node in range(3)]
     assert "already has its 3 nodes" in str(arrive(1, 3, wait=30).exception(10))
 

@@ -1,0 +1,63 @@
+"""Finding the coordinator's port, with an error that says what was tried."""
+
+import socket
+import ssl
+import time
+from collections.abc import Sequence
+
+from lightning_hetero.base.log import logger
+from lightning_hetero.base.timeouts import timeouts
+from lightning_hetero.control import network
+from lightning_hetero.control.network import Unreachable
+from lightning_hetero.control.secret import TOKEN
+from lightning_hetero.control.server import Pem, tls_context
+
+_REMINDER = 30.0  # Seconds after which the user is told what is awaited.
+
+
+def find_port(
+    hosts: Sequence[str], port: int, who: str, pem: Pem | None, *, refused_timeout: float, silent_timeout: float
+) -> str:
+    """Block until ``port`` answers on one of ``hosts``, with the same secret if there is a ``pem``. Returns its address.
+
+    Args:
+        who: The port's holder, for messages.
+        refused_timeout: Seconds to go on while some machine answers, but has not opened the port.
+        silent_timeout: Seconds to go on while none does.
+    """
+    started, reminded = time.monotonic(), False
+    while True:
+        resolved = {host: network.resolve(host) for host in hosts}
+        tried = {host: "the name does not resolve" for host in hosts if not resolved[host]}
+        named = {address: host for host in hosts for address in resolved[host]}
+        faults = network.knock_all([(address, port, "") for address in named])
+        for (address, host), fault in zip(named.items(), faults, strict=True):
+            if fault is None:
+                if pem:
+                    _check_secret(address, port, who, pem)
+                return address
+            tried[address if host == address else f"{host} = {address}"] = fault
+        waited = time.monotonic() - started
+        report = f"port {port} of {network.list_faults(tried)}"
+        if waited > (refused_timeout if "Connection refused" in tried.values() else silent_timeout):
+            raise Unreachable(f"There was no answer within {waited:.0f} s from {who}. Tried {report}.")
+        if waited > _REMINDER and not reminded:
+            reminded = True
+            logger.info(f"still waiting for {who}, on {report}.")
+        time.sleep(0.2)
+
+
+def _check_secret(address: str, port: int, who: str, pem: Pem) -> None:
+    try:
+        with socket.create_connection((address, port), timeouts().connect) as connection:
+            tls_context(pem, serves=False).wrap_socket(connection).close()
+    except ssl.SSLCertVerificationError:
+        raise ValueError(
+            f"At port {port}, {who} has another {TOKEN}. Set the same on every machine. Under `hetero launch`, paste "
+            "the line that the first machine printed."
+        ) from None
+    except OSError as error:
+        raise Unreachable(
+            f"What answers for {who}, at port {port} of {address}, has just stopped, or is another program or another "
+            f"release of lightning-hetero ({error})."
+        ) from None
