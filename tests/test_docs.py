@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 
+import click
 import pytest
 
 import lightning_hetero
@@ -26,17 +27,75 @@ def test_every_message_of_the_troubleshooting_page_is_in_the_source():
     assert [key for cell in cells for key in re.findall(r"`(.*?)`", cell) if key not in source] == []
 
 
-@pytest.mark.parametrize(("module", "page"), [(lightning_hetero, "reference"), (plain, "plain")])
-def test_every_public_name_and_argument_is_described(module, page):
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", text_of(page)))))
-    for name in module.__all__:
-        assert {name, *inspect.signature(getattr(module, name)).parameters} <= words
+def entries(text):
+    """Return the names that a page describes, and an (owner, argument) pair for each argument that it describes.
+
+    A name's entry is a heading of that name alone, with a paragraph below it. An argument's entry is a table row that
+    starts with it and ends with a description, below a heading that names its owner.
+    """
+    found = set()
+    text = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    for heading, body in re.findall(r"^#+ ([^\n]*)\n(.*?)(?=^#|\Z)", text, re.MULTILINE | re.DOTALL):
+        owners = re.findall(r"`(.*?)`", heading)
+        if re.fullmatch(r"`[^`]+`", heading) and re.match(r"\s*\w+ \S+ \S+", body):
+            found.update(owners)
+        for argument, description in re.findall(r"^\| `([^`]+)` \|(?:.*\|)?([^|\n]*)\|$", body, re.MULTILINE):
+            if len(description.split()) >= 3:
+                found.update((owner, argument) for owner in owners)
+    return found
 
 
-def test_every_option_of_the_command_is_described():
-    commands = [*main.commands.values(), *main.commands["cluster"].commands.values()]
-    options = {each.opts[0] for command in commands for each in command.params if each.opts[0].startswith("--")}
-    assert options - set(re.findall(r"--[\w-]+", text_of("commands", "dashboard"))) == set()
+def api_of(module):
+    """Yield the entries that a module needs. Lightning's docs cover the methods of subclasses of its classes."""
+    objects = {name: getattr(module, name) for name in module.__all__}
+    for name, value in list(objects.items()):
+        if inspect.isclass(value) and value.__bases__ == (object,):
+            members = inspect.getmembers(value, lambda each: inspect.isfunction(each) or isinstance(each, property))
+            objects |= {f"{name}.{key}": member for key, member in members if not key.startswith("_")}
+    for name, value in objects.items():
+        yield name
+        if callable(value):
+            yield from ((name, argument) for argument in inspect.signature(value).parameters if argument != "self")
+
+
+def commands_of(group, prefix):
+    """Yield the entries that the subcommands of a click group need."""
+    for word, command in group.commands.items():
+        yield (name := f"{prefix} {word}")
+        yield from ((name, each.opts[0]) for each in command.params if isinstance(each, click.Option))
+        if isinstance(command, click.Group):
+            yield from commands_of(command, name)
+
+
+REQUIRED = {
+    "reference": {
+        *api_of(lightning_hetero),
+        *(("HeteroStrategy", name) for name in ("plan", "batch_is_borrowed", "batch_offset")),
+    },
+    "plain": set(api_of(plain)),
+    "commands": set(commands_of(main, "hetero")),
+}
+
+
+@pytest.mark.parametrize("page", ["reference", "plain"])
+def test_every_public_name_and_argument_is_described(page):
+    assert REQUIRED[page] - entries(text_of(page)) == set()
+
+
+def test_every_command_and_option_is_described():
+    assert REQUIRED["commands"] - entries(text_of("commands")) == set()
+
+
+@pytest.mark.parametrize("page", REQUIRED)
+def test_a_mention_does_not_count_as_an_entry(page):
+    text, noticed = text_of(page), set()
+    for line in re.finditer(r"^(?:#+|\|) (`[^`]+`).*", text, re.MULTILINE):
+        noticed |= REQUIRED[page] - entries(f"{text[: line.start()]}See also {line[1]}.{text[line.end() :]}")
+    assert noticed == REQUIRED[page]
+
+
+def test_an_entry_needs_a_description():
+    assert entries("## `name`\n\n| `empty` | 1 | |\n| `full` | 1 | It is described. |\n") == {("name", "full")}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -53,3 +112,8 @@ def test_the_plain_pytorch_example_runs(tmp_path):
     (tmp_path / "sums.py").write_text(re.search(r"```python\n(.*?)```", text_of("plain"), re.DOTALL)[1])
     assert float(run_python("sums.py", cwd=tmp_path).split()[-1]) < 0.01
     assert (tmp_path / "sums.pt").exists()
+
+
+def test_the_ddp_guide_example_runs(tmp_path):
+    (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", text_of("from-ddp"), re.DOTALL)[1])
+    assert "starting with a global batch of 64, over gloo" in run_python("train.py", cwd=tmp_path)
