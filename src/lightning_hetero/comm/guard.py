@@ -1,17 +1,11 @@
 """Stopping a collective inside a step before it starts, where the other ranks would not match it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
 import torch.distributed as dist
-
-from lightning_hetero.base.patching import wrapped
-from lightning_hetero.comm.bridge import BridgeProcessGroup
-
-# Every name that torch's releases have for a process group's collectives starts with one of these.
-_COLLECTIVES = ("all", "_allgather", "barrier", "broadcast", "gather", "reduce", "_reduce_scatter", "scatter")
 
 
 class AllowedCollectives(IntEnum):
@@ -70,16 +64,9 @@ class CollectiveGuard:
         finally:
             self._is_ours = before
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        def checked(collective: Callable[..., Any], group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            if group.size() > 1 and not self._is_private(group):
-                self.check(is_direct=True)
-                self.public_calls += 1
-            return collective(group, *args, **kwargs)
-
-        with ExitStack() as stack:
-            for kind in (dist.ProcessGroup, BridgeProcessGroup):
-                for name in [name for name in vars(kind) if name.startswith(_COLLECTIVES)]:
-                    stack.enter_context(wrapped(kind, name, checked))
-            yield
+    def on_collective(self, collective: Callable[..., Any], group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        """Call a process group's ``collective``, if it is allowed now."""
+        if group.size() > 1 and not self._is_private(group):
+            self.check(is_direct=True)
+            self.public_calls += 1
+        return collective(group, *args, **kwargs)

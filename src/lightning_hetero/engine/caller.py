@@ -43,6 +43,9 @@ class Framework(Protocol):
     def seeded(self, batch: object) -> AbstractContextManager[int]:
         """Around a call on that micro-batch. Gives a seed that all ranks share."""
 
+    def uniform_draws(self, handle: Callable[..., Any]) -> AbstractContextManager[None]:
+        """Return a context in which each uniform draw of Python or NumPy becomes ``handle(draw, ...)``."""
+
     def rehearsal(self) -> AbstractContextManager[None]:
         """Around calls that are to leave the optimizers, the gradients and the loop's counters as they are."""
 

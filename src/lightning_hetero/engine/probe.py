@@ -207,7 +207,7 @@ class Probe:
             snapshot, sandbox = Snapshot(holdings), Sandbox([*holdings.small, *holdings.large], self._uniform)
             stack.callback(sandbox.rollback)
             rng.seed_host(self._seed)
-            with sandbox.entered():
+            with caller.host.uniform_draws(sandbox.constant_draw), sandbox:
                 loaded = [
                     load(_rows(span, unit)) if load else None for load, unit in zip(self._held, self._unit, strict=True)
                 ]

@@ -1,16 +1,11 @@
 """Running a step so that it can be compared with another run, and leaves no tensor changed."""
 
-import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from lightning_hetero.base.patching import wrapped
 
 _SWITCHES = {"train": False, "training": False, "dropout_p": 0.0, "dropout": 0.0}
 _HALVES = {"randn", "randn_like", "normal_", "exponential_"}
@@ -43,19 +38,10 @@ class Sandbox(TorchDispatchMode):
         self.has_drawn_uniform = False
         """Whether another ``uniform`` might have the step take another path."""
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        def steady(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            value, self._draws, self.has_drawn_uniform = draw(*args, **kwargs), self._draws + 1, True
-            return value if self._draws > _MOST_DRAWS else value * 0 + self._uniform
-
-        with (
-            wrapped(random, "random", steady),
-            wrapped(np.random, "rand", steady),
-            wrapped(np.random, "random", steady),
-            self,
-        ):
-            yield
+    def constant_draw(self, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stand in for a uniform ``draw`` of Python or NumPy."""
+        value, self._draws, self.has_drawn_uniform = draw(*args, **kwargs), self._draws + 1, True
+        return value if self._draws > _MOST_DRAWS else value * 0 + self._uniform
 
     def written(self) -> list[tuple[Tensor, bool]]:
         """The tensors that have been written to, each with whether its values have changed."""

@@ -5,7 +5,7 @@ Lightning's plugin is adjusted and not replaced, because checkpoints key its sta
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -17,7 +17,6 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from lightning_hetero.base.patching import wrapped
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data.batches import leaves
 from lightning_hetero.devices import Device
@@ -75,10 +74,8 @@ class RankPrecision:
                 data = apply_to_collection(data, Tensor, lambda each: each.float() if _is_narrow(each) else each)
             return stock(plugin, data)
 
-        with ExitStack() as stack:
-            if self.name != self._plugin.precision:
-                stack.enter_context(wrapped(type(self._plugin), "autocast_context_manager", autocast))
-                stack.enter_context(wrapped(type(self._plugin), "convert_input", convert_input))
+        is_changed = self.name != self._plugin.precision
+        with patches.intercept_autocast(self._plugin, autocast, convert_input) if is_changed else nullcontext():
             yield
 
     def downcast_float64(self, batch: Any) -> Any:

@@ -4,20 +4,18 @@ import math
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torchmetrics import MeanMetric, Metric, MetricCollection
+from torchmetrics import MeanMetric, Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 from torchmetrics.utilities.distributed import gather_all_tensors
 from typing_extensions import override
 
 from lightning_hetero.base import attributes
-from lightning_hetero.base.patching import replaced, wrapped
 from lightning_hetero.base.state import Rollback, Scope, Stateful
 from lightning_hetero.comm.channel import Channel
 
@@ -53,25 +51,6 @@ class MetricSync(Stateful):
         """Called as one of those is computed."""
         self.on_mean: Callable[[MeanMetric, Any, float], None] = lambda *_: None
         """Given a `MeanMetric`, the single number that a step has given it, and the weight that this has got."""
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with (
-            wrapped(Metric, "forward", torch.compiler.disable(self._forward)),
-            wrapped(Metric, "sync", self._sync),
-            wrapped(Metric, "__setattr__", torch.compiler.disable(self._before_change)),
-            wrapped(Metric, "reset", self._reset),
-            # Each metric has its own `update`, which only a property can stand in front of.
-            replaced(MeanMetric, "update", _weighted_update(torch.compiler.disable(self._weigh))),
-            wrapped(Metric, "_sync_dist", self._sync_dist),
-            # Collections merge metrics whose states are equal after one batch. On a slice of a sample
-            # or two, unlike metrics often are.
-            wrapped(MetricCollection, "_merge_compute_groups", lambda *_: None),
-        ):
-            try:
-                yield
-            finally:
-                self.end_step()
 
     @contextmanager
     def distributed(self, joining: bool) -> Iterator[None]:
@@ -226,12 +205,12 @@ class MetricSync(Stateful):
             _set_state(metric, {"mean_value": metric.mean_value + change, "_computed": None})
             _set_state(metric, {} if was_counted else {"weight": metric.weight + weight})
 
-    def _weigh(self, metric: MeanMetric, value: Any) -> float | None:
+    def weight_of_mean(self, metric: MeanMetric, value: Any) -> float | None:
         if (weight := self._fraction()) is not None:
             self.on_mean(metric, value, weight)
         return weight
 
-    def _forward(self, forward: Callable[..., Any], metric: Metric, *args: Any, **kwargs: Any) -> Any:
+    def on_forward(self, forward: Callable[..., Any], metric: Metric, *args: Any, **kwargs: Any) -> Any:
         self.keep(metric)
         self._forwarding.add(id(metric))
         try:
@@ -239,12 +218,12 @@ class MetricSync(Stateful):
         finally:
             self._forwarding.discard(id(metric))
 
-    def _sync(self, sync: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
+    def on_sync(self, sync: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
         if id(metric) in self._forwarding and metric._defaults:
             self._batch_states[-1][id(metric)] = _state(metric)
         sync(metric, *args, **kwargs)
 
-    def _sync_dist(
+    def on_sync_dist(
         self,
         stock: Callable[..., None],
         metric: Metric,
@@ -275,7 +254,7 @@ class MetricSync(Stateful):
             self.on_partial(metric)
         return None
 
-    def _before_change(self, set_attribute: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
+    def on_setattr(self, set_attribute: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
         # `update` is wrapped on each instance, and this is the first thing that it does.
         if name == "_computed":
             self.keep(metric)
@@ -294,7 +273,7 @@ class MetricSync(Stateful):
             if id(metric) not in saved:
                 saved[id(metric)] = (metric, vars(metric) | _state(metric, clone=True))
 
-    def _reset(self, reset: Callable[[Metric], None], metric: Metric) -> None:
+    def on_reset(self, reset: Callable[[Metric], None], metric: Metric) -> None:
         self.keep(metric)
         reset(metric)
         if id(metric) not in self._forwarding:
@@ -337,25 +316,6 @@ def name_of(metric: Metric, found: dict[str, Metric]) -> str:
     """As its owner calls it, given what `metrics_in` found."""
     path = next((name.partition("/")[2] for name, each in found.items() if each is metric), "")
     return ".".join(re.findall(r"\w+", path)) or type(metric).__name__
-
-
-def _weighted_update(weigh: Callable[[MeanMetric, Any], float | None]) -> property:
-    """A `MeanMetric` that is given one number a step, such as the loss, weights each slice by its size."""
-    stock = MeanMetric.update
-
-    def get(metric: MeanMetric) -> Callable[..., None]:
-        if (update := vars(metric).get("update")) is None:
-            return partial(stock, metric)
-
-        def weighted(value: Any, weight: Any = None) -> None:
-            if weight is None and not getattr(value, "ndim", 0):
-                weight = weigh(metric, value)
-            # Older releases take no None.
-            update(value, *([] if weight is None else [weight]))
-
-        return weighted
-
-    return property(get, lambda metric, update: vars(metric).update(update=update))
 
 
 def value_on(metric: Metric, states: Sequence[State]) -> Any:

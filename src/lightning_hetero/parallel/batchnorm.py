@@ -1,14 +1,12 @@
 """Batch normalisation over the global batch, for unequal batches and any kind of device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_hetero.base.patching import wrapped
 from lightning_hetero.parallel.collectives import StepCollectives
 
 
@@ -37,60 +35,27 @@ def on_running_statistics(module: nn.Module) -> Iterator[None]:
             layer.training = True
 
 
-@contextmanager
-def synchronised(collectives: StepCollectives, in_step: Callable[[], bool]) -> Iterator[None]:
-    """Synchronise batch normalisation inside steps.
-
-    The function is replaced and not the layers, so subclasses keep their behaviour and the model is
-    never altered. torch's SyncBatchNorm runs only on GPUs and would count borrowed samples.
-    """
-    depth = 0
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def in_layer(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # Other callers of the function, such as adaptive instance normalisation, are not about the batch.
-        nonlocal depth
-        depth += 1
-        try:
-            return call(*args, **kwargs)
-        finally:
-            depth -= 1
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def batch_norm(
-        local: Callable[..., Tensor],
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        if not (training and depth and in_step()):
-            return local(input, running_mean, running_var, weight, bias, training, momentum, eps)
-        precise = input if input.dtype == torch.float64 else input.float()
-        count, mean, variance = _global_moments(collectives, precise)
-        if running_mean is not None and running_var is not None:
-            with torch.no_grad():
-                running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-                running_var.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)
-        shape = (-1,) + (1,) * (input.ndim - 2)
-        scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
-        output = (precise - mean.view(shape)) * scale.view(shape)
-        return (output if bias is None else output + bias.view(shape)).to(input.dtype)
-
-    def as_plain_layer(_: Any, layer: _BatchNorm, input: Tensor) -> Any:
-        return _BatchNorm.forward(layer, input)
-
-    with (
-        wrapped(nn.functional, "batch_norm", batch_norm),
-        wrapped(_BatchNorm, "__call__", in_layer),
-        wrapped(_BatchNorm, "forward", in_layer),
-        wrapped(nn.SyncBatchNorm, "forward", as_plain_layer),
-    ):
-        yield
+def global_batch_norm(
+    collectives: StepCollectives,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """Normalise ``input`` by the statistics of the global batch. Called on all ranks, and blocks."""
+    precise = input if input.dtype == torch.float64 else input.float()
+    count, mean, variance = _global_moments(collectives, precise)
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+            running_var.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)
+    shape = (-1,) + (1,) * (input.ndim - 2)
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    output = (precise - mean.view(shape)) * scale.view(shape)
+    return (output if bias is None else output + bias.view(shape)).to(input.dtype)
 
 
 def _global_moments(collectives: StepCollectives, input: Tensor) -> tuple[Tensor, Tensor, Tensor]:

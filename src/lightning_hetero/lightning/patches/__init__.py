@@ -1,4 +1,8 @@
-"""Everything that relies on Lightning's private names, for both `lightning` and `pytorch_lightning`."""
+"""Every patch of Lightning, torch and torchmetrics, and every use of Lightning's private names.
+
+It serves both `lightning` and `pytorch_lightning`. Each patch says why no subclass or public hook does its job.
+`tests/test_upstream.py` fails when the code under a patch changes.
+"""
 
 from lightning_hetero.lightning.patches.batches import (
     call_users_hooks,
@@ -9,7 +13,9 @@ from lightning_hetero.lightning.patches.batches import (
     transfer,
     validation_follows,
 )
+from lightning_hetero.lightning.patches.batchnorm import synchronise_batchnorm
 from lightning_hetero.lightning.patches.hooks import intercept
+from lightning_hetero.lightning.patches.loader_workers import shield_loader_workers
 from lightning_hetero.lightning.patches.logs import (
     current_results,
     forget_log,
@@ -28,6 +34,7 @@ from lightning_hetero.lightning.patches.loops import (
     show_progress,
     stop_fetching,
 )
+from lightning_hetero.lightning.patches.metrics import intercept_metrics
 from lightning_hetero.lightning.patches.remote import (
     abandon,
     attach,
@@ -57,6 +64,14 @@ from lightning_hetero.lightning.patches.resuming import (
     training_modes,
     was_saved_before_validation,
 )
+from lightning_hetero.lightning.patches.runtime import (
+    add_no_sync,
+    hide_cuda,
+    intercept_autocast,
+    intercept_collectives,
+    intercept_uniform_draws,
+    save_as_cpu_tensors,
+)
 from lightning_hetero.lightning.patches.setup import (
     StrategyInternals,
     admit_unequal_slurm_jobs,
@@ -85,77 +100,3 @@ from lightning_hetero.lightning.patches.state import (
     validation_time_has_come,
     writes_logs_now,
 )
-
-__all__ = [
-    "StrategyInternals",
-    "Trainer",
-    "abandon",
-    "admit_unequal_slurm_jobs",
-    "announce_rank",
-    "asked_precision",
-    "attach",
-    "batches_done",
-    "begin_epoch_again",
-    "broadcasts_from_any_rank",
-    "call_users_hooks",
-    "compile_again",
-    "correct_counters",
-    "current_results",
-    "deliver_sigterm",
-    "devices_flag",
-    "dump",
-    "dump_logged",
-    "epoch_is_over",
-    "find_checkpoint",
-    "forget_log",
-    "has_hook",
-    "hooks_read",
-    "in_hook",
-    "intercept",
-    "intercept_logging",
-    "intercept_loops",
-    "intercept_resume",
-    "is_compiled",
-    "is_drawing",
-    "is_lightning_attribute",
-    "is_progress",
-    "is_stock",
-    "is_tuners_exit",
-    "known_metrics",
-    "link_checkpoint",
-    "load",
-    "load_logged",
-    "logged_metrics",
-    "logging_step",
-    "loop_parts",
-    "loop_savepoint",
-    "may_swap_weights",
-    "module",
-    "our_classes",
-    "owners_of",
-    "predictions",
-    "prepare_validation_again",
-    "redirected_files",
-    "reload_as_in",
-    "reload_epochs",
-    "repeat_start_hooks",
-    "requeue",
-    "restore_callbacks",
-    "rewire",
-    "run_stage",
-    "save_cli_config",
-    "sees_slurm",
-    "show_progress",
-    "stage_of",
-    "step_plateau_schedulers",
-    "stop_fetching",
-    "training_modes",
-    "transfer",
-    "uncompiled",
-    "uses_distributed_sampler",
-    "validation_follows",
-    "validation_time_has_come",
-    "was_saved_before_validation",
-    "write_log",
-    "writes_logs_now",
-]

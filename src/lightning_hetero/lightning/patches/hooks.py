@@ -13,10 +13,10 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from lightning_hetero.base.patching import wrapped
 from lightning_hetero.data.step import Step
 from lightning_hetero.lightning.patches.batches import as_one_batch
 from lightning_hetero.lightning.patches.state import STAGES, Trainer, module
+from lightning_hetero.lightning.patches.wrapping import wrapped
 
 _SIGNALS = "trainer.connectors.signal_connector:_SignalConnector"
 _STEP_HOOKS = {"on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"}

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from lightning_hetero.base.patching import wrapped
 from lightning_hetero.lightning.patches.state import Trainer, module
+from lightning_hetero.lightning.patches.wrapping import wrapped
 
 LogHandler = Callable[[str, str, Any, int | None, dict[str, Any]], None]
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from lightning_hetero.base.patching import wrapped
 from lightning_hetero.lightning.patches.resuming import describe_results, load_results
 from lightning_hetero.lightning.patches.state import Trainer, module
+from lightning_hetero.lightning.patches.wrapping import wrapped
 
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _SAVING = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation", "current_score")

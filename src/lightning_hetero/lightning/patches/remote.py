@@ -8,8 +8,8 @@ from typing import Any
 
 from torch._dynamo import OptimizedModule
 
-from lightning_hetero.base.patching import replaced, wrapped
 from lightning_hetero.lightning.patches.state import Trainer, module
+from lightning_hetero.lightning.patches.wrapping import replaced, wrapped
 
 _COMPILED = ("forward", "training_step", "validation_step", "test_step", "predict_step", "_compiler_ctx")
 

@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import torch
 from torchmetrics import Metric
 
-from lightning_hetero.base.patching import wrapped
 from lightning_hetero.lightning.patches.batches import call_users_hooks
 from lightning_hetero.lightning.patches.state import Trainer, module
+from lightning_hetero.lightning.patches.wrapping import wrapped
 
 _RESULT = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_computed", "_update_count")
 _PRIVATE = {"_current_fx_name", "_param_requires_grad_state", "_metric_attributes", "_compiler_ctx", "_trainer"}

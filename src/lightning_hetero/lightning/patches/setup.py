@@ -7,8 +7,8 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from lightning_hetero.base.patching import replaced
 from lightning_hetero.lightning.patches.state import module
+from lightning_hetero.lightning.patches.wrapping import replaced
 
 
 class StrategyInternals:

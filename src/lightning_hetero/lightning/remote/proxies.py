@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_hetero.base.patching import replaced
 from lightning_hetero.base.serialization import PIECE
 from lightning_hetero.elastic import checkpoints
 from lightning_hetero.lightning import patches
@@ -207,7 +206,7 @@ class DriverCheckpointIO:
 def upload(link: DriverConnection, path: str | None, value: Any) -> None:
     """``torch.save`` to the driver's disk, with every tensor marked as the CPU's: the driver may have no GPU."""
     file = _Upload(link, link.ask("open_to_write", path))
-    with replaced(torch.serialization, "location_tag", lambda _: "cpu"):
+    with patches.save_as_cpu_tensors():
         torch.save(value, file)  # type: ignore[arg-type]
     file.close()
 

@@ -1,7 +1,7 @@
 """Lightning, as the engine sees it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -48,6 +48,9 @@ class LightningFramework:
 
     def savepoint(self, scope: Scope) -> Rollback:
         return chain_rollbacks(self._state.savepoint(scope), self._lists.savepoint())
+
+    def uniform_draws(self, handle: Callable[..., Any]) -> AbstractContextManager[None]:
+        return patches.intercept_uniform_draws(handle)
 
     def start_epoch(self) -> None:
         trainer, end_hook, predicts = self._trainer, f"on_{self._stage}_batch_end", self._stage == "predict"

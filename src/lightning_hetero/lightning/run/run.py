@@ -10,12 +10,10 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_hetero.balance.plan import Plan
-from lightning_hetero.base.patching import replaced, wrapped
 from lightning_hetero.base.state import Stateful, StateRegistry
 from lightning_hetero.comm.backends import choose_backend, teams
 from lightning_hetero.comm.world import World
 from lightning_hetero.control import network
-from lightning_hetero.data import workers
 from lightning_hetero.data.step import Step
 from lightning_hetero.devices import device_for
 from lightning_hetero.elastic.accumulators import UserAccumulators
@@ -152,19 +150,16 @@ class Run(Stateful):
             enter(patches.intercept_resume(trainer, self.resume))
             enter(self.precision.applied())
             if isinstance(trainer.accelerator, HeteroAcceleratorMixin) and self._device.kind == "cpu":
-                # Lightning, optimizers and loaders each open a CUDA context if they see that they can.
-                enter(wrapped(torch.cuda, "is_available", lambda _: False))
+                enter(patches.hide_cuda())
             enter(patches.intercept_logging(trainer, self.reports.log, self.reports.read_back))
-            enter(self.metrics.installed())
-            enter(workers.ignoring_sigterm())
-            enter(self.world.guard.installed())
+            enter(patches.intercept_metrics(self.metrics))
+            enter(patches.shield_loader_workers())
+            enter(patches.intercept_collectives(self.world.guard))
             self.randomness.broadcast_state()
             module = trainer.lightning_module
             if not trainer.strategy.has_driver:
                 replicas.copy_plain_arrays(self.world, module)
-            if not hasattr(module, "no_sync"):
-                # Gradients are summed all the same, as one process's would be.
-                enter(replaced(type(module), "no_sync", staticmethod(nullcontext)))
+            enter(patches.add_no_sync(module))
             pooled = self.metrics.distributed(self.membership.is_joining)
             has_driver = trainer.strategy.has_driver
             with pooled if has_driver else nullcontext():
@@ -218,7 +213,7 @@ class Run(Stateful):
         several = self.world.size > 1 or self.membership.survives
         synchronised = several and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
         if synchronised:
-            self._patches.enter_context(batchnorm.synchronised(self.collectives, lambda: self.step is not None))
+            self._patches.enter_context(patches.synchronise_batchnorm(self.collectives, lambda: self.step is not None))
         self.loading.synchronises, loop = synchronised, self.loops["train"]
         loop.caller.is_manual = not module.automatic_optimization
         if loop.caller.is_manual:

@@ -22,7 +22,7 @@ from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.run.loop import Loop
 from lightning_hetero.lightning.run.redistribution import StepRedistribution
 from lightning_hetero.lightning.run.reports import StepExchange
-from lightning_hetero.parallel import batchnorm, replicas
+from lightning_hetero.parallel import replicas
 from lightning_hetero.parallel.buffers import BufferChanges, BufferSync
 from lightning_hetero.parallel.collectives import StepCollectives
 from lightning_hetero.parallel.protocol import ReplicaSync
@@ -329,7 +329,7 @@ class TrainingStep(Stateful):
         self._runner.begin(step, self._batch, counts_ahead, borrows)
         self._sharing.close()
         if step.shares_statistics:
-            self._sharing.enter_context(batchnorm.synchronised(self._collectives, lambda: True))
+            self._sharing.enter_context(patches.synchronise_batchnorm(self._collectives, lambda: True))
         self._collectives.record()
         return self._runner.forward()
 

@@ -9,11 +9,11 @@ from typing import Any
 from torch.utils.data import _utils
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from lightning_hetero.base.patching import wrapped
 from lightning_hetero.data.loaders import altered
+from lightning_hetero.lightning.patches.wrapping import wrapped
 
 
-def ignoring_sigterm() -> AbstractContextManager[None]:
+def shield_loader_workers() -> AbstractContextManager[None]:
     """Schedulers and service managers signal every process, and torch raises as soon as a worker has died."""
     return wrapped(_MultiProcessingDataLoaderIter, "__init__", _start)
 

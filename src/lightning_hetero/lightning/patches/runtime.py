@@ -1,0 +1,63 @@
+"""Patches of torch, Python and the model's class, each for the length of a run or of one call."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lightning_hetero.comm.bridge import BridgeProcessGroup
+from lightning_hetero.comm.guard import CollectiveGuard
+from lightning_hetero.lightning.patches.wrapping import replaced, wrapped
+
+# Every name that torch's releases have for a process group's collectives starts with one of these.
+_COLLECTIVES = ("all", "_allgather", "barrier", "broadcast", "gather", "reduce", "_reduce_scatter", "scatter")
+
+
+@contextmanager
+def intercept_collectives(guard: CollectiveGuard) -> Iterator[None]:
+    """Pass every collective through ``guard``. Users' code calls ``torch.distributed`` directly, which has no hook."""
+    with ExitStack() as stack:
+        for kind in (dist.ProcessGroup, BridgeProcessGroup):
+            for name in [name for name in vars(kind) if name.startswith(_COLLECTIVES)]:
+                stack.enter_context(wrapped(kind, name, guard.on_collective))
+        yield
+
+
+@contextmanager
+def intercept_uniform_draws(handle: Callable[..., Any]) -> Iterator[None]:
+    """Turn Python's and NumPy's uniform draws into ``handle(draw, ...)``. No seed makes these generators constant."""
+    with wrapped(random, "random", handle), wrapped(np.random, "rand", handle), wrapped(np.random, "random", handle):
+        yield
+
+
+def hide_cuda() -> AbstractContextManager[None]:
+    """Keep a CPU rank from taking GPU memory: Lightning, optimizers and loaders open a CUDA context if they can.
+
+    ``CUDA_VISIBLE_DEVICES`` cannot do that, since the script must see the same machine on every rank until the run
+    starts, and by then CUDA has read the variable.
+    """
+    return wrapped(torch.cuda, "is_available", lambda _: False)
+
+
+def add_no_sync(model: torch.nn.Module) -> AbstractContextManager[None]:
+    """Give the model the ``no_sync`` of DDP's wrapper, which code for "ddp" calls. Gradients are summed all the same."""
+    return nullcontext() if hasattr(model, "no_sync") else replaced(type(model), "no_sync", staticmethod(nullcontext))
+
+
+def save_as_cpu_tensors() -> AbstractContextManager[None]:
+    """Have ``torch.save`` mark every tensor as the CPU's, for a driver with no GPU, without copying them all first."""
+    return replaced(torch.serialization, "location_tag", lambda _: "cpu")
+
+
+@contextmanager
+def intercept_autocast(plugin: Any, autocast: Callable[..., Any], convert_input: Callable[..., Any]) -> Iterator[None]:
+    """Wrap two methods of a precision plugin, which may be the user's own and so cannot be swapped for a subclass."""
+    with (
+        wrapped(type(plugin), "autocast_context_manager", autocast),
+        wrapped(type(plugin), "convert_input", convert_input),
+    ):
+        yield
