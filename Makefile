@@ -4,17 +4,22 @@ READY := .venv/.ready
 BENCH := .venv/bench
 BENCHMARKS ?= cores lora overhead links scaling bridge drift record retirement soak clusters
 # These need only the `test` extra, and nothing that is Linux's alone.
-QUICK := balance comm/bridge comm/test_channel.py comm/test_loopback.py data/test_indexed.py monitor/test_table.py \
+QUICK := balance control comm/bridge comm/test_channel.py comm/test_loopback.py data/test_indexed.py monitor/test_table.py \
 	parallel/test_batchnorm.py parallel/test_gradients.py parallel/test_metrics.py test_stored.py
 
-.PHONY: demo test test-quick test-gpu lint bench bench-gpu
+.PHONY: demo test test-all test-external test-quick test-gpu lint bench bench-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
 
 # Ranks spend much of a test waiting for each other, so two files run at once.
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not external"
+
+test-all: test test-external
+
+test-external: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m external
 
 # The test that is left out starts dozens of loader workers, which take seconds each where they are spawned, as on macOS.
 test-quick: $(READY)

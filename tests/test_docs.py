@@ -108,12 +108,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
+@pytest.mark.external
 def test_the_plain_pytorch_example_runs(tmp_path):
     (tmp_path / "sums.py").write_text(re.search(r"```python\n(.*?)```", text_of("plain"), re.DOTALL)[1])
     assert float(run_python("sums.py", cwd=tmp_path).split()[-1]) < 0.01
     assert (tmp_path / "sums.pt").exists()
 
 
+@pytest.mark.external
 def test_the_ddp_guide_example_runs(tmp_path):
     (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", text_of("from-ddp"), re.DOTALL)[1])
     assert "starting with a global batch of 64, over gloo" in run_python("train.py", cwd=tmp_path)

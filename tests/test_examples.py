@@ -13,6 +13,8 @@ from PIL import Image
 from hetero_cli.record import latest, read
 from support.processes import ROOT, run_python
 
+pytestmark = pytest.mark.external
+
 EXAMPLES = ROOT / "examples"
 
 

@@ -4,7 +4,11 @@ import re
 import shutil
 import zipfile
 
+import pytest
+
 from support.processes import ROOT, run, run_python
+
+pytestmark = pytest.mark.external
 
 
 def run_demo(folder, requirement, *arguments):

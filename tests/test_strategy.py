@@ -61,12 +61,14 @@ def test_one_rank(tmp_path):
 def test_one_cuda_rank_over_nccl(tmp_path, precision):
     class Checking(Net):
         def on_train_start(self):
-            assert not torch.distributed.is_initialized() or torch.distributed.get_backend() == "nccl"
+            backends.append(torch.distributed.is_initialized() and torch.distributed.get_backend())
 
     def scenario(rig):
         return fitted(rig.trainer(precision=precision), Checking(), rig.loader(samples(30), 4, True, pin_memory=True))
 
+    backends = []
     results = [Rig(1, tmp_path, reference, "cuda").play(scenario) for reference in (False, True)]
+    assert backends == ["nccl", False]
     torch.testing.assert_close(*results)
 
 

@@ -18,6 +18,7 @@ from lightning_hetero.monitor.record import event
 from support.command import HETERO, invoke
 from support.processes import Program
 from support.records import spell, started
+from support.requirements import need_program
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"></script><b>bold</b> & $x$"
 TITLES = ["Loss", "Throughput", "Each rank's share", "Each rank's average step", "Memory", "Link health"]
@@ -27,8 +28,7 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
+    path = need_program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
 

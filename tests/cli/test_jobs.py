@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import signal
 import sys
 import time
@@ -43,10 +42,7 @@ def in_shared_folder(lan, *command, env, host=0):
     return lan.hosts[host].start("env", "--chdir", lan.folder / "shared dir", *command, env=env)
 
 
-needs_slurm = pytest.mark.skipif(not shutil.which("slurmd"), reason="needs slurmd")
-
-
-@needs_slurm
+@pytest.mark.external
 def test_a_submitted_slurm_job_trains_on_all_of_its_nodes(lan):
     name = 'it\'s a "$run" #1'
     with slurm.running(lan) as environment:
@@ -64,7 +60,7 @@ def test_a_submitted_slurm_job_trains_on_all_of_its_nodes(lan):
     assert_trained(lan, 3, ODD)
 
 
-@needs_slurm
+@pytest.mark.external
 @pytest.mark.parametrize("host", [0, 3], ids=["on a node", "on a login node"])
 def test_sigterm_to_launch_in_a_heterogeneous_job_leaves_a_checkpoint(lan, host):
     script = STOCK_SCRIPT.replace("max_epochs=2", "max_epochs=-1").replace(
@@ -100,7 +96,7 @@ for command in allocation.find(os.environ)._helpers(["sh", "-c", sys.argv[1]]).c
 """
 
 
-@needs_slurm
+@pytest.mark.external
 def test_the_other_nodes_get_all_that_the_job_has_there_and_end_in_their_own_time(lan):
     (lan.folder / "gres.conf").write_text("Name=gpu Type=a100 File=/dev/zero,/dev/full\n")
     report = "echo has $(hostname) $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"

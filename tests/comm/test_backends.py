@@ -1,4 +1,5 @@
 import os
+from contextlib import closing, nullcontext
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from lightning_hetero.comm.backends import RankLocation, choose_backend, teams, 
 from lightning_hetero.control import network
 from lightning_hetero.devices import KINDS
 from support.models import Net, fitted, samples
+from support.pool import Pool, Ranks
 
 
 def places(*nodes):
@@ -121,16 +123,29 @@ def test_only_a_teams_leader_crosses_the_slow_hop(three_ranks):
 
 
 @pytest.mark.cuda
-def test_a_team_over_real_nccl(mixed):
-    """One GPU makes a team of one, which takes the same path through NCCL and the streams."""
-    if mixed.kind != "cuda":
-        pytest.skip("needs a CUDA rank")
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_team_over_real_nccl(tmp_path, gpus):
+    """With one GPU a team is forced, which takes the path through NCCL and the streams but sums nothing."""
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} NVIDIA GPUs")
 
     def scenario(rig):
-        with mock.patch.object(world, "teams", return_value=[] if rig.reference else [[0]]):
-            return fitted(rig.trainer(), Net(torch.nn.Linear(8, 8)), rig.loader(samples(41), 4))
+        def reduce(tensor, leader, group, **options):
+            # A single element only opens the connection.
+            used.update([(torch.distributed.get_backend(group), group.size())] * (tensor.numel() > 1))
+            return stock(tensor, leader, group=group, **options)
 
-    mixed.match_reference(scenario)
+        used, stock = set(), torch.distributed.reduce
+        with (
+            mock.patch.object(world, "teams", return_value=[[0]]) if gpus == 1 else nullcontext(),
+            mock.patch.object(torch.distributed, "reduce", reduce),
+        ):
+            final = fitted(rig.trainer(), Net(torch.nn.Linear(8, 8)), rig.loader(samples(41), 4))
+        assert used == ({("nccl", gpus)} if rig.rank < gpus and not rig.reference else set())
+        return final
+
+    with closing(Pool(gpus + 1, None, [*(f"cuda:{index}" for index in range(gpus)), "cpu"])) as pool:
+        Ranks(pool, tmp_path).match_reference(scenario)
 
 
 def test_a_later_trainer_may_choose_another_backend(two_ranks):

@@ -1,6 +1,7 @@
 import csv
 import sys
 
+import pytest
 import torch
 
 from support.models import Net, fitted, samples
@@ -19,6 +20,7 @@ def last(rows, name):
     return [row[name] for row in rows if name in row][-1]
 
 
+@pytest.mark.external
 def test_lightning_cli_runs_its_own_printed_config(tmp_path):
     printed = run_python(
         CLI, "fit", "--config", CONFIG, "--trainer.strategy.shares", "[3, 1]", "--print_config", cwd=tmp_path

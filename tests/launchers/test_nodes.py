@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 import sys
 import time
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ from support.lan import Lan, need_namespaces
 from support.models import Net, fitted, samples
 from support.processes import ROOT
 from support.releases import since
+from support.requirements import need_program
 from support.rig import Rig
 
 SCRIPT = nodes.__file__
@@ -29,12 +29,6 @@ def lan():
     need_namespaces()
     with Lan() as lan:
         yield lan
-
-
-def need(*names):
-    if (path := next(filter(None, map(shutil.which, names)), None)) is None:
-        pytest.skip(f"needs {names[0]}")
-    return path
 
 
 def finish(*programs):
@@ -104,18 +98,20 @@ def ssh(lan):
     return path
 
 
+@pytest.mark.external
 def test_open_mpi(lan, ssh):
     options = ["--allow-run-as-root", "--mca", "plm_rsh_agent", ssh, "--mca", "oob_tcp_if_include", "eth0"]
     options += ["--bind-to", "none", "--host", "alpha:2,beta:1", "-np", "3", "-x", "HETERO_TOKEN"]
-    finish(lan.hosts[0].start(need("mpirun.openmpi"), *options, sys.executable, SCRIPT, env=TOKEN))
+    finish(lan.hosts[0].start(need_program("mpirun.openmpi"), *options, sys.executable, SCRIPT, env=TOKEN))
     assert_trained(lan, [2, 1])
 
 
+@pytest.mark.external
 def test_mpich_under_pbs(lan, ssh):
     (listing := lan.folder / "nodefile").write_text("alpha\nalpha\nbeta\n")
     options = ["-launcher", "ssh", "-launcher-exec", ssh, "-iface", "eth0", "-np", "3"]
     environment = TOKEN | {"PBS_NODEFILE": str(listing), "PBS_JOBID": "17.server"}
-    finish(lan.hosts[0].start(need("mpiexec.hydra"), *options, sys.executable, SCRIPT, env=environment))
+    finish(lan.hosts[0].start(need_program("mpiexec.hydra"), *options, sys.executable, SCRIPT, env=environment))
     assert_trained(lan, [2, 1])
 
 
@@ -132,8 +128,8 @@ def test_pals_from_its_variables_which_lack_the_size(lan):
     assert_trained(lan, [2, 1], interfaces=["eth0", "container"])
 
 
+@pytest.mark.external
 def test_a_heterogeneous_slurm_job(lan):
-    need("slurmd")
     with slurm.running(lan) as environment:
         command = ["-w", "alpha", "-n", "2", sys.executable, SCRIPT, ":", "-w", "beta,gamma", "-n", "2"]
         finish(lan.hosts[0].start("srun", *command, sys.executable, SCRIPT, env=environment | TOKEN))
@@ -162,8 +158,8 @@ torch.save(weights, "weights.pt")
 """
 
 
+@pytest.mark.external
 def test_a_slurm_batch_job_on_unequal_nodes_saves_at_a_steps_end_when_warned(lan):
-    need("slurmd")
     (script := lan.folder / "train.py").write_text(REQUEUED)
     # In place of the real one, which would kill the job and start it minutes later.
     (scontrol := lan.folder / "scontrol").write_text('#!/bin/sh\necho "scontrol $*"\n')

@@ -112,10 +112,13 @@ def test_lists_of_unequal_length_are_gathered_whole(ranks, split):
         def on_validation_epoch_end(self):
             gathered = self.all_gather({"steps": self.steps, "each": self.each})
             indices = torch.cat([step["index"].flatten() for step in gathered["steps"]])
-            assert sorted(indices.tolist()) == list(range(25))
-            assert sorted(torch.cat(gathered["each"]).tolist()) == list(range(25))
+            self.found = [sorted(indices.tolist()), sorted(torch.cat(gathered["each"]).tolist())]
 
-    ranks.run(lambda rig: rig.trainer(split).validate(Listing(), rig.loader(samples(25), 4), verbose=False))
+    def scenario(rig):
+        rig.trainer(split).validate(model := Listing(), rig.loader(samples(25), 4), verbose=False)
+        return model.found
+
+    assert ranks.run(scenario) == [[list(range(25))] * 2] * ranks.size
 
 
 def test_predictions_of_a_local_class_and_a_writer_with_its_own_hook(ranks):

@@ -388,6 +388,7 @@ def test_a_weak_link_is_retired_and_too_few_workers_stop_with_a_checkpoint(head,
     assert_given_back(lan)
 
 
+@pytest.mark.external
 def test_lightning_cli_from_yaml_on_a_machine_outside_the_cluster(lan, credentials):
     laptop = lan.hosts[3]
     config = ROOT / "examples/cluster.yaml"

@@ -13,9 +13,8 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-import pytest
-
 from support.processes import ROOT, Program
+from support.requirements import need
 
 NAMES = ("alpha", "beta", "gamma", "laptop")
 
@@ -29,8 +28,7 @@ def can_make_namespaces():
 
 
 def need_namespaces():
-    if not can_make_namespaces():
-        pytest.skip("needs iproute2 and the right to make network and mount namespaces")
+    need(can_make_namespaces(), "iproute2 and the right to make network and mount namespaces")
 
 
 class Host:

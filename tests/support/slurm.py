@@ -3,6 +3,8 @@
 import time
 from contextlib import ExitStack, contextmanager
 
+from support.requirements import need_program
+
 CONFIG = """
 ClusterName=test
 SlurmctldHost=alpha(10.9.0.1)
@@ -32,6 +34,7 @@ NodeName=gamma NodeAddr=10.9.0.3 CPUs=1
 @contextmanager
 def running(lan, nodes=NODES):
     """The environment that its commands need."""
+    need_program("slurmd")
     (path := lan.folder / "slurm.conf").write_text(nodes + CONFIG.format(disk=lan.disk))
     (lan.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     environment, first = {"SLURM_CONF": str(path)}, lan.hosts[0]

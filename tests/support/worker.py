@@ -26,7 +26,7 @@ def main(address, size, backend, devices):
         from support import standin
 
         standin.install(as_a_mac=os.environ.get("LOCAL_RANK", "0") == "0")
-    if backend == "bridge" or (devices and "cuda" not in devices):
+    if backend == "bridge" or (devices and not any("cuda" in each for each in devices)):
         torch.distributed.distributed_c10d.ProcessGroupGloo = no_gloo
     rig = Rig(size, Path.cwd(), backend=backend, devices=devices)
     rig.trainer("equal", max_steps=1).fit(Net(), rig.loader(samples(8), 2))

@@ -13,10 +13,9 @@ from lightning_hetero.control.node_registry import NodeRegistry
 from lightning_hetero.control.processes import describe_exit
 from lightning_hetero.control.quorum_manager import QuorumManager
 from lightning_hetero.control.store import KeyValueStore
-from lightning_hetero.control.wire import Frame
+from lightning_hetero.control.wire import BULK, Frame
 
 _MISSED_HEARTBEATS = 6  # After these, a node that waits for the others does not count.
-_BULK = 1 << 14  # Bytes of a frame that shows a worker to be busy with a call or a checkpoint.
 # Whoever sends these starts or ends processes on other machines.
 _FOR_HOST_ONLY = ("start", "signal", "dismiss", "begin_call", "end_call")
 
@@ -80,9 +79,8 @@ class Coordinator:
                 self.job.add(frame.sender, frame.fields["rank"], frame.fields["parent"])
         elif self._clients.get(frame.sender) != agent:
             pass  # A worker that has been dropped may not know it yet.
-        elif frame.to and self._host in (frame.sender, *frame.to):
-            self._quorum.idle_seconds *= len(frame.body) < _BULK
-            self._deliver(frame)
+        elif frame.to:
+            self._relay(frame)
         elif frame.op not in _FOR_HOST_ONLY or frame.sender == self._host:
             self._handlers[frame.op](frame)
 
@@ -117,6 +115,13 @@ class Coordinator:
 
     def on_exited(self, frame: Frame) -> None:
         self._note_exit(frame.sender, frame.fields["code"])
+
+    def _relay(self, frame: Frame) -> None:
+        """Pass a frame between the driver and its workers."""
+        if self._host in (frame.sender, *frame.to):
+            self._deliver(frame)
+            if len(frame.body) > BULK:
+                self._quorum.idle_seconds = 0.0
 
     def _check(self, agent: int, state: _AgentState) -> None:
         limits = self._timeouts

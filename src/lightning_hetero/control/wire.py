@@ -12,6 +12,8 @@ PROTOCOL = 1
 WINDOW = 8 << 20
 """The bytes of "data" frames that may be on their way to one client, unacknowledged."""
 ACKNOWLEDGE_AFTER = 1 << 20
+BULK = 1 << 14
+"""A body of more bytes shows that a worker is busy with a call or a checkpoint, and not stuck."""
 
 _LENGTHS, _LENGTH = "<IQ", "<Q"
 _LARGEST_HEADER = 16 << 20

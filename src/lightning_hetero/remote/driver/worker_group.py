@@ -16,11 +16,10 @@ from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.base.serialization import Payload, PayloadReader
 from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.control.secret import TOKEN
-from lightning_hetero.control.wire import ACKNOWLEDGE_AFTER, WINDOW, Frame, FrameReader
+from lightning_hetero.control.wire import ACKNOWLEDGE_AFTER, BULK, WINDOW, Frame, FrameReader
 from lightning_hetero.elastic.membership import RankInfo
 from lightning_hetero.launchers.provider import ResourceProvider
 
-_BULK = 1 << 14
 # Collecting garbage while torch is imported finds nothing, and takes a fifth of the time.
 _PROGRAM = """
 import gc; gc.disable()
@@ -171,7 +170,7 @@ class WorkerGroup:
                 self._outbox.append((wanted, pieces))
 
     def _note_progress(self, piece: bytes) -> None:
-        if len(piece) > _BULK:
+        if len(piece) > BULK:
             self.last_data = time.monotonic()
 
     def _send(self, frame: Frame) -> None:

@@ -19,6 +19,7 @@ from lightning_hetero.comm.bridge import algorithms, handshake, wire
 from lightning_hetero.comm.errors import PeerLost, ProtocolError
 from support.lan import can_make_namespaces
 from support.processes import ROOT, run
+from support.requirements import need
 
 
 @pytest.fixture
@@ -135,8 +136,8 @@ wait $second
 """
 
 
-@pytest.mark.skipif(not can_make_namespaces(), reason="needs the right to make network namespaces")
 def test_two_machines_train_over_an_encrypted_link(tmp_path):
+    need(can_make_namespaces(), "the right to make network namespaces")
     environment = {"LOCAL_RANK": "0", "MASTER_PORT": "29511", "HETERO_TOKEN": "a secret"}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), *sys.path])
     script = ROOT / "tests/support/two_hosts.py"
