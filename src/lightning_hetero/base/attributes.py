@@ -1,7 +1,7 @@
-"""The state that users keep on their objects: a counter, a flag, a temperature, a moving average.
+"""Find and set the state that users keep on their objects, such as a counter, a flag or a moving average.
 
-No checkpoint holds it, yet a step that is run again must not count twice, and a rank that joins must compute as
-the others do.
+No checkpoint holds this state, yet a step that is run again must not count twice, and a rank that joins must compute
+as the others do. The objects that a search starts from, such as the model and the callbacks, are called owners.
 """
 
 import enum
@@ -20,12 +20,12 @@ from lightning_hetero.base import tree
 from lightning_hetero.base.generators import GeneratorState, is_generator
 
 Path = tuple[Any, ...]
-"""The number of an owner, and then the names, keys and indices that lead on from it."""
+"""A value's location: the index of its owner, and then the attribute names, keys and indices that lead to it."""
 
 _ATOMS = (type(None), int, float, str, np.generic, enum.Enum)
-_DEPTH = 4
-LONGEST = 10_000  # Items of a container that is looked into.
-_MACHINERY = {"builtins", "torch", "lightning", "pytorch_lightning", "lightning_hetero"}
+_MAX_DEPTH = 4
+LONGEST = 10_000  # A container with more items than this is not entered.
+_FRAMEWORK_PACKAGES = {"builtins", "torch", "lightning", "pytorch_lightning", "lightning_hetero"}
 
 
 def is_atom(value: Any) -> bool:
@@ -33,35 +33,35 @@ def is_atom(value: Any) -> bool:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is a number or a string, or a short row of those."""
+    """Return whether ``value`` is a scalar or a string, a short list, tuple or set of those, or a small array."""
     if type(value) in (list, tuple, set):
         return len(value) <= LONGEST and all(map(is_atom, value))
     return is_atom(value) or (type(value) is np.ndarray and value.size <= LONGEST)
 
 
 def walk(owners: Sequence[object]) -> Iterator[tuple[Path, Any, bool]]:
-    """All that ``owners`` hold, through modules, containers and the user's own objects.
+    """Yield ``(path, value, enters)`` for all that ``owners`` hold in modules, containers and the user's objects.
 
-    Each comes with whether it is looked into there. One that is held twice is looked into once.
+    ``enters`` says whether the value's children follow. A value that is held twice is entered only once.
     """
     seen = set(map(id, owners))
-    packages = {_package(type(each)) for each in owners} - _MACHINERY
+    packages = {_package(type(each)) for each in owners} - _FRAMEWORK_PACKAGES
 
     def visit(holder: Any, path: Path, depth: int) -> Iterator[tuple[Path, Any, bool]]:
-        for key, value in parts(holder).items():
+        for key, value in addressable_children(holder).items():
             is_module = isinstance(value, nn.Module)
-            enters = id(value) not in seen and (is_module or (depth < _DEPTH and _is_open(value, packages)))
+            enters = id(value) not in seen and (is_module or (depth < _MAX_DEPTH and _should_enter(value, packages)))
             yield (*path, key), value, enters
             if enters:
                 seen.add(id(value))
                 yield from visit(value, (*path, key), 0 if is_module else depth + 1)
 
-    for number, owner in enumerate(owners):
-        yield from visit(owner, (number,), 0)
+    for index, owner in enumerate(owners):
+        yield from visit(owner, (index,), 0)
 
 
-def parts(holder: Any) -> dict[Any, Any]:
-    """Return those children of ``holder`` that can have a `Path`."""
+def addressable_children(holder: Any) -> dict[Any, Any]:
+    """Return the children of ``holder`` that can have a `Path`. Metrics and lists of scalars have none."""
     if isinstance(holder, Metric) or (isinstance(holder, list | tuple) and is_plain(holder)):
         return {}
     held = tree.children(holder) if isinstance(holder, list | tuple | dict) else tree.attributes_of(holder)
@@ -69,20 +69,17 @@ def parts(holder: Any) -> dict[Any, Any]:
 
 
 def find(owners: Sequence[object], path: Path) -> Any:
-    """``None`` if there is nothing."""
+    """Return the value at ``path``, or ``None`` if there is none."""
     found = owners[path[0]] if path[0] < len(owners) else None
     for key in path[1:]:
-        found = parts(found).get(key)
+        found = addressable_children(found).get(key)
     return found
 
 
 def scatter(owners: Sequence[object], values: dict[Path, Any], device: torch.device) -> None:
-    """Set what was found in another process, as far as the objects that held it are here too.
+    """Set each of another process's ``values`` at its path, if the object that held it exists here too.
 
-    A dict that is here already keeps its other entries.
-
-    Args:
-        device: For a module.
+    An existing dict keeps its other entries. A value that is a module is moved to ``device``.
     """
     for path, value in values.items():
         holder, old = find(owners, path[:-1]), find(owners, path)
@@ -111,8 +108,12 @@ def scatter(owners: Sequence[object], values: dict[Path, Any], device: torch.dev
             vars(holder)[path[-1]] = value
 
 
-def _is_open(value: Any, packages: set[str]) -> bool:
-    """A library's object may have a thread or a connection, so it is left alone unless it keeps tensors."""
+def _should_enter(value: Any, packages: set[str]) -> bool:
+    """Return whether `walk` enters ``value``.
+
+    A library's object may have a thread or a connection, so it is entered only if it holds tensors or comes from one of
+    the owners' ``packages``.
+    """
     if isinstance(value, dict | list | tuple):
         return len(value) <= LONGEST
     kind = type(value)
@@ -120,14 +121,14 @@ def _is_open(value: Any, packages: set[str]) -> bool:
         return False
     if kind in (SimpleNamespace, Namespace):
         return True
-    if any(_package(each) in _MACHINERY for each in kind.__mro__[:-1]):
+    if any(_package(each) in _FRAMEWORK_PACKAGES for each in kind.__mro__[:-1]):
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     is_library = _package(kind) in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
-    return not is_library or _package(kind) in packages or any(map(_keeps_tensors, vars(value).values()))
+    return not is_library or _package(kind) in packages or any(map(_holds_tensors, vars(value).values()))
 
 
-def _keeps_tensors(value: Any) -> bool:
+def _holds_tensors(value: Any) -> bool:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
     return isinstance(next(iter(items), None), Tensor | nn.Module)
 

@@ -2,8 +2,8 @@
 
 
 class RankFailure(RuntimeError):
-    """Another rank failed, so this one cannot go on."""
+    """Raised when this rank cannot continue because another rank has failed."""
 
 
 class PeerTimeout(TimeoutError):
-    """Other ranks kept this one waiting for too long."""
+    """Raised when this rank has waited too long for other ranks."""

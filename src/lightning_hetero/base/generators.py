@@ -14,7 +14,7 @@ def is_generator(value: Any) -> bool:
 
 
 class GeneratorState(NamedTuple):
-    """It is put back in place, since several objects may hold one generator."""
+    """The state of a random generator. It is restored in place, since several objects may hold one generator."""
 
     state: Any
 

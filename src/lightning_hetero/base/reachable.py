@@ -1,4 +1,4 @@
-"""The containers and tensors that some objects hold, and savepoints of those containers."""
+"""The containers and tensors that are reachable from the user's objects, and savepoints of those containers."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -14,29 +14,32 @@ from lightning_hetero.base import attributes
 from lightning_hetero.base.generators import GeneratorState, is_generator
 from lightning_hetero.base.state import chain_rollbacks
 
-_SMALL = 1 << 16  # Elements of a tensor that is cheap enough to copy at every step.
-_SHORT = 64  # Items of a list that is copied. A longer one is taken only to grow.
+_MAX_SMALL_NUMEL = 1 << 16  # A tensor up to this size is cheap enough to copy at every step.
+_MAX_COPIED_ITEMS = 64  # A longer list is assumed only to grow, so only its length is saved.
 _ATOMS = {type(None), bool, int, float, str}
 
 
 class ReachableState:
-    """What ``owners`` hold now, through modules, containers and the user's own objects."""
+    """An index of the containers, tensors and generators that `attributes.walk` finds in ``owners`` at one moment."""
 
     def __init__(self, owners: Sequence[Any]) -> None:
         self.holders: list[Any] = [vars(each) for each in owners]
-        """Dicts, lists, deques, sets and small arrays. An object is represented by its ``__dict__``."""
+        """The dicts, lists, deques, sets and small arrays. An object is represented by its ``__dict__``."""
         self.names: dict[int, str] = {}
-        """The attribute that leads to each holder and tensor, by its ``id``."""
+        """The dotted attribute path of each holder, tensor and generator, by its ``id``."""
         self.generators: list[Any] = []
         tensors: dict[int, tuple[Tensor, bool]] = {}
         modules = [each for each in owners if isinstance(each, nn.Module)]
         for path, value, is_entered in attributes.walk(owners):
             if isinstance(value, Tensor):
-                is_odd = value.is_meta or value.is_quantized or value.is_nested or value.layout != torch.strided
-                if is_odd or value.grad_fn or nn.parameter.is_lazy(value):
+                is_unsupported = value.is_meta or value.is_quantized or value.is_nested or value.layout != torch.strided
+                if is_unsupported or value.grad_fn or nn.parameter.is_lazy(value):
                     continue
-                in_long_list = isinstance(path[-1], int) and path[-1] >= _SHORT
-                tensors[id(value)] = (value, value.numel() <= _SMALL and type(value) is Tensor and not in_long_list)
+                in_long_list = isinstance(path[-1], int) and path[-1] >= _MAX_COPIED_ITEMS
+                tensors[id(value)] = (
+                    value,
+                    value.numel() <= _MAX_SMALL_NUMEL and type(value) is Tensor and not in_long_list,
+                )
             elif is_generator(value):
                 self.generators.append(value)
             elif type(value) in (deque, set) or (
@@ -54,34 +57,37 @@ class ReachableState:
         self.large = [each for each, is_small in tensors.values() if not is_small]
         registries = [each for module in modules for each in (module._modules, module._buffers, module._parameters)]
         self._watched = [each for each in self.holders if isinstance(each, dict | list)] + registries
-        self._contents = self._held()
+        self._contents = self._content_ids()
 
     def generators_savepoint(self) -> Callable[[], None]:
         return chain_rollbacks(*(partial(GeneratorState.of(each).put_into, each) for each in self.generators))
 
     def is_stale(self) -> bool:
-        """Whether the holders have gained or lost anything but numbers, strings and tensors with a graph."""
-        return self._held() != self._contents
+        """Return whether the holders have gained or lost anything but numbers, strings and tensors with a graph."""
+        return self._content_ids() != self._contents
 
-    def _held(self) -> list[int]:
+    def _content_ids(self) -> list[int]:
         return [
             id(each)
             for holder in self._watched
-            for each in (holder.values() if isinstance(holder, dict) else holder[:_SHORT])
+            for each in (holder.values() if isinstance(holder, dict) else holder[:_MAX_COPIED_ITEMS])
             if type(each) not in _ATOMS and not (type(each) is Tensor and each.grad_fn)
         ]
 
 
 def savepoint(holders: Iterable[Any]) -> Callable[[], None]:
-    """Note what ``holders`` contain. The result puts that back."""
-    saved = [(each, len(each) if isinstance(each, list) and len(each) > _SHORT else each.copy()) for each in holders]
+    """Save shallow copies of the containers in ``holders``, and return a function that restores them in place."""
+    saved = [
+        (each, len(each) if isinstance(each, list) and len(each) > _MAX_COPIED_ITEMS else each.copy())
+        for each in holders
+    ]
 
     def rollback() -> None:
         for holder, before in saved:
             if isinstance(before, int):
                 del holder[before:]
             elif isinstance(holder, dict):
-                # Whatever else is new, such as a layer or a file that was opened, stays.
+                # Only new scalars and tensors are removed. A new layer or an opened file stays.
                 for key in holder.keys() - before.keys():
                     if attributes.is_atom(holder[key]) or isinstance(holder[key], Tensor):
                         del holder[key]
@@ -94,7 +100,7 @@ def savepoint(holders: Iterable[Any]) -> Callable[[], None]:
 
 
 def refill(holder: Any, contents: Any) -> None:
-    """Give a list, an array, a deque or a set other contents, in place."""
+    """Replace the contents of a list, an array, a deque or a set, in place."""
     if isinstance(holder, list | np.ndarray):
         holder[... if isinstance(holder, np.ndarray) else slice(None)] = contents  # type: ignore[index]
     else:

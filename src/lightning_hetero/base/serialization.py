@@ -1,4 +1,4 @@
-"""Pickling: compact messages, and payloads whose tensors and arrays are not copied but travel in pieces."""
+"""Pickling of compact messages, and of payloads whose tensors and arrays are sent in chunks without a full copy."""
 
 import copyreg
 import ctypes
@@ -24,10 +24,12 @@ _ATOMS = (type(None), bool, int, str)
 _COUNT = struct.Struct("<Q")
 
 Key = Callable[[Any], Any]
-"""For an object that both sides already have, how the other side finds it. Otherwise ``None``."""
+"""A ``persistent_id`` function: it returns an id for an object that the receiver already has, and else ``None``."""
 
 
 class Payload(NamedTuple):
+    """A pickle and its out-of-band buffers, which are views of the memory of tensors and arrays."""
+
     pickled: bytes
     buffers: Sequence[Any]
 
@@ -42,32 +44,34 @@ class Payload(NamedTuple):
         return digest.digest()
 
     def pieces(self) -> Iterator[bytes]:
+        """Yield the payload in chunks of about `PIECE` bytes. The first starts with the sizes of all its parts."""
         parts = [memoryview(part).cast("B") for part in (self.pickled, *self.buffers)]
-        piece = bytearray(b"".join(map(_COUNT.pack, (len(parts), *map(len, parts)))))
+        chunk = bytearray(b"".join(map(_COUNT.pack, (len(parts), *map(len, parts)))))
         for part in parts:
             for start in range(0, len(part), PIECE):
-                piece += part[start : start + PIECE]
-                if len(piece) >= PIECE:
-                    yield bytes(piece)
-                    piece.clear()
-        if piece:
-            yield bytes(piece)
+                chunk += part[start : start + PIECE]
+                if len(chunk) >= PIECE:
+                    yield bytes(chunk)
+                    chunk.clear()
+        if chunk:
+            yield bytes(chunk)
 
 
 class PayloadReader:
-    """Puts payloads together from their `Payload.pieces`. Their tensors own the memory that is filled here."""
+    """Reassembles payloads from their `Payload.pieces`. Unpickled tensors use the memory that is filled here."""
 
     def __init__(self) -> None:
         self._parts: list[Any] = []
         self._unfilled: deque[memoryview] = deque()
 
-    def feed(self, piece: bytes) -> Payload | None:
-        """Take the next piece, and return the payload if that completes it."""
-        rest = memoryview(piece)
+    def feed(self, chunk: bytes) -> Payload | None:
+        """Add the next chunk, and return the payload if that completes it."""
+        rest = memoryview(chunk)
         if not self._parts:
             end = (_COUNT.unpack_from(rest)[0] + 1) * _COUNT.size
             _, first, *sizes = (count for (count,) in _COUNT.iter_unpack(rest[:end]))
-            self._parts, rest = [bytearray(first), *(_window(torch.UntypedStorage(size)) for size in sizes)], rest[end:]
+            self._parts = [bytearray(first), *(_byte_view(torch.UntypedStorage(size)) for size in sizes)]
+            rest = rest[end:]
             self._unfilled = deque(memoryview(part).cast("B") for part in self._parts if len(part))
         while rest:
             count = min(len(rest), len(target := self._unfilled.popleft()))
@@ -81,12 +85,12 @@ class PayloadReader:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """The package's pickler. Tensors arrive on the CPU, and what cannot be imported travels by value.
+    """The package's pickler. Tensors are unpickled on the CPU, and what cannot be imported is pickled by value.
 
     Args:
-        compact: Whether this is a small message to a process that runs the same script. A tensor then brings only
-            its own elements, and the script's classes go by name. Otherwise views and tied weights still share their
-            memory, which travels outside the pickle.
+        compact: Whether this is a small message to a process that runs the same script. A tensor is then pickled
+            with only its own elements, and the script's classes by name. Otherwise views and tied weights still share
+            their memory, which is sent outside the pickle.
     """
 
     def __init__(self, key: Key | None = None, compact: bool = False) -> None:
@@ -101,9 +105,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._file, protocol=5, buffer_callback=None if compact else lambda buffer: buffers.append(buffer.raw())
         )
         self.copied: list[Any] = []
-        """The classes and functions that went by value, such as a notebook's."""
+        """The classes and functions that were pickled by value, such as a notebook's."""
         self.packages: set[str] = set()
-        """Those of the others."""
+        """The top-level packages of the classes and functions that were pickled by name."""
 
     def pack(self, *values: Any) -> Payload:
         for value in values:
@@ -113,20 +117,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if self._compact and _is_dense(obj):
             flat = obj.detach().cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
-            return _tensor, (flat.view(torch.uint8).numpy().tobytes(), obj.dtype, tuple(obj.shape))
+            return _rebuild_tensor, (flat.view(torch.uint8).numpy().tobytes(), obj.dtype, tuple(obj.shape))
         if self._compact and (
             not isinstance(obj, torch.Tensor | torch.TypedStorage | torch.UntypedStorage | type | types.FunctionType)
             or _is_importable(obj)
         ):
             return NotImplemented
         if isinstance(obj, torch.TypedStorage):
-            return _typed, (obj._untyped_storage, obj.dtype)
+            return _rebuild_typed_storage, (obj._untyped_storage, obj.dtype)
         if isinstance(obj, torch.UntypedStorage):
-            window = _window(obj.cpu())
-            return _storage, (bytes(window) if self._compact else pickle.PickleBuffer(window),)
+            view = _byte_view(obj.cpu())
+            return _rebuild_storage, (bytes(view) if self._compact else pickle.PickleBuffer(view),)
         if isinstance(obj, torch.Tensor) and not (obj.is_cpu or obj.is_meta):
             on_host = obj.detach().cpu()
-            return (torch.nn.Parameter, (on_host, obj.requires_grad)) if _is_parameter(obj) else (_same, (on_host,))
+            return (torch.nn.Parameter, (on_host, obj.requires_grad)) if _is_parameter(obj) else (_identity, (on_host,))
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType and obj.__name__ in sys.modules:
             return import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`, which cloudpickle refuses.
         reduced = super().reducer_override(obj)
@@ -154,10 +158,11 @@ def pack(value: Any, key: Key | None = None) -> Payload:
 def unpacker(
     payload: Payload, find: Callable[[Any], Any] | None = None, missing: list[Exception] | None = None
 ) -> Callable[[], Any]:
-    """Each call of the result gives the next value.
+    """Return a function that unpickles the next value of ``payload`` at each call.
 
     Args:
-        missing: If given, it gets the error for each class that cannot be imported, and a blank takes its place.
+        find: Returns the object for an id that the sender's `Key` gave.
+        missing: If given, it gets the error for each class that cannot be imported, and a placeholder is used instead.
     """
 
     class Unpickler(pickle.Unpickler):
@@ -178,18 +183,19 @@ def unpacker(
 
 
 class _MissingClass:
-    def _take(self, *args: Any, **kwargs: Any) -> None:
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    __init__ = __setstate__ = __setitem__ = append = extend = _take
+    __init__ = __setstate__ = __setitem__ = append = extend = _ignore
 
 
 def is_missing(value: Any) -> bool:
+    """Return whether ``value`` is the placeholder that `unpacker` uses for a class that cannot be imported."""
     return value is _MissingClass or isinstance(value, _MissingClass)
 
 
 def holds(value: Any, wanted: Callable[[Any], Any]) -> bool:
-    """Whether ``value``, as far as it can be pickled, has a part that is ``wanted``."""
+    """Return whether ``wanted`` accepts any object inside ``value``, as far as ``value`` can be pickled."""
     found = []
 
     def key(each: Any) -> Any:
@@ -203,30 +209,31 @@ def holds(value: Any, wanted: Callable[[Any], Any]) -> bool:
 
 
 def culprit(roots: Mapping[str, Any], key: Key | None = None) -> str | None:
-    """The path to a part of ``roots`` that cannot be pickled, with its type."""
+    """Return the path and type of the innermost part of ``roots`` that cannot be pickled, or ``None`` if all can."""
     found, seen = None, set[int]()
     parts = list(roots.items())
     while True:
         for path, part in parts:
-            if id(part) not in seen and not _packs(part, key, seen):
+            if id(part) not in seen and not _is_picklable(part, key, seen):
                 seen.add(id(part))
                 found = f"{path}, a {type(part).__module__}.{type(part).__qualname__}".replace("builtins.", "")
-                parts = [(path + step, inner) for step, inner in _insides(part)]
+                parts = [(path + step, inner) for step, inner in _referenced_objects(part)]
                 break
         else:
             return found
 
 
-def _packs(value: Any, key: Key | None, outer: set[int]) -> bool:
+def _is_picklable(value: Any, key: Key | None, enclosing: set[int]) -> bool:
     try:
-        # A reference back to what holds it is no fault of its own.
-        pack(value, lambda each: 0 if id(each) in outer else key(each) if key else None)
+        # References to enclosing objects are skipped, since those are already known to fail.
+        pack(value, lambda each: 0 if id(each) in enclosing else key(each) if key else None)
     except Exception:
         return False
     return True
 
 
-def _insides(value: Any) -> list[tuple[str, Any]]:
+def _referenced_objects(value: Any) -> list[tuple[str, Any]]:
+    """Return the objects that are pickled with ``value``, each with the text that extends `culprit`'s path to it."""
     if isinstance(value, types.FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         used = {name: value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__}
@@ -243,32 +250,32 @@ def _is_dense(obj: Any) -> bool:
 
 
 def _is_importable(obj: Any) -> bool:
-    """Whether ``obj`` is a class or function that its module, even the main script, holds under its name."""
+    """Return whether ``obj`` is a class or function that its module, even the main script, holds under its name."""
     if not isinstance(obj, type | types.FunctionType):
         return False
     return vars(sys.modules.get(obj.__module__, sys)).get(obj.__qualname__) is obj
 
 
-def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+def _rebuild_tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     return as_tensor(data).view(dtype).reshape(shape).clone() if data else torch.empty(shape, dtype=dtype)
 
 
-def _window(storage: torch.UntypedStorage) -> Any:
-    """The storage's bytes. Going through NumPy would forbid ever resizing it."""
+def _byte_view(storage: torch.UntypedStorage) -> Any:
+    """Return a ctypes view of the storage's bytes. A view through NumPy would forbid ever resizing the storage."""
     size = storage.nbytes()
-    window: Any = (ctypes.c_ubyte * size).from_address(storage.data_ptr()) if size else (ctypes.c_ubyte * 0)()
-    window.storage = storage
-    return window
+    view: Any = (ctypes.c_ubyte * size).from_address(storage.data_ptr()) if size else (ctypes.c_ubyte * 0)()
+    view.storage = storage
+    return view
 
 
-def _storage(window: Any) -> torch.UntypedStorage:
-    if hasattr(window, "storage"):
-        storage: torch.UntypedStorage = window.storage
+def _rebuild_storage(view: Any) -> torch.UntypedStorage:
+    if hasattr(view, "storage"):
+        storage: torch.UntypedStorage = view.storage
         return storage
-    return torch.tensor(bytearray(window), dtype=torch.uint8).untyped_storage()
+    return torch.tensor(bytearray(view), dtype=torch.uint8).untyped_storage()
 
 
-def _typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+def _rebuild_typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
@@ -276,12 +283,12 @@ def _is_parameter(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter)
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
 def mark(value: Any, key: Key | None = None) -> Any:
-    """Equal, within a process, for as long as ``value`` is unchanged."""
+    """Return a digest that stays equal, within a process, while ``value`` is unchanged. It falls back to ``id``."""
     if type(value) in _ATOMS or (isinstance(value, dict | set) and not value):
         return type(value), value or None
     try:

@@ -9,20 +9,20 @@ from enum import Enum
 from typing import Any
 
 Rollback = Callable[[], None]
-"""Restores the state that was saved when this function was made."""
+"""A function that restores the state that was saved when it was made."""
 
 
 class Scope(Enum):
-    """How much work a savepoint covers. Each scope has one savepoint at a time."""
+    """The amount of work that a savepoint covers. Each scope has one savepoint at a time."""
 
     DRY_RUN = "dry run"
     MICRO_BATCH = "micro-batch"
     STEP = "step"
-    """These three lie inside one step on one rank."""
+    """`DRY_RUN`, `MICRO_BATCH` and `STEP` lie inside one step on one rank."""
     COUNTS = "counts"
-    """What several steps have counted and logged. It serves the checkpoint of a run that a lost rank ends."""
+    """The counters and logs of several steps. They are rolled back to checkpoint a run that a lost rank ends."""
     UNCOMMITTED = "uncommitted"
-    """That, and the steps' gradients. It serves a run that repeats those steps after it loses a rank."""
+    """`COUNTS` plus the steps' gradients. They are rolled back to repeat those steps after a rank is lost."""
 
     @property
     def spans_steps(self) -> bool:
@@ -33,7 +33,7 @@ class Stateful:
     """A part of a run that has state. A method that is marked collective is called on all ranks, and may block."""
 
     def savepoint(self, scope: Scope) -> Rollback | None:
-        """Save what work of this ``scope`` may change, or return ``None`` if that is nothing."""
+        """Save what work of this ``scope`` may change and return its rollback, or ``None`` if nothing may change."""
         return None
 
     def release_savepoint(self) -> None:
@@ -44,33 +44,33 @@ class Stateful:
         return {}
 
     def load_checkpoint(self, state: dict[str, Any]) -> None:
-        """Take from all parts' entries what is needed before the loaders are made."""
+        """Load what is needed before the loaders are made. ``state`` holds the checkpoint entries of all parts."""
 
     def finish_resume(self, state: dict[str, Any]) -> None:
-        """Take the rest, just before the first step. Collective."""
+        """Load the rest of the checkpoint's ``state``, just before the first step. Collective."""
 
     def transfer_state(self) -> Any:
-        """Return what a rank that joins needs of this part. Rank 0's value is sent."""
+        """Return the state that a joining rank needs for this part. Only rank 0's value is sent."""
         return None
 
     def load_transfer(self, state: Any) -> None:
-        """On a rank that joins, take from that value what is needed before the loaders are made."""
+        """On a joining rank, load the part of rank 0's `transfer_state` that is needed before the loaders are made."""
 
     def finish_transfer(self, state: Any) -> None:
-        """On a rank that joins, take the rest."""
+        """On a joining rank, load the rest of rank 0's `transfer_state`."""
 
     def before_ranks_leave(self, is_leaving: bool) -> None:
-        """Move what the leaving ranks hold to those that stay. Collective."""
+        """Move the state of the leaving ranks to the ranks that stay. Collective, including the leaving ranks."""
 
     def on_rank_lost(self) -> None:
-        """Note that a rank has gone without handing over what it held."""
+        """Record that a rank has gone without handing over its state."""
 
     def on_ranks_changed(self, is_new: bool) -> None:
         """Adapt to a new group, between two steps. ``is_new`` says whether this rank has just joined. Collective."""
 
 
 class StateRegistry:
-    """Calls each method of `Stateful` on the parts, in the order in which they were registered."""
+    """The named `Stateful` parts of a run. Each method calls the same method of every part, in registration order."""
 
     def __init__(self) -> None:
         # Only overridden methods are kept, since savepoints are taken at every step.
@@ -124,7 +124,7 @@ class StateRegistry:
 
 
 def chain_rollbacks(*rollbacks: Rollback) -> Rollback:
-    """Return one rollback that calls all of these, in their order."""
+    """Return one rollback that calls each of ``rollbacks`` in order."""
 
     def rollback() -> None:
         for each in rollbacks:

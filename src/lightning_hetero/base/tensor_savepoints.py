@@ -12,7 +12,8 @@ from lightning_hetero.base.state import Rollback
 
 
 def save_tensors(tensors: Iterable[Tensor], on_host: bool) -> Rollback:
-    # With its memory, since a swap may trade that between two tensors.
+    """Copy ``tensors``, to the CPU if ``on_host``, and return a function that restores their values in place."""
+    # Each tensor's `.data` is saved too, since a swap may exchange it between two tensors.
     saved = [(each, each.data, each.detach().to("cpu" if on_host else each.device, copy=True)) for each in tensors]
 
     def rollback() -> None:
@@ -25,7 +26,7 @@ def save_tensors(tensors: Iterable[Tensor], on_host: bool) -> Rollback:
 
 
 def save_small_tensors(tensors: list[Tensor]) -> Rollback:
-    """Joined, since a kernel for each would show in a step's time."""
+    """Save like `save_tensors`, but with one ``cat`` for each device and dtype: a kernel each would slow the step."""
     groups: defaultdict[Any, list[Tensor]] = defaultdict(list)
     for each in tensors:
         groups[each.device, each.dtype].append(each.data)
@@ -40,6 +41,6 @@ def save_small_tensors(tensors: list[Tensor]) -> Rollback:
 
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:
-    # One that is expanded, or was made for inference, cannot have been written to either.
+    """Copy ``value`` into ``tensor``, unless that is an expanded or inference tensor, which cannot have changed."""
     with suppress(RuntimeError):
         tensor.copy_(value)

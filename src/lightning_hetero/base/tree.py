@@ -1,4 +1,4 @@
-"""Walking nested objects. torch's pytree enters neither plain objects nor most subclasses of its containers."""
+"""Traversal of nested objects. torch's pytree enters neither plain objects nor most subclasses of its containers."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
