@@ -1,1 +1,1 @@
-"""How much of each global batch a rank gets. Plain Python, with no torch."""
+"""The cost model and planner that choose each rank's share of a global batch. This package does not import torch."""

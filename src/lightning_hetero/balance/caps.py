@@ -1,4 +1,4 @@
-"""Ranks that can hold only so many samples at once."""
+"""Costs and splits for ranks with a cap, which is the most samples that a rank can hold at once."""
 
 import math
 from bisect import bisect_right
@@ -9,7 +9,7 @@ from lightning_hetero.balance.plan import apportion
 
 
 def passes(size: int, cap: int | None) -> int:
-    """The micro-batches that a share of ``size`` takes."""
+    """Return the number of micro-batches that a share of ``size`` needs under ``cap``."""
     return 1 if cap is None else max(1, -(-size // cap))
 
 
@@ -30,18 +30,21 @@ class CappedCost:
             return math.inf
         count = passes(size, self._cap)
         # Two small micro-batches are never cheaper than one full one.
-        return self._once + max(count * self._repeated(size / count), (count - 1) * self._repeated(self._cap))
+        return self._once + max(
+            count * self._micro_batch_seconds(size / count), (count - 1) * self._micro_batch_seconds(self._cap)
+        )
 
     def size(self, seconds: float) -> float:
+        """Return the largest share that takes at most ``seconds``."""
         return bisect_right(range(1, self.most + 1), seconds, key=self.seconds)
 
-    def _repeated(self, size: float) -> float:
+    def _micro_batch_seconds(self, size: float) -> float:
         seconds = self._curve.seconds(size)
         return max(seconds - self._once, seconds / 100)
 
 
 def within(sizes: Sequence[int], caps: Sequence[int | None]) -> tuple[int, ...]:
-    """Move what exceeds the caps to the ranks with room, in proportion, as far as there is room."""
+    """Move what exceeds ``caps`` to ranks with room, in proportion. If the total cannot fit, change nothing."""
     total = sum(sizes)
     limits = [total if cap is None else cap for cap in caps]
     if sum(limits) < total:

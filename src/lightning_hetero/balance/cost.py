@@ -1,4 +1,4 @@
-"""What one rank's steps cost, learned from noisy timings.
+"""The cost model, which learns one rank's step time at each batch size from noisy timings.
 
 The model trusts the batch size in use, which is timed at every step. Sizes that were timed earlier
 give the curve its shape, and are rescaled when the rank as a whole speeds up or slows down. Timings
@@ -13,53 +13,57 @@ from typing import NamedTuple
 
 from lightning_hetero.balance.curve import Curve
 
-_WINDOW = 64  # Timings kept at the size in use.
+_MAX_TIMINGS = 64  # Timings kept at the size in use.
 _SAME_SIZE = 1.03  # Sizes within this ratio say nothing about a slope.
-_LEAST_SHIFT = 0.04  # A smaller change of speed is left to the window's average.
-_LEAST_SLOPE = 1e-3  # As a fraction of proportional cost. It keeps the curve invertible.
+_MIN_SHIFT = 0.04  # A smaller change of speed is left to the average of the kept timings.
+_MIN_SLOPE = 1e-3  # This fraction of proportional cost keeps the curve invertible.
 _EXPONENT_SPREAD = 0.35  # How far below 1 the exponent in seconds = size ** exponent tends to lie.
-_POINTS = 6
-_FIRST_PROBE = 1.5  # How far past the largest size timed its slope is trusted.
-_LATER_PROBE = 1.04  # A knee just past the largest size costs this much, so it stays under 5%.
-_FIRST_JUMPS = 16  # Until there are this many, the noise comes from their median. Then it is a running mean.
+_MAX_POINTS = 6
+_FIRST_REACH = 1.5  # How far past the largest size timed its slope is trusted.
+_LATER_REACH = 1.04  # A knee just past the largest size costs this much, so it stays under 5%.
+_FIRST_DIFFS = 16  # Noise is the median of this many differences between successive timings, then a running mean.
 _NOISE_MEMORY = 200
-_LEAST_JUMPS = 3
-_SHIFTS = 8  # Changes of speed that are remembered.
+_MIN_DIFFS = 3
+_MAX_SHIFTS = 8  # Changes of speed that are remembered.
 
 
 class _Point(NamedTuple):
+    """The estimated step time at one batch size, and the number of timings behind it."""
+
     size: float
-    level: float
+    log_seconds: float
     timings: int
     drift: float = 0.0
     """The variance that changes of speed add to its comparison with another point."""
 
 
 class CostModel:
+    """Estimates one rank's step time from its timings, and follows changes in the rank's speed."""
+
     def __init__(self) -> None:
         self._size = 0.0
-        self._level = 0.0
-        self._window: deque[float] = deque(maxlen=_WINDOW)
-        self._first_jumps: list[float] = []
-        self._jumps = 0
+        self._log_seconds = 0.0
+        self._log_timings: deque[float] = deque(maxlen=_MAX_TIMINGS)
+        self._first_diffs: list[float] = []
+        self._diffs = 0
         self._noise = 0.0
         self._earlier: list[_Point] = []
-        self._shifts: deque[tuple[int, float]] = deque(maxlen=_SHIFTS)
+        self._shifts: deque[tuple[int, float]] = deque(maxlen=_MAX_SHIFTS)
         self._observed = 0
 
     @property
     def timings(self) -> int:
-        """How many timings stand behind the estimate at the size in use."""
-        return len(self._window)
+        """The number of timings behind the estimate at the size in use."""
+        return len(self._log_timings)
 
     @property
     def is_empty(self) -> bool:
-        return not (self._window or self._earlier)
+        return not (self._log_timings or self._earlier)
 
     @property
     def seconds(self) -> float:
-        """The estimate at the size in use."""
-        return math.exp(self._level)
+        """The estimated step time at the size in use."""
+        return math.exp(self._log_seconds)
 
     @property
     def noise(self) -> float:
@@ -68,144 +72,149 @@ class CostModel:
 
     @property
     def knows_noise(self) -> bool:
-        return self._jumps >= _LEAST_JUMPS
+        return self._diffs >= _MIN_DIFFS
 
     def observe(self, size: float, seconds: float, noise: float, deviations: float) -> None:
         """Add a timing. One that differs from the rest by ``deviations`` times ``noise`` may mean a new speed."""
         timing = math.log(max(seconds, 1e-9))
         if size != self._size:
             self._move_to(size)
-        if self._window:
-            self._note_jump(abs(timing - self._window[-1]))
-        self._window.append(timing)
+        if self._log_timings:
+            self._update_noise(abs(timing - self._log_timings[-1]))
+        self._log_timings.append(timing)
         self._observed += 1
-        self._follow_shift(max(noise, self._noise), deviations)
-        self._level = _middle(self._window)
+        self._detect_shift(max(noise, self._noise), deviations)
+        self._log_seconds = _interquartile_mean(self._log_timings)
 
-    def surprise(self, size: float, seconds: float, noise: float) -> float:
-        """The logarithm of a timing over its estimate."""
+    def residual(self, size: float, seconds: float, noise: float) -> float:
+        """Return the logarithm of the ratio of a timing to its estimate."""
         expected = self.seconds if size == self._size else self.curve(noise, self.seconds).seconds(size)
         return math.log(max(seconds, 1e-9) / max(expected, 1e-9))
 
-    def least_surprise(self, size: float, seconds: float) -> float:
-        """The part of a timing's `surprise` that no shape of the curve explains, from flat to proportional."""
-        if not self._window:
+    def min_residual(self, size: float, seconds: float) -> float:
+        """Return the part of a timing's `residual` that no slope of the curve explains, from flat to proportional."""
+        if not self._log_timings:
             return 0.0
-        gap, run = math.log(max(seconds, 1e-9)) - self._level, math.log(size / self._size)
-        return gap - min(max(gap, min(run, 0.0)), max(run, 0.0))
+        gap, log_ratio = math.log(max(seconds, 1e-9)) - self._log_seconds, math.log(size / self._size)
+        return gap - min(max(gap, min(log_ratio, 0.0)), max(log_ratio, 0.0))
 
-    def jump(self, size: float, seconds: float, surprise: float) -> None:
-        """Add a timing that shows a new speed."""
+    def observe_shift(self, size: float, seconds: float, shift: float) -> None:
+        """Add a timing that shows a new speed, and add ``shift`` to the logarithm of every earlier estimate."""
         if size != self._size:
             self._move_to(size)
-        self._level = math.log(max(seconds, 1e-9))
-        self._change_speed(surprise, [self._level])
+        self._log_seconds = math.log(max(seconds, 1e-9))
+        self._change_speed(shift, [self._log_seconds])
 
     def curve(self, noise: float, seconds: float) -> Curve:
-        """The curve on which the size in use takes ``seconds``, given the standard deviation of a timing."""
-        here = self._here()
+        """Return the curve on which the size in use takes ``seconds``, given the standard deviation of a timing."""
+        current = self._current_point()
         earlier = sorted(self._earlier)
-        below = _walk(here, (point for point in reversed(earlier) if point.size < here.size), noise)
-        above = _walk(here, (point for point in earlier if point.size > here.size), noise)
+        below = _smooth_outwards(current, (point for point in reversed(earlier) if point.size < current.size), noise)
+        above = _smooth_outwards(current, (point for point in earlier if point.size > current.size), noise)
         points = [
-            (size, seconds * math.exp(level - here.level)) for size, level, *_ in (*reversed(below), here, *above)
+            (size, seconds * math.exp(log_seconds - current.log_seconds))
+            for size, log_seconds, *_ in (*reversed(below), current, *above)
         ]
         if len(points) == 1:
             return Curve([(0.0, 0.0), *points])
         # Far past the largest size timed, cost is taken to be proportional, which is the worst case. A
         # flat curve carried on for ever would draw every sample to a GPU that may be nearly full.
         points = _with_knee(points)
-        reach = points[-1][0] * (_FIRST_PROBE if len(points) == 2 else _LATER_PROBE)
+        reach = points[-1][0] * (_FIRST_REACH if len(points) == 2 else _LATER_REACH)
         at_reach = Curve(points).seconds(reach)
         return Curve([*points, (reach, at_reach), (2 * reach, 2 * at_reach)])
 
     def state_dict(self) -> dict[str, list[list[float]]]:
-        points = self._with_here(_POINTS + 1) if self._window else self._earlier
+        points = self._latest_points(_MAX_POINTS + 1) if self._log_timings else self._earlier
         return {"points": [list(point[:3]) for point in points]}
 
     def load_state_dict(self, state: dict[str, list[list[float]]]) -> None:
-        self._earlier = [_Point(size, level, int(timings)) for size, level, timings in state["points"]]
+        self._earlier = [_Point(size, log_seconds, int(timings)) for size, log_seconds, timings in state["points"]]
 
-    def _here(self) -> _Point:
-        """A change of speed that comes with a change of size looks like a slope. One change says nothing of more."""
+    def _current_point(self) -> _Point:
+        """Return the point for the size in use.
+
+        Its drift allows for a change of speed that coincides with a change of size, and so looks like a slope. The
+        largest change is left out, since a single one does not predict more.
+        """
         squares = sorted(shift**2 for _, shift in self._shifts)[:-1]
         per_timing = sum(squares) / (self._observed - self._shifts[0][0] + 1) if squares else 0.0
-        return _Point(self._size, self._level, self.timings, per_timing / 2)
+        return _Point(self._size, self._log_seconds, self.timings, per_timing / 2)
 
-    def _with_here(self, most: int) -> list[_Point]:
-        """The latest points, in which the size in use replaces its earlier timings."""
-        return [*(point for point in self._earlier if not _near(point.size, self._size)), self._here()][-most:]
+    def _latest_points(self, most: int) -> list[_Point]:
+        """Return the ``most`` latest points, in which the size in use replaces earlier points of about that size."""
+        return [*(point for point in self._earlier if not _near(point.size, self._size)), self._current_point()][-most:]
 
     def _move_to(self, size: float) -> None:
-        stretch = math.log(size / self._size) if self._window else math.inf
+        stretch = math.log(size / self._size) if self._log_timings else math.inf
         if abs(stretch) < self.noise / 2:
             # Starting afresh would cost more accuracy than a wrong guess at the slope can.
-            self._window = deque((timing + stretch for timing in self._window), maxlen=_WINDOW)
-        elif self._window:
-            self._earlier = self._with_here(_POINTS)
-            self._window.clear()
+            self._log_timings = deque((timing + stretch for timing in self._log_timings), maxlen=_MAX_TIMINGS)
+        elif self._log_timings:
+            self._earlier = self._latest_points(_MAX_POINTS)
+            self._log_timings.clear()
         self._size = size
 
-    def _note_jump(self, jump: float) -> None:
+    def _update_noise(self, diff: float) -> None:
         # The difference of two normal draws has a mean magnitude of 1.13 deviations, and a median of 0.95.
-        self._jumps += 1
-        if self._jumps <= _FIRST_JUMPS:
-            self._first_jumps.append(jump)
-            self._noise = median(self._first_jumps) / 0.95
+        self._diffs += 1
+        if self._diffs <= _FIRST_DIFFS:
+            self._first_diffs.append(diff)
+            self._noise = median(self._first_diffs) / 0.95
         else:
-            self._noise += (min(jump / 1.13, 3 * self._noise + 0.01) - self._noise) / min(self._jumps, _NOISE_MEMORY)
+            self._noise += (min(diff / 1.13, 3 * self._noise + 0.01) - self._noise) / min(self._diffs, _NOISE_MEMORY)
 
-    def _follow_shift(self, noise: float, deviations: float) -> None:
+    def _detect_shift(self, noise: float, deviations: float) -> None:
         """Drop the older timings once the newest agree on another speed."""
-        timings = list(self._window)
+        timings = list(self._log_timings)
         for span in (3, 8, 20):
             older, newer = timings[:-span], timings[-span:]
             if len(older) < 2:
                 return
-            before = _middle(older)
+            before = _interquartile_mean(older)
             # Over the shortest span every timing must have moved, or two outliers would pass.
-            after = min(newer, key=lambda timing: abs(timing - before)) if span == 3 else _middle(newer)
+            after = min(newer, key=lambda timing: abs(timing - before)) if span == 3 else _interquartile_mean(newer)
             one_sided = span > 3 or min(newer) > before or max(newer) < before
             error = noise * math.sqrt(1 / span + 1 / len(older))
-            if one_sided and abs(after - before) > max(deviations * error, _LEAST_SHIFT):
-                self._change_speed(_middle(newer) - before, newer)
+            if one_sided and abs(after - before) > max(deviations * error, _MIN_SHIFT):
+                self._change_speed(_interquartile_mean(newer) - before, newer)
                 return
 
     def _change_speed(self, shift: float, timings: list[float]) -> None:
         self._shifts.append((self._observed, shift))
-        self._earlier = [point._replace(level=point.level + shift) for point in self._earlier]
-        self._window = deque(timings, maxlen=_WINDOW)
+        self._earlier = [point._replace(log_seconds=point.log_seconds + shift) for point in self._earlier]
+        self._log_timings = deque(timings, maxlen=_MAX_TIMINGS)
 
 
-def _middle(values: Iterable[float]) -> float:
-    """The mean of the middle half. Of two values it is the lower, since a disturbance only adds time."""
+def _interquartile_mean(values: Iterable[float]) -> float:
+    """Return the mean of the middle half, or the lower of two values, since a disturbance only adds time."""
     ordered = sorted(values)
     if len(ordered) < 3:
         return ordered[0]
-    cut = math.ceil(len(ordered) / 4)
-    return sum(ordered[cut:-cut]) / (len(ordered) - 2 * cut)
+    trim = math.ceil(len(ordered) / 4)
+    return sum(ordered[trim:-trim]) / (len(ordered) - 2 * trim)
 
 
 def _near(size: float, other: float) -> bool:
     return max(size, other) < _SAME_SIZE * min(size, other)
 
 
-def _walk(start: _Point, points: Iterable[_Point], noise: float) -> list[_Point]:
-    """Chain ``points`` outwards from ``start``, each costing between the same and proportionally more.
+def _smooth_outwards(start: _Point, points: Iterable[_Point], noise: float) -> list[_Point]:
+    """Return ``points``, which lead away from ``start``, with each slope clamped between flat and proportional.
 
-    A slope that noise or changes of speed could explain is drawn towards proportional, the smallest move.
+    A slope that noise or changes of speed could explain is shrunk towards proportional, which moves the plan least.
     """
     chain: list[_Point] = []
     measured = last = start
     for point in points:
         if _near(point.size, last.size):
             continue
-        run = math.log(point.size / last.size)
-        variance = (noise**2 * (1 / point.timings + 1 / measured.timings) + point.drift + measured.drift) / run**2
+        log_ratio = math.log(point.size / last.size)
+        variance = (noise**2 * (1 / point.timings + 1 / measured.timings) + point.drift + measured.drift) / log_ratio**2
         trust = _EXPONENT_SPREAD**2 / (_EXPONENT_SPREAD**2 + variance)
-        exponent = 1 - trust * (1 - (point.level - measured.level) / run)
+        exponent = 1 - trust * (1 - (point.log_seconds - measured.log_seconds) / log_ratio)
         measured = point
-        last = point._replace(level=last.level + run * min(max(exponent, _LEAST_SLOPE), 1.0))
+        last = point._replace(log_seconds=last.log_seconds + log_ratio * min(max(exponent, _MIN_SLOPE), 1.0))
         chain.append(last)
     return chain
 

@@ -1,4 +1,4 @@
-"""A rank's seconds a step, as a function of its batch size."""
+"""A rank's step time as a function of its batch size."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Curve:
         return _interpolate(self._sizes, self._seconds, size)
 
     def size(self, seconds: float) -> float:
-        """The batch size that takes ``seconds``."""
+        """Return the batch size that takes ``seconds``."""
         return _interpolate(self._seconds, self._sizes, seconds)
 
 

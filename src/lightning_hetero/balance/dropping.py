@@ -1,4 +1,4 @@
-"""Whether steps would be quicker without some ranks."""
+"""Estimates of whether steps would be faster without some ranks."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,29 +7,30 @@ from typing import NamedTuple
 from lightning_hetero.balance.plan import apportion
 from lightning_hetero.balance.planner import Cost, best_split, finish
 
-_LEAST_GAIN = 0.025
-_EVERY_COUNT_TO = 8  # Beyond so many ranks at once, only doublings are tried.
+_MIN_GAIN = 0.025
+_MAX_EXHAUSTIVE_COUNT = 8  # For larger groups of ranks to drop, only powers of two and the maximum are tried.
 
 
 class DropEstimate(NamedTuple):
+    """Ranks to drop, and the estimated seconds of a step with and without them."""
+
     ranks: tuple[int, ...]
     with_them: float
     without: float
-    """Both are seconds a step."""
 
 
 @dataclass(frozen=True)
 class StepCosts:
-    """What the ranks' steps cost.
+    """A model of the step time of any subset of the ranks, including communication.
 
     Args:
-        sizes: The split in force.
+        sizes: The current split.
         pinned: Whether the ranks that stay would keep their proportions.
         exchanging: The seconds of a step in which even the slowest rank waits.
-        islands: For each rank, a label that it shares with those that it sums with at no cost to speak of.
+        islands: For each rank, a label that it shares with the ranks that it all-reduces with at almost no cost.
         links: For each rank, how slow its link is, in any unit.
         idles: Whether a rank with no share does nothing.
-        overheads: For each rank that has been seen with no share, its seconds a step even so, as for its optimizer.
+        overheads: The step time of each rank that has been timed with no share, such as its optimizer's time.
     """
 
     costs: Sequence[Cost]
@@ -43,7 +44,7 @@ class StepCosts:
     overheads: Mapping[int, float] = field(default_factory=dict)
 
     def seconds(self, ranks: Sequence[int]) -> float:
-        """A step with only ``ranks``. A sum goes at the pace of the slowest link."""
+        """Return the time of a step with only ``ranks``. An all-reduce runs at the speed of the slowest link."""
         costs, shares, total = (
             [self.costs[rank] for rank in ranks],
             [self.sizes[rank] for rank in ranks],
@@ -51,13 +52,15 @@ class StepCosts:
         )
         pinned = self.pinned and any(shares)
         sizes = apportion(total, shares, self.minimum) if pinned else best_split(costs, total, self.minimum, self.idles)
-        apart = len({self.islands[rank] for rank in ranks}) > 1 or (len(ranks) > 1 and len(set(self.islands)) == 1)
+        communicates = len({self.islands[rank] for rank in ranks}) > 1 or (
+            len(ranks) > 1 and len(set(self.islands)) == 1
+        )
         slowest = max(self.links[rank] for rank in ranks) / max(self.links)
         idling = (self.overheads.get(rank, 0.0) for rank in ranks)
-        return max(finish(costs, sizes, self.minimum, self.idles), *idling) + apart * self.exchanging * slowest
+        return max(finish(costs, sizes, self.minimum, self.idles), *idling) + communicates * self.exchanging * slowest
 
     def verdict(self, droppable: Collection[int], fewest: int) -> DropEstimate | None:
-        """The fewest of ``droppable`` that are worth dropping, if any are."""
+        """Return the smallest group of ``droppable`` that is worth dropping and leaves ``fewest`` ranks, if any."""
         ranks = range(len(self.sizes))
         with_them = to_beat = self.seconds(ranks)
         best = None
@@ -65,12 +68,12 @@ class StepCosts:
             set(self._candidates(droppable, len(ranks) - fewest)), key=lambda each: (len(each), each)
         ):
             without = self.seconds([rank for rank in ranks if rank not in dropped])
-            if without < to_beat * (1 - _LEAST_GAIN):
+            if without < to_beat * (1 - _MIN_GAIN):
                 best, to_beat = DropEstimate(dropped, with_them, without), without
         return best
 
     def _candidates(self, droppable: Collection[int], most: int) -> Iterator[tuple[int, ...]]:
-        """Two useless ranks hide each other, so ranks are dropped in groups: the worst by one measure or another."""
+        """Yield groups of the worst ranks by several measures. Dropping just one of two slow ranks gains nothing."""
         total = sum(self.sizes)
         measures = (
             lambda rank: self.costs[rank].seconds(self.minimum),
@@ -79,7 +82,7 @@ class StepCosts:
             lambda rank: (self.links[rank], -self.sizes[rank]),
         )
         most = min(most, len(droppable))
-        counts = [n for n in range(1, most + 1) if n <= _EVERY_COUNT_TO or n.bit_count() == 1 or n == most]
+        counts = [n for n in range(1, most + 1) if n <= _MAX_EXHAUSTIVE_COUNT or n.bit_count() == 1 or n == most]
         for measure in measures:
             worst = sorted(droppable, key=measure, reverse=True)
             yield from (tuple(sorted(worst[:count])) for count in counts)

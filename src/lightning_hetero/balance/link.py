@@ -1,13 +1,13 @@
-"""What a busy link does to the ranks' finish."""
+"""A correction to the ranks' working times for when the network link is the bottleneck."""
 
 from collections.abc import Sequence
 
 
 def lateness(working: Sequence[float], sending: Sequence[float], stalled: float) -> list[float]:
-    """Each rank's working time, less the part that holds up nobody.
+    """Return each rank's working time, less the part that delays no other rank.
 
-    A sum starts when the last rank has its first gradients. While the link is the bottleneck, a rank whose backward
-    is longer may therefore finish later: the link is still busy with what it has sent.
+    An all-reduce starts when the last rank has its first gradients. While the link is the bottleneck, a rank whose
+    backward is longer may therefore finish later: the link is still busy with what it has sent.
 
     Args:
         sending: For each rank, the seconds from its first gradients to its last.

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 @dataclass(frozen=True)
 class Plan:
-    """How a full global batch is split, or a whole window where loader batches are dealt out over one.
+    """The split of a full global batch, or of a whole window if the ranks are assigned whole loader batches.
 
     ``batch_sizes`` holds each rank's samples, in rank order.
     """
@@ -36,6 +36,6 @@ def apportion(total: int, shares: Sequence[float], minimum: int = 1) -> tuple[in
 
 
 def bounds(sizes: Sequence[int], rank: int) -> slice:
-    """The contiguous part of a global batch that belongs to ``rank``."""
+    """Return the contiguous slice of a global batch that belongs to ``rank``."""
     start = sum(sizes[:rank])
     return slice(start, start + sizes[rank])
