@@ -1,4 +1,4 @@
-"""What differs between kinds of device, behind one protocol."""
+"""One interface, `Device`, for all that differs between kinds of device."""
 
 import torch
 
@@ -11,7 +11,7 @@ from lightning_hetero.devices.xpu import Xpu
 __all__ = ["KINDS", "Device", "device_for"]
 
 KINDS: dict[str, type[Device]] = {"cuda": Cuda, "xpu": Xpu, "mps": Mps, "cpu": Cpu}
-"""Fastest first."""
+"""The class for each ``torch.device.type``, with the fastest kind first."""
 
 
 def device_for(device: torch.device) -> Device:

@@ -14,18 +14,18 @@ SAFE_FILL = 0.9
 
 
 class Device(ABC):
-    """One device. The defaults suit one that has finished its work when a call returns."""
+    """A rank's device. The defaults suit a synchronous device, which has finished its work when a call returns."""
 
     backends: ClassVar[tuple[str, ...]] = ("bridge",)
-    """The backends that carry its tensors."""
+    """The communication backends that can carry this device's tensors."""
     team_backend: ClassVar[str | None] = None
-    """A faster backend between devices of this kind on one node."""
+    """A faster backend for use between devices of this kind on one node."""
     out_of_memory_phrases: ClassVar[tuple[str, ...]] = ("DefaultCPUAllocator",)
     pace: ClassVar[float] = 1.0
-    """A guess at its speed beside a CUDA GPU's. It serves only until the device has been timed."""
+    """A guess at the device's speed relative to a CUDA GPU. It is used only until the device has been timed."""
     pins_memory: ClassVar[bool] = False
     has_scaler_kernels: ClassVar[bool] = True
-    """Whether torch's own loss scaler runs on it."""
+    """Whether torch's ``GradScaler`` runs on this device."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.kind = device, device.type
@@ -33,11 +33,11 @@ class Device(ABC):
     @classmethod
     @abstractmethod
     def count(cls) -> int:
-        """How many are present. It opens none of them."""
+        """Return the number of devices of this kind, without initialising any of them."""
 
     @classmethod
     def why_unusable(cls, index: int) -> str | None:
-        """Why torch cannot compute on the device at ``index``, if it cannot."""
+        """Return the reason why torch cannot compute on the device at ``index``, or ``None`` if it can."""
         return None
 
     @abstractmethod
@@ -46,69 +46,70 @@ class Device(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Give cached memory back. It may be called again, and the device may be used afterwards."""
+        """Free cached memory. This may be called repeatedly, and the device stays usable."""
 
     @abstractmethod
     def stats(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def memory(self) -> int:
-        """The bytes that this process holds on it."""
+        """Return the bytes that this process holds on the device."""
 
     @abstractmethod
-    def has(self, dtype: torch.dtype) -> bool: ...
+    def has(self, dtype: torch.dtype) -> bool:
+        """Return whether the device can compute in ``dtype``."""
 
     @abstractmethod
     def is_fast_in(self, dtype: torch.dtype) -> bool:
-        """Whether it has hardware for this 16-bit float."""
+        """Return whether the device has hardware support for the 16-bit float ``dtype``."""
 
     def before_backward(self) -> None:  # noqa: B027
-        """Called when the optimizer has just freed the gradients, or they are about to be added to."""
+        """Prepare for a backward pass. The last step's gradients have just been freed, or are about to be added to."""
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        """Whether this device, or the host that feeds it, ran out."""
-        # As text, because some kinds have no class and `torch.compile` wraps the others.
+        """Return whether ``error`` says that this device or its host ran out of memory."""
+        # The message is matched because some kinds have no exception class, and `torch.compile` wraps the others'.
         named = isinstance(error, RuntimeError) and any(each in str(error) for each in self.out_of_memory_phrases)
         return named or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
     def headroom(self) -> float | None:
-        """By what factor the most memory used so far could safely grow, if the device can tell."""
+        """Return the factor by which peak memory use could safely grow, or ``None`` if the device cannot tell."""
         return None
 
     def activation_memory(self) -> int:
-        """The most bytes that a step has needed beyond what stays between steps, or 0 if the device cannot tell."""
+        """Return the most bytes that a step has needed beyond what stays between steps, or 0 if that is unknown."""
         return 0
 
     def free_memory(self) -> int | None:
-        """The bytes that are left, on a device where running out gets the process killed. Others raise an error."""
+        """Return the free bytes if running out kills the process, or ``None`` on a device that raises an error."""
         return None
 
     def mark(self) -> Any:
-        """The moment at which the work queued so far has run."""
+        """Return a marker, for `seconds_between`, of the moment at which the work queued so far has run."""
         return time.perf_counter()
 
     def seconds_between(self, start: Any, end: Any) -> float:
-        """Blocks until the later mark has passed."""
+        """Return the seconds between two results of `mark`. Block until the device has reached the later one."""
         return float(end - start)
 
     def copy_to_host(self, source: Tensor, target: Tensor) -> Callable[[], None]:
-        """Start a copy. Any thread may call the result, which blocks until the copy has arrived."""
+        """Start a copy, and return a function that blocks until it has finished. Any thread may call that function."""
         target.copy_(source)
         return lambda: None
 
     def read_later(self, scalar: Tensor) -> Callable[[], float]:
-        """A reader for ``scalar`` as it is now, which need not wait for work that is queued after this call."""
+        """Return a function that reads the current value of ``scalar``, and need not wait for work queued later."""
         return scalar.detach().clone().item
 
     def aside(self) -> AbstractContextManager[Any]:
-        """A context whose work follows what is queued so far, but does not hold up what is queued later."""
+        """Return a side stream's context, whose work follows what is queued so far but does not delay later work."""
         return nullcontext()
 
     def seed(self, seed: int) -> None:  # noqa: B027
         """Seed the device's own generator, if it has one besides the CPU's."""
 
     def rng_state(self) -> Tensor | None:
-        """The state of the device's own generator, if it has one besides the CPU's."""
+        """Return the state of the device's own generator, or ``None`` if it has none besides the CPU's."""
         return None
 
     def set_rng_state(self, state: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The CPU."""
+"""The CPU as a `Device`, with tuning of glibc's allocator."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ from lightning_hetero.devices.base import Device
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-_GROWTH = 64 << 20
+_MAX_HEAP_GROWTH = 64 << 20
 _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -47,15 +47,16 @@ class Cpu(Device):
 
     @override
     def before_backward(self) -> None:
-        """glibc 2.36 often cannot fit an aligned block into the hole of an equal one, and grows the heap.
+        """Return free pages to the kernel whenever the heap has grown by `_MAX_HEAP_GROWTH`.
 
-        The last step's gradients are such holes now. Their pages go back to the kernel for as long as that goes on.
+        glibc 2.36 often cannot fit an aligned block into the hole of an equal one, and grows the heap instead. At this
+        point the last step's gradients are such holes.
         """
         if libc := _glibc():
             end = libc.sbrk(0)
             if self._heap_end is None:
                 self._heap_end = end
-            elif end > self._heap_end + _GROWTH:
+            elif end > self._heap_end + _MAX_HEAP_GROWTH:
                 self._heap_end = end
                 self.release()
 
@@ -102,7 +103,7 @@ def keep_freed_memory() -> None:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """The bytes left under each limit of a container or a scheduler. Cached files are given up before a kill."""
+    """Yield the bytes left under each cgroup's limit. The page cache counts as free: it is dropped before a kill."""
     with suppress(OSError):
         own = Path(_OWN_CGROUP.read_text().rpartition("0::/")[2].strip())
         for folder in (_CGROUPS / each for each in (own, *own.parents)):

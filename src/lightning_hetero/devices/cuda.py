@@ -28,23 +28,23 @@ class Cuda(StreamDevice):
     @override
     def why_unusable(cls, index: int) -> str | None:
         try:
-            card = torch.cuda.get_device_properties(index)
+            gpu = torch.cuda.get_device_properties(index)
         except RuntimeError as error:
-            # Cards are counted even where the driver is too old for this torch.
+            # GPUs are counted even where the driver is too old for this torch.
             return str(error).partition("\n")[0].removesuffix(".")
         if not (built := torch.cuda.get_arch_list()):
             return None
         if torch.version.hip:
-            own = card.gcnArchName.partition(":")[0]
+            own = gpu.gcnArchName.partition(":")[0]
             fits = any(each.partition(":")[0] == own or "generic" in each for each in built)
         else:
-            own, capability = f"sm_{card.major}{card.minor}", (card.major, card.minor)
-            # Machine code runs on later cards of its generation, and PTX on all later ones.
+            own, capability = f"sm_{gpu.major}{gpu.minor}", (gpu.major, gpu.minor)
+            # Machine code runs on later GPUs of its generation, and PTX on all later ones.
             fits = any(
-                (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == card.major)
+                (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == gpu.major)
                 for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(built))
             )
-        return None if fits else f"this torch has kernels for {', '.join(built)}, and none for its {card.name} ({own})"
+        return None if fits else f"this torch has kernels for {', '.join(built)}, and none for its {gpu.name} ({own})"
 
     @override
     def prepare(self) -> None:

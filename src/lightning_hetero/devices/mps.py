@@ -24,7 +24,7 @@ class Mps(Device):
     @classmethod
     @override
     def count(cls) -> int:
-        # Lightning's own conditions.
+        # These are the conditions that Lightning's MPS accelerator checks.
         wanted = os.environ.get("DISABLE_MPS") != "1" and platform.machine() == "arm64"
         return int(wanted and torch.backends.mps.is_available())
 
@@ -67,7 +67,7 @@ class Mps(Device):
 
     @override
     def mark(self) -> float:
-        # Timing with its events can hang.
+        # Timing with MPS events can hang.
         self._api.synchronize()
         return time.perf_counter()
 

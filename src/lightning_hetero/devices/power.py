@@ -1,4 +1,4 @@
-"""Keeping a Mac awake while it trains."""
+"""A context that keeps a Mac awake while it trains."""
 
 import os
 import subprocess

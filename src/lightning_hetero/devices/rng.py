@@ -14,12 +14,12 @@ from lightning_hetero.devices.base import Device
 
 
 def derive_seed(*parts: object) -> int:
-    """A 32-bit seed that is the same on every rank and platform for the same ``parts``."""
+    """Return a 32-bit seed that is the same on every rank and platform for the same ``parts``."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
 
 
 def capture(device: Device | None = None) -> dict[str, Any]:
-    """The generators' states, as values that ``torch.load(weights_only=True)`` accepts."""
+    """Return the global generators' and ``device``'s states, in a form that ``weights_only=True`` can load."""
     name, keys, *rest = np.random.get_state()
     state = {
         "python": random.getstate(),
@@ -41,7 +41,7 @@ def restore(state: dict[str, Any], device: Device | None = None) -> None:
 
 
 def lightning_seed() -> int:
-    """What ``seed_everything`` was given, or 0."""
+    """Return the seed that was passed to ``seed_everything``, or 0."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
@@ -52,12 +52,13 @@ def seed_python(seed: int) -> None:
 
 
 def seed_host(seed: int) -> None:
+    """Seed Python's generator, NumPy's and torch's CPU generator, but no GPU's."""
     seed_python(seed)
     torch.default_generator.manual_seed(seed)
 
 
 class PrivateRandomness:
-    """A stream of random numbers for code that only knows the global generators."""
+    """A separate stream of random numbers for code that uses the global generators."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
@@ -65,6 +66,7 @@ class PrivateRandomness:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Swap this stream into the global CPU generators on entry, and restore their own states on exit."""
         outer = capture()
         if self._state is None:
             seed_host(self._seed)

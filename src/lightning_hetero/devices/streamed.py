@@ -1,4 +1,4 @@
-"""What CUDA and XPU devices share: streams, and events that time them without stalling them."""
+"""The base class of CUDA and XPU devices, which have streams, and events that time them without stalling them."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -38,8 +38,8 @@ class StreamDevice(Device):
     @override
     def headroom(self) -> float:
         free, _ = self._api.mem_get_info(self.device)
-        ours = free + self._api.memory_reserved(self.device)
-        return float(SAFE_FILL * ours / max(self._api.max_memory_allocated(self.device), 1))
+        available = free + self._api.memory_reserved(self.device)
+        return float(SAFE_FILL * available / max(self._api.max_memory_allocated(self.device), 1))
 
     @override
     def activation_memory(self) -> int:
@@ -60,20 +60,20 @@ class StreamDevice(Device):
         target.copy_(source, non_blocking=True)
         event = self._event()
 
-        def arrived() -> None:
+        def wait_for_copy() -> None:
             # Another thread starts out on the first device, and would open a context there.
             with self._api.device(self.device):
                 event.synchronize()
 
-        return arrived
+        return wait_for_copy
 
     @override
     def read_later(self, scalar: Tensor) -> Callable[[], float]:
         host = torch.empty(scalar.shape, dtype=scalar.dtype, device="cpu", pin_memory=True)
-        arrived = self.copy_to_host(scalar.detach(), host)
+        wait_for_copy = self.copy_to_host(scalar.detach(), host)
 
         def read() -> float:
-            arrived()
+            wait_for_copy()
             return host.item()
 
         return read

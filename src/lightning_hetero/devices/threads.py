@@ -1,4 +1,4 @@
-"""Dividing a machine's cores between its ranks."""
+"""Thread counts that divide a node's cores between its ranks."""
 
 import math
 import os
@@ -12,41 +12,41 @@ from pathlib import Path
 import psutil
 import torch
 
-_FEEDERS = 2  # Cores for a GPU: one to launch its kernels, one for loading and communication.
-_BUDGET = "HETERO_THREADS"  # The count that we last gave this process. Any other is the user's choice.
+_CORES_PER_GPU = 2  # One launches the GPU's kernels, and one serves loading and communication.
+_BUDGET_VARIABLE = "HETERO_THREADS"  # It holds the count that this package last set. Any other count is the user's.
 
 
 def budgets(kinds: Sequence[str], cores: int, loader_workers: int = 0) -> list[int]:
-    """Threads for each rank. They total no more than ``cores``, unless there are more ranks than that.
+    """Return each rank's thread count. The counts total at most ``cores``, unless there are more ranks than that.
 
     Args:
-        loader_workers: Those of the GPU ranks. CPU ranks leave a core for each, since a starved GPU costs more.
+        loader_workers: The GPU ranks' loader workers. CPU ranks leave a core for each, since a starved GPU costs more.
     """
     cpus = kinds.count("cpu")
     gpus = len(kinds) - cpus
     if not cpus:
         return [max(1, cores // gpus)] * gpus
-    feeders = _FEEDERS if cores >= _FEEDERS * gpus + cpus else 1
-    left = cores - feeders * gpus - loader_workers
-    return [max(1, left // cpus) if kind == "cpu" else feeders for kind in kinds]
+    per_gpu = _CORES_PER_GPU if cores >= _CORES_PER_GPU * gpus + cpus else 1
+    left = cores - per_gpu * gpus - loader_workers
+    return [max(1, left // cpus) if kind == "cpu" else per_gpu for kind in kinds]
 
 
 def variables(budget: int) -> dict[str, str]:
-    """The environment that starts a process on ``budget`` threads."""
-    return dict.fromkeys(("OMP_NUM_THREADS", _BUDGET), str(budget))
+    """Return the environment variables that start a process with ``budget`` threads."""
+    return dict.fromkeys(("OMP_NUM_THREADS", _BUDGET_VARIABLE), str(budget))
 
 
 def change_budget(budget: int) -> None:
     """Have this process use ``budget`` threads, unless the user has chosen its count."""
-    if os.environ.get(_BUDGET) == str(torch.get_num_threads()):
+    if os.environ.get(_BUDGET_VARIABLE) == str(torch.get_num_threads()):
         torch.set_num_threads(budget)
-        os.environ[_BUDGET] = str(budget)
+        os.environ[_BUDGET_VARIABLE] = str(budget)
 
 
 def usable_cores() -> int:
-    """The physical cores, or fewer where an affinity mask or a container's quota allows fewer."""
+    """Return the number of physical cores, or fewer if an affinity mask or a container's quota allows fewer."""
     if sys.platform == "darwin" and platform.machine() == "arm64":
-        # Work is cut into equal parts, so one on an efficiency core would hold up the others.
+        # Threads get equal parts of the work, so one on an efficiency core would delay the others.
         return int(subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]))
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
