@@ -1,1 +1,1 @@
-"""Timing steps and showing the result."""
+"""Step timings, memory readings, the table of ranks and the record of a run."""

@@ -1,4 +1,4 @@
-"""A device's memory: how much is in use, and how much more a step could take."""
+"""Readings of how much of a device's memory is in use, and how much more a step could take."""
 
 import math
 import time
@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from lightning_hetero.devices import Device
 
-_PERIOD = 1.0  # Seconds. A reading would be a noticeable part of a short step.
+_PERIOD = 1.0  # Seconds between readings. A reading would be a noticeable part of a short step.
 
 
 class MemoryReading(NamedTuple):
-    """A reading, in bytes. Each field is the device's method of that name."""
+    """A device's memory, in bytes. Each field holds the result of the `Device` method of that name."""
 
     memory: int
     activation_memory: int
@@ -18,6 +18,8 @@ class MemoryReading(NamedTuple):
 
 
 class MemoryGauge:
+    """Reads a device's memory at most once in `_PERIOD`, and returns the last reading in between."""
+
     def __init__(self, device: Device) -> None:
         self._device, self._due, self._reading = device, -math.inf, MemoryReading(0, 0, None)
 

@@ -1,4 +1,7 @@
-"""The file in which a fit's history is kept. `docs/dashboard.md` gives the format."""
+"""The record, a JSON Lines file that holds the history of a fit. `docs/dashboard.md` gives the format.
+
+A line of the kind "spell" describes an interval of training.
+"""
 
 import json
 import os
@@ -16,18 +19,18 @@ LARGEST = 2_000_000  # Bytes.
 
 Line = dict[str, Any]
 
-_LONGEST_TEXT = 400
-_KEPT_EVENTS = 100  # Of each topic. The first fifth are the oldest, and the others the latest.
-_LEAST_SPELLS = 2
+_MAX_TEXT_LENGTH = 400
+_KEPT_EVENTS = 100  # For each topic. A fifth of these are the oldest events, and the others the latest.
+_MIN_INTERVALS = 2
 
 
 class RecordWriter:
-    """Appends lines, and merges old spells whenever the file has grown to `LARGEST`.
+    """Appends lines to the record, and merges old intervals whenever the file has grown to `LARGEST`.
 
     A failure to write is reported once, and does not stop training.
 
     Args:
-        find_folder: Asked when training starts. Without a folder, nothing is kept.
+        find_folder: Returns the record's folder, or ``None`` to keep no record. It is called when training starts.
     """
 
     def __init__(self, find_folder: Callable[[], Path | None]) -> None:
@@ -37,7 +40,7 @@ class RecordWriter:
         self._lines: list[Line] = [{"kind": "run", "format": FORMAT, "started": round(time.time(), 3)}]
 
     def add(self, line: Line) -> None:
-        """Events wait for the first line of another kind, so that a call which trains nothing leaves no file."""
+        """Add a line. Events and the end do not create the file, so a call that trains nothing leaves none."""
         if self._path is None and self._find_folder is None:
             return
         self._lines.append(line := line | {"time": round(time.monotonic() - self._started, 3)})
@@ -51,7 +54,7 @@ class RecordWriter:
             logger.warning(f"the run's record cannot be written, so it ends here: {error}")
 
     def end(self, error: BaseException | None) -> None:
-        cause = error and f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_TEXT]
+        cause = error and f"{type(error).__name__}: {error}".removesuffix(": ")[:_MAX_TEXT_LENGTH]
         self.add({"kind": "end", "error": cause})
 
     def _open(self) -> None:
@@ -65,7 +68,7 @@ class RecordWriter:
     def _append(self, path: Path, line: Line) -> None:
         text = _encode(line)
         if self._bytes + len(text) > self._limit:
-            self._lines = _thinned(self._lines)
+            self._lines = _compacted(self._lines)
             self._rewrite(path)
         else:
             with path.open("a") as file:
@@ -74,16 +77,16 @@ class RecordWriter:
     def _rewrite(self, path: Path) -> None:
         self._bytes = (unfinished := path.with_suffix(".part")).write_text("".join(map(_encode, self._lines)))
         os.replace(unfinished, path)
-        # With thousands of ranks, even a thinned record is large.
+        # With thousands of ranks, even a compacted record is large.
         self._limit = max(LARGEST, 3 * self._bytes // 2)
 
 
 def event(topic: str, text: str, step: int | None = None) -> Line:
-    return {"kind": "event", "topic": topic, "text": text[:_LONGEST_TEXT], "step": step}
+    return {"kind": "event", "topic": topic, "text": text[:_MAX_TEXT_LENGTH], "step": step}
 
 
 def merged(earlier: Line, later: Line) -> Line:
-    """One spell for two."""
+    """Return one line that covers two consecutive intervals."""
     ranks = dict(earlier["ranks"])
     for name, (*sums, memory) in later["ranks"].items():
         *before, most = ranks.get(name, [0] * (len(sums) + 1))
@@ -94,27 +97,29 @@ def merged(earlier: Line, later: Line) -> Line:
     return later | totals | means | {"ranks": ranks, "metrics": later["metrics"] or earlier["metrics"]}
 
 
-def _mean(spells: tuple[Line, Line], key: str, weight: str) -> float | None:
-    known = [each for each in spells if each[key] is not None and each[weight]]
+def _mean(intervals: tuple[Line, Line], key: str, weight: str) -> float | None:
+    known = [each for each in intervals if each[key] is not None and each[weight]]
     if not known:
         return None
     return float(f"{sum(each[key] * each[weight] for each in known) / sum(each[weight] for each in known):.6g}")
 
 
-def _thinned(lines: list[Line]) -> list[Line]:
-    spells = [line for line in lines if line["kind"] == "spell"]
-    count = max(int(len(spells) * LARGEST / 3 / max(sum(len(_encode(each)) for each in spells), 1)), _LEAST_SPELLS)
+def _compacted(lines: list[Line]) -> list[Line]:
+    """Return ``lines`` with the intervals merged to about a third of `LARGEST`, and with surplus events dropped."""
+    intervals = [line for line in lines if line["kind"] == "spell"]
+    size = max(sum(len(_encode(each)) for each in intervals), 1)
+    count = max(int(len(intervals) * LARGEST / 3 / size), _MIN_INTERVALS)
     groups: dict[int, list[Line]] = {}
-    total, passed = sum(each["seconds"] for each in spells) or 1.0, 0.0
-    for spell in spells:
-        groups.setdefault(int(passed / total * count), []).append(spell)
-        passed += spell["seconds"]
+    total, elapsed = sum(each["seconds"] for each in intervals) or 1.0, 0.0
+    for interval in intervals:
+        groups.setdefault(int(elapsed / total * count), []).append(interval)
+        elapsed += interval["seconds"]
     kept = [reduce(merged, group) for group in groups.values()]
     events = [line for line in lines if line["kind"] == "event"]
     for topic in {each["topic"] for each in events}:
         alike, oldest = [each for each in events if each["topic"] == topic], _KEPT_EVENTS // 5
         kept += alike[:oldest] + alike[oldest:][oldest - _KEPT_EVENTS :]
-    # Of the others, only the latest of each kind counts.
+    # A line of any other kind is superseded by the next of its kind.
     kept += {line["kind"]: line for line in lines[1:] if line["kind"] not in ("spell", "event")}.values()
     return [lines[0], *sorted(kept, key=lambda line: line["time"])]
 
