@@ -1,4 +1,4 @@
-"""Keeping borrowed samples out of the lists in which users' code collects its steps' outputs."""
+"""Removal of borrowed samples' outputs from the lists in which the user's code collects its step outputs."""
 
 from collections.abc import Callable, Container, Sequence
 from typing import Any
@@ -6,20 +6,20 @@ from typing import Any
 from torch import nn
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
-_MOST_NESTED = 64  # A longer list of lists holds outputs, and not one list for each loader.
+_MAX_NESTED_LISTS = 64  # A longer list of lists holds outputs, and not one list for each loader.
 
 
 class OutputLists:
-    """Takes back what a borrowed step appended to the owners' lists, and to those one level down.
+    """Rolls back what a step on borrowed samples appended to the owners' lists, and to the lists one level down.
 
     A rank that has had no real sample yet keeps one step's entries as a placeholder, because
-    ``torch.cat(self.outputs)`` fails on an empty list. It is masked as a whole while it does.
+    ``torch.cat(self.outputs)`` fails on an empty list. The rank's values are masked as a whole while it keeps them.
     """
 
     def __init__(self, owners: Callable[[], Sequence[object]]) -> None:
         self._owners = owners
         self.exempt: Callable[[], Container[int]] = set
-        """Gives the ``id`` of each list whose entries do not come from the samples."""
+        """A function that returns the ``id`` of each list whose entries do not come from the samples."""
         self._grown: Callable[[], list[tuple[list[Any], int]]] = list
         self._borrowed: list[tuple[list[Any], int, list[Any]]] = []
 
@@ -28,11 +28,13 @@ class OutputLists:
         return bool(self._borrowed)
 
     def start_step(self, borrowed: bool) -> None:
+        """Remove any placeholder, and record the lists' lengths if this step runs ``borrowed`` samples."""
         self.rollback()
         if borrowed:
             self._grown = self._watch()
 
     def end_borrowed_step(self, keep: bool) -> None:
+        """Remove what the step appended, or ``keep`` it as a placeholder until the next `rollback`."""
         grown, self._grown, exempt = self._grown(), list, self.exempt()
         self._borrowed = [(each, start, each[start:]) for each, start in grown if id(each) not in exempt]
         if not keep:
@@ -47,7 +49,7 @@ class OutputLists:
                 del entries[start : start + len(added)]
 
     def savepoint(self) -> Callable[[], None]:
-        """The result takes back what has been appended since this call."""
+        """Return a function that removes all that has been appended since this call."""
         grown = self._watch()
 
         def rollback() -> None:
@@ -57,17 +59,21 @@ class OutputLists:
         return rollback
 
     def _watch(self) -> Callable[[], list[tuple[list[Any], int]]]:
-        before = [(each, len(each)) for each, _ in self._lists()]
+        """Return a function that finds the lists that have grown since this call, each with its earlier length."""
+        before = [(each, len(each)) for each, _ in self._find_lists()]
 
         def grown() -> list[tuple[list[Any], int]]:
             # A new list collects outputs only as the value of a dict, such as a defaultdict.
             known = {id(each): start for each, start in before}
-            starts = [(each, known.get(id(each), 0 if keyed else len(each))) for each, keyed in self._lists()]
+            starts = [
+                (each, known.get(id(each), 0 if is_dict_value else len(each)))
+                for each, is_dict_value in self._find_lists()
+            ]
             return [(each, start) for each, start in starts if len(each) > start]
 
         return grown
 
-    def _lists(self) -> list[tuple[list[Any], bool]]:
+    def _find_lists(self) -> list[tuple[list[Any], bool]]:
         found = []
         for owner in self._owners():
             held = getattr(owner, "__dict__", {})
@@ -75,6 +81,6 @@ class OutputLists:
                 if isinstance(value := held[name], dict):
                     found += [(each, True) for each in value.values() if type(each) is list]
                 elif type(value) is list:
-                    nested = value if len(value) <= _MOST_NESTED else ()
+                    nested = value if len(value) <= _MAX_NESTED_LISTS else ()
                     found += [(each, False) for each in (value, *nested) if type(each) is list]
         return found

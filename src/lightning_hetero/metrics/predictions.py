@@ -1,4 +1,4 @@
-"""Putting every rank's predictions back in the order of the data."""
+"""Gathering of every rank's predictions, in the order of the data."""
 
 from collections import defaultdict
 from typing import Any
@@ -12,11 +12,11 @@ class PredictionGatherer:
         self._steps: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
     def note(self, loader_idx: int, batch_idx: int, number: int) -> None:
-        """Note that this rank has an output for the loader batch of this ``number`` in this step."""
+        """Record that this rank's next output is for loader batch ``number`` of the global batch ``batch_idx``."""
         self._steps[loader_idx].append((batch_idx, number))
 
     def gather(self, loader_idx: int, own: list[Any]) -> list[Any]:
-        """All ranks' outputs for a loader, in the order of the data. Called on all ranks."""
+        """Return all ranks' outputs for a loader, in data order. Every rank calls this, and waits for all others."""
         numbered = list(zip(self._steps[loader_idx], own, strict=True))
         everyone = self._channel.exchange("gathering predictions", numbered)
         return [

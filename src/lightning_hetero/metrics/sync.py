@@ -1,4 +1,4 @@
-"""torchmetrics across ranks that hold unequal amounts, or nothing but borrowed samples."""
+"""Synchronisation of torchmetrics across ranks that hold unequal numbers of samples, or only borrowed ones."""
 
 import math
 import re
@@ -22,15 +22,18 @@ from lightning_hetero.comm.channel import Channel
 State = dict[str, Any]
 
 _CUMULATIVE = (dim_zero_sum, dim_zero_max, dim_zero_min, dim_zero_cat)
-_PARTS = "_states_by_rank"
+_STATES_BY_RANK = "_states_by_rank"
 
 
 class MetricSync(Stateful):
-    """Applies to every metric in the process, wherever the user keeps it.
+    """Keeps borrowed samples out of metrics, rolls metrics back, and merges their states across ranks.
+
+    Patches of `Metric` call the ``on_*`` methods that take the original function, so this applies to every metric in
+    the process, wherever the user keeps it.
 
     Args:
-        fraction: Gives the part of the global batch that this rank is working on, or ``None`` outside a step.
-        find: Gives the metrics of the model and the callbacks, by name.
+        fraction: Returns the part of the global batch that this rank is working on, or ``None`` outside a step.
+        find: Returns the metrics of the model and the callbacks, by name.
     """
 
     def __init__(
@@ -39,91 +42,98 @@ class MetricSync(Stateful):
         self._channel, self._fraction, self.find = channel, fraction, find
         self._forwarding: set[int] = set()
         self._batch_states: list[dict[int, State]] = [{}]
-        """For each micro-batch of the step."""
+        """For each micro-batch of the step, the state that each metric's ``forward`` built from it, by ``id``."""
         self._unmasked: dict[int, tuple[Metric, State, int]] = {}
+        """The state and update count that each metric had before borrowed samples changed it."""
         self._masked = False
         self._saved: dict[Scope, dict[int, tuple[Metric, State]]] = {}
-        """For each savepoint, how the metrics were before they first changed."""
-        self._begun: WeakValueDictionary[int, Metric] = WeakValueDictionary()
+        """For each savepoint, the state that each metric had before it first changed."""
+        self._in_progress: WeakValueDictionary[int, Metric] = WeakValueDictionary()
         self._partial: WeakValueDictionary[int, Metric] = WeakValueDictionary()
-        """Of the metrics that have been updated since their reset, those that lack a lost rank's samples."""
+        """The metrics that lack a lost rank's samples, among those in progress (updated since their reset)."""
         self.on_partial: Callable[[Metric], None] = lambda _: None
-        """Called as one of those is computed."""
+        """A callback for when a metric that lacks a lost rank's samples is computed."""
         self.on_mean: Callable[[MeanMetric, Any, float], None] = lambda *_: None
-        """Given a `MeanMetric`, the single number that a step has given it, and the weight that this has got."""
+        """A callback that gets a `MeanMetric`, the single number that a step passed it, and that number's weight."""
 
     @contextmanager
     def distributed(self, joining: bool) -> Iterator[None]:
-        """Distribute the driver's metric state on entry, and merge it on exit, which blocks. Entered on all ranks."""
+        """Distribute the driver's metric state on entry, and merge it on exit, where every rank waits for all."""
         for metric in self.find().values():
-            self._deal_out(metric, joining)
+            self._distribute(metric, joining)
         yield
         metrics = self.find()
-        everyone = self._channel.exchange("finishing the metrics", _updated(metrics))
+        everyone = self._channel.exchange("finishing the metrics", _updated_states(metrics))
         for name, metric in metrics.items():
             if any(name in theirs for rank, theirs in enumerate(everyone) if rank != self._channel.rank):
-                _pool(metric, [theirs[name] for theirs in everyone if name in theirs])
+                _load_merged(metric, [theirs[name] for theirs in everyone if name in theirs])
             if id(metric) in self._partial:
                 self.on_partial(metric)
 
     @override
     def before_ranks_leave(self, is_leaving: bool) -> None:
-        movable = {name: metric for name, metric in self.find().items() if _adds_up(metric)}
-        everyone = self._channel.exchange("handing metrics over", _updated(movable) if is_leaving else None)
+        """Merge the leaving ranks' additive metrics into the first rank that stays. All ranks call this and wait."""
+        movable = {name: metric for name, metric in self.find().items() if _is_additive(metric)}
+        everyone = self._channel.exchange("handing metrics over", _updated_states(movable) if is_leaving else None)
         if not (given := [theirs for theirs in everyone if theirs is not None]) or None not in everyone:
             return
-        self._mark_partial(but=set(map(id, movable.values())))
+        self._mark_partial(exempt=set(map(id, movable.values())))
         for name, metric in movable.items():
             if states := [theirs[name] for theirs in given if name in theirs]:
                 if self._channel.rank == everyone.index(None):
-                    _pool(metric, [*_updated({name: metric}).values(), *states])
+                    _load_merged(metric, [*_updated_states({name: metric}).values(), *states])
                 elif is_leaving:
                     metric.reset()
 
     def states(self, metrics: dict[str, Metric]) -> dict[str, State]:
-        """Of those that have been updated, without what borrowed samples have added."""
+        """Return the states of the ``metrics`` that have been updated, without what borrowed samples have added."""
         unmasked = {name: self._unmasked[id(each)][1:] for name, each in metrics.items() if id(each) in self._unmasked}
         now = {name: (_state(each, clone=True), each._update_count) for name, each in metrics.items()}
         return {name: state for name, (state, updates) in (now | unmasked).items() if updates}
 
     def restore(self, metric: Metric, states: Sequence[State | None], is_whole: bool) -> None:
-        """Take this rank's of the ``states`` that some ranks have saved. Rank 0 also takes those left over."""
+        """Load this rank's entry of ``states``, one for each rank that saved. Rank 0 also merges those left over."""
         rank, size = self._channel.rank, self._channel.size
         spare = [each for each in states[size:] if each]
-        own = [each for each in (*states[rank : rank + 1], *(spare if not rank and _adds_up(metric) else ())) if each]
+        own = [
+            each for each in (*states[rank : rank + 1], *(spare if not rank and _is_additive(metric) else ())) if each
+        ]
         metric.reset()
         if own:
-            _pool(metric, own) if len(own) > 1 else _set_state(metric, own[0])
+            _load_merged(metric, own) if len(own) > 1 else _set_state(metric, own[0])
             metric._update_count = 1
-        self._begun[id(metric)] = metric
-        if not is_whole or (spare and not _adds_up(metric)):
+        self._in_progress[id(metric)] = metric
+        if not is_whole or (spare and not _is_additive(metric)):
             self._partial[id(metric)] = metric
 
     @override
     def on_rank_lost(self) -> None:
-        self._mark_partial(but=())
+        self._mark_partial(exempt=())
 
-    def _mark_partial(self, but: Container[int]) -> None:
-        """Note that the metrics under way lack a rank's samples, except those whose ``id`` is in ``but``."""
-        self._partial.update({key: metric for key, metric in self._begun.items() if key not in but})
+    def _mark_partial(self, exempt: Container[int]) -> None:
+        """Record that the metrics in progress lack a rank's samples, except those whose ``id`` is in ``exempt``."""
+        self._partial.update({key: metric for key, metric in self._in_progress.items() if key not in exempt})
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
-        """Have all ranks take part in each metric's next computation, a new rank with no samples."""
+        """Have all ranks take part in each metric's next computation, a new rank with no samples.
+
+        Every rank calls this, and waits for rank 0 to say which metrics are in progress or partial.
+        """
         metrics = self.find()
         for metric in metrics.values() if is_new else ():
             metric.reset()
-        marks = (self._begun, self._partial)
+        marks = (self._in_progress, self._partial)
         own = [[name for name, metric in metrics.items() if id(metric) in marked] for marked in marks]
         for marked, names in zip(marks, self._channel.broadcast("taking up the metrics", own), strict=True):
             marked.update({id(metrics[name]): metrics[name] for name in names if name in metrics})
-        for metric in (*metrics.values(), *self._begun.values()):
+        for metric in (*metrics.values(), *self._in_progress.values()):
             vars(metric)["_computed"] = None
 
-    def _deal_out(self, metric: Metric, joining: bool) -> None:
-        """Have each sample that an earlier call left in ``metric`` count on one rank."""
+    def _distribute(self, metric: Metric, joining: bool) -> None:
+        """Distribute the state that an earlier Trainer call left in ``metric``, so each sample counts on one rank."""
         rank, vars(metric)["_computed"] = self._channel.rank, None
-        (updates, parts), updates_so_far = vars(metric).pop(_PARTS, (None, [])), metric._update_count
+        (updates, parts), updates_so_far = vars(metric).pop(_STATES_BY_RANK, (None, [])), metric._update_count
         if joining or updates != updates_so_far:
             parts = [] if joining else [_state(metric)]
         if len(parts) > self._channel.size:
@@ -133,7 +143,7 @@ class MetricSync(Stateful):
         elif metric._update_count:
             metric.reset()
         if parts and updates_so_far:
-            self._begun[id(metric)] = metric
+            self._in_progress[id(metric)] = metric
 
     def start_step(self, borrowed: bool) -> None:
         if self._masked:
@@ -142,13 +152,13 @@ class MetricSync(Stateful):
 
     @override
     def savepoint(self, scope: Scope) -> Rollback:
-        """The result undoes what has happened to any metric since this call, even half-way through an update.
+        """Return a function that undoes every change to any metric since this call, even half-way through an update.
 
-        It holds until the next of the same ``scope``, or the step's end.
+        It is valid until the next savepoint of the same ``scope``. Unless that spans steps, it ends with the step.
         """
         if scope.spans_steps:
             return self._savepoint_over_steps()
-        undo, count = self._note_changes(scope), len(self._batch_states)
+        undo, count = self._track_changes(scope), len(self._batch_states)
         self._batch_states.append({})
 
         def rollback() -> None:
@@ -159,12 +169,12 @@ class MetricSync(Stateful):
         return rollback
 
     def _savepoint_over_steps(self) -> Rollback:
-        undo, begun, lacking = self._note_changes(Scope.COUNTS), dict(self._begun), dict(self._partial)
+        undo, in_progress, partial = self._track_changes(Scope.COUNTS), dict(self._in_progress), dict(self._partial)
 
         def rollback() -> None:
             self.end_step()
             undo()
-            self._begun, self._partial = WeakValueDictionary(begun), WeakValueDictionary(lacking)
+            self._in_progress, self._partial = WeakValueDictionary(in_progress), WeakValueDictionary(partial)
 
         return rollback
 
@@ -181,7 +191,7 @@ class MetricSync(Stateful):
             _set_state(metric, state)
             vars(metric).update(_update_count=updates, _computed=None)
 
-    def _note_changes(self, scope: Scope) -> Rollback:
+    def _track_changes(self, scope: Scope) -> Rollback:
         saved = self._saved[scope] = {}
 
         def undo() -> None:
@@ -191,21 +201,22 @@ class MetricSync(Stateful):
         return undo
 
     def batch_states(self, metric: Metric, whole_step: bool) -> list[State]:
-        """What the latest call of ``metric`` built from its batch alone, in this micro-batch or in each."""
+        """Return the batch states of ``metric``'s latest ``forward``, or of every micro-batch if ``whole_step``."""
         states = [each[id(metric)] for each in self._batch_states if id(metric) in each]
         return states if whole_step else states[-1:]
 
     def correct_mean(self, metric: MeanMetric, given: float, weight: float, pooled: float) -> None:
-        """Replace a slice's number by the whole batch's, which differs where it is a mean over tokens or a mask."""
+        """Replace a slice's number with the whole batch's, which differs if it is a mean over tokens or a mask."""
         if metric._update_count and math.isfinite(pooled):
             self.keep(metric)
-            # The metric has passed over the NaN of a slice that counted nothing.
+            # The metric has ignored the NaN of a slice that counted nothing.
             was_counted = not math.isnan(given)
             change = (pooled - (given if was_counted else 0.0)) * weight
             _set_state(metric, {"mean_value": metric.mean_value + change, "_computed": None})
             _set_state(metric, {} if was_counted else {"weight": metric.weight + weight})
 
     def weight_of_mean(self, metric: MeanMetric, value: Any) -> float | None:
+        """Return the weight for a single number that is passed to ``metric``, or ``None`` outside a step."""
         if (weight := self._fraction()) is not None:
             self.on_mean(metric, value, weight)
         return weight
@@ -219,20 +230,24 @@ class MetricSync(Stateful):
             self._forwarding.discard(id(metric))
 
     def on_sync(self, sync: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
+        """Run ``Metric.sync``. Inside ``forward`` the state is that of the batch alone, so save it first."""
         if id(metric) in self._forwarding and metric._defaults:
             self._batch_states[-1][id(metric)] = _state(metric)
         sync(metric, *args, **kwargs)
 
     def on_sync_dist(
         self,
-        stock: Callable[..., None],
+        original: Callable[..., None],
         metric: Metric,
         dist_sync_fn: Any = gather_all_tensors,
         process_group: Any = None,
     ) -> None:
-        """Gather whole states at once. torchmetrics gathers tensor by tensor, which hangs on unequal lists."""
+        """Gather and merge all ranks' states of ``metric``. Every rank calls this, and waits for all others.
+
+        Whole states are gathered at once. torchmetrics gathers tensor by tensor, which hangs on unequal lists.
+        """
         if dist_sync_fn is not gather_all_tensors or process_group or metric.process_group:
-            return stock(metric, dist_sync_fn, process_group=process_group)
+            return original(metric, dist_sync_fn, process_group=process_group)
         _, state, updates = self._unmasked.get(id(metric)) or (metric, _state(metric), metric._update_count)
         if self._masked and id(metric) in self._forwarding:
             updates = 0
@@ -255,15 +270,15 @@ class MetricSync(Stateful):
         return None
 
     def on_setattr(self, set_attribute: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
-        # `update` is wrapped on each instance, and this is the first thing that it does.
+        # `update` is wrapped on each instance, so it is detected by its first action, which is to clear `_computed`.
         if name == "_computed":
             self.keep(metric)
             if value is None and vars(metric).get("_defaults") and not hasattr(metric, "meta"):
-                self._begun[id(metric)] = metric
+                self._in_progress[id(metric)] = metric
         set_attribute(metric, name, value)
 
     def keep(self, metric: Metric) -> None:
-        """Note a metric's state for the savepoints in force, before anything changes it."""
+        """Save a metric's state for the active savepoints and for a borrowed step, before anything changes it."""
         # Lightning's logged values are metrics too, and hold global values.
         if hasattr(metric, "meta") or not vars(metric).get("_defaults"):
             return
@@ -277,33 +292,33 @@ class MetricSync(Stateful):
         self.keep(metric)
         reset(metric)
         if id(metric) not in self._forwarding:
-            for marked in (self._unmasked, self._begun, self._partial):
+            for marked in (self._unmasked, self._in_progress, self._partial):
                 marked.pop(id(metric), None)
 
 
-def _pool(metric: Metric, states: Sequence[State]) -> None:
-    """Leave ``metric`` with all ``states``, such that it can be computed and can go on."""
+def _load_merged(metric: Metric, states: Sequence[State]) -> None:
+    """Set ``metric`` to the merge of ``states``, so that it can be computed and updated further."""
     lists = [name for name, value in states[0].items() if isinstance(value, list)]
     joined = {name: [item for state in states for item in state[name]] for name in lists}
     _set_state(metric, _merged(metric, states) | joined)
     metric._update_count, metric._computed = max(metric._update_count, 1), None
-    if not _adds_up(metric):
-        # Such as a correlation, whose merged state is a stack that only `compute` understands.
-        vars(metric)[_PARTS] = (metric._update_count, states)
+    if not _is_additive(metric):
+        # The merged state of a metric such as a correlation is a stack that only `compute` understands.
+        vars(metric)[_STATES_BY_RANK] = (metric._update_count, states)
 
 
-def _adds_up(metric: Metric) -> bool:
-    """Whether several ranks' states merge into one that can be updated further."""
+def _is_additive(metric: Metric) -> bool:
+    """Return whether several ranks' states of ``metric`` merge into one that can be updated further."""
     defaults = metric._defaults.items()
     return all(isinstance(default, list) or metric._reductions[name] in _CUMULATIVE for name, default in defaults)
 
 
-def _updated(metrics: dict[str, Metric]) -> dict[str, State]:
+def _updated_states(metrics: dict[str, Metric]) -> dict[str, State]:
     return {name: _state(metric) for name, metric in metrics.items() if metric._update_count}
 
 
 def metrics_in(owners: Sequence[object]) -> dict[str, Metric]:
-    """The metrics that ``owners`` hold as modules, as attributes, or in lists and dicts of those."""
+    """Return, by path, the metrics that ``owners`` hold as modules, as attributes, or in lists and dicts of those."""
     found: dict[int, tuple[str, Metric]] = {}
     for (number, *path), value, _ in attributes.walk(owners):
         for name, each in value.named_modules() if isinstance(value, Metric) else ():
@@ -313,13 +328,13 @@ def metrics_in(owners: Sequence[object]) -> dict[str, Metric]:
 
 
 def name_of(metric: Metric, found: dict[str, Metric]) -> str:
-    """As its owner calls it, given what `metrics_in` found."""
+    """Return the attribute path of ``metric`` in the result of `metrics_in`, or else its class name."""
     path = next((name.partition("/")[2] for name, each in found.items() if each is metric), "")
     return ".".join(re.findall(r"\w+", path)) or type(metric).__name__
 
 
 def value_on(metric: Metric, states: Sequence[State]) -> Any:
-    """What ``metric`` gives for the union of ``states``. Local, and leaves the metric as it was."""
+    """Compute ``metric`` on the merge of ``states``, without communicating and without changing the metric."""
     before = _state(metric)
     flags = {name: vars(metric)[name] for name in ("_computed", "_to_sync", "_update_count")}
     try:
