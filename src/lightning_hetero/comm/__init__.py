@@ -1,1 +1,1 @@
-"""How ranks talk to each other."""
+"""Communication between ranks: process groups, exchanges of Python values, and the bridge backend."""

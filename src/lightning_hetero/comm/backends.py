@@ -1,4 +1,4 @@
-"""Which backend joins these ranks."""
+"""The choice of the process group backend that connects a set of ranks."""
 
 import os
 from collections import defaultdict
@@ -12,21 +12,21 @@ from lightning_hetero.devices import Device, device_for
 
 BACKENDS = ("gloo", "nccl", "bridge")
 DECLARED = "declared"
-"""The name of a network that the user trusts."""
+"""This is the name of the network that the user has declared to be trusted, with ``HETERO_ENCRYPT=0``."""
 
 
 class RankLocation(NamedTuple):
-    """Where a rank runs."""
+    """The node, operating system and device of one rank."""
 
     node: int
     system: str
     device: str
     nccl: str
-    """Its NCCL's release, or "" if it has none."""
+    """This is the rank's NCCL release, or "" if it has none."""
     view: str = ""
-    """Which GPUs the rank sees. A launcher may make each rank's own GPU its first."""
+    """This names the GPUs that the rank sees. A launcher may make each rank's own GPU its first."""
     networks: tuple[str, ...] = ()
-    """The `trusted_networks` of its process."""
+    """These are the `trusted_networks` of the rank's process."""
 
     @property
     def kind(self) -> Device:
@@ -34,38 +34,42 @@ class RankLocation(NamedTuple):
 
     @property
     def gpu(self) -> tuple[int, str, str]:
-        """Equal for ranks that share a device."""
+        """Return a key that is equal for ranks that share a device."""
         return self.node, self.view, self.device
 
 
 def trusted_networks() -> tuple[str, ...]:
-    """Name the networks on which this process may send tensors in the clear: its allocation's, and a declared one."""
+    """Return the networks on which this process may send unencrypted tensors: its allocation's, and a declared one."""
     jobs = [f"{name}={os.environ[name]}" for name in ("SLURM_JOB_ID", "PBS_JOBID") if os.environ.get(name)]
     return (*jobs, DECLARED) if is_encryption_disabled() else tuple(jobs)
 
 
 def choose_backend(requested: str | None, places: Sequence[RankLocation]) -> str:
-    """Gloo and NCCL neither authenticate nor encrypt, so by default they stay within a machine or a trusted network."""
+    """Return ``requested`` if it can connect these ranks and raise if not, or choose a backend if it is ``None``.
+
+    Gloo and NCCL neither authenticate nor encrypt, so Gloo is chosen only on one node, and NCCL only on one node or
+    a trusted network.
+    """
     if requested is not None:
-        if obstacle := _obstacle(requested, places):
+        if reason := _why_unusable(requested, places):
             raise ValueError(
-                f"process_group_backend={requested!r} cannot join these ranks: {obstacle}. "
+                f"process_group_backend={requested!r} cannot join these ranks: {reason}. "
                 "Leave it unset, or pass 'bridge'."
             )
         return requested
-    one_machine = len({place.node for place in places}) == 1
-    is_trusted = one_machine or any(all(each in place.networks for place in places) for each in places[0].networks)
+    is_one_node = len({place.node for place in places}) == 1
+    is_trusted = is_one_node or any(all(each in place.networks for place in places) for each in places[0].networks)
     if is_trusted and can_use_nccl(places):
         return "nccl"
-    return "gloo" if one_machine and not _obstacle("gloo", places) else "bridge"
+    return "gloo" if is_one_node and not _why_unusable("gloo", places) else "bridge"
 
 
 def can_use_nccl(places: Sequence[RankLocation]) -> bool:
-    return not _obstacle("nccl", places)
+    return not _why_unusable("nccl", places)
 
 
 def teams(backend: str, places: Sequence[RankLocation]) -> list[list[int]]:
-    """The ranks of each node that have a faster backend among themselves than the one that joins all."""
+    """Return the teams, which are the ranks of one node that share a faster backend than ``backend``."""
     members: defaultdict[tuple[int, str, str], list[int]] = defaultdict(list)
     for rank, place in enumerate(places):
         faster = place.kind.team_backend
@@ -76,7 +80,8 @@ def teams(backend: str, places: Sequence[RankLocation]) -> list[list[int]]:
     return [team for team in members.values() if len(team) > 1]
 
 
-def _obstacle(backend: str, places: Sequence[RankLocation]) -> str | None:
+def _why_unusable(backend: str, places: Sequence[RankLocation]) -> str | None:
+    """Return why ``backend`` cannot connect these ranks, or ``None`` if it can."""
     first_on: dict[tuple[int, str, str], int] = {}
     for rank, place in enumerate(places):
         if backend not in place.kind.backends:

@@ -1,4 +1,4 @@
-"""Small Python values, exchanged between all ranks in one collective."""
+"""An all-gather of small Python values between the ranks, which can be repeated if a rank is lost."""
 
 import pickle
 from collections.abc import Callable, Iterator
@@ -20,83 +20,84 @@ T = TypeVar("T")
 
 
 class Channel:
-    """An ordered sequence of exchanges, in each of which every rank gives a value and gets everyone's.
+    """An ordered sequence of exchanges, in each of which every rank sends a value and receives every rank's.
 
-    Every exchange names its purpose, so that ranks which have taken different paths get an error
-    instead of each other's data. Tensors arrive on the CPU. It is a lone rank's until it is given a group.
+    All ranks make the same exchanges in the same order. Each exchange names its purpose, so that ranks which have
+    taken different paths get an error instead of each other's data. Tensors arrive on the CPU. Until `attach` gives
+    it a group, the channel has only this rank.
 
-    A rank gives a value only when it has the last exchange's. So after a loss, no survivor is more than one
-    exchange behind another, whose `last` brings it level.
+    A rank sends a value only when its previous exchange has completed. So after a rank is lost, no survivor is more
+    than one exchange behind another, and it can catch up from that one's `last`.
 
     Args:
         timeout: How long to wait for the other ranks.
-        waiting: Entered while this rank waits.
+        waiting: Returns a context that is entered while this rank waits.
     """
 
     def __init__(self, timeout: timedelta, waiting: Callable[[], AbstractContextManager[None]]) -> None:
         self.rank, self.size, self.exchanges = 0, 1, 0
         self.before_post: Callable[[], None] = lambda: None
-        """Called before an exchange with other ranks, which it may refuse by raising."""
+        """This callback runs before each exchange with other ranks, and may raise to prevent it."""
         self.completed = 0
-        """The exchanges that have ended in this group."""
+        """This counts the exchanges that have completed in the current group."""
         self.last: list[bytes] = []
-        """The messages of the latest of them."""
+        """This holds every rank's message of the latest completed exchange."""
         self.mend: Callable[[Exception], None] | None = None
-        """Given why an exchange failed. If it returns, that is settled, or is made again in a new group."""
+        """This callback gets an exchange's error. If it returns, the exchange is complete or repeats in a new group."""
         self.uncommitted = False
-        """Whether the work in hand is done again if a rank is lost. Its open exchange is then dropped."""
+        """This is true during work that is rolled back if a rank is lost. Its pending exchange is then dropped."""
         self._carrier: BridgeProcessGroup | Loopback | GlooTransport | None = None
         self._timeout, self._waiting = timeout, waiting
-        self._open: PendingExchange[Any] | None = None
+        self._pending: PendingExchange[Any] | None = None
 
-    def attach(self, group: dist.ProcessGroup | None, shortcut: Loopback | None = None) -> None:
-        """Go on in a Gloo or bridge group that nothing else uses, or with ``None`` alone."""
+    def attach(self, group: dist.ProcessGroup | None, loopback: Loopback | None = None) -> None:
+        """Switch to a Gloo or bridge group that nothing else uses, or with ``None`` to this rank alone."""
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
         self._carrier = (
             group
             if group is None or isinstance(group, BridgeProcessGroup)
-            else shortcut or GlooTransport(group, self._timeout)
+            else loopback or GlooTransport(group, self._timeout)
         )
         self.completed, self.last = 0, []
-        if self._open is not None:
-            self._open.receive = None
-            self._open = None if self._open.uncommitted else self._open
+        if self._pending is not None:
+            self._pending.receive = None
+            self._pending = None if self._pending.uncommitted else self._pending
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Leave the other ranks out, between two exchanges."""
-        together, self.rank, self.size, self._carrier = (self.rank, self.size, self._carrier), 0, 1, None
+        """Act as if this were the only rank. Enter the context between two exchanges."""
+        saved, self.rank, self.size, self._carrier = (self.rank, self.size, self._carrier), 0, 1, None
         try:
             yield
         finally:
-            self.rank, self.size, self._carrier = together
+            self.rank, self.size, self._carrier = saved
 
     def exchange(self, purpose: str, value: T) -> list[T]:
-        """Give ``value`` and block for every rank's, in rank order."""
+        """Send ``value``, block until every rank has sent one, and return them in rank order."""
         return self.post(purpose, value, background=False).result()
 
     def broadcast(self, purpose: str, value: T, source: int = 0) -> T:
-        """If the source is lost on the way, the new rank 0 gives its own value."""
-        while not (given := self.offer(purpose, value, source)):
+        """Block for all ranks, and return the value of ``source``, or of the new rank 0 if ``source`` is lost."""
+        while not (received := self.offer(purpose, value, source)):
             source = 0
-        return given[0]
+        return received[0]
 
     def offer(self, purpose: str, value: T, source: int) -> list[T]:
-        """The value of ``source``, or nothing if that rank was lost."""
-        gives = self.rank == source
-        everyone = self.exchange(purpose, [value] if gives else [])
-        return [value] if gives else [each for given in everyone for each in given]
+        """Block for all ranks, and return a list of the value of ``source``, which is empty if that rank is lost."""
+        is_source = self.rank == source
+        everyone = self.exchange(purpose, [value] if is_source else [])
+        return [value] if is_source else [each for received in everyone for each in received]
 
     def post(self, purpose: str, value: T, background: bool = True) -> "PendingExchange[T]":
-        """Give ``value`` without waiting. Blocks only to finish the exchange before this one."""
+        """Start an exchange of ``value``. This blocks only to complete the previous exchange."""
         if self._carrier is not None:
             self.before_post()
-        if self._open is not None:
-            self._open.result()
+        if self._pending is not None:
+            self._pending.result()
         if self._carrier is None:
             return PendingExchange(purpose, b"", self._collect, False, [value])
         self.exchanges += 1
-        pending = self._open = PendingExchange(purpose, dumps((purpose, value)), self._collect, self.uncommitted)
+        pending = self._pending = PendingExchange(purpose, dumps((purpose, value)), self._collect, self.uncommitted)
         if background:
             try:
                 pending.receive = self._send(pending.message, background)
@@ -107,8 +108,8 @@ class Channel:
         return pending
 
     def settle(self, messages: list[bytes]) -> None:
-        """End the open exchange."""
-        pending, self._open = self._open, None
+        """Complete the pending exchange with every rank's message."""
+        pending, self._pending = self._pending, None
         assert pending is not None
         self.completed, self.last = self.completed + 1, messages
         pending.values = self._values([pickle.loads(message) for message in messages])
@@ -121,6 +122,7 @@ class Channel:
         return self._carrier.post(message)
 
     def _collect(self, pending: "PendingExchange[Any]") -> None:
+        """Block until ``pending`` has completed, or until `mend` has handled its failure."""
         try:
             with self._waiting():
                 messages = (pending.receive or self._send(pending.message, False))()
@@ -134,7 +136,7 @@ class Channel:
             self.settle(messages)
 
     def close(self) -> None:
-        """Wait until every rank has taken everything that was sent to it."""
+        """Block until every rank has called this, and so has received everything that was sent to it."""
         self.exchange("finishing", None)
 
     @staticmethod
@@ -161,10 +163,10 @@ class PendingExchange(Generic[T]):
     uncommitted: bool
     values: list[T] | None = None
     receive: Callable[[], list[bytes]] | None = None
-    """Set once the message is on its way."""
+    """This function blocks for every rank's message. It is set once this rank's message has been sent."""
 
     def result(self) -> list[T]:
-        """Block for every rank's value."""
+        """Block until every rank has sent its value, and return the values in rank order."""
         while self.values is None:
             self.collect(self)
         return self.values

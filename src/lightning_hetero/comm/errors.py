@@ -1,4 +1,4 @@
-"""What a rank sees when the others fail it."""
+"""The errors that a rank sees when another rank fails or disagrees with it."""
 
 import torch.distributed as dist
 
@@ -10,26 +10,26 @@ class PeerLost(dist.DistError):
 
 
 class ProtocolError(RuntimeError):
-    """Another rank sent something other than what was due."""
+    """Another rank sent a message that this rank did not expect."""
 
 
 class OutOfStep(RuntimeError):
-    """The ranks have come to different exchanges. Each of them raises it, and they can go on to another."""
+    """The ranks have called different exchanges. All of them raise this error, and the channel stays usable."""
 
 
 class Regrouped(BaseException):
-    """Ranks were lost, the others have formed a new group, and the work in flight must be done again.
+    """Ranks were lost, the others have formed a new group, and the uncommitted work must be done again.
 
-    It passes through users' code, which may catch any ``Exception``.
+    This is a ``BaseException`` because it passes through users' code, which may catch any ``Exception``.
     """
 
 
 def lost_contact(error: BaseException) -> bool:
-    """Whether ``error`` is what a rank sees when another has died or is stuck."""
+    """Return whether ``error`` is what a rank sees when another has died or is stuck."""
     from_gloo = isinstance(error, RuntimeError) and "gloo/" in str(error)
     return from_gloo or isinstance(error, PeerTimeout | dist.DistError)
 
 
 def is_echo(error: BaseException) -> bool:
-    """Whether ``error`` only follows from something that happened on another rank."""
+    """Return whether ``error`` is only a consequence of a failure on another rank."""
     return isinstance(error, RankFailure) or lost_contact(error)

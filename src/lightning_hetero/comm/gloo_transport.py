@@ -1,4 +1,4 @@
-"""Sharing bytes of any length over Gloo, in one collective."""
+"""An all-gather of byte strings of any length over Gloo, in one collective."""
 
 import struct
 import time
@@ -13,41 +13,41 @@ from lightning_hetero.base.errors import PeerTimeout
 from lightning_hetero.base.serialization import as_tensor
 
 _LENGTH = struct.Struct("<q")
-_FIRST_SLOT = 512
-_LARGEST_SLOT = 32 * 1024
+_FIRST_WIDTH = 512
+_MAX_WIDTH = 32 * 1024
 _POLL = timedelta(seconds=0.5)
 
 
 class GlooTransport:
-    """Messages travel in fixed slots of one all-gather.
+    """Carries a `Channel`'s messages in one all-gather, which has a row of fixed width for each rank.
 
-    One that overflows its slot is also sent point to point, and the slots grow. A second collective
-    would not do: ranks may collect at different times, and the first would block until the last got there.
+    What overflows a row is sent point to point, and later rows are wider. A second collective would not work: ranks
+    may collect at different times, and the first would block until the last got there.
     """
 
     def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
         self._group, self._timeout = group, timeout
-        self._slot = _FIRST_SLOT
+        self._width = _FIRST_WIDTH
         self._sends: list[dist.Work] = []
 
     def post(self, message: bytes) -> Callable[[], list[bytes]]:
-        """The result blocks for every rank's message, and must be called before the next post."""
+        """Send ``message``. All ranks call the returned function, which blocks for theirs, before their next post."""
         rank, ranks = self._group.rank(), range(self._group.size())
-        slots = torch.empty(len(ranks), self._slot, dtype=torch.uint8, device="cpu")
-        own = (_LENGTH.pack(len(message)) + message[: self._slot - _LENGTH.size]).ljust(self._slot, b"\0")
-        work = dist.all_gather(list(slots), as_tensor(own), group=self._group, async_op=True)
+        rows = torch.empty(len(ranks), self._width, dtype=torch.uint8, device="cpu")
+        own = (_LENGTH.pack(len(message)) + message[: self._width - _LENGTH.size]).ljust(self._width, b"\0")
+        work = dist.all_gather(list(rows), as_tensor(own), group=self._group, async_op=True)
         earlier_sends, self._sends = self._sends, []
-        if overflow := message[self._slot - _LENGTH.size :]:
+        if overflow := message[self._width - _LENGTH.size :]:
             tensor = as_tensor(overflow)
             self._sends = [self._group.send([tensor], peer, 0) for peer in ranks if peer != rank]
 
         def collect() -> list[bytes]:
             self._wait(work)
-            # Every rank has posted this exchange, so it has taken what was sent for the last one.
+            # Every rank has posted this exchange, so it has received what was sent for the previous one.
             for send in earlier_sends:
                 send.wait()
-            messages = [message if peer == rank else self._read(slots[peer], peer) for peer in ranks]
-            self._fit_slot(max(map(len, messages)))
+            messages = [message if peer == rank else self._read(rows[peer], peer) for peer in ranks]
+            self._widen_rows(max(map(len, messages)))
             return messages
 
         return collect
@@ -62,8 +62,9 @@ class GlooTransport:
                 work.wait(_POLL)
         work.wait()
 
-    def _read(self, slot: torch.Tensor, peer: int) -> bytes:
-        data = slot.numpy().tobytes()
+    def _read(self, row: torch.Tensor, peer: int) -> bytes:
+        """Return the message of ``peer``, and block for any part of it that overflowed its row."""
+        data = row.numpy().tobytes()
         (length,) = _LENGTH.unpack_from(data)
         head = data[_LENGTH.size : _LENGTH.size + length]
         if len(head) == length:
@@ -72,6 +73,6 @@ class GlooTransport:
         self._group.recv([rest], peer, 0).wait()
         return head + rest.numpy().tobytes()
 
-    def _fit_slot(self, longest: int) -> None:
-        if self._slot < longest + _LENGTH.size <= _LARGEST_SLOT:
-            self._slot = 1 << (longest + _LENGTH.size - 1).bit_length()
+    def _widen_rows(self, longest: int) -> None:
+        if self._width < longest + _LENGTH.size <= _MAX_WIDTH:
+            self._width = 1 << (longest + _LENGTH.size - 1).bit_length()

@@ -1,4 +1,4 @@
-"""Stopping a collective inside a step before it starts, where the other ranks would not match it."""
+"""A guard that stops a collective inside a step before it starts, if the other ranks would not match it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,41 +9,46 @@ import torch.distributed as dist
 
 
 class AllowedCollectives(IntEnum):
+    """The levels of permission that a `CollectiveGuard` can have."""
+
     NONE = 0
     OURS = 1
-    """Those that go through the strategy, which take unequal batches."""
+    """Only the strategy's own collectives are allowed, since they accept unequal batches."""
     ALL = 2
 
 
 class BlockedCollective(Exception):
-    """Raised in place of a collective."""
+    """The guard raises this error in place of a collective that is not allowed."""
 
     def __init__(self, is_direct: bool) -> None:
         super().__init__()
         self.is_direct = is_direct
-        """Whether the step called ``torch.distributed`` itself."""
+        """This is true if the step called ``torch.distributed`` itself."""
 
 
 class CollectiveGuard:
-    """Gloo aborts the process if ranks gather unequal tensors, and a collective that one rank skips hangs.
+    """Counts this rank's collectives, and raises `BlockedCollective` for those that are not allowed.
+
+    Gloo aborts the process if ranks gather unequal tensors, and a collective that one rank skips hangs.
 
     Args:
-        is_private: Whether a group is one that users' code never sees.
+        is_private: Returns whether a group is one that users' code never sees.
     """
 
     def __init__(self, is_private: Callable[[dist.ProcessGroup], bool]) -> None:
         self.allowed = AllowedCollectives.ALL
         self.calls = self.direct_calls = 0
-        """The collectives that have been let through."""
+        """These count the allowed collectives, and those of them that users' code called on ``torch.distributed``."""
         self.public_calls = 0
-        """Those of them that ran on a group other than our private ones."""
-        self._is_private, self._is_ours = is_private, False
+        """This counts the allowed collectives that ran on a group that is not private."""
+        self._is_private, self._in_strategy = is_private, False
 
     def check(self, is_direct: bool = False) -> None:
+        """Count a collective that is about to start, or raise `BlockedCollective` if it is not allowed."""
         if self.allowed < (AllowedCollectives.ALL if is_direct else AllowedCollectives.OURS):
             raise BlockedCollective(is_direct)
         self.calls += 1
-        self.direct_calls += is_direct and not self._is_ours
+        self.direct_calls += is_direct and not self._in_strategy
 
     @contextmanager
     def allowing(self, allowed: AllowedCollectives) -> Iterator[None]:
@@ -55,17 +60,17 @@ class CollectiveGuard:
 
     @contextmanager
     def ours(self) -> Iterator[None]:
-        """Around a collective that the strategy makes on the default group."""
+        """Treat the enclosed collective on the default group as the strategy's own, and not as a direct call."""
         self.check()
-        before, self._is_ours = self._is_ours, True
+        before, self._in_strategy = self._in_strategy, True
         try:
             with self.allowing(AllowedCollectives.ALL):
                 yield
         finally:
-            self._is_ours = before
+            self._in_strategy = before
 
     def on_collective(self, collective: Callable[..., Any], group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        """Call a process group's ``collective``, if it is allowed now."""
+        """Call a process group's ``collective``, or raise `BlockedCollective` if it is not allowed."""
         if group.size() > 1 and not self._is_private(group):
             self.check(is_direct=True)
             self.public_calls += 1

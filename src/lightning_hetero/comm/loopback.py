@@ -1,7 +1,7 @@
-"""Plain sockets between the ranks of one machine, for exchanges and small sums.
+"""Plain sockets between the ranks of one node, for exchanges and small sums.
 
-Gloo passes a collective through two more threads. Where ranks fill the cores, each of those waits for a turn, which
-costs milliseconds. Here the calling thread writes and reads for itself.
+Gloo passes a collective through two more threads. If the ranks occupy all cores, each of those threads waits to be
+scheduled, which costs milliseconds. Here the calling thread writes and reads the sockets itself.
 """
 
 import hmac
@@ -28,8 +28,8 @@ from lightning_hetero.comm.errors import PeerLost, ProtocolError
 _HOST = "127.0.0.1"
 _LENGTH = struct.Struct("<q")
 _HELLO = struct.Struct("<16sq")
-_POLL = 0.5  # Seconds. Short waits let Python run signal handlers, so that Ctrl-C works while a peer is stuck.
-_LAST_WORDS = 2.0  # Seconds for what is still unsent at the end.
+_POLL_SECONDS = 0.5  # Short waits let Python run signal handlers, so that Ctrl-C works while a peer is stuck.
+_GRACE_SECONDS = 2.0  # This bounds accepting a connection, and sending the remaining data at close.
 
 
 class _ListenerInfo(NamedTuple):
@@ -39,26 +39,26 @@ class _ListenerInfo(NamedTuple):
 
 
 class Loopback:
-    """Every rank posts the same messages in the same order, and may collect them in any."""
+    """One rank's sockets to all others. All ranks post in the same order, and may collect in any order."""
 
-    def __init__(self, rank: int, ends: dict[int, socket.socket], timeout: timedelta) -> None:
+    def __init__(self, rank: int, sockets: dict[int, socket.socket], timeout: timedelta) -> None:
         self._rank, self._timeout = rank, timeout
-        self._lines = {peer: _PeerSocket(peer, end) for peer, end in sorted(ends.items())}
+        self._connections = {peer: _PeerSocket(peer, sock) for peer, sock in sorted(sockets.items())}
         self._unread: deque[list[memoryview]] = deque()
-        self.close = weakref.finalize(self, _close, list(self._lines.values()))
+        self.close = weakref.finalize(self, _close, list(self._connections.values()))
 
     def abort(self) -> None:
-        """From another thread, make every wait fail."""
-        for line in self._lines.values():
-            line.abort()
+        """Make every wait fail. Another thread calls this."""
+        for connection in self._connections.values():
+            connection.abort()
 
     def post(self, message: bytes) -> Callable[[], list[bytes]]:
-        """Does not block. The result blocks for every rank's message."""
+        """Send ``message`` without blocking, and return a function that blocks for every rank's message."""
         collect = self._post(memoryview(message))
         return lambda: list(map(bytes, collect()))
 
     def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
-        """The result blocks, and sums a flat CPU tensor in place, to the same bits on every rank."""
+        """Send a flat CPU tensor. The returned function blocks and sums it in place, to the same bits on all ranks."""
         collect = self._post(tensor.view(torch.uint8).numpy().data)
 
         def wait() -> None:
@@ -73,8 +73,8 @@ class Loopback:
         return wait
 
     def _post(self, data: memoryview) -> Callable[[], list[memoryview]]:
-        for line in self._lines.values():
-            line.send(data)
+        for connection in self._connections.values():
+            connection.send(data)
         theirs: list[memoryview] = []
         self._unread.append(theirs)
 
@@ -82,7 +82,7 @@ class Loopback:
             deadline = time.monotonic() + self._timeout.total_seconds()
             try:
                 while not theirs:
-                    received = [line.receive(deadline) for line in self._lines.values()]
+                    received = [connection.receive(deadline) for connection in self._connections.values()]
                     self._unread.popleft().extend(received)
             except TimeoutError:
                 raise PeerTimeout(f"waited more than {self._timeout} for the other ranks") from None
@@ -94,23 +94,23 @@ class Loopback:
 class _PeerSocket:
     """The connection to one rank. After a wait on it has failed, all later ones fail."""
 
-    def __init__(self, peer: int, end: socket.socket) -> None:
-        self._peer, self._end = peer, end
-        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        end.settimeout(_POLL)
+    def __init__(self, peer: int, sock: socket.socket) -> None:
+        self._peer, self._socket = peer, sock
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.settimeout(_POLL_SECONDS)
         self._unsent: deque[bytes] = deque()
         self._lock = threading.Lock()
         self._sender: threading.Thread | None = None
         self._is_reading = False
 
     def send(self, data: memoryview) -> None:
-        """A thread sends what the kernel has no room for, since the peer may be waiting for this rank elsewhere."""
+        """Send ``data``, and leave what would block to a thread, since the peer may wait for this rank elsewhere."""
         header, sent = _LENGTH.pack(len(data)), 0
         with self._lock:
             if not self._unsent:
                 # A connection that has ended is reported by `receive`.
                 with suppress(OSError):
-                    sent = os.writev(self._end.fileno(), [header, data])
+                    sent = os.writev(self._socket.fileno(), [header, data])
             if sent < len(header) + len(data):
                 self._unsent.append(header[sent:] + data[max(sent - len(header), 0) :])
                 if len(self._unsent) == 1:
@@ -127,18 +127,18 @@ class _PeerSocket:
 
     def abort(self) -> None:
         with suppress(OSError):
-            self._end.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         if self._sender:
-            self._sender.join(_LAST_WORDS)
-        self._end.close()
+            self._sender.join(_GRACE_SECONDS)
+        self._socket.close()
 
     def _read(self, length: int, deadline: float) -> memoryview:
         whole = rest = np.empty(length, np.uint8).data
         while rest:
             try:
-                count = self._end.recv_into(rest)
+                count = self._socket.recv_into(rest)
             except TimeoutError:
                 if time.monotonic() > deadline:
                     raise
@@ -157,58 +157,62 @@ class _PeerSocket:
             with suppress(OSError):
                 while rest:
                     with suppress(TimeoutError):
-                        rest = rest[self._end.send(rest) :]
+                        rest = rest[self._socket.send(rest) :]
             with self._lock:
                 self._unsent.popleft()
                 more = bool(self._unsent)
 
 
-def connect(rank: int, swap: Callable[[Any], list[Any]], timeout: timedelta) -> Loopback | None:
-    """Called on all ranks together. ``None`` if they have different loopbacks, as containers do.
+def connect(rank: int, all_gather: Callable[[Any], list[Any]], timeout: timedelta) -> Loopback | None:
+    """Connect all ranks, or return ``None`` if they do not share a loopback interface, as in separate containers.
+
+    All ranks call it, and it blocks until all have.
 
     Args:
-        swap: Gives a value, and blocks for every rank's.
+        all_gather: Sends a value, and blocks for every rank's.
     """
     with socket.create_server((_HOST, 0), backlog=socket.SOMAXCONN) as listener, ExitStack() as stack:
-        cards = swap(_ListenerInfo(_network(), listener.getsockname()[1], secrets.token_bytes(16)))
-        if any(card.network != cards[0].network for card in cards):
+        infos = all_gather(_ListenerInfo(_network_id(), listener.getsockname()[1], secrets.token_bytes(16)))
+        if any(info.network != infos[0].network for info in infos):
             return None
-        ends = {}
-        listener.settimeout(_LAST_WORDS)
+        sockets = {}
+        listener.settimeout(_GRACE_SECONDS)
         try:
-            for peer, card in enumerate(cards[:rank]):
-                ends[peer] = stack.enter_context(socket.create_connection((_HOST, card.port)))
-                ends[peer].sendall(_HELLO.pack(card.secret, rank))
-            # Every rank has then knocked, so that nobody waits here for one that has died.
-            swap(None)
-            while len(ends) < len(cards) - 1:
-                if (caller := _caller(end := listener.accept()[0], cards[rank].secret)) is None:
-                    end.close()
+            for peer, info in enumerate(infos[:rank]):
+                sockets[peer] = stack.enter_context(socket.create_connection((_HOST, info.port)))
+                sockets[peer].sendall(_HELLO.pack(info.secret, rank))
+            # After this barrier every rank has connected, so `accept` never waits for a rank that has died.
+            all_gather(None)
+            while len(sockets) < len(infos) - 1:
+                if (sender := _authenticate(sock := listener.accept()[0], infos[rank].secret)) is None:
+                    sock.close()
                 else:
-                    ends[caller] = stack.enter_context(end)
+                    sockets[sender] = stack.enter_context(sock)
         except (ConnectionError, TimeoutError) as error:
             if isinstance(error, PeerTimeout):
                 raise
             raise PeerLost(f"A rank left while the ranks were connecting ({error}).") from None
         stack.pop_all()
-    return Loopback(rank, ends, timeout)
+    return Loopback(rank, sockets, timeout)
 
 
-def _caller(end: socket.socket, secret: bytes) -> int | None:
-    end.settimeout(_LAST_WORDS)
+def _authenticate(sock: socket.socket, secret: bytes) -> int | None:
+    """Return the rank that an accepted connection comes from, or ``None`` if it does not send ``secret``."""
+    sock.settimeout(_GRACE_SECONDS)
     try:
-        given, rank = _HELLO.unpack(end.recv(_HELLO.size))
+        given, rank = _HELLO.unpack(sock.recv(_HELLO.size))
     except (OSError, struct.error):
         return None
     return int(rank) if hmac.compare_digest(given, secret) else None
 
 
-def _network() -> str:
+def _network_id() -> str:
+    """Return a name that is equal for processes that share a loopback interface."""
     with suppress(OSError):
         return os.readlink("/proc/self/ns/net") + socket.gethostname()
     return socket.gethostname()
 
 
-def _close(lines: list[_PeerSocket]) -> None:
-    for line in lines:
-        line.close()
+def _close(connections: list[_PeerSocket]) -> None:
+    for connection in connections:
+        connection.close()

@@ -1,4 +1,4 @@
-"""What NCCL needs of a process: a matching release, the same on every rank, and an abort that cannot deadlock."""
+"""Helpers that name this process's NCCL release, turn off torch's NCCL watchdog, and abort NCCL groups."""
 
 import os
 
@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 
 def release() -> str:
-    """Name this process's NCCL, or return "" if it has none. Ranks connect only if their names are equal."""
+    """Return this process's NCCL release, or "" if it has none. Ranks can connect only if their releases are equal."""
     if not dist.is_nccl_available():
         return ""
     version = ".".join(map(str, torch.cuda.nccl.version()))
@@ -15,12 +15,12 @@ def release() -> str:
 
 
 def disable_watchdog() -> None:
-    """Keep torch's watchdog from acting on a lost rank. Groups read these variables as they are made."""
-    # It would end the process before a checkpoint is saved. torchrun asks for that, whatever the user wants.
+    """Keep torch's watchdog from acting on a lost rank. Call this before creating groups, which read the settings."""
+    # The watchdog would end the process before a checkpoint is saved. torchrun turns that on by itself.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    # Its thread would poll the store, which is written in Python, for as long as the process lives.
+    # The watchdog's thread would poll the store, which is written in Python, for as long as the process lives.
     os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-    # It sleeps for four times this, by default 60 s, after each failed collective. Closing a group waits for that.
+    # After a failed collective the watchdog sleeps four times this long (60 s by default), which delays closing.
     os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "25")
 
 

@@ -1,4 +1,4 @@
-"""The ranks of one run, and the groups that connect them."""
+"""The process groups that connect the ranks of one run, and the sums and broadcasts that use them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -21,21 +21,21 @@ from lightning_hetero.devices import Device
 
 T = TypeVar("T")
 
-_SMALL_SUM = 4 << 20  # Bytes that a rank sends, if it sends its whole tensor to every other.
+_SMALL_SUM_BYTES = 4 << 20  # A sum uses loopback sockets if each rank sends at most this many bytes in all.
 
 Wait = Callable[[], object]
-"""Blocks until a collective has ended, or on a device's own backend makes the device's queue do so."""
+"""A function that blocks until a collective has ended. Under NCCL it blocks the device's stream and not the host."""
 OnValue = Callable[[torch.Tensor, torch.Tensor], None]
-"""Given a tensor, and the value that it is about to get."""
+"""A callback that gets a tensor and the value that is about to overwrite it."""
 
 
 class World:
-    """Everything that a run sends travels here, apart from the default group that users' code uses.
+    """Carries a run's own traffic, on process groups other than the default one, which users' code may use.
 
-    Opened and closed on all ranks together. Its rank and size change when it is opened again.
+    All ranks open and close it together. Its rank and size may change when it is opened again.
 
     Args:
-        waiting: Entered while this rank waits for others.
+        waiting: Returns a context that is entered while this rank waits for others.
     """
 
     def __init__(
@@ -54,17 +54,17 @@ class World:
         self.places: Sequence[RankLocation] = ()
         self.is_one_node = self.has_only_cpus = True
         self.on_sending: Callable[[], None] = lambda: None
-        """Called as a sum starts to cross to another node."""
-        self._device, self._patience, self._timeout = device, timeout, timeout + timedelta(seconds=10)
+        """This callback runs at the start of each sum, if the ranks are on several nodes."""
+        self._device, self._channel_timeout, self._timeout = device, timeout, timeout + timedelta(seconds=10)
         self._groups: list[dist.ProcessGroup] = []
-        self._all: dist.ProcessGroup | None = None
+        self._all_ranks: dist.ProcessGroup | None = None
         self._leaders: dist.ProcessGroup | None = None
         self._team: tuple[dist.ProcessGroup, int] | None = None
         self._loopbacks: list[Loopback] = []
         self._small_sums: Loopback | None = None
-        self._sums_under_way = 0
+        self._pending_sums = 0
         self._unconfirmed: dist.Work | None = None
-        """The latest NCCL collective, until it is known to have ended."""
+        """This holds the latest NCCL collective until it is known to have ended."""
 
     @property
     def rank(self) -> int:
@@ -75,27 +75,27 @@ class World:
         return self.channel.size
 
     def open(self, backend: str, places: Sequence[RankLocation]) -> None:
-        """Once the default group exists."""
+        """Create the groups, once the default group exists. All ranks call it, and it blocks until all have."""
         self.backend, self.places, self.teams = backend, places, teams(backend, places)
         self.is_one_node = len({place.node for place in places}) == 1
         self.has_only_cpus = all(place.device == "cpu" for place in places)
         if dist.get_world_size() == 1:
             return
-        # On Gloo the channel keeps the time limit itself, since a group that has timed out cannot be polled.
+        # On Gloo the channel enforces the timeout itself, since a group that has timed out cannot be polled.
         on_loopback = self._host_backend == "gloo"
-        limit = 2 * self._patience + timedelta(minutes=1) if on_loopback else self._patience
+        limit = 2 * self._channel_timeout + timedelta(minutes=1) if on_loopback else self._channel_timeout
         group = self._open(self._host_backend, limit)
         assert group is not None
-        self.channel.attach(group, self._open_loopback(group, self._patience) if on_loopback else None)
+        self.channel.attach(group, self._open_loopback(group, self._channel_timeout) if on_loopback else None)
         if on_loopback and self.has_only_cpus:
             self._small_sums = self._open_loopback(group, self._timeout)
-        self._all = self._leaders = self._open(backend, self._timeout)
+        self._all_ranks = self._leaders = self._open(backend, self._timeout)
         for team in self.teams:
             group = self._open(places[team[0]].kind.team_backend, self._timeout, team)
             self._team = (group, team[0]) if group else self._team
         # NCCL connects on first use and blocks the host meanwhile, which inside backward could deadlock.
         first_use = torch.zeros(1, device=self.device)
-        for each in (None, self._all) if backend == "nccl" else ():
+        for each in (None, self._all_ranks) if backend == "nccl" else ():
             dist.all_reduce(first_use, group=each)
         if self._team is not None:
             dist.reduce(first_use, self._team[1], group=self._team[0])
@@ -104,23 +104,24 @@ class World:
             self._leaders = self._open(backend, self._timeout, sorted(set(range(self.size)) - followers))
 
     def start_sum(self, tensor: torch.Tensor) -> Wait:
-        """Start summing ``tensor`` over the ranks, in place. All ranks start and finish sums in the same order.
+        """Start an in-place all-reduce of ``tensor``. All ranks must start and `finish` their sums in the same order.
 
-        A team sums among itself first, and only its leader takes part in the sum over the slower backend.
+        A team (ranks of one node that share a faster backend) first reduces to its leader, which alone takes part in
+        the all-reduce over the slower backend.
         """
         wait = self._start_sum(tensor)
-        self._sums_under_way += 1
+        self._pending_sums += 1
 
-        def counted() -> None:
+        def wait_and_count() -> None:
             wait()
-            self._sums_under_way -= 1
+            self._pending_sums -= 1
 
-        return counted
+        return wait_and_count
 
     def _start_sum(self, tensor: torch.Tensor) -> Wait:
         if not self.is_one_node:
             self.on_sending()
-        if self._small_sums and tensor.nbytes * (self.size - 1) <= _SMALL_SUM:
+        if self._small_sums and tensor.nbytes * (self.size - 1) <= _SMALL_SUM_BYTES:
             return self._small_sums.start_sum(tensor)
         if self._team is None:
             work: dist.Work = dist.all_reduce(tensor, group=self._leaders, async_op=True)
@@ -135,25 +136,26 @@ class World:
 
         def wait() -> None:
             work.wait()
-            self._unconfirmed = shared = dist.broadcast(tensor, leader, team, async_op=True)
-            shared.wait()
+            self._unconfirmed = broadcast_work = dist.broadcast(tensor, leader, team, async_op=True)
+            broadcast_work.wait()
 
         return wait
 
     def finish(self, wait: Wait) -> None:
+        """Block until the collective behind ``wait`` has ended, and count that time as waiting."""
         with self.waiting():
             wait()
 
     def copy_from(self, source: int, tensors: list[torch.Tensor], on_value: OnValue | None = None) -> None:
-        """Overwrite ``tensors`` with those of rank ``source``. Blocks."""
+        """Broadcast ``tensors`` in place from rank ``source``. All ranks call it, and it blocks for the values."""
         if self.size == 1:
             return
         via = self.device if self.backend == "nccl" else "cpu"
         for tensor in tensors:
             if tensor.numel():
-                # As bytes, since the backends do not know every dtype.
+                # Tensors are sent as bytes, since the backends do not support every dtype.
                 flat = tensor.detach().to(via).reshape(-1).clone(memory_format=torch.contiguous_format)
-                work = dist.broadcast(flat.view(torch.uint8), source, self._all, async_op=True)
+                work = dist.broadcast(flat.view(torch.uint8), source, self._all_ranks, async_op=True)
                 self.finish(work.wait)
                 self._unconfirmed = work if self.backend == "nccl" else self._unconfirmed
                 self.confirm()
@@ -164,20 +166,21 @@ class World:
     def confirm(self) -> None:
         """Block until the latest NCCL collective has finished, and raise if it failed or was aborted.
 
-        Such a collective leaves garbage and tells nobody, so call this before its result can reach the weights.
+        A failed NCCL collective silently leaves garbage, so call this before its result can reach the weights.
         """
         work, self._unconfirmed = self._unconfirmed, None
         if work is not None:
             with self.waiting():
-                work.wait(self._timeout)  # Only with a timeout does it block the host.
+                work.wait(self._timeout)  # Without a timeout, this would not block the host.
             if self._aborter.aborted.done():
                 raise PeerLost("The group was aborted.")
 
     def among(self, ranks: list[int]) -> dist.ProcessGroup | None:
-        """A group of ``ranks`` for CPU tensors, which they must destroy. Called on all ranks. Others get ``None``."""
+        """Block for all ranks, and return a CPU group of ``ranks``, which they must destroy. Others get ``None``."""
         return new_group(ranks, self._timeout, self._host_backend, self._aborter)
 
     def close(self, destroy: bool = True) -> None:
+        """Block until all ranks have called this, and then destroy the groups if ``destroy`` is set."""
         self.channel.close()
         if destroy:
             self._close_loopbacks()
@@ -185,25 +188,25 @@ class World:
                 dist.destroy_process_group(self._groups.pop())
 
     def abandon(self) -> None:
-        """Close the groups of a run that has failed alike on all ranks, whose script may go on to many more.
+        """Close the groups after an error that all ranks have raised, since the script may start many more runs.
 
-        Gloo would wait for a sum that some rank never started, so its groups stay open if one may be under way.
+        Gloo would wait for a sum that some rank never started, so the groups stay open if a sum may be in progress.
         """
         self._close_loopbacks()
-        while self._groups and not self._sums_under_way:
+        while self._groups and not self._pending_sums:
             dist.destroy_process_group(self._groups.pop())
         self.forget()
 
     def forget(self) -> None:
-        """Let go of groups that have been destroyed along with the default one."""
-        self._groups, self._all, self._leaders, self._team = [], None, None, None
-        self._unconfirmed, self._sums_under_way = None, 0
+        """Drop the references to the groups, which have been destroyed along with the default group."""
+        self._groups, self._all_ranks, self._leaders, self._team = [], None, None, None
+        self._unconfirmed, self._pending_sums = None, 0
         self._close_loopbacks()
         self.channel.attach(None)
 
     @property
     def _host_backend(self) -> str:
-        """The backend for Python objects. Between machines it is the one that admits no stranger."""
+        """Return the backend for Python objects. Between nodes that is the bridge, which authenticates its peers."""
         return "gloo" if self.backend != "bridge" and self.is_one_node else "bridge"
 
     def _open(
@@ -214,9 +217,10 @@ class World:
         return group
 
     def _open_loopback(self, group: dist.ProcessGroup, timeout: timedelta) -> Loopback | None:
-        # The run's own channel may have an open exchange, which is to be made again.
-        (meeting := Channel(self._patience, self.waiting)).attach(group)
-        opened = loopback.connect(meeting.rank, partial(meeting.exchange, "connecting"), timeout)
+        """Connect the ranks by loopback sockets, if they can be. All ranks call it, and it blocks until all have."""
+        # The run's own channel cannot be used, since it may hold a pending exchange that has to be repeated.
+        (channel := Channel(self._channel_timeout, self.waiting)).attach(group)
+        opened = loopback.connect(channel.rank, partial(channel.exchange, "connecting"), timeout)
         if opened:
             self._loopbacks.append(opened)
             self._aborter.loopbacks.add(opened)
@@ -229,8 +233,8 @@ class World:
 
 
 def broadcast_over_bridge(value: T, source: int) -> T:
-    """Give all ranks the value of ``source``, outside a run. Called on all ranks, and blocks."""
-    group, box = dist.new_group(backend="bridge"), [value]
-    dist.broadcast_object_list(box, source, group, torch.device("cpu"))
+    """Return the ``value`` of rank ``source``, outside a run. All ranks call it, and it blocks for that value."""
+    group, objects = dist.new_group(backend="bridge"), [value]
+    dist.broadcast_object_list(objects, source, group, torch.device("cpu"))
     dist.destroy_process_group(group)
-    return box[0]
+    return objects[0]

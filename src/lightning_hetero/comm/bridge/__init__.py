@@ -1,4 +1,4 @@
-"""The "bridge" backend of `torch.distributed`, which joins any devices and systems. See `docs/bridge.md`."""
+"""The "bridge" backend of `torch.distributed`, which connects any devices and systems. See `docs/bridge.md`."""
 
 from datetime import timedelta
 

@@ -1,4 +1,4 @@
-"""Collectives on bytes, as rounds. Every function is called on all ranks together, and blocks."""
+"""Collectives on bytes, built from a `Mesh`'s rounds. All ranks call each one, and it blocks for the others' data."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -7,64 +7,66 @@ from itertools import islice
 import numpy as np
 
 from lightning_hetero.comm.bridge import wire
-from lightning_hetero.comm.bridge.arithmetic import Fold
+from lightning_hetero.comm.bridge.arithmetic import Reducer
 from lightning_hetero.comm.bridge.mesh import COPIED_BELOW, Bytes, Mesh, Message
 from lightning_hetero.comm.errors import ProtocolError
 
-_ROUND_BYTES = 8 << 20  # The most that a rank receives in a round.
-_AHEAD_BYTES = 8 << 20  # Sent ahead of what has been reduced. As much again is on its way back.
-_ALIGNMENT = 16  # The widest element.
+_ROUND_BYTES = 8 << 20  # A rank receives at most this much in a round.
+_AHEAD_BYTES = 8 << 20  # This much is sent ahead of what has been reduced. As much again is on its way back.
+_ALIGNMENT = 16  # This is the size of the widest dtype.
 
 
-def all_reduce(links: Mesh, call: str, data: Bytes, fold: Fold) -> None:
+def all_reduce(mesh: Mesh, call: str, data: Bytes, reducer: Reducer) -> None:
     """Reduce ``data`` in place, to the same bits on every rank."""
-    if len(data) < min(COPIED_BELOW, _chunk(links)):
-        # One hop: every rank reduces everything, in the same order.
-        links.post(call, dict.fromkeys(links.peers, data))
-        parts = _payloads(links.collect(call), dict.fromkeys(links.peers, len(data))) | {links.rank: data.copy()}
-        fold([parts[rank] for rank in range(links.size)], data)
-    elif links.peers:
-        _reduce_by_owners(links, call, data, fold)
+    if len(data) < min(COPIED_BELOW, _chunk_bytes(mesh)):
+        # Small data takes one round, in which every rank reduces all of it in the same order.
+        mesh.post(call, dict.fromkeys(mesh.peers, data))
+        parts = _payloads(mesh.collect(call), dict.fromkeys(mesh.peers, len(data))) | {mesh.rank: data.copy()}
+        reducer([parts[rank] for rank in range(mesh.size)], data)
+    elif mesh.peers:
+        _all_reduce_in_segments(mesh, call, data, reducer)
 
 
-def deal(links: Mesh, call: str, outgoing: Mapping[int, Bytes], incoming: Mapping[int, Bytes]) -> None:
+def all_to_all(mesh: Mesh, call: str, outgoing: Mapping[int, Bytes], incoming: Mapping[int, Bytes]) -> None:
     """Send ``outgoing[rank]`` to each rank, and fill ``incoming[rank]`` from each."""
-    for part, payloads in _rounds(links, call, outgoing, {rank: len(each) for rank, each in incoming.items()}):
+    for part, payloads in _rounds(mesh, call, outgoing, {rank: len(each) for rank, each in incoming.items()}):
         for rank, target in incoming.items():
             target[part] = payloads[rank]
 
 
-def deal_and_reduce(links: Mesh, call: str, outgoing: Mapping[int, Bytes], output: Bytes | None, fold: Fold) -> None:
+def reduce_scatter(
+    mesh: Mesh, call: str, outgoing: Mapping[int, Bytes], output: Bytes | None, reducer: Reducer
+) -> None:
     """Send ``outgoing[rank]`` to each rank, and reduce what all send to this one into ``output``."""
-    expected = {} if output is None else dict.fromkeys(range(links.size), len(output))
-    for part, payloads in _rounds(links, call, outgoing, expected):
+    expected = {} if output is None else dict.fromkeys(range(mesh.size), len(output))
+    for part, payloads in _rounds(mesh, call, outgoing, expected):
         if output is not None:
-            fold([payloads[rank] for rank in (links.rank, *links.peers)], output[part])
+            reducer([payloads[rank] for rank in (mesh.rank, *mesh.peers)], output[part])
 
 
-def share(links: Mesh, call: str, data: bytes) -> list[bytes]:
-    """Every rank's ``data``, whatever their lengths."""
+def share(mesh: Mesh, call: str, data: bytes) -> list[bytes]:
+    """Return every rank's ``data``, which may differ in length."""
     own = np.frombuffer(data, np.uint8)
-    rounds = [payloads for _, payloads in _rounds(links, call, dict.fromkeys(range(links.size), own), None)]
-    return [b"".join(payloads[rank].data for payloads in rounds) for rank in range(links.size)]
+    rounds = [payloads for _, payloads in _rounds(mesh, call, dict.fromkeys(range(mesh.size), own), None)]
+    return [b"".join(payloads[rank].data for payloads in rounds) for rank in range(mesh.size)]
 
 
 def _rounds(
-    links: Mesh, call: str, outgoing: Mapping[int, Bytes], expected: Mapping[int, int] | None
+    mesh: Mesh, call: str, outgoing: Mapping[int, Bytes], expected: Mapping[int, int] | None
 ) -> Iterator[tuple[slice, dict[int, Bytes]]]:
-    """Each round's range of bytes, and that range of what every rank has for this one."""
-    chunk, start, more = _chunk(links), 0, True
+    """Run the rounds of one collective, and yield each round's byte range with what every rank sent for that range."""
+    chunk, start, more = _chunk_bytes(mesh), 0, True
     totals = {rank: len(each) for rank, each in outgoing.items()}
     longest = max(totals.values(), default=0)
     if expected is not None:
-        _check_total(call, links.rank, totals.get(links.rank, 0), expected)
+        _check_total(call, mesh.rank, totals.get(mesh.rank, 0), expected)
     while more:
         part = slice(start, start := start + chunk)
         sent = {rank: each[part] for rank, each in outgoing.items()}
         # After a payload that was not copied, one more round shows that it has arrived.
         more = longest - part.start >= min(COPIED_BELOW, chunk + 1)
-        links.post(call, sent, totals, more)
-        messages = links.collect(call)
+        mesh.post(call, sent, totals, more)
+        messages = mesh.collect(call)
         lengths = {}
         for peer, (header, _) in messages.items():
             if expected is not None:
@@ -76,43 +78,44 @@ def _rounds(
         yield part, sent | _payloads(messages, lengths)
 
 
-def _reduce_by_owners(links: Mesh, call: str, data: Bytes, fold: Fold) -> None:
-    """Each rank reduces one part of each segment and sends it back, so each sends under twice the data."""
-    count = -(-len(data) // (links.size * _chunk(links)))
-    width = -(-len(data) // (links.size * count * _ALIGNMENT)) * _ALIGNMENT
-    starts = range(0, count * links.size * width, links.size * width)
-    segments = ([data[start + rank * width :][:width] for rank in range(links.size)] for start in starts)
+def _all_reduce_in_segments(mesh: Mesh, call: str, data: Bytes, reducer: Reducer) -> None:
+    """Reduce-scatter and then all-gather each segment of ``data``, so that each rank sends less than twice its size."""
+    count = -(-len(data) // (mesh.size * _chunk_bytes(mesh)))
+    width = -(-len(data) // (mesh.size * count * _ALIGNMENT)) * _ALIGNMENT
+    starts = range(0, count * mesh.size * width, mesh.size * width)
+    segments = ([data[start + rank * width :][:width] for rank in range(mesh.size)] for start in starts)
     open_rounds: deque[tuple[list[Bytes], bool]] = deque()
 
     def scatter(how_many: int) -> None:
         for parts in islice(segments, how_many):
-            links.post(call, dict(enumerate(parts)))
+            mesh.post(call, dict(enumerate(parts)))
             open_rounds.append((parts, False))
 
-    # Several segments are under way, so that no rank's thread has to wake for the link to stay busy.
-    scatter(max(2, _AHEAD_BYTES // (width * len(links.peers))))
+    # Several segments are in flight, so that no rank's thread has to wake for the link to stay busy.
+    scatter(max(2, _AHEAD_BYTES // (width * len(mesh.peers))))
     while open_rounds:
         parts, reduced = open_rounds.popleft()
-        own = parts[links.rank]
-        payloads = _payloads(links.collect(call), {peer: len(parts[peer] if reduced else own) for peer in links.peers})
+        own = parts[mesh.rank]
+        payloads = _payloads(mesh.collect(call), {peer: len(parts[peer] if reduced else own) for peer in mesh.peers})
         if reduced:
             for peer, payload in payloads.items():
                 parts[peer][:] = payload
         else:
-            fold([own, *payloads.values()], own)
-            links.post(call, dict.fromkeys(links.peers, own))
+            reducer([own, *payloads.values()], own)
+            mesh.post(call, dict.fromkeys(mesh.peers, own))
             open_rounds.append((parts, True))
             scatter(1)
     if width >= COPIED_BELOW:
-        links.post(call, {})
-        links.collect(call)
+        mesh.post(call, {})
+        mesh.collect(call)
 
 
-def _chunk(links: Mesh) -> int:
-    return min(wire.LARGEST_PAYLOAD, _ROUND_BYTES // links.size // _ALIGNMENT * _ALIGNMENT)
+def _chunk_bytes(mesh: Mesh) -> int:
+    return min(wire.LARGEST_PAYLOAD, _ROUND_BYTES // mesh.size // _ALIGNMENT * _ALIGNMENT)
 
 
 def _payloads(messages: Mapping[int, Message], lengths: Mapping[int, int]) -> dict[int, Bytes]:
+    """Return the payload of each message, and raise if one does not have the expected length."""
     for peer, (_, payload) in messages.items():
         if len(payload) != lengths[peer]:
             raise wire.malformed(peer, f"it holds {len(payload)} bytes where {lengths[peer]} were due")

@@ -1,4 +1,4 @@
-"""Reducing elements that are held as bytes."""
+"""The bridge's reduce operations, on elements that are held as bytes."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from lightning_hetero.comm.bridge.mesh import Bytes
 
-Fold = Callable[[Sequence[Bytes], Bytes], None]
-"""Reduces the parts, in order, into the output. That may be the first part, but no other."""
+Reducer = Callable[[Sequence[Bytes], Bytes], None]
+"""A function that reduces the parts, in order, into the output. The output may be the first part, but no other."""
 
 _OPERATIONS: dict[str, np.ufunc] = {
     "SUM": np.add,
@@ -26,7 +26,7 @@ _OPERATIONS: dict[str, np.ufunc] = {
 
 
 @cache
-def fold_for(operation: str, dtype: torch.dtype) -> Fold:
+def reducer_for(operation: str, dtype: torch.dtype) -> Reducer:
     inexact = dtype.is_floating_point or dtype.is_complex
     unordered = dtype.is_complex and operation in ("MIN", "MAX")
     if operation not in _OPERATIONS or unordered or (inexact and operation.startswith("B")):
@@ -44,10 +44,10 @@ def fold_for(operation: str, dtype: torch.dtype) -> Fold:
             if operation == "AVG" and inexact:
                 output /= len(parts)
             elif operation == "AVG":
-                # Towards zero, as NCCL does.
+                # Integers are rounded towards zero, as in NCCL.
                 output[:] = (output - np.fmod(output, len(parts))) // len(parts)
 
-    def fold(parts: Sequence[Bytes], output: Bytes) -> None:
+    def reduce_bytes(parts: Sequence[Bytes], output: Bytes) -> None:
         if wide is dtype:
             reduce([part.view(element) for part in parts], output.view(element))
         elif len(output):
@@ -55,4 +55,4 @@ def fold_for(operation: str, dtype: torch.dtype) -> Fold:
             reduce(widened, widened[0])
             torch.from_numpy(output).view(dtype).copy_(torch.from_numpy(widened[0]))
 
-    return fold
+    return reduce_bytes

@@ -1,4 +1,4 @@
-"""The process group: torch's collectives, each as an algorithm on staged bytes."""
+"""The bridge's process group, which stages tensors in host memory and runs each collective on their bytes."""
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -10,89 +10,92 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_hetero.comm.bridge import algorithms
-from lightning_hetero.comm.bridge.arithmetic import fold_for
+from lightning_hetero.comm.bridge.arithmetic import reducer_for
 from lightning_hetero.comm.bridge.mesh import Mesh
 from lightning_hetero.comm.bridge.staging import BufferPool, StagedTensors
 from lightning_hetero.comm.bridge.work import BridgeWork, CollectiveQueue
 
 
 class BridgeProcessGroup(dist.ProcessGroup):
-    """torch calls these methods by name, and the names differ between its releases."""
+    """Implements torch's collectives over a `Mesh`. All ranks of the group call each one, in the same order.
 
-    def __init__(self, links: Mesh) -> None:
-        super().__init__(links.rank, links.size)
-        self._links, self._worker, self._pool = links, CollectiveQueue(links), BufferPool()
-        self._everyone = range(links.size)
+    torch calls these methods by name, and the names differ between its releases.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__(mesh.rank, mesh.size)
+        self._links, self._worker, self._pool = mesh, CollectiveQueue(mesh), BufferPool()
+        self._all_ranks = range(mesh.size)
         self._name = ""
-        # Also at exit, so that this rank's last messages are delivered.
+        # The finalizer also runs at exit, so that this rank's last messages are delivered.
         self._close = weakref.finalize(self, self._worker.close)
 
     def share(self, data: bytes, background: bool = False) -> "Future[list[bytes]]":
-        """Every rank's ``data``, of any length."""
+        """Return a future of every rank's ``data``, which may differ in length. Without ``background`` it may block."""
         return self._worker.submit(partial(algorithms.share, self._links, "an exchange", data), background)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> BridgeWork:
         (tensor,), stage = [tensors] if isinstance(tensors, Tensor) else tensors, StagedTensors(self._pool)
-        fold = fold_for(operation := _operation(opts), tensor.dtype)
+        reducer = reducer_for(operation := _operation(opts), tensor.dtype)
         call = f"all_reduce({_describe(tensor)}, {operation})"
-        task = partial(algorithms.all_reduce, self._links, call, stage.bytes_of(tensor, write=True), fold)
+        task = partial(algorithms.all_reduce, self._links, call, stage.bytes_of(tensor, write=True), reducer)
         return self._start(task, stage, [tensor], opts)
 
     def reduce(self, tensors: Any, opts: Any = None) -> BridgeWork:
         (tensor,), stage, root = tensors, StagedTensors(self._pool), opts.rootRank
-        fold = fold_for(operation := _operation(opts), tensor.dtype)
+        reducer = reducer_for(operation := _operation(opts), tensor.dtype)
         data = stage.bytes_of(tensor, write=root == self._links.rank)
         call = f"reduce({_describe(tensor)}, {operation}, to rank {root})"
         output = data if root == self._links.rank else None
-        task = partial(algorithms.deal_and_reduce, self._links, call, {root: data}, output, fold)
+        task = partial(algorithms.reduce_scatter, self._links, call, {root: data}, output, reducer)
         return self._start(task, stage, tensors, opts)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
         (output,), stage = outputs, StagedTensors(self._pool)
-        fold = fold_for(operation := _operation(opts), output.dtype)
+        reducer = reducer_for(operation := _operation(opts), output.dtype)
         _check_dtypes([output, *inputs[0]])
         outgoing = {rank: stage.bytes_of(tensor) for rank, tensor in self._by_rank(inputs[0]).items()}
         call, target = f"reduce_scatter({output.dtype}, {operation})", stage.bytes_of(output, read=False, write=True)
-        task = partial(algorithms.deal_and_reduce, self._links, call, outgoing, target, fold)
+        task = partial(algorithms.reduce_scatter, self._links, call, outgoing, target, reducer)
         return self._start(task, stage, outputs, opts)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> BridgeWork:
         (tensor,), root = tensors, opts.rootRank
         call = f"broadcast({_describe(tensor)}, from rank {root})"
         if root == self._links.rank:
-            return self._deal(call, dict.fromkeys(self._links.peers, tensor), {}, opts)
-        return self._deal(call, {}, {root: tensor}, opts)
+            return self._route(call, dict.fromkeys(self._links.peers, tensor), {}, opts)
+        return self._route(call, {}, {root: tensor}, opts)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
         call = f"all_gather({inputs[0].dtype})"
-        return self._deal(call, dict.fromkeys(self._everyone, inputs[0]), self._by_rank(outputs[0]), opts)
+        return self._route(call, dict.fromkeys(self._all_ranks, inputs[0]), self._by_rank(outputs[0]), opts)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
         root = opts.rootRank
         incoming = self._by_rank(outputs[0]) if root == self._links.rank else {}
-        return self._deal(f"gather({inputs[0].dtype}, to rank {root})", {root: inputs[0]}, incoming, opts)
+        return self._route(f"gather({inputs[0].dtype}, to rank {root})", {root: inputs[0]}, incoming, opts)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
         root = opts.rootRank
         outgoing = self._by_rank(inputs[0]) if root == self._links.rank else {}
-        return self._deal(f"scatter({outputs[0].dtype}, from rank {root})", outgoing, {root: outputs[0]}, opts)
+        return self._route(f"scatter({outputs[0].dtype}, from rank {root})", outgoing, {root: outputs[0]}, opts)
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
-        return self._deal(f"all_to_all({inputs[0].dtype})", self._by_rank(inputs), self._by_rank(outputs), opts)
+        return self._route(f"all_to_all({inputs[0].dtype})", self._by_rank(inputs), self._by_rank(outputs), opts)
 
     def barrier(self, opts: Any = None) -> BridgeWork:
-        return self._deal("barrier()", {}, {}, opts)
+        return self._route("barrier()", {}, {}, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> BridgeWork:
-        return self.allgather([self._parts(output)], [input], opts)
+        return self.allgather([self._split(output)], [input], opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> BridgeWork:
-        return self.reduce_scatter([output], [self._parts(input)], opts)
+        return self.reduce_scatter([output], [self._split(input)], opts)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Any = None
     ) -> BridgeWork:
-        return self.alltoall(self._parts(output, output_sizes), self._parts(input, input_sizes), opts)
+        return self.alltoall(self._split(output, output_sizes), self._split(input, input_sizes), opts)
 
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
@@ -121,7 +124,8 @@ class BridgeProcessGroup(dist.ProcessGroup):
     def _get_sequence_number_for_group(self) -> int:
         return self._worker.calls
 
-    def _deal(self, call: str, outgoing: dict[int, Tensor], incoming: dict[int, Tensor], opts: Any) -> BridgeWork:
+    def _route(self, call: str, outgoing: dict[int, Tensor], incoming: dict[int, Tensor], opts: Any) -> BridgeWork:
+        """Start a collective that sends ``outgoing[rank]`` to each rank, and fills ``incoming[rank]`` from each."""
         _check_dtypes([*outgoing.values(), *incoming.values()])
         stage = StagedTensors(self._pool)
         distinct = {id(tensor): tensor for tensor in outgoing.values()}
@@ -129,7 +133,7 @@ class BridgeProcessGroup(dist.ProcessGroup):
         sources = {rank: staged[id(tensor)] for rank, tensor in outgoing.items()}
         targets = {rank: stage.bytes_of(tensor, read=False, write=True) for rank, tensor in incoming.items()}
         outputs = list(incoming.values()) or list(distinct.values())
-        return self._start(partial(algorithms.deal, self._links, call, sources, targets), stage, outputs, opts)
+        return self._start(partial(algorithms.all_to_all, self._links, call, sources, targets), stage, outputs, opts)
 
     def _start(self, task: Callable[[], None], stage: StagedTensors, outputs: list[Tensor], opts: Any) -> BridgeWork:
         def run() -> None:
@@ -143,7 +147,7 @@ class BridgeProcessGroup(dist.ProcessGroup):
             raise ValueError(f"Give one tensor a rank: there are {len(tensors)} for {self._links.size} ranks.")
         return dict(enumerate(tensors))
 
-    def _parts(self, tensor: Tensor, sizes: list[int] | None = None) -> Sequence[Tensor]:
+    def _split(self, tensor: Tensor, sizes: list[int] | None = None) -> Sequence[Tensor]:
         if not sizes and len(tensor) % self._links.size:
             raise ValueError(f"A first dimension of {len(tensor)} cannot be divided between {self._links.size} ranks.")
         parts: Sequence[Tensor] = tensor.detach().split(sizes or [len(tensor) // self._links.size] * self._links.size)

@@ -1,4 +1,4 @@
-"""Connecting every pair of ranks, such that only holders of the run's secret get in.
+"""The handshake that connects every pair of ranks, and admits only processes that hold the run's secret.
 
 A store that the script made may be open to anyone, so what ranks put there is JSON, signed with the secret. The
 lower rank of a pair listens. Each listener has credentials of its own, derived from the secret and a nonce.
@@ -30,35 +30,35 @@ from lightning_hetero.control.secret import TOKEN, is_encryption_disabled, token
 
 _LOOPBACK = "127.0.0.1"
 _LARGE_BLOCK = 16 << 20
-_OPEN_FILES = 10_240  # The most that every macOS grants.
+_OPEN_FILES = 10_240  # Every macOS release allows this many.
 _meshes: WeakSet[Mesh] = WeakSet()
 
 
 def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Mesh:
-    """Called on all ranks together. Blocks until all are connected."""
+    """Connect this rank to all others of a new group. All ranks call it, and it blocks until all are connected."""
     with ExitStack() as stack:
         links = {}
         if size > 1:
-            _allow_open_files()
+            _raise_open_file_limit()
             links = _Handshake(stack, _SignedStore(store, rank, size, timeout)).connect()
-        connected = Mesh(rank, size, links, timeout, stack.pop_all())
-    _meshes.add(connected)
+        mesh = Mesh(rank, size, links, timeout, stack.pop_all())
+    _meshes.add(mesh)
     try:
-        connected.greet(min(timeout, timeouts().connect))
+        mesh.check_links(min(timeout, timeouts().connect))
     except BaseException:
-        connected.close()
+        mesh.close()
         raise
-    return connected
+    return mesh
 
 
 def abort_all() -> None:
-    """From another thread, make every wait of this process's bridge groups fail, even of one that is still forming."""
+    """Make every wait fail in this process's bridge groups, even one that is forming. Another thread calls this."""
     for mesh in list(_meshes):
         mesh.abort()
 
 
 class _SignedStore:
-    """Signed notes in the store."""
+    """Exchanges JSON values between the ranks through the store, signed with the run's secret."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         if sys.byteorder != "little":
@@ -69,8 +69,9 @@ class _SignedStore:
     def derive(self, *parts: object) -> bytes:
         return hmac.digest(self._secret, json.dumps(parts).encode(), "sha256")
 
-    def swap(self, topic: str, note: dict[str, Any]) -> list[dict[str, Any]]:
-        signed = {"version": wire.VERSION, "note": note, "signature": self.derive(topic, self.rank, note).hex()}
+    def all_gather(self, topic: str, value: dict[str, Any]) -> list[dict[str, Any]]:
+        """Publish ``value``, block until every rank has published one, and return them in rank order."""
+        signed = {"version": wire.VERSION, "note": value, "signature": self.derive(topic, self.rank, value).hex()}
         self._store.set(f"{topic}/{self.rank}", json.dumps(signed))
         deadline, pause = time.monotonic() + self._timeout, 0.001
         for peer in range(self.size):
@@ -84,43 +85,44 @@ class _SignedStore:
         try:
             signed = json.loads(self._store.get(f"{topic}/{peer}"))
             wire.check_version(signed["version"], peer)
-            note: dict[str, Any] = signed["note"]
-            genuine = hmac.compare_digest(signed["signature"], self.derive(topic, peer, note).hex())
+            value: dict[str, Any] = signed["note"]
+            genuine = hmac.compare_digest(signed["signature"], self.derive(topic, peer, value).hex())
         except (ValueError, TypeError, KeyError):
             genuine = False
         if not genuine:
             raise ProtocolError(f"rank {peer} does not hold this rank's secret. Set the same {TOKEN} on every rank.")
-        return note
+        return value
 
 
 class _Handshake:
-    def __init__(self, stack: ExitStack, board: _SignedStore) -> None:
-        self._stack, self._board = stack, board
+    def __init__(self, stack: ExitStack, store: _SignedStore) -> None:
+        self._stack, self._store = stack, store
         # Once glibc has seen a block this large freed, it keeps ZeroMQ's frames and does not fault each in anew.
         np.empty(_LARGE_BLOCK, np.uint8)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         # A link takes three sockets, and ZeroMQ allows 1023 by default.
-        self._context.set(zmq.MAX_SOCKETS, 3 * board.size + 8)
+        self._context.set(zmq.MAX_SOCKETS, 3 * store.size + 8)
         stack.callback(self._context.term)
-        self._guard = ThreadAuthenticator(self._context)
-        self._guard.start()
-        stack.callback(self._guard.stop)
+        self._authenticator = ThreadAuthenticator(self._context)
+        self._authenticator.start()
+        stack.callback(self._authenticator.stop)
 
     def connect(self) -> dict[int, Link]:
-        rank, size = self._board.rank, self._board.size
+        """Listen for each higher rank and dial each lower one. All ranks call it, and it blocks for their addresses."""
+        rank, size = self._store.rank, self._store.size
         address = os.environ.get(ADDRESS) or route_to(os.environ.get("MASTER_ADDR", _LOOPBACK))
         own = {"address": address, "plain": is_encryption_disabled()}
-        cards = self._board.swap("card", own)
+        infos = self._store.all_gather("card", own)
 
         def encrypted(peer: int) -> bool:
-            return own["address"] != cards[peer]["address"] and not (own["plain"] and cards[peer]["plain"])
+            return own["address"] != infos[peer]["address"] and not (own["plain"] and infos[peer]["plain"])
 
-        links, doors = {}, {}
+        links, listeners = {}, {}
         for peer in range(rank + 1, size):
             nonce = secrets.token_hex(16)
             links[peer] = self._link(nonce, encrypted(peer), listening=True)
-            doors[str(peer)] = [links[peer].listen(_facing(cards[rank]["address"], cards[peer]["address"])), nonce]
-        everyone = self._board.swap("doors", doors)
+            listeners[str(peer)] = [links[peer].listen(_listen_address(address, infos[peer]["address"])), nonce]
+        everyone = self._store.all_gather("doors", listeners)
         for peer in range(rank):
             endpoint, nonce = everyone[peer][str(rank)]
             links[peer] = self._link(nonce, encrypted(peer), listening=False)
@@ -130,21 +132,21 @@ class _Handshake:
     def _link(self, nonce: str, encrypted: bool, listening: bool) -> Link:
         link = Link(self._context)
         self._stack.callback(link.close)
-        server, client = (z85.encode(self._board.derive(role, nonce)) for role in ("server", "client"))
-        end = link.socket
+        server, client = (z85.encode(self._store.derive(role, nonce)) for role in ("server", "client"))
+        sock = link.socket
         if listening:
-            end.zap_domain = nonce.encode()
+            sock.zap_domain = nonce.encode()
         if encrypted and listening:
-            self._guard.configure_curve_callback(nonce, _SingleKeyAuthenticator(zmq.curve_public(client)))
-            end.curve_secretkey, end.curve_server = server, True
+            self._authenticator.configure_curve_callback(nonce, _SingleKeyAuthenticator(zmq.curve_public(client)))
+            sock.curve_secretkey, sock.curve_server = server, True
         elif encrypted:
-            end.curve_secretkey, end.curve_publickey = client, zmq.curve_public(client)
-            end.curve_serverkey = zmq.curve_public(server)
+            sock.curve_secretkey, sock.curve_publickey = client, zmq.curve_public(client)
+            sock.curve_serverkey = zmq.curve_public(server)
         elif listening:
-            self._guard.configure_plain(nonce, {"rank": client.decode()})
-            end.plain_server = True
+            self._authenticator.configure_plain(nonce, {"rank": client.decode()})
+            sock.plain_server = True
         else:
-            end.plain_username, end.plain_password = b"rank", client
+            sock.plain_username, sock.plain_password = b"rank", client
         return link
 
 
@@ -156,15 +158,15 @@ class _SingleKeyAuthenticator:
         return hmac.compare_digest(key, self._key)
 
 
-def _allow_open_files() -> None:
-    """Each link takes several, and macOS starts a process with a limit of 256."""
-    import resource  # Windows has none, and must get as far as the strategy's refusal.
+def _raise_open_file_limit() -> None:
+    """Raise the limit on open files, since each link takes several and macOS starts a process with 256."""
+    import resource  # Windows lacks this module, and must get as far as the strategy's error message.
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES:
         resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard), hard))
 
 
-def _facing(own: str, theirs: str) -> str:
-    """Where to listen for a rank. The first machine's name often resolves to loopback on that machine."""
+def _listen_address(own: str, theirs: str) -> str:
+    """Return the address at which to listen for a rank. The first node's name often resolves to loopback there."""
     return _LOOPBACK if own == theirs else route_to(theirs) if own.startswith("127.") else own

@@ -25,7 +25,7 @@ from lightning_hetero.comm.errors import PeerLost, ProtocolError
 Bytes = NDArray[np.uint8]
 
 COPIED_BELOW = 1 << 16
-"""A larger payload is sent from where it lies, and must stay unchanged until a later round has ended."""
+"""A payload of at least this size is sent without a copy, and must stay unchanged until a later round has ended."""
 
 _POLL_MS = 100
 _LINGER_MS = 2000
@@ -40,26 +40,26 @@ class Message(NamedTuple):
 
 
 class Link:
-    """The connection to one rank. It is never made again, since messages would have been lost."""
+    """The ZeroMQ connection to one rank. It never reconnects, since messages would have been lost."""
 
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
-        end = self.socket = context.socket(zmq.DEALER)
+        sock = self.socket = context.socket(zmq.DEALER)
         # With reconnection turned off outright, ZeroMQ drops unread messages when the other side leaves.
-        end.linger, end.reconnect_ivl = _LINGER_MS, _NEVER_MS
-        end.rcvtimeo = end.sndtimeo = _POLL_MS
+        sock.linger, sock.reconnect_ivl = _LINGER_MS, _NEVER_MS
+        sock.rcvtimeo = sock.sndtimeo = _POLL_MS
         # The kernel notices a link that fails between two ranks, both of which may still reach the coordinator.
         silence = math.ceil(timeouts().silence)
-        end.tcp_keepalive, end.tcp_keepalive_idle, end.tcp_keepalive_intvl, end.tcp_keepalive_cnt = 1, 1, 1, silence
-        end.tcp_maxrt = 1000 * silence
+        sock.tcp_keepalive, sock.tcp_keepalive_idle, sock.tcp_keepalive_intvl, sock.tcp_keepalive_cnt = 1, 1, 1, silence
+        sock.tcp_maxrt = 1000 * silence
         self.is_aborted = False
-        end.maxmsgsize = 2 * wire.LARGEST_PAYLOAD
+        sock.maxmsgsize = 2 * wire.LARGEST_PAYLOAD
         self.endpoint = ""
-        end.monitor(address := f"inproc://events-{id(self)}", _EVENTS)
+        sock.monitor(address := f"inproc://events-{id(self)}", _EVENTS)
         self._events = context.socket(zmq.PAIR)
-        # With a limit, strangers' attempts would fill the queue and block ZeroMQ's thread.
+        # With a limit, unauthenticated connection attempts would fill the queue and block ZeroMQ's thread.
         self._events.rcvhwm = 0
         self._events.connect(address)
-        self._listening = self._admitted = False
+        self._listening = self._is_authenticated = False
         self._closed: set[int] = set()
         self._descriptor: int | None = None
 
@@ -73,7 +73,7 @@ class Link:
         self.socket.connect(endpoint)
 
     def receive(self) -> list[zmq.Frame] | None:
-        """The first frames of the next message, or ``None`` after a short wait."""
+        """Return up to three frames of the next message, or ``None`` if none arrives within a short wait."""
         try:
             frames = [self.socket.recv(copy=False)]
         except zmq.Again:
@@ -85,14 +85,14 @@ class Link:
         return frames
 
     def is_cut(self) -> bool:
-        """Whether the connection is gone. What came over it before can still be read."""
+        """Return whether the connection has ended. Messages that arrived before that can still be read."""
         while self._events.poll(0):
             event = parse_monitor_message(self._events.recv_multipart())
             if event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._admitted = True
-            elif self._admitted or not self._listening:
+                self._is_authenticated = True
+            elif self._is_authenticated or not self._listening:
                 self._closed.add(event["value"])
-        # A listener also hears of the strangers that it turns away.
+        # A listener also gets events for the unauthenticated connections that it rejects.
         return self._descriptor in self._closed if self._listening else bool(self._closed)
 
     def close(self) -> None:
@@ -103,17 +103,18 @@ class Link:
 
 
 class Mesh:
-    """One rank's links in one group. One thread at a time may use them."""
+    """One rank's links to all other ranks of a group. Only one thread at a time may use them."""
 
     def __init__(self, rank: int, size: int, links: dict[int, Link], timeout: float, resources: ExitStack) -> None:
         self.rank, self.size, self.peers = rank, size, list(links)
         self.closing = False
-        """May be set by another thread, to end a wait."""
+        """Another thread sets this flag to end a wait."""
         self._links, self._timeout, self._resources = links, timeout, resources
         self._posted = self._collected = 0
         self._is_aborted = False
 
-    def greet(self, timeout: float) -> None:
+    def check_links(self, timeout: float) -> None:
+        """Run a first, empty round to check the links. All ranks call it, and it blocks until all have."""
         usual, self._timeout = self._timeout, timeout
         try:
             self.post("joining the bridge", {})
@@ -126,7 +127,7 @@ class Mesh:
         self._timeout = usual
 
     def abort(self) -> None:
-        """From another thread, make every wait and every later round fail."""
+        """Make every wait and every later round fail. Another thread calls this."""
         self._is_aborted = True
         for link in self._links.values():
             link.is_aborted = True
@@ -134,27 +135,27 @@ class Mesh:
     def post(
         self, call: str, payloads: Mapping[int, Bytes], totals: Mapping[int, int] | None = None, more: bool = False
     ) -> None:
-        """Send this rank's side of the next round. Does not wait for the others."""
-        self._check_open(call)
+        """Send this rank's messages of the next round, without waiting for the other ranks' messages."""
+        self._check_not_aborted(call)
         kind = MessageKind.MORE if more else MessageKind.LAST
         for peer, link in self._links.items():
             header = Header(kind, self._posted, totals.get(peer, 0) if totals else 0, call).encode()
             payload: Any = payloads.get(peer, b"")
             deadline = time.monotonic() + self._timeout
             while not _try_send(link, header, payload):
-                # Its last message may say why it left.
+                # The peer's last message may say why it left.
                 while link.is_cut() and (frames := link.receive()):
                     self._parse(peer, frames)
-                self._check(peer, [peer], call, deadline)
+                self._check_can_wait(peer, [peer], call, deadline)
         self._posted += 1
 
     def collect(self, call: str) -> dict[int, Message]:
-        """Block for the others' side of the oldest open round."""
+        """Block for every other rank's message of the oldest uncollected round, and return them by rank."""
         messages: dict[int, Message] = {}
         deadline = time.monotonic() + self._timeout
         for index, peer in enumerate(self.peers):
             while (frames := self._links[peer].receive()) is None:
-                self._check(peer, self.peers[index:], call, deadline)
+                self._check_can_wait(peer, self.peers[index:], call, deadline)
             message = messages[peer] = self._parse(peer, frames)
             if message.header.text != call:
                 raise ProtocolError(
@@ -166,8 +167,8 @@ class Mesh:
         self._collected += 1
         return messages
 
-    def announce(self, cause: str) -> None:
-        """Tell the others why this rank is leaving the group."""
+    def announce_failure(self, cause: str) -> None:
+        """Tell the other ranks why this rank is leaving the group, without blocking."""
         for link in self._links.values():
             with suppress(zmq.ZMQError):
                 link.socket.send_multipart(
@@ -187,15 +188,16 @@ class Mesh:
             raise ProtocolError(f"rank {peer} sent an oversized frame of {len(frames[1])} bytes.")
         return Message(header, np.frombuffer(frames[1].buffer, np.uint8))
 
-    def _check_open(self, call: str) -> None:
+    def _check_not_aborted(self, call: str) -> None:
         if self._is_aborted:
             raise PeerLost(f"The group was aborted during {call}, since a rank is lost.")
 
-    def _check(self, awaited: int, owing: list[int], call: str, deadline: float) -> None:
-        self._check_open(call)
+    def _check_can_wait(self, awaited: int, pending: list[int], call: str, deadline: float) -> None:
+        """Raise if the group has ended, if a rank in ``pending`` has disconnected, or if ``deadline`` has passed."""
+        self._check_not_aborted(call)
         if self.closing:
             raise PeerLost(f"The group was destroyed during {call}.")
-        for peer in owing:
+        for peer in pending:
             if self._links[peer].is_cut() and not self._links[peer].socket.poll(_POLL_MS):
                 raise PeerLost(
                     f"The connection to rank {peer} ended during {call}. That rank died, was cut off for "

@@ -1,4 +1,4 @@
-"""Tensors as bytes in host memory, wherever they live and however they are laid out."""
+"""Staging of tensors as bytes in host memory, whatever their device and memory layout."""
 
 import threading
 from collections.abc import Callable
@@ -11,13 +11,13 @@ from lightning_hetero.devices import device_for
 
 
 class BufferPool:
-    """Host buffers, reused from one collective to the next. It holds no more than were ever in use at once."""
+    """A pool of host buffers that collectives reuse. It holds no more of them than were ever in use at once."""
 
     def __init__(self) -> None:
         self._free: list[Tensor] = []
         self._lock = threading.Lock()
 
-    def take(self, size: int, pinned: bool) -> Tensor:
+    def acquire(self, size: int, pinned: bool) -> Tensor:
         with self._lock:
             self._free.sort(key=len)
             for index, buffer in enumerate(self._free):
@@ -27,44 +27,48 @@ class BufferPool:
             del self._free[-1:]
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
 
-    def give_back(self, buffer: Tensor) -> None:
+    def release(self, buffer: Tensor) -> None:
         with self._lock:
             self._free.append(buffer)
 
 
 class StagedTensors:
-    """The tensors of one collective.
+    """Moves the tensors of one collective to host memory, and its results back.
 
-    A device is touched only by the threads that start and finish the collective, and never by the
-    group's own, because MPS cannot be driven from two threads.
+    Only the threads that start and finish the collective touch a device. The group's background thread never does,
+    because MPS cannot be driven from two threads.
     """
 
     def __init__(self, pool: BufferPool) -> None:
         self._pool = pool
         self._buffers: list[Tensor] = []
-        self._arrivals: list[Callable[[], None]] = []
+        self._copy_waits: list[Callable[[], None]] = []
         self._results: list[tuple[Tensor, Tensor]] = []
 
     def bytes_of(self, tensor: Tensor, *, read: bool = True, write: bool = False) -> Bytes:
-        """The tensor's own memory if it is plain, and otherwise a buffer that stands for it."""
+        """Return the memory of a contiguous CPU tensor, or a host buffer in place of any other tensor.
+
+        With ``read`` the tensor is copied to that buffer, and with ``write`` `finish` copies the buffer back.
+        """
         if tensor.layout != torch.strided:
             raise ValueError("The bridge carries dense tensors only. Call `to_dense()` first.")
         if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
             return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
         device = device_for(tensor.device)
         with torch.inference_mode():
-            self._buffers.append(self._pool.take(max(tensor.nbytes, 1), device.pins_memory))
+            self._buffers.append(self._pool.acquire(max(tensor.nbytes, 1), device.pins_memory))
             raw = self._buffers[-1][: tensor.nbytes]
             host = raw.view(tensor.dtype).view(tensor.shape)
             if read:
-                self._arrivals.append(device.copy_to_host(tensor, host))
+                self._copy_waits.append(device.copy_to_host(tensor, host))
         if write:
             self._results.append((tensor, host))
         return raw.numpy()
 
     def wait_for_inputs(self) -> None:
-        for arrived in self._arrivals:
-            arrived()
+        """Block until the copies to the host have finished."""
+        for wait in self._copy_waits:
+            wait()
 
     def finish(self) -> None:
         """Copy the results back. The copies block, since the next collective may write to their buffers at once."""
@@ -73,4 +77,4 @@ class StagedTensors:
             with torch.inference_mode():
                 tensor.copy_(host)
         while self._buffers:
-            self._pool.give_back(self._buffers.pop())
+            self._pool.release(self._buffers.pop())

@@ -1,4 +1,4 @@
-"""The wire format. A message is two ZeroMQ frames: a header, and raw little-endian elements."""
+"""The bridge's wire format. A message is two ZeroMQ frames: a header, and raw little-endian elements."""
 
 import struct
 from enum import IntEnum
@@ -8,7 +8,7 @@ from lightning_hetero.comm.errors import ProtocolError
 
 VERSION = 1
 LARGEST_PAYLOAD = 1 << 20
-"""Small enough for a heartbeat to get past it on a slow link."""
+"""A payload is kept this small so that it cannot hold up a heartbeat on a slow link."""
 
 _MAGIC = b"HTRO"
 _FIXED = struct.Struct("<4sHBQQ")
@@ -26,9 +26,9 @@ class Header(NamedTuple):
     kind: MessageKind
     round: int
     total: int
-    """The bytes that the sender has for the receiver in this collective."""
+    """This is the number of bytes that the sender has for the receiver in this collective."""
     text: str
-    """The collective and its arguments, or the cause of a failure."""
+    """This describes the collective and its arguments, or the cause of a failure."""
 
     def encode(self) -> bytes:
         return _FIXED.pack(_MAGIC, VERSION, self.kind, self.round, self.total) + self.text.encode()[:_LONGEST_TEXT]

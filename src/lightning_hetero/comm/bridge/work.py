@@ -1,4 +1,4 @@
-"""Running a group's collectives in order, in the background where the caller does not wait."""
+"""The queue that runs a bridge group's collectives in order, and the ``Work`` handle for one of them."""
 
 import queue
 import threading
@@ -18,23 +18,27 @@ T = TypeVar("T")
 
 
 class CollectiveQueue:
-    """After one collective has failed, all later ones fail: the ranks no longer agree on where they are."""
+    """Runs one group's collectives in order, on a background thread or on the caller's.
 
-    def __init__(self, links: Mesh) -> None:
+    After one collective has failed, all later ones fail, since the ranks may disagree on which round comes next.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
         self.calls = 0
-        self._links = links
+        self._mesh = mesh
         self._failure: str | None = None
         self._latest: Future[Any] | None = None
         self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._thread = threading.Thread(target=self._serve, name="hetero-bridge", daemon=True)
         self._thread.start()
 
     def submit(self, task: Callable[[], T], background: bool) -> "Future[T]":
+        """Queue ``task``. Without ``background`` and with nothing queued, run it at once and block until it ends."""
         future: Future[T] = Future()
-        with self._turn:
+        with self._lock:
             self.calls += 1
-            if self._links.closing:
+            if self._mesh.closing:
                 raise PeerLost("The group has been destroyed.")
             # Handing a small collective to another thread would double its time.
             if background or (self._latest is not None and not self._latest.done()):
@@ -45,12 +49,12 @@ class CollectiveQueue:
         return future
 
     def close(self) -> None:
-        if not self._links.closing:
-            self._links.closing = True
+        if not self._mesh.closing:
+            self._mesh.closing = True
             self._queue.put(None)
             self._thread.join()
-            with self._turn:
-                self._links.close()
+            with self._lock:
+                self._mesh.close()
 
     def _run(self, task: Callable[[], T]) -> T:
         if self._failure is not None:
@@ -59,7 +63,7 @@ class CollectiveQueue:
             return task()
         except BaseException as error:
             self._failure = str(error) or type(error).__name__
-            self._links.announce(self._failure)
+            self._mesh.announce_failure(self._failure)
             raise
 
     def _serve(self) -> None:
@@ -73,7 +77,7 @@ class CollectiveQueue:
 
 
 class BridgeWork(dist.Work):
-    """A collective under way. Results reach a device's tensors when it is waited for, or seen to be complete."""
+    """The handle of a collective. Results reach a device's tensors when it is waited for, or seen to be complete."""
 
     def __init__(self, future: "Future[None]", stage: StagedTensors, outputs: list[torch.Tensor]) -> None:
         super().__init__()
@@ -96,7 +100,7 @@ class BridgeWork(dist.Work):
     def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
         promise: torch.futures.Future[Any] = torch.futures.Future()
 
-        def settle(_: object) -> None:
+        def resolve(_: object) -> None:
             try:
                 result = self.result()
             except Exception as error:
@@ -105,8 +109,8 @@ class BridgeWork(dist.Work):
                 promise.set_result(result)
 
         if all(each.is_cpu for each in self._outputs):
-            self._future.add_done_callback(settle)
+            self._future.add_done_callback(resolve)
         else:
             # The group's thread must not touch a device.
-            settle(None)
+            resolve(None)
         return promise
