@@ -1,1 +1,1 @@
-"""Layer 3: making the replicas agree, on gradients, buffers and weights."""
+"""Synchronisation of the replicas' gradients, buffers and weights."""

@@ -1,17 +1,16 @@
-"""Summing gradients over the ranks, while backward is still running.
+"""An all-reduce of the gradients that overlaps with the backward pass.
 
-Between reductions, the true gradient of a parameter is the sum of every rank's ``grad``. A reduction
-gives each rank that sum. If another backward follows with no ``zero_grad``, only rank 0 keeps it, which
-makes the first sentence true again.
+Between reductions, the true gradient of a parameter is the sum of every rank's ``grad``. A reduction gives each rank
+that sum. If another backward follows with no ``zero_grad``, only rank 0 keeps the sum, so that it is counted once.
 
-Buckets start in a fixed order, each as soon as its gradients and all earlier buckets are ready. Those
-held back by an unused parameter start when backward ends. Ranks then swap a `GradientUsage`, to learn which
-parameters nobody used, and which have gradients that missed their bucket: sparse ones, and those that
-backward reached twice. These are summed in a second round. So are those that a subclass has deferred, unless an
-optimizer step follows, for which that subclass sums them.
+Buckets start in a fixed order, each as soon as its gradients and all earlier buckets are ready. Those that an unused
+parameter holds back start when backward ends. Ranks then exchange a `GradientUsage`, to learn which parameters no rank
+used, and which have *late* gradients that missed their bucket: sparse ones, and those that backward reached twice.
+Late gradients are summed in a second round. So are those that a subclass has deferred, unless an optimizer step
+follows, for which that subclass sums them.
 
-A backward that fails half-way has left some parameters with its whole gradient, perhaps already sent. When
-its samples run again, those parameters sit out.
+A backward that fails half-way has left some parameters with its whole gradient, perhaps already sent. When its samples
+run again, nothing is added to those parameters.
 """
 
 import zlib
@@ -29,15 +28,15 @@ from typing_extensions import override
 from lightning_hetero.comm.world import Wait, World
 from lightning_hetero.devices import device_for
 from lightning_hetero.parallel import replicas
-from lightning_hetero.parallel.buckets import assign_buckets, can_narrow, is_unshared, pack, unpack
+from lightning_hetero.parallel.buckets import assign_buckets, is_unshared, is_wider_than_bf16, pack, unpack
 from lightning_hetero.parallel.protocol import ReplicaSync
 
-# The link idles until the first bucket is full, and the last cannot overlap backward. But each costs a collective.
+# The link idles until the first bucket is full, and the last cannot overlap backward, but each bucket is a collective.
 _BUCKETS_ON_ONE_NODE, _BUCKETS_BETWEEN_NODES = 4, 16
 
 
 class GradientUsage(NamedTuple):
-    """What one rank contributed. The masks have a bit for each parameter of the layout."""
+    """The gradients that one rank contributed, as masks with a bit for each parameter, and its layout's digest."""
 
     layout: int
     bucketed: int
@@ -46,20 +45,22 @@ class GradientUsage(NamedTuple):
 
 
 class _Layout:
-    def __init__(self, parameters: list[Tensor], names: dict[Tensor, str], apart: set[Tensor], parts: int) -> None:
+    """The trainable parameters in order, with their mask bits and buckets. Those in ``unbucketed`` get no bucket."""
+
+    def __init__(self, parameters: list[Tensor], names: dict[Tensor, str], unbucketed: set[Tensor], parts: int) -> None:
         self.parameters = parameters
         self.names = [names[parameter] for parameter in parameters]
         self.digest = zlib.crc32("\n".join(self.names).encode())
         self.bits = {parameter: 1 << index for index, parameter in enumerate(parameters)}
-        self.buckets = assign_buckets([parameter for parameter in parameters if parameter not in apart], parts)
+        self.buckets = assign_buckets([parameter for parameter in parameters if parameter not in unbucketed], parts)
         self.bucket_of = {parameter: index for index, bucket in enumerate(self.buckets) for parameter in bucket}
 
 
 class AllReduce(ReplicaSync):
-    """Gives every rank the exact sum of the gradients.
+    """Gives every rank the exact sum of the gradients. `ReplicaSync` says which methods block for other ranks.
 
     Args:
-        atomically: Runs work that needs all ranks, and runs it again if one is lost meanwhile.
+        atomically: Runs work that needs all ranks, and runs it again if a rank is lost meanwhile.
     """
 
     def __init__(self, world: World, atomically: Callable[[Callable[[], Any]], Any]) -> None:
@@ -85,20 +86,20 @@ class AllReduce(ReplicaSync):
         self._names: dict[Tensor, str] = {}
         self._sparse: set[Tensor] = set()
         self._deferred: set[Tensor] = set()
-        self._left: dict[Tensor, str] = {}
-        """The deferred parameters whose gradients the latest `finish` did not sum."""
+        self._unsummed: dict[Tensor, str] = {}
+        """These are the deferred parameters whose gradients the latest `finish` did not sum."""
         self._layouts: dict[tuple[int, ...], _Layout] = {}
         self._layout = _Layout([], {}, set(), 1)
         self._unreduced: set[Tensor] = set()
-        self._strays: set[Tensor] = set()
+        self._directly_reached: set[Tensor] = set()
         self._in_backward = False
         self._awaited: list[set[Tensor]] | None = None
         self._started: list[tuple[Tensor, Wait]] = []
         self._bucketed = 0
         self._calls_at_last_backward: int | None = None
-        """The guard's `public_calls` after the latest backward, or ``None`` if that backward added to them."""
+        """This is the guard's `public_calls` after the latest backward, or ``None`` if that backward added to them."""
         self._reached: Counter[Tensor] = Counter()
-        self._served: Counter[Tensor] = Counter()
+        self._already_reached: Counter[Tensor] = Counter()
 
     @override
     def track(self, names: dict[Tensor, str], sparse: Iterable[Tensor]) -> None:
@@ -121,12 +122,12 @@ class AllReduce(ReplicaSync):
     def backward(
         self, run: Callable[[], None], *, overlap: bool, discard: bool, served: Counter[Tensor] | None = None
     ) -> None:
-        self._reached, self._served = Counter(), served or Counter()
+        self._reached, self._already_reached = Counter(), served or Counter()
         self._choose_layout()
         if self._world.size > 1:
             self.check_strays()
-            self._take_over(self._layout.parameters)
-        kept = {parameter: parameter.grad for parameter in (self._names if discard else self._served)}
+            self._mark_unreduced(self._layout.parameters)
+        kept = {parameter: parameter.grad for parameter in (self._names if discard else self._already_reached)}
         for parameter in kept:
             parameter.grad = None
         calls = self._world.guard.public_calls
@@ -143,7 +144,7 @@ class AllReduce(ReplicaSync):
             self._calls_at_last_backward = calls if calls == self._world.guard.public_calls else None
             for parameter, gradient in kept.items():
                 parameter.grad = gradient
-        if twice := [each for each, times in self._served.items() if self._reached[each] > times]:
+        if twice := [each for each, times in self._already_reached.items() if self._reached[each] > times]:
             raise RuntimeError(
                 f"Backward ran out of memory with only part of the gradient of {self._names[twice[0]]}, which it "
                 "reaches more than once. Pass max_batch_size, or checkpoint with use_reentrant=False."
@@ -161,21 +162,21 @@ class AllReduce(ReplicaSync):
 
     @override
     def finish(self, everyone: Sequence[GradientUsage]) -> None:
-        self._left = self._finish(everyone, self._deferred)
+        self._unsummed = self._finish(everyone, self._deferred)
 
     def _finish(self, usages: Sequence[GradientUsage], deferred: Container[Tensor]) -> dict[Tensor, str]:
-        """Give each parameter the summed gradient, or ``None`` if no rank gave it one. Returns those left unsummed."""
+        """Block for the sums, set each ``grad`` (``None`` if no rank had one), and return the unsummed ``deferred``."""
         if self._world.size == 1:
             return {}
         if any(usage.layout != self._layout.digest for usage in usages):
-            self._agree(self._layout)
+            self._check_same_layout(self._layout)
         bucketed, dense, sparse = (reduce(or_, masks) for masks in list(zip(*usages, strict=True))[1:])
         bits = self._layout.bits
-        left = {each: self._names[each] for each, bit in bits.items() if bit & dense and each in deferred}
+        unsummed = {each: self._names[each] for each, bit in bits.items() if bit & dense and each in deferred}
         late = {
             parameter: self._sum_late(parameter, bool(bit & dense))
             for parameter, bit in bits.items()
-            if bit & (dense | sparse) and parameter not in left
+            if bit & (dense | sparse) and parameter not in unsummed
         }
         for bucket, (flat, work) in zip(self._layout.buckets, self._started, strict=True):
             self._world.finish(work)
@@ -187,7 +188,7 @@ class AllReduce(ReplicaSync):
             )
         self._started, self._bucketed = [], 0
         self._unreduced.clear()
-        return left
+        return unsummed
 
     @override
     def reduce_now(self) -> None:
@@ -208,8 +209,8 @@ class AllReduce(ReplicaSync):
 
     @override
     def check_strays(self) -> None:
-        strays, self._strays = self._strays, set()
-        for parameter in strays:
+        reached, self._directly_reached = self._directly_reached, set()
+        for parameter in reached:
             if parameter.grad is not None and (parameter.grad.is_sparse or parameter.grad.any()):
                 raise RuntimeError(
                     f"{self._names[parameter]} has a gradient from a direct call of `backward()`, which is not "
@@ -222,31 +223,33 @@ class AllReduce(ReplicaSync):
         return parameter.nbytes
 
     def _is_deferred(self, parameter: Tensor) -> bool:
-        """Whether a subclass sums this parameter's gradient itself, in `before_update`."""
+        """Return whether a subclass sums this parameter's gradient itself, in `before_update`."""
         return False
 
     def _choose_layout(self) -> None:
+        """Select the layout for the trainable parameters. If it is new, block until all ranks have compared it."""
         parameters = [each for each in self._names if each.requires_grad or each in self._unreduced]
         key = tuple(map(id, parameters))
         if key not in self._layouts:
             parts = _BUCKETS_ON_ONE_NODE if self._world.is_one_node else _BUCKETS_BETWEEN_NODES
             self._layouts[key] = layout = _Layout(parameters, self._names, self._sparse | self._deferred, parts)
-            self._agree(layout)
+            self._check_same_layout(layout)
             for parameter in parameters:
                 if parameter.requires_grad and parameter not in self._hooks:
                     self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
         self._layout = self._layouts[key]
 
-    def _agree(self, layout: _Layout) -> None:
+    def _check_same_layout(self, layout: _Layout) -> None:
         everyone = self._world.channel.exchange("freezing or unfreezing parameters", layout.names)
         for rank, names in enumerate(everyone):
-            if odd := sorted(set(names) ^ set(everyone[0])):
+            if differing := sorted(set(names) ^ set(everyone[0])):
                 raise ValueError(
-                    f"Ranks 0 and {rank} disagree on whether {odd[0]} requires a gradient. Freeze and "
+                    f"Ranks 0 and {rank} disagree on whether {differing[0]} requires a gradient. Freeze and "
                     "unfreeze the same parameters on every rank, at the same step."
                 )
 
-    def _take_over(self, parameters: list[Tensor]) -> None:
+    def _mark_unreduced(self, parameters: list[Tensor]) -> None:
+        """Mark ``parameters`` as unreduced. Only rank 0 keeps an already summed gradient, so that it counts once."""
         if self._world.rank:
             for parameter in parameters:
                 if parameter not in self._unreduced:
@@ -255,10 +258,10 @@ class AllReduce(ReplicaSync):
 
     def _on_gradient(self, parameter: Tensor) -> None:
         if not self._in_backward:
-            self._strays.add(parameter)
+            self._directly_reached.add(parameter)
             return
         self._reached[parameter] += 1
-        if parameter in self._served:
+        if parameter in self._already_reached:
             parameter.grad = None
         elif self._awaited is not None and (index := self._layout.bucket_of.get(parameter)) is not None:
             self._awaited[index].discard(parameter)
@@ -276,13 +279,14 @@ class AllReduce(ReplicaSync):
         self._started.append((flat, self._world.start_sum(flat)))
 
     def _pack(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Tensor:
-        lone = gradients[0] if len(gradients) == 1 else None
-        if lone is not None and lone.device == self._world.device and is_unshared(lone):
-            return lone.view(-1)
+        single = gradients[0] if len(gradients) == 1 else None
+        if single is not None and single.device == self._world.device and is_unshared(single):
+            return single.view(-1)
         return pack(parameters, gradients, self._world.device)
 
     @torch.no_grad()
     def _sum_late(self, parameter: Tensor, dense: bool) -> Tensor:
+        """Return the sum of a gradient that missed its bucket. All ranks call it, and it blocks until all have."""
         gradient = parameter.grad
         if dense:
             flat = self._pack([parameter], [None if gradient is None else gradient.to_dense()])
@@ -301,11 +305,11 @@ class Bf16AllReduce(AllReduce):
     @staticmethod
     @override
     def _bytes_sent(parameter: Tensor) -> int:
-        return 2 * parameter.numel() if can_narrow(parameter) else parameter.nbytes
+        return 2 * parameter.numel() if is_wider_than_bf16(parameter) else parameter.nbytes
 
     @override
     def _pack(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Tensor:
         flat = super()._pack(parameters, gradients)
-        if not can_narrow(flat):
+        if not is_wider_than_bf16(flat):
             return flat
         return (flat if self._device.has(torch.bfloat16) else flat.cpu()).to(torch.bfloat16)

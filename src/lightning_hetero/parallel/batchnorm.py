@@ -15,6 +15,7 @@ def has_batchnorm(module: nn.Module) -> bool:
 
 
 def learns_statistics(module: nn.Module) -> bool:
+    """Return whether any batch normalisation layer of ``module`` is in training mode."""
     return any(isinstance(each, _BatchNorm) and each.training for each in module.modules())
 
 
@@ -24,7 +25,7 @@ def has_sync_batchnorm(module: nn.Module) -> bool:
 
 @contextmanager
 def on_running_statistics(module: nn.Module) -> Iterator[None]:
-    """Have batch normalisation treat each sample by itself, and involve no other rank."""
+    """Put batch normalisation in eval mode, so that it treats each sample by itself and involves no other rank."""
     layers = [each for each in module.modules() if isinstance(each, _BatchNorm) and each.training]
     try:
         for layer in layers:
@@ -45,7 +46,7 @@ def global_batch_norm(
     momentum: float,
     eps: float,
 ) -> Tensor:
-    """Normalise ``input`` by the statistics of the global batch. Called on all ranks, and blocks."""
+    """Normalise ``input`` by the statistics of the global batch. All ranks call it, and it blocks until all have."""
     precise = input if input.dtype == torch.float64 else input.float()
     count, mean, variance = _global_moments(collectives, precise)
     if running_mean is not None and running_var is not None:
@@ -59,10 +60,11 @@ def global_batch_norm(
 
 
 def _global_moments(collectives: StepCollectives, input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each rank fills its own row of a table of moments. Summed squares would lose precision."""
+    """Return the count, mean and variance of the global batch. All ranks call it, and it blocks until all have."""
     world, channels = collectives.world, input.shape[1]
     count = 0 if collectives.borrowed() else input.numel() // channels
     variance, mean = torch.var_mean(input, dim=[0, *range(2, input.ndim)], correction=0)
+    # Each rank fills its own row of a table of moments, since summed squares would lose precision.
     row = torch.cat([mean.new_full((1,), count), mean, variance])
     own = (torch.arange(world.size, device=input.device) == world.rank) & bool(count)
     counts, means, variances = collectives.sum(torch.where(own[:, None], row, 0)).split([1, channels, channels], 1)

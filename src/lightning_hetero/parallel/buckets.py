@@ -1,23 +1,23 @@
-"""Grouping gradients into flat tensors, in an order that every rank derives alike."""
+"""Gradient buckets, which are flat tensors that every rank fills in the same order."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-_SMALLEST = 1 << 20
-_LARGEST = 25 << 20  # Above 32 MB, glibc maps fresh memory every time, and each page of it faults.
-# A gradient of this size is summed where it is. A copy would leave a hole that glibc cannot give to the next one.
-_ALONE = 4 << 20
+_MIN_BYTES = 1 << 20
+_MAX_BYTES = 25 << 20  # Above 32 MB, glibc maps fresh memory every time, and each page of it faults.
+# A gradient this large is summed in place. A copy would leave a hole that glibc cannot give to the next one.
+_OWN_BUCKET_BYTES = 4 << 20
 
 
 def assign_buckets(parameters: Sequence[Tensor], parts: int) -> list[list[Tensor]]:
-    """About ``parts`` buckets of one dtype each, last layers first, which is roughly the order of backward."""
-    capacity = min(max(sum(parameter.nbytes for parameter in parameters) // parts, _SMALLEST), _LARGEST)
+    """Return about ``parts`` buckets of one dtype each, last layers first, which is roughly the order of backward."""
+    capacity = min(max(sum(parameter.nbytes for parameter in parameters) // parts, _MIN_BYTES), _MAX_BYTES)
     buckets: list[list[Tensor]] = []
     filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
     for parameter in reversed(parameters):
-        if parameter.nbytes >= _ALONE:
+        if parameter.nbytes >= _OWN_BUCKET_BYTES:
             buckets.append([parameter])
             continue
         bucket, size = filling.pop(parameter.dtype, ([], 0))
@@ -31,7 +31,7 @@ def assign_buckets(parameters: Sequence[Tensor], parts: int) -> list[list[Tensor
 
 @torch.no_grad()
 def pack(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None], device: torch.device) -> Tensor:
-    """One new flat tensor, with zeros for the gradients that are missing."""
+    """Return the gradients as one new flat tensor, with zeros for those that are missing."""
     return torch.cat(
         [
             torch.zeros(parameter.numel(), dtype=parameter.dtype, device=device)
@@ -43,7 +43,7 @@ def pack(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None], devic
 
 
 def is_unshared(gradient: Tensor) -> bool:
-    """Whether it may be overwritten. Backward can give one block of memory to several gradients, as views."""
+    """Return whether ``gradient`` may be overwritten. Backward can make several gradients views of one storage."""
     if type(gradient) is not Tensor or gradient.requires_grad or not gradient.is_contiguous():
         return False
     if gradient.is_conj() or gradient.is_neg():
@@ -53,14 +53,14 @@ def is_unshared(gradient: Tensor) -> bool:
     return storage.nbytes() == gradient.nbytes and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
-def can_narrow(tensor: Tensor) -> bool:
-    """Whether it is smaller in bfloat16."""
+def is_wider_than_bf16(tensor: Tensor) -> bool:
+    """Return whether ``tensor`` would be smaller in bfloat16."""
     return tensor.dtype in (torch.float32, torch.float64)
 
 
 @torch.no_grad()
 def unpack(parameters: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
-    """Views of ``flat``, or copies where a parameter has another layout, which fused optimizers mind."""
+    """Split ``flat`` into gradients: views, or copies where fused optimizers need a parameter's layout or device."""
     parts = flat.to(parameters[0].dtype).split([parameter.numel() for parameter in parameters])
     return [
         part.view(parameter.shape)

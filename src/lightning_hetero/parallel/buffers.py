@@ -1,4 +1,4 @@
-"""Keeping buffers equal across ranks as training changes them."""
+"""Synchronisation of the buffers that training changes."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,18 +10,18 @@ from lightning_hetero.comm.world import Wait, World
 from lightning_hetero.parallel.replicas import checksums, persistent_buffers
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_PROBES = 3  # Steps in a row that look for hidden writes.
+_CHECKED_STEPS = 3  # This many steps in a row compare checksums, to find hidden writes.
 
 BufferChanges = dict[str, tuple[int, ...]]
-"""The shape of each buffer that a rank has written to, by name."""
+"""A map from the name of each buffer that a rank has written to, to its shape."""
 
 
 class BufferSync:
-    """Running statistics are averaged by sample count. Any other buffer is copied from one rank, as under "ddp".
+    """Averages running statistics by sample count, and copies any other buffer from one rank, as under "ddp".
 
-    Only buffers that change are sent. A write in the step shows in the buffer's version. One through
-    ``.data`` or in a later hook is found by checksums, at the first steps of each epoch and at `align`,
-    and that buffer is then copied before every step.
+    Only buffers that change are sent. A write in the step shows in the buffer's version. A *hidden* write, through
+    ``.data`` or in a later hook, is found by checksums, at the first steps of each epoch and in `align`. That buffer
+    is then copied before every step.
 
     Args:
         synchronised: Whether batch normalisation keeps its statistics equal by itself.
@@ -31,44 +31,43 @@ class BufferSync:
         self._world, self._module, self._synchronised = world, module, synchronised
         self._statistics: list[Tensor] = []
         self._before = torch.empty(0)
-        self._untouched = False
+        self._before_is_current = False
         self._versions: dict[str, tuple[Tensor, int]] = {}
         self._checksums: dict[str, tuple[int, ...]] = {}
         self._hidden: set[str] = set()
-        self._probes = _PROBES
-        self._leader = 0
-        self._sum: tuple[Tensor, Wait] | None = None
+        self._checks_left = _CHECKED_STEPS
+        self._source = 0
+        self._pending_sum: tuple[Tensor, Wait] | None = None
 
     def mark(self) -> None:
-        """Note the buffers as they are before a step. Called on all ranks, and may block."""
-        self._collect()
-        if self._probes:
-            self._probes -= 1
+        """Record the buffers before a step. All ranks call it, and it blocks for them to find or copy hidden writes."""
+        self._scan_buffers()
+        if self._checks_left:
+            self._checks_left -= 1
             self._find_hidden_writes()
-        self._copy(sorted(self._hidden & self._versions.keys()), self._leader)
+        self._copy(sorted(self._hidden & self._versions.keys()), self._source)
         if self._statistics:
-            self._before, self._untouched = self._flat_statistics(), True
-
-    def others(self) -> list[Tensor]:
-        """Those that are not running statistics."""
-        return [self._module.get_buffer(name) for name in self._versions]
+            self._before, self._before_is_current = self._flat_statistics(), True
 
     def savepoint(self) -> Callable[[], None]:
-        """The result puts the running statistics back as they are now."""
+        """Return a function that restores the running statistics to their present values."""
         if not self._statistics:
             return lambda: None
-        saved, self._untouched = self._before if self._untouched else self._flat_statistics(), False
+        saved, self._before_is_current = self._before if self._before_is_current else self._flat_statistics(), False
         return lambda: self._set_statistics(saved)
 
     def start(self, count: int) -> BufferChanges:
-        """Start combining what a step of ``count`` real samples changed. All ranks call it, then `finish`."""
+        """Start summing the statistics of ``count`` own samples, and return which other buffers have changed.
+
+        All ranks call it, and then `finish`. It does not block.
+        """
         if self._world.size == 1:
             return {}
         if self._statistics:
             # Summing changes, not values, leaves frozen statistics exactly as they were.
             change = (self._flat_statistics() - self._before) * count if count else torch.zeros_like(self._before)
             flat = torch.cat([change, change.new_full((1,), count)])
-            self._sum = (flat, self._world.start_sum(flat))
+            self._pending_sum = (flat, self._world.start_sum(flat))
         changes = {}
         for name, (marked, version) in self._versions.items():
             buffer = self._module.get_buffer(name)
@@ -77,37 +76,39 @@ class BufferSync:
         return changes
 
     def finish(self, changes: Sequence[BufferChanges], counts: Sequence[int]) -> None:
-        if self._sum is not None:
-            (flat, wait), self._sum = self._sum, None
+        """Block for the averaged statistics and the changed buffers, given every rank's `start` result and count."""
+        if self._pending_sum is not None:
+            (flat, wait), self._pending_sum = self._pending_sum, None
             self._world.finish(wait)
             self._before = self._before + flat[:-1] / flat[-1].clamp(min=1)
             self._set_statistics(self._before)
-        real = [rank for rank, count in enumerate(counts) if count] or [0]
-        self._leader = real[0]
+        with_samples = [rank for rank, count in enumerate(counts) if count] or [0]
+        self._source = with_samples[0]
         for name in sorted({name for changed in changes for name in changed}):
-            source = next((rank for rank in real if name in changes[rank]), real[0])
+            source = next((rank for rank in with_samples if name in changes[rank]), with_samples[0])
             self._copy([name], source)
             self._checksums.pop(name, None)
 
     def align(self) -> None:
-        """Copy every buffer from a rank that had real samples. Blocks."""
+        """Copy every buffer from a rank that ran its own samples. All ranks call it, and it blocks until all have."""
         if self._world.size > 1:
-            self._collect()
+            self._scan_buffers()
             self._find_hidden_writes()
-            self._probes = _PROBES
-            self._copy([name for _, name, _ in persistent_buffers(self._module)], self._leader)
+            self._checks_left = _CHECKED_STEPS
+            self._copy([name for _, name, _ in persistent_buffers(self._module)], self._source)
 
     def reset(self) -> None:
-        """Forget the ranks' numbers, and a step that did not end."""
-        self._leader, self._sum = 0, None
+        """Forget the source rank and any sum in progress, since the ranks may have changed."""
+        self._source, self._pending_sum = 0, None
 
     def relearn(self) -> None:
-        """Take rank 0's knowledge of hidden writes, and its buffers. Blocks."""
+        """Take rank 0's list of hidden writes, and its buffers. All ranks call it, and it blocks until all have."""
         self._hidden = set(self._world.channel.broadcast("regrouping", self._hidden))
-        self._checksums, self._probes = {}, _PROBES
+        self._checksums, self._checks_left = {}, _CHECKED_STEPS
         self.align()
 
-    def _collect(self) -> None:
+    def _scan_buffers(self) -> None:
+        """Sort the module's buffers into running statistics and others, and record the versions of the others."""
         self._statistics, self._versions = [], {}
         for owner, name, buffer in persistent_buffers(self._module):
             if not (isinstance(owner, _NormBase) and name.rpartition(".")[2] in _STATISTICS):
@@ -139,7 +140,7 @@ class BufferSync:
         )
 
     def _flat_statistics(self) -> Tensor:
-        """It takes a few kernels for each dtype, and none for each buffer. So does `_set_statistics`."""
+        """Return the statistics as one tensor. Like `_set_statistics`, this runs kernels per dtype, not per buffer."""
         groups = self._by_dtype()
         dtype = torch.float64 if any(group[0].dtype == torch.float64 for group in groups) else torch.float32
         flats = [torch.cat([each.reshape(-1) for each in group]) for group in groups]
@@ -156,7 +157,7 @@ class BufferSync:
             torch._foreach_copy_(group, [each.view_as(to) for each, to in zip(values.split(own), group, strict=True)])
 
     def _by_dtype(self) -> list[list[Tensor]]:
-        """The statistics, as tensors whose writes autograd does not see."""
+        """Return the statistics grouped by dtype and device, as tensors whose writes autograd does not see."""
         groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
         for buffer in self._statistics:
             groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)

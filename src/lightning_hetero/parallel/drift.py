@@ -1,4 +1,4 @@
-"""Repairing replicas that have come apart.
+"""Detection and repair of replicas whose weights have drifted apart.
 
 Different hardware rounds the optimizer's arithmetic differently, and its generators draw other numbers from one seed.
 """
@@ -17,31 +17,36 @@ from lightning_hetero.comm.world import World
 from lightning_hetero.parallel import replicas
 
 INTERVAL = 500
-"""In optimizer steps, so that a pinned run repeats exactly. A repair sends about three steps' gradients."""
+"""Any difference is repaired once in this many optimizer steps. A repair sends about three steps' gradients.
 
-_SAMPLED = 256  # Elements of each weight by which a difference is measured.
-_ROUNDING, _ROUNDING_IN_UNITS = 1e-4, 8  # Of a weight's largest element, and in units of its last place.
-_LEAST_SCALE = 0.1
+The interval counts steps and not time, so that a run with a pinned plan repeats exactly."""
+
+_SAMPLED_ELEMENTS = 256  # A difference is measured on about this many elements of each weight.
+_TOLERANCE, _TOLERANCE_IN_EPS = 1e-4, 8  # The larger of the two applies, relative to a weight's largest element.
+_MIN_SCALE = 0.1
 
 
 class RandomDraws(IntEnum):
-    """What hooks and optimizers have drawn from torch's generators on one rank."""
+    """The kind of random numbers that hooks and optimizers have drawn from torch's generators on one rank."""
 
     NONE = 0
     ON_HOST = 1
     UNLIKE = 2
-    """From a generator that the other ranks do not share."""
+    """The rank has drawn from a generator whose numbers differ between ranks."""
 
 
 def may_have_diverged(draws: Sequence[RandomDraws]) -> bool:
-    """Given every rank's. What only some ranks draw, such as samples for a logger, leaves the weights alone."""
+    """Return whether the ranks' ``draws`` may have made their weights differ.
+
+    Numbers that only some ranks draw, such as samples for a logger, are taken to leave the weights alone.
+    """
     return all(draws) and RandomDraws.UNLIKE in draws
 
 
 class DriftRepair(Stateful):
-    """Compares the replicas at intervals of 1, 2, 4... steps, from 1 again whenever they differ by more than rounding.
+    """Compares the replicas after 1, 2, 4... steps, and starts again from 1 if they differ by more than rounding.
 
-    Every method is called on all ranks together.
+    All ranks call every method together.
 
     Args:
         say: Shows a message to the user, once.
@@ -50,73 +55,76 @@ class DriftRepair(Stateful):
     def __init__(self, world: World, module: nn.Module, say: Callable[[str], None]) -> None:
         self._world, self._module, self._say = world, module, say
         self.must_resync = True
-        """Whether the next comparison is due at once, and repairs any bit."""
+        """If this is set, the next comparison is due at once, and repairs even a difference of one bit."""
         self._period: int | None = None
-        self._next, self._gap = 0, 1
+        self._next_step, self._gap = 0, 1
 
     def start_pass(self) -> None:
-        self._next = 0
+        """Make a comparison due at the first step of the epoch that is starting."""
+        self._next_step = 0
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
-        self._period, self._next, self._gap, self.must_resync = None, 0, 1, True
+        self._period, self._next_step, self._gap, self.must_resync = None, 0, 1, True
 
     def is_due(self, global_step: int) -> bool:
-        """Asked before each window's first forward pass."""
+        """Return whether to call `compare`. Call this before each window's first forward pass."""
         before, self._period = self._period, global_step // INTERVAL
         self.must_resync |= before not in (None, self._period)
-        return self.must_resync or global_step >= self._next
+        return self.must_resync or global_step >= self._next_step
 
     @torch.no_grad()
     def compare(self, optimizers: Iterable[Optimizer], global_step: int, draws: RandomDraws) -> bool:
-        """Give all ranks rank 0's weights and optimizer states, if they need them. Blocks.
+        """Compare weights and optimizer states, and copy rank 0's if they need a repair. Block for all ranks.
 
-        Returns whether the ranks have drawn numbers that other tensors than these may hold.
+        Return whether the ranks have drawn different random numbers, which other tensors than these may hold.
         """
         weights = replicas.named_parameters(self._module, optimizers)
-        tensors = {name: each for each, name in (weights | _states(optimizers, weights)).items()}
+        tensors = {name: each for each, name in (weights | _optimizer_states(optimizers, weights)).items()}
         checksums = dict(zip(tensors, replicas.checksums(tensors.values()), strict=True))
         everyone, drawn = zip(*self._world.channel.exchange("comparing replicas", (checksums, draws)), strict=True)
         # A sharded optimizer has each state on one rank.
         shared = [name for name in everyone[0] if all(name in each for each in everyone)]
-        odd = {tensors[name]: name for name in shared if len({each[name] for each in everyone}) > 1}
-        far = self._beyond_rounding({each: name for each, name in odd.items() if each in weights}) if odd else None
+        differing = {tensors[name]: name for name in shared if len({each[name] for each in everyone}) > 1}
+        differing_weights = {each: name for each, name in differing.items() if each in weights}
+        drifted = self._find_drifted(differing_weights) if differing else None
         rounds_alike = self._world.has_only_cpus and self._world.is_one_node
-        if odd and (far or self.must_resync or rounds_alike or may_have_diverged(drawn)):
-            moved = self._repair(odd, weights)
-            far = far or moved
-        if far:
+        if differing and (drifted or self.must_resync or rounds_alike or may_have_diverged(drawn)):
+            moved = self._repair(differing, weights)
+            drifted = drifted or moved
+        if drifted:
             self._say(
-                f"{far} differed between ranks by more than rounding explains, and all now have rank 0's. Check for "
-                "code that changes weights or learning rates on only some ranks, or by random numbers that are drawn "
-                "on a GPU, in a step, or in a hook that uses its batch. Each repair costs a copy of the weights."
+                f"{drifted} differed between ranks by more than rounding explains, and all now have rank 0's. Check "
+                "for code that changes weights or learning rates on only some ranks, or by random numbers that are "
+                "drawn on a GPU, in a step, or in a hook that uses its batch. Each repair costs a copy of the weights."
             )
-        self._gap = 1 if far else min(2 * self._gap, INTERVAL)
-        self._next, self.must_resync = global_step + max(1, self._gap // 2), False
+        self._gap = 1 if drifted else min(2 * self._gap, INTERVAL)
+        self._next_step, self.must_resync = global_step + max(1, self._gap // 2), False
         return may_have_diverged(drawn)
 
-    def _beyond_rounding(self, weights: dict[Tensor, str]) -> str | None:
-        """Name the first of ``weights`` whose sampled elements differ by more than rounding."""
-        own = [_dense(each).reshape(-1)[:: 1 + each.numel() // _SAMPLED] for each in weights]
+    def _find_drifted(self, weights: dict[Tensor, str]) -> str | None:
+        """Return the name of the first of ``weights`` whose sampled elements differ by more than rounding."""
+        own = [_dense(each).reshape(-1)[:: 1 + each.numel() // _SAMPLED_ELEMENTS] for each in weights]
         everyone = self._world.channel.exchange("comparing replicas", own)
         for name, (first, *others) in zip(weights.values(), zip(*everyone, strict=True), strict=True):
-            if any(_are_far(first, other) for other in others):
+            if any(_differ_beyond_rounding(first, other) for other in others):
                 return name
         return None
 
     def _repair(self, tensors: dict[Tensor, str], weights: dict[Tensor, str]) -> str | None:
-        """Returns a weight that some rank has had to move by more than rounding, if only in one element."""
+        """Copy rank 0's ``tensors``, and return the name of a weight in which any element moved beyond rounding."""
         moved: list[str] = []
 
-        def note(tensor: Tensor, value: Tensor) -> None:
-            if not moved and tensor in weights and _are_far(value.to(tensor.device), tensor):
+        def record_move(tensor: Tensor, value: Tensor) -> None:
+            if not moved and tensor in weights and _differ_beyond_rounding(value.to(tensor.device), tensor):
                 moved.append(weights[tensor])
 
-        replicas.copy_from_first(self._world, tensors, note)
+        replicas.copy_from_first(self._world, tensors, record_move)
         return next((each[0] for each in self._world.channel.exchange("comparing replicas", moved) if each), None)
 
 
-def _states(optimizers: Iterable[Optimizer], names: dict[Tensor, str]) -> dict[Tensor, str]:
+def _optimizer_states(optimizers: Iterable[Optimizer], names: dict[Tensor, str]) -> dict[Tensor, str]:
+    """Return the optimizers' dense state tensors for the parameters in ``names``, each with a name."""
     return {
         leaf: f"optimizer {number}'s {key} {index} for {name}"
         for number, optimizer in enumerate(optimizers)
@@ -131,8 +139,8 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
 
 
-def _are_far(first: Tensor, other: Tensor) -> bool:
+def _differ_beyond_rounding(first: Tensor, other: Tensor) -> bool:
     if not (first.is_floating_point() or first.is_complex()) or not first.numel():
         return not torch.equal(first, other)
-    tolerance = max(_ROUNDING, _ROUNDING_IN_UNITS * torch.finfo(first.dtype).eps)
-    return bool((first - other).abs().max() > tolerance * first.abs().max().clamp(min=_LEAST_SCALE))
+    tolerance = max(_TOLERANCE, _TOLERANCE_IN_EPS * torch.finfo(first.dtype).eps)
+    return bool((first - other).abs().max() > tolerance * first.abs().max().clamp(min=_MIN_SCALE))

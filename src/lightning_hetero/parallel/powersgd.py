@@ -1,7 +1,7 @@
-"""Summing gradient matrices as low-rank products: PowerSGD (Vogels, Karimireddy and Jaggi, 2019).
+"""PowerSGD (Vogels, Karimireddy and Jaggi, 2019), which sums gradient matrices as low-rank products.
 
-What a step leaves out stays on its rank as a *remainder*, and joins the next gradient. Everything is linear in a
-rank's matrix, so the result depends on the sum of the gradients and of the remainders, and not on the split.
+What a step leaves out stays on its rank as a *residual*, and is added to the next gradient. Everything is linear in a
+rank's matrix, so the result depends on the sum of the gradients and of the residuals, and not on the split.
 """
 
 import math
@@ -20,30 +20,30 @@ from lightning_hetero.comm.world import World
 from lightning_hetero.parallel.allreduce import AllReduce
 from lightning_hetero.parallel.buckets import unpack
 
-_MOST_COLUMNS, _FEWEST_COLUMNS = 32, 4
-_SHRINKING = 16  # The factors of a matrix are at least so many times smaller than it.
+_MAX_COLUMNS, _MIN_COLUMNS = 32, 4
+_MIN_COMPRESSION = 16  # The factors of a matrix are at least this many times smaller than it.
 
 
 def columns_for(parameter: Tensor) -> int:
-    """The width of a parameter's factors, or 0 if it is to be sent whole."""
+    """Return the number of columns in a parameter's factors, or 0 if its gradient is sent uncompressed."""
     if parameter.ndim < 2 or parameter.is_complex() or not parameter.numel():
         return 0
-    columns = min(parameter.numel() // (_SHRINKING * sum(_shape(parameter))), _MOST_COLUMNS)
-    return columns if columns >= _FEWEST_COLUMNS else 0
+    columns = min(parameter.numel() // (_MIN_COMPRESSION * sum(_shape(parameter))), _MAX_COLUMNS)
+    return columns if columns >= _MIN_COLUMNS else 0
 
 
 class PowerSgd(AllReduce):
     """Sums matrices approximately, and other gradients exactly.
 
-    Its tensors are replaced and never written to, so that a savepoint copies none.
+    The bases and residuals are replaced and never written to, so that a savepoint need not copy them.
     """
 
     def __init__(self, world: World, atomically: Callable[[Callable[[], Any]], Any]) -> None:
         super().__init__(world, atomically)
         self._bases: dict[str, Tensor] = {}
-        self._remainders: dict[str, Tensor] = {}
-        self._pooled: dict[str, Tensor] | None = None
-        self._is_withheld = False
+        self._residuals: dict[str, Tensor] = {}
+        self._residual_sums: dict[str, Tensor] | None = None
+        self._omits_state = False
 
     @classmethod
     @override
@@ -62,37 +62,37 @@ class PowerSgd(AllReduce):
     def before_update(self, optimizers: Sequence[Optimizer], loss_scale: Callable[[], float | None]) -> None:
         stepped = {each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
         if self._world.size == 1:
-            self._flush(self._names, stepped, loss_scale())
+            self._apply_residuals(self._names, stepped, loss_scale())
         else:
-            self._sum_matrices(self._left, stepped, loss_scale())
+            self._sum_matrices(self._unsummed, stepped, loss_scale())
 
     @override
     def quick_checkpoint(self) -> AbstractContextManager[None] | None:
-        # The remainders cross a slow link whole.
-        return self._withheld() if self._world.size > 1 else None
+        # A full checkpoint sends the residuals uncompressed, over a link that is slow.
+        return self._omitting_state() if self._world.size > 1 else None
 
     @override
     def savepoint(self, scope: Scope) -> Rollback | None:
         if scope is not Scope.UNCOMMITTED:
             return None
-        bases, remainders = dict(self._bases), dict(self._remainders)
+        bases, residuals = dict(self._bases), dict(self._residuals)
 
         def rollback() -> None:
-            self._bases, self._remainders, self._pooled = dict(bases), dict(remainders), None
+            self._bases, self._residuals, self._residual_sums = dict(bases), dict(residuals), None
 
         return rollback
 
     @override
     def checkpoint_state(self, together: bool) -> dict[str, Any]:
-        return {"powersgd": self._pool(stays=True) if together and not self._is_withheld else None}
+        return {"powersgd": self._rebalance_residuals(stays=True) if together and not self._omits_state else None}
 
     @override
     def finish_resume(self, state: dict[str, Any]) -> None:
         if own := state["powersgd"]:
             device, size = self._world.device, self._world.size
-            self._remainders = {name: each.to(device) / size for name, each in own["remainders"].items()}
+            self._residuals = {name: each.to(device) / size for name, each in own["remainders"].items()}
             self._bases = {name: each.to(device) for name, each in own["bases"].items()}
-            self._pooled = None
+            self._residual_sums = None
 
     @override
     def transfer_state(self) -> dict[str, Tensor]:
@@ -100,13 +100,13 @@ class PowerSgd(AllReduce):
 
     @override
     def finish_transfer(self, state: dict[str, Tensor]) -> None:
-        """Take the bases. The other ranks hold all of the remainders."""
+        """Load the bases on a rank that joins. The other ranks hold all of the residuals."""
         self._bases = {name: each.to(self._world.device) for name, each in state.items()}
-        self._remainders, self._pooled = {}, None
+        self._residuals, self._residual_sums = {}, None
 
     @override
     def before_ranks_leave(self, is_leaving: bool) -> None:
-        self._pool(stays=not is_leaving)
+        self._rebalance_residuals(stays=not is_leaving)
 
     @staticmethod
     @override
@@ -119,77 +119,78 @@ class PowerSgd(AllReduce):
         return bool(columns_for(parameter))
 
     def _sum_matrices(self, names: Mapping[Tensor, str], stepped: set[Tensor], loss_scale: float | None) -> None:
-        """Replace each parameter's own gradient by an approximate sum. Called on all ranks, and blocks.
+        """Replace each gradient with an approximate sum. All ranks call it, and it blocks until all have.
 
         Args:
-            stepped: The optimizer's parameters. Nothing clears the others' gradients, so an overflow there
-                lasts. They are summed apart, and keep no remainder.
-            loss_scale: If there is a scaler, which skips a step that overflows.
+            stepped: The optimizers' parameters. Nothing clears the others' gradients, so an overflow there
+                persists. They are summed separately, and keep no residual.
+            loss_scale: The scale of the loss scaler, which skips a step that overflows, or ``None`` without one.
         """
-        self._pooled = None
-        idle = {each: name for each, name in names.items() if each not in stepped}
+        self._residual_sums = None
+        unstepped = {each: name for each, name in names.items() if each not in stepped}
         is_skipped = loss_scale is not None and _overflows(stepped - names.keys())
         self._approximate({each: names[each] for each in names if each in stepped}, loss_scale or 1.0, is_skipped)
-        self._approximate(idle, loss_scale or 1.0, is_skipped=False)
-        self._forget(idle.values())
+        self._approximate(unstepped, loss_scale or 1.0, is_skipped=False)
+        self._drop_residuals(unstepped.values())
 
     @torch.no_grad()
-    def _flush(self, names: Mapping[Tensor, str], stepped: set[Tensor], loss_scale: float | None) -> None:
-        """On a lone rank, which sends nothing: add the remainders to the gradients, whole."""
-        ready = {each: name for each, name in names.items() if name in self._remainders and each.grad is not None}
+    def _apply_residuals(self, names: Mapping[Tensor, str], stepped: set[Tensor], loss_scale: float | None) -> None:
+        """Add the whole residuals to the gradients. This is for a run with one rank, which sends nothing."""
+        ready = {each: name for each, name in names.items() if name in self._residuals and each.grad is not None}
         if not ready or (loss_scale is not None and _overflows(stepped)):
             return
         for parameter, name in ready.items():
             whole = self._matrix(parameter, name, _dtype([parameter]), loss_scale or 1.0)
-            parameter.grad = _laid_out_as(parameter, whole * (loss_scale or 1.0))
-        self._pooled = None
-        self._forget(ready.values())
+            parameter.grad = _as_gradient(parameter, whole * (loss_scale or 1.0))
+        self._residual_sums = None
+        self._drop_residuals(ready.values())
 
-    def _pool(self, stays: bool) -> dict[str, Any]:
-        """Sum the remainders, and divide them equally among the ranks that stay. Called on all ranks, and blocks.
+    def _rebalance_residuals(self, stays: bool) -> dict[str, Any]:
+        """Sum the residuals, divide them equally among the ranks that stay, and return the entry for a checkpoint.
 
-        Returns the entry for a checkpoint. Until the next step, a further call sends nothing.
+        All ranks call it, and it blocks until all have. Until the next step, a further call sends no tensors.
         """
 
-        def add_up() -> tuple[dict[str, Tensor], int]:
-            own = {name: (each.shape, each.dtype) for name, each in self._remainders.items()}
-            stance = (own, stays, self._pooled is not None)
-            everyone = self._world.channel.exchange("pooling what compression has left out", stance)
+        def sum_residuals() -> tuple[dict[str, Tensor], int]:
+            own = {name: (each.shape, each.dtype) for name, each in self._residuals.items()}
+            status = (own, stays, self._residual_sums is not None)
+            everyone = self._world.channel.exchange("pooling what compression has left out", status)
             staying = sum(each for _, each, _ in everyone)
-            if self._pooled is not None and all(has_sums for _, _, has_sums in everyone):
-                return self._pooled, staying
+            if self._residual_sums is not None and all(has_sums for _, _, has_sums in everyone):
+                return self._residual_sums, staying
             sums = {}
             for name, (shape, dtype) in {
-                name: kind for theirs, *_ in everyone for name, kind in theirs.items()
+                name: spec for theirs, *_ in everyone for name, spec in theirs.items()
             }.items():
-                part = self._remainders[name] if name in own else torch.zeros(shape, dtype=dtype, device=device)
+                part = self._residuals[name] if name in own else torch.zeros(shape, dtype=dtype, device=device)
                 sums[name] = self._sum([part])[0].cpu()
             return sums, staying
 
         device = self._world.device
-        sums, staying = self._atomically(add_up)
-        self._pooled = sums
+        sums, staying = self._atomically(sum_residuals)
+        self._residual_sums = sums
         if staying:
-            self._remainders = {name: each.to(device) / staying for name, each in sums.items() if stays}
+            self._residuals = {name: each.to(device) / staying for name, each in sums.items() if stays}
         return {"remainders": dict(sums), "bases": {name: each.cpu() for name, each in self._bases.items()}}
 
     @contextmanager
-    def _withheld(self) -> Iterator[None]:
-        self._is_withheld = True
+    def _omitting_state(self) -> Iterator[None]:
+        self._omits_state = True
         try:
             yield
         finally:
-            self._is_withheld = False
+            self._omits_state = False
 
     @torch.no_grad()
     def _approximate(self, names: Mapping[Tensor, str], loss_scale: float, is_skipped: bool) -> None:
+        """Run one power iteration, and update the gradients, residuals and bases. This blocks for all ranks."""
         if not names:
             return
         dtype = _dtype(list(names))
         matrices = [self._matrix(parameter, name, dtype, loss_scale) for parameter, name in names.items()]
         bases = [self._basis(parameter, name, dtype) for parameter, name in names.items()]
         if is_skipped:
-            # Through the sum, so that all ranks take one path.
+            # The sum spreads the NaN, so that all ranks take the same path.
             matrices[0].fill_(math.nan)
         lefts = self._sum([matrix @ basis for matrix, basis in zip(matrices, bases, strict=True)])
         if (orthonormal := self._orthonormal(lefts)) is None:
@@ -201,17 +202,17 @@ class PowerSgd(AllReduce):
         rights = self._sum(own)
         for index, (parameter, name) in enumerate(names.items()):
             left, right = orthonormal[index], rights[index]
-            self._remainders[name] = matrices[index].addmm_(left, own[index].T, alpha=-1)
+            self._residuals[name] = matrices[index].addmm_(left, own[index].T, alpha=-1)
             lengths = right.norm(dim=0)
             self._bases[name] = torch.where(lengths > 0, right / lengths, bases[index])
-            parameter.grad = _laid_out_as(parameter, left @ (right.T * loss_scale))
+            parameter.grad = _as_gradient(parameter, left @ (right.T * loss_scale))
 
-    def _forget(self, names: Iterable[str]) -> None:
+    def _drop_residuals(self, names: Iterable[str]) -> None:
         for name in names:
-            self._remainders.pop(name, None)
+            self._residuals.pop(name, None)
 
     def _matrix(self, parameter: Tensor, name: str, dtype: torch.dtype, loss_scale: float) -> Tensor:
-        """Takes the gradient's memory where it can."""
+        """Return the unscaled gradient plus its residual as a matrix, and clear ``grad``, whose memory it may reuse."""
         gradient, parameter.grad, shape = parameter.grad, None, _shape(parameter)
         if gradient is None:
             matrix = torch.zeros(shape, dtype=dtype, device=self._world.device)
@@ -220,10 +221,11 @@ class PowerSgd(AllReduce):
         if loss_scale != 1:
             matrix.div_(loss_scale)
         # A layer may have been replaced under the same name.
-        remainder = self._remainders.get(name)
-        return matrix.add_(remainder) if remainder is not None and remainder.shape == shape else matrix
+        residual = self._residuals.get(name)
+        return matrix.add_(residual) if residual is not None and residual.shape == shape else matrix
 
     def _basis(self, parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+        """Return the stored right factor of a parameter, or a random one that is the same on every rank."""
         basis, shape = self._bases.get(name), (_shape(parameter)[1], columns_for(parameter))
         if basis is None or basis.shape != shape:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
@@ -231,22 +233,25 @@ class PowerSgd(AllReduce):
         return basis.to(self._world.device, dtype)
 
     def _sum(self, tensors: list[Tensor]) -> list[Tensor]:
-        flat = _joined(tensors)
+        flat = _flatten(tensors)
         if self._world.size > 1:
             self._world.finish(self._world.start_sum(flat))
-        return _parted(flat, tensors)
+        return _unflatten(flat, tensors)
 
     def _orthonormal(self, lefts: list[Tensor]) -> list[Tensor] | None:
-        """Rank 0's, since unlike devices can find quite different ones where columns nearly coincide."""
-        flat = _joined(lefts)
+        """Block for rank 0's orthonormal bases of ``lefts``, or return ``None`` if those are not finite.
+
+        Only rank 0 computes them, since different devices can find quite different ones where columns nearly coincide.
+        """
+        flat = _flatten(lefts)
         if not flat.isfinite().all():
             return None
         if self._world.rank == 0:
             # All ranks wait for this, so it must not count against rank 0's share. MPS has no QR.
             with self._world.waiting():
-                flat = _joined([torch.linalg.qr(each).Q for each in _parted(flat.cpu(), lefts)]).to(flat.device)
+                flat = _flatten([torch.linalg.qr(each).Q for each in _unflatten(flat.cpu(), lefts)]).to(flat.device)
         self._world.copy_from(0, [flat])
-        return _parted(flat, lefts)
+        return _unflatten(flat, lefts)
 
 
 def _overflows(parameters: Iterable[Tensor]) -> bool:
@@ -263,14 +268,14 @@ def _dtype(parameters: Sequence[Tensor]) -> torch.dtype:
     return torch.float64 if any(each.dtype == torch.float64 for each in parameters) else torch.float32
 
 
-def _joined(tensors: list[Tensor]) -> Tensor:
+def _flatten(tensors: list[Tensor]) -> Tensor:
     return torch.cat([each.reshape(-1) for each in tensors])
 
 
-def _parted(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
+def _unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
     parts = flat.split([each.numel() for each in like])
     return [part.view(each.shape) for part, each in zip(parts, like, strict=True)]
 
 
-def _laid_out_as(parameter: Tensor, matrix: Tensor) -> Tensor:
+def _as_gradient(parameter: Tensor, matrix: Tensor) -> Tensor:
     return unpack([parameter], matrix.reshape(-1))[0]

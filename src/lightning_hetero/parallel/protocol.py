@@ -1,8 +1,8 @@
 """The protocol by which the replicas agree on an update.
 
 A training step calls `backward` for each micro-batch. At the end of a window it calls `start`, sends the result to
-all ranks with the step's report, and gives everyone's to `finish`. Then follow `scale`, `before_update` and
-`optimizer_step`.
+all ranks with the step's report, and passes every rank's result to `finish`. It then calls `scale`, `before_update`
+and `optimizer_step`.
 """
 
 from abc import ABC, abstractmethod
@@ -20,47 +20,47 @@ T = TypeVar("T")
 
 
 class ReplicaSync(Stateful, ABC):
-    """One way to make the replicas agree. All ranks call each method together, unless it says otherwise."""
+    """A method of synchronising the replicas. All ranks call each method together, unless it is marked as local."""
 
     @classmethod
     @abstractmethod
     def bytes_per_step(cls, module: nn.Module) -> int:
-        """Return the bytes that one update of ``module`` sends, without sparse gradients, whose size varies. Local."""
+        """Return the bytes that one update sends, apart from sparse gradients, whose size varies. This is local."""
 
     @classmethod
     def obstacle(cls, optimizers: Sequence[Optimizer], is_manual: bool, repeats_closure: bool = False) -> str | None:
-        """Return the error message if this method cannot train with these optimizers. Local."""
+        """Return an error message if this method cannot train with these optimizers. This is local."""
         return None
 
     @abstractmethod
     def track(self, names: dict[Tensor, str], sparse: Iterable[Tensor]) -> None:
-        """Take the model's parameters, and those of them that are known to get sparse gradients. Blocks."""
+        """Register the parameters, and those known to get sparse gradients. Block until all ranks have called this."""
 
     @property
     @abstractmethod
     def reached(self) -> Counter[Tensor]:
-        """How often the latest backward added to each parameter's gradient."""
+        """Return how often the latest backward pass added to each parameter's gradient. This is local."""
 
     @property
     @abstractmethod
     def is_reduced(self) -> bool:
-        """Whether no rank holds a part of a gradient that the others lack."""
+        """Return whether no rank holds a part of a gradient that the others lack. This is local."""
 
     @abstractmethod
     def backward(
         self, run: Callable[[], None], *, overlap: bool, discard: bool, served: Counter[Tensor] | None = None
     ) -> None:
-        """Run a backward pass.
+        """Call ``run``, which runs a backward pass. Block for all ranks if the trainable parameters have changed.
 
         Args:
             overlap: Whether `start` follows, so that gradients may be sent while backward runs.
             discard: Whether to throw away what this pass adds. Weighting it by zero would keep NaNs.
-            served: What a failed pass over the same samples `reached`.
+            served: What a failed pass over the same samples `reached`. Those gradients are not added again.
         """
 
     @abstractmethod
     def start(self) -> Any:
-        """Start sending what is left, and return what the other ranks need for `finish`. Does not block."""
+        """Start summing the remaining gradients without blocking, and return what all ranks need for `finish`."""
 
     @abstractmethod
     def finish(self, everyone: Sequence[Any]) -> None:
@@ -68,7 +68,7 @@ class ReplicaSync(Stateful, ABC):
 
     @abstractmethod
     def reduce_now(self) -> None:
-        """Block until every rank has the exact sum of all that has accumulated."""
+        """Block until every rank has the exact sum of all gradients that have accumulated."""
 
     @abstractmethod
     def scale(self, factor: float) -> None:
@@ -76,13 +76,13 @@ class ReplicaSync(Stateful, ABC):
 
     @abstractmethod
     def clear(self) -> None:
-        """Drop the gradients."""
+        """Set the gradients to ``None``."""
 
     def before_update(self, optimizers: Sequence[Optimizer], loss_scale: Callable[[], float | None]) -> None:
-        """Complete the gradients that hooks and ``optimizers`` will see. May block.
+        """Complete the gradients that hooks and ``optimizers`` will see. This may block for all ranks.
 
         Args:
-            loss_scale: Reads the loss scaler's scale, if there is one. That waits for the device.
+            loss_scale: Returns the loss scaler's scale, if there is one. Reading it waits for the device.
         """
 
     def optimizer_step(self, optimizer: Optimizer, step: Callable[[], T]) -> T:
@@ -91,12 +91,12 @@ class ReplicaSync(Stateful, ABC):
 
     @abstractmethod
     def check_strays(self) -> None:
-        """Raise if a backward pass has gone around `backward`, and so had no weight. Local."""
+        """Raise if a backward pass has bypassed `backward`, and so was not weighted. This is local."""
 
     def quick_checkpoint(self) -> AbstractContextManager[None] | None:
-        """If this method's state is slow to gather, return a context in which a checkpoint leaves it out."""
+        """Return a context in which a checkpoint leaves out this method's state, if that is slow to gather."""
         return None
 
     @abstractmethod
     def reset(self) -> None:
-        """Remove the hooks, and forget the parameters and any sum under way. Local."""
+        """Remove the hooks, and forget the parameters and any sum in progress. This is local."""

@@ -1,4 +1,4 @@
-"""Making every rank's model the same, and refusing models that cannot be."""
+"""Functions that make every rank's model the same, and reject models that differ in structure."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, zip_longest
@@ -14,13 +14,13 @@ from torch.optim import Optimizer
 from lightning_hetero.base import attributes
 from lightning_hetero.comm.world import OnValue, World
 
-_WORDS = {1: torch.uint8, 2: torch.int16}
-_SHARED: WeakSet[nn.Module] = WeakSet()
-"""The modules that have been in a run. A script has several Trainers, so it is a fact about the process."""
+_WORD_DTYPES = {1: torch.uint8, 2: torch.int16}
+_SEEN_MODULES: WeakSet[nn.Module] = WeakSet()
+"""These modules have been in a run. The set is global because a script may have several Trainers."""
 
 
 def named_parameters(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[Tensor, str]:
-    """The module's parameters, each once, and then any others that an optimizer updates."""
+    """Return the name of each of the module's parameters, and then of any other that an optimizer updates."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -31,13 +31,13 @@ def named_parameters(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict
 
 
 def parameter_ids(module: nn.Module, optimizers: Iterable[Optimizer]) -> list[int]:
-    """It changes whenever `named_parameters` would, and takes a fraction of the time."""
+    """Return a list that changes whenever `named_parameters` would, in a fraction of the time."""
     ids = [id(each) for layer in _layers(module) for each in layer._parameters.values()]
     return ids + [id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
 
 
 def _layers(module: nn.Module) -> list[nn.Module]:
-    """``module.modules()`` builds every name on its way."""
+    """Return all submodules, faster than ``module.modules()``, which builds every name on its way."""
     layers, seen = [module], {id(module), id(None)}
     for layer in layers:
         for child in layer._modules.values():
@@ -52,7 +52,7 @@ def named_buffers(module: nn.Module) -> dict[Tensor, str]:
 
 
 def persistent_buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """Each saved buffer with its owner and name. The others are caches, which may differ between ranks."""
+    """Yield the owner, name and tensor of each persistent buffer. Others are caches, which may differ between ranks."""
     if not any(layer._buffers for layer in _layers(module)):
         return
     ignored = _ignored(module)
@@ -81,7 +81,7 @@ def sparse_parameters(module: nn.Module) -> list[Tensor]:
 
 
 def copy_from_first(world: World, names: dict[Tensor, str], on_value: OnValue | None = None) -> None:
-    """Give every rank rank 0's values of these tensors. Called on all ranks, which all refuse a mismatch."""
+    """Block for all ranks, and give them rank 0's values of these tensors. All raise if their models differ."""
     own = [
         f"{name}, not yet initialised" if is_lazy(tensor) else f"{name}, {tensor.dtype} of shape {tuple(tensor.shape)}"
         for tensor, name in names.items()
@@ -100,44 +100,46 @@ def copy_from_first(world: World, names: dict[Tensor, str], on_value: OnValue | 
 
 
 def copy_unsaved_buffers(world: World, module: nn.Module) -> None:
-    """Give every rank rank 0's non-persistent buffers, but for caches whose shapes differ. Called on all ranks."""
+    """Block for all ranks, and give them rank 0's non-persistent buffers, except caches whose shapes differ."""
     skipped = _ignored(module) | set(named_buffers(module).values())
     own = {name: buffer for name, buffer in module.named_buffers() if name not in skipped and not buffer.is_sparse}
-    kinds = {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in own.items()}
-    everyone = world.channel.exchange("comparing models", kinds)
-    world.copy_from(0, [own[name] for name, kind in everyone[0].items() if all(e.get(name) == kind for e in everyone)])
+    specs = {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in own.items()}
+    everyone = world.channel.exchange("comparing models", specs)
+    world.copy_from(0, [own[name] for name, spec in everyone[0].items() if all(e.get(name) == spec for e in everyone)])
 
 
 def copy_plain_arrays(world: World, module: nn.Module) -> None:
-    """Give every rank rank 0's tensors and arrays that are neither parameters nor buffers. Called on all ranks.
+    """Copy rank 0's tensors and arrays that are neither parameters nor buffers to every rank.
 
-    Only before a module's first run: what `setup` or a step has put there may be a rank's own.
+    All ranks call it, and it blocks until all have. It copies only before a module's first run, since what `setup` or
+    a step has stored may be a rank's own.
     """
     registered = set(map(id, chain(module.parameters(), module.buffers())))
     own: dict[Any, Any] = {}
-    for path, value, _ in () if module in _SHARED or world.size == 1 else attributes.walk([module]):
-        is_array = type(value) is np.ndarray and value.dtype.kind in "biufc" and value.flags.c_contiguous
+    for path, value, _ in () if module in _SEEN_MODULES or world.size == 1 else attributes.walk([module]):
+        is_array = type(value) is np.ndarray and value.dtype.spec in "biufc" and value.flags.c_contiguous
         if is_array and value.flags.writeable:
             value = torch.from_numpy(value)
         is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not is_lazy(value)
         if is_dense and id(value) not in registered and not (value.is_meta or value.is_quantized or value.is_nested):
             own[path] = value
-    _SHARED.add(module)
-    kinds = {path: (tuple(each.shape), each.dtype, *checksums([each])) for path, each in own.items()}
-    first, *others = world.channel.exchange("comparing models", kinds)
-    alike = [path for path in first if all(each.get(path, ())[:2] == first[path][:2] for each in others)]
+    _SEEN_MODULES.add(module)
+    specs = {path: (tuple(each.shape), each.dtype, *checksums([each])) for path, each in own.items()}
+    first, *others = world.channel.exchange("comparing models", specs)
+    matching = [path for path in first if all(each.get(path, ())[:2] == first[path][:2] for each in others)]
     with torch.inference_mode():
-        world.copy_from(0, [own[path] for path in alike if any(each[path] != first[path] for each in others)])
+        world.copy_from(0, [own[path] for path in matching if any(each[path] != first[path] for each in others)])
 
 
 def checksums(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
-    """Sums of each tensor's bits as integers, which come out the same on any device."""
+    """Return the `bit_sums` of each tensor as Python integers."""
     return [tuple(each.tolist()) for each in list(map(bit_sums, tensors))]
 
 
 def bit_sums(tensor: Tensor) -> Tensor:
+    """Return two sums of the tensor's bits, read as integers, which come out the same on any device."""
     dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
     flat = dense.resolve_conj().contiguous().as_strided((dense.numel(),), (1,))
-    words = flat.view(_WORDS.get(tensor.dtype.itemsize, torch.int32))
+    words = flat.view(_WORD_DTYPES.get(tensor.dtype.itemsize, torch.int32))
     # Changes of opposite sign could cancel in one sum.
     return torch.stack([words.sum(dtype=torch.int32), words[::3].sum(dtype=torch.int32)])
