@@ -1,1 +1,1 @@
-"""Giving each rank its slice of every global batch."""
+"""Layer 3: splitting the user's loaders and streams between the ranks, according to the plan."""

@@ -1,4 +1,4 @@
-"""Taking in the user's loaders: their global batch, and whether the ranks agree about them."""
+"""Preparing the user's loaders: choosing their global batch size, and checking that they match on all ranks."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.data import datasets
+from lightning_hetero.data import consistency
 from lightning_hetero.data.loaders import (
     BatchStream,
     FixedLength,
@@ -18,19 +18,19 @@ from lightning_hetero.data.loaders import (
     kind_of,
     length_of,
     samplers_of,
-    source_of,
+    spec_of,
     why_unsliced,
-    with_source,
+    with_spec,
 )
 
-_TYPICAL_BATCH_A_RANK = 32
+_TYPICAL_BATCH_PER_RANK = 32
 
 
 class GlobalBatch:
-    """The training loaders' global batches.
+    """The global batch size of each training loader.
 
-    The first loader's is the one asked for, or the one that a checkpoint recorded, or its batch size
-    times the world size. Loaders beside it grow by the same factor.
+    For the first loader it is the requested size, or the one that a checkpoint recorded, or the loader's batch size
+    times the world size. The other loaders' batch sizes are scaled by the same factor.
     """
 
     def __init__(self, requested: int | None, world_size: int) -> None:
@@ -38,13 +38,13 @@ class GlobalBatch:
         self.size: int | None = None
         self.loader_batch_size: int | None = None
         self._factor = Fraction(world_size)
-        self._kept: int | None = None
-        self._first = True
+        self._checkpoint_size: int | None = None
+        self._next_is_first = True
 
     def keep(self, size: int, loader_batch_size: int, reloading: bool) -> None:
-        """Go on with a checkpoint's global batch. Reloaded loaders may vary it, so those keep the factor."""
+        """Adopt a checkpoint's global batch size, or only its factor if ``reloading`` loaders may vary the size."""
         self._factor = Fraction(size, loader_batch_size)
-        self._kept = None if reloading else size
+        self._checkpoint_size = None if reloading else size
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -53,10 +53,11 @@ class GlobalBatch:
         vars(self).update(state)
 
     def new_loaders(self) -> None:
-        self._first = True
+        self._next_is_first = True
 
     def for_loader(self, batch_size: int) -> int:
-        if self._first and (fixed := self.requested or self._kept):
+        """Return the next loader's global batch size. The first call after `new_loaders` may set the factor."""
+        if self._next_is_first and (fixed := self.requested or self._checkpoint_size):
             self._factor = Fraction(fixed, batch_size)
         total = batch_size * self._factor
         if total.denominator != 1:
@@ -65,8 +66,8 @@ class GlobalBatch:
                 f"{float(total):g} samples for a loader with batch_size={batch_size}. Choose a "
                 "global_batch_size that is a multiple of the first loader's batch size."
             )
-        if self._first:
-            self.size, self.loader_batch_size, self._first = int(total), batch_size, False
+        if self._next_is_first:
+            self.size, self.loader_batch_size, self._next_is_first = int(total), batch_size, False
         return int(total)
 
 
@@ -88,14 +89,14 @@ _REMEDIES = {
     "drop_last": "Give every rank the same drop_last.",
     "stream_workers": "Workers decide a stream's order, so give every rank the same num_workers.",
 }
-_NOUNS = {"samples": "dataset length", "steps": "sampler length", "stream_workers": "num_workers"}
+_FIELD_LABELS = {"samples": "dataset length", "steps": "sampler length", "stream_workers": "num_workers"}
 
 
 class LoaderAdapter:
-    """Prepares loaders, on all ranks together.
+    """Replaces the user's loaders with ones that yield global batches, and checks that they match on all ranks.
 
     Args:
-        batch_ranks: The number of ranks by which the default global batch is counted.
+        batch_ranks: The default global batch is this number times the loader's batch size.
         say: Shows a message to the user, once.
     """
 
@@ -109,41 +110,44 @@ class LoaderAdapter:
         say: Callable[[str], None],
     ) -> None:
         self.tied_because: str | None = None
-        """Why the loaders so far work with only these ranks, if they do."""
+        """The reason, if any, why the loaders prepared so far cannot continue with other ranks."""
         self.subsets: list[int] = []
         self._batch_ranks = batch_ranks
         self._channel, self._global_batch, self._say = channel, global_batch, say
         self._stream, self._use_distributed_sampler = stream, use_distributed_sampler
 
     def prepare(self, loader: Any, stage: str, shuffle_seed: int) -> Any:
-        """The loader for Lightning to hold in place of ``loader``. Its length is the number of steps."""
+        """Return the loader that Lightning uses in place of ``loader``, whose length is the number of steps.
+
+        All ranks call this together. It blocks until they have compared their loaders, and raises if those differ.
+        """
         # Lightning writes prepared loaders back into a CombinedLoader, which may be passed again.
-        loader = source_of(loader).original
+        loader = spec_of(loader).original
         loader = as_stream_of_batches(loader) if self._use_distributed_sampler else loader
         if reason := why_unsliced(loader, self._use_distributed_sampler):
             self.tied_because = f"each rank reads its own data ({reason})"
-            return self._leave_alone(loader, stage, reason)
-        source = self._source(loader, stage)
-        if source.kind is LoaderKind.SHARDED:
+            return self._prepare_unsliced(loader, stage, reason)
+        spec = self._make_spec(loader, stage)
+        if spec.kind is LoaderKind.SHARDED:
             self.tied_because = "each rank reads its own data (stream='sharded')"
-        prepared = global_loader(source, shuffle_seed, keep_last=stage == "predict")
-        sharded, shared = source.kind is LoaderKind.SHARDED, source.kind is LoaderKind.SHARED
-        self._agree(
+        prepared = global_loader(spec, shuffle_seed, keep_last=stage == "predict")
+        sharded, shared = spec.kind is LoaderKind.SHARDED, spec.kind is LoaderKind.SHARED
+        self._compare(
             stage,
             _LoaderSummary(
-                source.kind.value,
-                source.batch_size,
+                spec.kind.value,
+                spec.batch_size,
                 None if sharded else length_of(loader.dataset),
-                None if source.kind is LoaderKind.BATCH_SAMPLER else length_of(prepared),
+                None if spec.kind is LoaderKind.BATCH_SAMPLER else length_of(prepared),
                 loader.drop_last,
                 loader.num_workers if shared else None,
             ),
         )
         if not sharded:
-            self._agree_on_samples(loader, stage)
+            self._compare_datasets(loader, stage)
         return prepared
 
-    def _source(self, loader: Any, stage: str) -> LoaderSpec:
+    def _make_spec(self, loader: Any, stage: str) -> LoaderSpec:
         kind = kind_of(loader, self._stream)
         if loader.batch_sampler is None:
             self._refuse_global_batch_size(stage, "the loader has batch_size=None, and makes its own batches")
@@ -157,7 +161,7 @@ class LoaderAdapter:
             return LoaderSpec(loader, kind, size, total, is_unbatched=isinstance(loader.dataset, BatchStream))
         self._refuse_global_batch_size(stage, "each batch from a batch_sampler is one global batch")
         samples, steps = length_of(loader.dataset), length_of(loader.batch_sampler)
-        typical = round(samples / steps) if samples and steps else _TYPICAL_BATCH_A_RANK * self._batch_ranks
+        typical = round(samples / steps) if samples and steps else _TYPICAL_BATCH_PER_RANK * self._batch_ranks
         if self._channel.size > 1:
             self._say(
                 f"each batch from {type(loader.batch_sampler).__name__} is one global batch, divided between the ranks."
@@ -165,10 +169,12 @@ class LoaderAdapter:
         total, steps = self._channel.broadcast("checking a loader", (max(typical, 2 * self._batch_ranks), steps))
         return LoaderSpec(loader, kind, total=total, steps=steps)
 
-    def _leave_alone(self, loader: Any, stage: str, reason: str) -> Any:
+    def _prepare_unsliced(self, loader: Any, stage: str, reason: str) -> Any:
         self._refuse_global_batch_size(stage, f"the loader is left alone ({reason})")
         length = length_of(loader)
-        summaries = self._agree(stage, _LoaderSummary(LoaderKind.UNSLICED.value, 0, None, length, None, None), "steps")
+        summaries = self._compare(
+            stage, _LoaderSummary(LoaderKind.UNSLICED.value, 0, None, length, None, None), "steps"
+        )
         if self._channel.size > 1:
             self._say(
                 f"balancing is off, because {reason}. Each rank reads the loader as it is, and counts by "
@@ -177,32 +183,32 @@ class LoaderAdapter:
         samplers = samplers_of(loader) if isinstance(loader, DataLoader) else ()
         divides = any(isinstance(each, DistributedSampler) and each.num_replicas == len(summaries) for each in samplers)
         if all(self._channel.exchange("checking a loader", divides)):
-            self._agree_on_samples(loader, stage)
+            self._compare_datasets(loader, stage)
         lengths = [summary.steps for summary in summaries]
         if len(set(lengths)) == 1:
             return loader
         longest = None if None in lengths else max(length or 0 for length in lengths)
-        return with_source(FixedLength(loader, longest), LoaderSpec(loader, LoaderKind.UNSLICED))
+        return with_spec(FixedLength(loader, longest), LoaderSpec(loader, LoaderKind.UNSLICED))
 
     def _refuse_global_batch_size(self, stage: str, because: str) -> None:
         if stage == "train" and self._global_batch.requested is not None:
             raise ValueError(f"global_batch_size cannot be applied, because {because}. Leave it unset.")
 
-    def _agree(self, stage: str, summary: _LoaderSummary, *may_differ: str) -> list[_LoaderSummary]:
+    def _compare(self, stage: str, summary: _LoaderSummary, *may_differ: str) -> list[_LoaderSummary]:
         summaries = self._channel.exchange("checking a loader", summary)
         for field, remedy in _REMEDIES.items():
             values = [getattr(summary, field) for summary in summaries]
-            odd = [rank for rank, value in enumerate(values) if value != values[0]]
-            if odd and field not in may_differ:
+            differing = [rank for rank, value in enumerate(values) if value != values[0]]
+            if differing and field not in may_differ:
                 raise ValueError(
-                    f"The ranks' {stage} loaders differ in {_NOUNS.get(field, field)}: rank 0 has {values[0]} "
-                    f"and rank {odd[0]} has {values[odd[0]]}. {remedy}"
+                    f"The ranks' {stage} loaders differ in {_FIELD_LABELS.get(field, field)}: rank 0 has {values[0]} "
+                    f"and rank {differing[0]} has {values[differing[0]]}. {remedy}"
                 )
         return summaries
 
-    def _agree_on_samples(self, loader: Any, stage: str) -> None:
-        checksum = datasets.share_subsets(loader.dataset, self._channel)
+    def _compare_datasets(self, loader: Any, stage: str) -> None:
+        checksum = consistency.sync_subsets(loader.dataset, self._channel)
         self.subsets += [checksum] * (stage == "train")
         is_indexed = self._channel.size > 1 and not isinstance(loader.dataset, IterableDataset)
-        if is_indexed and (error := datasets.compare_samples(loader, self._channel, stage)):
+        if is_indexed and (error := consistency.compare_samples(loader, self._channel, stage)):
             self._say(f"the ranks' {stage} data is not compared, since reading it outside the loader raises {error}.")

@@ -1,4 +1,4 @@
-"""What can be told about a batch from the outside."""
+"""Inspecting a collated batch of unknown structure, to find its leaves and count its samples."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ def _is_container(value: Any) -> bool:
 
 
 def leading_size(batch: Any) -> int | None:
-    """The first dimension of the batch's first array, or the length of a list of texts."""
+    """Return the first dimension of the batch's first array, the length of a list of strings, or else ``None``."""
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor | np.ndarray):
             return len(leaf) if leaf.ndim else 1
@@ -31,8 +31,8 @@ def leading_size(batch: Any) -> int | None:
     return None
 
 
-def surviving(batch: Any, loaded: int) -> int:
-    """How many of the ``loaded`` samples are in a batch whose collate function may have dropped some.
+def count_kept(batch: Any, loaded: int) -> int:
+    """Return how many of the ``loaded`` samples are in a batch whose collate function may have dropped some.
 
     Fewer rows count as dropped samples only where nothing else explains them.
     """
@@ -46,6 +46,6 @@ def surviving(batch: Any, loaded: int) -> int:
     if rows >= loaded or any(len(field) != rows for field in fields):
         return loaded
     time_major = all(field.shape[1:2] == (loaded,) for field in fields)
-    one_field_a_sample = len(fields) == loaded and len({field.ndim for field in fields}) == 1
+    one_field_per_sample = len(fields) == loaded and len({field.ndim for field in fields}) == 1
     packed = rows == 1 and all(field.ndim > 1 for field in fields)
-    return loaded if time_major or one_field_a_sample or packed else rows
+    return loaded if time_major or one_field_per_sample or packed else rows

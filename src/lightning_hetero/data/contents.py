@@ -1,4 +1,4 @@
-"""What a sample holds, in a form that ranks can compare: exactly, or allowing for decoders that round differently."""
+"""Summaries of samples that ranks can compare, either exactly or allowing for decoders that round differently."""
 
 import inspect
 import os
@@ -17,36 +17,36 @@ import torch
 
 from lightning_hetero.base import tree
 
-_ELEMENTS, _LEAVES, _DEPTH = 256, 64, 8
-_SMALL = 32  # Elements. Fewer have no spread to speak of.
-_OF_SIZE, _OF_SPREAD = 0.01, 0.1  # What rounding may change of a small array's largest element, and of a spread.
-_LEAST = 1e-5
-_DECODED = (np.uint8, np.int16)  # Pixels and audio. Other integers are labels or tokens.
-_LEVELS = 2
+_MAX_ELEMENTS, _MAX_LEAVES, _MAX_DEPTH = 256, 64, 8
+_SMALL = 32  # An array with fewer elements has no meaningful spread.
+_SIZE_RTOL, _SPREAD_RTOL = 0.01, 0.1  # Relative to a small array's largest element, and to the spread.
+_EPSILON = 1e-5
+_MEDIA_DTYPES = (np.uint8, np.int16)  # These hold pixels and audio. Other integer types hold labels or tokens.
+_MAX_LEVEL_GAP = 2
 
 
 class ArraySummary(NamedTuple):
     shape: tuple[int, ...]
     elements: np.ndarray[Any, Any]
-    """Evenly spaced ones."""
+    """Evenly spaced elements of the flattened array."""
 
 
 Sketch = dict[str, Any]
-"""By its place in a sample, each `ArraySummary`, number or text."""
+"""A summary of a sample, which maps the path of each leaf to an `ArraySummary`, a number or a string."""
 
 
-def sketch(sample: Any, elements: int = _ELEMENTS) -> Sketch:
-    return dict(islice(_leaves(sample, "", elements, _DEPTH, set()), _LEAVES))
+def sketch(sample: Any, elements: int = _MAX_ELEMENTS) -> Sketch:
+    return dict(islice(_leaves(sample, "", elements, _MAX_DEPTH, set()), _MAX_LEAVES))
 
 
 def digest(sample: Any) -> int:
-    """A cheap checksum, the same on every rank that holds the very same sample."""
+    """Return a cheap checksum of ``sample``, which is equal on all ranks that hold exactly the same sample."""
     return checksum(sketch(sample))
 
 
-def checksum(of: Sketch) -> int:
+def checksum(summary: Sketch) -> int:
     result = 0
-    for leaf in of.values():
+    for leaf in summary.values():
         result = zlib.crc32(
             repr((leaf.shape, leaf.elements.tolist()) if type(leaf) is ArraySummary else leaf).encode(), result
         )
@@ -54,12 +54,12 @@ def checksum(of: Sketch) -> int:
 
 
 def differences(own: Sequence[Sketch], other: Sequence[Sketch]) -> list[tuple[int, str]]:
-    """The number of the sample and the place in it, wherever two ranks' differ by more than rounding."""
+    """Return the sample number and the path of each leaf where two ranks' sketches differ by more than rounding."""
     return [
-        (number, place)
+        (number, path)
         for number, (first, second) in enumerate(zip(own, other, strict=False))
-        for place in first | second
-        if not _is_near(first.get(place, ...), second.get(place, ...), [each.get(place) for each in own])
+        for path in first | second
+        if not _is_near(first.get(path, ...), second.get(path, ...), [each.get(path) for each in own])
     ]
 
 
@@ -70,26 +70,27 @@ def describe(leaf: Any) -> str:
     return f"[{shown}] of shape {leaf.shape}" if leaf.shape else shown
 
 
-def _leaves(value: Any, place: str, elements: int, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, path: str, elements: int, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Tensor):
         value = value.detach()
-        yield place, _array(value if value.layout == torch.strided else value.to_sparse().coalesce().values(), elements)
+        dense = value if value.layout == torch.strided else value.to_sparse().coalesce().values()
+        yield path, _summarize_array(dense, elements)
     elif isinstance(value, str | PurePath):
-        # Each machine keeps the data where it likes.
+        # Each node may keep the data in a different directory.
         text = str(value)
-        yield place, os.path.basename(text) if os.sep in text and os.path.exists(text) else _shortened(text)
+        yield path, os.path.basename(text) if os.sep in text and os.path.exists(text) else _shortened(text)
     elif value is None or isinstance(value, bytes | Number | np.generic | date | Enum):
-        yield place, _shortened(value) if isinstance(value, bytes) else value
+        yield path, _shortened(value) if isinstance(value, bytes) else value
     elif hasattr(type(value), "__array_interface__") and (array := np.asarray(value)).dtype.kind in "biufc":
-        yield place, _array(array, elements)
-    elif depth and id(value) not in seen and (parts := _parts(value)) is not None:
+        yield path, _summarize_array(array, elements)
+    elif depth and id(value) not in seen and (parts := _children(value)) is not None:
         for name, part in parts:
-            yield from _leaves(part, place + name, elements, depth - 1, seen | {id(value)})
+            yield from _leaves(part, path + name, elements, depth - 1, seen | {id(value)})
     else:
-        yield place, type(value).__name__
+        yield path, type(value).__name__
 
 
-def _parts(value: Any) -> list[tuple[str, Any]] | None:
+def _children(value: Any) -> list[tuple[str, Any]] | None:
     """Return the labelled children of a container, a graph or any other object, or ``None`` if it is opaque."""
     if isinstance(value, Mapping | list | tuple | np.ndarray):
         return tree.labelled_children(list(value.flat) if isinstance(value, np.ndarray) else value)
@@ -97,7 +98,7 @@ def _parts(value: Any) -> list[tuple[str, Any]] | None:
     return None if is_code else tree.labelled_children(value) or None
 
 
-def _array(array: Any, elements: int) -> ArraySummary:
+def _summarize_array(array: Any, elements: int) -> ArraySummary:
     flat = array.reshape(-1)
     flat = flat[:: 1 + len(flat) // elements]
     if isinstance(flat, torch.Tensor):
@@ -106,13 +107,13 @@ def _array(array: Any, elements: int) -> ArraySummary:
 
 
 def _shortened(text: str | bytes) -> str | bytes:
-    if len(text) <= _ELEMENTS:
+    if len(text) <= _MAX_ELEMENTS:
         return text
     return f"{text[:_SMALL]!r}... ({zlib.crc32(text.encode(errors='replace') if isinstance(text, str) else text)})"
 
 
 def _is_near(first: Any, second: Any, peers: list[Any]) -> bool:
-    """``peers`` are the values at the same place in all samples."""
+    """Return whether two leaves differ only by rounding. ``peers`` holds the leaves at that path in all samples."""
     if isinstance(first, float | np.floating) and isinstance(second, float | np.floating):
         first, second = (ArraySummary((), np.array([each])) for each in (first, second))
     if type(first) is not ArraySummary or type(second) is not ArraySummary:
@@ -120,17 +121,17 @@ def _is_near(first: Any, second: Any, peers: list[Any]) -> bool:
     own, other = first.elements, second.elements
     if first.shape != second.shape or own.shape != other.shape:
         return False
-    is_decoded = own.dtype.kind in "fc" or (own.dtype in _DECODED and len(own) >= _SMALL)
+    is_decoded = own.dtype.kind in "fc" or (own.dtype in _MEDIA_DTYPES and len(own) >= _SMALL)
     if not is_decoded or not len(own):
         return bool(np.array_equal(own, other))
     own, other = _finite(own), _finite(other)
     gaps, size = np.abs(own - other), np.abs(own).max()
     if len(own) < _SMALL:
-        return bool(gaps.max() <= _OF_SIZE * size + _LEAST)
+        return bool(gaps.max() <= _SIZE_RTOL * size + _EPSILON)
     everything = np.concatenate([_finite(each.elements) for each in peers if type(each) is ArraySummary])
-    is_levels = first.elements.dtype in _DECODED and size > _SMALL and gaps.max() <= _LEVELS
+    is_within_levels = first.elements.dtype in _MEDIA_DTYPES and size > _SMALL and gaps.max() <= _MAX_LEVEL_GAP
     spread = np.abs(everything - np.median(everything)).mean()
-    return bool(is_levels or gaps.mean() <= _OF_SPREAD * spread or gaps.max() <= _LEAST * size)
+    return bool(is_within_levels or gaps.mean() <= _SPREAD_RTOL * spread or gaps.max() <= _EPSILON * size)
 
 
 def _finite(elements: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -1,4 +1,4 @@
-"""What all feeds have in common. A feed turns one loader into this rank's pieces of global batches."""
+"""The base class of feeds. A feed wraps one loader, and yields this rank's part of each global batch."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -9,23 +9,23 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_hetero.data.fetched import Cursor, FetchedBatch
-from lightning_hetero.data.loaders import altered, seeds_are_ours, source_of
-from lightning_hetero.data.samples import IndexedSamples, counted
+from lightning_hetero.data.loaders import altered, has_default_seeding, spec_of
+from lightning_hetero.data.samples import IndexedSamples, with_sample_count
 from lightning_hetero.devices.rng import derive_seed, seed_host
 
 
 class Feed(ABC):
-    """Iterated by all ranks together, each getting as many pieces. A step may block for the others.
+    """An iterable over one loader. All ranks iterate it together and get equally many items, and ``next`` may block.
 
     Args:
-        number: Among all of the loop's loaders.
-        slot: Among those that share the cursor.
+        number: The loader's index among all loaders of the loop.
+        group_index: The loader's index among those that share the cursor.
     """
 
-    def __init__(self, loader: Any, cursor: Cursor, number: int, slot: int) -> None:
-        self.loader, self.source, self.cursor = loader, source_of(loader), cursor
+    def __init__(self, loader: Any, cursor: Cursor, number: int, group_index: int) -> None:
+        self.loader, self.source, self.cursor = loader, spec_of(loader), cursor
         self.passes = 0
-        self._number, self._slot = number, slot
+        self._number, self._group_index = number, group_index
         self._rank = cursor.channel.rank
         self._inner: DataLoader[Any] | None = None
         self._as_prepared = dict(getattr(loader, "__dict__", {}))
@@ -34,13 +34,13 @@ class Feed(ABC):
         return len(self.loader)
 
     def __iter__(self) -> Iterator[FetchedBatch]:
-        # A short loader beside a long one is passed over several times an epoch.
+        # A short loader beside a long one is iterated several times in one epoch.
         self.passes += 1
-        return self._pieces(derive_seed(self.cursor.seed, self._number, self.passes))
+        return self._fetch(derive_seed(self.cursor.seed, self._number, self.passes))
 
     @abstractmethod
-    def _pieces(self, seed: int) -> Iterator[FetchedBatch]:
-        """One pass. ``seed`` is the same on every rank."""
+    def _fetch(self, seed: int) -> Iterator[FetchedBatch]:
+        """Yield the batches of one pass over the loader. ``seed`` is the same on every rank."""
 
     def close(self) -> None:
         """Stop persistent workers."""
@@ -49,19 +49,22 @@ class Feed(ABC):
                 iterator._shutdown_workers()
             self._inner._iterator = None
 
-    def _prefetched(
+    def _prefetch(
         self, jobs: Callable[[], Iterator[tuple[FetchedBatch, IndexedSamples, list[range], int]]], seed: int
     ) -> Iterator[FetchedBatch]:
-        """Have the loader make the batches that each job names by their rows. A job also has a seed for the workers."""
-        asked: deque[tuple[FetchedBatch, range, bool]] = deque()
-        loader = self._current()
-        # A fixed seed of the user's may be there to give every validation the same samples.
-        reseeding = loader.num_workers and (not self.cursor.evaluates or seeds_are_ours(loader))
+        """Yield each job's `FetchedBatch` once the loader has collated the rows that the job lists.
+
+        A job holds the batch to fill, its samples, the rows of each batch to collate, and a seed for loader workers.
+        """
+        pending: deque[tuple[FetchedBatch, range, bool]] = deque()
+        loader = self._current_loader()
+        # The user may seed the workers on purpose, to give every validation the same samples.
+        reseeding = loader.num_workers and (not self.cursor.evaluates or has_default_seeding(loader))
 
         def requests() -> Iterator[Any]:
-            for piece, samples, wanted, own_seed in jobs():
+            for fetched, samples, wanted, own_seed in jobs():
                 for number, rows in enumerate(wanted):
-                    asked.append((piece, rows, number == len(wanted) - 1))
+                    pending.append((fetched, rows, number == len(wanted) - 1))
                     request = samples.request(rows)
                     yield (
                         SeededIndices(request, derive_seed(own_seed, number) if number else own_seed)
@@ -70,12 +73,12 @@ class Feed(ABC):
                     )
 
         for batch in self._load(requests, seed):
-            if not asked:
-                raise foreign_iteration(self.loader)
-            piece, rows, is_last = asked.popleft()
-            piece.ready[rows] = counted(batch, len(rows), loader.collate_fn)
+            if not pending:
+                raise custom_iteration_error(self.loader)
+            fetched, rows, is_last = pending.popleft()
+            fetched.ready[rows] = with_sample_count(batch, len(rows), loader.collate_fn)
             if is_last:
-                yield piece
+                yield fetched
 
     def _load(
         self, requests: Callable[[], Iterator[Any]], seed: int, *, plain: bool = False, **changes: Any
@@ -83,13 +86,13 @@ class Feed(ABC):
         """Iterate a copy of the loader that takes ``requests`` in place of its batch sampler's indices.
 
         Args:
-            plain: Whether to leave out what a DataLoader subclass adds.
-            changes: Other attributes for the copy.
+            plain: Whether to iterate as a plain DataLoader, bypassing a subclass's overrides.
+            changes: Other attributes to set on the copy.
         """
         sampler = "sampler" if self.source.original.batch_sampler is None else "batch_sampler"
         if not self._workers_persist():
-            # Its own generator keeps the loader from drawing on the model's random numbers.
-            self._inner = altered(self._current(), _iterator=None, in_order=True, generator=torch.Generator())
+            # A separate generator keeps the loader from consuming the model's random numbers.
+            self._inner = altered(self._current_loader(), _iterator=None, in_order=True, generator=torch.Generator())
             vars(self._inner).update(changes, **{sampler: RequestSampler(getattr(self.source.original, sampler))})
             if plain:
                 self._inner.__class__ = DataLoader
@@ -102,15 +105,15 @@ class Feed(ABC):
     def _workers_persist(self) -> bool:
         return self._inner is not None and self._inner._iterator is not None
 
-    def _current(self) -> Any:
-        """The user's loader, with whatever has been set since on the one that the Trainer holds."""
+    def _current_loader(self) -> Any:
+        """Return a copy of the user's loader, with the attributes that were set later on the Trainer's loader."""
         held = vars(self.loader) if isinstance(self.loader, DataLoader) else {}
         changes = {name: value for name, value in held.items() if value is not self._as_prepared.get(name)}
         return altered(self.source.original, **{"worker_init_fn": self.loader.worker_init_fn, **changes})
 
 
 class RequestSampler:
-    """A batch sampler whose source can change from pass to pass, under workers that persist."""
+    """A batch sampler that yields from ``start()``, which can be replaced between passes while workers persist."""
 
     start: Callable[[], Iterator[Any]]
 
@@ -127,7 +130,7 @@ class RequestSampler:
 
 
 class SeededIndices(list[Any]):
-    """Indices that seed the worker which unpickles them, so that a resumed run augments them alike."""
+    """Indices that seed the loader worker which unpickles them, so that a resumed run repeats the augmentations."""
 
     def __init__(self, request: Any, seed: int) -> None:
         super().__init__(request if isinstance(request, list) else [request])
@@ -147,7 +150,7 @@ def prefetch_depth(loader: DataLoader[Any]) -> int:
     return loader.num_workers * (loader.prefetch_factor or 0)
 
 
-def foreign_iteration(loader: Any) -> RuntimeError:
+def custom_iteration_error(loader: Any) -> RuntimeError:
     return RuntimeError(
         f"{type(loader).__name__} does not yield one batch for each list of indices from its batch sampler, so "
         "it cannot be divided between ranks. Use a plain DataLoader, or pass "

@@ -1,4 +1,4 @@
-"""What kind of loader a user gave, and the loader that one process would use in its place."""
+"""Classifying the user's loader, and building the loader of global batches that a single process would use."""
 
 import copy
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 T = TypeVar("T")
 
-_SOURCE = "_hetero_source"
+_SPEC_ATTRIBUTE = "_hetero_source"
 
 
 class LoaderKind(Enum):
@@ -24,14 +24,14 @@ class LoaderKind(Enum):
 
 @dataclass(frozen=True)
 class LoaderSpec:
-    """How a loader is to be divided."""
+    """The user's original loader, and how its batches are split between the ranks."""
 
     original: Any
     kind: LoaderKind
     batch_size: int = 0
-    """What the user asked for on one rank."""
+    """The batch size that the user set for one rank."""
     total: int = 0
-    """The global batch. Where a batch sampler varies it, a typical one."""
+    """The global batch size, or a typical one if a batch sampler varies it."""
     steps: int | None = None
     """A batch sampler's length on rank 0. It may depend on a random draw, or on the passes made so far."""
     is_unbatched: bool = False
@@ -39,7 +39,7 @@ class LoaderSpec:
 
 
 class FixedLength:
-    """A loader or a sampler under a length that all ranks agree on, or under none."""
+    """A proxy for a loader or a sampler that reports the length that all ranks agreed on, or no length."""
 
     def __init__(self, loader: Any, length: int | None) -> None:
         self._loader, self._length = loader, length
@@ -69,7 +69,7 @@ class FixedLength:
 
 
 class BatchStream(IterableDataset[Any]):
-    """A loader's batches, as a stream."""
+    """An IterableDataset whose samples are a loader's batches."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -82,7 +82,7 @@ class BatchStream(IterableDataset[Any]):
 
 
 def as_stream_of_batches(loader: Any) -> Any:
-    """A loader that joins other loaders, as scvi-tools' do, ignores its sampler. Its batches are dealt out whole."""
+    """Wrap a loader of loaders, such as scvi-tools', to assign its batches whole, since it ignores its sampler."""
     if not (isinstance(loader, DataLoader) and isinstance(loader.dataset, DataLoader)):
         return loader
     held = [each for value in vars(loader).values() for each in (value if isinstance(value, list | tuple) else [value])]
@@ -92,7 +92,7 @@ def as_stream_of_batches(loader: Any) -> Any:
 
 
 def altered(original: T, **attributes: Any) -> T:
-    """A copy with other attributes. No constructor runs, so any subclass works."""
+    """Return a shallow copy with ``attributes`` replaced. No constructor runs, so any subclass works."""
     duplicate = copy.copy(original)
     vars(duplicate).update(attributes)
     return duplicate
@@ -105,39 +105,39 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
-def source_of(loader: Any) -> LoaderSpec:
-    return getattr(loader, _SOURCE, None) or LoaderSpec(loader, LoaderKind.UNSLICED)
+def spec_of(loader: Any) -> LoaderSpec:
+    return getattr(loader, _SPEC_ATTRIBUTE, None) or LoaderSpec(loader, LoaderKind.UNSLICED)
 
 
-def with_source(loader: T, source: LoaderSpec) -> T:
-    vars(loader)[_SOURCE] = source
+def with_spec(loader: T, spec: LoaderSpec) -> T:
+    vars(loader)[_SPEC_ATTRIBUTE] = spec
     return loader
 
 
-def seeds_are_ours(loader: DataLoader[Any]) -> bool:
-    """Whether the user has left the workers' seeding to torch or Lightning."""
+def has_default_seeding(loader: DataLoader[Any]) -> bool:
+    """Return whether the user has left the seeding of loader workers to torch or Lightning."""
     function = getattr(loader.worker_init_fn, "func", loader.worker_init_fn)
     return function is None or getattr(function, "__name__", "") == "pl_worker_init_function"
 
 
 def samplers_of(loader: DataLoader[Any]) -> tuple[Any, Any]:
-    """The one that the loader iterates, and the one inside that, if there is one."""
+    """Return the sampler that the loader iterates, and the sampler inside that one or ``None``."""
     outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     return outer, getattr(outer, "sampler", None)
 
 
 def why_unsliced(loader: Any, use_distributed_sampler: bool) -> str | None:
-    """The reason to leave ``loader`` alone, if there is one."""
+    """Return the reason why each rank must read ``loader`` as it is, or ``None`` if it can be split."""
     if not use_distributed_sampler:
         return "use_distributed_sampler=False"
     if not isinstance(loader, DataLoader):
-        is_ours = isinstance(loader, FixedLength)
-        return "its inner loaders divide the data" if is_ours else f"a {type(loader).__name__} is not a DataLoader"
+        is_wrapped = isinstance(loader, FixedLength)
+        return "its inner loaders divide the data" if is_wrapped else f"a {type(loader).__name__} is not a DataLoader"
     if loader.batch_sampler is None and isinstance(loader.dataset, IterableDataset):
         return "the loader has a stream and batch_size=None"
     outer, inner = samplers_of(loader)
-    ours_to_undo = type(inner if type(loader.batch_sampler) is BatchSampler else loader.sampler) is DistributedSampler
-    for sampler in () if ours_to_undo else (outer, inner):
+    is_replaceable = type(inner if type(loader.batch_sampler) is BatchSampler else loader.sampler) is DistributedSampler
+    for sampler in () if is_replaceable else (outer, inner):
         if isinstance(sampler, DistributedSampler) or getattr(sampler, "num_replicas", 1) not in (1, None):
             return f"its {type(sampler).__name__} divides the data between ranks itself"
     return None
@@ -153,29 +153,30 @@ def kind_of(loader: DataLoader[Any], stream: str) -> LoaderKind:
     )
 
 
-def global_loader(source: LoaderSpec, shuffle_seed: int, keep_last: bool) -> Any:
-    """A copy of the user's loader that yields whole global batches. The loops read slices of these."""
-    loader = source.original
-    if source.kind is LoaderKind.BATCH_SAMPLER:
-        return with_source(
-            altered(loader, _iterator=None, batch_sampler=FixedLength(loader.batch_sampler, source.steps)), source
+def global_loader(spec: LoaderSpec, shuffle_seed: int, keep_last: bool) -> Any:
+    """Return a copy of the user's loader that yields whole global batches. The loops read slices of these."""
+    loader = spec.original
+    if spec.kind is LoaderKind.BATCH_SAMPLER:
+        return with_spec(
+            altered(loader, _iterator=None, batch_sampler=FixedLength(loader.batch_sampler, spec.steps)), spec
         )
-    if source.kind is LoaderKind.SHARDED:
-        return with_source(FixedLength(loader, None), source)
-    if source.is_unbatched:
-        items = BatchSampler(_global_sampler(loader.sampler, shuffle_seed), source.total, drop_last=False)
+    if spec.kind is LoaderKind.SHARDED:
+        return with_spec(FixedLength(loader, None), spec)
+    if spec.is_unbatched:
+        items = BatchSampler(_global_sampler(loader.sampler, shuffle_seed), spec.total, drop_last=False)
         prepared = FixedLength(loader, length_of(items))
         vars(prepared).update(sampler=items.sampler, batch_sampler=items)
-        return with_source(prepared, source)
+        return with_spec(prepared, spec)
     sampler = _global_sampler(loader.batch_sampler.sampler, shuffle_seed)
     drop_last = loader.batch_sampler.drop_last and not keep_last
-    # A stream's length comes from `batch_size`. Elsewhere that keeps the meaning it has under "ddp".
-    batch_size = source.total if source.kind is LoaderKind.SHARED else loader.batch_size
+    # A stream's length comes from `batch_size`. For other loaders it keeps the meaning that it has under "ddp".
+    batch_size = spec.total if spec.kind is LoaderKind.SHARED else loader.batch_size
     changes = {"sampler": sampler, "batch_size": batch_size, "drop_last": drop_last, "_iterator": None}
-    return with_source(altered(loader, batch_sampler=BatchSampler(sampler, source.total, drop_last), **changes), source)
+    return with_spec(altered(loader, batch_sampler=BatchSampler(sampler, spec.total, drop_last), **changes), spec)
 
 
 def _global_sampler(sampler: Any, shuffle_seed: int) -> Any:
+    """Return the sampler for a single process. A plain shuffle becomes a ``DistributedSampler`` with one replica."""
     if type(sampler) is DistributedSampler:
         return DistributedSampler(sampler.dataset, 1, 0, shuffle=sampler.shuffle, seed=sampler.seed)
     if type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):

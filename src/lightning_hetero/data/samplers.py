@@ -1,4 +1,4 @@
-"""What samplers and streams carry from one pass to the next, so that an epoch's order can be drawn a second time."""
+"""Saving and restoring the state of samplers and streams, so that an epoch's order can be drawn again."""
 
 import copy
 from collections.abc import Sequence
@@ -12,16 +12,16 @@ from lightning_hetero.base.generators import GeneratorState, is_generator
 
 State = list[dict[str, Any]]
 
-_DATA = ("data_source", "dataset")
+_DATA_NAMES = ("data_source", "dataset")
 
 
 def capture(samplers: Sequence[Any]) -> State:
-    """Their generators and counters, and the lists of indices that they may shuffle in place."""
+    """Return copies of the samplers' generators and counters, and of index lists that they may shuffle in place."""
     return [
         {
             name: saved
             for name, value in getattr(sampler, "__dict__", {}).items()
-            if name not in _DATA and not _may_be_data(sampler, value) and (saved := _saved(value)) is not None
+            if name not in _DATA_NAMES and not _may_be_data(sampler, value) and (saved := _snapshot(value)) is not None
         }
         for sampler in samplers
     ]
@@ -33,7 +33,7 @@ def restore(samplers: Sequence[Any], state: State) -> None:
             if isinstance(value, GeneratorState):
                 value.put_into(getattr(sampler, name))
             else:
-                setattr(sampler, name, _saved(value))
+                setattr(sampler, name, _snapshot(value))
 
 
 def _may_be_data(owner: Any, value: Any) -> bool:
@@ -43,12 +43,12 @@ def _may_be_data(owner: Any, value: Any) -> bool:
     return isinstance(value, list | np.ndarray | torch.Tensor) and not is_names
 
 
-def _saved(value: Any) -> Any:
+def _snapshot(value: Any) -> Any:
     if is_generator(value):
         return GeneratorState.of(value)
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, list):
-        # Buckets of indices.
+        # A sampler may also shuffle inner lists, such as buckets of indices.
         return [copy.copy(each) for each in value] if value and isinstance(value[0], list) else list(value)
     return copy.copy(value) if isinstance(value, int | float | np.ndarray) else None

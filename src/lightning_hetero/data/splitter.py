@@ -1,4 +1,4 @@
-"""Which rows of each global batch a rank gets, and in which micro-batches."""
+"""Assigning the rows of each global batch to ranks, and splitting a rank's rows into micro-batches."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from lightning_hetero.balance.caps import passes
 from lightning_hetero.balance.plan import Plan, apportion, bounds
 
 Rows = tuple[range, ...]
-"""For each loader of a step, some positions in its global batch."""
+"""One range for each loader of a step, which holds positions in that loader's global batch."""
 
 
 class SplitMethod(Enum):
@@ -27,27 +27,27 @@ class Portion(NamedTuple):
 
     rows: Rows
     number: int = 0
-    """Of the loader batch within the global batch."""
+    """The index of the loader batch within the global batch."""
 
 
 @dataclass
 class BatchSplitter:
-    """Deals one loop's steps under one method. Every rank has one, and all deal alike.
+    """Splits one loop's global batches by one `SplitMethod`. Every rank has a splitter, and all give the same result.
 
-    Loader workers ask ahead, from other threads, and the balancer keeps to what it has told them.
+    Loaders ask for the splits of later steps from other threads. The balancer never changes a split that it has given.
     """
 
     method: SplitMethod
     balancer: Balancer = field(compare=False)
-    """It counts samples if the method is `SplitMethod.SLICED`, and otherwise the loader batches of a window."""
+    """The balancer counts samples under `SplitMethod.SLICED`, and otherwise the loader batches of a window."""
     totals: Sequence[int]
-    """Each loader's full global batch."""
+    """The size of each loader's full global batch."""
     loader_batches: int
-    """In a global batch."""
+    """The number of loader batches in a global batch."""
     minimum: int = 1
     """The fewest samples that the model can run."""
     floor: int = 1
-    """The fewest from which BatchNorm may take its statistics. A smaller slice shares those of the others."""
+    """The fewest samples from which BatchNorm may take statistics. With a smaller slice, all ranks pool theirs."""
     idles: bool = False
     """Whether a rank with no portion may skip the step, and need not run borrowed samples."""
     borrows_whole: bool = False
@@ -55,38 +55,38 @@ class BatchSplitter:
     may_cut: bool = True
     """False if the step cannot run as micro-batches, and either some rank has a cap or the devices differ in kind."""
     pads: bool = False
-    """Whether a short batch is filled up until its loader batches are equal, as under "ddp"."""
+    """Whether a short batch is padded until its loader batches are equal, as under "ddp"."""
     window: int = 1
-    """The steps from one exchange between the ranks to the next."""
+    """The number of steps from one exchange between the ranks to the next."""
     equal_steps: int = 0
-    """The steps that come before the first window. They are dealt equally."""
+    """The number of steps before the first window. They are split equally."""
     in_order: bool = False
-    """Whether a loader batch is a run of samples. Otherwise it has every nth, as under "ddp"."""
+    """Whether a loader batch holds consecutive samples. Otherwise it holds every nth sample, as under "ddp"."""
     needs_extra_cpus: bool = True
-    """False if the CPUs that we added beside GPUs can be of no use, since the GPUs take a loader batch each."""
+    """False if the CPUs that were added beside GPUs are useless, because the GPUs take one loader batch each."""
     first_window: int = field(default=0, compare=False)
-    """The balancer's number for the epoch's first."""
+    """The balancer's step number for the epoch's first window."""
 
     def plan(self) -> Plan:
-        """In training, the split of a window. Evaluation has none that the user knows of, and gives the average."""
+        """Return the samples that each rank gets of a window, or in evaluation of an average global batch."""
         if self.equal_steps:
             return Plan(apportion(sum(self.totals), self.balancer.sizes))
         return Plan(tuple(size * self.balancer.unit for size in self.balancer.sizes))
 
     def resume_at(self, position: int) -> None:
-        """Have the balancer's current step be the window of the epoch's step at ``position``."""
+        """Restart the balancer, so that its current step is the window that holds the epoch's step at ``position``."""
         self.balancer.restart()
         self.first_window = self.balancer.step - self._window_of(position)
 
-    def set_caps(self, caps: Sequence[int | None], may_cut: Sequence[bool]) -> None:
-        """Take the most samples that each rank holds at once, and whether its step can run on parts of a batch."""
-        ranks = list(zip(caps, may_cut, strict=True))
+    def set_caps(self, caps: Sequence[int | None], can_split: Sequence[bool]) -> None:
+        """Set the most samples that each rank can hold at once, and whether it can run micro-batches."""
+        ranks = list(zip(caps, can_split, strict=True))
         if self.method is SplitMethod.SLICED:
-            # Only from this cap on does every larger share divide into parts that BatchNorm can use.
+            # Only from this cap on does every larger share divide into micro-batches that BatchNorm can use.
             least = 2 * self.floor - 1
-            self.balancer.set_caps(caps, all(cuts and (cap or least) >= least for cap, cuts in ranks))
+            self.balancer.set_caps(caps, all(splits and (cap or least) >= least for cap, splits in ranks))
         else:
-            fits = [cap is None or cap >= (self.floor if cuts else self.balancer.unit) for cap, cuts in ranks]
+            fits = [cap is None or cap >= (self.floor if splits else self.balancer.unit) for cap, splits in ranks]
             self.balancer.set_caps([None if each else 0 for each in fits], can_split=False)
 
     def limit_by_memory(
@@ -118,10 +118,10 @@ class BatchSplitter:
         return self.method is SplitMethod.EQUAL or position < self.equal_steps
 
     def deal(self, position: int, sizes: Sequence[int], idle: frozenset[int] = frozenset()) -> list[list[Portion]]:
-        """Every rank's portions of the step at ``position``, whose global batches have these ``sizes``.
+        """Return every rank's portions of the step at ``position``, whose global batches have these ``sizes``.
 
         Args:
-            idle: The ranks that get none, whatever the plan.
+            idle: The ranks that get no portion, whatever the plan.
         """
         ranks, window = range(len(self.balancer.sizes)), self.first_window + self._window_of(position)
         if self.method is SplitMethod.SLICED:
@@ -133,10 +133,10 @@ class BatchSplitter:
             owners = [present[number % len(present)] for number in range(self.loader_batches)]
         else:
             start = (position - self.equal_steps) % self.window * self.loader_batches
-            turns = _turns(self.balancer.split(window, self.balancer.total, idle=idle))
-            owners = sorted(turns[start : start + self.loader_batches])
+            order = _interleaved_ranks(self.balancer.split(window, self.balancer.total, idle=idle))
+            owners = sorted(order[start : start + self.loader_batches])
         portions: list[list[Portion]] = [[] for _ in ranks]
-        for number, batch in enumerate(self._whole_batches(sizes)):
+        for number, batch in enumerate(self._loader_batch_rows(sizes)):
             portions[owners[number]].append(Portion(batch, number))
         return portions
 
@@ -146,13 +146,13 @@ class BatchSplitter:
         )
 
     def _shares(self, window: int, sizes: Sequence[int], idle: frozenset[int]) -> tuple[int, ...]:
-        """A rank gets the same fraction of every loader's batch, since `loss_weight` is one weight for them all."""
+        """Return each rank's share. It is one fraction of all loaders' batches, since `loss_weight` covers them all."""
         present = [size for size in sizes if size]
         units = math.gcd(*present)
         return self.balancer.split(window, units, math.ceil(self.minimum * units / min(present)), idle)
 
-    def _whole_batches(self, sizes: Sequence[int]) -> list[Rows]:
-        """A short batch makes fewer loader batches, if some would have fewer samples than the model can run."""
+    def _loader_batch_rows(self, sizes: Sequence[int]) -> list[Rows]:
+        """Return the rows of each loader batch. A short batch makes fewer, if some would be too small to run."""
         count, length = self.loader_batches, -(-self.totals[0] // self.loader_batches)
         if self.pads:
             sizes = [-(-size // count) * count for size in sizes]
@@ -173,16 +173,16 @@ def _slices(shares: tuple[int, ...], sizes: tuple[int, ...]) -> list[list[Portio
 
 
 @lru_cache(maxsize=8)
-def _turns(sizes: tuple[int, ...]) -> list[int]:
-    """The rank of each loader batch in a window. They are spread evenly, so that a short window is balanced too."""
-    turns = sorted(((turn + 0.5) / size, rank) for rank, size in enumerate(sizes) for turn in range(size))
-    return [rank for _, rank in turns]
+def _interleaved_ranks(sizes: tuple[int, ...]) -> list[int]:
+    """Return the rank of each loader batch in a window, interleaved evenly so that a short window is balanced too."""
+    order = sorted(((index + 0.5) / size, rank) for rank, size in enumerate(sizes) for index in range(size))
+    return [rank for _, rank in order]
 
 
 def micro_batches(rows: Rows, cap: int | None, floor: int) -> list[Rows]:
-    """Cut ``rows`` into the fewest near-equal parts of at most ``cap`` samples.
+    """Split ``rows`` into the fewest near-equal micro-batches of at most ``cap`` samples.
 
-    Each has the same fraction of every loader's rows and at least ``floor`` of them, even if it is then too large.
+    Each has the same fraction of every loader's rows and at least ``floor`` of them, even if it then exceeds ``cap``.
     """
     if cap is None or sum(map(len, rows)) <= cap:
         return [rows]

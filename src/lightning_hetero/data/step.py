@@ -1,4 +1,4 @@
-"""One global batch, and this rank's share of it."""
+"""One step of a loop: its global batch, and this rank's share of it."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -15,15 +15,15 @@ from lightning_hetero.data.splitter import Portion, Rows, SplitMethod, micro_bat
 
 @dataclass
 class MicroBatch:
-    """What the user's step is called on."""
+    """The samples on which the user's step is called once."""
 
     rows: Rows
     portion: Portion
-    """What it is, or is cut from."""
+    """The portion that this micro-batch is all or part of."""
     samples: int
-    """Its real samples, in the first loader that has any. At 0 it is borrowed, and nothing may come of it."""
+    """The number of real samples, in the first loader that has any. 0 marks a borrowed batch, which has no effect."""
     batches: list[Any] | None
-    """One from each loader. ``None`` once they have been used, since hooks and steps may change them."""
+    """One batch from each loader, or ``None`` once they have been used, since hooks and steps may change them."""
 
     @property
     def size(self) -> int:
@@ -32,28 +32,30 @@ class MicroBatch:
 
 @dataclass
 class Step:
+    """One global batch. Call `deal` to assign this rank its portions, and then `load` to get its micro-batches."""
+
     pieces: list[FetchedBatch | None]
-    """From each loader; from the current one alone when they run in sequence."""
+    """What each loader fetched, or only the current loader if the loaders run in sequence."""
     cursor: Cursor
     position: int
     batch_idx: int
     loader_idx: int
     last: bool = False
-    # `deal` sets the rest.
+    # `deal` and `load` set the remaining fields.
     portions: list[Portion] = field(default_factory=list)
-    """This rank's."""
+    """This rank's portions of the global batch."""
     micro_batches: list[MicroBatch] = field(default_factory=list)
     shown: MicroBatch | None = None
     """The batch that Lightning and its hooks get."""
     sizes: tuple[int, ...] = ()
-    """Every rank's samples."""
+    """The number of samples that each rank has."""
     method: SplitMethod = SplitMethod.EQUAL
     loader_batches: int = 1
-    """Those that a sum over the samples of one batch is averaged over."""
+    """The number of loader batches by which a loss that sums over one batch's samples is divided."""
     is_even: bool = True
     """Whether every rank has one portion or none."""
     runs_borrowed: bool = True
-    """Whether a rank with no portion calls the step all the same."""
+    """Whether a rank with no portion still calls the step, on borrowed samples."""
     shares_statistics: bool = False
     """Whether some slice is too small for BatchNorm, which therefore takes its statistics from all ranks."""
     balancer: Balancer | None = None
@@ -63,11 +65,11 @@ class Step:
 
     @property
     def first(self) -> FetchedBatch:
-        return next(piece for piece in self.pieces if piece is not None)
+        return next(fetched for fetched in self.pieces if fetched is not None)
 
     @property
     def count(self) -> int:
-        """This rank's real samples."""
+        """The number of real samples on this rank."""
         return sum(each.samples for each in self.micro_batches)
 
     @property
@@ -76,12 +78,12 @@ class Step:
 
     @property
     def size(self) -> int:
-        """The global batch, without any samples that fill it up."""
+        """The number of samples in the global batch, without padding."""
         return self.first.size if self.first.sizes is None else sum(self.first.sizes)
 
     @property
     def full(self) -> bool:
-        return all(piece is not None and piece.full for piece in self.pieces)
+        return all(fetched is not None and fetched.full for fetched in self.pieces)
 
     @property
     def digest(self) -> int:
@@ -89,6 +91,7 @@ class Step:
 
     @property
     def shards(self) -> tuple[int, ...] | None:
+        """Every rank's batch size if each reads its own shard of a stream, and otherwise ``None``."""
         return self.first.sizes if self.cursor.splitter else None
 
     @property
@@ -111,26 +114,26 @@ class Step:
 
     @property
     def can_collate(self) -> bool:
-        return all(piece is None or piece.samples is not None for piece in self.pieces)
+        return all(fetched is None or fetched.samples is not None for fetched in self.pieces)
 
     def rows_of(self, rows: Rows) -> range:
-        """Those in the loader by which samples are counted."""
-        return next(own for own, piece in zip(rows, self.pieces, strict=True) if piece is not None)
+        """Return the range of ``rows`` that belongs to the first loader with a batch, by which samples are counted."""
+        return next(own for own, fetched in zip(rows, self.pieces, strict=True) if fetched is not None)
 
     def offset_of(self, micro_batch: MicroBatch) -> int:
-        """The rows that come before a micro-batch's, when all ranks' are joined in the order of the ranks."""
+        """Return the number of rows before ``micro_batch``, when all ranks' rows are concatenated in rank order."""
         earlier = takewhile(lambda each: each is not micro_batch, self.micro_batches)
         return sum(self.sizes[: self.cursor.channel.rank]) + sum(each.samples for each in earlier)
 
     def key_of(self, micro_batch: MicroBatch) -> tuple[int, int, int]:
-        """Tells a micro-batch from all others of the step. A whole loader batch has the same on any rank."""
+        """Return a key that is unique to ``micro_batch`` in this step. A whole loader batch has one key on any rank."""
         rank = self.cursor.channel.rank + 1 if self.first.sizes is not None or not micro_batch.samples else 0
         return rank, micro_batch.portion.number, self.rows_of(micro_batch.rows).start
 
     def deal(self) -> None:
-        """Give this rank its portions, under the method and the plan that are in force."""
+        """Assign this rank its portions, under the current split method and plan."""
         splitter, rank, position = self.cursor.splitter, self.cursor.channel.rank, self.position
-        sizes = [piece.size if piece else 0 for piece in self.pieces]
+        sizes = [fetched.size if fetched else 0 for fetched in self.pieces]
         if splitter:
             self.balancer, self.plan, self.window = splitter.balancer, splitter.plan(), splitter.window
             self.method = SplitMethod.EQUAL if splitter.is_equal(position) else splitter.method
@@ -153,20 +156,20 @@ class Step:
         )
 
     def load(self) -> None:
-        """Take the batches of this rank's portions, which are ready unless they differ from what was expected."""
+        """Make the micro-batches of this rank's portions. They were prefetched, unless the expected rows differed."""
         cap = self.cursor.cap if self.can_collate else None
         loaded = [
             self.micro_batch(rows, each)
             for each in self.portions
             for rows in micro_batches(each.rows, cap, self.cursor.floor)
         ]
-        self.micro_batches = [each for each in loaded if each.samples] or [self._borrowed(bool(loaded))]
+        self.micro_batches = [each for each in loaded if each.samples] or [self._borrow_micro_batch(bool(loaded))]
         self.shown = first = self.micro_batches[0]
         if self.cursor.shows_whole and first.samples and first.rows != first.portion.rows:
             self.shown = self.micro_batch(first.portion.rows, first.portion)
 
     def take(self, micro_batch: MicroBatch) -> list[Any]:
-        """Its batches, which are loaded again if they have been taken before."""
+        """Return the batches of ``micro_batch``, loading them again if they have been taken before."""
         batches, micro_batch.batches = micro_batch.batches, None
         return batches or self.micro_batch(micro_batch.rows, micro_batch.portion).batches or []
 
@@ -175,25 +178,27 @@ class Step:
         return self.take(self.shown)
 
     def one_by_one(self) -> Iterator["Step"]:
-        """A step for each of this rank's portions. A rank with none borrows only if all ranks must run one."""
+        """Yield a step for each portion of this rank. With none, yield a borrowed step only if all ranks must run."""
         for portions in [[each] for each in self.portions] or ([[]] if self.runs_borrowed else []):
             step = copy.copy(self)
             step.portions = portions
             yield step
 
     def micro_batch(self, rows: Rows, portion: Portion) -> MicroBatch:
-        loaded = [piece and piece.take(own) for piece, own in zip(self.pieces, rows, strict=True)]
+        loaded = [fetched and fetched.take(own) for fetched, own in zip(self.pieces, rows, strict=True)]
         kept = next(each.kept for each in loaded if each)
         return MicroBatch(rows, portion, kept, [each.batch if each else None for each in loaded])
 
-    def _borrowed(self, all_were_dropped: bool) -> MicroBatch:
-        whole = tuple(range(piece.size if piece else 0) for piece in self.pieces)
+    def _borrow_micro_batch(self, all_were_dropped: bool) -> MicroBatch:
+        whole = tuple(range(fetched.size if fetched else 0) for fetched in self.pieces)
         choices: Sequence[Rows] = (
             [whole] if self.first.sizes is not None or all_were_dropped else [self.cursor.borrowed(), whole]
         )
         if self.cursor.shows_whole and len(choices) > 1 and set(self.sizes) == {0, len(self.rows_of(choices[0]))}:
-            # Unlike the real batches, so that it shows which of a hook's numbers count samples.
-            choices = [tuple(range(len(each) + 1) for each in choices[0]), *choices] if self._may_be_larger else choices
+            # A size that differs from the real batches' reveals which of a hook's numbers count samples.
+            choices = (
+                [tuple(range(len(each) + 1) for each in choices[0]), *choices] if self._can_borrow_more else choices
+            )
         for rows in choices:
             if (borrowed := self.micro_batch(rows, Portion(rows))).samples:
                 break
@@ -201,7 +206,7 @@ class Step:
         return borrowed
 
     @property
-    def _may_be_larger(self) -> bool:
+    def _can_borrow_more(self) -> bool:
         splitter = self.cursor.splitter
         return (
             self.method is SplitMethod.SLICED
@@ -211,7 +216,7 @@ class Step:
         )
 
     def _check_proportions(self) -> None:
-        splits = [piece.sizes for piece in self.pieces if piece is not None and piece.sizes is not None]
+        splits = [fetched.sizes for fetched in self.pieces if fetched is not None and fetched.sizes is not None]
         if any(
             size * sum(splits[0]) != first * sum(sizes)
             for sizes in splits[1:]

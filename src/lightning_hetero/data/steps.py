@@ -1,4 +1,4 @@
-"""A loop's loaders, as one sequence of steps that every rank walks together."""
+"""Combining a loop's loaders into one sequence of steps, which all ranks iterate together."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data.feed import Feed
 from lightning_hetero.data.fetched import Cursor, FetchedBatch
 from lightning_hetero.data.indexed import IndexedFeed
-from lightning_hetero.data.loaders import FixedLength, LoaderKind, LoaderSpec, length_of, source_of
+from lightning_hetero.data.loaders import FixedLength, LoaderKind, LoaderSpec, length_of, spec_of
 from lightning_hetero.data.splitter import BatchSplitter
 from lightning_hetero.data.step import Step
 from lightning_hetero.data.streams import StreamFeed
@@ -34,12 +34,12 @@ _FEEDS: dict[LoaderKind, type[Feed]] = {
 
 
 class StepSequence:
-    """The steps of one loop, epoch after epoch.
+    """Produces the steps of one loop, for each of its epochs.
 
     Args:
-        loaders: Prepared loaders.
+        loaders: The loaders that `LoaderAdapter.prepare` returned.
         mode: How Lightning's ``CombinedLoader`` combines them.
-        make_splitter: Given some loaders that advance together and their dealer so far, gives the one to use now.
+        make_splitter: Takes loaders that advance together and their current splitter, and returns the one to use.
     """
 
     def __init__(
@@ -51,15 +51,15 @@ class StepSequence:
         evaluates: bool,
     ) -> None:
         self._mode: Any = mode
-        self._make_dealer = make_splitter
+        self._make_splitter = make_splitter
         self._feeds: list[Feed] = []
         self.cursors: list[Cursor] = []
         for group in [[loader] for loader in loaders] if mode == "sequential" else [list(loaders)]:
-            sources = [source_of(loader) for loader in group]
-            cursor = Cursor(channel, make_splitter(sources, None) if _can_balance(sources) else None, evaluates)
+            specs = [spec_of(loader) for loader in group]
+            cursor = Cursor(channel, make_splitter(specs, None) if _can_balance(specs) else None, evaluates)
             self.cursors.append(cursor)
-            for slot, loader in enumerate(group):
-                self._feeds.append(_FEEDS[sources[slot].kind](loader, cursor, len(self._feeds), slot))
+            for group_index, loader in enumerate(group):
+                self._feeds.append(_FEEDS[specs[group_index].kind](loader, cursor, len(self._feeds), group_index))
 
     @property
     def balancer(self) -> Balancer | None:
@@ -73,16 +73,16 @@ class StepSequence:
         return splitter.plan() if (splitter := self.cursors[0].splitter) else None
 
     def review_splitters(self, position: int) -> None:
-        """Change the method from the step at ``position`` on, if what is known about the model asks for another."""
+        """Change the split method from the step at ``position`` on, if what is known about the model requires it."""
         for cursor in self.cursors:
             if (before := cursor.splitter) is not None:
-                splitter = self._make_dealer([feed.source for feed in self._feeds if feed.cursor is cursor], before)
+                splitter = self._make_splitter([feed.source for feed in self._feeds if feed.cursor is cursor], before)
                 if splitter is not before:
                     splitter.resume_at(position)
                     cursor.splitter = splitter
 
     def samplers(self) -> list[Any]:
-        """All that may have a hand in the order: each loader's batch sampler, the sampler inside each, and streams."""
+        """Return all that may affect the order: the batch samplers, the samplers inside them, and shared streams."""
         outer = [getattr(feed.loader, "batch_sampler", None) for feed in self._feeds]
         outer = [each.original if isinstance(each, FixedLength) else each for each in outer]
         streams = [feed.loader.dataset for feed in self._feeds if feed.source.kind is LoaderKind.SHARED]
@@ -92,21 +92,21 @@ class StepSequence:
         return [*outer, *inner, *streams]
 
     def generators(self) -> list[torch.Generator]:
-        """The generators that the samplers carry from one epoch to the next."""
+        """Return the generators that the samplers carry from one epoch to the next."""
         generators = [getattr(sampler, "generator", None) for sampler in self.samplers()[: 2 * len(self._feeds)]]
         return [generator for generator in generators if isinstance(generator, torch.Generator)]
 
     def walk(
         self, limits: list[int | float] | None, seed: int, augmentation_seed: int, skip: int, on_skip: OnSkip
     ) -> Iterator[Step]:
-        """One epoch. Its steps are yet to be dealt.
+        """Return one epoch's steps, before `Step.deal`. All ranks call and iterate this together, and it may block.
 
         Args:
             limits: The most steps to take from each loader.
-            seed: For the order of the samples, and for loader workers.
-            augmentation_seed: For what is loaded in this process.
-            skip: How many steps to pass over, having trained on them before a resume.
-            on_skip: Given the size and the digest of each of those, and its shards if it has some.
+            seed: The seed for the order of the samples, and for loader workers.
+            augmentation_seed: The seed for samples that are loaded in this process.
+            skip: The number of steps to skip, because they were trained on before a resume.
+            on_skip: Called with the `Step.size`, `Step.digest` and `Step.shards` of each skipped step.
         """
         for feed in self._feeds:
             feed.passes = 0
@@ -122,11 +122,11 @@ class StepSequence:
         for number, cursor in enumerate(self.cursors):
             limit = limits[number] if limits and self._mode == "sequential" else length
             cursor.limit = None if limit in (None, math.inf) else int(limit or 0)
-        items = islice(_pull(combined, augmentation_seed, self.cursors[0]), length)
+        items = islice(_seeded_items(combined, augmentation_seed, self.cursors[0]), length)
         self._skip(items, skip, on_skip)
 
         steps = (self._step(*item) for item in items)
-        return _with_last(steps, None if length is None else length - skip)
+        return _mark_last(steps, None if length is None else length - skip)
 
     def close(self) -> None:
         for feed in self._feeds:
@@ -136,8 +136,8 @@ class StepSequence:
         if not skip:
             return
         self.cursors[0].skipping = True
-        for pieces, _, _ in islice(items, skip):
-            first = next(piece for piece in pieces if piece is not None)
+        for batches, _, _ in islice(items, skip):
+            first = next(fetched for fetched in batches if fetched is not None)
             shards = first.sizes if self.cursors[0].splitter else None
             on_skip(first.size if first.sizes is None else sum(first.sizes), first.digest, shards)
         self.cursors[0].skipping = False
@@ -150,23 +150,23 @@ class StepSequence:
         return step
 
 
-def _with_last(steps: Iterator[Step], length: int | None) -> Iterator[Step]:
+def _mark_last(steps: Iterator[Step], length: int | None) -> Iterator[Step]:
     """Mark the last step, which Lightning must know as it starts. An unknown length means reading one ahead."""
     if length is not None:
         for number, step in enumerate(steps, 1):
             step.last |= number == length
             yield step
         return
-    held = next(steps, None)
-    while held is not None:
+    current = next(steps, None)
+    while current is not None:
         following = next(steps, None)
-        held.last = following is None
-        yield held
-        held = following
+        current.last = following is None
+        yield current
+        current = following
 
 
-def _pull(combined: CombinedLoader, seed: int, cursor: Cursor) -> Iterator[Any]:
-    """Each step's samples are augmented under a seed of their own, as they are in a loader worker."""
+def _seeded_items(combined: CombinedLoader, seed: int, cursor: Cursor) -> Iterator[Any]:
+    """Yield the loaders' items, seeding each step's augmentations separately, as a loader worker does."""
     for cursor.fetched in count():
         rng.seed_host(rng.derive_seed(seed, "loading", cursor.channel.rank, cursor.fetched))
         # A `for` loop would start the loaders again.
@@ -175,12 +175,12 @@ def _pull(combined: CombinedLoader, seed: int, cursor: Cursor) -> Iterator[Any]:
         yield item
 
 
-def _can_balance(sources: list[LoaderSpec]) -> bool:
-    """Whether loaders that advance together are ours to divide."""
-    kinds = {source.kind for source in sources}
-    if len(kinds) > 1 and (odd := kinds & {LoaderKind.UNSLICED, LoaderKind.SHARDED}):
+def _can_balance(specs: list[LoaderSpec]) -> bool:
+    """Return whether loaders that advance together can be split by a plan. Raise if their kinds cannot be combined."""
+    kinds = {spec.kind for spec in specs}
+    if len(kinds) > 1 and (unmixable := kinds & {LoaderKind.UNSLICED, LoaderKind.SHARDED}):
         raise ValueError(
-            f"One step cannot combine {odd.pop().value} with other kinds of loader, because a rank would not "
+            f"One step cannot combine {unmixable.pop().value} with other kinds of loader, because a rank would not "
             "get the same fraction of each. Make them all map-style DataLoaders or shared streams, or pass "
             "Trainer(use_distributed_sampler=False) and give each rank its own data."
         )

@@ -1,4 +1,4 @@
-"""Loaders that each rank reads for itself, whose batches may differ in size and in number."""
+"""The feed for loaders that each rank reads as they are, so that batches may differ in size and in number."""
 
 import copy
 import warnings
@@ -21,36 +21,37 @@ from lightning_hetero.devices.rng import PrivateRandomness, derive_seed, seed_ho
 
 class UnslicedFeed(Feed):
     @override
-    def _pieces(self, seed: int) -> Iterator[FetchedBatch]:
+    def _fetch(self, seed: int) -> Iterator[FetchedBatch]:
         loader = self.source.original
         # Lightning restores a stateful loader itself.
         while self.cursor.skipping and hasattr(loader, "load_state_dict"):
             yield FetchedBatch(0, sizes=())
         plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
         indexed = plain and loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
-        yield from in_step(self._compared(self._indexed(seed) if indexed else self._opaque(seed)), self.cursor.channel)
+        stream = self._fetch_indexed(seed) if indexed else self._fetch_opaque(seed)
+        yield from in_lockstep(self._warn_if_duplicated(stream), self.cursor.channel)
 
-    def _indexed(self, seed: int) -> Iterator[FetchedBatch]:
-        """Count samples by their indices, which is right whatever a batch looks like."""
+    def _fetch_indexed(self, seed: int) -> Iterator[FetchedBatch]:
+        """Prefetch a map-style loader's batches, counting samples by their indices, which is right for any batch."""
         loader = self.source.original
         own_seed = derive_seed(seed, self._rank)
         # A user's sampler may shuffle and then shard, which needs the same draw on every rank.
-        stock = type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) is RandomSampler
-        randomness = PrivateRandomness(own_seed if stock else seed)
+        is_default = type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) is RandomSampler
+        randomness = PrivateRandomness(own_seed if is_default else seed)
 
         def jobs() -> Iterator[tuple[FetchedBatch, IndexedSamples, list[range], int]]:
             with randomness.in_use():
                 batches = iter(loader.batch_sampler)
                 first = list(islice(batches, 1))
             for number, indices in enumerate(map(list, chain(first, batches))):
-                samples = IndexedSamples(self._current, indices)
+                samples = IndexedSamples(self._current_loader, indices)
                 wanted = [rows for (rows,) in self.cursor.wanted([Portion((range(len(indices)),))])]
                 yield FetchedBatch(len(indices), samples), samples, wanted, derive_seed(own_seed, number)
 
-        return self._prefetched(jobs, own_seed)
+        return self._prefetch(jobs, own_seed)
 
-    def _opaque(self, seed: int) -> Iterator[FetchedBatch]:
-        # It may shuffle and then shard, which needs the same draw on every rank.
+    def _fetch_opaque(self, seed: int) -> Iterator[FetchedBatch]:
+        # The loader may shuffle and then shard, which needs the same draw on every rank.
         seed_host(seed)
         for batch in self.source.original:
             size = 0 if batch is None else leading_size(batch)
@@ -63,9 +64,9 @@ class UnslicedFeed(Feed):
             size = 1 if size is None else size
             yield FetchedBatch(size, ready={range(size): LoadedBatch(batch, size)})
 
-    def _compared(self, pieces: Iterator[FetchedBatch]) -> Iterator[FetchedBatch]:
-        """Warn if the ranks start on the same batch."""
-        first = next(pieces, None)
+    def _warn_if_duplicated(self, stream: Iterator[FetchedBatch]) -> Iterator[FetchedBatch]:
+        """Yield from ``stream``, and warn if all ranks start on the same batch. The first item waits for all ranks."""
+        first = next(stream, None)
         digests = self.cursor.channel.exchange("starting a pass over the data", first and digest(_any_batch(first)))
         if first is None:
             return
@@ -76,15 +77,18 @@ class UnslicedFeed(Feed):
                 stacklevel=1,
             )
         yield first
-        yield from pieces
+        yield from stream
 
 
-def in_step(pieces: Iterator[FetchedBatch], channel: Channel) -> Iterator[FetchedBatch]:
-    """Go on until every rank's pieces have ended. A rank that has none left runs a borrowed batch."""
+def in_lockstep(stream: Iterator[FetchedBatch], channel: Channel) -> Iterator[FetchedBatch]:
+    """Yield until ``stream`` has ended on every rank. A rank that has run out gets a borrowed batch.
+
+    All ranks iterate this together, and each item blocks until they have exchanged their batch sizes.
+    """
     spare: list[Any] = []
     while True:
-        piece = next(pieces, None)
-        counts = channel.exchange("reading a batch", piece and _count(piece))
+        fetched = next(stream, None)
+        counts = channel.exchange("reading a batch", fetched and _count_samples(fetched))
         if all(count is None for count in counts):
             return
         sizes = tuple(count or 0 for count in counts)
@@ -92,18 +96,18 @@ def in_step(pieces: Iterator[FetchedBatch], channel: Channel) -> Iterator[Fetche
             continue
         if not all(sizes) and not spare:
             lender = min((size, rank) for rank, size in enumerate(sizes) if size)[1]
-            spare.append(copy.deepcopy(channel.broadcast("lending a batch", piece and _any_batch(piece), lender)))
-        if piece is None or not sizes[channel.rank]:
-            # A copy, since hooks may change a batch in place.
-            piece = FetchedBatch(0, ready={range(0): LoadedBatch(copy.deepcopy(spare[0]), 0)})
-        piece.sizes = sizes
-        yield piece
+            spare.append(copy.deepcopy(channel.broadcast("lending a batch", fetched and _any_batch(fetched), lender)))
+        if fetched is None or not sizes[channel.rank]:
+            # The batch is copied, since hooks may change a batch in place.
+            fetched = FetchedBatch(0, ready={range(0): LoadedBatch(copy.deepcopy(spare[0]), 0)})
+        fetched.sizes = sizes
+        yield fetched
 
 
-def _count(piece: FetchedBatch) -> int:
-    whole = piece.ready.get(range(piece.size))
-    return whole.kept if whole else sum(each.kept for each in piece.ready.values()) if piece.ready else piece.size
+def _count_samples(fetched: FetchedBatch) -> int:
+    whole = fetched.ready.get(range(fetched.size))
+    return whole.kept if whole else sum(each.kept for each in fetched.ready.values()) if fetched.ready else fetched.size
 
 
-def _any_batch(piece: FetchedBatch) -> Any:
-    return (next(iter(piece.ready.values()), None) or piece.take(range(piece.size))).batch
+def _any_batch(fetched: FetchedBatch) -> Any:
+    return (next(iter(fetched.ready.values()), None) or fetched.take(range(fetched.size))).batch

@@ -1,4 +1,4 @@
-"""The lists and sums in which users' code collects an epoch's training, each rank for its own samples."""
+"""Tracking the lists and sums in which the user's code collects an epoch's results, each rank for its own samples."""
 
 from collections.abc import Callable, Iterable, Sequence
 from operator import methodcaller
@@ -17,10 +17,10 @@ from lightning_hetero.comm.channel import Channel
 
 
 class UserAccumulators(Stateful):
-    """Finds them as the owners' own attributes that have changed since the epoch's first step.
+    """Treats the owners' list and number attributes that have changed since the epoch's first step as accumulators.
 
     Args:
-        on_partial: Given the attributes that may lack the samples of a rank that has gone.
+        on_partial: Called with the attributes that may lack the samples of a rank that has gone.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class UserAccumulators(Stateful):
         self._at_start: dict[Path, Any] = {}
 
     def start_epoch(self) -> None:
-        self._at_start = self._marks()
+        self._at_start = self._lengths_and_values()
 
     @override
     def transfer_state(self) -> dict[Path, Any]:
@@ -38,14 +38,14 @@ class UserAccumulators(Stateful):
 
     @override
     def finish_transfer(self, state: dict[Path, Any]) -> None:
-        """A new rank's own lists are empty, so all that it adds to them is its part."""
-        marks = self._marks()
-        self._at_start = {path: 0 if marks.get(path) == 0 else mark for path, mark in state.items()}
+        """Adopt rank 0's starting values, but count an empty list from 0, since all that this rank adds is its own."""
+        current = self._lengths_and_values()
+        self._at_start = {path: 0 if current.get(path) == 0 else start for path, start in state.items()}
 
     def changed(self) -> dict[Path, Any]:
-        marks = self._marks()
+        current = self._lengths_and_values()
         return {
-            path: attributes.find(self._owners(), path) for path in marks if marks[path] != self._at_start.get(path)
+            path: attributes.find(self._owners(), path) for path in current if current[path] != self._at_start.get(path)
         }
 
     @override
@@ -53,12 +53,12 @@ class UserAccumulators(Stateful):
         self._on_partial(self.changed())
 
     def after_ranks_left(self) -> None:
-        """Report the numbers, which unlike the lists have not been handed over."""
+        """Report the numeric accumulators as partial, since only the lists were moved from the ranks that left."""
         self._on_partial(path for path, value in self.changed().items() if not isinstance(value, list))
 
     @override
     def before_ranks_leave(self, is_leaving: bool) -> None:
-        """Move what the ranks that leave have added to their lists to the first that stays. Blocks."""
+        """Move the leaving ranks' new list entries to the first rank that stays. It waits for all ranks to call it."""
         lists = {path: value for path, value in self.changed().items() if isinstance(value, list)}
         added = {path: value[self._at_start.get(path) or 0 :] for path, value in lists.items()}
         everyone = self._channel.exchange("handing lists over", added if is_leaving else None)
@@ -66,12 +66,12 @@ class UserAccumulators(Stateful):
             return
         for path, entries in (each for theirs in everyone if theirs for each in theirs.items()):
             own = attributes.find(self._owners(), path)
-            # Equal entries are figures about the steps, which every rank has.
+            # Entries that equal this rank's describe the steps and not the samples, so they would be duplicates.
             if isinstance(own, list) and not are_close(fingerprint(entries), fingerprint(added.get(path))):
                 devices = [each.device for each in tree_leaves(own[:1]) if isinstance(each, Tensor)]
                 own += tree_map_only(Tensor, methodcaller("to", devices[0] if devices else "cpu"), entries)
 
-    def _marks(self) -> dict[Path, Any]:
+    def _lengths_and_values(self) -> dict[Path, Any]:
         found: dict[Path, Any] = {}
         for number, owner in enumerate(self._owners()):
             for name, value in vars(owner).items():

@@ -1,4 +1,4 @@
-"""Resuming where only rank 0 has the checkpoint."""
+"""Resuming from a checkpoint that only rank 0 may be able to read."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -9,11 +9,11 @@ import torch
 
 from lightning_hetero.comm.world import World
 
-_PIECE = 64 << 20
+_CHUNK_BYTES = 64 << 20
 
 
 class CheckpointReader:
-    """Rank 0 finds and reads the checkpoint for all. Another node may lack the file, or hold an older one.
+    """Finds and reads a checkpoint on rank 0 for all ranks, since another node may lack the file or hold an older one.
 
     Args:
         shared: Whether every rank sees the same files, and so reads for itself.
@@ -24,12 +24,12 @@ class CheckpointReader:
         self._together = False
 
     def find(self, find: Callable[[], Any]) -> Any:
-        """Resolve ``ckpt_path``. Called on all ranks together."""
-        return find() if self._shared else self._on_first("finding the checkpoint", find)
+        """Resolve ``ckpt_path`` with ``find``. All ranks call this together, and wait for rank 0 unless ``shared``."""
+        return find() if self._shared else self._run_on_rank_zero("finding the checkpoint", find)
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """In here all ranks read the same checkpoint. Elsewhere a rank may be alone in reading one."""
+        """Mark a block in which all ranks read the same checkpoint. Outside it, a rank may read one alone."""
         self._together = True
         try:
             yield
@@ -37,6 +37,7 @@ class CheckpointReader:
             self._together = False
 
     def read(self, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Return the checkpoint. Inside `together`, all ranks call this and wait for rank 0's, unless ``shared``."""
         if self._shared or not self._together:
             return read()
         file, loaded = io.BytesIO(), {}
@@ -46,16 +47,16 @@ class CheckpointReader:
             torch.save(loaded, file)
             return file.tell()
 
-        file.seek(self._on_first("reading the checkpoint", encode))
+        file.seek(self._run_on_rank_zero("reading the checkpoint", encode))
         file.write(b"\0")
-        self._world.copy_from(0, list(torch.frombuffer(file.getbuffer(), dtype=torch.uint8).split(_PIECE)))
+        self._world.copy_from(0, list(torch.frombuffer(file.getbuffer(), dtype=torch.uint8).split(_CHUNK_BYTES)))
         file.truncate(file.tell() - 1)
         file.seek(0)
         # Rank 0 has already applied the caller's `weights_only`.
         return torch.load(file, map_location="cpu", weights_only=False) if self._world.rank else loaded
 
-    def _on_first(self, purpose: str, work: Callable[[], Any]) -> Any:
-        """Every rank returns what ``work`` gave on rank 0, or raises what it raised."""
+    def _run_on_rank_zero(self, purpose: str, work: Callable[[], Any]) -> Any:
+        """Run ``work`` on rank 0. Every rank waits for it, and returns its result or raises its exception."""
         outcome: tuple[Any, Exception | None] = (None, None)
         if self._world.rank == 0:
             try:

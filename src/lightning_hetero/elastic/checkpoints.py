@@ -1,4 +1,4 @@
-"""Checkpoint files, and the one key in them that is ours. `docs/checkpoints.md` gives its format."""
+"""Writing and reading checkpoint files. `docs/checkpoints.md` gives the format of this package's key in them."""
 
 import os
 import pickle
@@ -15,7 +15,7 @@ VERSION = 2
 
 @contextmanager
 def written_whole(path: str | Path) -> Iterator[Path]:
-    """A path to write to, whose file replaces ``path`` only once it is complete."""
+    """Yield a temporary path to write to, whose file atomically replaces ``path`` once the block has succeeded."""
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{socket.gethostname()}.partial")
     try:
@@ -28,7 +28,7 @@ def written_whole(path: str | Path) -> Iterator[Path]:
 
 
 def read(path: str | Path, load: Callable[[], dict[str, Any]], copy: Path | None = None) -> dict[str, Any]:
-    """Load a checkpoint, or a local ``copy`` of it, and refuse one that is cut short or too new."""
+    """Load a checkpoint, or a local ``copy`` of it, and refuse one that is truncated or too new."""
     file = copy or path
     try:
         checkpoint = load()

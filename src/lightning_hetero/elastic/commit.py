@@ -1,4 +1,4 @@
-"""Agreeing on which work counts, and forming a new group when a rank is lost. See `docs/recovery.md`.
+"""Committing work on all ranks, and forming a new group when a rank is lost. See `docs/recovery.md`.
 
 Work is *uncommitted* from its savepoint until all ranks have said that they have finished it. If a rank is lost in
 that time, every survivor rolls back to the savepoint. At any other time the exchange that failed is made again among
@@ -19,10 +19,10 @@ T = TypeVar("T")
 
 
 class CommitProtocol:
-    """All ranks call each method together, and it may block for the others.
+    """Commits or rolls back work. All ranks call each method together, and those that commit or regroup wait for all.
 
     Args:
-        disconnect: Takes this rank's new numbers, once the old groups have been destroyed.
+        disconnect: Adopts this process's new rank and world size, once the old groups have been destroyed.
         connect: Opens the groups of the new ranks.
     """
 
@@ -41,13 +41,13 @@ class CommitProtocol:
         self.ranks_have_changed = False
         """Whether a new group has formed since `note_adapting`."""
         self.rollback: Rollback | None = None
-        """Returns to the savepoint of the uncommitted work."""
+        """The function that restores the savepoint of the uncommitted work."""
         self.on_commit: Callable[[], None] = lambda: None
-        self._holders: set[int] = set()
-        """The members that hold a part of the epoch's metrics."""
-        self._has_lost = False
+        self._metric_holders: set[int] = set()
+        """The numbers of the members that hold a part of the epoch's metrics."""
+        self._has_lost_metrics = False
         if membership.survives:
-            self._channel.mend = self._mend
+            self._channel.mend = self._recover_exchange
 
     @property
     def is_open(self) -> bool:
@@ -55,23 +55,23 @@ class CommitProtocol:
         return self._channel.uncommitted
 
     def quorum_request(self, **more: Any) -> QuorumRequest:
-        """Describe how far this rank has come, for the coordinator. Local."""
+        """Return a request that tells the coordinator how far this rank has come. No other rank takes part."""
         return QuorumRequest(self._channel.completed, self._channel.last, self.is_training, **more)
 
     def start_training(self) -> None:
         """Note that the present ranks all hold the fit's state."""
-        self.is_training, self._holders = self.membership.survives, set(self.membership.quorum.numbers)
+        self.is_training, self._metric_holders = self.membership.survives, set(self.membership.quorum.numbers)
 
     def note_adapting(self) -> None:
         """Note that the run is being adapted to the present ranks."""
-        self.ranks_have_changed = self._has_lost = False
+        self.ranks_have_changed = self._has_lost_metrics = False
 
     def begin(self, rollback: Rollback | None = None) -> None:
         """Start uncommitted work. Without a ``rollback``, the latest one stays in force."""
         self.rollback, self._channel.uncommitted = rollback or self.rollback, True
 
     def commit(self) -> None:
-        """End the uncommitted work. If this returns on one rank, it does on every survivor."""
+        """Block until all ranks have finished the uncommitted work. If it returns on one, it does on every survivor."""
         if self.is_open:
             self.world.confirm()
             self._channel.exchange("agreeing that the work counts", None)
@@ -80,22 +80,22 @@ class CommitProtocol:
             self.on_commit()
 
     def discard(self) -> None:
-        """Leave the uncommitted work as it is, with no agreement. Local."""
+        """Stop tracking the uncommitted work, without a commit or a rollback. No other rank takes part."""
         self._channel.uncommitted, self.rollback = False, None
 
     def roll_back(self) -> None:
-        """Return to the savepoint. Local."""
+        """Restore the savepoint. No other rank takes part."""
         rollback = self.rollback
         self.discard()
         if rollback is None:
             raise RankFailure("A rank was lost between two calls of the optimizer's closure, in the first step.")
         rollback()
         self.state.release_savepoint()
-        if self._has_lost:
+        if self._has_lost_metrics:
             self.state.on_rank_lost()
 
     def atomically(self, work: Callable[[], T]) -> T:
-        """Do ``work``, which needs all ranks and may be repeated, until it has ended with no rank lost."""
+        """Run ``work``, which needs all ranks and must be safe to repeat, until it has ended with no rank lost."""
         if not self.is_training or self.is_open:
             return work()
         results = []
@@ -113,10 +113,10 @@ class CommitProtocol:
         return results[-1]
 
     def attempt(self, work: Callable[[], None], blame_newcomers: bool = False) -> bool:
-        """Do ``work``. Returns False if a rank was lost while it was uncommitted, and the others have a new group.
+        """Run ``work``. If a rank is lost while it is uncommitted, form a new group and return False.
 
         Args:
-            blame_newcomers: Whether any error only keeps the new ranks from joining.
+            blame_newcomers: Whether to treat any error as the joining ranks' fault, and go on without them.
         """
         try:
             work()
@@ -128,7 +128,7 @@ class CommitProtocol:
             fault = self.membership.describe_fault(error)
         else:
             return True
-        # Out here the exception is gone, and with it the frames that held the old groups' work.
+        # Outside `except`, the exception has been freed, and with it the frames that held the old groups' work.
         self._regroup(**fault)
         return False
 
@@ -136,7 +136,7 @@ class CommitProtocol:
         self, retiring: tuple[int, ...] = (), departing: tuple[int, ...] = (), admits: bool = False
     ) -> None:
         """Form a new group between two steps, as all ranks have agreed. The arguments are a `QuorumRequest`'s."""
-        self._holders -= {*retiring, *departing}
+        self._metric_holders -= {*retiring, *departing}
         self._regroup(is_planned=True, retiring=retiring, departing=departing, admits=admits)
 
     def _is_recoverable(self, error: Exception, blame_newcomers: bool = False) -> bool:
@@ -145,15 +145,15 @@ class CommitProtocol:
             return not isinstance(error, RankFailure)
         return membership.is_recoverable(error)
 
-    def _mend(self, error: Exception) -> None:
-        """Handle an exchange that has failed, as `Channel.mend`."""
+    def _recover_exchange(self, error: Exception) -> None:
+        """Recover from a failed exchange, or raise ``error``. The channel calls this as `Channel.mend`."""
         if not self._is_recoverable(error):
             raise error
         if self._regroup(until_settled=True, **self.membership.describe_fault(error)) and self.is_open:
             raise Regrouped from None
 
     def _regroup(self, until_settled: bool = False, **request: Any) -> bool:
-        """Block until there is a new group, or with ``until_settled`` return False once the open exchange has ended."""
+        """Block until a new group forms. With ``until_settled``, return False if the open exchange completes first."""
         membership = self.membership
         while True:
             if (messages := membership.regroup(self.quorum_request(**request))) is not None:
@@ -163,9 +163,9 @@ class CommitProtocol:
                 continue
             self._disconnect()
             self.ranks_have_changed = True
-            if self._holders - set(membership.quorum.numbers):
-                self._holders &= set(membership.quorum.numbers)
-                self._has_lost = True
+            if self._metric_holders - set(membership.quorum.numbers):
+                self._metric_holders &= set(membership.quorum.numbers)
+                self._has_lost_metrics = True
                 if self.rollback is None:
                     self.state.on_rank_lost()
             try:

@@ -1,4 +1,4 @@
-"""Users' attributes and metrics as a checkpoint holds them, which ``torch.load(weights_only=True)`` must accept."""
+"""Encoding the user's attributes and metrics for a checkpoint that ``torch.load(weights_only=True)`` accepts."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ _TAG = "hetero"
 
 
 class NotStorable(Exception):
-    pass
+    """Raised for a value whose type `encode` does not support."""
 
 
 def encode(value: Any, device: torch.device) -> Any:
-    """Raises `NotStorable`. A tensor is not copied, so that the file holds it once if a ``state_dict`` has it too."""
+    """Encode ``value``, or raise `NotStorable`. Tensors are not copied, so one in a ``state_dict`` is saved once."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -42,7 +42,7 @@ def encode(value: Any, device: torch.device) -> Any:
 
 
 def decode(stored: Any, device: torch.device, present: Any = None) -> Any:
-    """``present`` is the value that this one replaces, from which an ``Enum`` member gets its class."""
+    """Invert `encode`. ``present`` is the value being replaced, from which an ``Enum`` member gets its class."""
     if not isinstance(stored, tuple):
         return stored
     _, kind, content, detail = stored
@@ -62,21 +62,21 @@ def decode(stored: Any, device: torch.device, present: Any = None) -> Any:
 
 
 def names_of(owners: Sequence[Any]) -> list[str]:
-    """A resumed run may have other callbacks, so a stored path starts with its owner's class and not its number."""
+    """Name each owner by its class and not by its position, since a resumed run may have other callbacks."""
     kinds = ["model", *(type(each).__name__ for each in owners[1:])]
     return [f"{kind} {kinds[:number].count(kind)}" for number, kind in enumerate(kinds)]
 
 
 def encode_all(values: dict[Path, Any], names: list[str], device: torch.device) -> tuple[dict[Path, Any], list[Path]]:
-    """Also returns the paths of what cannot be stored."""
-    stored, left = {}, []
+    """Return the encoded ``values``, keyed by paths that start with ``names``, and the paths that cannot be stored."""
+    stored, skipped = {}, []
     for (owner, *rest), value in values.items():
         try:
             is_member = isinstance(value, Enum)
             stored[names[owner], *rest] = (_TAG, "member", value.name, None) if is_member else encode(value, device)
         except NotStorable:
-            left.append((names[owner], *rest))
-    return stored, left
+            skipped.append((names[owner], *rest))
+    return stored, skipped
 
 
 def decode_all(stored: dict[Path, Any], owners: Sequence[Any], device: torch.device) -> dict[Path, Any]:

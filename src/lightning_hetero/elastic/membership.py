@@ -1,4 +1,4 @@
-"""Who a run's ranks are, and how that changes."""
+"""The set of ranks in a run, and the interface through which it changes."""
 
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from lightning_hetero.control.quorum import QuorumRequest
 
 
 class RankInfo(NamedTuple):
-    """This process's numbers. ``node`` is ``None`` until the ranks have met, if the launcher gives none."""
+    """This process's rank and the world size. If the launcher gives no ``node``, it is ``None`` until rendezvous."""
 
     rank: int
     size: int
@@ -27,19 +27,19 @@ class RankInfo(NamedTuple):
 
 class Member(NamedTuple):
     number: int
-    """It stays with the process, and is never given to another."""
+    """The ID of the process, which it keeps when ranks change and which is never reused."""
     slot: int
-    """Its rank at the start, or that of the process it stands in for. Settings with a value a rank go by it."""
+    """The starting rank of this process, or of the one that it replaces. Per-rank settings are indexed by slot."""
     place: RankLocation
 
 
 class Quorum(NamedTuple):
-    """The ranks from one change to the next."""
+    """The members of the group between two changes of ranks, in rank order, and this process's rank among them."""
 
     members: tuple[Member, ...]
     rank: int
     newcomers: tuple[int, ...] = ()
-    """The ranks that have yet to be given the training's state."""
+    """The ranks that have yet to receive the training state."""
 
     @property
     def numbers(self) -> list[int]:
@@ -57,11 +57,11 @@ class Quorum(NamedTuple):
 
 
 class Membership:
-    """Ranks that stay as they are. A loss ends the run.
+    """A fixed set of ranks, in which a lost rank ends the run. Subclasses let the ranks change.
 
     Args:
-        starting_size: The ranks that there were at first.
-        aborter: Aborts the groups after a loss.
+        starting_size: The number of ranks at the start of the run.
+        aborter: Aborts the process groups when a rank is lost.
     """
 
     survives = False
@@ -74,24 +74,24 @@ class Membership:
         self.is_joining = False
         """Whether this process is starting up alone, to join a fit that is under way."""
         self.has_arrivals = self.must_stop = False
-        """Set by another thread."""
+        """Whether a new worker is waiting to join, and whether the run must stop. Another thread sets both."""
         self.extra_cpus = 0
-        """How many of the starting ranks are CPUs that we added beside GPUs."""
+        """The number of starting ranks that are CPUs added automatically beside GPUs."""
         self.address = LOOPBACK
-        """Where ranks on other machines reach this one, now or once they join."""
+        """The address at which ranks on other nodes reach this one, including ranks that join later."""
 
     @property
     def batch_ranks(self) -> int:
-        """The number of ranks by which the default global batch is counted."""
+        """The number by which a loader's batch size is multiplied to give the default global batch."""
         return self.starting_size - self.extra_cpus
 
     @property
     def is_broken(self) -> bool:
-        """Whether the groups have been aborted, because of a loss."""
+        """Whether the process groups have been aborted, because a rank was lost."""
         return self.aborter.aborted.done()
 
     def is_recoverable(self, error: BaseException) -> bool:
-        """Whether ``error`` is cured by forming the group again. A live rank that is too slow is not."""
+        """Return whether forming a new group cures ``error``. It does not cure a live rank that is too slow."""
         if not self.survives or isinstance(error, RankFailure):
             return False
         if self.is_broken:
@@ -99,7 +99,7 @@ class Membership:
         return isinstance(error, Unreachable) or (lost_contact(error) and not isinstance(error, PeerTimeout))
 
     def describe_fault(self, error: BaseException) -> dict[str, Any]:
-        """The part of a `QuorumRequest` that describes ``error``."""
+        """Return the fields of a `QuorumRequest` that describe ``error``."""
         suspect = error.suspect if isinstance(error, Unreachable) else None
         return {
             "fault": str(error) or repr(error),
@@ -107,28 +107,28 @@ class Membership:
         }
 
     def note_step(self) -> None:
-        """Called at the end of each training step."""
+        """Record that a training step has ended. Each rank calls this after every step."""
 
     def finish_joining(self) -> None:
         self.is_joining = False
 
     def may_retire(self, rank: int) -> bool:
-        """Whether its device was our choice, and its process may leave."""
+        """Return whether the device of ``rank`` was chosen automatically, and its process may leave."""
         return False
 
     def regroup(self, request: QuorumRequest) -> Sequence[bytes] | None:
-        """Block until all ranks have come, close all groups and take the new `quorum`. Ranks that leave end here.
+        """Block until all ranks have called this, close all groups and adopt the new `quorum`. Leaving ranks end here.
 
         Returns:
-            If another rank is an exchange ahead, that exchange's messages. Then nothing has changed yet.
+            ``None``, or the messages of an exchange that another rank is ahead by. In that case nothing has changed.
         """
         raise TypeError("These ranks cannot change.")
 
     def connect(self, backend: str, timeout: timedelta) -> None:
-        """Make the default group for the `quorum`, on all ranks together."""
+        """Create the default process group for the `quorum`. It blocks until all ranks have called it."""
         raise TypeError("These ranks cannot change.")
 
 
 def renumber(role: RankInfo) -> None:
-    """Correct the variables that name this process's numbers."""
+    """Update those of ``RANK``, ``WORLD_SIZE``, ``LOCAL_RANK`` and ``NODE_RANK`` that are set in the environment."""
     os.environ.update({name: value for name, value in role.variables().items() if name in os.environ})

@@ -1,4 +1,4 @@
-"""How far training has come, in the terms that a resumed run needs to go on exactly."""
+"""Tracking the position in the training data, so that a resumed run continues exactly where it stopped."""
 
 import warnings
 import zlib
@@ -21,15 +21,15 @@ class Position:
     batches: int = 0
     samples: int = 0
     digest: int | None = 0
-    """Of the global batches so far in this epoch, to tell whether a resumed run has the same order."""
+    """A checksum of the epoch's global batches so far, which tells whether a resumed run has the same order."""
     finished: bool = True
     """Whether the epoch has no more batches."""
     end_hooks_done: bool = True
-    """Whether its end hooks have been called."""
+    """Whether the epoch's end hooks have been called."""
     pending: str = ""
-    """What follows the latest batch and has yet to happen: "validation" if one is due, and then the "step end"."""
+    """The next thing to do after the latest batch: "validation" if one is due, then "step end", then nothing."""
     shards: tuple[tuple[tuple[int, ...], int], ...] = ()
-    """If each rank reads its own stream, their batch sizes so far, each split with its number of steps."""
+    """If each rank reads its own stream, the ranks' batch sizes so far, run-length encoded as (sizes, steps)."""
 
     @property
     def is_mid_epoch(self) -> bool:
@@ -48,31 +48,32 @@ class Progress(Stateful):
     """The position in the training data, and the state of the samplers' own generators.
 
     Args:
-        steps: Gives the training steps, once the loaders are open.
-        open_window: Gives the length of the accumulation window if one is open, and otherwise 1.
+        steps: Returns the training steps, once the loaders are open.
+        open_window: Returns the length of the accumulation window if one is open, and otherwise 1.
     """
 
     def __init__(self, steps: Callable[[], StepSequence | None], open_window: Callable[[], int]) -> None:
         self._steps, self._open_window = steps, open_window
         self.position = Position()
-        self._saved: Position | None = None
+        self._saved_position: Position | None = None
         self._generators: list[torch.Generator] = []
         self._epoch_states: list[torch.Tensor] = []
         self._saved_states: list[torch.Tensor] | None = None
-        self._begun: tuple[int, samplers.State] | None = None
-        """The latest epoch to begin, and how its samplers were then."""
-        self._again = False
+        self._epoch_start: tuple[int, samplers.State] | None = None
+        """The latest epoch that has started, and the state of its samplers at that time."""
+        self._is_restarting = False
 
     def after_start_hooks(self, epoch: int) -> None:
         self.position = Position(epoch, finished=False, end_hooks_done=False)
         self._epoch_states = [generator.get_state() for generator in self._generators]
 
     def start_epoch(self, epoch: int, steps: StepSequence, may_repeat: bool) -> bool:
-        """Returns whether this epoch has begun before, with other ranks."""
-        again, self._again = self._again and self._begun is not None and self._begun[0] == epoch, False
-        if again and self._begun:
-            samplers.restore(steps.samplers(), self._begun[1])
-            self._saved = self._saved or (self.position if self.position.epoch == epoch else None)
+        """Reset the position and restore saved sampler state. Return whether the epoch restarts with other ranks."""
+        is_restart = self._is_restarting and self._epoch_start is not None and self._epoch_start[0] == epoch
+        self._is_restarting = False
+        if is_restart and self._epoch_start:
+            samplers.restore(steps.samplers(), self._epoch_start[1])
+            self._saved_position = self._saved_position or (self.position if self.position.epoch == epoch else None)
         generators = steps.generators()
         if self._saved_states is not None and len(self._saved_states) == len(generators):
             for generator, state in zip(generators, self._saved_states, strict=True):
@@ -80,41 +81,41 @@ class Progress(Stateful):
         self._generators, self._saved_states = generators, None
         self._epoch_states = [generator.get_state() for generator in generators]
         self.position = Position(epoch, finished=False, end_hooks_done=False)
-        self._begun = (epoch, samplers.capture(steps.samplers())) if may_repeat else None
-        return again
+        self._epoch_start = (epoch, samplers.capture(steps.samplers())) if may_repeat else None
+        return is_restart
 
     @override
     def savepoint(self, scope: Scope) -> Rollback | None:
         if not scope.spans_steps:
             return None
-        position, saved = replace(self.position), self._saved
+        position, saved = replace(self.position), self._saved_position
 
         def rollback() -> None:
-            self.position, self._saved = replace(position), saved
+            self.position, self._saved_position = replace(position), saved
 
         return rollback
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
-        """Note that the epoch is walked from its start again, if it has not ended."""
-        self._again = True
+        """Note that the epoch is iterated from its start again, if it has not ended."""
+        self._is_restarting = True
 
     @override
     def transfer_state(self) -> dict[str, Any]:
         steps = self._steps()
         assert steps is not None
-        return {"position": self.position, "begun": self._begun, "samplers": samplers.capture(steps.samplers())}
+        return {"position": self.position, "begun": self._epoch_start, "samplers": samplers.capture(steps.samplers())}
 
     @override
     def finish_transfer(self, state: dict[str, Any]) -> None:
         steps = self._steps()
         assert steps is not None
-        self.position, self._begun = state["position"], state["begun"]
+        self.position, self._epoch_start = state["position"], state["begun"]
         samplers.restore(steps.samplers(), state["samplers"])
 
     def check_order(self) -> None:
-        """Once a resumed run has passed over what was done, warn if those were other samples."""
-        saved, self._saved = self._saved, None
+        """Warn if the batches that a resumed run has just skipped differ from those that it had trained on."""
+        saved, self._saved_position = self._saved_position, None
         if saved and not saved.finished and saved.digest not in (None, self.position.digest):
             warnings.warn(
                 "hetero: this epoch's order differs from the one that it was begun in, so some of its "
@@ -144,5 +145,5 @@ class Progress(Stateful):
 
     @override
     def load_checkpoint(self, state: dict[str, Any]) -> None:
-        self.position, self._saved = Position(**state["position"]), Position(**state["position"])
+        self.position, self._saved_position = Position(**state["position"]), Position(**state["position"])
         self._saved_states = state["generators"]

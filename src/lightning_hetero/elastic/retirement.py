@@ -1,4 +1,4 @@
-"""Finding the ranks that cost more time than they save."""
+"""Finding the ranks to retire, because training would be faster without them."""
 
 import math
 from collections import defaultdict
@@ -17,10 +17,10 @@ from lightning_hetero.monitor.table import RankLabel
 
 T = TypeVar("T")
 
-_STEPS = 4
-_SHORTEST, _LONGEST = 1.0, 16.0  # Seconds between reviews, which grow while all ranks pay.
-_REVIEWS = 3  # In a row, so that a passing load on a machine does not retire it.
-_FREE = 1e-9
+_MIN_WINDOWS = 4
+_SHORTEST, _LONGEST = 1.0, 16.0  # The seconds between reviews, which grow while every rank is useful.
+_REVIEWS = 3  # This many in a row must agree, so that a brief load on a node does not retire its ranks.
+_NEGLIGIBLE_SECONDS = 1e-9
 
 
 class RetirementNotice(NamedTuple):
@@ -29,11 +29,11 @@ class RetirementNotice(NamedTuple):
 
 
 class Retirement:
-    """Decides which ranks to drop. All ranks give it the same timings, and call `review` together.
+    """Decides which ranks to retire. All ranks give it the same timings, and call `review` together.
 
     Args:
-        labels: Gives each rank's host and device.
-        payload: Gives the bytes that one update sends.
+        labels: Returns each rank's host and device.
+        payload: Returns the bytes that one update sends.
         say: Shows a message to the user, once.
     """
 
@@ -50,40 +50,40 @@ class Retirement:
         self.reset()
 
     def reset(self) -> None:
-        """Forget the timings, which were those of other ranks."""
+        """Clear the timings, which a change of ranks makes invalid."""
         self._steps: list[tuple[float, float]] = []
-        """The seconds of each since the last review, and those of them in which all ranks waited."""
-        self._idling: defaultdict[int, list[float]] = defaultdict(list)
-        """The working time of each rank in those of them in which it had no share."""
+        """For each step since the last review, its duration and the seconds of it in which all ranks waited."""
+        self._idle_seconds: defaultdict[int, list[float]] = defaultdict(list)
+        """Each rank's working time in those steps since the last review in which it had no share."""
         self._seconds, self._batches, self._period = 0.0, 0, _SHORTEST
         self._suspects: list[tuple[int, ...]] = []
         self._links: dict[int, float] | None = None
 
     def record(self, step_timings: Sequence[StepTiming]) -> None:
-        if len(step_timings) > 1 and all(lap.full for lap in step_timings):
+        if len(step_timings) > 1 and all(each.full for each in step_timings):
             seconds = duration(step_timings)
             self._steps.append((seconds, stall(step_timings)))
-            for rank, lap in enumerate(step_timings):
-                if not lap.samples:
-                    self._idling[rank].append(lap.timing.working)
+            for rank, each in enumerate(step_timings):
+                if not each.samples:
+                    self._idle_seconds[rank].append(each.timing.working)
             self._seconds, self._batches = self._seconds + seconds, self._batches + step_timings[0].steps
 
     def is_due(self, window: int) -> bool:
-        """Whether enough has been timed for a review, given the batches in an accumulation ``window``."""
-        return self._seconds >= self._period and self._batches >= _STEPS * window
+        """Return whether enough has been timed for a review, given the batches in an accumulation ``window``."""
+        return self._seconds >= self._period and self._batches >= _MIN_WINDOWS * window
 
     def review(self, balancer: Balancer | None, may_change: bool) -> RetirementNotice | None:
-        """Who is to retire. Ranks that should, but may not, get a warning. Blocks."""
+        """Return the ranks to retire, or warn if they may not leave. All ranks call this, and wait for each other."""
         steps, self._steps, self._seconds, self._batches = self._steps, [], 0.0, 0
-        overheads = {rank: median(seconds) for rank, seconds in self._idling.items()}
-        self._idling.clear()
-        # After a loss it is called again, with timings and a balancer that are the old ranks'.
+        overheads = {rank: median(seconds) for rank, seconds in self._idle_seconds.items()}
+        self._idle_seconds.clear()
+        # After a rank is lost this call is repeated, and the timings and the balancer describe the old ranks.
         if not steps or balancer is None or (costs := balancer.costs()) is None:
             return None
         world, ranks = self._world, range(self._world.size)
         exchanging = fmean(waited for _, waited in steps)
         islands = self._islands()
-        accounts = StepCosts(
+        step_costs = StepCosts(
             costs,
             balancer.sizes,
             balancer.minimum,
@@ -94,18 +94,18 @@ class Retirement:
             balancer.idles,
             overheads,
         )
-        if self._links is None and len(set(islands)) > 2 and self._agreed(_blames_a_link(accounts)):
+        if self._links is None and len(set(islands)) > 2 and self._agreed(_is_worth_timing_links(step_costs)):
             leaders = sorted(set(islands), key=lambda rank: -balancer.sizes[rank])
             self._links = time_links(world, leaders, self._payload())
         if self._links:
-            accounts = replace(accounts, links=[self._links[island] for island in islands])
+            step_costs = replace(step_costs, links=[self._links[island] for island in islands])
         droppable = [rank for rank in ranks if may_change and self._membership.may_retire(rank)]
-        verdict = self._agreed(accounts.verdict(droppable, self._membership.fewest) or accounts.verdict(ranks, 1))
+        verdict = self._agreed(step_costs.verdict(droppable, self._membership.fewest) or step_costs.verdict(ranks, 1))
         self._suspects = [*self._suspects[1 - _REVIEWS :], verdict.ranks] if verdict else []
         self._period = _SHORTEST if verdict and not self._warned else min(2 * self._period, _LONGEST)
         if not verdict or len(self._suspects) < _REVIEWS or not set(verdict.ranks) <= set().union(*self._suspects[:-1]):
             return None
-        names, figures = self._describe(verdict, accounts, balancer, fmean(seconds for seconds, _ in steps))
+        names, figures = self._describe(verdict, step_costs, balancer, fmean(seconds for seconds, _ in steps))
         if set(verdict.ranks) <= set(droppable) and world.size - len(verdict.ranks) >= self._membership.fewest:
             numbers = self._membership.quorum.numbers
             return RetirementNotice(tuple(numbers[rank] for rank in verdict.ranks), f"retiring {names}. {figures}")
@@ -116,7 +116,7 @@ class Retirement:
         return None
 
     def extra_cpus(self) -> RetirementNotice | None:
-        """Name the CPUs that we added beside GPUs, if they may retire, for a step that gives them nothing to do."""
+        """Return a notice for the CPUs added beside GPUs, if they may retire. It is for a step that cannot use them."""
         membership = self._membership
         ranks = [rank for rank, place in enumerate(self._world.places) if place.device == "cpu"]
         if not (membership.extra_cpus and ranks and all(map(membership.may_retire, ranks))):
@@ -129,40 +129,40 @@ class Retirement:
         return " and ".join(f"rank {rank} ({labels[rank].device} on {labels[rank].host})" for rank in ranks)
 
     def _agreed(self, value: T) -> T:
-        """Rank 0's, since machines round differently."""
+        """Block for rank 0's ``value`` and return it, since machines round differently."""
         return self._world.channel.broadcast("reviewing the ranks", value)
 
     def _islands(self) -> list[int]:
-        """For each rank, the first of those that it shares NCCL with on its node."""
+        """Return, for each rank, the first rank on its node with which it shares an NCCL group, or else itself."""
         world = self._world
         if world.backend == "nccl":
             nodes = [place.node for place in world.places]
             return [nodes.index(node) for node in nodes]
         return [next((team[0] for team in world.teams if rank in team), rank) for rank in range(world.size)]
 
-    def _describe(self, verdict: DropEstimate, accounts: StepCosts, balancer: Balancer, step: float) -> tuple[str, str]:
-        names, sizes, unit = self._names(verdict.ranks), accounts.sizes, balancer.unit
+    def _describe(self, verdict: DropEstimate, costs: StepCosts, balancer: Balancer, step: float) -> tuple[str, str]:
+        names, sizes, unit = self._names(verdict.ranks), costs.sizes, balancer.unit
         figures = []
         for rank in verdict.ranks:
-            seconds = accounts.costs[rank].seconds(least := max(sizes[rank], accounts.minimum))
+            seconds = costs.costs[rank].seconds(least := max(sizes[rank], costs.minimum))
             if rank in balancer.untimed or math.isinf(seconds):
                 figures.append(f"Rank {rank} gets no batch, which its device is likely too slow or too small for.")
                 continue
             work = _ms(seconds)
-            link = f", and its link {_ms(accounts.links[rank])} for the gradients" if self._links else ""
+            link = f", and its link {_ms(costs.links[rank])} for the gradients" if self._links else ""
             figures.append(f"Rank {rank} needs {work} for {least * unit} of {sum(sizes) * unit} samples{link}.")
         figures.append(
-            f"A step takes {_ms(step)}, with {_ms(accounts.exchanging)} of communication, and should then take "
+            f"A step takes {_ms(step)}, with {_ms(costs.exchanging)} of communication, and should then take "
             f"{_ms(verdict.without)}."
         )
         return names, " ".join(figures)
 
 
-def _blames_a_link(accounts: StepCosts) -> bool:
-    """Whether dropping a rank would pay if its link were the only slow one. Timing the links holds training up."""
-    weakest = min(range(len(accounts.sizes)), key=lambda rank: accounts.sizes[rank])
-    links = [1.0 if island == accounts.islands[weakest] else _FREE for island in accounts.islands]
-    return replace(accounts, links=links).verdict(range(len(links)), 1) is not None
+def _is_worth_timing_links(step_costs: StepCosts) -> bool:
+    """Return whether retiring a rank would help if only its link were slow. Timing the links stalls training."""
+    weakest = min(range(len(step_costs.sizes)), key=lambda rank: step_costs.sizes[rank])
+    links = [1.0 if island == step_costs.islands[weakest] else _NEGLIGIBLE_SECONDS for island in step_costs.islands]
+    return replace(step_costs, links=links).verdict(range(len(links)), 1) is not None
 
 
 def _ms(seconds: float) -> str:

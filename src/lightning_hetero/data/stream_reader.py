@@ -2,7 +2,7 @@
 
 torch gives a stream's workers no way to learn a new batch size. So the loader is handed a map-style
 dataset whose "indices" are requests, and each worker answers them from its own copy of the stream.
-Workers take turns, and one that has run dry is passed over, which is the order that torch itself gives.
+Workers take turns, and one whose stream has ended is skipped, which gives the same order as torch.
 """
 
 import copy
@@ -14,13 +14,13 @@ from torch.utils.data import Dataset, get_worker_info
 
 from lightning_hetero.base.serialization import dumps
 from lightning_hetero.data.contents import checksum, sketch
-from lightning_hetero.data.samples import LoadedBatch, counted
+from lightning_hetero.data.samples import LoadedBatch, with_sample_count
 from lightning_hetero.devices.rng import PrivateRandomness, derive_seed
 
 
 class ReadRequest(NamedTuple):
-    turn: int
-    """Which pass over the stream this belongs to. A new one starts the stream again."""
+    pass_number: int
+    """The number of the pass over the stream. A new number restarts the stream."""
     seed: int
     size: int
     wanted: list[range]
@@ -29,24 +29,24 @@ class ReadRequest(NamedTuple):
 
 class ReadResult(NamedTuple):
     size: int
-    """0 once this worker's stream has ended."""
+    """The number of samples read, or 0 once this worker's stream has ended."""
     full: bool = False
     samples: Any = None
-    """For making other batches of them later."""
+    """The uncollated samples, from which other batches can be made later. A loader worker pickles them."""
     batches: tuple[tuple[tuple[int, int, int], LoadedBatch], ...] = ()
-    """With the start, stop and step of their rows. A loader that pins memory would turn a range into a list."""
+    """Each batch, after the start, stop and step of its rows. Pinning memory would turn a range into a list."""
     digest: int = 0
     sketches: bytes = b""
-    """A pickle of those of the first and the last sample."""
+    """The pickled sketches of the first and the last sample."""
 
 
 class StreamReader(Dataset[ReadResult]):
-    """A loader's stream and collate function, as a dataset that answers requests."""
+    """A map-style dataset that answers each `ReadRequest` from a loader's stream and collate function."""
 
     def __init__(self, loader: Any) -> None:
         self._stream, self._collate, self._drop_last = loader.dataset, loader.collate_fn, loader.drop_last
         self._init_worker: Callable[[int], None] | None = loader.worker_init_fn
-        self._turn: int | None = None
+        self._pass_number: int | None = None
         self._samples: Iterator[Any] = iter(())
         self._randomness = PrivateRandomness(0)
 
@@ -57,12 +57,12 @@ class StreamReader(Dataset[ReadResult]):
             self._init_worker(worker)
 
     def __getitems__(self, request: ReadRequest) -> ReadResult:
-        samples = self._read(request, request.size)
+        samples = self._read(request)
         size, full = len(samples), len(samples) == request.size
         if not samples or (self._drop_last and not full):
             return ReadResult(0)
         ends = [sketch(samples[0]), sketch(samples[-1])]
-        # On its way from a worker, each tensor would otherwise take a file descriptor.
+        # Without pickling, each tensor sent from a worker would take a file descriptor.
         kept = dumps(samples) if get_worker_info() else samples
         batches = []
         for rows in request.wanted if full else ():
@@ -72,21 +72,21 @@ class StreamReader(Dataset[ReadResult]):
         return ReadResult(size, full, kept, tuple(batches), checksum(ends[0]) ^ checksum(ends[1]) << 1, dumps(ends))
 
     def collate(self, samples: list[Any]) -> LoadedBatch:
-        return counted(self._collate(samples), len(samples), self._collate)
+        return with_sample_count(self._collate(samples), len(samples), self._collate)
 
-    def _read(self, request: ReadRequest, wanted: int) -> list[Any]:
-        if request.turn != self._turn:
-            self._turn, self._samples = request.turn, _lazily(self._stream)
+    def _read(self, request: ReadRequest) -> list[Any]:
+        if request.pass_number != self._pass_number:
+            self._pass_number, self._samples = request.pass_number, _lazy_iter(self._stream)
             # A stream that shuffles with the global generators must shuffle alike on every rank.
             worker = get_worker_info()
             self._randomness = PrivateRandomness(derive_seed(request.seed, worker.id if worker else 0))
         with self._randomness.in_use():
-            return list(islice(self._samples, wanted))
+            return list(islice(self._samples, request.size))
 
 
-def _lazily(stream: Any) -> Iterator[Any]:
+def _lazy_iter(stream: Any) -> Iterator[Any]:
     yield from stream
 
 
-def unchanged(reply: ReadResult) -> ReadResult:
-    return reply
+def identity_collate(result: ReadResult) -> ReadResult:
+    return result

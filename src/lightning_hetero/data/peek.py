@@ -1,4 +1,4 @@
-"""Reading a few samples of a loader's dataset out of turn, without disturbing what the loader will read."""
+"""Reading a few samples directly from a loader's dataset, without changing what the loader will yield."""
 
 import multiprocessing
 import pickle
@@ -13,29 +13,29 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from lightning_hetero.base.generators import GeneratorState, is_generator
 from lightning_hetero.base.serialization import dumps
-from lightning_hetero.data.loaders import seeds_are_ours
+from lightning_hetero.data.loaders import has_default_seeding
 
 T = TypeVar("T")
 
-_DEPTH, _MOST_PARTS = 5, 64
+_MAX_DEPTH, _MAX_CHILDREN = 5, 64
 
 
-def read_aside(loader: Any, read: Callable[[Any], T]) -> T:
-    """Call ``read`` on the loader's dataset.
+def peek_dataset(loader: Any, read: Callable[[Any], T]) -> T:
+    """Return ``read(loader.dataset)``, leaving the dataset as it was.
 
     A file that this process opened would be shared by all workers forked later, along with its position. So if the
-    loader forks, or sets its workers up itself, a worker reads. A spawned one takes seconds to start, and inherits
-    nothing but the dataset's attributes.
+    loader forks, or has its own ``worker_init_fn``, a loader worker does the reading. Otherwise this process does: a
+    spawned worker takes seconds to start, and inherits nothing but the dataset's attributes.
     """
     if loader.num_workers:
         context = loader.multiprocessing_context or multiprocessing
-        if context.get_start_method() == "fork" or not seeds_are_ours(loader):
-            return _in_worker(loader, read)
+        if context.get_start_method() == "fork" or not has_default_seeding(loader):
+            return _read_in_worker(loader, read)
     with _restoring(loader):
         return read(loader.dataset)
 
 
-class _SampleRead(Dataset[bytes], Generic[T]):
+class _PeekDataset(Dataset[bytes], Generic[T]):
     def __init__(self, loader: Any, read: Callable[[Any], T]) -> None:
         self._dataset, self._init_worker, self._read = loader.dataset, loader.worker_init_fn, read
 
@@ -48,8 +48,8 @@ class _SampleRead(Dataset[bytes], Generic[T]):
         return dumps(self._read(self._dataset))
 
 
-def _in_worker(loader: Any, read: Callable[[Any], T]) -> T:
-    job = _SampleRead(loader, read)
+def _read_in_worker(loader: Any, read: Callable[[Any], T]) -> T:
+    job = _PeekDataset(loader, read)
     settings = {"worker_init_fn": job.init_worker, "multiprocessing_context": loader.multiprocessing_context}
     seeded = torch.Generator().manual_seed(torch.initial_seed())
     (answer,) = DataLoader(job, None, sampler=[0], num_workers=1, timeout=loader.timeout, generator=seeded, **settings)
@@ -59,12 +59,12 @@ def _in_worker(loader: Any, read: Callable[[Any], T]) -> T:
 
 @contextmanager
 def _restoring(loader: Any) -> Iterator[None]:
-    """The dataset's own generators, and for spawned workers its attributes, since an open file cannot be pickled."""
+    """Restore the dataset's generators on exit. With workers, restore its attributes too: open files do not pickle."""
     datasets = nested_datasets(loader.dataset)
     holders = [vars(each) for each in datasets] if loader.num_workers else []
     holders += [value for each in holders for value in each.values() if isinstance(value, dict) and not value]
     saved = [(each, dict(each)) for each in holders]
-    generators = [(each, GeneratorState.of(each)) for each in _generators_in(datasets, _DEPTH, set())]
+    generators = [(each, GeneratorState.of(each)) for each in _generators_in(datasets, _MAX_DEPTH, set())]
     try:
         yield
     finally:
@@ -77,18 +77,18 @@ def _restoring(loader: Any) -> Iterator[None]:
 
 
 def _generators_in(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    """Those of a dataset and of its transforms. A long list holds samples."""
+    """Yield the random generators of a dataset and its transforms. A long list is taken for samples, and skipped."""
     if is_generator(value):
         yield value
     elif depth and id(value) not in seen and not isinstance(value, type | ModuleType | torch.nn.Module):
         seen.add(id(value))
         parts = value if isinstance(value, list | tuple) else list(getattr(value, "__dict__", {}).values())
-        for each in parts if len(parts) <= _MOST_PARTS else ():
+        for each in parts if len(parts) <= _MAX_CHILDREN else ():
             yield from _generators_in(each, depth - 1, seen)
 
 
 def nested_datasets(dataset: Any) -> list[Any]:
-    """The dataset and those that it wraps or joins."""
+    """Return ``dataset`` and all datasets that it wraps or concatenates."""
 
     def is_dataset(value: Any) -> bool:
         is_foreign = type(value).__module__.partition(".")[0] in ("torch", "pandas", "collections", "anndata", "scipy")
@@ -100,7 +100,7 @@ def nested_datasets(dataset: Any) -> list[Any]:
     for holder in waiting:
         for value in vars(holder).values():
             items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-            # A list of samples is passed over at its first, however long it is.
+            # Only the first item is checked, so that a long list of samples costs nothing.
             if any(isinstance(each, Dataset) or each is value for each in islice(items, 1)):
                 new = [each for each in items if is_dataset(each) and id(each) not in found]
                 found |= {id(each): each for each in new}
