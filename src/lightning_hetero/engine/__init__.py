@@ -1,1 +1,1 @@
-"""One step of the user's model: its micro-batches, and the weights of their losses. It never sees a Trainer."""
+"""The engine runs one step of the user's model as micro-batches, and weights their losses. It never sees a Trainer."""

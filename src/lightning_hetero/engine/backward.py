@@ -1,4 +1,4 @@
-"""Running backward on a rank's micro-batches, each at its weight."""
+"""Run backward on a rank's micro-batches, each scaled by its loss weight."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -19,25 +19,25 @@ from lightning_hetero.parallel.protocol import ReplicaSync
 
 class BackwardFunction(NamedTuple):
     run: Callable[[Tensor], None]
-    """The framework's backward."""
+    """This calls the framework's backward."""
     scale: Callable[[Tensor], Tensor]
-    """Scales a loss for mixed precision."""
+    """This scales a loss for mixed precision."""
     accumulation: int
     reduces: bool
-    """Whether the ranks sum their gradients afterwards, which may start meanwhile."""
+    """Whether the ranks sum their gradients afterwards. The sum may start while backward runs."""
 
 
 class BackwardRunner:
-    """Every method is called on all ranks together."""
+    """Runs a step's backward passes. All ranks call `run` or `run_manual`, which wait in any collective of the step."""
 
     def __init__(self, runner: MicroBatchRunner, weighting: LossWeighting, collectives: StepCollectives) -> None:
         self._runner, self._weighting, self._collectives = runner, weighting, collectives
 
     def run(self, step: Step, sync: ReplicaSync, function: BackwardFunction, given: tuple[Tensor, ...]) -> None:
-        """Start with the micro-batch that has run forward, and go on with the others.
+        """Run backward on the micro-batch that has run forward, and then forward and backward on each of the others.
 
         Args:
-            given: That micro-batch's loss as the framework has passed it, scaled and unscaled, if it has.
+            given: The first micro-batch's scaled and unscaled loss, if the framework has passed them.
         """
         failures: list[tuple[range, Counter[Tensor]]] = []
         if not self._runner.done:
@@ -65,7 +65,7 @@ class BackwardRunner:
     def run_manual(
         self, call: StepCall, sync: ReplicaSync, function: BackwardFunction, loss: Tensor, unscaled: Tensor
     ) -> None:
-        """For a loss that the running step has passed to ``manual_backward``."""
+        """Run backward on a loss passed to ``manual_backward``. Wait for the other ranks' terms and gradients."""
         root = self._weighting.manual_root(call, unscaled, loss, function.scale)
         weighted = loss * 0.0 if root is None else root
         sync.backward(lambda: function.run(weighted), overlap=function.reduces, discard=root is None)
@@ -73,6 +73,7 @@ class BackwardRunner:
             sync.reduce_now()
 
     def no_loss(self) -> Tensor:
+        """Return a zero that stands in for the loss of a step that returned ``None``."""
         return torch.zeros((), device=self._collectives.world.device, requires_grad=True)
 
     def _losses(self, call: StepCall, function: BackwardFunction) -> tuple[Tensor, Tensor]:
@@ -83,11 +84,11 @@ class BackwardRunner:
     def _root(
         self, step: Step, micro_batch: MicroBatch, call: StepCall, loss: Tensor, function: BackwardFunction
     ) -> tuple[Tensor | None, bool]:
-        """What to run backward on, if anything, and whether to throw away the gradients that it gives."""
-        root, anchor = self._weighting.root(micro_batch, call, loss, function.scale), self._collectives.anchor()
-        # Samples of no weight still pass other ranks' gradients on, through the statistics they joined.
-        if anchor is not None and (call.samples or call.output is None):
-            return anchor if root is None else root + anchor, not call.samples
+        """Return the tensor to run backward on, if any, and whether to discard the resulting gradients."""
+        root, zero = self._weighting.root(micro_batch, call, loss, function.scale), self._collectives.anchor()
+        # Samples of zero weight must still pass on other ranks' gradients, through the statistics that they shared.
+        if zero is not None and (call.samples or call.output is None):
+            return zero if root is None else root + zero, not call.samples
         if root is None:
             return None if step.method is SplitMethod.DEALT else loss * 0.0, True
         return root, False

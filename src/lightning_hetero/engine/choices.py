@@ -1,4 +1,4 @@
-"""Single random numbers in a step that optimises manually, which decide such things as a second optimizer step."""
+"""Make scalar random draws equal on all ranks under manual optimisation, where one may decide if an optimizer steps."""
 
 import sys
 from collections import Counter
@@ -13,10 +13,10 @@ from lightning_hetero.devices.rng import derive_seed
 _DRAWS = {torch.rand, torch.randint, torch.randn}
 
 
-class SharedChoices(TorchFunctionMode):
-    """While entered, a draw of one number is the same on every rank and device. Arrays are noise, and are left alone.
+class SharedScalarDraws(TorchFunctionMode):
+    """Makes each draw of one number from torch's global generator equal on all ranks. Arrays are left as noise.
 
-    It goes by its line in its function, so that a loop over unequal slices does not shift the draws that follow.
+    A draw is seeded by its line within its function, so that a loop over unequal slices does not shift later draws.
     """
 
     def __init__(self, seed: int) -> None:

@@ -1,4 +1,4 @@
-"""Keeping borrowed samples out of the numbers in which users' hooks and evaluation steps count."""
+"""Keep borrowed samples out of the counts that the user's hooks and evaluation steps hold in attributes."""
 
 from typing import Any
 
@@ -10,25 +10,26 @@ from lightning_hetero.base.fingerprint import are_close, differing_paths, finger
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.engine.user_state import UserState
 
-_SMALL = 1 << 16  # Elements of an array that may be a table of counts.
+_MAX_ELEMENTS = 1 << 16  # An array with at most this many elements may be a table of counts.
 
 
 class CounterGuard:
-    """Around one step in which some rank has only borrowed samples."""
+    """Saves the user's numeric attributes before a step in which some rank has only borrowed samples."""
 
     def __init__(self, user_state: UserState) -> None:
-        self._user = user_state
+        self._user_state = user_state
         self._before = {path: _copied(each) for path, each in self._numbers().items()}
 
     def undo(self) -> None:
-        """In evaluation, where whatever a rank counts is its own."""
+        """Restore every number that has changed. This suits evaluation, where each rank counts for itself."""
         now = self._numbers()
         self._restore({path for path in now if not are_close(fingerprint(now[path]), self._fingerprint(path))})
 
     def undo_own(self, channel: Channel, is_borrowed: bool) -> None:
-        """In training, where a count that all ranks share must go on. Called on all of them, and blocks.
+        """Restore, on a rank that borrowed, the changed numbers that differ between ranks. Shared counts go on.
 
-        A borrowed batch has another size than a real one, so whatever depends on it now differs between the ranks.
+        All ranks call this, and it waits for all of them. A borrowed batch differs in size from a real one, so
+        whatever depends on the batch differs between the ranks.
         """
         now = {path: fingerprint(each) for path, each in self._numbers().items()}
         changed = {path for path in now if not are_close(now[path], self._fingerprint(path))}
@@ -40,16 +41,16 @@ class CounterGuard:
         return fingerprint(self._before[path]) if path in self._before else None
 
     def _restore(self, paths: set[Path]) -> None:
-        self._user.set({path: self._before[path] for path in paths if path in self._before})
+        self._user_state.set({path: self._before[path] for path in paths if path in self._before})
 
     def _numbers(self) -> dict[Path, Any]:
-        owners = len(self._user.model_and_callbacks())
-        return {path: each for path, each in self._user.values().items() if path[0] < owners and _is_count(each)}
+        owners = len(self._user_state.model_and_callbacks())
+        return {path: each for path, each in self._user_state.values().items() if path[0] < owners and _is_count(each)}
 
 
 def _is_count(value: Any) -> bool:
     if isinstance(value, Tensor | np.ndarray):
-        return int(np.prod(value.shape)) <= _SMALL
+        return int(np.prod(value.shape)) <= _MAX_ELEMENTS
     return isinstance(value, int | float | np.number) and not isinstance(value, bool)
 
 

@@ -1,4 +1,4 @@
-"""A step's side effects on the numbers and lists that its module holds."""
+"""Detect and undo a step's side effects on the numbers and lists that its module holds."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,24 +8,26 @@ from torch import Tensor
 
 from lightning_hetero.base import attributes
 from lightning_hetero.base.reachable import ReachableState, refill, savepoint
-from lightning_hetero.base.state import chain_rollbacks
+from lightning_hetero.base.state import Rollback, chain_rollbacks
 from lightning_hetero.data.batches import leaves
 
 Place = tuple[int, Any]
-"""The ``id`` of a holder, and the key in it if it is a dict."""
+"""A place is the ``id`` of a container, and the key in it if it is a dict."""
 
 
 class SideEffect(NamedTuple):
+    """One change that a step made to a container, its ``holder``, such as a list or an object's ``__dict__``."""
+
     name: str
     holder: Any
     key: Any
     value: Any
-    """The new value or contents. For a list that has only grown, the new entries."""
+    """This is the new value or contents, or only the new entries if a list has just grown."""
     is_appended: bool = False
     is_array: bool = False
     """Whether the new value is or holds an array."""
     is_cache: bool = False
-    """Whether it is an array that takes the place of something of another shape."""
+    """Whether the new value is an array that replaces something of another shape."""
 
     def apply(self) -> None:
         if self.is_appended:
@@ -37,14 +39,14 @@ class SideEffect(NamedTuple):
 
 
 class Snapshot:
-    """The contents of some holders, with which later ones can be compared."""
+    """Shallow copies of the containers that a module holds, for finding changes and rolling them back."""
 
-    def __init__(self, holdings: ReachableState) -> None:
-        self._names = holdings.names
-        self._before = [(each, each.copy()) for each in holdings.holders]
+    def __init__(self, reachable: ReachableState) -> None:
+        self._names = reachable.names
+        self._before = [(each, each.copy()) for each in reachable.holders]
 
     def changes(self) -> dict[Place, SideEffect]:
-        """The numbers, tensors and collections that differ. Changes to a tensor in place are not seen."""
+        """Return the numbers, tensors and collections that have changed. In-place changes to a tensor are not seen."""
         found = {}
         for holder, before in self._before:
             name = self._names.get(id(holder), "")
@@ -59,7 +61,7 @@ class Snapshot:
                             is_array=_has_array(value),
                             is_cache=_is_cache(value, before.get(key)),
                         )
-            elif isinstance(holder, list) and len(holder) >= len(before) and _identical(before, holder):
+            elif isinstance(holder, list) and len(holder) >= len(before) and _is_prefix(before, holder):
                 if len(holder) > len(before):
                     found[id(holder), None] = SideEffect(name, holder, None, holder[len(before) :], True)
             elif not equal(holder, before):
@@ -82,21 +84,23 @@ class SideEffects:
     """Keeps a step's side effects as they would be if the step were called once, on its whole batch.
 
     Args:
+        module_vars: The module's ``__dict__``.
         counters: The changes that are the same whatever the samples, such as ``self.calls += 1``.
-        others: Those that depend on the samples.
+        dependent: The changes that depend on the samples.
         tensors: The one-element tensors that are changed in place, whatever the samples.
     """
 
     def __init__(
         self,
-        own: dict[str, Any],
+        module_vars: dict[str, Any],
         counters: Iterable[SideEffect] = (),
-        others: Iterable[SideEffect] = (),
+        dependent: Iterable[SideEffect] = (),
         tensors: Sequence[Tensor] = (),
     ) -> None:
-        self._own, self._counters, self._others, self._tensors = own, list(counters), list(others), tensors
-        self._holders = list({id(each.holder): each.holder for each in self._counters + self._others}.values())
-        self._known = {each.key for each in self._counters + self._others if each.holder is own}
+        self._vars, self._tensors = module_vars, tensors
+        self._counters, self._dependent = list(counters), list(dependent)
+        self._holders = list({id(each.holder): each.holder for each in self._counters + self._dependent}.values())
+        self._known = {each.key for each in self._counters + self._dependent if each.holder is module_vars}
 
     @property
     def has_counters(self) -> bool:
@@ -105,40 +109,42 @@ class SideEffects:
     @property
     def keeps_samples(self) -> bool:
         """Whether the step leaves something of its samples on the module, which hooks may expect to find."""
-        return bool(self._others)
+        return bool(self._dependent)
 
     def keeps(self, attribute: str) -> bool:
-        """Whether it leaves that under this attribute of the module."""
-        return any(each.name.partition(".")[0] == attribute for each in self._others)
+        """Return whether the step stores something from its samples under this attribute of the module."""
+        return any(each.name.partition(".")[0] == attribute for each in self._dependent)
 
     @property
     def counter_lists(self) -> set[int]:
         """The ``id`` of each list that gains the same entries on every rank, borrowed samples or not."""
         return {id(each.holder) for each in self._counters if each.is_appended}
 
-    def savepoint(self) -> Callable[[], None]:
-        """The result undoes all that a step is known to change, and whatever it has set on the module itself."""
-        rollback = savepoint([self._own, *self._holders])
+    def savepoint(self) -> Rollback:
+        """Return a rollback for the step's known side effects, and for any attribute set on the module itself."""
+        rollback = savepoint([self._vars, *self._holders])
         return chain_rollbacks(rollback, self._save_tensors()) if self._tensors else rollback
 
-    def counters_savepoint(self) -> Callable[[], None]:
-        """The result resets the counters, so that the next micro-batch sees what the first saw."""
+    def counters_savepoint(self) -> Rollback:
+        """Return a rollback for the counters, so that the next micro-batch sees what the first saw."""
         return chain_rollbacks(_save(self._counters), self._save_tensors()) if self.has_counters else chain_rollbacks()
 
-    def others_savepoint(self) -> Callable[[], None]:
-        """The result undoes what borrowed samples have done to the numbers that depend on the samples."""
-        return _save([each for each in self._others if not (each.is_appended or each.is_array) and _has_value(each)])
+    def sample_dependent_savepoint(self) -> Rollback:
+        """Return a rollback for the numbers that depend on the samples, to undo a call on borrowed samples."""
+        return _save([each for each in self._dependent if not (each.is_appended or each.is_array) and _has_value(each)])
 
     def list_lengths(self) -> list[tuple[list[Any], int]]:
-        return [(each.holder, len(each.holder)) for each in self._others if each.is_appended]
+        """Return each list to which the step appends something from its samples, with its current length."""
+        return [(each.holder, len(each.holder)) for each in self._dependent if each.is_appended]
 
     def watch(self) -> Callable[[], bool]:
-        """The result says whether a number of the module's own has changed that was not known to."""
-        own, known = self._own, self._known
-        before = [(key, value) for key, value in own.items() if type(value) in (int, float) and key not in known]
-        return lambda: any(own.get(key) is not value for key, value in before)
+        """Return a function that says whether a numeric attribute of the module has unexpectedly changed since."""
+        before = [
+            (key, value) for key, value in self._vars.items() if type(value) in (int, float) and key not in self._known
+        ]
+        return lambda: any(self._vars.get(key) is not value for key, value in before)
 
-    def _save_tensors(self) -> Callable[[], None]:
+    def _save_tensors(self) -> Rollback:
         saved = [(each, each.detach().clone()) for each in self._tensors]
 
         def rollback() -> None:
@@ -149,7 +155,7 @@ class SideEffects:
 
 
 def equal(one: Any, other: Any) -> bool:
-    """Whether two values are the same throughout. Objects that cannot be looked into are so only if they are one."""
+    """Return whether two values are deeply equal, with NaN equal to NaN. Opaque objects are compared by identity."""
     if one is other:
         return True
     if type(one) is not type(other):
@@ -178,7 +184,7 @@ def _is_cache(value: Any, before: Any) -> bool:
     return _has_array(value) and getattr(before, "shape", None) != getattr(value, "shape", ())
 
 
-def _identical(before: list[Any], now: list[Any]) -> bool:
+def _is_prefix(before: list[Any], now: list[Any]) -> bool:
     return all(old is new for old, new in zip(before, now, strict=False))
 
 
@@ -186,7 +192,7 @@ def _has_value(change: SideEffect) -> bool:
     return not isinstance(change.holder, dict) or change.key in change.holder
 
 
-def _save(changes: Sequence[SideEffect]) -> Callable[[], None]:
+def _save(changes: Sequence[SideEffect]) -> Rollback:
     keyed = [each for each in changes if isinstance(each.holder, dict)]
     values = [(each.holder, each.key, [each.holder[each.key]] if each.key in each.holder else []) for each in keyed]
     collections = savepoint(each.holder for each in changes if not isinstance(each.holder, dict))

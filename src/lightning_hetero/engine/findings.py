@@ -1,31 +1,33 @@
-"""What is known about the user's step that limits how its batches can be divided."""
+"""Describe the properties of the user's step that limit how its batches can be split."""
 
 from typing import NamedTuple
 
 
 class Obstacle(NamedTuple):
+    """A reason why a step cannot be split, worded for a message to the user."""
+
     cause: str
-    """A clause that can follow "because"."""
+    """The cause is a clause that can follow "because"."""
     remedy: str = ""
-    """A clause that can follow "To balance the ranks,"."""
+    """The remedy is a clause that can follow "To balance the ranks,"."""
 
 
 class Findings(NamedTuple):
-    """The ranks merge theirs, and then all hold the same. Nothing is struck out again within a run."""
+    """What is known about a step. The ranks merge their findings, and a finding holds for the rest of the run."""
 
     indivisible: Obstacle | None = None
-    """Why parts of a batch do not add up to the whole."""
+    """This says why the parts of a batch do not add up to the whole."""
     single_call: Obstacle | None = None
-    """Why every rank must call the step exactly once for each global batch."""
+    """This says why every rank must call the step exactly once for each global batch."""
     stateful: Obstacle | None = None
-    """Why what the step leaves on the module depends on which samples a rank gets."""
+    """This says why the state that the step leaves on the module depends on which samples a rank gets."""
     hooks_need_each_step: Obstacle | None = None
-    """Why a rank cannot run several loader batches between two calls of the batch hooks."""
+    """This says why a rank cannot run several loader batches between two calls of the batch hooks."""
     loss_reads_state: Obstacle | None = None
-    """Why the loss itself depends on which samples a rank has had, and so on which ranks are present."""
+    """This says why the loss depends on a rank's earlier samples, and so on which ranks are present."""
     has_collective: bool = False
     has_counters: bool = False
-    """Whether a rank with no samples must call the step all the same."""
+    """Whether the step changes the module regardless of its samples, so that a rank with none must still call it."""
     has_loss_weight: bool = False
     needs_totals: bool = False
     """Whether the loss is anything but a mean over samples, so that slices must be counted before backward."""
@@ -35,6 +37,7 @@ class Findings(NamedTuple):
         return self.single_call or self.indivisible or self.stateful
 
     def merged(self, *others: "Findings") -> "Findings":
+        """Return findings in which each field has the first value that is set, here or in ``others``."""
         return Findings(*(next(filter(None, values), values[0]) for values in zip(self, *others, strict=True)))
 
 

@@ -1,4 +1,4 @@
-"""Logged values: held back until the ranks' next exchange, then merged by name.
+"""Buffer logged values until the ranks' next exchange, and then merge them by name.
 
 Each rank ends up logging the merged value with the global batch's size, just as one process would
 have. Lightning's own aggregation over the epoch then needs no communication.
@@ -24,14 +24,14 @@ class LogContext(NamedTuple):
     """The step and the samples that a logged value comes from."""
 
     samples: int
-    """The real samples: the micro-batch's or the step's, or the epoch's outside a step."""
+    """This counts the real samples of the micro-batch or the step, or of the epoch outside a step."""
     in_step: bool = False
     loader: int = 0
     position: int = 0
     batch: int = 0
-    """The number of the loader batch within the step."""
+    """This numbers the loader batch within the step."""
     part: int = 0
-    """The number of the micro-batch, from 1, or 0 outside the step's own method."""
+    """This numbers the micro-batch, from 1. It is 0 outside the step's own method."""
     loader_batches: int = 1
 
 
@@ -41,14 +41,14 @@ class LogEntry(NamedTuple):
     hook: str
     name: str
     options: dict[str, Any]
-    """Lightning's arguments for it, as plain values."""
+    """These are the arguments of the call, as plain values."""
     value: Any
-    """A number, or while it is held a `TracedScalar`. For a metric, its value on this rank's batch."""
+    """The value is a number, or a `TracedScalar` while buffered. A metric gives its value on this rank's batch."""
     batch_size: int | None
     where: LogContext
     states: list[State]
-    """For a metric that is logged each step, its state on each batch behind the value."""
-    readings: Sequence[TermValue] = ()
+    """A metric that is logged each step gives its state on each batch that went into the value."""
+    term_values: Sequence[TermValue] = ()
 
 
 class MergedLog(NamedTuple):
@@ -56,12 +56,12 @@ class MergedLog(NamedTuple):
     value: Any
     batch_size: int
     entries: Sequence[LogEntry] = ()
-    """All that it is made of."""
+    """These are the entries that were merged."""
 
 
 @dataclass
 class _FirstLog:
-    """What a name was first logged with."""
+    """The ``batch_size`` and sample count with which a name was first logged."""
 
     batch_size: int | None
     samples: int
@@ -70,10 +70,10 @@ class _FirstLog:
 
 
 class LogBuffer:
-    """This rank's waiting entries, and the rules for merging everyone's.
+    """Buffers this rank's log entries and merges those of all ranks. The caller does the exchange.
 
     Args:
-        find_metric: Gives the module's metric of this attribute name.
+        find_metric: Returns the module's metric with a given attribute name.
         summed: Whether the loss is a sum over samples.
     """
 
@@ -82,13 +82,13 @@ class LogBuffer:
         self.held: list[LogEntry] = []
         self.sizings: dict[tuple[str, str, int], _FirstLog] = {}
         self.on_unpoolable: Callable[[str], None] = lambda _: None
-        """Given the name of a value that a hook has logged, if its slices cannot be put together."""
+        """This is called with the name of a value that a hook has logged, if its slices cannot be combined."""
 
     def take(self) -> list[LogEntry]:
-        """The entries for the next exchange. Reading their values waits until the device has computed them."""
+        """Remove and return the entries for the next exchange. Block until the device has computed their values."""
         held, self.held = self.held, []
         return [
-            entry._replace(value=number.read(), readings=number.readings)
+            entry._replace(value=number.read(), term_values=number.term_values)
             if isinstance(number := entry.value, TracedScalar)
             else entry
             for entry in held
@@ -98,7 +98,7 @@ class LogBuffer:
         """Merge the ranks' entries by step. A name's nth value in one micro-batch goes with the nth in all others.
 
         Args:
-            losses: Every rank's, for the micro-batches that these entries are from.
+            losses: Every rank's losses for the micro-batches that these entries are from.
         """
         groups: defaultdict[tuple[int, str, str, int], list[tuple[LogEntry, LossWeight | None]]] = defaultdict(list)
         for own, own_losses in zip(entries, losses, strict=True):
@@ -115,6 +115,7 @@ class LogBuffer:
         return [merged for _, group in in_order if (merged := self._merge(group))]
 
     def _merge(self, group: list[tuple[LogEntry, LossWeight | None]]) -> MergedLog | None:
+        """Merge the entries of one logged value, or return ``None`` if a step logged it only on borrowed samples."""
         first = group[0][0]
         real = [(entry, loss) for entry, loss in group if entry.where.samples]
         if not real and first.where.in_step:
@@ -141,24 +142,24 @@ class LogBuffer:
         elif reduction == "sum":
             # Outside a step, a value that was not marked for syncing may be a global one already.
             value = sum(values) if first.where.in_step or first.options["sync_dist"] else values[0]
-        elif len(losses) == len(real) and (self._summed or any(each.explicit or each.readings for each in losses)):
+        elif len(losses) == len(real) and (self._summed or any(each.explicit or each.term_values for each in losses)):
             value = pooled_loss(losses, self._summed)
         elif not first.where.part and len(group) > 1 and all(entry.value == values[0] for entry, _ in group):
             # A hook's value that borrowed samples give too, such as a sum over weights, is not about the samples.
             value = values[0]
         else:
             value = _pooled(entries, sizes)
-            if not first.where.part and any(each.readings for each in entries):
+            if not first.where.part and any(each.term_values for each in entries):
                 self._check_hooks_value(entries)
         return MergedLog(first, value, batch_size, entries)
 
     def _check_hooks_value(self, entries: list[LogEntry]) -> None:
-        totals = BatchTotals([SliceTerms(each.where.samples, each.readings) for each in entries], 1)
+        totals = BatchTotals([SliceTerms(each.where.samples, each.term_values) for each in entries], 1)
         if not totals.is_consistent(_SAME_IN_HOOKS):
             self.on_unpoolable(entries[0].name)
 
     def _fixed_weight(self, entries: list[LogEntry]) -> int | None:
-        """The weight of a step, if this name's ``batch_size`` has stayed the same while slices varied.
+        """Return a constant weight for the step, if this name's ``batch_size`` has stayed the same while slices varied.
 
         Such a ``batch_size`` is a hyperparameter and no measure of a slice, so it cannot weight the ranks.
         """
@@ -170,7 +171,7 @@ class LogBuffer:
         if any(entry.batch_size != sizing.batch_size for entry in entries):
             sizing.batch_size = None
         sizing.slices_varied |= any(entry.where.samples != sizing.samples for entry in entries)
-        # More or fewer micro-batches of one size.
+        # A change in the number of equal micro-batches also counts.
         sizing.slices_varied |= first.batch_size not in (None, first.where.samples) and sizing.weight != len(
             entries
         ) * (first.batch_size or 0)
@@ -182,14 +183,14 @@ def _same(value: float, other: float) -> bool:
 
 
 def _pooled(entries: Sequence[LogEntry], sizes: Sequence[int]) -> float:
-    """The parts of one batch are put together term by term, and whole batches are averaged."""
+    """Combine the slices of each batch term by term, and return the weighted mean over the batches."""
     batches: defaultdict[int, list[tuple[LogEntry, int]]] = defaultdict(list)
     for entry, size in zip(entries, sizes, strict=True):
         batches[entry.where.batch].append((entry, size))
     weighted = []
     for own in batches.values():
-        if any(entry.readings for entry, _ in own):
-            slices = [SliceTerms(entry.where.samples, entry.readings) for entry, _ in own]
+        if any(entry.term_values for entry, _ in own):
+            slices = [SliceTerms(entry.where.samples, entry.term_values) for entry, _ in own]
             weighted.append((BatchTotals(slices, own[0][0].where.loader_batches).value(), sum(size for _, size in own)))
         else:
             weighted += [(entry.value, size) for entry, size in own]

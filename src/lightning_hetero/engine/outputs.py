@@ -1,4 +1,4 @@
-"""Joining what a step returns for the micro-batches of one batch."""
+"""Join what a step returns for the micro-batches of one batch."""
 
 import copy
 import dataclasses
@@ -14,9 +14,9 @@ _Path = tuple[object, ...]
 
 
 def join(outputs: Sequence[Any], sizes: Sequence[int], predicting: bool = False, path: _Path = ()) -> Any:
-    """What one step on the whole batch would have returned, as far as that can be told.
+    """Return what one call of the step on the whole batch would have returned, as far as that can be inferred.
 
-    Rows are concatenated. Single floats are averaged over the samples, and single integers summed.
+    Rows are concatenated. Scalar floats are averaged over the samples, and scalar integers are summed.
     """
     present = [(output, size) for output, size in zip(outputs, sizes, strict=True) if output is not None]
     if len(present) <= 1:
@@ -50,7 +50,7 @@ def join(outputs: Sequence[Any], sizes: Sequence[int], predicting: bool = False,
 
 
 def _unsqueezed(parts: list[tuple[Any, int]], predicting: bool) -> list[tuple[Any, int]]:
-    """Give back the dimension that ``squeeze()`` took from a micro-batch of one sample."""
+    """Restore the dimension that ``squeeze()`` removed from a micro-batch of one sample."""
     if not all(isinstance(each, Tensor) for each, _ in parts):
         return parts
     ndim = max(each.ndim for each, _ in parts) or int(predicting and all(size == 1 for _, size in parts))
@@ -63,6 +63,7 @@ def _kind(item: Any) -> tuple[object, ...]:
 
 
 def _are_samples(lists: Sequence[tuple[Any, int]]) -> bool:
+    """Return whether each list has one item for each sample of its micro-batch, all of one kind."""
     if any(len(items) != size or len(set(map(_kind, items))) > 1 for items, size in lists):
         return False
     # A pair of batched tensors from micro-batches of two samples is not a list of samples.

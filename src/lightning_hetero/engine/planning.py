@@ -1,4 +1,4 @@
-"""The method by which a loop's batches are divided, and the balancer that it starts with."""
+"""Choose how a loop's batches are split between the ranks, and build the balancer that the loop starts with."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,13 +14,13 @@ from lightning_hetero.engine.findings import Findings, Obstacle
 from lightning_hetero.engine.settings import Settings
 
 _BATCHNORM_SAMPLES = 16
-_EVALUATION_WINDOW = 8  # Loader batches a rank between two exchanges.
-_READY_MADE = Obstacle("the loader yields ready-made batches, as with batch_size=None")
+_EVALUATION_WINDOW = 8  # An average rank runs this many loader batches between two exchanges.
+_PRE_COLLATED = Obstacle("the loader yields ready-made batches, as with batch_size=None")
 _SINGLE_SAMPLES = Obstacle("batch_size is 1, and such code may be unable to collate two samples")
 
 
 class PlanConditions(NamedTuple):
-    """What is known of the model and its Trainer at the moment. It is the same on every rank."""
+    """The current facts about the model and its Trainer that affect the plan. They are the same on every rank."""
 
     findings: Findings
     accumulation: int = 1
@@ -30,22 +30,22 @@ class PlanConditions(NamedTuple):
 
 
 class RankSpeeds(NamedTuple):
-    """What planning needs to know of the ranks."""
+    """The facts about the ranks that affect the plan."""
 
     slowness: Sequence[float]
-    """As for a `Balancer`, with a value for each rank that there is now."""
+    """This estimates, for each current rank, how many times slower its kind of device is than the fastest."""
     batch_ranks: int
-    """The number by which the default global batch is counted."""
+    """The default global batch is this many loader batches."""
     extra_cpus: int
-    """The CPUs that we added beside GPUs, and that are still here."""
+    """This counts the CPU ranks that were added automatically beside GPUs and are still in the run."""
 
 
 class SplitterFactory:
-    """Turns the settings and what is known of the step into a dealer, the same on every rank.
+    """Builds a `BatchSplitter` from the settings and the findings. All ranks get the same one, without communication.
 
     Args:
         start: Relative shares to start from, if some are known.
-        costs: What an earlier run learned.
+        costs: The balancer's state from an earlier run.
         say: Shows a message to the user, once.
     """
 
@@ -65,7 +65,7 @@ class SplitterFactory:
         self._conditions, self._start, self._costs = conditions, start, costs
 
     def make_splitter(self, sources: Sequence[LoaderSpec], before: BatchSplitter | None) -> BatchSplitter:
-        """``before`` itself, if nothing has changed."""
+        """Return a splitter for these loaders, or ``before`` itself if nothing has changed."""
         conditions, first = self._conditions(), sources[0]
         whole = BatchSplitter(
             SplitMethod.DEALT,
@@ -102,14 +102,15 @@ class SplitterFactory:
     def _for_training(
         self, whole: BatchSplitter, sources: Sequence[LoaderSpec], conditions: PlanConditions
     ) -> BatchSplitter:
+        """Adapt the default splitter ``whole``, which assigns whole loader batches, to the training step."""
         (findings, accumulation, normalises, _), first, settings = conditions, sources[0], self._settings
         is_chosen = settings.shares is not None or settings.global_batch_size is not None
         has_single = any(source.batch_size == 1 for source in sources) and not is_chosen
         by_loader = (
-            _READY_MADE if any(each.is_unbatched for each in sources) else _SINGLE_SAMPLES if has_single else None
+            _PRE_COLLATED if any(each.is_unbatched for each in sources) else _SINGLE_SAMPLES if has_single else None
         )
         against_slices = findings.stateful or findings.indivisible or by_loader
-        can_deal = not (
+        can_assign = not (
             findings.stateful
             or findings.single_call
             or findings.hooks_need_each_step
@@ -118,21 +119,21 @@ class SplitterFactory:
         if normalises:
             whole.floor = min(first.batch_size or first.total // self._ranks.batch_ranks, _BATCHNORM_SAMPLES)
         whole.idles = not (findings.has_counters or findings.single_call or findings.hooks_need_each_step)
-        # A batch sampler's batch is the global batch, so that slices of it lead to the same update, at a finer grain.
-        if can_deal and accumulation > 1 and (against_slices or first.kind is not LoaderKind.BATCH_SAMPLER):
+        # A batch sampler's batch is the global batch, so slicing it gives the same update with finer balancing.
+        if can_assign and accumulation > 1 and (against_slices or first.kind is not LoaderKind.BATCH_SAMPLER):
             return replace(whole, window=accumulation)
         if not against_slices:
             return self._sliced(whole, sources, conditions)
         if accumulation > 1 and against_slices is by_loader:
             against_slices = findings.single_call or findings.hooks_need_each_step or against_slices
-        remedies = [against_slices.remedy, "pass Trainer(accumulate_grad_batches=...)" * can_deal]
+        remedies = [against_slices.remedy, "pass Trainer(accumulate_grad_batches=...)" * can_assign]
         remedy = ", or ".join(filter(None, remedies))
-        self._tell(
+        self._say_if_distributed(
             f'each rank runs whole loader batches, as under "ddp", because {against_slices.cause}'
             + (f". To balance the ranks, {remedy}" if remedy else "")
         )
         whole.needs_extra_cpus = whole.loader_batches > self._ranks.batch_ranks
-        if can_deal:
+        if can_assign:
             return whole
         # A collective takes a batch from every rank.
         extra = self._ranks.extra_cpus if whole.needs_extra_cpus or findings.has_collective else 0
@@ -143,7 +144,7 @@ class SplitterFactory:
         )
 
     def _sliced(self, whole: BatchSplitter, sources: Sequence[LoaderSpec], conditions: PlanConditions) -> BatchSplitter:
-        """Two samples where there are enough: one breaks ``squeeze()``, BatchNorm and some metrics."""
+        # A slice gets two samples where there are enough, since one breaks `squeeze()`, BatchNorm and some metrics.
         caps, shares = self._settings.caps(self._size), self._settings.shares or [1] * self._size
         asked_for_one = any(source.total < 2 or 1 in apportion(source.total, shares) for source in sources)
         minimum = 1 if self._size == 1 or 1 in caps or (asked_for_one and not conditions.normalises) else 2
@@ -151,7 +152,7 @@ class SplitterFactory:
         if any(caps) or conditions.is_compiled:
             minimum = max(minimum, whole.floor)
         if len(sources) > 1 and (units := math.gcd(*whole.totals)) < 4 * self._size:
-            self._tell(
+            self._say_if_distributed(
                 f"global batches of {' and '.join(map(str, whole.totals))} divide into only {units} equal parts, so "
                 "the split is coarse. Batch sizes with a larger common factor allow a finer one"
             )
@@ -163,18 +164,18 @@ class SplitterFactory:
     ) -> BatchSplitter:
         findings, whole.in_order = conditions.findings, self._stage == "predict" and len(sources) == 1
         if obstacle := findings.single_call or findings.hooks_need_each_step:
-            self._tell(f"{self._stage} is not balanced, because {obstacle.cause}")
+            self._say_if_distributed(f"{self._stage} is not balanced, because {obstacle.cause}")
         if obstacle or sources[0].kind is LoaderKind.SHARDED:
             pads = findings.has_collective and findings.indivisible is not None and self._stage != "predict"
             needs_one_each = findings.single_call or sources[0].kind is LoaderKind.SHARDED
             batches = self._size if needs_one_each else whole.loader_batches
             return replace(whole, method=SplitMethod.EQUAL, loader_batches=batches, pads=pads)
         window = -(-_EVALUATION_WINDOW * self._size // whole.loader_batches)
-        # The first step shows whether the ranks can go at their own pace, and gives each something to end the epoch on.
+        # The first step is split equally, to show if ranks can run independently and give each a result for the epoch.
         return replace(whole, window=window, equal_steps=1, idles=True)
 
     def _balancer(self, splitter: BatchSplitter, start: Sequence[float] | None) -> Balancer:
-        """A rank must get the same fraction of each loader's batch, so slices count units that divide them all."""
+        """Build the balancer. A rank needs the same fraction of each loader's batch, so slices use a common unit."""
         totals, pinned, equal = splitter.totals, self._settings.shares, [1] * self._size
         make = partial(Balancer, slowness=self._ranks.slowness)
         if splitter.method is SplitMethod.EQUAL:
@@ -202,9 +203,9 @@ class SplitterFactory:
             return
         caps, total = self._settings.caps(self._size), sum(splitter.totals)
         obstacle = findings.against_micro_batches
-        # Timings will show whether micro-batches pay, so slices start within the caps if they may.
-        may_cut = not obstacle and (self._settings.shares is not None or splitter.method is SplitMethod.DEALT)
-        splitter.set_caps(caps, [may_cut] * self._size)
+        # Timings will show whether micro-batches are worth their cost, so slices start within the caps if they may.
+        may_split = not obstacle and (self._settings.shares is not None or splitter.method is SplitMethod.DEALT)
+        splitter.set_caps(caps, [may_split] * self._size)
         room = sum(total if cap is None else cap for cap in caps)
         if obstacle and room < total and splitter.method is SplitMethod.SLICED:
             raise ValueError(
@@ -212,6 +213,6 @@ class SplitterFactory:
                 f"run as micro-batches because {obstacle.cause}. Raise max_batch_size, or lower the global batch."
             )
 
-    def _tell(self, message: str) -> None:
+    def _say_if_distributed(self, message: str) -> None:
         if self._size > 1:
             self._say(f"{message}.")

@@ -1,4 +1,7 @@
-"""One rank's share of a step, run as micro-batches. No other rank takes part."""
+"""Run one rank's share of a step as micro-batches, without communication.
+
+A `Portion` is the rank's slice of a global batch, or one whole loader batch. It runs as one or more micro-batches.
+"""
 
 import gc
 import math
@@ -13,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lightning_hetero.base.log import logger
-from lightning_hetero.base.state import Scope, chain_rollbacks
+from lightning_hetero.base.state import Rollback, Scope, chain_rollbacks
 from lightning_hetero.comm.guard import AllowedCollectives, BlockedCollective
 from lightning_hetero.data.batches import leading_size, leaves
 from lightning_hetero.data.splitter import SplitMethod, micro_batches
@@ -28,11 +31,11 @@ from lightning_hetero.engine.outputs import join
 from lightning_hetero.engine.pooling import SliceTerms
 from lightning_hetero.engine.weights import LossWeight, pooled_loss
 
-_MEASURED = 3  # Steps in which the room for a larger batch is measured. The optimizer's state appears after the first.
+_MEMORY_STEPS = 3  # Spare memory is measured in this many steps, since optimizer state appears after the first.
 
 
 class MicroBatchRunner:
-    """Serves one loop.
+    """Runs the micro-batches of one loop's steps, and splits them further when the device runs out of memory.
 
     Args:
         cap: The most samples to run at once. Running out of memory lowers it.
@@ -42,9 +45,9 @@ class MicroBatchRunner:
         self.cap = cap
         self.done: list[tuple[MicroBatch, StepCall]] = []
         self.disturbed = False
-        """Whether a step since the last report has run more than once, so that its timing means nothing."""
+        """Whether a step has been rerun since the last report, so that its timing is not valid."""
         self.recheck = Recheck.NONE
-        """The greatest since it was last reset."""
+        """This is the strongest recheck that any call has asked for since it was last reset."""
         self._caller, self._inspector, self._world = caller, inspector, caller.world
         self._device = device_for(self._world.device)
         self._step: Step | None = None
@@ -54,9 +57,9 @@ class MicroBatchRunner:
         self.counting = CountingPass(caller, inspector, partial(self._savepoint, Scope.DRY_RUN))
         self._counted: set[int] = set()
         self._lists: list[tuple[list[Any], int]] = []
-        self._reset_counters = self._rollback = self._rollback_step = _nothing
+        self._reset_counters = self._rollback = self._rollback_step = _no_op
         self._fitted = self._times_fitted = 0
-        self._room: int | None = None
+        self._memory_cap: int | None = None
 
     @property
     def is_last(self) -> bool:
@@ -65,24 +68,24 @@ class MicroBatchRunner:
 
     @property
     def is_split(self) -> bool:
-        """Whether the first portion runs in parts."""
+        """Whether the first portion has run as more than one micro-batch."""
         return len(self._first_portion()) > 1
 
     def plannable(self) -> int | None:
-        """The cap for the planner. A step that cannot be split must not be given more than memory allows."""
+        """Return the cap for the planner. A step that cannot run as micro-batches is capped at what fits in memory."""
         held = max((each.size for each, _ in self.done), default=0)
         is_sliced = self._step is not None and self._step.method is SplitMethod.SLICED
         if is_sliced and self._inspector.obstacle and self.cap is None and held >= max(self._fitted, 1):
             self._fitted, self._times_fitted = held, self._times_fitted + 1 if held == self._fitted else 1
-            if self._times_fitted <= _MEASURED and (headroom := self._device.headroom()) is not None:
-                self._room = max(held, int(held * headroom), 1)
-        return self.cap or (self._room if is_sliced else None)
+            if self._times_fitted <= _MEMORY_STEPS and (headroom := self._device.headroom()) is not None:
+                self._memory_cap = max(held, int(held * headroom), 1)
+        return self.cap or (self._memory_cap if is_sliced else None)
 
     def begin(self, step: Step, shown: list[Any], counts_ahead: bool, borrows: bool = False) -> None:
         """Start on a step whose micro-batches have been loaded.
 
         Args:
-            shown: The batch that ``step.shown`` became in the transfer hooks, in a list, if it has been through them.
+            shown: A list with what the transfer hooks made of ``step.shown``, or an empty one if they have not run.
             counts_ahead: Whether a portion's terms must be counted before the backward of its first micro-batch.
             borrows: Whether to run borrowed samples even if the other ranks do not need that.
         """
@@ -92,16 +95,16 @@ class MicroBatchRunner:
         self._pending.extend(step.micro_batches if step.count or step.runs_borrowed or borrows else ())
         largest = max(sum(map(len, each.portion.rows)) for each in step.micro_batches)
         if step.count and self.cap is not None and largest > self.cap:
-            self._check_cut(step, largest, self.cap)
+            self._check_split(step, largest, self.cap)
         self._reset_counters = self._inspector.effects.counters_savepoint()
         self._lists = self._inspector.effects.list_lengths()
 
     def forward(self) -> StepCall | None:
-        """Run the next micro-batch, if there is one, in smaller ones if it runs out of memory."""
+        """Run and return the next micro-batch's call, if there is one. Split it if it runs out of memory."""
         while self._step and self._pending:
             if self.done:
                 self._reset_counters()
-            failed, self._rollback = self._pending[0], _nothing
+            failed, self._rollback = self._pending[0], _no_op
             try:
                 for failed in self._uncounted():
                     self.counting.count(self._step, failed)
@@ -112,12 +115,12 @@ class MicroBatchRunner:
                 self._rollback_step = self._rollback_step if self.done else self._rollback
                 call = self._run(failed)
             except BlockedCollective as blocked:
-                self._give_up(blocked)
+                self._abandon_step(blocked)
                 return None
             except Exception as error:
                 if not self._device.is_out_of_memory(error):
                     raise
-                # The frames of its traceback hold the activations.
+                # The traceback's frames hold the activations.
                 cause = error.with_traceback(None)
             else:
                 self.done.append((self._pending.popleft(), call))
@@ -128,7 +131,7 @@ class MicroBatchRunner:
         return None
 
     def backward(self, run: Callable[[], None], *roots: Tensor) -> bool:
-        """Run the latest micro-batch's backward. False if it ran out of memory, and is now to run again."""
+        """Run the latest micro-batch's backward. Return False if it ran out of memory and is queued to run again."""
         micro_batch, call = self.done[-1]
         try:
             run()
@@ -146,10 +149,10 @@ class MicroBatchRunner:
         return False
 
     def discard(self, *losses: Tensor) -> None:
-        """Undo the step's calls, but for their gradients, so that it can run again.
+        """Undo the step's calls, except for their gradients, and free their graphs, so that the step can run again.
 
         Args:
-            losses: What Lightning has made of the first call's.
+            losses: The tensors that Lightning has derived from the first call's loss.
         """
         for _, call in self.done:
             _free(call, losses)
@@ -158,11 +161,11 @@ class MicroBatchRunner:
         self.end()
 
     def rollback(self) -> None:
-        """Undo the calls of the step in hand, if there is one, but for their gradients."""
+        """Undo the calls of the current step, if there is one, except for their gradients."""
         self._rollback_step()
 
     def slices(self) -> list[SliceTerms]:
-        """The loss on each micro-batch of the portion whose first has just run. They are not counted again."""
+        """Return the loss terms of each micro-batch in the portion that has just started, and mark it as counted."""
         if not self.done:
             return []
         micro_batch, call = self.done[-1]
@@ -172,7 +175,7 @@ class MicroBatchRunner:
         )
 
     def losses(self) -> list[LossWeight]:
-        """Of the micro-batches that had a loss of their own. Reading them waits until the device has computed them."""
+        """Return the losses of the micro-batches with real samples. Block until the device has computed them."""
         step = self._step
         return [
             LossWeight(
@@ -183,7 +186,7 @@ class MicroBatchRunner:
                 call.samples if loss.weight is None else loss.weight,
                 loss.weight is not None,
                 loss.read(),
-                loss.readings,
+                loss.term_values,
                 step.loader_batches,
             )
             for _, call in self.done
@@ -191,7 +194,7 @@ class MicroBatchRunner:
         ]
 
     def output(self, predicting: bool = False) -> Any:
-        """What the step returned for the first portion, over all of its micro-batches."""
+        """Return the step's output for the first portion, joined over its micro-batches."""
         calls = self._first_portion()
         if len(calls) <= 1:
             return calls[0].output if calls else None
@@ -207,12 +210,13 @@ class MicroBatchRunner:
 
     def end(self) -> None:
         self.done, self._step, self._prepared, self._lists = [], None, [], []
-        self._reset_counters = self._rollback = self._rollback_step = _nothing
+        self._reset_counters = self._rollback = self._rollback_step = _no_op
         self._pending.clear()
         self.counting.clear()
         self._counted.clear()
 
-    def _check_cut(self, step: Step, held: int, cap: int) -> None:
+    def _check_split(self, step: Step, held: int, cap: int) -> None:
+        """Raise or warn if a portion of ``held`` samples cannot be split into micro-batches of at most ``cap``."""
         obstacle = self._obstacle(cap)
         if obstacle and not step.cursor.evaluates:
             raise ValueError(
@@ -241,16 +245,16 @@ class MicroBatchRunner:
     def _run(self, micro_batch: MicroBatch) -> StepCall:
         step, inspector = self._step, self._inspector
         assert step is not None
-        is_cut = micro_batch.rows != micro_batch.portion.rows
-        traced = is_cut or step.loss_spans_slices
+        is_partial = micro_batch.rows != micro_batch.portion.rows
+        traced = is_partial or step.loss_spans_slices
         call = StepCall(
             micro_batch.samples, step.offset_of(micro_batch), len(self.done) + 1, micro_batch.portion.number
         )
         has_changed = inspector.effects.watch()
-        undo = _nothing if micro_batch.samples else inspector.effects.others_savepoint()
+        undo = _no_op if micro_batch.samples else inspector.effects.sample_dependent_savepoint()
         batch = self._batch(step, micro_batch)
         call.rows = leading_size(batch) if step.is_unbatched else None
-        self._caller.run(call, batch, self._allowed(is_cut), traced, step.key_of(micro_batch))
+        self._caller.run(call, batch, self._allowed(is_partial), traced, step.key_of(micro_batch))
         undo()
         if call.samples:
             self.recheck = max(self.recheck, inspector.recheck_for(call, has_changed()))
@@ -263,10 +267,10 @@ class MicroBatchRunner:
             return self._prepared[0]
         return self._caller.prepare(step.take(micro_batch), step.key_of(micro_batch))
 
-    def _allowed(self, is_cut: bool) -> AllowedCollectives:
+    def _allowed(self, is_partial: bool) -> AllowedCollectives:
         step = self._step
         assert step is not None
-        if is_cut or not (step.is_even and (step.runs_borrowed or all(step.sizes))):
+        if is_partial or not (step.is_even and (step.runs_borrowed or all(step.sizes))):
             return AllowedCollectives.NONE
         if step.method is not SplitMethod.SLICED:
             return AllowedCollectives.ALL
@@ -276,8 +280,8 @@ class MicroBatchRunner:
             else AllowedCollectives.NONE
         )
 
-    def _give_up(self, blocked: BlockedCollective) -> None:
-        """Leave the step undone if it can be dealt again, which takes an exchange that the other ranks come to."""
+    def _abandon_step(self, blocked: BlockedCollective) -> None:
+        """Abandon a step that called an unexpected collective, to be split anew at the next exchange, or else raise."""
         step = self._step
         assert step is not None
         if not step.loss_spans_slices or self._caller.is_manual or self.done:
@@ -290,16 +294,17 @@ class MicroBatchRunner:
         self._pending.clear()
 
     def _uncounted(self) -> list[MicroBatch]:
+        """Return the later micro-batches of the next portion whose terms must be counted before its first backward."""
         first, *others = self._pending
         if not self._counts_ahead or first.portion.number in self._counted:
             return []
         return [each for each in others if each.portion == first.portion and not self.counting.has(each)]
 
-    def _savepoint(self, scope: Scope) -> Callable[[], None]:
-        return chain_rollbacks(self._caller.host.savepoint(scope), self._inspector.effects.savepoint())
+    def _savepoint(self, scope: Scope) -> Rollback:
+        return chain_rollbacks(self._caller.framework.savepoint(scope), self._inspector.effects.savepoint())
 
     def _join_list_entries(self) -> None:
-        """Where each micro-batch of one portion has appended one float to a list, leave their mean."""
+        """Replace the floats that the micro-batches of one portion have each appended to a list with their mean."""
         calls = [call for _, call in self.done]
         for entries, start in self._lists if len(calls) > 1 and len(self._first_portion()) == len(calls) else ():
             added = entries[start:]
@@ -313,9 +318,10 @@ class MicroBatchRunner:
             return Obstacle("the ranks are sharing BatchNorm's statistics")
         if cap < step.cursor.floor:
             return Obstacle(f"BatchNorm needs {step.cursor.floor} samples for its statistics")
-        return self._inspector.obstacle_to_cutting(step, cap)
+        return self._inspector.find_micro_batch_obstacle(step, cap)
 
     def _shrink(self, failed: MicroBatch, cause: Exception) -> None:
+        """Halve the cap after running out of memory and split the pending micro-batches, or raise `MemoryError`."""
         step, held = self._step, failed.size
         assert step is not None
         self._rollback()
@@ -342,13 +348,13 @@ class MicroBatchRunner:
         pending, self._pending = self._pending, deque()
         for each in pending:
             parts = micro_batches(each.rows, cap, step.cursor.floor)
-            cut = [each] if len(parts) == 1 else [step.micro_batch(rows, each.portion) for rows in parts]
-            self._pending.extend(one for one in cut if one.samples)
+            smaller = [each] if len(parts) == 1 else [step.micro_batch(rows, each.portion) for rows in parts]
+            self._pending.extend(one for one in smaller if one.samples)
         step.micro_batches = [*(each for each, _ in self.done), *self._pending]
 
 
 def _free(call: StepCall, roots: tuple[Tensor, ...]) -> None:
-    """Lightning still holds the loss, and through it whatever backward has not freed."""
+    """Detach a call's tensors. Lightning still holds the loss, and through it whatever backward has not freed."""
     call.release()
     for tensor in leaves([call.output, roots]):
         if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
@@ -360,5 +366,5 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, float) or (isinstance(value, Tensor) and not value.ndim and torch.is_floating_point(value))
 
 
-def _nothing() -> None:
+def _no_op() -> None:
     pass

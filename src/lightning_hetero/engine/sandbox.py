@@ -1,4 +1,4 @@
-"""Running a step so that it can be compared with another run, and leaves no tensor changed."""
+"""Make a dry run repeatable, so that it can be compared with another, and undo its changes to tensors."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,27 +7,26 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_SWITCHES = {"train": False, "training": False, "dropout_p": 0.0, "dropout": 0.0}
-_HALVES = {"randn", "randn_like", "normal_", "exponential_"}
-_MOST_DRAWS = 2000  # A loop that draws until it likes the result would never end on constants.
+_DROPOUT_OFF = {"train": False, "training": False, "dropout_p": 0.0, "dropout": 0.0}
+_FILLED_WITH_HALF = {"randn", "randn_like", "normal_", "exponential_"}
+_MAX_CONSTANT_DRAWS = 2000  # Later draws stay random, since rejection sampling would never end on constants.
 
 
 class Sandbox(TorchDispatchMode):
     """While entered, turns dropout off and replaces random draws with constants.
 
-    Python's and NumPy's global generators give a constant only for a uniform number.
-    A sample then gets the same noise wherever it is in a batch. A draw that has no such constant, as a permutation
-    has none, is left alone.
+    A sample then gets the same noise wherever it is in a batch. From Python's and NumPy's global generators, only
+    uniform draws are replaced. A draw that has no suitable constant, such as a permutation, is left alone.
 
     Args:
-        tensors: Those to copy before their first change, so that `rollback` can undo it.
-        uniform: What a draw between 0 and 1 gives.
+        tensors: The tensors to copy before their first change, so that `rollback` can undo it.
+        uniform: The constant that replaces a draw between 0 and 1.
     """
 
     def __init__(self, tensors: Iterable[Tensor], uniform: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.precision = torch.finfo(torch.float64).eps
-        """The relative rounding error of the coarsest float that has been computed."""
+        """This is the relative rounding error of the coarsest float type that has been computed."""
         self._data = [(each, each.data) for each in tensors]
         self._by_storage: dict[int, list[tuple[Tensor, Tensor]]] = {}
         for pair in self._data:
@@ -36,15 +35,15 @@ class Sandbox(TorchDispatchMode):
         self._generators: dict[torch.Generator, Tensor] = {}
         self._draws, self._uniform = 0, uniform
         self.has_drawn_uniform = False
-        """Whether another ``uniform`` might have the step take another path."""
+        """Whether a uniform draw was made, so that another ``uniform`` might send the step down another path."""
 
     def constant_draw(self, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Stand in for a uniform ``draw`` of Python or NumPy."""
+        """Call a uniform ``draw`` of Python or NumPy, and return the constant in the shape of its result."""
         value, self._draws, self.has_drawn_uniform = draw(*args, **kwargs), self._draws + 1, True
-        return value if self._draws > _MOST_DRAWS else value * 0 + self._uniform
+        return value if self._draws > _MAX_CONSTANT_DRAWS else value * 0 + self._uniform
 
     def written(self) -> list[tuple[Tensor, bool]]:
-        """The tensors that have been written to, each with whether its values have changed."""
+        """Return the tensors that have been written to, each with whether its values have changed."""
         found = []
         for tensor, data in self._data:
             before = self._copies[id(tensor)][1] if id(tensor) in self._copies else data
@@ -71,13 +70,13 @@ class Sandbox(TorchDispatchMode):
             named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
             for argument in schema.arguments:
                 if argument.alias_info and argument.alias_info.is_write:
-                    self._keep(named.get(argument.name))
+                    self._copy_before_write(named.get(argument.name))
         output = self._draw(func, named) if is_random else func(*args, **kwargs)
         if isinstance(output, Tensor) and output.is_floating_point() and output.element_size() > 1:
             self.precision = max(self.precision, torch.finfo(output.dtype).eps)
         return output
 
-    def _keep(self, written: Any) -> None:
+    def _copy_before_write(self, written: Any) -> None:
         for each in written if isinstance(written, list | tuple) else [written]:
             for tensor, data in self._by_storage.pop(_storage(each), ()) if isinstance(each, Tensor) else ():
                 self._copies[id(tensor)] = (data, data.clone())
@@ -86,14 +85,14 @@ class Sandbox(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if (generator := named.get("generator")) is not None:
             self._generators.setdefault(generator, generator.get_state())
-        named |= {key: value for key, value in _SWITCHES.items() if key in named}
+        named |= {key: value for key, value in _DROPOUT_OFF.items() if key in named}
         output = func(**named)
         if name in ("bernoulli", "bernoulli_"):
             return output.copy_(torch.as_tensor(named.get("p", named["self"] if name == "bernoulli" else 1)) > 0)
-        self._draws += not named.keys() & _SWITCHES.keys()
-        if self._draws > _MOST_DRAWS:
+        self._draws += not named.keys() & _DROPOUT_OFF.keys()
+        if self._draws > _MAX_CONSTANT_DRAWS:
             return output
-        if name in _HALVES:
+        if name in _FILLED_WITH_HALF:
             return output.fill_(0.5)
         if name == "normal":
             return output.copy_(torch.as_tensor(named.get("mean", 0.0) + named.get("std", 1.0) / 2))

@@ -1,4 +1,4 @@
-"""The strategy's arguments, checked."""
+"""Validate and hold the strategy's arguments."""
 
 import difflib
 import inspect
@@ -43,16 +43,16 @@ class Settings:
         _check_choice("compression", self.compression, (None, "bf16", "powersgd"))
 
     def caps(self, size: int) -> tuple[int | None, ...]:
-        """The most samples that each of ``size`` ranks may hold at once."""
+        """Return the most samples that each of ``size`` ranks may hold at once."""
         return self.max_batch_size if isinstance(self.max_batch_size, tuple) else (self.max_batch_size,) * size
 
     @property
     def is_by_rank(self) -> bool:
-        """Whether some setting has a value for each of the starting ranks, and so none for a further one."""
+        """Whether some setting has one value for each starting rank, and so has none for a rank that joins."""
         return self.shares is not None or isinstance(self.max_batch_size, tuple)
 
     def for_slots(self, slots: Sequence[int]) -> "Settings":
-        """For ranks that started as these. If none of them has a share, they get equal ones."""
+        """Return the settings for the ranks in these starting ``slots``. If none has a share, all get equal ones."""
         shares, caps = self.shares and tuple(self.shares[slot] for slot in slots), self.max_batch_size
         return replace(
             self,
@@ -102,7 +102,7 @@ def checked_timeout(timeout: timedelta | float) -> timedelta:
 
 
 def explaining_ddp_arguments(init: Callable[P, None]) -> Callable[P, None]:
-    """The signature stays as it is, since LightningCLI reads it."""
+    """Make ``init`` explain unknown keywords, such as DDP's. Its signature is kept, since LightningCLI reads it."""
     known = inspect.signature(init).parameters
 
     @wraps(init)

@@ -1,4 +1,4 @@
-"""Writing a traced number as a sum of terms, each a sum or a mean over an array with a factor in front."""
+"""Rewrite a traced scalar as a sum of terms, each of which is a factor times a sum or a mean over an array."""
 
 import math
 from collections import Counter
@@ -26,40 +26,40 @@ _PRODUCTS = {"mul", "mul_", "imul", "multiply", "__rmul__"}
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A single number in the step's arithmetic."""
+    """One scalar in the step's arithmetic."""
 
     value: Any
     name: str = "constant"
     operands: Sequence["Node"] = ()
     has_grad: bool = False
     elements: int | Labels | None = None
-    """Set if it is a sum or a mean over an array."""
+    """This is the divisor of a mean over an array, 1 for a sum over one, and otherwise ``None``."""
     site: Site = ("constant",)
     reduces: bool = False
-    """Whether such a sum or mean went into it."""
+    """Whether the scalar is, or is computed from, such a sum or mean."""
 
 
 class Term(NamedTuple):
-    """``reduction * multipliers / divisors``. What is not linear in a reduction is a term with multipliers alone."""
+    """A term is ``reduction * multipliers / divisors``. A part that is linear in no reduction has only multipliers."""
 
     site: Site
     reduction: Node | None
     multipliers: tuple[tuple[Node, int], ...] = ()
-    """Each with its power, 1 or -1."""
+    """Each multiplier comes with its power, 1 or -1."""
     divisors: tuple[Node, ...] = ()
-    """Those without a gradient, any of which may count samples."""
+    """These divisors have no gradient, and any of them may be a count of samples."""
     has_grad: bool = True
 
 
 class Graph:
-    """The arithmetic that a tracer has recorded so far."""
+    """The graph of the scalar arithmetic that a `Tracer` has recorded so far."""
 
     def __init__(self, operations: list[Operation]) -> None:
         self._operations, self._taken = operations, 0
         self._nodes: dict[int, Node] = {}
 
     def origin(self, value: Tensor) -> Node:
-        """The node that ``value`` is, or is a copy of."""
+        """Return the node for ``value``, following any copies and casts back to their source."""
         for operation in self._operations[self._taken :]:
             self._add(operation)
         self._taken = len(self._operations)
@@ -101,7 +101,7 @@ class Graph:
         else:
             reducing = next((each for each in operands if each.reduces), None)
             node = Node(output, name, operands, has_grad, None, reducing.site if reducing else site, bool(reducing))
-            # An array with one sample's value has the shape that a loss may have.
+            # A per-sample array of a one-sample slice has the shape of a scalar loss, but is not one.
             if not reducing and name != "stack" and output.ndim:
                 self._nodes.pop(id(output), None)
                 return
@@ -109,6 +109,7 @@ class Graph:
 
 
 def _expand(node: Node) -> list[Term]:
+    """Return the terms whose sum is ``node``."""
     if node.elements is not None:
         return [Term(node.site, node, has_grad=node.has_grad)]
     terms = list(_linear_terms(node)) if node.reduces else []
@@ -119,7 +120,7 @@ def _expand(node: Node) -> list[Term]:
 
 
 def _linear_terms(node: Node) -> Iterator[Term]:
-    """Nothing, if ``node`` is not linear in its reductions."""
+    """Yield the terms of ``node``, or nothing if it is not linear in its reductions."""
     name, operands = node.name, node.operands
     if name in ("copy", "stack sum", "stack mean"):
         for each in operands:
@@ -148,22 +149,22 @@ def _over(term: Term, divisor: Node) -> Term:
 
 
 class Terms:
-    """The terms of one number. Their values are on their way from the device."""
+    """The terms of one scalar. The constructor starts copying their values from the device, without blocking."""
 
     def __init__(self, terms: list[Term]) -> None:
         self._terms = terms
         self._readers = [_readers(term) for term in terms]
 
     def read(self) -> list[TermValue]:
-        """Blocks until the device has computed the values."""
+        """Return the terms' values. Block until the device has computed them."""
         seen: Counter[Site] = Counter()
-        readings = []
+        term_values = []
         for term, (value, elements, multipliers, divisors) in zip(self._terms, self._readers, strict=True):
             count, below, reduction = elements(), [each() for each in divisors], term.reduction
             powers = [(read(), power) for read, (_, power) in zip(multipliers, term.multipliers, strict=True)]
             is_sum = reduction is not None and reduction.name != "mean" and reduction.elements == 1
             hidden = [each for each, node in zip(below, term.divisors, strict=True) if is_sum and not _is_count(node)]
-            readings.append(
+            term_values.append(
                 TermValue(
                     TermKey(term.site, seen[term.site]),
                     total=value() * count if count else 0.0,
@@ -179,10 +180,10 @@ class Terms:
                 )
             )
             seen[term.site] += 1
-        return readings
+        return term_values
 
     def reweighted(self, divisors: Sequence[float]) -> Tensor | None:
-        """The number with each term's elements summed and divided by another divisor. A divisor of 0 drops a term."""
+        """Rebuild the scalar with each term's summed elements over its new divisor. A divisor of 0 drops the term."""
         parts = []
         for term, divisor, (_, elements, _, _) in zip(self._terms, divisors, self._readers, strict=True):
             if term.has_grad and divisor and (count := elements()):
@@ -199,6 +200,7 @@ _Reader = Callable[[], float]
 
 
 def _readers(term: Term) -> tuple[_Reader, _Reader, list[_Reader], list[_Reader]]:
+    """Return functions that read a term's reduction, its element count, its multipliers and its divisors."""
     reduction = term.reduction
     elements = reduction.elements if reduction else 1
     return (
@@ -214,7 +216,7 @@ def _reader(value: Any) -> _Reader:
 
 
 def _is_count(node: Node) -> bool:
-    """Whether it is a sum over an array, perhaps cast or with an epsilon, and so is 0 when nothing is counted."""
+    """Return whether ``node`` is a sum over an array, perhaps cast or plus an epsilon, and so is 0 for no items."""
     return node.elements is not None or (
         (node.name == "copy" or node.name in _SUMS) and any(map(_is_count, node.operands))
     )

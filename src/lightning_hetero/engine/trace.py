@@ -1,4 +1,4 @@
-"""Recording the operations by which a step gets from arrays to single numbers, such as its loss.
+"""Record the operations by which a step reduces arrays to scalars, such as its loss.
 
 The record is made by a `TorchFunctionMode` and not read from the autograd graph, because evaluation and logged
 accuracies have no graph, `torch.compile` hides it, and it holds no values.
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 Site = tuple[object, ...]
-"""Where in the user's code an operation is. It tells two terms of a loss apart when a slice lacks one."""
+"""A site is an operation's place in the user's code. It tells two terms of a loss apart when a slice lacks one."""
 
 IN_PLACE = frozenset({"add_", "sub_", "mul_", "div_", "neg_", "iadd", "isub", "imul", "itruediv"})
 DIVISIONS = frozenset({"div", "divide", "true_divide", "truediv", "div_", "itruediv"})
@@ -26,11 +26,11 @@ _LOSSES = {
     for name, function in vars(torch.nn.functional).items()
     if inspect.isfunction(function) and "reduction" in (parameters := inspect.signature(function).parameters)
 }
-"""The parameters of torch's loss functions, with their defaults."""
+"""This maps the name of each of torch's loss functions to its parameters and their defaults."""
 
 
 class Labels(NamedTuple):
-    """The arguments that decide what a cross-entropy is a mean over."""
+    """The arguments of a cross-entropy that decide what its mean divides by."""
 
     target: Tensor
     weight: Tensor | None
@@ -40,11 +40,12 @@ class Labels(NamedTuple):
         counted = self.target != self.ignore_index
         if self.weight is None:
             return counted.sum()
-        return (self.weight[self.target.long() * counted] * counted).sum(dtype=_wide(self.weight.dtype))
+        dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        return (self.weight[self.target.long() * counted] * counted).sum(dtype=dtype)
 
 
 class Operation(NamedTuple):
-    """One call that gave a single number, or a stack of them."""
+    """One torch call that returned a scalar, or a stack of scalars."""
 
     name: str
     operands: tuple[Any, ...]
@@ -52,29 +53,29 @@ class Operation(NamedTuple):
     output: Any
     has_grad: bool = False
     elements: int | Labels | None = None
-    """For a mean, what it divides by. It is 1 for a sum, and ``None`` for any other operation."""
+    """This is the divisor of a mean, 1 for a sum, and ``None`` for any other operation."""
     site: Site = ()
     overwritten: Tensor | None = None
-    """For an operation in place, a copy of its first operand as it was before."""
+    """An in-place operation keeps here a copy of its first operand's earlier value."""
 
 
 class Tracer(TorchFunctionMode):
-    """Records while it is entered. `torch.compile` traces into it, so it only appends to a list.
+    """Records scalar operations while it is entered. `torch.compile` traces into it, so it only appends to a list.
 
     Args:
-        entry: The frame that calls the step, at which sites end. With ``None`` they are not recorded.
+        entry: The frame that calls the step, where the stack walk for a site stops. With ``None`` there is no walk.
     """
 
     def __init__(self, entry: FrameType | None) -> None:
         super().__init__()
         self.operations: list[Operation] = []
         self.has_exported = False
-        """Whether values have been taken out of a tensor, to where the record cannot follow them."""
+        """Whether values have left torch, as through ``item()`` or ``numpy()``, where the trace cannot follow them."""
         self._entry, self._calls = entry, 0
 
     @property
     def path(self) -> tuple[int, int]:
-        """The torch calls that the step made, and those recorded. Other numbers mean that it took another path."""
+        """The number of torch calls made and the number recorded. A change means that the step took another path."""
         return self._calls, len(self.operations)
 
     def __exit__(self, *error: Any) -> None:
@@ -87,10 +88,10 @@ class Tracer(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if self._entry is not None:
             self._calls += 1
-        overwritten = args[0].clone() if name in IN_PLACE and _is_number(args[0]) else None
+        overwritten = args[0].clone() if name in IN_PLACE and _is_scalar(args[0]) else None
         output = func(*args, **kwargs)
         if isinstance(output, Tensor):
-            if _is_number(output):
+            if _is_scalar(output):
                 output = self._record(name, args, kwargs, output, overwritten)
             elif name == "stack" and output.ndim == 1 and args:
                 self.operations.append(Operation(name, tuple(args[0]), output, output.requires_grad))
@@ -104,7 +105,7 @@ class Tracer(TorchFunctionMode):
         self, name: str, args: Sequence[Any], kwargs: dict[str, Any], output: Tensor, overwritten: Tensor | None
     ) -> Tensor:
         operands = tuple(None if isinstance(each, Tensor) and each.ndim > 1 else each for each in args)
-        elements = _elements(name, args, kwargs)
+        elements = _reduction_divisor(name, args, kwargs)
         if kwargs.get("alpha", 1) != 1 or kwargs.get("rounding_mode"):
             name = "other"
         site: Site = (name,)
@@ -116,7 +117,7 @@ class Tracer(TorchFunctionMode):
         return output
 
     def _site(self, name: str) -> Site:
-        """The lines of the calls that lead here. Offsets in the bytecode would change as Python optimises it."""
+        """Return the line numbers of the call stack. Bytecode offsets would change as Python optimises the code."""
         frame: FrameType | None = sys._getframe(3)
         site: list[object] = [name]
         while frame is not None and frame is not self._entry:
@@ -125,11 +126,12 @@ class Tracer(TorchFunctionMode):
         return tuple(site)
 
 
-def _is_number(value: Any) -> bool:
+def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and (not (ndim := value.ndim) or (ndim == 1 and value.numel() == 1))
 
 
-def _elements(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> int | Labels | None:
+def _reduction_divisor(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> int | Labels | None:
+    """Return the divisor of a mean, 1 for a sum, or ``None`` if the call is neither."""
     if name in ("sum", "mean") and args:
         return args[0].numel() if name == "mean" else 1
     if name not in _LOSSES:
@@ -148,12 +150,8 @@ def _elements(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> int | L
 
 
 def _with_finite_gradient(quotient: Tensor, dividend: Any, divisor: Any = None) -> Tensor:
-    """A compiled backward sends zeros through a quotient that is not used, and 0 / 0 would spoil its dividend's."""
+    """Guard a division by 0: a compiled backward sends zeros through an unused quotient, and 0 / 0 would give NaN."""
     if not isinstance(divisor, Tensor):
         return quotient
     empty = divisor == 0
     return torch.where(empty, quotient.detach(), dividend / torch.where(empty, 1, divisor))
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)

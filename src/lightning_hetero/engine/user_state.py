@@ -1,4 +1,4 @@
-"""What a fit has changed in the plain attributes of the model, the callbacks and the data."""
+"""Track what a fit changes in the plain attributes of the model, the callbacks and the data."""
 
 import copy
 import inspect
@@ -22,13 +22,13 @@ from lightning_hetero.comm.channel import Channel
 from lightning_hetero.parallel import replicas
 
 FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
-"""Those of a ``defaultdict`` that can be made again."""
+"""These are the ``defaultdict`` factories that can be restored from their names."""
 
-_CHECKED = 64  # Leaves by which a collection is taken for data.
+_CHECKED_LEAVES = 64  # This many leaves are checked to decide whether a collection is data.
 
 
 class UserObjects(Protocol):
-    """The user's objects, as the training framework holds them."""
+    """Gives access to the user's objects, which the training framework holds."""
 
     @property
     def device(self) -> torch.device: ...
@@ -49,11 +49,11 @@ class UserObjects(Protocol):
 
 
 class UserState:
-    """Finds, compares and sets the attributes. No method involves other ranks, unless it says so."""
+    """Finds, compares and sets the user's attributes. Only `differing` communicates with other ranks."""
 
     def __init__(self, objects: UserObjects, channel: Channel) -> None:
         self.objects, self.model_and_callbacks, self._channel = objects, objects.model_and_callbacks, channel
-        self._marks: dict[Path, Any] = {}
+        self._baseline: dict[Path, Any] = {}
         self._objects: dict[Path, Any] = {}
 
     def owners(self) -> list[Any]:
@@ -62,16 +62,16 @@ class UserState:
         return [*self.model_and_callbacks(), datamodule, *map(_dataset, loaders)]
 
     def mark(self) -> None:
-        """Only later changes count. What is set by now, such as a path, any other process sets for itself."""
-        self._marks = {}
-        self._marks = {path: _mark(value) for path, value in self.values().items()}
+        """Set the baseline for `changed`. What is set by then, such as a path, every process sets for itself."""
+        self._baseline = {}  # Otherwise `_walk` would skip the data's nested attributes that the old baseline lacks.
+        self._baseline = {path: _signature(value) for path, value in self.values().items()}
         self._objects = self._other_objects()
 
     def values(self, plain: bool = False) -> dict[Path, Any]:
-        """The numbers, strings, arrays and collections of those. An empty dict stands for each dict.
+        """Return the numbers, strings, arrays and collections of those, by path. An empty dict stands for each dict.
 
         Args:
-            plain: Whether to give copies, and leave out tensors and whatever holds them.
+            plain: Whether to return copies, and leave out tensors and whatever holds them.
         """
         found = {path: value for path, value, is_data in self._walk() if is_data}
         if plain:
@@ -83,15 +83,15 @@ class UserState:
         return found
 
     def changed(self, values: dict[Path, Any]) -> dict[Path, Any]:
-        """Those of ``values`` that are not as at the `mark`."""
+        """Return the entries of ``values`` that have changed since `mark`."""
         return {path: value for path, value in values.items() if self._has_changed(path, value)}
 
     def new_objects(self) -> dict[Path, Any]:
-        """What is not among the `values`, such as a function or a file, and has been set since the `mark`."""
+        """Return the attributes set since `mark` that `values` leaves out, such as functions and files."""
         return {path: each for path, each in self._other_objects().items() if self._objects.get(path) is not each}
 
     def differing(self, values: dict[Path, Any]) -> set[Path]:
-        """The paths at which any two ranks differ. Called on all ranks, and blocks."""
+        """Return the paths at which any two ranks differ. All ranks call this, and it waits for all of them."""
         everyone = self._channel.exchange(
             "comparing attributes", {path: fingerprint(each) for path, each in values.items()}
         )
@@ -101,19 +101,19 @@ class UserState:
         attributes.scatter(self.owners(), values, self.objects.device)
 
     def _has_changed(self, path: Path, value: Any) -> bool:
-        if path not in self._marks:
+        if path not in self._baseline:
             return True
-        before = self._marks[path]
+        before = self._baseline[path]
         # A long list of outputs need not be read.
-        return bool((isinstance(value, COLLECTIONS) and before[0] != len(value)) or before != _mark(value))
+        return bool((isinstance(value, COLLECTIONS) and before[0] != len(value)) or before != _signature(value))
 
     def _other_objects(self) -> dict[Path, Any]:
         return {path: value for path, value, is_data in self._walk() if not is_data}
 
     def _walk(self) -> Iterator[tuple[Path, Any, bool]]:
-        """Each attribute with whether it is data, except those that the framework keeps and those in a checkpoint."""
+        """Yield each attribute's path, value and whether it is data. Skip the framework's own and checkpointed ones."""
         module, *callbacks = self.model_and_callbacks()
-        computing, inside = 1 + len(callbacks), ()
+        first_data_owner, inside = 1 + len(callbacks), ()
         saved = {
             *map(id, replicas.named_parameters(module, self.objects.optimizers)),
             *map(id, replicas.named_buffers(module)),
@@ -128,12 +128,12 @@ class UserState:
                 continue
             if not path[0] and path[-1] == "training":
                 value = modes.get(".".join(map(str, path[1:-1])), value)
-            if path[0] >= computing and len(path) > 2 and self._marks and path not in self._marks:
-                # A dataset's cache of its samples.
+            if path[0] >= first_data_owner and len(path) > 2 and self._baseline and path not in self._baseline:
+                # A new entry here is taken for a dataset's cache of its samples.
                 continue
             if is_generator(value):
                 yield path, GeneratorState.of(value), True
-            elif attributes.is_plain(value) or (path[0] < computing and _is_data(value)):
+            elif attributes.is_plain(value) or (path[0] < first_data_owner and _is_data(value)):
                 inside = path
                 yield path, value, True
             elif isinstance(value, dict):
@@ -146,28 +146,30 @@ def kind_of(value: Any) -> str:
     return str(value.__name__) if inspect.isroutine(value) else type(value).__name__
 
 
-def _mark(value: Any) -> tuple[Any, ...]:
-    """Equal, within a process, for as long as ``value`` is unchanged."""
-    marks = (
+def _signature(value: Any) -> tuple[Any, ...]:
+    """Return a signature that stays equal, within one process, for as long as ``value`` is unchanged."""
+    parts = (
         replicas.checksums([each]) if is_readable(each) else each.tobytes() if type(each) is np.ndarray else repr(each)
         for each in leaves(value)
     )
-    is_collection, everything = isinstance(value, (*COLLECTIONS, dict)), 0
+    is_collection, entries_hash = isinstance(value, (*COLLECTIONS, dict)), 0
     with suppress(TypeError):
-        # Of all the entries, which is quick. Nested lists have no hash.
-        everything = hash(tuple(value.values() if isinstance(value, dict) else value)) if is_collection else 0
+        # Hashing all entries is fast, but fails on nested lists.
+        entries_hash = hash(tuple(value.values() if isinstance(value, dict) else value)) if is_collection else 0
     is_long = is_collection and len(value) > MOST_LEAVES
-    return (len(value) if is_collection else None, hash(repr(list(marks))), everything * is_long)
+    return (len(value) if is_collection else None, hash(repr(list(parts))), entries_hash * is_long)
 
 
 def _is_data(value: Any) -> bool:
+    """Return whether ``value`` can be treated as one value that holds only numbers, strings and arrays."""
+
     def is_leaf(each: Any) -> bool:
         is_tensor = is_readable(each) and (each is value or not isinstance(each, nn.Parameter))
         return is_tensor or attributes.is_atom(each) or type(each) is np.ndarray
 
-    # A smaller dict is looked into, since some of its entries may be a rank's own.
+    # A small dict is walked entry by entry, since some of its entries may differ between ranks.
     is_entered = isinstance(value, dict) and len(value) <= attributes.LONGEST
-    return not is_entered and all(map(is_leaf, islice(leaves(value), _CHECKED)))
+    return not is_entered and all(map(is_leaf, islice(leaves(value), _CHECKED_LEAVES)))
 
 
 def _empty(holder: dict[Any, Any]) -> dict[Any, Any]:

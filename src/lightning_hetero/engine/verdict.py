@@ -1,4 +1,4 @@
-"""Judging from rehearsals whether the parts of a batch add up to the whole."""
+"""Judge from dry runs whether the parts of a batch add up to the whole."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -22,20 +22,22 @@ from lightning_hetero.engine.pooling import (
     learn,
 )
 
-_LEAST_TOLERANCE = 1e-4  # Kernels sum in an order that depends on the size of the batch.
-_EXACT = 3e-6
+_MIN_TOLERANCE = 1e-4  # Kernels sum in an order that depends on the size of the batch.
+_TIGHT_TOLERANCE = 3e-6
 
 
 class ObservedValue(NamedTuple):
-    """A loss or a logged value in one rehearsal."""
+    """A loss or a logged value in one dry run."""
 
     value: float
-    readings: list[TermValue]
+    term_values: list[TermValue]
     reduction: str
     weight: float | None
 
 
 class Observation(NamedTuple):
+    """The losses and logged values of one dry run, in a form that can be sent to other ranks."""
+
     samples: int
     values: dict[Name, ObservedValue]
     precision: float
@@ -45,7 +47,7 @@ class DryRun(NamedTuple):
     observed: Observation
     changes: dict[Place, SideEffect]
     written: Mapping[int, tuple[Tensor, object]]
-    """By their ``id``, the tensors that were written to, with a checksum if that changed them."""
+    """This maps the ``id`` of each tensor that was written to the tensor, and to a checksum if its values changed."""
     has_outputs: bool
 
 
@@ -58,12 +60,12 @@ class Verdict(NamedTuple):
     """Whether a slice's count may have to be checked by calling the step once more."""
 
 
-def rehearsal_of(
+def dry_run_of(
     call: StepCall, precision: float, changes: dict[Place, SideEffect], written: Mapping[int, tuple[Tensor, object]]
 ) -> DryRun:
     values = {
-        name: ObservedValue(each.read(), each.raw(), each.reduction, each.weight)
-        for name, each in call.numbers.items()
+        name: ObservedValue(each.read(), each.local_term_values(), each.reduction, each.weight)
+        for name, each in call.scalars.items()
         if not (each.is_loss and each.reduction == "mean")
     }
     has_outputs = isinstance(call.output, Mapping) and bool(call.output.keys() - {"loss", "loss_weight"})
@@ -74,60 +76,64 @@ def losses_in(observed: Observation) -> list[float]:
     return [each.value for (name, _), each in observed.values.items() if not name]
 
 
-def on_changes(rehearsals: Sequence[DryRun]) -> tuple[list[SideEffect], list[SideEffect]]:
-    """The side effects that are the same on any samples, and the others."""
+def classify_side_effects(dry_runs: Sequence[DryRun]) -> tuple[list[SideEffect], list[SideEffect]]:
+    """Return the side effects that are the same on any samples, and those that depend on the samples."""
     counters: list[SideEffect] = []
-    others: list[SideEffect] = []
-    for place, change in {place: one for each in reversed(rehearsals) for place, one in each.changes.items()}.items():
-        is_same = all(place in each.changes and equal(each.changes[place].value, change.value) for each in rehearsals)
-        (counters if is_same and not change.is_cache else others).append(change._replace(value=None))
-    return counters, others
+    dependent: list[SideEffect] = []
+    for place, change in {place: one for each in reversed(dry_runs) for place, one in each.changes.items()}.items():
+        is_same = all(place in each.changes and equal(each.changes[place].value, change.value) for each in dry_runs)
+        (counters if is_same and not change.is_cache else dependent).append(change._replace(value=None))
+    return counters, dependent
 
 
 class AccumulatedAttribute(NamedTuple):
     name: str
     is_read: bool
-    """Whether the loss depends on it."""
+    """Whether the loss depends on the attribute."""
 
 
-def built_up(rehearsals: Sequence[DryRun], later: DryRun, again: Callable[[], DryRun]) -> AccumulatedAttribute | None:
-    """Something that the samples leave on the module and that a later step builds on.
+def find_accumulated(
+    dry_runs: Sequence[DryRun], later: DryRun, again: Callable[[], DryRun]
+) -> AccumulatedAttribute | None:
+    """Return an attribute that the step sets from its samples and that a later step builds on, if there is one.
 
     Args:
-        later: The first rehearsal once more, starting from what that left.
-        again: Repeats the first rehearsal from the start, which shows whether a value is noise, as a time is.
+        later: A repeat of the first dry run, starting from the state that the first one left.
+        again: Repeats the first dry run from the start, which shows whether a value is noise, such as a time.
     """
-    first, others = rehearsals[0], on_changes(rehearsals)[1]
+    first, dependent = dry_runs[0], classify_side_effects(dry_runs)[1]
     losses = losses_in(first.observed)
     is_read = not equal(losses, losses_in(later.observed)) and equal(losses, losses_in(again().observed))
-    for each in others:
+    for each in dependent:
         place = (id(each.holder), each.key)
         if not each.is_appended and place in first.changes and place in later.changes:
             repeated = again().changes.get(place)
             if repeated is not None and equal(repeated.value, first.changes[place].value):
                 return AccumulatedAttribute(each.name, is_read)
-    return AccumulatedAttribute(others[0].name, True) if others and is_read else None
+    return AccumulatedAttribute(dependent[0].name, True) if dependent and is_read else None
 
 
-def on_numbers(splits: Sequence[Sequence[Observation]], again: Callable[[], Observation] | None) -> Verdict:
-    """Judge every loss and logged value.
+def judge_scalars(splits: Sequence[Sequence[Observation]], again: Callable[[], Observation] | None) -> Verdict:
+    """Return a pooling rule for every loss and logged value, or the obstacle to pooling one of them.
 
     Args:
-        splits: Ways of splitting the same samples.
-        again: Repeats the first rehearsal, which shows whether a value is noise. ``None`` if ranks have gathered.
+        splits: The dry runs for each way of splitting the same samples.
+        again: Repeats the first dry run, which shows whether a value is noise. ``None`` if ranks have gathered.
     """
     everything = [each for split in splits for each in split]
-    tolerance = max(_LEAST_TOLERANCE, *(each.precision for each in everything))
+    tolerance = max(_MIN_TOLERANCE, *(each.precision for each in everything))
     rules: Rules = {}
     is_sure, needs_totals, may_be_clamped = True, False, False
     for name in sorted({name for each in everything for name in each.values}):
         found = [[(each.samples, each.values[name]) for each in split if name in each.values] for split in splits]
-        slices = [[SliceTerms(samples, value.readings) for samples, value in split] for split in found]
+        slices = [[SliceTerms(samples, value.term_values) for samples, value in split] for split in found]
         if not all(found):
             is_sure = False
             continue
         try:
-            rules[name] = _for_logged(found, slices, tolerance) if name[0] else _for_loss(found, slices, tolerance)
+            rules[name] = (
+                _logged_value_rules(found, slices, tolerance) if name[0] else _loss_rules(found, slices, tolerance)
+            )
         except NotPoolable as failure:
             is_noise = again is not None and not equal(
                 again().values.get(name, found[0][0][1]).value, found[0][0][1].value
@@ -137,8 +143,8 @@ def on_numbers(splits: Sequence[Sequence[Observation]], again: Callable[[], Obse
             rules[name] = {WHOLE: PoolingRule(WHOLE, Pooling.SAMPLES)}
         is_sure &= all(rule.is_sure for rule in rules[name].values())
         if not name[0] and WHOLE not in rules[name]:
-            parts = [SliceTerms(each.samples, labelled(each.readings, rules[name])) for each in slices[-1]]
-            needs_totals |= not BatchTotals(parts, 1).follows_samples()
+            parts = [SliceTerms(each.samples, labelled(each.term_values, rules[name])) for each in slices[-1]]
+            needs_totals |= not BatchTotals(parts, 1).is_sample_weighted()
             may_be_clamped |= BatchTotals(parts, 1).may_be_clamped()
     return Verdict(None, rules, is_sure, needs_totals, may_be_clamped)
 
@@ -146,7 +152,7 @@ def on_numbers(splits: Sequence[Sequence[Observation]], again: Callable[[], Obse
 _Found = Sequence[Sequence[tuple[int, ObservedValue]]]
 
 
-def _for_loss(found: _Found, slices: Sequence[Sequence[SliceTerms]], tolerance: float) -> dict[TermKey, PoolingRule]:
+def _loss_rules(found: _Found, slices: Sequence[Sequence[SliceTerms]], tolerance: float) -> dict[TermKey, PoolingRule]:
     first = found[0][0][1]
     if first.weight is None and first.reduction == "mean":
         return learn(slices, tolerance)
@@ -155,7 +161,9 @@ def _for_loss(found: _Found, slices: Sequence[Sequence[SliceTerms]], tolerance: 
     return {WHOLE: PoolingRule(WHOLE, Pooling.SAMPLES)}
 
 
-def _for_logged(found: _Found, slices: Sequence[Sequence[SliceTerms]], tolerance: float) -> dict[TermKey, PoolingRule]:
+def _logged_value_rules(
+    found: _Found, slices: Sequence[Sequence[SliceTerms]], tolerance: float
+) -> dict[TermKey, PoolingRule]:
     reduction, values = found[0][0][1].reduction, [[each.value for _, each in split] for split in found]
     varies = not agree([value for split in values for value in split], tolerance)
     as_logged = {WHOLE: PoolingRule(WHOLE, Pooling.SAMPLES, is_sure=varies)}
@@ -170,12 +178,12 @@ def _for_logged(found: _Found, slices: Sequence[Sequence[SliceTerms]], tolerance
             rules = learn(slices, tolerance)
             if any(rule.pooling is not Pooling.CONSTANT for rule in rules.values()):
                 return rules
-        # What is computed out of sight, by NumPy or from a confusion matrix, may be a mean or a sum all the same.
+        # A value computed outside the trace, by NumPy or from a confusion matrix, may still be a mean or a sum.
         unweighted = [[(samples, each._replace(weight=None)) for samples, each in split] for split in found]
         is_constant = len({each.weight for split in found for _, each in split}) == 1
-        # A root comes close to that where the parts are alike, so it must hold more exactly, and later too.
-        exactly = _EXACT if tolerance == _LEAST_TOLERANCE else tolerance
-        if _averages(unweighted if is_constant else found, exactly):
+        # A square root nearly passes as a mean on similar parts, so the check is tighter and is repeated later.
+        tight = _TIGHT_TOLERANCE if tolerance == _MIN_TOLERANCE else tolerance
+        if _averages(unweighted if is_constant else found, tight):
             return {WHOLE: PoolingRule(WHOLE, Pooling.SAMPLES, is_sure=False)}
         if _adds_up(found, tolerance):
             return {WHOLE: PoolingRule(WHOLE, Pooling.SUM)}
@@ -183,11 +191,13 @@ def _for_logged(found: _Found, slices: Sequence[Sequence[SliceTerms]], tolerance
 
 
 def _adds_up(found: _Found, tolerance: float) -> bool:
+    """Return whether the values of every split have the same sum."""
     size = sum(abs(each.value) for _, each in found[-1])
     return agree([sum(each.value for _, each in split) for split in found], tolerance, size)
 
 
 def _averages(found: _Found, tolerance: float) -> bool:
+    """Return whether the values of every split have the same weighted mean."""
     means = []
     for split in found:
         weighted = [(samples if each.weight is None else each.weight, each.value) for samples, each in split]

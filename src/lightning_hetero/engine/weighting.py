@@ -1,4 +1,4 @@
-"""Weighting a training step's micro-batches, and checking afterwards that the weights were right.
+"""Weight a training step's micro-batches, and check afterwards that the weights were right.
 
 A mean over samples needs no exchange before backward, since each slice counts by its size. That is assumed until a
 probe or a step shows otherwise. A step whose weights were wrong is run again before the optimizer sees its gradients.
@@ -21,60 +21,63 @@ from lightning_hetero.engine.weights import LossWeight, WindowWeight, is_plain_m
 
 
 class LossWeighting:
-    """Every method but `root` is called on all ranks together."""
+    """Scales each micro-batch's loss so that the ranks' gradients sum to the reference's.
+
+    All ranks call every method except `root` together. Only `before_backward` and `manual_root` wait for the others.
+    """
 
     def __init__(self, channel: Channel, runner: MicroBatchRunner, inspector: StepInspector, summed: bool) -> None:
         self.window = WindowWeight(summed)
         self._channel, self._runner, self._inspector, self._summed = channel, runner, inspector, summed
         self._step: Step | None = None
         self._accumulation = 1
-        self._exchanges = False
+        self._exchanges_totals = False
         self._totals: dict[int, BatchTotals] = {}
-        """By the number of the loader batch."""
+        """The totals are keyed by the number of the loader batch."""
 
     def start(self, step: Step, accumulation: int) -> bool:
-        """Returns whether the micro-batches of a portion must be counted before the backward of its first."""
+        """Start a step, and return whether a portion's micro-batches must be counted before its first backward."""
         findings = self._inspector.findings
         self._step, self._accumulation, self._totals = step, accumulation, {}
-        # Gradients cannot be taken back once they are added to earlier ones, nor can changed parameters.
+        # Gradients cannot be rolled back once they are added to earlier ones, and neither can changed parameters.
         is_final = accumulation > 1 or (findings.single_call is not None and not findings.has_collective)
-        self._exchanges = step.loss_spans_slices and (findings.needs_totals or is_final)
+        self._exchanges_totals = step.loss_spans_slices and (findings.needs_totals or is_final)
         is_declared = self._summed or WHOLE in self._inspector.rules.get(LOSS, ())
-        return (self._exchanges or not step.loss_spans_slices) and not is_declared
+        return (self._exchanges_totals or not step.loss_spans_slices) and not is_declared
 
     def before_backward(self) -> bool:
-        """Once the first micro-batch has run forward. Returns False if the step must be run again. May block."""
+        """Exchange terms or weights, if needed, after the first forward. Return False if the step must run again."""
         step, runner = self._step, self._runner
         assert step is not None
-        if not (self._exchanges or self.window.needs_guess):
+        if not (self._exchanges_totals or self.window.needs_guess):
             return True
         weights = [each.weight * step.count / each.samples for each in runner.losses()]
-        own = (runner.slices() if self._exchanges else [], runner.recheck, sum(weights))
+        own = (runner.slices() if self._exchanges_totals else [], runner.recheck, sum(weights))
         everyone = self._channel.exchange("weighting a training step", own)
         if self.window.needs_guess:
             self.window.guess(self._accumulation * sum(weight for _, _, weight in everyone) or 1.0)
-        if not self._exchanges:
+        if not self._exchanges_totals:
             return True
         self._totals[0] = BatchTotals([each for slices, _, _ in everyone for each in slices], step.loader_batches)
-        return self._holds(self._totals[0], max(recheck for _, recheck, _ in everyone))
+        return self._accept_totals(self._totals[0], max(recheck for _, recheck, _ in everyone))
 
     def root(
         self, micro_batch: MicroBatch, call: StepCall, loss: Tensor, scale: Callable[[Tensor], Tensor]
     ) -> Tensor | None:
-        """What to run backward on, or ``None`` if the call has no weight.
+        """Return the weighted loss to run backward on, or ``None`` if the call has no weight.
 
         Args:
             loss: The call's loss as Lightning passes it to backward: divided by the accumulation, and scaled.
             scale: Scales another loss in that way, for mixed precision.
         """
-        step, number = self._step, call.loss
+        step, scalar = self._step, call.loss
         assert step is not None
-        if number is None or not call.samples or number.weight == 0:
+        if scalar is None or not call.samples or scalar.weight == 0:
             return None
         if self._summed:
             return loss
-        if number.weight is not None:
-            return loss * (number.weight * self._accumulation / self.window.divisor())
+        if scalar.weight is not None:
+            return loss * (scalar.weight * self._accumulation / self.window.divisor())
         portion = micro_batch.portion
         if not step.loss_spans_slices and micro_batch.rows != portion.rows and portion.number not in self._totals:
             self._totals[portion.number] = BatchTotals(self._runner.slices(), 1)
@@ -84,20 +87,20 @@ class LossWeighting:
                     f"{NONLINEAR.cause}. Raise max_batch_size, or lower the loader's batch_size to fit it."
                 )
         if (totals := self._totals.get(portion.number)) is None:
-            return loss * (self._counted(micro_batch, call.samples) / step.total)
-        share = 1.0 if step.loss_spans_slices else self._counted(micro_batch, totals.samples) / step.total
-        if totals.follows_samples() or number.terms is None:
+            return loss * (self._sample_count(micro_batch, call.samples) / step.total)
+        share = 1.0 if step.loss_spans_slices else self._sample_count(micro_batch, totals.samples) / step.total
+        if totals.is_sample_weighted() or scalar.terms is None:
             return loss * (share * call.samples / totals.samples)
-        root = number.terms.reweighted(totals.divisors(*call.slices()))
+        root = scalar.terms.reweighted(totals.divisors(*call.slices()))
         return None if root is None else scale(root * (share / self._accumulation))
 
     def manual_root(
         self, call: StepCall, unscaled: Tensor, loss: Tensor, scale: Callable[[Tensor], Tensor]
     ) -> Tensor | None:
-        """The same for a loss that the running step has passed to ``manual_backward``. Blocks."""
+        """Weight a loss passed to ``manual_backward``, as `root` does. A sliced step waits for all ranks' terms."""
         step, name = self._step, call.note_backward(unscaled, self._summed)
         assert step is not None
-        number = call.numbers[name]
+        scalar = call.scalars[name]
         if not step.loss_spans_slices or self._summed:
             return loss * (1.0 if self._summed else call.samples / step.total) if call.samples else None
         if call.tracer and call.samples and call.label_one(name, self._inspector.rules):
@@ -107,41 +110,42 @@ class LossWeighting:
         if not call.samples:
             return None
         if not totals.is_consistent():
-            # An optimizer may have stepped, so that only the steps after this one can be put right.
+            # An optimizer may have stepped already, so only later steps can be corrected.
             self._inspector.note(Findings(indivisible=NONLINEAR))
             self._runner.recheck = Recheck.PROBE
-        elif number.terms and not totals.follows_samples():
-            root = number.terms.reweighted(totals.divisors(*call.slices(name)))
+        elif scalar.terms and not totals.is_sample_weighted():
+            root = scalar.terms.reweighted(totals.divisors(*call.slices(name)))
             return None if root is None else scale(root)
         return loss * (call.samples / totals.samples)
 
     def manual_loss(self, loss: Tensor) -> Tensor:
-        """This rank's part of a closure's loss."""
+        """Return this rank's part of a closure's loss. The parts sum to the global loss."""
         assert self._step is not None
         if not self._step.count:
             return loss.new_zeros(loss.shape)
         return loss if self._summed else loss * (self._step.count / self._step.total)
 
     def was_right(self, losses: Sequence[LossWeight], recheck: Recheck) -> bool:
-        """Given the losses of all ranks, once the step's backward has run. False if the step must be run again."""
+        """Check the weights against all ranks' losses after backward. Return False if the step must run again."""
         step = self._step
         assert step is not None
         if recheck is not Recheck.RERUN and is_plain_mean(losses):
             return True
-        totals = BatchTotals([SliceTerms(each.samples, each.readings) for each in losses], step.loader_batches)
-        if not self._holds(totals, recheck):
+        totals = BatchTotals([SliceTerms(each.samples, each.term_values) for each in losses], step.loader_batches)
+        if not self._accept_totals(totals, recheck):
             return False
-        if self._exchanges or totals.follows_samples():
+        if self._exchanges_totals or totals.is_sample_weighted():
             return True
         self._inspector.agree_on(Findings(needs_totals=True))
         return False
 
     def correction(self) -> float:
-        """The factor for the window's summed gradients."""
+        """Close the window, and return the factor for its summed gradients."""
         assert self._step is not None
-        return self.window.close(self._step.total if self._accumulation == 1 and not self._exchanges else None)
+        return self.window.close(self._step.total if self._accumulation == 1 and not self._exchanges_totals else None)
 
-    def _holds(self, totals: BatchTotals, recheck: Recheck) -> bool:
+    def _accept_totals(self, totals: BatchTotals, recheck: Recheck) -> bool:
+        """Return whether the step's result can be kept. If not, make a probe due or mark the step as indivisible."""
         if recheck is Recheck.RERUN:
             self._inspector.expire()
         elif not totals.is_consistent():
@@ -150,10 +154,10 @@ class LossWeighting:
             return True
         return False
 
-    def _counted(self, micro_batch: MicroBatch, kept: int) -> int:
-        """A portion's samples. With accumulation, dropped ones still count, so that other batches keep their weight."""
+    def _sample_count(self, micro_batch: MicroBatch, kept: int) -> int:
+        """Count a portion's samples. With accumulation dropped ones count too, so other batches keep their weight."""
         assert self._step is not None
-        is_dealt = (
+        counts_dropped = (
             self._accumulation > 1 and self._step.method is not SplitMethod.SLICED and self._step.first.sizes is None
         )
-        return len(self._step.rows_of(micro_batch.portion.rows)) if is_dealt else kept
+        return len(self._step.rows_of(micro_batch.portion.rows)) if counts_dropped else kept

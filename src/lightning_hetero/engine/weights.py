@@ -1,4 +1,4 @@
-"""The weight of each micro-batch's loss, such that the ranks' gradients sum to the reference's."""
+"""Compute the weight of each micro-batch's loss, such that the ranks' gradients sum to the reference's."""
 
 import math
 from collections import defaultdict
@@ -14,18 +14,18 @@ class LossWeight(NamedTuple):
     position: int
     batch: int
     part: int
-    """These three say which step, loader batch and call it is from."""
+    """These three fields identify the step, the loader batch and the call."""
     samples: int
     weight: float
     explicit: bool
     """Whether the weight is a ``loss_weight``."""
     loss: float
-    readings: Sequence[TermValue] = ()
+    term_values: Sequence[TermValue] = ()
     loader_batches: int = 1
 
 
 def pooled_loss(losses: Sequence[LossWeight], summed: bool) -> float | None:
-    """The loss of one global batch, given all of its micro-batches."""
+    """Return the loss of one global batch, given all of its micro-batches."""
     if not losses or summed:
         return sum(each.loss for each in losses) if losses else None
     batches: defaultdict[int, list[LossWeight]] = defaultdict(list)
@@ -34,9 +34,9 @@ def pooled_loss(losses: Sequence[LossWeight], summed: bool) -> float | None:
     values, weights = [], []
     for own in batches.values():
         is_sliced = len(own) > 1 or own[0].loader_batches > 1
-        if is_sliced and any(each.readings for each in own) and not is_plain_mean(own):
+        if is_sliced and any(each.term_values for each in own) and not is_plain_mean(own):
             values.append(
-                BatchTotals([SliceTerms(each.samples, each.readings) for each in own], own[0].loader_batches).value()
+                BatchTotals([SliceTerms(each.samples, each.term_values) for each in own], own[0].loader_batches).value()
             )
             weights.append(sum(each.weight for each in own))
         else:
@@ -46,17 +46,17 @@ def pooled_loss(losses: Sequence[LossWeight], summed: bool) -> float | None:
 
 
 def is_plain_mean(losses: Sequence[LossWeight]) -> bool:
-    """Whether the slices have one term, a mean over as many elements for each sample. It spares most steps `BatchTotals`."""
+    """Return whether the loss is one mean with equally many elements for each sample, which needs no `BatchTotals`."""
     forms = set()
     for each in losses:
-        if len(each.readings) != 1 or (term := each.readings[0]).pooling is not Pooling.MEAN or term.is_clamped:
+        if len(each.term_values) != 1 or (term := each.term_values[0]).pooling is not Pooling.MEAN or term.is_clamped:
             return False
         forms.add((term.key, term.scale, term.weight / each.samples))
     return len(forms) == 1
 
 
 def mean(values: Sequence[float], weights: Sequence[float]) -> float:
-    # A value of no weight may be NaN, and equal values must come back unrounded.
+    # A value of zero weight may be NaN, and equal values must come back unrounded.
     weighted = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight]
     if len({value for value, _ in weighted}) <= 1:
         return weighted[0][0] if weighted else values[0]
@@ -64,11 +64,11 @@ def mean(values: Sequence[float], weights: Sequence[float]) -> float:
 
 
 class WindowWeight:
-    """The total weight of one accumulation window after another.
+    """Tracks the total loss weight of the current accumulation window.
 
     A loss is weighted before backward, because collectives inside backward mix the ranks' gradients. The total of
-    the ``loss_weight``s is not known by then, so a stand-in divisor is used, and `close` gives the factor that
-    puts the summed gradients right.
+    the ``loss_weight``s is not known by then, so a provisional divisor is used, and `close` gives the factor that
+    corrects the summed gradients.
     """
 
     def __init__(self, summed: bool) -> None:
@@ -88,7 +88,7 @@ class WindowWeight:
         return self._guess is None and not self._summed
 
     def guess(self, total: float | None) -> None:
-        """Take a rough total for the windows to come. All ranks must give the same."""
+        """Set an estimate of the total weight of later windows, or clear it. All ranks must pass the same value."""
         self._guess = total
 
     def open(self) -> None:
@@ -101,7 +101,7 @@ class WindowWeight:
         return self._divisor
 
     def add(self, losses: Iterable[LossWeight]) -> None:
-        """Count the micro-batches of all ranks into the window."""
+        """Add the weights of all ranks' micro-batches to the window."""
         for each in losses:
             if self._explicit not in (None, each.explicit):
                 raise ValueError(
@@ -113,7 +113,7 @@ class WindowWeight:
             self._total += each.weight
 
     def close(self, planned: float | None) -> float:
-        """The factor for the window's summed gradients. ``planned`` is what a lone batch's samples were divided by."""
+        """Return the factor for the summed gradients. ``planned`` is the divisor that a one-batch window has used."""
         if self._summed or self.empty:
             return 1.0
         if self._explicit:
