@@ -1,1 +1,1 @@
-"""Keeping a Trainer's fit going when ranks are lost, join or leave."""
+"""Keeps a Trainer's fit going when ranks are lost, join or leave."""

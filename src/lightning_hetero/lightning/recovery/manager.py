@@ -1,4 +1,4 @@
-"""When a Trainer's fit takes savepoints, commits, and lets ranks join or leave. See `docs/recovery.md`.
+"""Decides when a fit takes savepoints, commits, and lets ranks join or leave. See `docs/recovery.md`.
 
 A step, or a window of accumulated steps, is uncommitted until all ranks hold its summed gradients. A validation is
 uncommitted until its metrics are computed. Ranks join and retire only at the end of a step.
@@ -46,8 +46,8 @@ class RecoveryManager:
         self.has_trained = False
         self.is_applying = False
         """Whether an optimizer may have moved the weights in a step that has not ended."""
-        self._before_failure: Rollback | None = None
-        """While nothing is uncommitted, it restores a state for the checkpoint of a run that stops."""
+        self._failure_rollback: Rollback | None = None
+        """The rollback for the checkpoint of a run that a failure stops, used while no work is uncommitted."""
         self._early_notice: RetirementNotice | None = None
         self._in_fit = self._has_stepped = self._reruns_closures = False
         commits.on_commit = savepoints.on_commit
@@ -59,6 +59,8 @@ class RecoveryManager:
         self._in_fit = True
 
     def step(self, run: Callable[[], None]) -> None:
+        """Run a training step. If a rank is lost before it is committed, roll back and run it again."""
+
         def attempt() -> None:
             if not self._commits.is_open:
                 self._between_steps()
@@ -72,6 +74,8 @@ class RecoveryManager:
             self._roll_back()
 
     def after_step(self, run: Callable[[], None]) -> None:
+        """Run what follows a step, and commit if the epoch ends. If a rank is lost, roll back the uncommitted steps."""
+
         def attempt() -> None:
             run()
             if self._commits.is_open and patches.epoch_is_over(self._trainer):
@@ -82,19 +86,20 @@ class RecoveryManager:
             self._trainer.training = True
 
     def validation(self, run: Callable[[], Any]) -> Any:
+        """Run a validation. If a rank is lost in a fit that can go on, roll back and run it again."""
         if not self._commits.is_training:
             self._loading.before_validation()
             if self._in_fit and not self._trainer.sanity_checking:
-                self._before_failure = self._savepoints.before_validation(survives_loss=False)
+                self._failure_rollback = self._savepoints.before_validation(survives_loss=False)
             return run()
         results = []
 
         def attempt() -> None:
-            self._adapt()
+            self._adapt_to_ranks()
             if self._channel.size > 1:
                 self._begin(self._savepoints.before_validation(survives_loss=True))
             else:
-                self._before_failure = self._savepoints.before_validation(survives_loss=False)
+                self._failure_rollback = self._savepoints.before_validation(survives_loss=False)
             self._loading.before_validation()
             results.append(run())
             self._commits.commit()
@@ -105,15 +110,15 @@ class RecoveryManager:
         return results[0]
 
     def on_gradients(self) -> None:
-        """Commit the step if possible. The optimizer is about to apply gradients that this rank holds whole."""
+        """Commit the step if possible. This rank has the summed gradients, and the optimizer is about to apply them."""
         self._commits.world.confirm()
         self.is_applying = True
-        if not self._steps_in_parts():
+        if not self._updates_mid_step():
             self._commits.commit()
 
     def retire_unneeded_cpus(self) -> None:
         """If the added CPUs would get no batches, raise `Regrouped`, so that they retire before the first step."""
-        loading, rollback = self._loading, self._commits.rollback or self._before_failure
+        loading, rollback = self._loading, self._commits.rollback or self._failure_rollback
         splitter = loading.training_steps and loading.training_steps.cursors[0].splitter
         if self._membership.extra_cpus and loading.reads_own_data:
             loading.say(
@@ -125,7 +130,7 @@ class RecoveryManager:
         if loading.members_without_cpus is None and (notice := self._retirement.extra_cpus()):
             numbers = self._membership.quorum.numbers
             loading.members_without_cpus = [each for each in numbers if each not in notice.members]
-            self._early_notice, self._commits.rollback, self._before_failure = notice, rollback, None
+            self._early_notice, self._commits.rollback, self._failure_rollback = notice, rollback, None
             raise Regrouped
 
     def on_validated(self) -> None:
@@ -147,7 +152,7 @@ class RecoveryManager:
             self._release_savepoint()
 
     def secure(self) -> None:
-        """Between steps, commit the gradients that have been accumulated so far."""
+        """All-reduce and commit the gradients that have been accumulated so far, if called between training steps."""
         if self._trainer.training and self.training and not self.training.in_step:
             self._sum_and_commit()
 
@@ -165,16 +170,16 @@ class RecoveryManager:
         return rescue.save(self._trainer)
 
     def give_up(self) -> None:
-        """After a loss that ends the run, restore the state at the end of a whole step. No other rank takes part."""
+        """Roll back to the end of a whole step, after a failure that ends the run. No other rank takes part."""
         if self._commits.rollback:
             self._roll_back()
-        elif self._before_failure:
-            self._before_failure()
+        elif self._failure_rollback:
+            self._failure_rollback()
         self._release_savepoint()
 
     def _release_savepoint(self) -> None:
-        if self._before_failure:
-            self._before_failure = None
+        if self._failure_rollback:
+            self._failure_rollback = None
             self._commits.state.release_savepoint()
 
     def _roll_back(self) -> None:
@@ -192,15 +197,15 @@ class RecoveryManager:
                 commits.start_training()
         if membership.may_change and not membership.is_joining and not patches.batches_done(self._trainer):
             self._accumulators.start_epoch()
-        self._adapt()
+        self._adapt_to_ranks()
         assert training is not None
         if self._early_notice or (self._has_stepped and not training.mid_window and training.sync.is_reduced):
             self._change_if_due()
         if commits.is_training and self._channel.size > 1:
-            self._begin(self._savepoints.before_step(self._steps_in_parts()))
-        elif self._before_failure is None and self._channel.size > 1:
+            self._begin(self._savepoints.before_step(self._updates_mid_step()))
+        elif self._failure_rollback is None and self._channel.size > 1:
             may_go_on = membership.extra_cpus and not self.has_trained
-            self._before_failure = (
+            self._failure_rollback = (
                 self._savepoints.before_step(False) if may_go_on else self._savepoints.before_window()
             )
 
@@ -221,17 +226,17 @@ class RecoveryManager:
             if retiring or departing:
                 commits.state.before_ranks_leave(quorum.numbers[quorum.rank] in retiring + departing)
             self._channel.close()
-            # After a loss, the change waits for the end of the next step.
+            # If a rank has just been lost, the change waits for the end of the next step.
             if not commits.ranks_have_changed:
                 commits.change_ranks(retiring, departing, admits=arriving)
                 if notice and not set(retiring) & set(self._membership.quorum.numbers):
                     self._loading.say(notice.message)
                 if (retiring or departing) and self.has_trained:
                     self._accumulators.after_ranks_left()
-        self._adapt()
+        self._adapt_to_ranks()
 
-    def _adapt(self) -> None:
-        """Adapt the run to the ranks that it has now, or stop it."""
+    def _adapt_to_ranks(self) -> None:
+        """After a change of ranks, send state to any new ones and reopen the loaders, or stop the run."""
         commits, membership = self._commits, self._membership
         unrestored: list[str] = []
 
@@ -239,7 +244,7 @@ class RecoveryManager:
             self._channel.uncommitted = membership.survives
             unrestored[:] = filter(None, self._channel.exchange("regrouping", self._savepoints.unrestored))
             if membership.quorum.newcomers:
-                self._transfer.pass_on()
+                self._transfer.broadcast()
             commits.state.on_ranks_changed(membership.is_joining)
             self._loading.reopen()
             commits.commit()
@@ -276,18 +281,18 @@ class RecoveryManager:
 
     def _begin(self, rollback: Rollback) -> None:
         self._commits.begin(rollback)
-        self._before_failure = None
+        self._failure_rollback = None
 
     def _sum_and_commit(self) -> None:
         if self._commits.is_open and self.training:
             self.training.reduce_now()
             self._commits.commit()
 
-    def _steps_in_parts(self) -> bool:
-        """Whether the weights move while a step still needs the other ranks."""
+    def _updates_mid_step(self) -> bool:
+        """Return whether an optimizer changes the weights while the step still needs the other ranks."""
         trainer = self._trainer
-        searches = any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers)
-        return searches or self._reruns_closures or not trainer.lightning_module.automatic_optimization
+        has_lbfgs = any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers)
+        return has_lbfgs or self._reruns_closures or not trainer.lightning_module.automatic_optimization
 
     def _can_spare(self, count: int) -> bool:
         enough = self._channel.size - count >= self._membership.fewest

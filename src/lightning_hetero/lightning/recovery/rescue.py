@@ -1,4 +1,4 @@
-"""The checkpoint of a fit that has to stop, and how to resume from it."""
+"""Saves a checkpoint when a fit has to stop, and tells the user how to resume from it."""
 
 import os
 import shlex
@@ -15,17 +15,17 @@ _NAME = "interrupted.ckpt"
 
 
 class TooFewRanks(RankFailure):
-    """Too few ranks are left, and they have saved a checkpoint."""
+    """Raised when the ranks that are left cannot go on, after they have saved a checkpoint."""
 
 
 def save(trainer: Trainer) -> str:
-    """Called on all ranks together, or on a driver. Returns what to tell the user."""
+    """Save the checkpoint and return a message for the user. A driver calls this, or all ranks, which blocks."""
     trainer.save_checkpoint(path := _path(trainer))
     return f"A checkpoint is saved. To resume: {command(path)}"
 
 
 def save_alone(trainer: Trainer, since: float, is_applying: bool) -> None:
-    """After a failure that ends the job, whichever ranks are left. One of those that share a disk saves there.
+    """Save without the other ranks, after a failure that ends the job. One survivor saves on each shared disk.
 
     Args:
         since: When the run began. A later file is another survivor's.
@@ -51,7 +51,7 @@ def _path(trainer: Trainer) -> str:
 
 @contextmanager
 def _locked(folder: str) -> Iterator[None]:
-    """The ranks' store may have gone with rank 0. Where a folder cannot be locked, each rank saves."""
+    """Lock ``folder``, since the ranks' store may have gone with rank 0. If it cannot be locked, each rank saves."""
     import fcntl  # Windows has none, and must get as far as the strategy's refusal.
 
     with ExitStack() as stack:
@@ -64,6 +64,7 @@ def _locked(folder: str) -> Iterator[None]:
 
 
 def command(path: str) -> str:
+    """Return the LightningCLI command line, or else the Python call, that resumes from ``path``."""
     if "fit" not in sys.argv or not any(
         name.endswith("lightning.cli") or "pytorch.cli" in name for name in sys.modules
     ):

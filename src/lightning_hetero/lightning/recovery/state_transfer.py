@@ -1,4 +1,4 @@
-"""Giving a rank that joins the state of a live one. It travels from rank to rank, and through no file."""
+"""Gives a joining rank the state of a live one, over the process group and without a file."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,7 +26,7 @@ from lightning_hetero.lightning.resume.epoch import EpochState
 from lightning_hetero.lightning.run.loading import LoaderManager
 from lightning_hetero.parallel import replicas
 
-_LARGEST_FUNCTION = 1 << 20  # Bytes.
+_MAX_FUNCTION_SIZE = 1 << 20  # Bytes.
 _SENT = ("changed", "settings")
 
 
@@ -47,7 +47,7 @@ class StateTransfer:
         self._packed: dict[str, Any] | None = None
 
     def pack(self) -> None:
-        """Called on all ranks before the new ones join, since users' checkpoint hooks may involve all ranks."""
+        """Collect the state to send. All live ranks call this before the join, since checkpoint hooks may need all."""
         trainer, module = self._trainer, self._trainer.lightning_module
         names = replicas.named_parameters(module, trainer.optimizers)
         changed, settings = self._attributes()
@@ -55,8 +55,8 @@ class StateTransfer:
             "lightning": patches.dump(trainer),
             "groups": [[[names[p] for p in group["params"]] for group in o.param_groups] for o in trainer.optimizers],
             "learning": {name: parameter.requires_grad for parameter, name in names.items()},
-            "changed": {path: self._wrapped(each) for path, each in changed.items()},
-            "settings": {path: self._wrapped(each) for path, each in settings.items()},
+            "changed": {path: self._encode(each) for path, each in changed.items()},
+            "settings": {path: self._encode(each) for path, each in settings.items()},
             "before loaders": self._epoch.values_before_loaders(),
             "kinds": self._kinds(),
             "layers": [path for path, each in self._user.new_objects().items() if isinstance(each, nn.Module)],
@@ -66,43 +66,44 @@ class StateTransfer:
     def discard(self) -> None:
         self._packed = None
 
-    def pass_on(self) -> None:
-        """From rank 0 to the ranks that have just joined. Called on all ranks."""
+    def broadcast(self) -> None:
+        """Send the packed state from rank 0 to the new ranks. All ranks call this, and it blocks those involved."""
         world, newcomers = self._world, self._membership.quorum.newcomers
         group = world.among([0, *newcomers])
         if group is None:
             return
         if world.rank == 0:
-            for piece in serialization.pack(self._packed).pieces():
-                dist.broadcast(torch.tensor([len(piece)], device="cpu"), 0, group)
-                dist.broadcast(as_tensor(piece), 0, group)
+            for chunk in serialization.pack(self._packed).pieces():
+                dist.broadcast(torch.tensor([len(chunk)], device="cpu"), 0, group)
+                dist.broadcast(as_tensor(chunk), 0, group)
         else:
-            payload = next(filter(None, map(serialization.PayloadReader().feed, _pieces(group))))
+            payload = next(filter(None, map(serialization.PayloadReader().feed, _receive_chunks(group))))
             state = serialization.unpacker(payload)()
         dist.barrier(group)
         dist.destroy_process_group(group)
         if world.rank:
             with world.channel.alone():
-                self._take(state)
+                self._load(state)
 
-    def _take(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any]) -> None:
+        """Load the received state on a joining rank. Raise `ValueError` if its model cannot be made to match."""
         trainer = self._trainer
         module = trainer.lightning_module
         named = {name: each for each, name in replicas.named_parameters(module, trainer.optimizers).items()}
-        if odd := sorted(named.keys() ^ state["learning"].keys()):
-            raise ValueError(f"The model has gained or lost {odd[0]} since the fit began.")
+        if mismatched := sorted(named.keys() ^ state["learning"].keys()):
+            raise ValueError(f"The model has gained or lost {mismatched[0]} since the fit began.")
         for name, parameter in named.items():
             parameter.requires_grad_(state["learning"][name])
         for optimizer, groups in zip(trainer.optimizers, state["groups"], strict=True):
             # Fine-tuning adds groups as it goes. Their settings come with the optimizer's state.
             optimizer.param_groups[:] = [{"params": [named[name] for name in group]} for group in groups]
-        changed, settings = ({path: self._unwrapped(*each) for path, each in state[key].items()} for key in _SENT)
+        changed, settings = ({path: self._decode(*each) for path, each in state[key].items()} for key in _SENT)
         self._per_rank.adopt(changed, is_new=True, is_needed=True)
         self._user.set(settings)
         own = self._kinds()
-        if lacking := [path for path in state["layers"] if attributes.find(self._user.owners(), path) is None]:
+        if missing := [path for path in state["layers"] if attributes.find(self._user.owners(), path) is None]:
             raise ValueError(
-                f"The fit has made {'.'.join(map(str, lacking[0][1:]))}, which a new worker cannot take over."
+                f"The fit has made {'.'.join(map(str, missing[0][1:]))}, which a new worker cannot take over."
             )
         for what, kind in state["kinds"].items():
             if own.get(what, kind) != kind:
@@ -110,13 +111,13 @@ class StateTransfer:
         patches.load(trainer, state["lightning"])
         self._user.set(state["before loaders"])
         self._state.load_transfer(state["parts"])
-        patches.begin_epoch_again(trainer, self._loading.answering_with)
+        patches.begin_epoch_again(trainer, self._loading.reusing)
         # The loaders may have new datasets.
         self._user.set(changed | settings)
         self._state.finish_transfer(state["parts"])
 
     def _attributes(self) -> tuple[dict[Path, Any], dict[Path, Any]]:
-        """What the ranks have in common beyond a checkpoint: what the fit has changed, and the rest. Blocks."""
+        """Return the attributes that are equal on all ranks: those that the fit has changed, and the rest. Blocks."""
         user = self._user
         owners, computing, values = user.owners(), len(user.model_and_callbacks()), user.values()
         changed = user.changed(values)
@@ -131,43 +132,43 @@ class StateTransfer:
         functions = {path: each for path, each in user.new_objects().items() if callable(each)}
         return (
             {path: each for path, each in changed.items() if path not in own},
-            {path: each for path, each in functions.items() if _stands_alone(each, owners)}
+            {path: each for path, each in functions.items() if _is_self_contained(each, owners)}
             | {path: each for path, each in settings.items() if path not in own},
         )
 
-    def _wrapped(self, value: Any) -> tuple[Any, bool]:
-        """Tensors travel as a checkpoint holds them, which says whether they belong on the device."""
+    def _encode(self, value: Any) -> tuple[Any, bool]:
+        """Encode tensors as a checkpoint does, noting which belong on the device. Also return whether it encoded."""
         if any(isinstance(each, Tensor) for each in leaves(value)):
             with suppress(encoding.NotStorable):
                 return encoding.encode(value, self._trainer.strategy.root_device), True
         return value, False
 
-    def _unwrapped(self, value: Any, is_encoded: bool) -> Any:
+    def _decode(self, value: Any, is_encoded: bool) -> Any:
         return encoding.decode(value, self._trainer.strategy.root_device) if is_encoded else value
 
     def _kinds(self) -> dict[str, str]:
-        """Of the layers, functions and schedulers, whose state means nothing to another kind."""
+        """Return the type names of the layers, functions and schedulers, whose state fits no other type."""
         found = attributes.walk(self._user.model_and_callbacks())
         named = {".".join(map(str, path[1:])): value for path, value, _ in found if callable(value) and not path[0]}
         named |= {f"scheduler {n}": each.scheduler for n, each in enumerate(self._trainer.lr_scheduler_configs)}
         return {what: kind_of(each) for what, each in named.items()}
 
 
-def _stands_alone(function: Any, owners: list[Any]) -> bool:
-    """Whether a loss function, a transform or the like can be sent whole."""
+def _is_self_contained(function: Any, owners: list[Any]) -> bool:
+    """Return whether a loss function, a transform or the like is small and shares nothing, so that it can be sent."""
     held = set(map(id, owners)) - {id(None)}
 
     def is_shared(each: Any) -> bool:
         return id(each) in held or issubclass(type(each), nn.Parameter | Dataset | Metric | Proxy)
 
     try:
-        return not serialization.holds(function, is_shared) and serialization.pack(function).size < _LARGEST_FUNCTION
+        return not serialization.holds(function, is_shared) and serialization.pack(function).size < _MAX_FUNCTION_SIZE
     except Exception:
         return False
 
 
-def _pieces(group: dist.ProcessGroup) -> Iterator[bytes]:
+def _receive_chunks(group: dist.ProcessGroup) -> Iterator[bytes]:
     while True:
         dist.broadcast(length := torch.zeros(1, dtype=torch.int64, device="cpu"), 0, group)
-        dist.broadcast(piece := torch.empty(int(length), dtype=torch.uint8, device="cpu"), 0, group)
-        yield piece.numpy().tobytes()
+        dist.broadcast(chunk := torch.empty(int(length), dtype=torch.uint8, device="cpu"), 0, group)
+        yield chunk.numpy().tobytes()

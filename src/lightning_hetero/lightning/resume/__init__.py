@@ -1,1 +1,1 @@
-"""Saving a Trainer's state in a checkpoint, and resuming from any step."""
+"""Saves a Trainer's state in a checkpoint, and resumes from any step."""

@@ -1,4 +1,4 @@
-"""What a fit saves in a checkpoint, and how the next takes it up."""
+"""Saves the strategy's state in a checkpoint, and restores it when a fit resumes."""
 
 import copy
 import warnings
@@ -15,14 +15,14 @@ from lightning_hetero.engine.randomness import RngManager
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.resume.epoch import EpochState
-from lightning_hetero.lightning.resume.migration import our_part
+from lightning_hetero.lightning.resume.migration import read_strategy_state
 from lightning_hetero.lightning.resume.plateau import PlateauStep
 from lightning_hetero.lightning.run.loading import LoaderManager
 from lightning_hetero.lightning.run.optimizer_state import training_state_savepoint
 
 
 class ResumeManager:
-    """Builds our part of a checkpoint from the registered parts, and hands a saved one back. It is a `Resumer`."""
+    """The `Resumer` of a fit. All ranks call each method together, and it may block for the others."""
 
     def __init__(
         self,
@@ -39,14 +39,15 @@ class ResumeManager:
         state.register(plateau=self.plateau)
         self._is_training = False
         self._loaded: dict[str, Any] | None = None
-        """Until all of it has been handed back."""
+        """The loaded state, until all of it has been restored."""
         self._source: dict[str, Any] | None = None
-        """The same, until the first pass over the data."""
-        self._before_hooks: dict[str, Any] | None = None
+        """The loaded state, until the first pass over the data."""
+        self._rng_before_hooks: dict[str, Any] | None = None
         self._undo_hooks: Callable[[], None] = lambda: None
 
     @property
     def point(self) -> Position | None:
+        """The position to resume at, while a checkpoint from inside an epoch is being restored."""
         return self.progress.position if self._loaded and self.progress.position.is_mid_epoch else None
 
     def starting_epoch(self) -> int | None:
@@ -57,27 +58,27 @@ class ResumeManager:
         return position.epoch + (not position.is_mid_epoch) if is_known else int(self._trainer.current_epoch)
 
     def state(self, together: bool) -> dict[str, Any]:
-        """The value of our checkpoint key.
+        """Collect the registered parts' state, which is stored under the strategy's key in a checkpoint.
 
         Args:
             together: Whether all ranks are calling. After a failure they are not, so PowerSGD's remainders and the
                 other ranks' metrics are left out, and an open accumulation window is set to run again.
         """
         if self._loaded:
-            # Saved again before it has gone on, a checkpoint must still lead to the same place.
+            # A checkpoint that is saved before the resumed fit has trained must lead to the same position.
             return self._loaded
         ranks, is_mid_epoch = self._loading.world_size, self.progress.position.is_mid_epoch
         return {
             "version": checkpoints.VERSION,
             **self._state.checkpoint_state(together),
-            "rng_before_hooks": self._before_hooks,
+            "rng_before_hooks": self._rng_before_hooks,
             "scaler": self._trainer.precision_plugin.state_dict(),
             "user_state": self.epoch.state_dict(is_mid_epoch, ranks, together),
         }
 
     def load(self, loaded: dict[str, Any]) -> None:
-        """Take up a checkpoint, and correct it in memory for Lightning to restore."""
-        state = self._loaded = self._source = our_part(loaded)
+        """Load the strategy's state from a checkpoint, and correct the rest in memory for Lightning to restore."""
+        state = self._loaded = self._source = read_strategy_state(loaded)
         if state is not None:
             self._state.load_checkpoint(state)
             if state["scaler"]:
@@ -86,7 +87,7 @@ class ResumeManager:
             patches.correct_counters(loaded, self.point)
 
     def start_training(self) -> None:
-        """After ``on_train_start``."""
+        """After ``on_train_start``, restore the loaders and whatever the epoch's start hooks must see."""
         self._is_training = True
         self.epoch.start_training()
         if not (state := self._loaded):
@@ -94,10 +95,10 @@ class ResumeManager:
         patches.restore_callbacks(self._trainer)
         point, epoch = self.point, state["user_state"]
         if epoch:
-            self._take_up_loaders(state)
+            self._restore_loaders(state)
         hooked = [each for each in self._trainer.callbacks if patches.has_hook(each, "on_train_epoch_start")]
 
-        def draw_as_then(number: int) -> None:
+        def restore_rng(number: int) -> None:
             if number == self.progress.position.epoch and state["rng_before_hooks"]:
                 self._randomness.restore(state["rng_before_hooks"])
 
@@ -107,7 +108,7 @@ class ResumeManager:
             loads = (partial(each.load_state_dict, own) for each, own in saved)
             self._undo_hooks = chain_rollbacks(training_state_savepoint(self._trainer), *loads)
         if epoch:
-            self.epoch.repeat_earlier_hooks(epoch, self._trainer.current_epoch, draw_as_then)
+            self.epoch.repeat_earlier_hooks(epoch, self._trainer.current_epoch, restore_rng)
         if not point:
             self.finish_restoring()
             return
@@ -117,11 +118,11 @@ class ResumeManager:
             self._randomness.restore(state["rng_before_hooks"])
 
     def before_start_hooks(self) -> None:
-        """Before ``on_train_epoch_start``."""
-        self._before_hooks = self._randomness.state_dict()["generators"]
+        """Save the random state and the attributes that ``on_train_epoch_start`` is about to see."""
+        self._rng_before_hooks = self._randomness.state_dict()["generators"]
         self.epoch.before_start_hooks(is_repeat=self._loaded is not None)
         if not self._loaded:
-            self.plateau.catch_up()
+            self.plateau.step_if_due()
 
     def after_start_hooks(self) -> None:
         self.epoch.after_start_hooks(self._trainer.current_epoch)
@@ -150,8 +151,8 @@ class ResumeManager:
         if skip and not again:
             self._check_mid_epoch(source, steps, is_known)
 
-    def _take_up_loaders(self, state: dict[str, Any]) -> None:
-        """Have those of the latest reload, which Lightning has replaced by the resumed epoch's."""
+    def _restore_loaders(self, state: dict[str, Any]) -> None:
+        """Recreate the loaders of the last saved reload, which Lightning has replaced by the resumed epoch's."""
         trainer, saved, every = self._trainer, state["loaders"], self._trainer.reload_dataloaders_every_n_epochs
         every = every if saved["rng"] else 0
         is_due = every and trainer.current_epoch - saved["epochs"][0] >= every
@@ -168,6 +169,7 @@ class ResumeManager:
             )
 
     def _check_mid_epoch(self, loaded: dict[str, Any] | None, steps: StepSequence, knows_shards: bool) -> None:
+        """Raise if the global batch differs from the checkpoint's, and warn if the resume may be inexact."""
         size = self._loading.global_batch.size
         if loaded and loaded["global_batch_size"] != size:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Reading our key of a checkpoint in any format that a release has written."""
+"""Reads the strategy's state from a checkpoint, in any format that a release has written."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ from lightning_hetero.elastic.checkpoints import KEY, VERSION
 from lightning_hetero.lightning import patches
 
 
-def our_part(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
-    """In today's format."""
+def read_strategy_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the strategy's state in the current format, or ``None`` if the checkpoint has none."""
     state: dict[str, Any] | None = checkpoint.get(KEY)
     if state is None or state["version"] == VERSION:
         return state

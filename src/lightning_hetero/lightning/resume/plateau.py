@@ -1,6 +1,6 @@
-"""The plateau schedulers' step at the end of an epoch, which Lightning loses across a resume.
+"""Makes the end-of-epoch step of ``ReduceLROnPlateau`` schedulers, which Lightning loses across a resume.
 
-It saves an epoch's checkpoint before that step, and skips the step in an epoch that was resumed half-way.
+Lightning saves an epoch's checkpoint before that step, and skips the step in an epoch that was resumed half-way.
 """
 
 from typing import Any
@@ -29,7 +29,7 @@ class PlateauStep(Stateful):
 
     @override
     def transfer_state(self) -> dict[str, float] | None:
-        """The monitored values, if the step is due."""
+        """Return the monitored values if the step is due, and otherwise ``None``."""
         if not self.due:
             return None
         known = self._saved | patches.known_metrics(self._trainer)
@@ -39,8 +39,8 @@ class PlateauStep(Stateful):
     def finish_transfer(self, state: dict[str, float] | None) -> None:
         self.due, self._saved = state is not None, state or {}
 
-    def catch_up(self) -> None:
-        """Make the step, if Lightning has passed it by."""
+    def step_if_due(self) -> None:
+        """Step the schedulers, if Lightning has skipped their step."""
         values, monitors = self.transfer_state(), self._monitors()
         if values and len(values) == len(monitors):
             patches.step_plateau_schedulers(self._trainer, values)

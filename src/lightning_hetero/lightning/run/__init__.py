@@ -1,1 +1,1 @@
-"""One call of the Trainer on one rank: its loops, its steps, and what it shows and records."""
+"""The parts that carry out one call of fit, validate, test or predict on one rank."""

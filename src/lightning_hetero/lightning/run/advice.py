@@ -1,4 +1,4 @@
-"""Telling the user, once, that a run is bound by its link or by a rank's memory, and what would help."""
+"""Tells the user, once, that the network or a rank's memory limits a run, and what would help."""
 
 from collections.abc import Sequence
 
@@ -12,20 +12,20 @@ from lightning_hetero.lightning.run.display import Display
 from lightning_hetero.monitor.step_timing import StepTiming, duration, stall
 from lightning_hetero.parallel.methods import SYNC_METHODS
 
-_STEPS, _SECONDS = 3, 1.0  # The least in a spell.
-_SPELLS = 2  # In a row, so that a hiccup passes.
-_BOUND = 0.25  # Of a step.
-_BEYOND_BF16 = 0.6  # Of a step. Halving that leaves the run bound still.
-_BRIDGE_FILLS = 1000  # Mbit/s. On a link that is no faster, NCCL would gain little.
+_MIN_STEPS, _MIN_SECONDS = 3, 1.0  # The minimum length of an interval.
+_INTERVALS = 2  # This many intervals in a row must be network-bound, so that a brief stall is ignored.
+_BOUND_FRACTION = 0.25  # A run is network-bound if all ranks wait for this fraction of a step.
+_BEYOND_BF16 = 0.6  # From this fraction on, a run is still network-bound with half the bytes.
+_SLOW_LINK = 1000  # Mbit/s. On a link that is no faster, NCCL would gain little.
 _LATENCY_BOUND = 1 << 18  # Bytes. Sending fewer would save next to nothing.
 
 
 class BottleneckAdvisor:
-    """All ranks give it the same laps."""
+    """Finds a run's bottleneck. All ranks give it the same timings, so it needs no communication."""
 
     def __init__(self, trainer: Trainer, world: World, display: Display, compression: str | None) -> None:
         self._trainer, self._world, self._display, self._compression = trainer, world, display, compression
-        self._batches = self._spells = 0
+        self._batches = self._bound_intervals = 0
         self._seconds = self._waiting = 0.0
         self._held_back: set[int] = set()
 
@@ -45,15 +45,15 @@ class BottleneckAdvisor:
             )
 
     def record(self, step_timings: Sequence[StepTiming]) -> None:
-        if self._spells == _SPELLS or len(step_timings) == 1 or self._world.is_one_node:
+        if self._bound_intervals == _INTERVALS or len(step_timings) == 1 or self._world.is_one_node:
             return
         self._batches += step_timings[0].steps
         self._seconds += duration(step_timings)
         self._waiting += stall(step_timings)
-        steps, odd = divmod(self._batches, self._trainer.accumulate_grad_batches)
-        if steps >= _STEPS and not odd and self._seconds >= _SECONDS:
-            self._spells = self._spells + 1 if self._waiting >= _BOUND * self._seconds else 0
-            if self._spells == _SPELLS:
+        steps, remainder = divmod(self._batches, self._trainer.accumulate_grad_batches)
+        if steps >= _MIN_STEPS and not remainder and self._seconds >= _MIN_SECONDS:
+            self._bound_intervals = self._bound_intervals + 1 if self._waiting >= _BOUND_FRACTION * self._seconds else 0
+            if self._bound_intervals == _INTERVALS:
                 self._display.say(self._message(self._seconds / steps, self._waiting / steps))
             self._batches, self._seconds, self._waiting = 0, 0.0, 0.0
 
@@ -66,7 +66,7 @@ class BottleneckAdvisor:
 
     def _remedy(self, bound: float) -> str:
         now, world = self._payload(self._compression), self._world
-        if world.backend == "bridge" and can_use_nccl(world.places) and not 0 < link_speed() <= _BRIDGE_FILLS:
+        if world.backend == "bridge" and can_use_nccl(world.places) and not 0 < link_speed() <= _SLOW_LINK:
             return (
                 "NCCL would be much faster than the bridge here, but it neither authenticates nor encrypts. If you "
                 "trust this network, set HETERO_ENCRYPT=0 on every machine, or pass process_group_backend='nccl'"

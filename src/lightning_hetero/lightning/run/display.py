@@ -1,4 +1,4 @@
-"""What a run shows its user, through Lightning's progress bar and loggers."""
+"""Shows a run's messages and its table of ranks, through Lightning's progress bar and loggers."""
 
 import socket
 from collections.abc import Callable, Iterable, Sequence
@@ -20,15 +20,15 @@ _REFERENCES = {
 
 
 class Display:
-    """Only rank 0 shows anything, whichever process that is.
+    """Prints on whichever process is rank 0. Only `label_ranks` involves the other ranks.
 
     Args:
-        on_message: Given each message that is said.
+        on_message: Called on every rank with each new message.
     """
 
     def __init__(self, trainer: Trainer, world: World, on_message: Callable[[str], None]) -> None:
         self._on_message = on_message
-        self._trainer, self._world, self._board = trainer, world, RankTable([])
+        self._trainer, self._world, self._table = trainer, world, RankTable([])
         self.labels: list[RankLabel] = []
         self._said: set[str] = set()
         self._started: tuple[SplitMethod, int, bool] | None = None
@@ -36,10 +36,10 @@ class Display:
         self._table_shown = False
         bar = trainer.progress_bar_callback
         # Lightning turns it off on the other ranks.
-        self._bar_is_hidden = bar is not None and getattr(bar, "is_enabled", False) and not self._active
+        self._bar_is_hidden = bar is not None and getattr(bar, "is_enabled", False) and not self._is_rank_zero
 
     @property
-    def _active(self) -> bool:
+    def _is_rank_zero(self) -> bool:
         return bool(self._trainer.is_global_zero)
 
     @property
@@ -48,27 +48,27 @@ class Display:
         return f", over {self._world.backend}{''.join(teams)}" if self._world.size > 1 else ""
 
     def label_ranks(self, precision: str) -> None:
-        """Learn where every rank runs. Called on all ranks together."""
+        """Gather each rank's host name, device and precision. Blocks until all ranks call it."""
         label = RankLabel(socket.gethostname(), str(self._world.device), precision)
         self.labels = self._world.channel.exchange("starting", label)
-        self._board, self._started = RankTable(self.labels), None
+        self._table, self._started = RankTable(self.labels), None
 
     def show_progress_bar(self) -> None:
         """Show the progress bar, if this process has become rank 0."""
-        if self._active and self._bar_is_hidden:
+        if self._is_rank_zero and self._bar_is_hidden:
             self._bar_is_hidden = False
             patches.show_progress(self._trainer)
 
     def end_training(self) -> None:
         self._has_trained = False
 
-    def partial(self, name: str) -> None:
+    def warn_partial_metric(self, name: str) -> None:
         self.say(f"{name} is partial in epoch {self._trainer.current_epoch}: it lacks a lost rank's samples.")
         for logger in self._trainer.loggers:
             logger.log_metrics({f"hetero/partial/{name}": 1.0}, step=patches.logging_step(self._trainer))
 
-    def partial_accumulators(self, paths: Iterable[Path]) -> None:
-        """Given the attributes that have changed in this epoch, when a rank has gone."""
+    def warn_partial_attributes(self, paths: Iterable[Path]) -> None:
+        """Warn that the attributes which have changed in this epoch may lack the samples of a rank that has gone."""
         if names := sorted({str(path[-1]) for path in paths}):
             self.say(
                 f"epoch {self._trainer.current_epoch} has changed {', '.join(names)}. Any of these that each rank "
@@ -80,24 +80,24 @@ class Display:
         if message not in self._said:
             self._said.add(message)
             self._on_message(message)
-            if self._active:
+            if self._is_rank_zero:
                 self._print(f"hetero: {message}")
 
     def record(self, plan: Plan | None, step_timings: Sequence[StepTiming]) -> None:
         if self._started and plan is not None:
-            table = self._board.record(
-                plan.batch_sizes, [lap.samples for lap in step_timings], [lap.timing for lap in step_timings]
+            table = self._table.record(
+                plan.batch_sizes, [each.samples for each in step_timings], [each.timing for each in step_timings]
             )
             if table:
                 self._print(table)
                 self._table_shown = True
 
     def start(self, splitter: BatchSplitter | None, has_loss_weight: bool) -> None:
-        """Show how training is divided, unless that has been shown."""
+        """Print how training is split between the ranks, unless that has been printed already."""
         if splitter is None:
             self.say(f"starting{self._connection}")
-        elif self._active and self._started != (shown := (splitter.method, splitter.window, has_loss_weight)):
-            self._started, self._board = shown, RankTable(self.labels)
+        elif self._is_rank_zero and self._started != (shown := (splitter.method, splitter.window, has_loss_weight)):
+            self._started, self._table = shown, RankTable(self.labels)
             reference = (
                 "window"
                 if has_loss_weight
@@ -107,14 +107,14 @@ class Display:
             )
             note = f"reference: {reference} ({_REFERENCES[reference]})" if self._world.size > 1 else ""
             sizes = splitter.plan().batch_sizes
-            self._print(self._board.start(sizes, self._connection, self._has_trained, splitter.window, note))
+            self._print(self._table.start(sizes, self._connection, self._has_trained, splitter.window, note))
         self._has_trained = True
 
     def end_step(self) -> None:
         shown, self._table_shown = self._table_shown, False
-        if self._started and self._board.has_timings and (shown or patches.writes_logs_now(self._trainer)):
+        if self._started and self._table.has_timings and (shown or patches.writes_logs_now(self._trainer)):
             for logger in self._trainer.loggers:
-                logger.log_metrics(self._board.metrics(), step=patches.logging_step(self._trainer))
+                logger.log_metrics(self._table.metrics(), step=patches.logging_step(self._trainer))
 
     def _print(self, text: str) -> None:
         bar = self._trainer.progress_bar_callback

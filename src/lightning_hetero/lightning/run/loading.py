@@ -1,4 +1,4 @@
-"""A run's loaders: asking for them, preparing them, and opening them for the ranks that are present."""
+"""Requests a run's data loaders, wraps them, and opens them for the current set of ranks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ from lightning_hetero.parallel.batchnorm import learns_statistics
 
 
 class LoaderManager(Stateful):
-    """Every method is called on all ranks together.
+    """Manages the loaders of all stages. All ranks call each method together, and it may block for the others.
 
     Args:
         say: Shows a message to the user, once.
@@ -47,15 +47,15 @@ class LoaderManager(Stateful):
         self.world_size: int = trainer.world_size
         """The number of ranks that the loaders are open for."""
         self.costs: dict[str, Any] | None = None
-        """What has been learned before the training loaders in use, by this fit or by an earlier one."""
-        self.synchronises = False
+        """The balancer's state from before the current training loaders, measured in this fit or an earlier one."""
+        self.syncs_batchnorm = False
         """Whether BatchNorm takes its statistics from the global batch at every step."""
-        self.drawn_from: dict[str, Any] | None = None
+        self.loader_rng_state: dict[str, Any] | None = None
         """The random state in which the training loaders were made."""
         self.members_without_cpus: list[int] | None = None
         """The members that are left once the added CPUs have retired. The loaders stay valid for them."""
         self.on_request: Callable[[], None] = lambda: None
-        """Called before they are."""
+        """Called before the training loaders are requested."""
         self._trainer, self._settings, self._channel, self._membership = trainer, settings, channel, membership
         self._randomness, self._loops, self.say = randomness, loops, say
         uses_sampler = patches.uses_distributed_sampler(trainer)
@@ -64,7 +64,7 @@ class LoaderManager(Stateful):
         )
         self._planned_for = membership.quorum.numbers
         self._training_mode = ""
-        self._held: Any = None
+        self._fixed_loaders: Any = None
         self._has_regrouped = self._validation_is_stale = False
 
     @property
@@ -73,7 +73,7 @@ class LoaderManager(Stateful):
 
     @property
     def tied_because(self) -> str | None:
-        """Why the loaders work with only the ranks that they were made for, if they do."""
+        """The reason why the loaders work only with the ranks that they were made for, or ``None``."""
         loop = self._loops["train"]
         splitter = loop.steps and loop.steps.cursors[0].splitter
         findings = loop.inspector.findings
@@ -85,7 +85,7 @@ class LoaderManager(Stateful):
 
     @property
     def cannot_continue_because(self) -> str | None:
-        """After the ranks have changed, why the loaders cannot go on with them, if they cannot."""
+        """The reason why the loaders cannot continue after a change of ranks, or ``None``."""
         return None if self._membership.quorum.numbers == self.members_without_cpus else self.tied_because
 
     @property
@@ -94,30 +94,31 @@ class LoaderManager(Stateful):
 
     @property
     def subsets(self) -> list[int]:
-        """For each training loader, a checksum of the subsets in it."""
+        """A checksum of the ``Subset`` datasets in each training loader."""
         return self._adapter.subsets
 
     def pin(self, shares: Sequence[float]) -> None:
-        """For the loaders that are opened from now on."""
+        """Fix the ranks' shares for all loaders that are opened after this call."""
         self._settings = replace(self._settings, shares=tuple(shares))
 
     def request(self, stage: str, request: Callable[[], Any]) -> Any:
+        """Call the user's dataloader hook, with rank 0's random state on every rank."""
         with self._randomness.aligned():
             if stage == "train":
                 self.global_batch.new_loaders()
                 self._adapter.subsets = []
-                self.drawn_from = rng.capture()
+                self.loader_rng_state = rng.capture()
                 self.on_request()
-            return request() if self._held is None else self._held
+            return request() if self._fixed_loaders is None else self._fixed_loaders
 
     @contextmanager
-    def answering_with(self, loaders: Any) -> Iterator[None]:
-        """Asked again, the user's hook might give other data."""
-        self._held = loaders
+    def reusing(self, loaders: Any) -> Iterator[None]:
+        """Make `request` return ``loaders``, since the user's hook might return other data if called again."""
+        self._fixed_loaders = loaders
         try:
             yield
         finally:
-            self._held = None
+            self._fixed_loaders = None
 
     def prepare(self, stage: str, loader: Any) -> Any:
         prepared = self._adapter.prepare(loader, stage, self._randomness.shuffle_seed)
@@ -128,6 +129,7 @@ class LoaderManager(Stateful):
         return prepared
 
     def open(self, stage: str, loaders: Sequence[Any], mode: str) -> None:
+        """Create the stage's sequence of steps over ``loaders``, unless those are already open."""
         loop, training = self._loops[stage], stage == "train"
         if loop.loaders is loaders:
             return
@@ -140,9 +142,9 @@ class LoaderManager(Stateful):
             settings = replace(self._settings, shares=None, max_batch_size=None)
         else:
             settings = self._settings.for_slots([member.slot for member in members])
-        planning = SplitterFactory(
+        factory = SplitterFactory(
             settings,
-            self._ranks(),
+            self._rank_speeds(),
             stage,
             self.say,
             partial(self._conditions, loop),
@@ -151,7 +153,7 @@ class LoaderManager(Stateful):
         )
         loop.loaders, loop.steps = (
             loaders,
-            StepSequence(loaders, mode, self._channel, planning.make_splitter, not training),
+            StepSequence(loaders, mode, self._channel, factory.make_splitter, not training),
         )
         if training:
             self._training_mode = mode
@@ -166,7 +168,7 @@ class LoaderManager(Stateful):
             "loader_batch_size": self.global_batch.loader_batch_size,
             "loaders": {
                 "epochs": patches.reload_epochs(trainer),
-                "rng": self.drawn_from if trainer.reload_dataloaders_every_n_epochs else None,
+                "rng": self.loader_rng_state if trainer.reload_dataloaders_every_n_epochs else None,
                 "subsets": self.subsets,
             },
             "costs": steps.balancer.state_dict() if steps and steps.balancer else self.costs,
@@ -181,7 +183,7 @@ class LoaderManager(Stateful):
 
     @override
     def transfer_state(self) -> dict[str, Any]:
-        return {"global batch": self.global_batch.state_dict(), "rng": self.drawn_from}
+        return {"global batch": self.global_batch.state_dict(), "rng": self.loader_rng_state}
 
     @override
     def load_transfer(self, state: dict[str, Any]) -> None:
@@ -189,7 +191,7 @@ class LoaderManager(Stateful):
         rng.restore(state["rng"])
 
     def reopen(self) -> None:
-        """Open the loaders for other ranks, from the batch that the training loop has come to."""
+        """Open the loaders for a new set of ranks, at the batch that the training loop has reached."""
         self.world_size = self._channel.size
         loop, quorum = self._loops["train"], self._membership.quorum
         patches.stop_fetching(self._trainer)
@@ -208,10 +210,10 @@ class LoaderManager(Stateful):
 
     def before_validation(self) -> None:
         if self._validation_is_stale:
-            patches.prepare_validation_again(self._trainer, self.answering_with)
+            patches.prepare_validation_again(self._trainer, self.reusing)
             self._validation_is_stale = False
 
-    def _ranks(self) -> RankSpeeds:
+    def _rank_speeds(self) -> RankSpeeds:
         membership = self._membership
         paces = [place.kind.pace for place in membership.quorum.places]
         on_cpu = sum(place.device == "cpu" for place in membership.quorum.places)
@@ -219,7 +221,7 @@ class LoaderManager(Stateful):
         return RankSpeeds([max(paces) / pace for pace in paces], membership.batch_ranks, extra_cpus)
 
     def _share_cores(self, loader_workers: int) -> None:
-        """Divide the cores of a machine with GPUs between its ranks, as they and their loaders now are."""
+        """Divide the CPU cores of a node with GPUs between its current ranks and their loader workers."""
         places, rank = self._membership.quorum.places, self._membership.quorum.rank
         # A joining rank opens its loaders alone at first, and again with the others.
         if all(place.device == "cpu" for place in places) or self._channel.size != len(places):
@@ -236,7 +238,7 @@ class LoaderManager(Stateful):
             # Evaluation tends to compute the training loss, and its first step may be too short for that.
             is_tied = trained.has_collective and trained.indivisible
             return PlanConditions(loop.inspector.findings.merged(trained) if is_tied else loop.inspector.findings)
-        normalises = not self.synchronises and learns_statistics(module)
+        normalises = not self.syncs_batchnorm and learns_statistics(module)
         return PlanConditions(trained, self._trainer.accumulate_grad_batches, normalises, patches.is_compiled(module))
 
     def _close(self, loop: Loop) -> None:
@@ -247,6 +249,7 @@ class LoaderManager(Stateful):
         loop.steps = None
 
     def _costs_for(self, members: list[int]) -> dict[str, Any] | None:
+        """Return the saved balancer state, rearranged for ``members`` if the ranks have changed."""
         before, self._planned_for = self._planned_for, members
         if self.costs and before != members and len(before) == len(self.costs["sizes"]):
             self.costs = state_for(self.costs, [before.index(each) if each in before else None for each in members])

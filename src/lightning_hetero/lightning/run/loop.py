@@ -1,4 +1,4 @@
-"""One of the Trainer's loops: its steps, their timings, and the plans that follow from them."""
+"""The state of one Trainer loop: its steps, their timings, and the plans that follow from those."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -18,7 +18,7 @@ from lightning_hetero.engine.caller import StepCaller
 from lightning_hetero.engine.findings import for_hook_that_logs
 from lightning_hetero.engine.inspector import Recheck, StepInspector
 from lightning_hetero.engine.runner import MicroBatchRunner
-from lightning_hetero.lightning.run.host import LightningFramework
+from lightning_hetero.lightning.run.framework import LightningFramework
 from lightning_hetero.lightning.run.reports import StepExchange
 from lightning_hetero.metrics.output_lists import OutputLists
 from lightning_hetero.monitor.clock import StepTimer, Timing
@@ -29,45 +29,47 @@ T = TypeVar("T")
 
 STAGES = ("train", "validation", "test", "predict")
 LAGGING_BACKENDS = ("nccl",)
-"""Over these, a step's timing is reported with the next step, so that reading it does not drain the device's queue.
-Over any other, each step's gradients pass through the host, which drains it anyway."""
+"""With these backends a step's timing is reported one step late, so that reading it does not synchronize the device.
+With any other, each step's gradients pass through the host, which synchronizes it anyway."""
 
 
 class PlanInUse(NamedTuple):
-    """What a lap ran under."""
+    """The plan and the balancer that were in force while a step was timed."""
 
     plan: Plan | None
     balancer: Balancer | None
 
 
-class _Status(NamedTuple):
-    lap: StepTiming | None
+class _RankStatus(NamedTuple):
+    """One rank's input to the planner, which the ranks exchange at the end of each window."""
+
+    step_timing: StepTiming | None
     frontier: int
     cap: int | None
-    may_cut: bool
-    read: list[BatchFingerprint]
+    may_split: bool
+    fingerprints: list[BatchFingerprint]
     memory: tuple[int, int | None]
-    """Its activations' bytes, and those that are free."""
+    """The bytes that the rank's activations take, and the bytes that are free."""
 
 
 @dataclass
 class _PendingSteps:
-    """The steps since the last report."""
+    """Totals over the steps since the last report."""
 
     steps: int = 0
     samples: int = 0
-    read: list[BatchFingerprint] = field(default_factory=list)
+    fingerprints: list[BatchFingerprint] = field(default_factory=list)
     full: bool = True
 
 
-class _Timed(NamedTuple):
+class _UnreadTiming(NamedTuple):
     planned: PlanInUse
     pending: _PendingSteps
     read: Callable[[], Timing]
 
 
 class Loop(Stateful):
-    """Every rank has one for each stage.
+    """Holds one stage's steps on one rank, and updates the plan from their timings. Each stage has one.
 
     Args:
         cap: The most samples that this rank runs at once.
@@ -76,7 +78,7 @@ class Loop(Stateful):
     def __init__(
         self,
         stage: str,
-        host: LightningFramework,
+        framework: LightningFramework,
         caller: StepCaller,
         cap: int | None,
         timer: StepTimer,
@@ -84,41 +86,42 @@ class Loop(Stateful):
         lists: OutputLists,
         reports: StepExchange,
     ) -> None:
-        self.stage, self.host, self.caller, self.timer, self.lists = stage, host, caller, timer, lists
+        self.stage, self.framework, self.caller, self.timer, self.lists = stage, framework, caller, timer, lists
         self.inspector = StepInspector(caller)
         self.runner = MicroBatchRunner(caller, self.inspector, cap)
         lists.exempt = lambda: self.inspector.effects.counter_lists
         self.seen = 0
-        """This rank's real samples in this epoch."""
+        """The number of samples that this rank has run in this epoch, not counting borrowed ones."""
         self.on_step_timings: Callable[[PlanInUse, Sequence[StepTiming]], None] = lambda *_: None
         self.on_borrowing: Callable[[bool], None] = lambda _: None
-        """Given whether this rank's batch is borrowed, as a step starts and if that changes."""
+        """Called with whether this rank's batch is borrowed, when a step starts and whenever that changes."""
         self.loaders: Sequence[object] = ()
         self.steps: StepSequence | None = None
         self._gauge, self._reports = gauge, reports
         self._pending = _PendingSteps()
         self._reported: tuple[Step, Balancer | None] | None = None
-        self._unread: _Timed | None = None
+        self._unread: _UnreadTiming | None = None
 
     def load(self, step: Step) -> None:
-        """Take the batches of a step that has been dealt, as micro-batches if they exceed this rank's cap."""
-        self.fit_cursors()
+        """Load this rank's assigned batches, split into micro-batches if they exceed its cap."""
+        self.configure_cursors()
         step.load()
 
-    def fit_cursors(self) -> None:
+    def configure_cursors(self) -> None:
+        """Tell the loaders' cursors this rank's cap, and whether hooks must be shown a whole batch."""
         for cursor in self.steps.cursors if self.steps else ():
-            cursor.cap, cursor.shows_whole = self.runner.cap, self.host.hooks_read_batch
+            cursor.cap, cursor.shows_whole = self.runner.cap, self.framework.hooks_read_batch
 
     def count(self, step: Step) -> None:
-        """Add a step to those that the next report is about."""
+        """Add a step to the totals for the next report."""
         pending = self._pending
         pending.steps, pending.full = pending.steps + 1, pending.full and step.full
         pending.samples += step.count or sum(len(step.rows_of(each.rows)) for each in step.portions)
         if step.window > 1:
-            pending.read += [fingerprint_of(each, step.last) for each in step.pieces if each and each.sketches]
+            pending.fingerprints += [fingerprint_of(each, step.last) for each in step.pieces if each and each.sketches]
 
     def report(self, step: Step, extra: T, write: bool = True) -> list[T]:
-        """Swap ``extra`` with every rank. A window's first report also carries a timing, and may change the plan."""
+        """All-gather ``extra``, which blocks. A window's first report also carries timings, and may change the plan."""
         purpose, balancer, runner = f"ending a {self.stage} step's computation", step.balancer, self.runner
         is_repeat = self._reported is not None and self._reported[0] is step and self._reported[1] is balancer
         if is_repeat or not (step.ends_window or step.last):
@@ -126,26 +129,27 @@ class Loop(Stateful):
         self._reported, pending, self._pending = (step, balancer), self._pending, _PendingSteps()
         pending.full &= pending.steps == step.window and not runner.disturbed
         runner.disturbed, planned = False, PlanInUse(step.plan, balancer)
-        timed: _Timed | None = _Timed(planned, pending, self.timer.lap())
+        timed: _UnreadTiming | None = _UnreadTiming(planned, pending, self.timer.lap())
         if self.caller.world.backend in LAGGING_BACKENDS:
             timed, self._unread = self._unread, timed
         with balancer.frontier() if balancer else nullcontext(0) as frontier:
             used, activations, free = self._gauge.read()
-            lap = timed and StepTiming(
+            memory = (activations, free)
+            timing = timed and StepTiming(
                 timed.pending.samples, timed.read(), timed.pending.full, used, timed.pending.steps
             )
-            may_cut = self.stage != "train" or not self.inspector.obstacle
-            own = _Status(lap, frontier, runner.plannable(), may_cut, pending.read, (activations, free))
+            may_split = self.stage != "train" or not self.inspector.obstacle
+            own = _RankStatus(timing, frontier, runner.plannable(), may_split, pending.fingerprints, memory)
             everyone = self._reports.exchange(purpose, (own, extra), write)
             statuses = [status for status, _ in everyone]
-            check_same_samples([each.read for each in statuses], "a stream")
-            step_timings = [status.lap for status in statuses if status.lap]
+            check_same_samples([each.fingerprints for each in statuses], "a stream")
+            step_timings = [each.step_timing for each in statuses if each.step_timing]
             if timed and timed.pending.steps:
                 self.on_step_timings(timed.planned, step_timings)
             if balancer and (splitter := step.cursor.splitter):
-                timing_is_valid = timed and timed.planned == planned and all(lap.full for lap in step_timings)
-                timings = [lap.timing for lap in step_timings] if timing_is_valid else []
-                splitter.set_caps(caps := [each.cap for each in statuses], [each.may_cut for each in statuses])
+                timing_is_valid = timed and timed.planned == planned and all(each.full for each in step_timings)
+                timings = [each.timing for each in step_timings] if timing_is_valid else []
+                splitter.set_caps(caps := [each.cap for each in statuses], [each.may_split for each in statuses])
                 if balancer.slow and self.stage == "train":
                     splitter.limit_by_memory([e.memory[0] for e in statuses], [e.memory[1] for e in statuses], caps)
                 balancer.advance(
@@ -165,7 +169,7 @@ class Loop(Stateful):
         return self.runner.output(self.stage == "predict")
 
     def note_unpoolable(self, name: str) -> None:
-        """Have the steps that follow run in whole batches, for the sake of a value that a hook logs."""
+        """Make later steps run in whole batches, because a hook logs a value that cannot be combined from slices."""
         self.inspector.note(for_hook_that_logs(name))
         self.runner.recheck = Recheck.RERUN
 
@@ -176,7 +180,7 @@ class Loop(Stateful):
             self.lists.end_borrowed_step(keep=not self.seen)
 
     def abandon_step(self) -> None:
-        """Forget the step in hand, and timings that were not reported."""
+        """Discard the current step, and any timings that were not reported."""
         self.timer.lap()
         self._end_calls()
         self._pending, self._unread = _PendingSteps(), None

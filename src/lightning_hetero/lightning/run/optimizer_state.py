@@ -14,7 +14,7 @@ from lightning_hetero.parallel.replicas import named_buffers
 
 
 def training_state_savepoint(trainer: Trainer) -> Rollback:
-    """The weights, the buffers, and the optimizers' states and settings, copied to the host."""
+    """Save the weights, the buffers, and the optimizers' states and settings, with the copies in host memory."""
     module = trainer.lightning_module
     weights = {name: each.detach().to("cpu", copy=True) for name, each in _named_tensors(module).items()}
     states = [state for optimizer in trainer.optimizers for state in optimizer.state.values() if state]
@@ -25,7 +25,7 @@ def training_state_savepoint(trainer: Trainer) -> Rollback:
     ]
 
     def rollback() -> None:
-        # By name, since a hook may have replaced a tensor.
+        # Tensors are matched by name, since a hook may have replaced a tensor.
         for name, tensor in _named_tensors(module).items():
             if name in weights and weights[name].shape == tensor.shape:
                 overwrite(tensor.data, weights[name])
@@ -36,18 +36,18 @@ def training_state_savepoint(trainer: Trainer) -> Rollback:
 
 
 def optimizer_settings_savepoint(trainer: Trainer, with_frozen: bool = True) -> Rollback:
-    """Learning rates and the like, which hooks may change, and perhaps which parameters are frozen."""
+    """Save the optimizer and scheduler settings that hooks may change, and ``requires_grad`` if ``with_frozen``."""
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     holders = [*groups, *(vars(each.scheduler) for each in trainer.lr_scheduler_configs)]
     holders += [vars(inner) for each in holders for inner in each.get("_schedulers", ())]
     tensors = [value for holder in holders for value in holder.values() if isinstance(value, Tensor)]
     parts = [savepoint(holders), save_small_tensors(tensors)]
-    learning = [(each, each.requires_grad) for group in groups for each in group["params"] if with_frozen]
+    grad_flags = [(each, each.requires_grad) for group in groups for each in group["params"] if with_frozen]
 
     def rollback() -> None:
         for part in parts:
             part()
-        for parameter, requires_grad in learning:
+        for parameter, requires_grad in grad_flags:
             parameter.requires_grad_(requires_grad)
 
     return rollback
@@ -59,6 +59,7 @@ def _named_tensors(module: torch.nn.Module) -> dict[str, Tensor]:
 
 
 def optimizer_states_savepoint(trainer: Trainer) -> Rollback:
+    """Save the optimizers' states and the gradient scaler's, with the copies on their own devices."""
     states = [
         (optimizer, {key: tree_map_only(Tensor, torch.clone, state) for key, state in optimizer.state.items()})
         for optimizer in trainer.optimizers

@@ -1,4 +1,4 @@
-"""What goes into a fit's record: its steps, gathered into spells of about a second, and its events."""
+"""Builds a fit's record from its events and from its steps, which are summed over intervals of about a second."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,54 +18,54 @@ from lightning_hetero.monitor.step_timing import StepTiming, stall
 from lightning_hetero.monitor.table import RankLabel
 from lightning_hetero.parallel.methods import SYNC_METHODS
 
-_SPELL, _SPELL_PER_RANK = 1.0, 0.01  # Seconds. Writing a spell takes longer with more ranks.
-_MOST_METRICS, _LONGEST_NAME = 16, 100
+_SPELL, _SPELL_PER_RANK = 1.0, 0.01  # Seconds. Writing an interval takes longer with more ranks.
+_MAX_METRICS, _MAX_NAME_LENGTH = 16, 100
 
 
 class RunRecorder:
-    """Every rank gathers the same spells, and whichever is rank 0 passes them on. No method blocks.
+    """Sums the same intervals on every rank, and writes them on whichever is rank 0. No method blocks.
 
     Args:
-        add: Takes a line for the record.
+        add: Appends a line to the record.
     """
 
     def __init__(self, trainer: Trainer, add: Callable[[Line], None], compression: str | None) -> None:
         self._trainer, self._add, self._compression = trainer, add, compression
         self._names: list[str] = []
-        self._introduction: Line | None = None
+        self._ranks_line: Line | None = None
         self._plan: Plan | None = None
         self._balancer: Balancer | None = None
-        self._equal: float | None = None
+        self._slowdown: float | None = None
         self._has_trained = self._has_diverged = False
-        self._laps = 0
-        self._start_spell()
+        self._reports = 0
+        self._start_interval()
 
-    def set_ranks(self, labels: Sequence[RankLabel], numbers: Sequence[int], backend: str) -> None:
-        """Take the ranks that there are from now on. ``numbers`` are those that they first had."""
+    def set_ranks(self, labels: Sequence[RankLabel], slots: Sequence[int], backend: str) -> None:
+        """Start an interval with a new set of ranks. ``slots`` are their slots, which outlast a change of ranks."""
         self.flush()
-        names = [f"{number} {label.host} {label.device}" for number, label in zip(numbers, labels, strict=True)]
+        names = [f"{slot} {label.host} {label.device}" for slot, label in zip(slots, labels, strict=True)]
         if self._plan is not None:
             changes = [f"without {name}" for name in self._names if name not in names]
             changes += [f"with {name}" for name in names if name not in self._names]
             self.note(f"going on {', '.join(changes) or 'in a new group'}", "ranks")
-        self._names, self._equal = names, None
+        self._names, self._slowdown = names, None
         precisions = {name: label.precision for name, label in zip(names, labels, strict=True)}
-        self._introduction = {"kind": "ranks", "backend": backend, "precisions": precisions}
-        self._start_spell()
+        self._ranks_line = {"kind": "ranks", "backend": backend, "precisions": precisions}
+        self._start_interval()
 
     def note(self, text: str, topic: str = "message") -> None:
-        self._pass_on(event(topic, text, self._trainer.global_step))
+        self._write(event(topic, text, self._trainer.global_step))
 
     def record(self, planned: PlanInUse, step_timings: Sequence[StepTiming]) -> None:
-        if self._is_rehearsal:
+        if self._is_trial_fit:
             return
-        if self._introduction:
-            self._pass_on(self._introduction)
-            self._introduction = None
+        if self._ranks_line:
+            self._write(self._ranks_line)
+            self._ranks_line = None
         if planned.plan != self._plan and planned.plan is not None:
             self.note(f"the plan is {list(planned.plan.batch_sizes)}", "plan")
         self._plan, self._balancer, self._has_trained = planned.plan, planned.balancer, True
-        stalled, self._laps = stall(step_timings), self._laps + 1
+        stalled, self._reports = stall(step_timings), self._reports + 1
         for sums, (samples, timing, _, memory, steps) in zip(self._sums, step_timings, strict=True):
             sums[0] += steps
             sums[1] += samples
@@ -78,69 +78,69 @@ class RunRecorder:
     def end_step(self, losses: Sequence[float]) -> None:
         for loss in losses:
             self._losses.append(loss)
-            if not (math.isfinite(loss) or self._has_diverged or self._is_rehearsal):
+            if not (math.isfinite(loss) or self._has_diverged or self._is_trial_fit):
                 self._has_diverged = True
                 self.note(f"the loss is {loss}, for the first time")
         if sum(self._sums[0][2:6]) >= _SPELL + _SPELL_PER_RANK * len(self._sums):
             self.flush()
 
     def end_training(self) -> None:
-        """The last validation may have come after the last spell."""
+        """Write the last interval, and then the final metrics, since a validation may have followed that interval."""
         self.flush()
         if self._has_trained:
-            self._pass_on({"kind": "result", "metrics": self._metrics()})
+            self._write({"kind": "result", "metrics": self._metrics()})
 
     def flush(self) -> None:
         if self._sums and self._sums[0][0] and self._trainer.is_global_zero:
-            self._add(self._spell())
-        self._start_spell()
+            self._add(self._interval_line())
+        self._start_interval()
 
     @property
-    def _is_rehearsal(self) -> bool:
-        """The tuner and ``fast_dev_run`` put this in place of the loggers."""
+    def _is_trial_fit(self) -> bool:
+        """Whether the tuner or ``fast_dev_run`` is running. Both replace the loggers with a ``DummyLogger``."""
         return bool(self._trainer.logger.__class__.__name__ == "DummyLogger")
 
-    def _start_spell(self) -> None:
+    def _start_interval(self) -> None:
         self._sums: list[list[float]] = [[0] * 7 for _ in self._names]
         self._losses: list[float] = []
-        self._laps = 0
+        self._reports = 0
 
-    def _pass_on(self, line: Line) -> None:
+    def _write(self, line: Line) -> None:
         if self._trainer.is_global_zero:
             self._add(line)
 
-    def _spell(self) -> Line:
+    def _interval_line(self) -> Line:
         trainer, steps = self._trainer, self._sums[0][0]
-        sums = steps / trainer.accumulate_grad_batches if len(self._names) > 1 else 0
+        reductions = steps / trainer.accumulate_grad_batches if len(self._names) > 1 else 0
         return {
             "kind": "spell",
             "step": trainer.global_step,
             "steps": steps,
             "seconds": round(sum(sum(each[2:6]) for each in self._sums) / len(self._sums), 5),
-            "loss": _number(sum(self._losses) / len(self._losses)) if self._losses else None,
-            "equal": self._under_equal_split(self._sums[0][4] / self._laps),
-            "bytes": round(sums * SYNC_METHODS[self._compression].bytes_per_step(trainer.lightning_module)),
+            "loss": _json_number(sum(self._losses) / len(self._losses)) if self._losses else None,
+            "equal": self._equal_split_slowdown(self._sums[0][4] / self._reports),
+            "bytes": round(reductions * SYNC_METHODS[self._compression].bytes_per_step(trainer.lightning_module)),
             "metrics": self._metrics(),
             "ranks": {name: [round(x, 5) for x in each] for name, each in zip(self._names, self._sums, strict=True)},
         }
 
     def _metrics(self) -> dict[str, float | None]:
-        metrics = islice(patches.known_metrics(self._trainer).items(), _MOST_METRICS)
-        return {name[:_LONGEST_NAME]: _number(value) for name, value in metrics}
+        metrics = islice(patches.known_metrics(self._trainer).items(), _MAX_METRICS)
+        return {name[:_MAX_NAME_LENGTH]: _json_number(value) for name, value in metrics}
 
-    def _under_equal_split(self, stalled: float) -> float | None:
-        """How many times as long a step would take, by the cost curves. They are unknown as a plan starts."""
+    def _equal_split_slowdown(self, stalled: float) -> float | None:
+        """Estimate how many times as long an equally split step would take. Without costs, keep the last value."""
         if (balancer := self._balancer) and len(balancer.sizes) == len(self._names) and (costs := balancer.costs()):
             equal = apportion(balancer.total, [1] * len(costs), balancer.minimum)
-            then, now = (
+            equal_time, planned_time = (
                 finish(costs, sizes, balancer.minimum, balancer.idles) + stalled for sizes in (equal, balancer.sizes)
             )
-            self._equal = _number(then / now)
-        return self._equal
+            self._slowdown = _json_number(equal_time / planned_time)
+        return self._slowdown
 
 
 def folder_of(trainer: Trainer) -> Path | None:
-    """Where the record goes. ``trainer.log_dir`` would wait for the other ranks."""
+    """Return the folder for the record, without ``trainer.log_dir``, which would wait for the other ranks."""
     if not trainer.loggers and not trainer.checkpoint_callbacks:
         return None
     folders = [each for logger in trainer.loggers for each in (logger.log_dir, logger.save_dir)]
@@ -151,7 +151,7 @@ def folder_of(trainer: Trainer) -> Path | None:
     return None
 
 
-def _number(value: Any) -> float | None:
-    """JSON has no NaN."""
+def _json_number(value: Any) -> float | None:
+    """Round a scalar for JSON, which has no NaN. Return ``None`` for anything but a finite scalar."""
     is_scalar = isinstance(value, int | float) or (hasattr(value, "numel") and value.numel() == 1)
     return float(f"{float(value):.6g}") if is_scalar and math.isfinite(value) else None

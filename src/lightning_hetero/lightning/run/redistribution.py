@@ -1,4 +1,4 @@
-"""Choosing anew how training batches are divided, in the middle of a step that has been fetched."""
+"""Splits a training batch again in the middle of its step, when a dry run shows that the method must change."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +10,12 @@ from lightning_hetero.lightning.run.reports import StepExchange
 
 
 class StepRedistribution:
-    """Every method is called on all ranks together, and may block for the others.
+    """Checks and reassigns a fetched step. All ranks call each method together, and it may block for the others.
 
     Args:
         cap: The smallest ``max_batch_size`` of any rank.
-        may_change: Whether ranks may come and go.
-        on_method: Called when the method may have changed.
+        may_change: Whether ranks may join or leave.
+        on_method: Called when the split method may have changed.
     """
 
     def __init__(
@@ -25,7 +25,7 @@ class StepRedistribution:
         self._may_change, self._on_method = may_change, on_method
 
     def inspect(self, step: Step) -> None:
-        """Rehearse the step, unless one rank runs every batch whole anyway."""
+        """Make a dry run of the step, unless one rank runs every batch whole anyway."""
         loop, splitter, cap = self._loop, step.cursor.splitter, self._cap
         assert loop.steps is not None
         loop.inspector.is_stale = False
@@ -40,11 +40,11 @@ class StepRedistribution:
             loop.inspector.inspect(step, batch_size, cap, divide=True)
         loop.timer.start()
 
-    def deal_again(self, step: Step, reload: bool) -> list[Any]:
-        """Deal the step under what is now known. Returns its new batch for Lightning's hooks in a list, or nothing.
+    def reassign(self, step: Step, reload: bool) -> list[Any]:
+        """Split the step by the latest findings. Return a list of its new batch for Lightning's hooks, or ``[]``.
 
         Args:
-            reload: Whether to take new batches even if they are of the same samples.
+            reload: Whether to load the batches again even if this rank keeps the same samples.
         """
         loop, before, was_borrowed = self._loop, step.portions, not step.count
         assert loop.steps is not None

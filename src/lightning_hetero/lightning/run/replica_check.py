@@ -1,4 +1,4 @@
-"""When the replicas are compared: on a schedule, and before a forward pass if random draws may have split them."""
+"""Decides when to compare the replicas: on a schedule, and whenever random draws may have made them diverge."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from lightning_hetero.parallel.drift import DriftRepair, RandomDraws, may_have_d
 
 
 class ReplicaCheck:
-    """Every method is called on all ranks together, and may block.
+    """Runs `DriftRepair` when it is due. All ranks call each method together, and it may block for the others.
 
     Args:
         say: Shows a message to the user, once.
@@ -28,7 +28,7 @@ class ReplicaCheck:
     ) -> None:
         self.drift = DriftRepair(world, trainer.lightning_module, say)
         self.align_buffers: Callable[[], None] = lambda: None
-        """Called after draws that buffers may hold."""
+        """Called when buffers may hold random numbers that differ between ranks."""
         self._trainer, self._world, self._randomness, self._reports = trainer, world, randomness, reports
         self._draws = RandomDraws.NONE
 
@@ -44,15 +44,15 @@ class ReplicaCheck:
         trainer.strategy.atomically(compare)
 
     def close_step(self) -> None:
-        """Swap what the hooks after a window's exchange have logged, asked for or drawn."""
+        """Exchange what the hooks after a window's exchange have logged, asked for or drawn at random."""
         draws = self._randomness.take_draws()
         if may_have_diverged(self._reports.close_step(draws)):
             self._draws, self.drift.must_resync = draws, True
 
     def before_forward(self, loop: Loop) -> None:
-        """Of a window's first step. What start hooks draw takes an exchange of its own."""
+        """Compare the replicas before a window's first step, if due. Checking start hooks' draws costs an exchange."""
         is_due = self.drift.is_due(self._trainer.global_step)
-        if not is_due and loop.host.has_start_hooks and self._randomness.may_disagree:
+        if not is_due and loop.framework.has_start_hooks and self._randomness.may_disagree:
             draws = self._randomness.take_draws()
             is_due = may_have_diverged(self._world.channel.exchange("starting a training step", draws))
             self._draws = draws if is_due else RandomDraws.NONE

@@ -1,4 +1,4 @@
-"""The exchange that carries logged values and flags, along with whatever a step has to say."""
+"""The exchange between ranks that carries logged values and stop requests, along with a step's own data."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ class _RankReport(NamedTuple, Generic[T]):
 
 
 class StepExchange(Stateful):
-    """Any rank may log or ask to stop at any time. All ranks act on it together, at the next exchange."""
+    """Buffers what any rank logs or asks for, at any time, until all ranks act on it at the next `exchange`."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class StepExchange(Stateful):
     ) -> None:
         self.validation_is_due = False
         self.sigterm = self.requeue = False
-        """Set by this rank's signal handlers."""
+        """This rank's signal handlers set these two flags."""
         self.requeue_is_due = False
         self.terminated_by: int | None = None
         self.was_halted = False
@@ -64,9 +64,9 @@ class StepExchange(Stateful):
         self.departing: tuple[int, ...] = ()
         """The members that have received SIGTERM, and that the others can do without."""
         self.can_spare: Callable[[int], bool] = lambda _: False
-        """Whether the fit can go on with so many fewer ranks."""
+        """Returns whether the fit can go on after losing the given number of ranks."""
         self.losses: list[LossWeight] = []
-        """Of this rank's micro-batches whose logged values are waiting."""
+        """The loss weights of this rank's micro-batches whose logged values are buffered."""
         self.at_own_pace = False
         """Whether the ranks are running different numbers of batches, so that a step can make no exchange."""
         self._unwritten: tuple[Any, list[_RankReport[Any]]] | None = None
@@ -82,6 +82,7 @@ class StepExchange(Stateful):
         self._closing: tuple[PendingExchange[tuple[list[LogEntry], bool, RandomDraws]], Any] | None = None
 
     def log(self, hook: str, name: str, value: Any, batch_size: int | None, options: dict[str, Any]) -> None:
+        """Buffer a value from ``self.log`` until the next exchange."""
         where, call = self._log_context()
         is_local = options.pop("rank_zero_only") and not isinstance(value, Metric)
         if is_local:
@@ -111,7 +112,7 @@ class StepExchange(Stateful):
 
     @contextmanager
     def tracing_hook(self) -> Iterator[None]:
-        """Around a batch hook that may log something about its rank's slice."""
+        """Trace a batch hook, so that what it logs about its rank's slice can be combined across ranks."""
         try:
             with Tracer(None) as self._hook_tracer:
                 yield
@@ -120,13 +121,13 @@ class StepExchange(Stateful):
 
     @property
     def logs_each_step(self) -> bool:
-        """Whether a waiting value is to reach the loggers with its step."""
+        """Whether a buffered value was logged with ``on_step=True``."""
         return any(each.options["on_step"] for each in self.logs.held)
 
     def read_back(self, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Read ``callback_metrics``, which must show what has just been logged.
 
-        As under "ddp", that is a collective if it was logged with ``sync_dist``, and otherwise this rank's own value.
+        As under "ddp", this blocks for all ranks if a value has ``sync_dist``. Otherwise it shows this rank's own.
         """
         training = self._trainer.training
         shown = [each for each in self.logs.held if not each.where.in_step or (training and each.options["on_step"])]
@@ -143,7 +144,7 @@ class StepExchange(Stateful):
 
     @override
     def savepoint(self, scope: Scope) -> Rollback:
-        """The result drops what has been logged since this call, and over steps also what has been exchanged."""
+        """Return a rollback that drops what is logged from here on and, across steps, also what is exchanged."""
         if not scope.spans_steps:
             return partial(self.logs.held.__delitem__, slice(len(self.logs.held), None))
         held, closing, stops = list(self.logs.held), self._closing, (self._stop_agreed, self._stop_wanted)
@@ -156,12 +157,12 @@ class StepExchange(Stateful):
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
-        """Take rank 0's view of the logged values' weights, which a new rank has not seen. Blocks."""
+        """Broadcast how rank 0 weights the logged values, which a new rank has not seen. Blocks for all ranks."""
         self.logs.sizings = self._channel.broadcast("taking up the logs", self.logs.sizings)
         self.arrivals_are_due, self.departing = False, ()
 
     def exchange(self, purpose: str, extra: T, write: bool = True) -> list[T]:
-        """Swap ``extra`` with every rank, and act on what all have logged or asked for. Blocks.
+        """All-gather ``extra``, and act on what any rank has logged or asked for. Blocks until all ranks call it.
 
         Args:
             write: Whether to log the values now. Otherwise `write` must follow.
@@ -190,25 +191,25 @@ class StepExchange(Stateful):
                 patches.deliver_sigterm(trainer)
         return [each.extra for each in reports]
 
-    def write(self, calls_count: bool = True) -> None:
-        """Log what the latest exchange brought. Unless the ``calls_count``, only what hooks have logged."""
+    def write(self, include_step: bool = True) -> None:
+        """Log the values from the latest exchange. Without ``include_step``, log only those from hooks."""
         if self._unwritten is not None:
             (results, reports), self._unwritten = self._unwritten, None
-            entries = [[one for one in each.entries if calls_count or not one.where.part] for each in reports]
+            entries = [[one for one in each.entries if include_step or not one.where.part] for each in reports]
             self._write(results, entries, [each.losses for each in reports])
 
     def defer_stop(self) -> None:
-        """Inside a window, keep a rank's wish to stop for the next exchange, at which all ranks act on it."""
+        """Hold back this rank's ``should_stop`` inside a window, until all ranks act on it at the next exchange."""
         if self._trainer.should_stop and not self._stop_agreed:
             self._trainer.should_stop, self._stop_wanted = False, True
 
     def close_step(self, draws: RandomDraws) -> list[RandomDraws]:
-        """Swap what was logged or asked for after a training step's exchange.
+        """Send what was logged or asked for after a training step's exchange. All ranks call this.
 
         Waiting here would hold the fast rank up for the slow rank's optimizer, so a rank waits only
         if it needs the answer now. Otherwise it collects it at the next exchange.
 
-        Returns every rank's ``draws``, or only its own if those are none.
+        Return every rank's ``draws``, or only this rank's if it has drawn nothing.
         """
         trainer = self._trainer
         entries, stop = self.logs.take(), trainer.should_stop and not self._stop_agreed
@@ -223,7 +224,7 @@ class StepExchange(Stateful):
         return [each for _, _, each in pending.result()] if draws else [draws]
 
     def _note_mean(self, metric: MeanMetric, value: Any, weight: float) -> None:
-        """A slice's number is checked and pooled as a logged one is, and the metric is corrected afterwards."""
+        """Treat a slice's update of a `MeanMetric` as a logged value, so that the metric can be corrected later."""
         where, call = self._log_context()
         if call and call.tracer:
             call.note(_MEAN, number := TracedScalar(torch.as_tensor(value)))
@@ -232,7 +233,7 @@ class StepExchange(Stateful):
             self.logs.held.append(LogEntry(_MEAN, _MEAN, options, number, None, where, []))
 
     def _given_to(self, metric: Metric, where: LogContext) -> Any:
-        """The number that this call of the step has given to a `MeanMetric`, if it has given just one."""
+        """Return the number that this call of the step has passed to a `MeanMetric`, if it has passed exactly one."""
         means = (each for each in self.logs.held if each.hook == _MEAN and each.where == where)
         given = [each.value for each in means if each.options["given"][1] == id(metric)]
         return given[0] if len(given) == 1 else None
@@ -244,6 +245,7 @@ class StepExchange(Stateful):
                 self._metrics.correct_mean(self._means[key], entry.value, weight, merged.value)
 
     def _finish_closing(self) -> None:
+        """Wait for the exchange that `close_step` started, and log its values."""
         if self._closing is not None:
             (pending, results), self._closing = self._closing, None
             if any(entries := [entries for entries, _, _ in pending.result()]):
@@ -275,6 +277,6 @@ class StepExchange(Stateful):
     def _find_metric(self, attribute: str) -> Metric:
         metric = self._logged_metrics.get(attribute)
         metric = self._trainer.lightning_module.get_submodule(attribute) if metric is None else metric
-        # It is about to hold other ranks' states for a moment, which no savepoint must take for its own.
+        # The metric is about to hold other ranks' states for a moment, and no savepoint may capture those.
         self._metrics.keep(metric)
         return metric

@@ -1,4 +1,4 @@
-"""One call of fit, validate, test or predict: its parts, and how they are fitted to the ranks."""
+"""`Run` creates and connects the parts of one call of fit, validate, test or predict."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -43,7 +43,7 @@ from lightning_hetero.lightning.resume.manager import ResumeManager
 from lightning_hetero.lightning.run import agreement
 from lightning_hetero.lightning.run.advice import BottleneckAdvisor
 from lightning_hetero.lightning.run.display import Display
-from lightning_hetero.lightning.run.host import LightningFramework, TrainerObjects
+from lightning_hetero.lightning.run.framework import LightningFramework, TrainerObjects
 from lightning_hetero.lightning.run.loading import LoaderManager
 from lightning_hetero.lightning.run.loop import STAGES, Loop, PlanInUse
 from lightning_hetero.lightning.run.recording import RunRecorder, folder_of
@@ -64,7 +64,7 @@ from lightning_hetero.remote.outputs import OutputGatherer
 
 
 class Run(Stateful):
-    """Makes a run's parts and connects them. Made on all ranks together, once the default group exists."""
+    """Holds a run's parts. All ranks construct it together once the default group exists, and that blocks."""
 
     def __init__(self, trainer: Trainer, settings: Settings, backend: str, membership: Membership) -> None:
         self._trainer, self._settings = trainer, settings
@@ -80,11 +80,11 @@ class Run(Stateful):
         agreement.check_trainer(trainer, channel)
         self.step: Step | None = None
         self.step_timings: Sequence[StepTiming] = ()
-        """The latest that the ranks have reported in training."""
+        """The latest training timings, one for each rank."""
         self.training: TrainingStep | None = None
         self.outputs: OutputGatherer | None = None
-        self.collectives = StepCollectives(self.world, self._borrowed)
-        self.metrics = MetricSync(channel, self._fraction, self._own_metrics)
+        self.collectives = StepCollectives(self.world, self._is_borrowed)
+        self.metrics = MetricSync(channel, self._batch_fraction, self._own_metrics)
         self.metrics.on_partial = self._report_partial
         self.summed = settings.loss_reduction == "sum"
         self.reports = StepExchange(trainer, channel, self.metrics, self.summed, self._log_context, membership)
@@ -97,7 +97,7 @@ class Run(Stateful):
         self.replica_check = ReplicaCheck(trainer, self.world, self.randomness, self.reports, self.display.say)
         self.replica_check.align_buffers = self._align_buffers
         self.loops = {stage: self._make_loop(stage) for stage in STAGES}
-        self.loops["train"].on_step_timings = self._take_step_timings
+        self.loops["train"].on_step_timings = self._record_step_timings
         self.reports.logs.on_unpoolable = self.loops["train"].note_unpoolable
         self.loading = LoaderManager(
             trainer, settings, channel, membership, self.randomness, self.loops, self.display.say
@@ -114,8 +114,8 @@ class Run(Stateful):
     def _add_resume_and_recovery(self) -> None:
         """Make the parts that save and restore the others, and register every part that has state."""
         trainer, channel, loop, display = self._trainer, self.world.channel, self.loops["train"], self.display
-        progress = Progress(lambda: loop.steps, self._open_window)
-        accumulators = UserAccumulators(channel, self.user_state.model_and_callbacks, display.partial_accumulators)
+        progress = Progress(lambda: loop.steps, self._open_window_length)
+        accumulators = UserAccumulators(channel, self.user_state.model_and_callbacks, display.warn_partial_attributes)
         self.state.register(
             **self.loops,
             randomness=self.randomness,
@@ -128,7 +128,7 @@ class Run(Stateful):
             loading=self.loading,
             run=self,
         )
-        epoch = EpochState(trainer, channel, loop, self.per_rank, self.metrics, self.metrics.find)
+        epoch = EpochState(trainer, channel, loop, self.per_rank, self.metrics)
         self.resume = ResumeManager(trainer, self.state, progress, self.loading, self.randomness, epoch)
         payload = partial(SYNC_METHODS[self._settings.compression].bytes_per_step, trainer.lightning_module)
         self._retirement = Retirement(self.world, self.membership, lambda: display.labels, payload, display.say)
@@ -140,7 +140,10 @@ class Run(Stateful):
 
     @contextmanager
     def active(self, listener: HookListener) -> Iterator[None]:
-        """After an exception the groups are left open, since closing one waits for its pending work."""
+        """Apply the patches for the length of the run. All ranks enter and leave together, and both block.
+
+        After an exception the process groups are left open, since closing one waits for its pending work.
+        """
         trainer, enter = self._trainer, self._patches.enter_context
         with self._patches:
             self._patches.push(self._end_record)
@@ -160,9 +163,9 @@ class Run(Stateful):
             if not trainer.strategy.has_driver:
                 replicas.copy_plain_arrays(self.world, module)
             enter(patches.add_no_sync(module))
-            pooled = self.metrics.distributed(self.membership.is_joining)
+            distributed_metrics = self.metrics.distributed(self.membership.is_joining)
             has_driver = trainer.strategy.has_driver
-            with pooled if has_driver else nullcontext():
+            with distributed_metrics if has_driver else nullcontext():
                 self.outputs = (
                     OutputGatherer(self.user_state, self.world.channel, self.display.say) if has_driver else None
                 )
@@ -175,7 +178,7 @@ class Run(Stateful):
         self.world.close(destroy=not trainer.strategy.has_driver)
 
     def _disconnect(self) -> None:
-        """Take this rank's new numbers, once the old groups have been destroyed."""
+        """Give the strategy this process's new rank and world size, once the old groups have been destroyed."""
         self.world.forget()
         if self.training:
             self.training.buffers.reset()
@@ -200,21 +203,22 @@ class Run(Stateful):
     def _own_metrics(self) -> dict[str, Metric]:
         return metrics_in([self._trainer.lightning_module, *self._trainer.callbacks])
 
-    def _open_window(self) -> int:
+    def _open_window_length(self) -> int:
+        """Return the length of the accumulation window if one is open, and otherwise 1."""
         return int(self._trainer.accumulate_grad_batches) if self.training and self.training.mid_window else 1
 
     def take_model(self, sync_batchnorm: bool, fitting: bool) -> None:
-        """Make the replicas equal, once the model is on its device."""
+        """Copy rank 0's model, once it is on its device, and set up training. All ranks call this, and it blocks."""
         module = self._trainer.lightning_module
         self._label_ranks()
         replicas.refuse_ignored_parameters(module)
         replicas.copy_from_first(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
         replicas.copy_unsaved_buffers(self.world, module)
-        several = self.world.size > 1 or self.membership.survives
-        synchronised = several and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
+        has_peers = self.world.size > 1 or self.membership.survives
+        synchronised = has_peers and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
         if synchronised:
             self._patches.enter_context(patches.synchronise_batchnorm(self.collectives, lambda: self.step is not None))
-        self.loading.synchronises, loop = synchronised, self.loops["train"]
+        self.loading.syncs_batchnorm, loop = synchronised, self.loops["train"]
         loop.caller.is_manual = not module.automatic_optimization
         if loop.caller.is_manual:
             loop.inspector.agree_on(Findings(single_call=Obstacle("optimization is manual")))
@@ -229,7 +233,7 @@ class Run(Stateful):
                 self.collectives,
                 loop,
                 self.reports,
-                StepRedistribution(loop, self.reports, cap, self.membership.may_change, self._show_method),
+                StepRedistribution(loop, self.reports, cap, self.membership.may_change, self._on_split_method),
                 on_gradients=self.recovery.on_gradients,
                 on_closure_again=self.recovery.on_closure_again,
                 sync_batchnorm=synchronised,
@@ -239,30 +243,30 @@ class Run(Stateful):
 
     @property
     def plan(self) -> Plan | None:
-        """The running loop's plan, and outside any loop the one for training."""
+        """The running loop's plan, or the training plan outside any loop."""
         steps = self.loop.steps or self.loops["train"].steps
         if self.step is not None:
             return self.step.plan
         return steps.plan() if steps else None
 
     def checkpoint(self, together: bool) -> dict[str, Any]:
-        """Our part of a checkpoint. If the ranks call it ``together``, it is complete and the call blocks."""
+        """Return the strategy's checkpoint state. If all ranks call this ``together``, it blocks and is complete."""
         if together and self.step and self.loop.stage == "train" and self.training and not self.training.in_step:
-            self.training.catch_up()
+            self.training.report_pending()
             self.reports.exchange("saving a checkpoint", None)
         return self.resume.state(together)
 
     def run_step(self, batch: Any, run: Callable[[Any], Any]) -> Any:
-        """Run this rank's share of the step in hand, or in training its first micro-batch.
+        """Run this rank's share of the step, or in training its first micro-batch. May block for the other ranks.
 
         Args:
-            batch: What Lightning has made of the batch that it fetched.
+            batch: The fetched batch, after Lightning's transfer hooks.
             run: The user's step.
         """
         step, loop = self.step, self.loop
         assert step is not None
-        loop.caller.function = StepFunction(partial(loop.host.prepare, step), run)
-        hooks_are_new = loop.host.after_start_hooks(batch)
+        loop.caller.function = StepFunction(partial(loop.framework.prepare, step), run)
+        hooks_are_new = loop.framework.after_start_hooks(batch)
         if loop.stage != "train" or not self.training:
             return loop.evaluate(step, batch)
         if self.training.starts_window:
@@ -271,7 +275,7 @@ class Run(Stateful):
         return self.training.training_step(batch, hooks_are_new)
 
     def closure(self, closure: Callable[[], Any]) -> Any:
-        """Run an optimizer's closure, around which the optimizer draws alike on all ranks."""
+        """Run an optimizer's closure on all ranks, which blocks. Only inside it do the ranks' random numbers differ."""
         assert self.training is not None
         self.randomness.seed_per_rank()
         loss = self.training.closure(closure)
@@ -308,10 +312,11 @@ class Run(Stateful):
 
     def _label_ranks(self) -> None:
         self.display.label_ranks(self.precision.name)
-        numbers = [member.slot for member in self.membership.quorum.members]
-        self.recording.set_ranks(self.display.labels, numbers, self.world.backend)
+        slots = [member.slot for member in self.membership.quorum.members]
+        self.recording.set_ranks(self.display.labels, slots, self.world.backend)
 
-    def _borrowed(self) -> bool:
+    def _is_borrowed(self) -> bool:
+        """Return whether the current batch, or outside a step an entry in the user's output lists, is borrowed."""
         return not self._log_context()[0].samples if self.step else self.loop.lists.holds_placeholder
 
     def _log_context(self) -> tuple[LogContext, StepCall | None]:
@@ -321,7 +326,8 @@ class Run(Stateful):
         own = (call.samples, call.batch, call.part) if call else (step.count, step.micro_batches[0].portion.number, 0)
         return LogContext(own[0], True, step.loader_idx, step.position, *own[1:], step.loader_batches), call
 
-    def _fraction(self) -> float | None:
+    def _batch_fraction(self) -> float | None:
+        """Return the fraction of the global batch that this call or step has, or ``None`` if it has no samples."""
         samples = self._log_context()[0].samples
         return samples / self.step.total if self.step and samples else None
 
@@ -336,9 +342,9 @@ class Run(Stateful):
         quorum = self.membership.quorum
         (cap,) = self._settings.for_slots([quorum.members[quorum.rank].slot]).caps(1)
         lists = OutputLists(owners)
-        host = LightningFramework(trainer, stage, self.randomness, self.state, lists)
-        caller, timer = StepCaller(self.world, host, self.summed), StepTimer(self._clock)
-        loop = Loop(stage, host, caller, cap, timer, MemoryGauge(self._device), lists, self.reports)
+        framework = LightningFramework(trainer, stage, self.randomness, self.state, lists)
+        caller, timer = StepCaller(self.world, framework, self.summed), StepTimer(self._clock)
+        loop = Loop(stage, framework, caller, cap, timer, MemoryGauge(self._device), lists, self.reports)
 
         def on_borrowing(borrowed: bool) -> None:
             loop.lists.start_step(borrowed)
@@ -347,7 +353,7 @@ class Run(Stateful):
         loop.on_borrowing = on_borrowing
         return loop
 
-    def _take_step_timings(self, planned: PlanInUse, step_timings: Sequence[StepTiming]) -> None:
+    def _record_step_timings(self, planned: PlanInUse, step_timings: Sequence[StepTiming]) -> None:
         self.step_timings = step_timings
         self.display.record(planned.plan, step_timings)
         self.recording.record(planned, step_timings)
@@ -356,17 +362,17 @@ class Run(Stateful):
             self._advice.report_caps(planned.balancer, self.loops["train"].inspector.obstacle)
         self._retirement.record(step_timings)
 
-    def _show_method(self) -> None:
+    def _on_split_method(self) -> None:
         loop = self.loops["train"]
         assert loop.steps is not None
         self.recovery.retire_unneeded_cpus()
         self.display.start(loop.steps.cursors[0].splitter, loop.inspector.findings.has_loss_weight)
 
     def _report_partial(self, metric: Metric) -> None:
-        self.display.partial(name_of(metric, self._own_metrics()))
+        self.display.warn_partial_metric(name_of(metric, self._own_metrics()))
 
     def _end_record(self, _: object, error: BaseException | None, __: object) -> None:
-        # A worker's failure may be that it has no driver any more.
+        # A worker leaves this to its driver, since the failure may be that the driver is gone.
         if not self._trainer.strategy.has_driver:
             self.recording.flush()
             self._record.end(None if error is None or patches.is_tuners_exit(error) else error)

@@ -1,4 +1,4 @@
-"""What each of a run's parts does at which of Lightning's hooks."""
+"""Dispatches each of Lightning's hooks to the parts of a run."""
 
 from collections.abc import Callable, Generator
 from contextlib import nullcontext
@@ -20,12 +20,12 @@ from lightning_hetero.metrics.predictions import PredictionGatherer
 _BATCH_STARTS = {f"on_{stage}_batch_start" for stage in STAGES}
 _BATCH_ENDS = {f"on_{stage}_batch_end" for stage in STAGES}
 _TRAINING_BATCH_HOOKS = {"on_train_batch_start", "on_train_batch_end"}
-# Their random numbers differ between the ranks.
+# These hooks handle samples, so their random numbers differ between the ranks.
 _SAMPLES_HOOKS = {"on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"}
 _SAMPLES_HOOKS |= _BATCH_ENDS - _TRAINING_BATCH_HOOKS
 _EPOCH_ENDS = {f"on_{stage}_epoch_end" for stage in STAGES}
-# The hooks outside steps in which values can be logged, or a stop asked for.
-_MEETINGS = (
+# These hooks run outside steps and can log or ask to stop, so an exchange follows each of them.
+_EXCHANGE_HOOKS = (
     _EPOCH_ENDS
     | {f"on_{stage}_{when}" for stage in STAGES[:3] for when in ("start", "epoch_start")}
     | {"on_validation_end"}
@@ -34,7 +34,7 @@ _LOGS_EACH_STEP = Obstacle("its step logs with on_step=True")
 
 
 class HookDispatcher:
-    """It is `compat.intercept`'s listener.
+    """The `HookListener` of a run. Lightning calls it on every rank, and a hook may block for the other ranks.
 
     Args:
         on_sigterm: Called from the signal handler.
@@ -46,7 +46,7 @@ class HookDispatcher:
         self.open_loaders = run.loading.open
         self._predictions = PredictionGatherer(run.world.channel)
         self._requeued = False
-        self._counts: CounterGuard | None = None
+        self._counter_guard: CounterGuard | None = None
         self._collectives_before = (0, 0)
 
     @property
@@ -62,6 +62,7 @@ class HookDispatcher:
         return bool(self._run.training and self._run.training.is_unreported)
 
     def walk(self, limits: list[int | float] | None) -> Generator[Step]:
+        """Yield the steps of one pass over the data. Evaluation gets one for each of this rank's loader batches."""
         run = self._run
         loop, progress, skip = run.loop, run.resume.progress, 0
         steps = loop.steps
@@ -73,9 +74,9 @@ class HookDispatcher:
             window = self._trainer.accumulate_grad_batches
             steps.cursors[0].idle = (run.per_rank.idle, (skip // window + 1) * window)
         loop.seen = loop.seen if skip else 0
-        loop.host.start_epoch()
+        loop.framework.start_epoch()
         loop.inspector.expire()
-        loop.fit_cursors()
+        loop.configure_cursors()
         epoch = self._trainer.fit_loop.epoch_progress.current.processed
         seed = rng.derive_seed(
             run.randomness.seed, loop.stage, epoch, 0 if loop.stage == "train" else self._trainer.global_step
@@ -121,7 +122,7 @@ class HookDispatcher:
         if call:
             self._call(hook, args, call)
         if hook in _EPOCH_ENDS:
-            self._meet(hook)
+            self._exchange_logs(hook)
 
     def call_module(
         self, hook: str, args: tuple[Any, ...], call: Callable[..., Any] | None, then: Callable[..., None] | None
@@ -133,6 +134,7 @@ class HookDispatcher:
         return output
 
     def _call(self, hook: str, args: tuple[Any, ...], call: Callable[..., Any]) -> Any:
+        """Call a user's hook, with equal random numbers on all ranks unless it handles samples or starts a batch."""
         run = self._run
         if hook in _BATCH_STARTS:
             with run.randomness.noticing_seeds():
@@ -147,7 +149,7 @@ class HookDispatcher:
         if hook not in _TRAINING_BATCH_HOOKS or not (run.step and run.training):
             return call(*args)
         if hook == "on_train_batch_end" and (batch := run.training.replaced_batch):
-            # A step that has been dealt again ends on another batch than it started with.
+            # A step that has been split again ends on a different batch from the one that it started with.
             args = (args[0], *batch, *args[2:])
         is_traced = run.step.loss_spans_slices and _hooks_see_samples(run.loops["train"])
         with run.reports.tracing_hook() if is_traced else nullcontext():
@@ -156,7 +158,7 @@ class HookDispatcher:
     def _before_callbacks(self, hook: str, args: tuple[Any, ...]) -> None:
         run = self._run
         if hook in _BATCH_STARTS:
-            run.loop.host.before_start_hooks(*args)
+            run.loop.framework.before_start_hooks(*args)
         elif hook == "on_train_batch_end" and run.training and run.step:
             run.training.finish(args[0])
             run.recovery.on_step_end()
@@ -167,7 +169,7 @@ class HookDispatcher:
         elif hook in _EPOCH_ENDS - {"on_train_epoch_end"} and run.outputs:
             run.outputs.end_evaluation()
         elif hook == "on_train_end":
-            run.resume.plateau.catch_up()
+            run.resume.plateau.step_if_due()
             run.replica_check.drift.must_resync = True
             run.replica_check.compare()
             run.display.end_training()
@@ -179,7 +181,7 @@ class HookDispatcher:
                 run.resume.progress.position.finished = True
             if run.training:
                 run.training.abandon_window()
-            self._meet(hook)
+            self._exchange_logs(hook)
             run.resume.progress.position.end_hooks_done = True
             run.resume.plateau.due = run.resume.progress.position.finished
         if hook in ("on_train_epoch_end", "on_validation_start") and run.training:
@@ -198,8 +200,8 @@ class HookDispatcher:
             run.recovery.start_fit()
         if hook == "on_train_epoch_start":
             run.resume.after_start_hooks()
-        if hook in _MEETINGS:
-            self._meet(hook)
+        if hook in _EXCHANGE_HOOKS:
+            self._exchange_logs(hook)
         if hook == "on_validation_epoch_end":
             run.recovery.on_validated()
             position = run.resume.progress.position
@@ -237,7 +239,7 @@ class HookDispatcher:
             self._run.resume.progress.position.pending = ""
 
     def _check_settings(self) -> None:
-        """A driver's workers are copies of one Trainer."""
+        """Compare the ranks' settings, except among a driver's workers, which are copies of one Trainer."""
         run = self._run
         if not run.membership.survives:
             agreement.check_accumulation(self._trainer, run.world.channel)
@@ -253,24 +255,24 @@ class HookDispatcher:
         loop.on_borrowing(not step.count)
         if loop.stage == "train" and run.training:
             run.training.start(step)
-        # A training step's own counts are known from its rehearsal.
+        # Only the hooks' counters need a guard in training: the step's own are known from its dry run.
         hooks_see_samples = step.method is not SplitMethod.DEALT and (
-            loop.host.hooks_read_batch or loop.inspector.findings.hooks_need_each_step
+            loop.framework.hooks_read_batch or loop.inspector.findings.hooks_need_each_step
         )
-        is_watched = 0 in step.sizes and (hooks_see_samples if loop.stage == "train" else _ends_together(step))
-        self._counts = CounterGuard(run.user_state) if is_watched else None
+        is_guarded = 0 in step.sizes and (hooks_see_samples if loop.stage == "train" else _ends_together(step))
+        self._counter_guard = CounterGuard(run.user_state) if is_guarded else None
 
     def _finish_step(self, loop: Loop, step: Step) -> None:
-        run, (counts, self._counts) = self._run, (self._counts, None)
-        if counts and (loop.stage == "train" or self._found_in_evaluation().has_collective):
-            counts.undo_own(run.world.channel, not step.count)
-        elif counts and not step.count:
-            counts.undo()
+        run, (counter_guard, self._counter_guard) = self._run, (self._counter_guard, None)
+        if counter_guard and (loop.stage == "train" or self._found_in_evaluation().has_collective):
+            counter_guard.undo_own(run.world.channel, not step.count)
+        elif counter_guard and not step.count:
+            counter_guard.undo()
         if loop.stage == "train" and run.training:
             if self.window_is_open:
                 run.reports.defer_stop()
                 if patches.validation_follows(self._trainer):
-                    run.training.catch_up()
+                    run.training.report_pending()
             else:
                 run.replica_check.close_step()
                 if not run.training.mid_window:
@@ -284,13 +286,14 @@ class HookDispatcher:
         self._end_step(loop, step)
 
     def _found_in_evaluation(self) -> Findings:
-        """What the step and its hooks have just done that keeps the ranks from going at their own pace."""
+        """Return what the step and its hooks have just done that requires all ranks to run each step together."""
         guard, (calls, direct_calls) = self._run.world.guard, self._collectives_before
         if guard.calls > calls:
             return for_collective(guard.direct_calls > direct_calls)
         return Findings(hooks_need_each_step=_LOGS_EACH_STEP if self._run.reports.logs_each_step else None)
 
     def _report_evaluation(self, loop: Loop, step: Step, found: Findings | None = None) -> None:
+        """Exchange evaluation logs and findings, and split later batches accordingly. Blocks for all ranks."""
         before = loop.inspector.findings
         for each in loop.report(step, found):
             loop.inspector.agree_on(each or before)
@@ -306,7 +309,7 @@ class HookDispatcher:
         assert self._run.training is not None
         self._run.training.buffers.align()
 
-    def _meet(self, hook: str) -> None:
+    def _exchange_logs(self, hook: str) -> None:
         self._run.reports.exchange(f"in {hook}", None)
         if hook in _EPOCH_ENDS:
             # Metrics are computed on first use, which for a progress bar would be on rank 0 alone.
@@ -314,10 +317,10 @@ class HookDispatcher:
 
 
 def _hooks_see_samples(loop: Loop) -> bool:
-    is_kept = loop.host.has_end_hooks and loop.inspector.effects.keeps_samples
-    return bool(loop.inspector.findings.hooks_need_each_step or loop.host.hooks_read_batch or is_kept)
+    is_kept = loop.framework.has_end_hooks and loop.inspector.effects.keeps_samples
+    return bool(loop.inspector.findings.hooks_need_each_step or loop.framework.hooks_read_batch or is_kept)
 
 
 def _ends_together(step: Step) -> bool:
-    """Whether every rank runs one batch of this evaluation step, so that they can report inside it."""
+    """Return whether every rank runs one batch of this evaluation step, so that they can report inside it."""
     return step.method is SplitMethod.EQUAL and step.is_even

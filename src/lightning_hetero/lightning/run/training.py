@@ -1,4 +1,4 @@
-"""A training step: weight the loss, run backward, sum the gradients, keep the replicas equal."""
+"""The training step, which weights the loss, runs backward, sums the gradients and keeps the replicas equal."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -29,18 +29,18 @@ from lightning_hetero.parallel.protocol import ReplicaSync
 
 
 class StepOutcome(NamedTuple):
-    """What a rank tells the others about its steps since the last exchange."""
+    """One rank's report to the others about its steps since the last exchange."""
 
     losses: list[LossWeight]
     gradients: Any
-    """What `ReplicaSync.start` returned, if the gradients are being summed."""
+    """The result of `ReplicaSync.start`, if the gradients are being summed."""
     buffers: BufferChanges
     samples: int
     recheck: Recheck
 
 
 class TrainingStep(Stateful):
-    """Every method is called on all ranks together, and may block for the others.
+    """Runs a fit's training steps. All ranks call each method together, and it may block for the others.
 
     Args:
         on_gradients: Called once the ranks have summed the gradients for an automatic optimizer step.
@@ -54,7 +54,7 @@ class TrainingStep(Stateful):
         collectives: StepCollectives,
         loop: Loop,
         reports: StepExchange,
-        dealing: StepRedistribution,
+        redistribution: StepRedistribution,
         *,
         on_gradients: Callable[[], None],
         on_closure_again: Callable[[], None],
@@ -64,12 +64,12 @@ class TrainingStep(Stateful):
         self._trainer, self.sync, self._collectives, self._reports = trainer, sync, collectives, reports
         self._module, self._loop, self._runner = trainer.lightning_module, loop, loop.runner
         self._on_gradients, self._on_closure_again = on_gradients, on_closure_again
-        self._dealing, self._summed = dealing, loop.caller.summed
+        self._redistribution, self._summed = redistribution, loop.caller.summed
         self._weighting = LossWeighting(world.channel, loop.runner, loop.inspector, self._summed)
         self._backward = BackwardRunner(loop.runner, self._weighting, collectives)
         self.buffers = BufferSync(world, self._module, sync_batchnorm)
         self.replaced_batch: list[Any] = []
-        """In a list, the batch for the step's last hooks, if it is not the one that Lightning fetched."""
+        """The batch for ``on_train_batch_end`` as a one-item list, if it is not the one that Lightning fetched."""
         self.is_unreported = False
         """Whether steps have run since the ranks' last exchange."""
         self._names: dict[Tensor, str] = {}
@@ -80,7 +80,7 @@ class TrainingStep(Stateful):
         self._mid_window = False
         self._step: Step | None = None
         self._batch: list[Any] = []
-        self._sharing = ExitStack()
+        self._batchnorm_sync = ExitStack()
         self._unreported: list[LossWeight] = []
         self._samples = 0
         self._loss: float | None = None
@@ -98,29 +98,29 @@ class TrainingStep(Stateful):
 
     @property
     def starts_window(self) -> bool:
-        """Whether the step in hand has yet to run, and the ranks have told each other of all earlier ones."""
+        """Whether the current step has yet to run, and the ranks have reported all earlier steps."""
         return not (self._has_run or self.is_unreported)
 
     def take_losses(self) -> list[float]:
-        """Of the global batches that have been reported since the last call."""
+        """Return the losses of the global batches that have been reported since the last call."""
         losses, self._losses = self._losses, []
         return losses
 
-    def catch_up(self) -> None:
-        """Make the exchange that the end of the window would make, but for the gradients."""
+    def report_pending(self) -> None:
+        """Exchange the losses, logs and buffers of the unreported steps, without summing the gradients."""
         if self.is_unreported:
             self._accept(self._exchange(partial(self._reports.exchange, "catching up inside a window"), reduce=False))
 
     def reduce_now(self) -> None:
-        """Sum what has been accumulated so far, so that every rank has all of it."""
-        self.catch_up()
+        """All-reduce the gradients that have been accumulated so far."""
+        self.report_pending()
         self.sync.reduce_now()
 
     def abandon_window(self) -> None:
-        """As an epoch ends, which a hook may have it do inside a step."""
-        self._sharing.close()
+        """Report the open window's steps at the end of an epoch, which a hook may bring about inside a step."""
+        self._batchnorm_sync.close()
         self._step = None
-        self.catch_up()
+        self.report_pending()
 
     @override
     def savepoint(self, scope: Scope) -> Rollback | None:
@@ -137,7 +137,7 @@ class TrainingStep(Stateful):
             for parameter in parameters:
                 parameter.grad = gradients[parameter].clone() if parameter in gradients else None
             self._weighting.window.load_state_dict(weights)
-            self._sharing.close()
+            self._batchnorm_sync.close()
             self._unreported, self._samples, self.is_unreported = [], 0, False
             self._mid_window, self._reducing, self._step = mid_window, True, None
             self._reset()
@@ -150,7 +150,7 @@ class TrainingStep(Stateful):
         self.buffers.relearn()
 
     def _reset(self) -> None:
-        """Forget what depends on the ranks, and any sum under way."""
+        """Clear the state that depends on the set of ranks, and any all-reduce in progress."""
         self.sync.reset()
         self._names = {}
         self._weighting.window.guess(None)
@@ -163,7 +163,7 @@ class TrainingStep(Stateful):
             self._loop.inspector.start_step()
             self.buffers.mark()
         if self._loop.inspector.findings.stateful:
-            # As under "ddp". Otherwise these are caches, which may differ between ranks.
+            # "ddp" copies these too. For any other step they are caches, which may differ between ranks.
             replicas.copy_unsaved_buffers(self._world, self._module)
 
     def training_step(self, batch: Any, hooks_are_new: bool) -> Any:
@@ -178,11 +178,11 @@ class TrainingStep(Stateful):
             self._batch = [batch]
             self._runner.recheck = max(self._runner.recheck, Recheck(hooks_are_new))
             if self._loop.inspector.is_stale and not self.is_unreported:
-                self._deal_again(step, reload=False)
+                self._reassign(step, reload=False)
             self._loop.count(step)
         if manual or self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0:
             self._weighting.window.open()
-        first = self._begin(step)
+        first = self._first_forward(step)
         output = first and first.output
         if manual and isinstance(output, Mapping) and "loss_weight" in output:
             raise ValueError(
@@ -217,9 +217,9 @@ class TrainingStep(Stateful):
         return None
 
     def closure(self, closure: Callable[[], Any]) -> Any:
-        """Run an optimizer's closure, and return the global loss, by which LBFGS steers."""
+        """Run an optimizer's closure and return the global loss, which LBFGS needs to be equal on all ranks."""
         if self._has_run and self._module.automatic_optimization:
-            self._check_sync(repeats_closure=True)
+            self._check_sync_method(repeats_closure=True)
             self._on_closure_again()
         loss = closure()
         if self._world.size > 1:
@@ -239,9 +239,9 @@ class TrainingStep(Stateful):
         step = self._step
         assert step is not None
         if not (self._has_run and self._module.automatic_optimization):
-            self._hold_losses(step)
+            self._buffer_losses(step)
             self._accept(self._exchange(partial(self._loop.report, step), reduce=False))
-        self._sharing.close()
+        self._batchnorm_sync.close()
         if isinstance(outputs, dict) and (self._runner.is_split or self.replaced_batch):
             whole = self._runner.output()
             outputs.update({key: whole[key] for key in whole if key != "loss"} if isinstance(whole, Mapping) else {})
@@ -254,7 +254,7 @@ class TrainingStep(Stateful):
 
     @contextmanager
     def showing_gradients(self) -> Iterator[None]:
-        """Around the hooks after backward, which expect gradients even on a rank that has had no batch yet."""
+        """Set zero gradients for ``on_after_backward``, which expects some even on a rank that has had no batch yet."""
         is_idle = self.is_unreported and not self._samples and patches.owners_of(self._trainer, "on_after_backward")
         missing = [each for each in self._names if each.requires_grad and each.grad is None] if is_idle else []
         for parameter in missing:
@@ -265,6 +265,7 @@ class TrainingStep(Stateful):
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
+        """Skip the all-reduce in backward passes inside this context, as DDP's ``no_sync`` does."""
         before, self._reducing = self._reducing, False
         try:
             yield
@@ -276,7 +277,7 @@ class TrainingStep(Stateful):
         return {"window": self._window_state() if together else None}
 
     def _window_state(self) -> dict[str, Any] | None:
-        """The gradients of an accumulation window that is still open, be it Lightning's or the step's own."""
+        """Return the reduced gradients of an open accumulation window, be it Lightning's or a manual one."""
         if not (self.mid_window or self._unapplied):
             return None
         self.reduce_now()
@@ -307,55 +308,57 @@ class TrainingStep(Stateful):
         return output
 
     def close(self) -> None:
-        self._sharing.close()
+        self._batchnorm_sync.close()
         self.sync.reset()
 
     def _note_unapplied(self) -> None:
         if not self._module.automatic_optimization:
             self._unapplied = {each for each in self._names if each.grad is not None}
 
-    def _deal_again(self, step: Step, reload: bool) -> None:
+    def _reassign(self, step: Step, reload: bool) -> None:
         if self._loop.inspector.is_stale:
-            self._dealing.inspect(step)
-        if batch := self._dealing.deal_again(step, reload):
+            self._redistribution.inspect(step)
+        if batch := self._redistribution.reassign(step, reload):
             self._batch = self.replaced_batch = batch
 
-    def _begin(self, step: Step) -> StepCall | None:
+    def _first_forward(self, step: Step) -> StepCall | None:
+        """Start the step on this rank, and run the forward pass of its first micro-batch."""
         self._has_run = True
         counts_ahead = self._weighting.start(step, self._trainer.accumulate_grad_batches)
-        # A rank that has had no samples in this epoch must have something for the hooks that read what a step keeps.
+        # Hooks may read what the step stores, so a rank that has had no samples in this epoch runs a borrowed batch.
         is_empty = not self._loop.seen and self._loop.inspector.effects.keeps_samples
         borrows = is_empty and (step.ends_window or step.last or not self.is_unreported)
         self._runner.begin(step, self._batch, counts_ahead, borrows)
-        self._sharing.close()
+        self._batchnorm_sync.close()
         if step.shares_statistics:
-            self._sharing.enter_context(patches.synchronise_batchnorm(self._collectives, lambda: True))
+            self._batchnorm_sync.enter_context(patches.synchronise_batchnorm(self._collectives, lambda: True))
         self._collectives.record()
         return self._runner.forward()
 
     def _run_again(self, step: Step, *losses: Tensor) -> None:
-        """Start the step afresh, under what has become known about it."""
+        """Discard the step's results and start it again, split according to the latest findings."""
         self._runner.discard(*losses)
-        self._sharing.close()
-        self._deal_again(step, reload=True)
-        self._begin(step)
+        self._batchnorm_sync.close()
+        self._reassign(step, reload=True)
+        self._first_forward(step)
 
     def _run_backward(self, step: Step, function: BackwardFunction, given: tuple[Tensor, ...]) -> bool:
-        """Run every micro-batch's backward, and end a window with the exchange. False if the weights were wrong."""
+        """Run each micro-batch's backward, and report at a window's end. Return False if the step must run again."""
         self._backward.run(step, self.sync, function, given)
-        losses = self._hold_losses(step)
+        losses = self._buffer_losses(step)
         if not (self._reducing or step.ends_window):
             self._loss = pooled_loss(losses, self._summed) if losses else self._loss
             return True
         outcomes = self._exchange(partial(self._loop.report, step), self._reducing)
-        if step.loss_spans_slices and not self._was_right(step, outcomes):
-            self._reports.write(calls_count=False)
+        if step.loss_spans_slices and not self._weights_were_right(step, outcomes):
+            self._reports.write(include_step=False)
             self.sync.clear()
             return False
         self._accept(outcomes)
         return True
 
-    def _was_right(self, step: Step, outcomes: list[StepOutcome]) -> bool:
+    def _weights_were_right(self, step: Step, outcomes: list[StepOutcome]) -> bool:
+        """Return whether the slices' losses were weighted correctly, after a new dry run if a rank asks for one."""
         inspector, recheck = self._loop.inspector, max(each.recheck for each in outcomes)
         if self._trainer.accumulate_grad_batches > 1:
             # The weights were agreed on before backward.
@@ -365,8 +368,8 @@ class TrainingStep(Stateful):
         if recheck:
             outcomes[:] = [each._replace(recheck=Recheck.NONE) for each in outcomes]
             before = inspector.findings
-            self._sharing.close()
-            self._dealing.inspect(step)
+            self._batchnorm_sync.close()
+            self._redistribution.inspect(step)
             return inspector.findings == before
         return True
 
@@ -375,7 +378,7 @@ class TrainingStep(Stateful):
         scaled: Tensor = loss if scaler is None else scaler.scale(loss)
         return scaled
 
-    def _hold_losses(self, step: Step) -> list[LossWeight]:
+    def _buffer_losses(self, step: Step) -> list[LossWeight]:
         losses = self._runner.losses()
         self._unreported += losses
         self._reports.losses += losses
@@ -383,7 +386,7 @@ class TrainingStep(Stateful):
         return losses
 
     def _exchange(self, report: Callable[[StepOutcome, bool], list[StepOutcome]], reduce: bool) -> list[StepOutcome]:
-        """`_accept` must follow, unless the step is to run again."""
+        """Return all ranks' outcomes, and sum gradients if ``reduce``. `_accept` must follow unless the step reruns."""
         usage = self.sync.start() if reduce else None
         own = StepOutcome(
             self._unreported, usage, self.buffers.start(self._samples), self._samples, self._runner.recheck
@@ -396,6 +399,7 @@ class TrainingStep(Stateful):
         return outcomes
 
     def _accept(self, outcomes: list[StepOutcome]) -> None:
+        """Write the logs of an exchange, and compute each global batch's loss from the ranks' ``outcomes``."""
         self._reports.write()
         if any(each.recheck for each in outcomes):
             self._loop.inspector.expire()
@@ -410,7 +414,7 @@ class TrainingStep(Stateful):
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         return scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
 
-    def _check_sync(self, repeats_closure: bool) -> None:
+    def _check_sync_method(self, repeats_closure: bool) -> None:
         if message := self.sync.obstacle(self._trainer.optimizers, self._loop.caller.is_manual, repeats_closure):
             raise ValueError(message)
 
@@ -426,8 +430,8 @@ class TrainingStep(Stateful):
             return
         names = replicas.named_parameters(self._module, self._trainer.optimizers)
         if names.keys() != self._names.keys():
-            self._check_sync(repeats_closure=False)
-            # A layer that a step makes, or a hook on unlike devices, starts unequal.
+            self._check_sync_method(repeats_closure=False)
+            # A layer starts unequal if a step creates it, or if a hook does so on different kinds of device.
             own = set(self._module.parameters()) if not self._names else self._names
             replicas.copy_from_first(self._world, {each: name for each, name in names.items() if each not in own})
             self._names = names

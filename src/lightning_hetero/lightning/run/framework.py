@@ -1,4 +1,4 @@
-"""Lightning, as the engine sees it."""
+"""The adapters through which the engine, which never sees a Trainer, uses Lightning."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -19,7 +19,7 @@ from lightning_hetero.metrics.output_lists import OutputLists
 
 
 class LightningFramework:
-    """The `Framework` of one loop. It prepares micro-batches as Lightning prepares a batch."""
+    """Implements `Framework` for one loop. It prepares micro-batches as Lightning prepares a batch."""
 
     def __init__(
         self,
@@ -33,12 +33,12 @@ class LightningFramework:
         self.seed_transfer, self.seeded = randomness.seed_transfer, randomness.in_call
         self.is_compiled = False
         self.has_start_hooks = self.has_end_hooks = self.hooks_read_batch = self.hooks_read_outputs = False
-        """These are about the batch hooks that the user has written."""
+        """These four flags describe the batch hooks that the user has written."""
         self._trainer, self._stage, self._start_hook = trainer, stage, f"on_{stage}_batch_start"
         self._arguments: tuple[Any, ...] = ()
         self._before_hooks: tuple[list[tuple[int, int]], dict[str, Any]] | None = None
         self._overwritten: dict[str, Any] = {}
-        """The module's attributes that this step's start hooks have set, as they were before."""
+        """The earlier values of the module's attributes that this step's start hooks have set."""
         self._start_hooks_read_batch = self._hooks_prepare_batches = False
 
     @property
@@ -53,6 +53,7 @@ class LightningFramework:
         return patches.intercept_uniform_draws(handle)
 
     def start_epoch(self) -> None:
+        """Find out which batch hooks the user has written, and which arguments they read."""
         trainer, end_hook, predicts = self._trainer, f"on_{self._stage}_batch_end", self._stage == "predict"
         self.is_compiled = patches.is_compiled(self.module)
         self.has_start_hooks = bool(patches.owners_of(trainer, self._start_hook))
@@ -65,27 +66,27 @@ class LightningFramework:
     def before_start_hooks(self, batch: Any, *arguments: Any) -> None:
         self._arguments = arguments
         if self._start_hooks_read_batch:
-            self._before_hooks = (_identity(batch), dict(vars(self.module)))
+            self._before_hooks = (_leaf_versions(batch), dict(vars(self.module)))
             self._randomness.seed_start_hooks()
         elif self.has_start_hooks and self._stage == "train":
             self._randomness.seed_shared()
 
     def after_start_hooks(self, batch: Any) -> bool:
-        """Whether they have now, for the first time, changed a batch in place or left something of it on the module."""
+        """Return whether the hooks have, for the first time, changed a batch in place or set a module attribute."""
         if self._before_hooks is None:
             return False
-        (identity, attributes), self._before_hooks = self._before_hooks, None
+        (versions, attributes), self._before_hooks = self._before_hooks, None
         now = vars(self.module)
         changed = [
             name for name, value in now.items() if value is not attributes.get(name) and name != "_current_fx_name"
         ]
         self._overwritten = {name: attributes[name] for name in changed if name in attributes}
-        is_new = not self._hooks_prepare_batches and (bool(changed) or identity != _identity(batch))
+        is_new = not self._hooks_prepare_batches and (bool(changed) or versions != _leaf_versions(batch))
         self._hooks_prepare_batches |= is_new
         return is_new
 
     def prepare(self, step: Step, batches: list[Any]) -> Any:
-        """If the start hooks have a hand in a batch, they are called on this one too, as if for the first time."""
+        """Transfer a micro-batch. If the start hooks prepare batches, call them on it as if for the first time."""
         batch = patches.transfer(self._trainer, batches, step.loader_idx)
         if self._hooks_prepare_batches:
             owners = [self.module, *self._trainer.callbacks]
@@ -99,7 +100,7 @@ class LightningFramework:
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Under manual optimization the step itself zeroes gradients, steps schedulers and toggles optimizers."""
+        """Undo a manual-optimization dry run, whose step zeroes gradients, steps schedulers and toggles optimizers."""
         trainer = self._trainer
         with ExitStack() as stack:
             if self._stage == "train" and not trainer.lightning_module.automatic_optimization:
@@ -112,10 +113,10 @@ class LightningFramework:
 
 
 class TrainerObjects:
-    """The `UserObjects` of a Trainer.
+    """Implements `UserObjects` for a Trainer.
 
     Args:
-        loaders: Gives the training loaders.
+        loaders: Returns the training loaders.
     """
 
     def __init__(self, trainer: Trainer, loaders: Callable[[], Sequence[Any]]) -> None:
@@ -144,7 +145,8 @@ class TrainerObjects:
         return patches.is_lightning_attribute(name)
 
 
-def _identity(batch: Any) -> list[tuple[int, int]]:
+def _leaf_versions(batch: Any) -> list[tuple[int, int]]:
+    """Return each leaf's id and version counter, which change if a hook modifies the batch in place."""
     return [
         (id(each), each._version if isinstance(each, Tensor) and not each.is_inference() else 0)
         for each in leaves(batch)
