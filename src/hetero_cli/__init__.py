@@ -1,1 +1,1 @@
-"""The `hetero` command. It is apart from `lightning_hetero`, so that it starts without importing torch."""
+"""This package is the `hetero` command. It is separate from `lightning_hetero` so that it starts without torch."""

@@ -1,4 +1,4 @@
-"""The nodes of the SLURM or PBS job that this process is in, and the commands that start a script on them."""
+"""This module finds the nodes of the current SLURM or PBS job, and builds the commands that start a script on them."""
 
 import os
 import re
@@ -20,25 +20,29 @@ from typing_extensions import override
 from hetero_cli.node_commands import NodeCommands
 from hetero_cli.placement import TOKEN, Placement
 
-_RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PALS_RANKID")
-_SPECIAL_STEPS = 0xFFFFFFF0  # SLURM's numbers for the batch script and an interactive shell.
-_OF_ONE_NODE = re.compile(r"PBS_.*|HOST(NAME)?|TMPDIR|NCPUS|OMP_NUM_THREADS|.*_VISIBLE_DEVICES|ZE_AFFINITY_MASK")
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PALS_RANKID")
+_SPECIAL_STEPS = 0xFFFFFFF0  # SLURM numbers the batch script and an interactive shell from here up.
+_PER_NODE_VARIABLES = re.compile(r"PBS_.*|HOST(NAME)?|TMPDIR|NCPUS|OMP_NUM_THREADS|.*_VISIBLE_DEVICES|ZE_AFFINITY_MASK")
 # srun reads these as options, and would then ask for one task's part of a node, or for the whole job's GPUs.
-_AMOUNTS = re.compile(r"(SLURM|SRUN)_((CPUS|GPUS|MEM|NTASKS|TRES)_PER_\w+|GPUS|(GPU|TRES)_BIND|EXACT)(_\w+_GROUP_\d+)?")
+_RESOURCE_VARIABLES = re.compile(
+    r"(SLURM|SRUN)_((CPUS|GPUS|MEM|NTASKS|TRES)_PER_\w+|GPUS|(GPU|TRES)_BIND|EXACT)(_\w+_GROUP_\d+)?"
+)
 
 
 class Allocation(ABC):
     hosts: list[str]
     here: str | None
-    """Which of them this machine is. A login node is none."""
+    """This machine has this name in `hosts`. It is ``None`` on a login node."""
 
-    def spread(self, placement: Placement, script: str, arguments: Sequence[str]) -> tuple[Placement, NodeCommands]:
-        """How the nodes meet, and what starts all but this one."""
+    def prepare_launch(
+        self, placement: Placement, script: str, arguments: Sequence[str]
+    ) -> tuple[Placement, NodeCommands]:
+        """Return ``placement`` with the job's coordinator, and the commands that run the script on the other nodes."""
         os.environ[TOKEN] = os.environ.get(TOKEN) or secrets.token_hex(16)
         coordinator = (socket.gethostname(), _free_port()) if self.here else (self.hosts[0], _likely_port())
         placement = replace(placement, coordinator=coordinator, nodes=len(self.hosts))
         devices = ["--devices", placement.devices] if placement.devices else []
-        launch = [sys.executable, "-P", "-m", "hetero_cli", "launch", *devices, *placement.meeting_options()]
+        launch = [sys.executable, "-P", "-m", "hetero_cli", "launch", *devices, *placement.rendezvous_options()]
         click.echo(f"hetero: running on the {len(self.hosts)} node(s) of this job.", err=True)
         return placement, self._helpers([*launch, "--", script, *arguments])
 
@@ -54,10 +58,10 @@ class Slurm(Allocation):
         self._job = environ.get("SLURM_JOB_ID", "")
         self._groups = [_expanded(each) for each in lists or [environ["SLURM_JOB_NODELIST"]]]
         self.hosts = list(dict.fromkeys(host for group in self._groups for host in group))
-        self.here = _among(self.hosts, environ.get("SLURMD_NODENAME"))
+        self.here = _own_host(self.hosts, environ.get("SLURMD_NODENAME"))
 
-    def pass_on(self, number: int) -> bool:
-        """Signal the steps that `spread` has started, if they run. Given SIGTERM, srun itself would kill them."""
+    def forward_signal(self, number: int) -> bool:
+        """Signal this launch's job steps, and return whether that worked. srun itself would kill them on SIGTERM."""
         ask = [_program("squeue"), "--steps", "--noheader", f"--user={os.getuid()}", "--format=%i %j"]
         rows = (line.split() for line in subprocess.run(ask, capture_output=True, text=True).stdout.splitlines())
         steps = [row[0] for row in rows if row[1:] == [self._name]]
@@ -65,7 +69,7 @@ class Slurm(Allocation):
 
     @override
     def _helpers(self, command: list[str]) -> NodeCommands:
-        srun = ["env", *(word for name in os.environ if _AMOUNTS.fullmatch(name) for word in ("-u", name))]
+        srun = ["env", *(word for name in os.environ if _RESOURCE_VARIABLES.fullmatch(name) for word in ("-u", name))]
         # One task has the whole of each node, and starts the ranks there.
         srun += [_program("srun"), "--ntasks-per-node=1", "--overlap", "--cpu-bind=none", "--export=ALL"]
         # A site's defaults may kill the other tasks once one has ended, while rank 0 is still saving.
@@ -84,7 +88,7 @@ class Slurm(Allocation):
         return NodeCommands(commands)
 
     def _gpus_to_ask_for(self, group: int) -> dict[str, int]:
-        """Each node's GPUs, if the job asked for them by task or in total. A step would inherit that request."""
+        """Return each node's GPU count, if the job asked for GPUs by task or in total. A step would inherit that."""
         job = _scontrol("job", "--details", self._job + f"+{group}" * self._is_heterogeneous)
         if not re.search(r"\bTresPer(Job|Task)=\S*gpu", job):
             return {}
@@ -99,13 +103,13 @@ class Pbs(Allocation):
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._slots = Path(environ["PBS_NODEFILE"]).read_text().split()
         self.hosts = list(dict.fromkeys(self._slots))
-        self.here = _among(self.hosts, None) or self.hosts[0]
+        self.here = _own_host(self.hosts, None) or self.hosts[0]
 
     @override
     def _helpers(self, command: list[str]) -> NodeCommands:
-        """pbsdsh passes no variables on, and other users can read a command line. So both go in a private file."""
+        """Run ``command`` from a private file: pbsdsh passes on no variables, and others can read a command line."""
         pbsdsh = _program("pbsdsh")
-        shared = (name for name in os.environ if name.isidentifier() and not _OF_ONE_NODE.fullmatch(name))
+        shared = (name for name in os.environ if name.isidentifier() and not _PER_NODE_VARIABLES.fullmatch(name))
         lines = [f"export {name}={shlex.quote(os.environ[name])}" for name in shared]
         lines += [f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(command)}"]
         with tempfile.NamedTemporaryFile("w", prefix=".hetero-", suffix=".sh", dir=os.getcwd(), delete=False) as file:
@@ -115,9 +119,9 @@ class Pbs(Allocation):
 
 
 def find(environ: Mapping[str, str]) -> Allocation | None:
-    """``None`` unless a job has other nodes than this, on which no launcher has started the script."""
+    """Return the current job if it has other nodes on which no launcher has started the script, or else ``None``."""
     is_step = 0 <= int(environ.get("SLURM_STEP_ID", -1)) < _SPECIAL_STEPS
-    if any(name in environ for name in _RANKS) or (is_step and environ.get("SLURM_NTASKS", "1") != "1"):
+    if any(name in environ for name in _RANK_VARIABLES) or (is_step and environ.get("SLURM_NTASKS", "1") != "1"):
         return None
     found: Allocation
     # salloc gives a heterogeneous job a list for each group, and no other.
@@ -141,7 +145,7 @@ def _scontrol(*what: str) -> str:
     return result.stdout
 
 
-def _among(hosts: list[str], name: str | None) -> str | None:
+def _own_host(hosts: list[str], name: str | None) -> str | None:
     short = socket.gethostname().partition(".")[0]
     return next((host for host in hosts if host == name or host.partition(".")[0] == short), None)
 
@@ -161,5 +165,5 @@ def _free_port() -> int:
 
 
 def _likely_port() -> int:
-    """For another machine: below those that its system hands out."""
+    """Guess a free port on another machine, from below the range of ephemeral ports."""
     return 15000 + secrets.randbelow(15000)

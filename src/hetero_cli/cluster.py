@@ -1,4 +1,4 @@
-"""`hetero cluster`: a Ray cluster of one's own machines."""
+"""`hetero cluster` manages a Ray cluster of the user's own machines."""
 
 import os
 import secrets
@@ -11,7 +11,7 @@ import click
 from hetero_cli.output import as_json, emit, table
 from hetero_cli.placement import host_and_port
 
-_KNOCK = 5.0
+_CONNECT_TIMEOUT = 5.0
 _PASTE = "Paste the line that `hetero cluster up` prints on the head, and check firewalls."
 
 
@@ -34,16 +34,19 @@ def _node_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--port", type=click.IntRange(1, 65535), default=6379, show_default=True)
 @_node_options
 def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
-    """Make this machine the head, and print the line to paste on the others. If it is one, print that again."""
+    """Make this machine the head, and print the command to paste on the others.
+
+    If this machine is already the head, the command is printed again.
+    """
     from lightning_hetero.launchers.ray import node
 
     if (own := node.running()) and own.is_head:
-        _refuse_older_node()
+        _refuse_node_without_tls()
         emit("To change this node's options, run `hetero cluster down` first.")
-        _invite(own.address, node.read_token())
+        _print_join_command(own.address, node.read_token())
         return
     _refuse_second_node()
-    if _fault("127.0.0.1", port) is None:
+    if _connection_error("127.0.0.1", port) is None:
         raise click.ClickException(f"Port {port} is in use, perhaps by another Ray or by Redis. Pass another --port.")
     host = _own_address(host, None)
     usual = node.usual_token_file()
@@ -52,7 +55,7 @@ def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
     _save_credentials(token, host)
     options = ["--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats"]
     _start(f"{host}:{port}", [*options, *_resources(host, cpus, gpus)])
-    _invite(f"{host}:{port}", token)
+    _print_join_command(f"{host}:{port}", token)
 
 
 @cluster.command()
@@ -87,7 +90,7 @@ def status(json: bool) -> None:
         why = f"This machine's node has stopped. See {node.log_file()}." if own else "This machine has started no node."
         emit({"running": False, "nodes": []} if json else f"{why} Run `hetero cluster up` or `join`.")
         raise SystemExit(1)
-    _refuse_older_node()
+    _refuse_node_without_tls()
     nodes = _nodes(own.address, "Run `hetero cluster down` here, and start again.")
     if json:
         emit({"running": True, "address": own.address, "head": own.is_head, "nodes": nodes})
@@ -118,7 +121,7 @@ def _start(address: str, options: list[str]) -> None:
         raise click.ClickException(str(error)) from None
 
 
-def _invite(address: str, token: str) -> None:
+def _print_join_command(address: str, token: str) -> None:
     from lightning_hetero.launchers.ray import node
 
     if address.startswith("127."):
@@ -135,7 +138,7 @@ def _refuse_second_node() -> None:
         raise click.ClickException(f"This machine is in the cluster at {own.address}. Run `hetero cluster down` first.")
 
 
-def _refuse_older_node() -> None:
+def _refuse_node_without_tls() -> None:
     from lightning_hetero.launchers.ray import node
 
     if not node.has_tls():
@@ -143,12 +146,12 @@ def _refuse_older_node() -> None:
 
 
 def _find_head(host: str, port: int, token: str) -> str:
-    """Check the head's certificate against the token, and return its address as that certificate has it."""
+    """Check the head's certificate against the token, and return the head's address as the certificate names it."""
     from lightning_hetero.control import network
     from lightning_hetero.launchers.ray import node, tls
 
-    if fault := _fault(host, port):
-        raise click.ClickException(f"No Ray head answers at {host}:{port} ({fault}). {_PASTE}")
+    if problem := _connection_error(host, port):
+        raise click.ClickException(f"No Ray head answers at {host}:{port} ({problem}). {_PASTE}")
     try:
         if not tls.matching_token(host, port, [token]):
             raise ConnectionError(f"What answers at {host}:{port} lacks the TLS of `hetero cluster`. {node.UPGRADE}")
@@ -166,7 +169,7 @@ def _save_credentials(token: str, host: str) -> None:
 
 
 def _own_address(given: str | None, towards: str | None) -> str:
-    """Ray would take the one that leads to the internet, or that of the host's name, which is often loopback."""
+    """Choose this node's address. Ray would take the route to the internet, or the host name's (often loopback)."""
     from lightning_hetero.control import network
 
     if given and not network.is_here(given):
@@ -188,9 +191,9 @@ def _nodes(address: str, remedy: str) -> list[dict[str, Any]]:
     node.configure_ray({node.TOKEN: node.read_token()} | node.variables())
     host, _, port = address.rpartition(":")
     try:
-        if fault := _fault(host, int(port)):
-            raise ConnectionError(fault)
-        listed = GcsClient(address=address).get_all_node_info(timeout=_KNOCK).values()
+        if problem := _connection_error(host, int(port)):
+            raise ConnectionError(problem)
+        listed = GcsClient(address=address).get_all_node_info(timeout=_CONNECT_TIMEOUT).values()
     except (RpcError, ConnectionError) as error:
         raise click.ClickException(f"No Ray head answers at {address} ({error}). {remedy}") from None
     return [
@@ -205,9 +208,10 @@ def _nodes(address: str, remedy: str) -> list[dict[str, Any]]:
     ]
 
 
-def _fault(host: str, port: int) -> str | None:
+def _connection_error(host: str, port: int) -> str | None:
+    """Return why a TCP connection to the port fails, or ``None`` if it succeeds."""
     try:
-        socket.create_connection((host, port), _KNOCK).close()
+        socket.create_connection((host, port), _CONNECT_TIMEOUT).close()
     except OSError as error:
         return error.strerror or "no answer"
     return None

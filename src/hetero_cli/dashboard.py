@@ -1,4 +1,4 @@
-"""`hetero dashboard`: a run's page, kept up to date."""
+"""`hetero dashboard` serves a run's page, and keeps it up to date."""
 
 import ipaddress
 import socket
@@ -26,7 +26,7 @@ def dashboard(logdir: Path, port: int, host: str) -> None:
     except OSError as error:
         raise click.ClickException(f"Port {port} of {host} cannot be used ({error}). Pass another.") from None
     address, port = listener.getsockname()
-    # Otherwise any web site could read the page, by pointing a name of its own at loopback.
+    # Without this list of host names, any web site could read the page through DNS rebinding.
     names = ["localhost", host, address] if ipaddress.ip_address(address).is_loopback else ["*"]
     server = uvicorn.Server(uvicorn.Config(_application(logdir, names), log_level="warning"))
     click.echo(f"Following {logdir}{'' if logdir.exists() else ', which does not exist yet,'} at http://{host}:{port}")

@@ -1,4 +1,4 @@
-"""`hetero doctor`: check a machine, or a Ray cluster, before training on it."""
+"""`hetero doctor` checks a machine, or a Ray cluster, before training on it."""
 
 import platform
 import re
@@ -14,7 +14,7 @@ import click
 import psutil
 from packaging.requirements import Requirement
 
-from hetero_cli.output import Check, as_json, conclude
+from hetero_cli.output import Check, as_json, report_checks
 from hetero_cli.placement import ray_address
 
 if TYPE_CHECKING:
@@ -44,11 +44,11 @@ def doctor(address: str | None, json: bool) -> None:
         else:
             checks += [*_devices(), *_backends()]
             if address:
-                from hetero_cli.survey import examine
+                from hetero_cli.survey import check_cluster
 
-                more, survey = examine(address)
+                more, survey = check_cluster(address)
                 checks += more
-    conclude(checks, json, **survey)
+    report_checks(checks, json, **survey)
 
 
 def versions() -> Iterator[Check]:

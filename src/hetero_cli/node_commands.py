@@ -1,4 +1,4 @@
-"""The scheduler's commands that run a script on a job's other nodes, from their start to their end."""
+"""This module starts, watches and stops the scheduler commands that run a script on a job's other nodes."""
 
 import atexit
 import os
@@ -15,45 +15,45 @@ from pathlib import Path
 
 from typing_extensions import override
 
-_LAST_WORDS = 40.0  # Seconds. Ranks stop by themselves within 30 of a failure.
+_GRACE_SECONDS = 40.0  # Ranks stop by themselves within 30 seconds of a failure.
 
 
 class NodeCommands:
-    """Runs ``commands``.
+    """This class runs ``commands``, such as srun or pbsdsh, as child processes.
 
     Args:
-        file: One that the commands read, to be removed after them.
+        file: A file that the commands read, which is removed once they no longer need it.
     """
 
     def __init__(self, commands: list[list[str]], file: str | None = None) -> None:
         self.commands, self.file = commands, file
-        self._have_met = self.has_failed = False
+        self._connected = self.has_failed = False
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def start(self) -> None:
-        """Beside a script in this process, whose exit then waits for them."""
+        """Start the commands beside a script that runs in this process. The process waits for them when it exits."""
         self._spawn()
         atexit.register(self._at_exit)
-        threading.Thread(target=self._guard_meeting, name="hetero-helpers", daemon=True).start()
+        threading.Thread(target=self._watch_startup, name="hetero-helpers", daemon=True).start()
 
-    def note_meeting(self) -> None:
-        """From now on, the ranks see to signals and to each other's failures."""
-        if self.commands and not self._have_met:
-            self._have_met = True
+    def mark_connected(self) -> None:
+        """Stop watching for a failed start, and leave signals and failures to the ranks."""
+        if self.commands and not self._connected:
+            self._connected = True
             self._remove_file()
-            if signal.getsignal(signal.SIGTERM) is exit_in_order:
+            if signal.getsignal(signal.SIGTERM) is exit_on_signal:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def run(self, pass_on: Callable[[int], bool]) -> int:
-        """With no script here. Returns the first exit code that is not 0.
+    def run(self, forward_signal: Callable[[int], bool]) -> int:
+        """Run the commands from a node that runs no script, block until they end, and return the first nonzero code.
 
         Args:
-            pass_on: Sends a signal to the scripts, and says whether any had started.
+            forward_signal: Sends a signal to the scripts, and returns whether any had started.
         """
 
         def handle(number: int, frame: object) -> None:
-            if not pass_on(number):
-                exit_in_order(number, frame)
+            if not forward_signal(number):
+                exit_on_signal(number, frame)
 
         self._spawn()
         try:
@@ -64,8 +64,8 @@ class NodeCommands:
             self._stop()
 
     def _spawn(self) -> None:
-        signal.signal(signal.SIGTERM, exit_in_order)
-        # In groups of their own, since the ranks pass Ctrl-C on in an orderly way and srun does not.
+        signal.signal(signal.SIGTERM, exit_on_signal)
+        # Separate process groups keep Ctrl-C from srun, which does not forward it cleanly as the ranks do.
         self._processes = [
             _Pbsdsh(each)
             if Path(each[0]).name == "pbsdsh"
@@ -73,27 +73,28 @@ class NodeCommands:
             for each in self.commands
         ]
 
-    def _guard_meeting(self) -> None:
-        while not self._have_met:
-            if (code := self._failure()) and not self._have_met and not self.has_failed:
+    def _watch_startup(self) -> None:
+        """Exit this process if a command fails before `mark_connected`, since the script would wait for that node."""
+        while not self._connected:
+            if (code := self._failure_code()) and not self._connected and not self.has_failed:
                 print("hetero: the script could not start on the job's other nodes. See above.", file=sys.stderr)
                 self._stop()
                 os._exit(code)
             time.sleep(0.2)
 
-    def _failure(self) -> int:
+    def _failure_code(self) -> int:
         code = next(filter(None, (each.poll() for each in self._processes)), 0)
         return 128 - code if code < 0 else code
 
     def _wait(self, seconds: float) -> int:
         deadline = time.monotonic() + seconds
         while any(each.poll() is None for each in self._processes) and time.monotonic() < deadline:
-            deadline = min(deadline, time.monotonic() + _LAST_WORDS) if self._failure() else deadline
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS) if self._failure_code() else deadline
             time.sleep(0.1)
-        return self._failure()
+        return self._failure_code()
 
     def _at_exit(self) -> None:
-        code = self._wait(0 if not self._have_met else _LAST_WORDS if self.has_failed else float("inf"))
+        code = self._wait(0 if not self._connected else _GRACE_SECONDS if self.has_failed else float("inf"))
         self._stop()
         if code and not self.has_failed:
             print(f"hetero: the script ended with code {code} on another node.", file=sys.stderr, flush=True)
@@ -115,9 +116,9 @@ class NodeCommands:
 
 
 class _Pbsdsh(subprocess.Popen[bytes]):
-    """pbsdsh exits with 0 even if its task fails or never starts, so the exit code is read from what it prints.
+    """This process reads its exit code from what pbsdsh prints, since that exits with 0 even if its task fails.
 
-    The task's own output does not pass through it.
+    pbsdsh also exits with 0 if the task never starts. The task's own output does not pass through pbsdsh.
     """
 
     def __init__(self, command: list[str]) -> None:
@@ -131,14 +132,14 @@ class _Pbsdsh(subprocess.Popen[bytes]):
             if self._code is None and (code := super().poll()) is not None:
                 with self._log:
                     self._log.seek(0)
-                    print(said := self._log.read(), end="", file=sys.stderr)
-                if failure := re.search(r"exit status (\d+)|on spawn|spawn failed", said):
+                    print(output := self._log.read(), end="", file=sys.stderr)
+                if failure := re.search(r"exit status (\d+)|on spawn|spawn failed", output):
                     code = int(failure[1] or 1)
                 # PBS adds 256 to the number of a signal.
                 self._code = 256 - code if code > 256 else code
             return self._code
 
 
-def exit_in_order(number: int, _: object) -> None:
-    """A signal handler that lets ``finally`` blocks and exit hooks run."""
+def exit_on_signal(number: int, _: object) -> None:
+    """Handle a signal by raising ``SystemExit``, so that ``finally`` blocks and exit hooks run."""
     sys.exit(128 + number)

@@ -1,4 +1,4 @@
-"""Reports, for people or as JSON."""
+"""These functions print a command's results, as text or as JSON."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ as_json = click.option("--json", is_flag=True, help="Print the result as JSON.")
 
 
 class Check(NamedTuple):
-    """It has failed if it has a remedy."""
+    """A check holds the result of one diagnostic. It has failed if it has a remedy."""
 
     name: str
     found: str
@@ -26,7 +26,7 @@ def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> str:
     return tabulate(rows, headers, "simple" if headers else "plain", disable_numparse=True)
 
 
-def conclude(checks: Sequence[Check], json: bool, **more: Any) -> None:
+def report_checks(checks: Sequence[Check], json: bool, **more: Any) -> None:
     """Print the checks, and exit with 1 if any has failed."""
     failed = [each for each in checks if each.remedy]
     if json:

@@ -1,4 +1,4 @@
-"""Where a script's ranks run: the options that `launch`, `test` and `benchmark` share."""
+"""This module defines the options of `launch`, `test` and `benchmark` that say where a script's ranks run."""
 
 import json
 import os
@@ -18,7 +18,7 @@ TOKEN = "HETERO_TOKEN"
 _WAIT = 600
 _KINDS = {"cuda", "xpu", "mps", "cpu"}
 
-global_batch = click.option(
+global_batch_option = click.option(
     "--global-batch-size",
     type=click.IntRange(min=1),
     help="Default: the loader's batch_size for each rank, not counting the CPU that 'auto' adds beside GPUs.",
@@ -29,40 +29,40 @@ global_batch = click.option(
 class Placement:
     devices: str | None = None
     address: str | None = None
-    """Of a Ray cluster."""
+    """The address names a Ray cluster."""
     hosts: list[str] | None = None
-    """The only ones of its nodes to use."""
+    """Only these nodes of the Ray cluster are used."""
     coordinator: tuple[str, int] | None = None
     nodes: int = 1
     wait: int = _WAIT
     global_batch_size: int | None = None
-    """So that it need not follow the number of ranks."""
+    """This size keeps the global batch from growing with the number of ranks."""
 
     @property
     def workers(self) -> int | dict[str, int] | None:
-        """What ``devices`` asks of a Ray cluster."""
+        """Return ``devices`` as the ``workers`` argument of a `RayCluster`."""
         text = (self.devices or "auto").strip().lower()
         if text == "auto" or text.isdigit():
             return int(text) if text.isdigit() else None
         return dict(Counter(name.partition(":")[0] for name in re.findall(r"[^\s,]+", text)))
 
-    def meeting_options(self) -> list[str]:
-        """Those that every machine needs."""
+    def rendezvous_options(self) -> list[str]:
+        """Return the command-line options that every machine of the job needs."""
         assert self.coordinator is not None
         options = ["--coordinator", "{}:{}".format(*self.coordinator), "--nodes", str(self.nodes)]
         options += [] if self.wait == _WAIT else ["--wait", str(self.wait)]
         return options + (["--global-batch-size", str(self.global_batch_size)] if self.global_batch_size else [])
 
     def prepare(self, command: str, arguments: Sequence[str]) -> None:
-        """Put a coordinator's secret in the environment. A new one is shown, in a line for the other machines."""
+        """If a coordinator has no secret, put one in the environment and print the command for the other machines."""
         if self.coordinator and not os.environ.get(TOKEN, "").strip():
             os.environ[TOKEN] = secrets.token_hex(16)
-            line = shlex.join(["hetero", command, *self.meeting_options(), *arguments])
+            line = shlex.join(["hetero", command, *self.rendezvous_options(), *arguments])
             if self.nodes > 1:
                 click.echo(f"hetero: on each other machine, run\n\n  {TOKEN}={os.environ[TOKEN]} {line}\n", err=True)
 
     def command(self, script: str, arguments: Sequence[str], **more: Any) -> list[str]:
-        """The command line that runs ``script`` there. ``more`` is for `hetero_cli.runner`."""
+        """Return the command line that runs ``script`` with this placement. ``more`` goes to `hetero_cli.runner`."""
         settings = json.dumps({"placement": asdict(self), **more})
         return [sys.executable, "-P", "-m", "hetero_cli.runner", settings, script, *arguments]
 
@@ -77,7 +77,7 @@ def host_and_port(context: click.Context, option: click.Parameter, value: str | 
 
 
 def device_names(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
-    """Which of them exist is known only on the machine that runs the script."""
+    """Check the spelling of --devices. Only the machine that runs the script knows which of them exist."""
     if set(re.findall(r"[a-z]+", (value or "").lower())) - {"auto", "gpu", "rocm", *_KINDS}:
         raise click.BadParameter(f"{value!r} is not auto, a count, or names such as cuda:0,cuda:1,cpu.")
     return value
@@ -89,8 +89,8 @@ def ray_address(context: click.Context, option: click.Parameter, value: str | No
     return value
 
 
-def placed(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options, and passes them on as one `Placement`, along with that of `global_batch`."""
+def placement_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the placement options to a command, and pass them and any --global-batch-size as one `Placement`."""
 
     @click.option(
         "--devices",

@@ -1,4 +1,4 @@
-"""Reading a run's record, and summing it up. `docs/dashboard.md` gives the format."""
+"""This module reads and summarises a run's record. `docs/dashboard.md` gives the format."""
 
 import json
 import time
@@ -14,11 +14,11 @@ _PATTERN = "hetero-*.jsonl"
 
 
 class UnreadableRecord(Exception):
-    """There is no record, or none that this release understands."""
+    """This error means that there is no record, or none that this release understands."""
 
 
 class RankWork(NamedTuple):
-    """One rank's, in a spell. The `PARTS` are seconds."""
+    """This tuple holds one rank's totals over an interval. The fields named in `PARTS` are in seconds."""
 
     steps: int
     samples: int
@@ -30,6 +30,8 @@ class RankWork(NamedTuple):
 
 
 class Interval(NamedTuple):
+    """An interval sums a second or more of training. An equal split would have taken ``equal`` times as long."""
+
     time: float
     step: int
     steps: int
@@ -50,24 +52,24 @@ class RunRecord:
     path: Path
     started: float
     age: float
-    """Seconds since it was last written to."""
+    """The file was last written this many seconds ago."""
     spells: list[Interval] = field(default_factory=list)
     events: list[dict[str, Any]] = field(default_factory=list)
     backend: str | None = None
     has_ended: bool = False
     error: str | None = None
     skipped: int = 0
-    """Lines that are cut off or damaged."""
+    """This many lines were truncated or damaged."""
 
     @property
     def names(self) -> list[str]:
-        """Of every rank that has trained."""
-        return list(dict.fromkeys(name for spell in self.spells for name in spell.ranks))
+        """Return the name of every rank that has trained."""
+        return list(dict.fromkeys(name for interval in self.spells for name in interval.ranks))
 
     def summary(self) -> dict[str, Any]:
-        spells = self.spells
-        seconds, samples = sum(each.seconds for each in spells), sum(each.samples for each in spells)
-        known = [each for each in spells if each.equal]
+        intervals = self.spells
+        seconds, samples = sum(each.seconds for each in intervals), sum(each.samples for each in intervals)
+        known = [each for each in intervals if each.equal]
         gain = _ratio(sum(each.seconds * (each.equal or 0) for each in known), sum(each.seconds for each in known))
         return {
             "record": str(self.path),
@@ -75,35 +77,35 @@ class RunRecord:
             "state": "unfinished" if not self.has_ended else "failed" if self.error else "finished",
             "error": self.error,
             "backend": self.backend,
-            "step": spells[-1].step if spells else 0,
-            "loss": spells[-1].loss if spells else None,
-            "metrics": spells[-1].metrics if spells else {},
+            "step": intervals[-1].step if intervals else 0,
+            "loss": intervals[-1].loss if intervals else None,
+            "metrics": intervals[-1].metrics if intervals else {},
             "samples": samples,
             "samples_per_second": _ratio(samples, seconds),
             "estimated_gain_over_equal_split": gain,
-            "ranks": [self._rank(name, samples) for name in self.names],
+            "ranks": [self._rank_summary(name, samples) for name in self.names],
             "events": self.events,
             "skipped_lines": self.skipped,
         }
 
-    def _rank(self, name: str, everyones: int) -> dict[str, Any]:
-        own = [spell.ranks[name] for spell in self.spells if name in spell.ranks]
+    def _rank_summary(self, name: str, total_samples: int) -> dict[str, Any]:
+        own = [interval.ranks[name] for interval in self.spells if name in interval.ranks]
         steps = sum(work.steps for work in own)
         return {
             "name": name,
-            "share": _ratio(sum(work.samples for work in own), everyones),
+            "share": _ratio(sum(work.samples for work in own), total_samples),
             "ms_per_step": {part: _ratio(1e3 * sum(getattr(work, part) for work in own), steps) for part in PARTS},
             "peak_megabytes": max(work.megabytes for work in own),
         }
 
 
-def latest(place: Path) -> Path:
-    """``place`` itself if it is a file, or else the record in or below it that was started last."""
-    if place.is_file():
-        return place
-    if found := max(place.rglob(_PATTERN), key=lambda path: path.name, default=None):
+def latest(path: Path) -> Path:
+    """Return ``path`` if it is a file, or else the most recently started record in or below that folder."""
+    if path.is_file():
+        return path
+    if found := max(path.rglob(_PATTERN), key=lambda each: each.name, default=None):
         return found
-    raise UnreadableRecord(f"There is no record ({_PATTERN}) in {place}. Name the log folder of a fit under 'hetero'.")
+    raise UnreadableRecord(f"There is no record ({_PATTERN}) in {path}. Name the log folder of a fit under 'hetero'.")
 
 
 def read(path: Path) -> RunRecord:
@@ -126,18 +128,18 @@ def read(path: Path) -> RunRecord:
     for line in filter(bytes.strip, lines):
         record.skipped += 1
         with suppress(ValueError, KeyError, TypeError, AttributeError):
-            _take(record, json.loads(line, parse_constant=lambda _: None))
+            _add_line(record, json.loads(line, parse_constant=lambda _: None))
             record.skipped -= 1
     return record
 
 
-def _take(record: RunRecord, line: dict[str, Any]) -> None:
+def _add_line(record: RunRecord, line: dict[str, Any]) -> None:
     if line["kind"] == "spell":
         ranks = {name: RankWork(*map(_checked, work)) for name, work in line["ranks"].items()}
         counts = {name: _checked(line[name]) for name in ("time", "step", "steps", "seconds", "bytes")}
         means = {name: line[name] and _checked(line[name]) for name in ("loss", "equal")}
-        spell = Interval(**counts, **means, metrics=dict(line["metrics"]), ranks=ranks)
-        record.spells += [spell] if spell.seconds and spell.steps else []
+        interval = Interval(**counts, **means, metrics=dict(line["metrics"]), ranks=ranks)
+        record.spells += [interval] if interval.seconds and interval.steps else []
     elif line["kind"] == "result" and record.spells:
         record.spells[-1].metrics.update(line["metrics"])
     elif line["kind"] == "event":

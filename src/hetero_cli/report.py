@@ -1,4 +1,4 @@
-"""`hetero report`: a run's page as one file."""
+"""`hetero report` writes a run's page as one HTML file."""
 
 from pathlib import Path
 

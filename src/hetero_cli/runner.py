@@ -1,6 +1,6 @@
-"""Running a script under our strategy:  python -m hetero_cli.runner SETTINGS SCRIPT [ARGUMENTS]
+"""This module runs a script under the "hetero" strategy:  python -m hetero_cli.runner SETTINGS SCRIPT [ARGUMENTS]
 
-If a script kept another strategy, each machine would train alone.
+The Trainer's arguments are overridden, because under another strategy each machine would train alone.
 """
 
 import json
@@ -17,25 +17,27 @@ from typing import Any
 from hetero_cli.node_commands import NodeCommands
 from hetero_cli.placement import Placement
 from hetero_cli.trials import overlay
-from hetero_cli.trials.running import last_call
+from hetero_cli.trials.running import exit_after_trial
 
 _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
 class _TrainerOverride:
-    """Waits for the script to import Lightning, since a script may set variables that torch reads on import."""
+    """This import hook patches ``Trainer`` on import, so the script can first set variables that torch reads."""
 
-    def __init__(self, script: str, placement: Placement, helpers: NodeCommands, trial: dict[str, Any] | None) -> None:
+    def __init__(
+        self, script: str, placement: Placement, other_nodes: NodeCommands, trial: dict[str, Any] | None
+    ) -> None:
         self.trainers = 0
-        self._script, self._placement, self._helpers, self._trial = script, placement, helpers, trial
-        self._is_deliberate = False
-        """Whether the script has asked for several ranks, and so means it when it asks for one."""
+        self._script, self._placement, self._other_nodes, self._trial = script, placement, other_nodes, trial
+        self._wants_several_ranks = False
+        """Once the script has asked for several ranks, a later Trainer with one device is left as it is."""
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
-        # Some environments import it as Python starts.
+        # Some environments import Lightning as Python starts.
         for name in sys.modules.keys() & _TRAINERS:
-            self._take_over(sys.modules[name])
+            self._patch_trainer(sys.modules[name])
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name in _TRAINERS else None
@@ -45,53 +47,54 @@ class _TrainerOverride:
 
             def load_and_wrap(module: ModuleType) -> None:
                 load(module)
-                self._take_over(module)
+                self._patch_trainer(module)
 
             loader.exec_module = load_and_wrap
         return spec
 
-    def _take_over(self, module: ModuleType) -> None:
+    def _patch_trainer(self, module: ModuleType) -> None:
         if self._trial:
             overlay.protect(self._trial["folder"])
         module.Trainer.__init__ = self._wrap(module.Trainer.__init__)
         if self._trial:
-            module.Trainer.fit = last_call(module.Trainer.fit, self._trial["folder"])
+            module.Trainer.fit = exit_after_trial(module.Trainer.fit, self._trial["folder"])
 
-    def _wrap(self, stock: Callable[..., None]) -> Callable[..., None]:
-        @wraps(stock)
+    def _wrap(self, original: Callable[..., None]) -> Callable[..., None]:
+        @wraps(original)
         def make(trainer: Any, *args: Any, **given: Any) -> None:
-            self._announce()
+            self._configure_launchers()
             changes = self._changes(given)
-            said = [f"{key}={value!r}" for key, value in changes.items() if given.get(key) != value]
+            notices = [f"{key}={value!r}" for key, value in changes.items() if given.get(key) != value]
             if type(given.get("strategy")).__name__ == "DDPStrategy":
-                said.append("without the DDPStrategy's arguments")
+                notices.append("without the DDPStrategy's arguments")
             if self._placement.address and (changes or self._is_ours(given.get("strategy"))):
                 changes["strategy"] = self._on_ray((given | changes)["strategy"], trainer)
-                said.append(f"on the Ray cluster {self._placement.address!r}")
+                notices.append(f"on the Ray cluster {self._placement.address!r}")
             if self._trial:
                 from hetero_cli.trials import timer
 
                 changes |= timer.arguments(given | changes, trainer, self._trial)
-            stock(trainer, *args, **given | changes)
-            self._helpers.note_meeting()
-            hint = self._set_global_batch(trainer.strategy, said) if self._is_ours(trainer.strategy) else ""
-            if said and trainer.local_rank == 0:
-                print(f"hetero: running the script's Trainer with {', '.join(said)}.{hint}", file=sys.stderr)
+            original(trainer, *args, **given | changes)
+            self._other_nodes.mark_connected()
+            hint = self._set_global_batch(trainer.strategy, notices) if self._is_ours(trainer.strategy) else ""
+            if notices and trainer.local_rank == 0:
+                print(f"hetero: running the script's Trainer with {', '.join(notices)}.{hint}", file=sys.stderr)
 
         return make
 
-    def _set_global_batch(self, strategy: Any, said: list[str]) -> str:
-        """Returns a warning if it follows from a number of ranks that the script did not choose."""
+    def _set_global_batch(self, strategy: Any, notices: list[str]) -> str:
+        """Apply --global-batch-size. Return a warning if the size depends on ranks that the script did not choose."""
         placement = self._placement
         if size := placement.global_batch_size:
             strategy.settings = replace(strategy.settings, global_batch_size=size)
-            said.append(f"a global batch of {size}")
+            notices.append(f"a global batch of {size}")
         is_moved = placement.devices or placement.address or placement.nodes > 1
         if is_moved and not strategy.settings.global_batch_size:
             return " The global batch grows with the number of GPUs or CPU ranks, unless you pass --global-batch-size."
         return ""
 
-    def _announce(self) -> None:
+    def _configure_launchers(self) -> None:
+        """Count a Trainer. At the first, tell the launchers how to start more ranks and where the nodes meet."""
         from lightning_hetero.launchers import command, rendezvous, start
 
         if not self.trainers:
@@ -105,13 +108,14 @@ class _TrainerOverride:
         self.trainers += 1
 
     def _changes(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the Trainer arguments to override, given those that the script passed."""
         strategy, placement = given.get("strategy", "auto"), self._placement
         name = strategy.lower() if isinstance(strategy, str) else type(strategy).__name__
         if name == "auto" and given.get("devices") in (1, [0]):
-            if self._is_deliberate:
+            if self._wants_several_ranks:
                 return {}
         elif self._is_ours(strategy) or name in ("auto", "DDPStrategy") or name.startswith("ddp"):
-            self._is_deliberate = True
+            self._wants_several_ranks = True
         else:
             raise ValueError(f"hetero launch replaces 'auto' and 'ddp', but the strategy is {name}. Remove it.")
         changes: dict[str, Any] = {}
@@ -122,7 +126,7 @@ class _TrainerOverride:
         return changes if self._is_ours(strategy) else changes | {"strategy": "hetero"}
 
     def _on_ray(self, strategy: Any, trainer: Any) -> Any:
-        """A cluster that the script names keeps its other arguments."""
+        """Return the strategy, set to use the Ray cluster. The script's own `RayCluster` keeps its other arguments."""
         from lightning_hetero.lightning import patches
 
         ours = patches.our_classes(trainer)
@@ -146,17 +150,17 @@ def main() -> None:
     settings, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
     script = sys.argv[0] = os.path.abspath(sys.argv[0])
     sys.path.insert(0, os.path.dirname(script))
-    helpers = NodeCommands(*settings.get("helpers") or [[]])
-    if helpers.commands:
-        helpers.start()
-    override = _TrainerOverride(script, Placement(**settings["placement"]), helpers, settings.get("trial"))
+    other_nodes = NodeCommands(*settings.get("helpers") or [[]])
+    if other_nodes.commands:
+        other_nodes.start()
+    override = _TrainerOverride(script, Placement(**settings["placement"]), other_nodes, settings.get("trial"))
     override.install()
     if trial := settings.get("trial"):
         overlay.protect(trial["folder"])
     try:
         runpy.run_path(script, run_name="__main__")
     except BaseException as error:
-        helpers.has_failed = not isinstance(error, SystemExit) or bool(error.code)
+        other_nodes.has_failed = not isinstance(error, SystemExit) or bool(error.code)
         raise
     if not override.trainers:
         sys.exit("hetero: the script made no Lightning Trainer, so it ran on its own, as it does without this command.")

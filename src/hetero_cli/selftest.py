@@ -1,4 +1,4 @@
-"""`hetero test`: train on the user's devices, and compare with one process."""
+"""`hetero test` trains on the user's devices, and compares the result with that of one process."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from hetero_cli import doctor
-from hetero_cli.output import Check, as_json, conclude
-from hetero_cli.placement import Placement, placed
+from hetero_cli.output import Check, as_json, report_checks
+from hetero_cli.placement import Placement, placement_options
 from hetero_cli.trials import running
 
 _SCRIPT = str(Path(running.__file__).with_name("comparison.py"))
@@ -15,7 +15,7 @@ _REPORT = "Please report this, with all of this output. Until it is explained, l
 
 
 @click.command("test")
-@placed
+@placement_options
 @as_json
 def selftest(placement: Placement, json: bool) -> None:
     """Train briefly on every device, and check the weights against those of one process.
@@ -38,4 +38,4 @@ def selftest(placement: Placement, json: bool) -> None:
             checks.append(Check(each["name"], figures, None if each["error"] <= each["limit"] else _REPORT))
         if len(found["ranks"]) == 1:
             click.echo("hetero: that was one rank. For two on one device, pass --devices cpu,cpu.", err=True)
-    conclude(checks, json)
+    report_checks(checks, json)

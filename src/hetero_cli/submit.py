@@ -1,4 +1,4 @@
-"""`hetero submit`: write and submit a SLURM or PBS job that runs `hetero launch`."""
+"""`hetero submit` writes and submits a SLURM or PBS job that runs `hetero launch`."""
 
 import os
 import re
@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import click
 
 from hetero_cli.output import as_json, emit
-from hetero_cli.placement import device_names, global_batch
+from hetero_cli.placement import device_names, global_batch_option
 
 _PROGRAMS = {"slurm": "sbatch", "pbs": "qsub"}
-_CPUS_A_GPU = 4  # A scheduler would give a node's one task, and so all of its ranks, one core.
+_CPUS_PER_GPU = 4  # A scheduler would give a node's one task, and so all of its ranks, one core.
 
 
 class JobRequest(NamedTuple):
@@ -33,7 +33,7 @@ class JobRequest(NamedTuple):
 
 
 def _one_line(context: click.Context, option: click.Parameter, value: str | tuple[str, ...] | None) -> object:
-    """Schedulers read their directives line by line, and disagree with the shell about backslashes."""
+    """Require one line with no backslash: schedulers read directives by line, and unescape them unlike the shell."""
     for text in [value] if isinstance(value, str) else value or ():
         if not text.strip() or not text.isprintable() or "\\" in text:
             raise click.BadParameter(f"{text!r} must be one line, with no backslash.")
@@ -50,7 +50,7 @@ def _duration(context: click.Context, option: click.Parameter, value: str | None
 @click.option("--scheduler", type=click.Choice(list(_PROGRAMS)), help="Default: the one that is installed.")
 @click.option("--nodes", type=click.IntRange(min=1), default=1, show_default=True)
 @click.option("--gpus", type=click.IntRange(min=1), help="On each node.")
-@click.option("--cpus", type=click.IntRange(min=1), help=f"On each node. Default: {_CPUS_A_GPU} for each GPU.")
+@click.option("--cpus", type=click.IntRange(min=1), help=f"On each node. Default: {_CPUS_PER_GPU} for each GPU.")
 @click.option("--time", metavar="HOURS:MM:SS", callback=_duration, help="The time limit.")
 @click.option("--queue", callback=_one_line, help="The queue, or SLURM's partition.")
 @click.option("--account", callback=_one_line)
@@ -59,7 +59,7 @@ def _duration(context: click.Context, option: click.Parameter, value: str | None
     "--directive", "directives", multiple=True, callback=_one_line, help="Any other, as in --directive=--mem=64G."
 )
 @click.option("--devices", callback=device_names, help="Each node's devices, as for `hetero launch`.")
-@global_batch
+@global_batch_option
 @click.option("--dry-run", is_flag=True, help="Print the job, and neither write nor submit it.")
 @as_json
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
@@ -69,7 +69,7 @@ def submit(
 ) -> None:
     """Submit a SLURM or PBS job that runs SCRIPT on all of its nodes.
 
-    The job's file is kept in this folder, which the nodes must share, along with this Python.
+    The job's file is kept in the current folder. The nodes must share that folder and this Python environment.
     """
     if "--dry-run" in arguments and not dry_run:
         raise click.UsageError(
@@ -78,30 +78,30 @@ def submit(
     scheduler = scheduler or _installed()
     stem = re.sub(r"[^A-Za-z0-9_-]", "_", Path(script).stem)
     request = JobRequest(**options)
-    cpus = request.cpus or (request.gpus and _CPUS_A_GPU * request.gpus)
-    text = _job(scheduler, request._replace(name=request.name or stem, cpus=cpus), [script, *arguments])
+    cpus = request.cpus or (request.gpus and _CPUS_PER_GPU * request.gpus)
+    text = _job_script(scheduler, request._replace(name=request.name or stem, cpus=cpus), [script, *arguments])
     if dry_run:
         emit({"scheduler": scheduler, "script": text} if json else text.removesuffix("\n"))
         return
     path = Path(f"{stem}-{datetime.now():%Y%m%d-%H%M%S-%f}.{scheduler}").absolute()
-    job = _send(scheduler, path, text)
+    job = _submit_file(scheduler, path, text)
     emit({"scheduler": scheduler, "script": text, "file": str(path), "job": job} if json else f"Job {job} is {path}")
 
 
-def _job(scheduler: str, request: JobRequest, command: list[str]) -> str:
+def _job_script(scheduler: str, request: JobRequest, command: list[str]) -> str:
     options = {"devices": request.devices, "global-batch-size": request.global_batch_size}
     launch = [sys.executable, "-P", "-m", "hetero_cli", "launch"]
     launch += [f"--{name}={value}" for name, value in options.items() if value]
-    lines = ["#!/bin/sh", *(_slurm if scheduler == "slurm" else _pbs)(request), "", "set -e"]
+    lines = ["#!/bin/sh", *(_slurm_directives if scheduler == "slurm" else _pbs_directives)(request), "", "set -e"]
     return "\n".join([*lines, f"cd {_quoted(os.getcwd())}", f"exec {_quoted(*launch, '--', *command)}", ""])
 
 
 def _quoted(*words: str) -> str:
-    """sbatch takes any line that starts like a directive for one, even inside the quotes of a command."""
+    """Quote for the shell, and start no line like a directive, which sbatch would obey even inside quotes."""
     return shlex.join(words).replace("\n", "\n''")
 
 
-def _slurm(request: JobRequest) -> list[str]:
+def _slurm_directives(request: JobRequest) -> list[str]:
     options = {
         "job-name": request.name,
         "nodes": request.nodes,
@@ -116,10 +116,10 @@ def _slurm(request: JobRequest) -> list[str]:
     return [f"#SBATCH {each}" for each in (*own, *request.directives)]
 
 
-def _pbs(request: JobRequest) -> list[str]:
+def _pbs_directives(request: JobRequest) -> list[str]:
     amounts = (f":{name}={count}" for name, count in (("ncpus", request.cpus), ("ngpus", request.gpus)) if count)
     options = [
-        ("N", request.name and re.sub(r"[^A-Za-z0-9_+.-]", "_", request.name)),  # qsub refuses any other.
+        ("N", request.name and re.sub(r"[^A-Za-z0-9_+.-]", "_", request.name)),  # qsub refuses other characters.
         ("l", f"select={request.nodes}{''.join(amounts)}"),
         ("l", "place=scatter"),
         ("l", request.time and f"walltime={request.time}"),
@@ -132,14 +132,14 @@ def _pbs(request: JobRequest) -> list[str]:
 
 
 def _installed() -> str:
-    """SLURM comes first, since it may bring a qsub of its own."""
+    """Return the installed scheduler. SLURM is tried first, since it may provide its own qsub."""
     for scheduler, program in _PROGRAMS.items():
         if shutil.which(program):
             return scheduler
     raise click.UsageError("Neither sbatch nor qsub is on the PATH. To see the job, pass --scheduler and --dry-run.")
 
 
-def _send(scheduler: str, path: Path, text: str) -> str:
+def _submit_file(scheduler: str, path: Path, text: str) -> str:
     if not shutil.which(program := _PROGRAMS[scheduler]):
         raise click.ClickException(f"{program} is not on the PATH. Run this on the cluster's login node.")
     try:

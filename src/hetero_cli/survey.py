@@ -1,4 +1,4 @@
-"""The doctor's checks of a Ray cluster: what each node has, and the links between them."""
+"""This module checks a Ray cluster for `hetero doctor`: what each node has, and the links between the nodes."""
 
 import platform
 import secrets
@@ -17,12 +17,12 @@ from hetero_cli.output import Check
 from lightning_hetero.control import versions
 from lightning_hetero.launchers.ray import connection
 
-_PATIENCE = 90.0
-_ALL_PAIRS_UP_TO = 6  # Nodes. Among more, only the first node's links are tried.
+_TIMEOUT = 90.0
+_ALL_PAIRS_UP_TO = 6  # With more nodes than this, only the first node's links are tested.
 
 
-def examine(address: str) -> tuple[list[Check], dict[str, Any]]:
-    """The checks, and the figures behind them."""
+def check_cluster(address: str) -> tuple[list[Check], dict[str, Any]]:
+    """Return the checks of the cluster at ``address``, and the measurements behind them."""
     nodes: list[dict[str, Any]] = []
     links: list[dict[str, Any]] = []
     with ExitStack() as stack:
@@ -39,26 +39,28 @@ def examine(address: str) -> tuple[list[Check], dict[str, Any]]:
 
 
 def _nodes(nodes: list[dict[str, Any]], probes: list[tuple[Any, int]]) -> Iterator[Check]:
-    """Adds those that answer to ``nodes``, and to ``probes`` each one's actor and port."""
+    """Check each node. Append those that answer to ``nodes``, and their `LinkTester` and its port to ``probes``."""
     secret = secrets.token_bytes(16)
     ask: Any = ray.remote(lambda: {"system": platform.system(), "versions": versions.installed()})
     actor: Any = ray.remote(probe.LinkTester)
     started = []
     for listed in sorted((each for each in ray.nodes() if each["Alive"]), key=lambda each: each["NodeManagerHostname"]):
         there = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(listed["NodeID"], soft=False)}
-        end = actor.options(**there).remote(secret)
-        started.append((listed, end, [ask.options(**there).remote(), end.listen.remote(listed["NodeManagerAddress"])]))
-    for listed, end, calls in started:
+        tester = actor.options(**there).remote(secret)
+        started.append(
+            (listed, tester, [ask.options(**there).remote(), tester.listen.remote(listed["NodeManagerAddress"])])
+        )
+    for listed, tester, calls in started:
         host, address = listed["NodeManagerHostname"], listed["NodeManagerAddress"]
         try:
-            facts, port = ray.get(calls, timeout=_PATIENCE)
+            facts, port = ray.get(calls, timeout=_TIMEOUT)
         except (RayError, OSError) as error:
             remedy = "Check its firewall. Then run `hetero cluster down` there, and join again."
             yield Check(f"node {host}", f"{address} does not answer ({type(error).__name__})", remedy)
             continue
         cpus, gpus = (int(listed["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
         nodes.append({"host": host, "address": address, "cpus": cpus, "gpus": gpus, **facts})
-        probes.append((end, port))
+        probes.append((tester, port))
         installed = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
         yield Check(f"node {host}", f"{address}, {facts['system']}, {cpus} CPU(s), {gpus} GPU(s)\n{installed}")
 
@@ -73,14 +75,14 @@ def _versions(nodes: list[dict[str, Any]]) -> Iterator[Check]:
 
 
 def _links(nodes: list[dict[str, Any]], probes: list[tuple[Any, int]], links: list[dict[str, Any]]) -> Iterator[Check]:
-    """One at a time, and each way. Adds those that work to ``links``."""
+    """Measure the links one at a time and in both directions. Append those that work to ``links``."""
     for source, target in permutations(range(len(nodes)), 2):
         if len(nodes) > _ALL_PAIRS_UP_TO and 0 not in (source, target):
             continue
         ends = {"from": nodes[source]["host"], "to": nodes[target]["host"]}
         call = probes[source][0].measure.remote(nodes[target]["address"], probes[target][1])
         try:
-            result = ray.get(call, timeout=_PATIENCE)
+            result = ray.get(call, timeout=_TIMEOUT)
         except RayError as error:
             result = type(error).__name__
         name = "link {from} to {to}".format(**ends)

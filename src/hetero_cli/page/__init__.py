@@ -1,4 +1,4 @@
-"""The page that `hetero dashboard` serves and `hetero report` writes. It loads nothing from anywhere else."""
+"""This package builds the self-contained HTML page that `hetero dashboard` serves and `hetero report` writes."""
 
 import json
 from importlib import resources
@@ -14,7 +14,7 @@ def require(*packages: str) -> None:
 
 
 def html(view: dict[str, Any] | None) -> str:
-    """Without a ``view``, the page keeps asking its server for one."""
+    """Return the page for ``view``. If that is ``None``, the page polls its server for a view."""
     from plotly.offline import get_plotlyjs
 
     files = resources.files(__name__)

@@ -1,4 +1,4 @@
-"""The script that `hetero test` runs: short fits on the ranks, each against plain PyTorch on one CPU."""
+"""`hetero test` runs this script, which compares short fits on the ranks with plain PyTorch on one CPU."""
 
 import copy
 import math
@@ -15,7 +15,7 @@ from hetero_cli.trials.running import save
 from lightning_hetero import HeteroStrategy
 
 _PER_RANK, _BATCHES, _EPOCHS = 8, 6, 2
-_EXACT, _MIXED = 1e-3, 0.05  # The error, as a fraction of how far training moves the weights.
+_EXACT, _MIXED = 1e-3, 0.05  # These limits are fractions of how far training moves the weights.
 
 
 class Case(NamedTuple):
@@ -26,8 +26,8 @@ class Case(NamedTuple):
     resumes: bool = False
 
 
-class Net(L.LightningModule):
-    """It has no kink, at which a rounding error could change a whole gradient."""
+class SmoothNet(L.LightningModule):
+    """This model is smooth, because at a kink such as ReLU's a rounding error could change a whole gradient."""
 
     def __init__(self, normalises: bool = False) -> None:
         super().__init__()
@@ -50,14 +50,14 @@ class Net(L.LightningModule):
         self.ranks = [{**label._asdict(), "kind": kind, "backend": run.world.backend} for label, kind in labels]
 
     def on_train_epoch_end(self) -> None:
-        """Before the end of training, where replicas that differ are made equal."""
-        gathered: Any = self.all_gather(self.vector())
+        """Gather all ranks' weights here, because the end of training makes differing replicas equal."""
+        gathered: Any = self.all_gather(self.flat_weights())
         self.replicas = gathered.reshape(self.trainer.world_size, -1).tolist()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9)
 
-    def vector(self) -> Tensor:
+    def flat_weights(self) -> Tensor:
         return torch.cat([each.detach().flatten() for each in self.state_dict().values() if each.is_floating_point()])
 
 
@@ -71,7 +71,8 @@ def make_trainer(strategy: HeteroStrategy, **options: Any) -> L.Trainer:
     return L.Trainer(strategy=strategy, logger=False, enable_checkpointing=False, enable_progress_bar=False, **options)
 
 
-def reference(model: Net, data: TensorDataset, batch_size: int, options: dict[str, Any]) -> Tensor:
+def reference(model: SmoothNet, data: TensorDataset, batch_size: int, options: dict[str, Any]) -> Tensor:
+    """Train in plain PyTorch, and return the weights that the ranks should reach."""
     optimizer, accumulation = model.configure_optimizers(), options.get("accumulate_grad_batches", 1)
     for _ in range(_EPOCHS):
         for number, batch in enumerate(DataLoader(data, batch_size), 1):
@@ -80,18 +81,18 @@ def reference(model: Net, data: TensorDataset, batch_size: int, options: dict[st
                 nn.utils.clip_grad_norm_(model.parameters(), options.get("gradient_clip_val", math.inf))
                 optimizer.step()
                 optimizer.zero_grad()
-    return model.vector()
+    return model.flat_weights()
 
 
 def train(case: Case, ranks: int, folder: str) -> dict[str, Any]:
     batch_size = _PER_RANK * ranks
-    data, model = make_data(_BATCHES * batch_size - 3), Net("sync_batchnorm" in case.options)
-    start, expected = model.vector(), reference(copy.deepcopy(model), data, batch_size, case.options)
+    data, model = make_data(_BATCHES * batch_size - 3), SmoothNet("sync_batchnorm" in case.options)
+    start, expected = model.flat_weights(), reference(copy.deepcopy(model), data, batch_size, case.options)
     checkpoint = None
     for steps in [_BATCHES + 2, -1] if case.resumes else [-1]:
         strategy = HeteroStrategy(global_batch_size=batch_size, shares=case.shares, max_batch_size=case.cap)
         trainer = make_trainer(strategy, max_epochs=_EPOCHS, max_steps=steps, limit_val_batches=0, **case.options)
-        model = Net("sync_batchnorm" in case.options)
+        model = SmoothNet("sync_batchnorm" in case.options)
         trainer.fit(model, DataLoader(data, _PER_RANK), ckpt_path=checkpoint)
         if steps > 0:
             trainer.save_checkpoint(checkpoint := f"{folder}/half.ckpt")
@@ -102,7 +103,7 @@ def train(case: Case, ranks: int, folder: str) -> dict[str, Any]:
 def main(folder: str) -> None:
     # TF32 keeps only 10 bits of a float32's fraction.
     torch.backends.cudnn.allow_tf32 = False
-    data, model = make_data(101), Net()
+    data, model = make_data(101), SmoothNet()
     expected = model.training_step(list(data.tensors)).item()
     (found,) = make_trainer(HeteroStrategy()).validate(model, DataLoader(data, _PER_RANK), verbose=False)
     results = [{"name": "a logged mean", "error": abs(found["loss"] / expected - 1), "limit": _EXACT}]
@@ -115,7 +116,7 @@ def main(folder: str) -> None:
         Case("synchronised BatchNorm", uneven, {"sync_batchnorm": True}),
         Case("resuming inside an epoch", uneven, {}, resumes=True),
         Case("mixed precision", uneven, {"precision": "16-mixed"}),
-        # Last, since it may retire a rank.
+        # This case comes last, since it may retire a rank.
         Case("measured shares", None, {}),
     ]
     save({"ranks": model.ranks, "results": results + [train(case, count, folder) for case in cases]}, folder)

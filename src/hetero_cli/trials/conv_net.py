@@ -1,4 +1,4 @@
-"""The script that `hetero benchmark` times by default: a conv net of 0.4M parameters on noise of 32 by 32 pixels."""
+"""`hetero benchmark` times this script by default. It trains a conv net of 0.4M parameters on 32 by 32 noise."""
 
 from itertools import pairwise
 

@@ -1,4 +1,4 @@
-"""Keeping what a script writes during a trial away from the user's files.
+"""This module keeps a script's writes during a trial away from the user's files.
 
 A write goes to a copy in a scratch folder, where the script also reads it back. Until training starts, new files are
 still made in their real place, since those are downloads and caches that the next trial needs too.
@@ -18,29 +18,29 @@ from typing import Any
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 _CACHES = ("/__pycache__/", "/.cache/", "/torchinductor_", "/.triton/", "/pymp-")
-# Compiled code that opens a file by its name, with the position of that argument.
+# These functions open a file in compiled code, bypassing `open`. The number is the position of the path argument.
 _NATIVE_WRITERS = {"torch.serialization": ("_open_zipfile_writer", 0), "safetensors.torch": ("serialize_file", 1)}
 
-Place = Callable[[Any], Any]
+PathMapper = Callable[[Any], Any]
 
 
 class Overlay:
-    """It lasts as long as the process, which a trial ends."""
+    """An overlay redirects file operations to a scratch folder until the process exits, at the end of the trial."""
 
     def __init__(self, folder: str) -> None:
         self.redirects_new_files = False
         self._folder = os.path.realpath(folder)
         self._made: set[str] = set()
-        """The real files and folders that this process has made, and so may change."""
+        """This process has created these real files and folders, and so may change them."""
         self._inside, self._is_removed = threading.local(), False
 
     def install(self) -> None:
-        def by_mode(file: Any, mode: str = "r", *_: Any, **__: Any) -> Place:
+        def by_mode(file: Any, mode: str = "r", *_: Any, **__: Any) -> PathMapper:
             return self._to_write if set(mode) & set("wax+") else self._to_read
 
-        def by_flags(path: Any, flags: int, *_: Any, **__: Any) -> Place:
+        def by_flags(path: Any, flags: int, *_: Any, **__: Any) -> PathMapper:
             if flags & os.O_EXCL:
-                # A temporary file, whose name may go to other programs. It cannot overwrite anything.
+                # An exclusive create overwrites nothing, and other programs may need the temporary file's real name.
                 self._made.update([] if os.path.lexists(path) else [os.path.realpath(os.fsdecode(path))])
             return self._to_write if flags & _WRITING else self._to_read
 
@@ -55,7 +55,7 @@ class Overlay:
         self._redirect(shutil, "rmtree")
 
     def install_native(self) -> None:
-        """Once the script has imported its libraries."""
+        """Redirect the `_NATIVE_WRITERS` of the libraries that the script has imported so far."""
         for name, (function, position) in _NATIVE_WRITERS.items():
             if name in sys.modules and not hasattr(getattr(sys.modules[name], function), "__wrapped__"):
                 self._redirect(sys.modules[name], function, positions=(position,))
@@ -66,18 +66,18 @@ class Overlay:
         shutil.rmtree(self._copy_of(""), ignore_errors=True)
 
     def _redirect(
-        self, owner: Any, name: str, choose: Callable[..., Place] | None = None, positions: tuple[int, ...] = (0,)
+        self, owner: Any, name: str, choose: Callable[..., PathMapper] | None = None, positions: tuple[int, ...] = (0,)
     ) -> None:
-        """Have the paths at ``positions`` go where ``choose`` says, and by default to where they may be written."""
-        stock = getattr(owner, name)
+        """Patch ``owner.name`` to map its paths at ``positions`` as ``choose`` says, by default with `_to_write`."""
+        original = getattr(owner, name)
 
-        @wraps(stock)
+        @wraps(original)
         def redirected(*args: Any, **kwargs: Any) -> Any:
             is_relative = any(value is not None for key, value in kwargs.items() if key.endswith("dir_fd"))
             if not args and (key := next((each for each in ("file", "path") if each in kwargs), None)):
                 args = (kwargs.pop(key),)
             if getattr(self._inside, "is_set", False) or is_relative or self._is_removed or not args:
-                return stock(*args, **kwargs)
+                return original(*args, **kwargs)
             self._inside.is_set = True
             try:
                 place = choose(*args, **kwargs) if choose else self._to_write
@@ -88,7 +88,7 @@ class Overlay:
                 # The scratch folder may be on another file system.
                 shutil.copyfile(*moved[:2])
                 return os.remove(args[0])
-            return stock(*moved, **kwargs)
+            return original(*moved, **kwargs)
 
         setattr(owner, name, redirected)
 
@@ -97,6 +97,7 @@ class Overlay:
         return copy if copy and os.path.isfile(copy) else path
 
     def _to_write(self, path: Any) -> Any:
+        """Return the path that a write should use: the real one if that is safe, or else a copy in the overlay."""
         if not isinstance(path, str | bytes | os.PathLike):
             return path
         given, real = os.path.abspath(os.fsdecode(path)), os.path.realpath(os.fsdecode(path))
@@ -125,7 +126,7 @@ installed: list[Overlay] = []
 
 
 def protect(folder: str) -> Overlay:
-    """Install one in this process, unless it has one. ``folder`` is the trial's, perhaps on another machine."""
+    """Install this process's overlay if needed, and return it. The trial's ``folder`` may be on another machine."""
     if not installed:
         installed.append(Overlay(os.path.join(tempfile.gettempdir(), os.path.basename(folder))))
         installed[0].install()

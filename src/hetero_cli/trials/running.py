@@ -1,4 +1,4 @@
-"""Running a trial in a process of its own, and getting its result back."""
+"""This module runs a trial in a subprocess, and returns its result."""
 
 import atexit
 import json
@@ -11,7 +11,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from hetero_cli.node_commands import exit_in_order
+from hetero_cli.node_commands import exit_on_signal
 from hetero_cli.placement import Placement
 
 _RESULT = "result.json"
@@ -19,21 +19,21 @@ _LAST_LINES = 25
 
 
 class TrialFinished(BaseException):
-    """Raised on every rank to end a fit, with the result."""
+    """Every rank raises this exception to end a timed fit. Its argument is the result."""
 
 
 class TrialError(Exception):
-    """A trial gave no result. It holds the end of its output."""
+    """This error means that a trial gave no result. Its message is the end of the trial's output."""
 
 
 def save(result: dict[str, Any], folder: str) -> None:
-    """Any number of ranks may save the same result."""
+    """Write the result atomically, so that any number of ranks may save it."""
     (own := Path(folder, f"{os.getpid()}.part")).write_text(json.dumps(result))
     own.replace(Path(folder, _RESULT))
 
 
-def last_call(fit: Callable[..., None], folder: str) -> Callable[..., None]:
-    """Once ``fit`` is measured, the process ends. The script's ``finally`` might save over a trained model."""
+def exit_after_trial(fit: Callable[..., None], folder: str) -> Callable[..., None]:
+    """Wrap ``fit`` to exit once it has been timed, since the script's ``finally`` might overwrite a trained model."""
 
     @wraps(fit)
     def fit_and_end(*args: Any, **kwargs: Any) -> None:
@@ -48,7 +48,10 @@ def last_call(fit: Callable[..., None], folder: str) -> Callable[..., None]:
 
 
 def run(placement: Placement, script: str, arguments: Sequence[str], timing: dict[str, Any] | None) -> dict[str, Any]:
-    """With ``timing``, the script's first fit is timed. Without, the script gets a folder to `save` its result in."""
+    """Run a script and return its result. ``timing`` times its first fit; without it, the script must call `save`.
+
+    The folder for `save` is the script's last argument.
+    """
     with tempfile.TemporaryDirectory(prefix="hetero-") as folder, tempfile.TemporaryFile("a+", errors="replace") as log:
         if timing:
             command = placement.command(
@@ -56,7 +59,7 @@ def run(placement: Placement, script: str, arguments: Sequence[str], timing: dic
             )
         else:
             command = placement.command(script, [*arguments, folder])
-        signal.signal(signal.SIGTERM, exit_in_order)
+        signal.signal(signal.SIGTERM, exit_on_signal)
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
             try:
                 process.wait()

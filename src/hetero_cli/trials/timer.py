@@ -1,4 +1,4 @@
-"""Making a script's Trainer time a short fit, write no files, and end the script."""
+"""This module makes a script's Trainer time a short fit, write no files, and end the script."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,31 +10,31 @@ from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.run.loop import PlanInUse
 from lightning_hetero.monitor.step_timing import StepTiming, duration
 
-_STEPS_ALONE, _STEPS_BALANCING = 3, 10  # Of warm-up. At least as many are timed.
+_STEPS_ALONE, _STEPS_BALANCING = 3, 10  # This many steps warm up, and at least as many are timed.
 _WRITERS = ("Checkpoint", "SaveConfigCallback", "EarlyStopping", "ProgressBar")
 
 
 class TrialTimer:
-    """It goes by the timings that ranks swap, so all stop at the same step. To be mixed with ``Callback``.
+    """This ``Callback`` mixin times a fit. It uses the timings that ranks exchange, so all stop at the same step.
 
     Args:
-        notes: For the other machines, which get every machine's with the result.
+        notes: This machine's earlier results. The trial's result holds the notes of all machines.
     """
 
     def __init__(self, seconds: float, is_equal: bool, notes: list[Any], folder: str) -> None:
         self._seconds, self._is_equal, self._notes, self._folder = seconds, is_equal, notes, folder
-        self._laps: list[Sequence[StepTiming]] = []
+        self._timings: list[Sequence[StepTiming]] = []
         self._spent = 0.0
-        self._least = self._warm_ups = 0
-        self._first: int | None = None
-        """The first step after the warm-up."""
+        self._min_steps = self._warm_ups = 0
+        self._first_timed: int | None = None
+        """The first step after the warm-up has this index."""
 
     def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
         # A Ray worker has not run the script, and may be on another machine.
         overlay.protect(self._folder)
         trainer.callbacks = _without_writers(trainer.callbacks)
         if self._is_equal:
-            # Only now is the number of ranks known.
+            # The number of ranks is not known before `setup`.
             trainer.strategy.run.loading.pin([1] * trainer.world_size)
 
     def on_fit_start(self, *_: Any) -> None:
@@ -46,19 +46,22 @@ class TrialTimer:
             raise ValueError(
                 f"There is no split to time, because {run.loading.tied_because}. Give the Trainer a plain DataLoader."
             )
-        self._least = _STEPS_BALANCING if several and not self._is_equal else _STEPS_ALONE
-        # In place of the run's own, so that no rank is retired.
-        run.loops["train"].on_step_timings = self._take_step_timings
+        self._min_steps = _STEPS_BALANCING if several and not self._is_equal else _STEPS_ALONE
+        # Replacing the run's own handler keeps it from retiring a rank.
+        run.loops["train"].on_step_timings = self._record_timings
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        if self._spent >= self._seconds and len(self._timed(trainer)) >= self._least:
+        if self._spent >= self._seconds and len(self._timed(trainer)) >= self._min_steps:
             self.on_train_end(trainer)
 
     def on_train_end(self, trainer: Any, *_: Any) -> None:
+        """Raise `TrialFinished` with the result. All ranks call it, and wait for each other's notes."""
         run, timed = trainer.strategy.run, self._timed(trainer)
         if len(timed) < _STEPS_ALONE:
-            raise ValueError(f"The fit has {len(self._laps)} steps, which is too few to time. Let it train for longer.")
-        samples = [sum(lap.samples for lap in own) for own in zip(*timed, strict=True)]
+            raise ValueError(
+                f"The fit has {len(self._timings)} steps, which is too few to time. Let it train for longer."
+            )
+        samples = [sum(timing.samples for timing in own) for own in zip(*timed, strict=True)]
         notes = run.world.channel.exchange("ending a trial", self._notes if trainer.local_rank == 0 else [])
         places = zip(run.display.labels, run.world.places, samples, strict=True)
         ranks = [
@@ -69,7 +72,8 @@ class TrialTimer:
             {
                 "samples_per_second": sum(samples) / sum(map(duration, timed)),
                 "global_batch_size": max(
-                    sum(lap.samples for lap in step_timings) // step_timings[0].steps for step_timings in self._laps
+                    sum(timing.samples for timing in step_timings) // step_timings[0].steps
+                    for step_timings in self._timings
                 ),
                 "is_fixed_by_loader": run.loading.global_batch.size is None
                 or run.loops["train"].steps.sources[0].is_unbatched,
@@ -83,19 +87,19 @@ class TrialTimer:
         if trainer.strategy.has_driver:
             overlay.protect(self._folder).remove()
 
-    def _take_step_timings(self, planned: PlanInUse, step_timings: Sequence[StepTiming]) -> None:
-        self._laps.append(step_timings)
-        self._spent += duration(step_timings) if len(self._laps) > 1 else 0.0
+    def _record_timings(self, planned: PlanInUse, step_timings: Sequence[StepTiming]) -> None:
+        self._timings.append(step_timings)
+        self._spent += duration(step_timings) if len(self._timings) > 1 else 0.0
         # With many loader workers, each of the first few plans takes dozens of steps to start.
         self._warm_ups += not (planned.balancer and planned.balancer.is_changing)
-        if self._first is None and self._warm_ups >= self._least:
-            self._first = len(self._laps)
+        if self._first_timed is None and self._warm_ups >= self._min_steps:
+            self._first_timed = len(self._timings)
 
     def _timed(self, trainer: Any) -> list[Sequence[StepTiming]]:
-        """A whole number of accumulation windows holds as many sums and optimizer steps, wherever it starts."""
-        if self._first is None:
+        """Return the timings to count. They cover whole windows, so the number of optimizer steps is not skewed."""
+        if self._first_timed is None:
             return []
-        step_timings = self._laps[max(self._first, len(self._laps) // 2) :]
+        step_timings = self._timings[max(self._first_timed, len(self._timings) // 2) :]
         return step_timings[
             len(step_timings)
             % max(1, trainer.accumulate_grad_batches // max((each[0].steps for each in step_timings), default=1)) :
@@ -103,13 +107,13 @@ class TrialTimer:
 
 
 def arguments(given: dict[str, Any], trainer: Any, trial: dict[str, Any]) -> dict[str, Any]:
-    """Those of the Trainer's to replace."""
+    """Return the Trainer arguments that a timed trial overrides."""
     strategy = given.get("strategy", "auto")
     if isinstance(strategy, str):
         strategy = patches.our_classes(trainer).HeteroStrategy()
     if strategy.cluster and not trial["is_on_ray"]:
         raise ValueError("The script names a Ray cluster, so pass its --address to `hetero benchmark` too.")
-    # What the script gives for each of its ranks does not fit another set of devices.
+    # The script's per-rank settings do not fit another set of devices.
     settings, caps = strategy.settings, strategy.settings.max_batch_size
     strategy.settings = replace(
         settings,
@@ -118,11 +122,11 @@ def arguments(given: dict[str, Any], trainer: Any, trial: dict[str, Any]) -> dic
     )
     callbacks = given.get("callbacks") or []
     kind = type("TrialTimer", (TrialTimer, patches.module(trainer, "callbacks").Callback), {})
-    stopwatch = kind(trial["seconds"], trial["is_equal"], trial["notes"], trial["folder"])
+    timer = kind(trial["seconds"], trial["is_equal"], trial["notes"], trial["folder"])
     dummy = patches.module(trainer, "loggers.logger").DummyLogger
     return {
         "strategy": strategy,
-        "callbacks": [*_without_writers(callbacks if isinstance(callbacks, list) else [callbacks]), stopwatch],
+        "callbacks": [*_without_writers(callbacks if isinstance(callbacks, list) else [callbacks]), timer],
         "logger": type("DummyLogger", (dummy,), dict.fromkeys(["log_dir", "save_dir"], trial["folder"]))(),
         "default_root_dir": trial["folder"],
         "num_sanity_val_steps": 0,
