@@ -1,6 +1,6 @@
-"""Every patch of Lightning, torch and torchmetrics, and every use of Lightning's private names.
+"""This package holds every patch of Lightning, torch and torchmetrics, and every use of Lightning's private names.
 
-It serves both `lightning` and `pytorch_lightning`. Each patch says why no subclass or public hook does its job.
+The patches serve both `lightning` and `pytorch_lightning`. Each says why no subclass or public hook does its job.
 `tests/test_upstream.py` fails when the code under a patch changes.
 """
 

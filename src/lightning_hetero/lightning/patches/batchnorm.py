@@ -1,4 +1,4 @@
-"""Patches of torch that synchronise batch normalisation, without replacing the model's layers."""
+"""These patches of torch synchronise batch normalisation without replacing the model's layers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,16 +15,14 @@ from lightning_hetero.parallel.collectives import StepCollectives
 
 @contextmanager
 def synchronise_batchnorm(collectives: StepCollectives, in_step: Callable[[], bool]) -> Iterator[None]:
-    """Synchronise batch normalisation inside steps.
+    """Make each BatchNorm layer in training mode a collective of all ranks, whenever ``in_step()`` is true.
 
-    The function is replaced and not the layers, so subclasses keep their behaviour and the model is
-    never altered. torch's SyncBatchNorm runs only on GPUs and would count borrowed samples.
+    Patching the function, rather than swapping the layers, keeps the behaviour of subclasses and the model unaltered.
     """
     depth = 0
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def in_layer(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # Other callers of the function, such as adaptive instance normalisation, are not about the batch.
         nonlocal depth
         depth += 1
         try:
@@ -52,9 +50,13 @@ def synchronise_batchnorm(collectives: StepCollectives, in_step: Callable[[], bo
         return _BatchNorm.forward(layer, input)
 
     with (
+        # The statistics of one rank's slice would depend on the split.
         wrapped(nn.functional, "batch_norm", batch_norm),
+        # Only layers are synchronised: adaptive instance normalisation, for one, also calls the function.
         wrapped(_BatchNorm, "__call__", in_layer),
+        # Code that calls `layer.forward` directly bypasses `__call__`.
         wrapped(_BatchNorm, "forward", in_layer),
+        # torch's SyncBatchNorm runs only on GPUs, and would count borrowed samples.
         wrapped(nn.SyncBatchNorm, "forward", as_plain_layer),
     ):
         yield

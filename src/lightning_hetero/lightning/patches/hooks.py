@@ -1,6 +1,6 @@
-"""Reaching the sampler, the data fetcher and the signal flags, which a strategy's public hooks do not.
+"""These patches reach Lightning's loaders, data fetcher, hook calls and signals, which a strategy's hooks do not.
 
-`intercept` reaches them for the length of one run, and only on behalf of that run's trainer.
+`intercept` applies them for the length of one run, and only to that run's Trainer.
 """
 
 import math
@@ -24,7 +24,7 @@ _STEP_HOOKS |= {"on_before_optimizer_step", "on_train_batch_end"}
 
 
 class HookListener(Protocol):
-    """What `intercept` hands Lightning's calls to."""
+    """A listener receives the calls that `intercept` takes from Lightning."""
 
     def request_loaders(self, stage: str, request: Callable[[], Any]) -> Any: ...
 
@@ -32,22 +32,23 @@ class HookListener(Protocol):
 
     def open_loaders(self, stage: str, loaders: Sequence[Any], mode: str) -> None: ...
 
-    def walk(self, limits: list[int | float] | None) -> Generator[Step]: ...
+    def walk(self, limits: list[int | float] | None) -> Generator[Step]:
+        """Yield this rank's steps for one epoch, given each loader's limit on batches."""
 
     def call_callbacks(self, hook: str, args: tuple[Any, ...], call: Callable[..., None] | None) -> None:
-        """``call`` takes the hook's arguments. It is ``None`` if nobody has written the hook."""
+        """Run the callbacks' ``hook`` as ``call(*args)``. ``call`` is ``None`` if no callback overrides it."""
 
     def call_module(
         self, hook: str, args: tuple[Any, ...], call: Callable[..., Any] | None, then: Callable[..., None] | None
     ) -> Any:
-        """``then`` calls the callbacks that save checkpoints, if they have been held back."""
+        """Run the module's ``hook`` likewise. ``then``, if given, runs the deferred checkpoint callbacks."""
 
     def on_sigterm(self) -> None: ...
 
     def on_requeue(self) -> None: ...
 
     def on_plateau_step(self, interval: str) -> None:
-        """It is the last thing that happens to a step or an epoch."""
+        """Note that the plateau schedulers have stepped, which is the last event of a step or an epoch."""
 
     def find_checkpoint(self, find: Callable[[], Any]) -> Any: ...
 
@@ -60,7 +61,7 @@ class HookListener(Protocol):
 
     @property
     def window_is_open(self) -> bool:
-        """Whether the ranks have run steps that they have yet to tell each other about."""
+        """Return whether the ranks have run steps whose results they have not yet exchanged."""
 
     @property
     def validation_is_due(self) -> bool: ...
@@ -68,62 +69,66 @@ class HookListener(Protocol):
 
 @contextmanager
 def intercept(trainer: Trainer, listener: HookListener) -> Iterator[None]:
+    """Send this Trainer's loading, hook calls, signals and gathers to ``listener``. Every rank enters it."""
     with ExitStack() as stack:
 
         def wrap(path: str, name: str, wrapper: Callable[..., Any]) -> None:
-            """Wrap a function that takes a trainer first, or a method of an object that has one."""
+            """Wrap a function whose first argument is a Trainer, or a method of an object that belongs to one."""
             module_name, _, class_name = path.partition(":")
             owner = module(trainer, module_name)
             owner = getattr(owner, class_name) if class_name else owner
 
-            def ours_only(stock: Callable[..., Any], first: Any, *args: Any, **kwargs: Any) -> Any:
+            def ours_only(original: Callable[..., Any], first: Any, *args: Any, **kwargs: Any) -> Any:
                 ours = first is trainer or vars(first).get("trainer") is trainer or _is_source_of(trainer, first)
-                return wrapper(stock, first, *args, **kwargs) if ours else stock(first, *args, **kwargs)
+                return wrapper(original, first, *args, **kwargs) if ours else original(first, *args, **kwargs)
 
-            # Older releases lack some of these, along with the behaviour that is being replaced.
+            # Older releases of Lightning lack this method, and the broadcast that it makes.
             if name != "_broadcast_sigterm_tensor" or hasattr(owner, name):
                 stack.enter_context(wrapped(owner, name, ours_only))
 
         _intercept_data(wrap, trainer, listener)
         _intercept_hooks(wrap, trainer, listener)
-        _intercept_flags(wrap, listener)
+        _intercept_loop_and_signals(wrap, listener)
         _intercept_checkpoints(wrap, listener)
         _intercept_predictions(wrap, listener)
         writer = module(trainer, "callbacks").BasePredictionWriter
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def all_gather(
-            stock: Callable[..., Any], model: Any, data: Any, group: Any = None, sync_grads: bool = False
+            original: Callable[..., Any], model: Any, data: Any, group: Any = None, sync_grads: bool = False
         ) -> Any:
-            gather = partial(stock, model, group=group, sync_grads=sync_grads)
+            gather = partial(original, model, group=group, sync_grads=sync_grads)
             ours = model._trainer is trainer and group in (None, dist.group.WORLD)
             return listener.gather_collection(data, gather, sync_grads) if ours else gather(data)
 
-        def write_real(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        def skip_borrowed(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             if listener.step is None or listener.step.count:
-                stock(*args, **kwargs)
+                original(*args, **kwargs)
 
-        def between_windows(stock: Callable[..., None], callback: Any, owner: Trainer, *args: Any) -> None:
-            """Callbacks that go by the clock ask rank 0 after every batch, which would hold the fast ranks up."""
+        def between_windows(original: Callable[..., None], callback: Any, owner: Trainer, *args: Any) -> None:
             is_timed = getattr(callback, "_duration", None) or getattr(callback, "_train_time_interval", None)
             if not (is_timed and owner is trainer and listener.window_is_open):
-                stock(callback, owner, *args)
+                original(callback, owner, *args)
 
         for name in ("Timer", "ModelCheckpoint"):
             kind = getattr(module(trainer, "callbacks"), name)
+            # Time-based callbacks broadcast from rank 0 after every batch, which would hold up the fast ranks.
             stack.enter_context(wrapped(kind, "on_train_batch_end", between_windows))
         for kind in {type(each) for each in trainer.callbacks if isinstance(each, writer)}:
-            stack.enter_context(wrapped(kind, "on_predict_batch_end", write_real))
+            # A writer would also write the predictions for borrowed samples.
+            stack.enter_context(wrapped(kind, "on_predict_batch_end", skip_borrowed))
+        # The strategy's own hook gets one tensor at a time, and ranks may hold lists of unequal length.
         stack.enter_context(wrapped(module(trainer, "core").LightningModule, "all_gather", all_gather))
         if dist.get_backend() == "bridge" or trainer.num_nodes > 1:
             connector = module(trainer, "trainer.connectors.data_connector")
-            stack.enter_context(wrapped(connector, "_InfiniteBarrier", lambda _: _patient_barrier()))
+            # Lightning's barrier opens a Gloo group, which is unauthenticated and cannot join macOS to Linux.
+            stack.enter_context(wrapped(connector, "_InfiniteBarrier", lambda _: _prepare_data_barrier()))
         yield
 
 
 @contextmanager
-def _patient_barrier() -> Iterator[None]:
-    """Wait for ``prepare_data`` for as long as it takes. Lightning's own barrier would open a Gloo group."""
+def _prepare_data_barrier() -> Iterator[None]:
+    """Block every rank on exit until all have finished ``prepare_data``, however long that takes."""
     group = dist.new_group(timeout=timedelta(days=365), backend="bridge")
     yield
     dist.barrier(group)
@@ -145,33 +150,36 @@ def _is_source_of(trainer: Trainer, source: object) -> bool:
 
 
 def _intercept_data(wrap: _Wrap, trainer: Trainer, listener: HookListener) -> None:
-    # One loop may set up another's loaders, so the trainer's own stage says nothing about whose they are.
+    # One loop may set up another's loaders, so the Trainer's current stage does not identify them.
     def stage_in(loop: str) -> str:
         evaluation = "test" if trainer.state.fn == "test" else "validation"
         return {"fit_loop": "train", "prediction_loop": "predict"}.get(loop, evaluation)
 
-    def select_fetcher(loop: str, stock: Callable[..., Any], *args: Any) -> "_Fetcher":
-        if type(stock(*args)).__name__ == "_DataLoaderIterDataFetcher":
+    def select_fetcher(loop: str, original: Callable[..., Any], *args: Any) -> "_DataFetcher":
+        if type(original(*args)).__name__ == "_DataLoaderIterDataFetcher":
             raise ValueError(
                 "strategy='hetero' cannot weight a step that takes `dataloader_iter`, since it does not see "
                 "the batches. Take `batch` instead."
             )
-        return _Fetcher(trainer, listener, stage_in(loop))
+        return _DataFetcher(trainer, listener, stage_in(loop))
 
-    def request(loop: str, stock: Callable[..., Any], source: Any) -> Any:
-        return listener.request_loaders(stage_in(loop), partial(stock, source))
+    def request(loop: str, original: Callable[..., Any], source: Any) -> Any:
+        return listener.request_loaders(stage_in(loop), partial(original, source))
 
     def prepare(_: Any, connector: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
         return listener.prepare_loader(STAGES[mode.value], loader)
 
     for loop in ("fit_loop", "evaluation_loop", "prediction_loop"):
+        # No hook chooses the fetcher, and Lightning's own would load batches without regard to the plan.
         wrap(f"loops.{loop}", "_select_data_fetcher", partial(select_fetcher, loop))
+        # No hook surrounds the call of the user's `*_dataloader`, which must not be repeated when the ranks change.
         wrap(f"loops.{loop}", "_request_dataloader", partial(request, loop))
+    # Lightning would add a DistributedSampler, which pads the dataset and splits it equally.
     wrap("trainer.connectors.data_connector:_DataConnector", "_prepare_dataloader", prepare)
 
 
 def _intercept_hooks(wrap: _Wrap, trainer: Trainer, listener: HookListener) -> None:
-    """Calling a step's hooks that nobody has written would take a twentieth of a short step, so they are left out."""
+    """Send hook calls to ``listener``. Empty step hooks are skipped, since they would cost 5% of a short step."""
     callback, model = module(trainer, "callbacks").Callback, module(trainer, "core.hooks").ModelHooks
     is_profiled = type(trainer.profiler).__name__ != "PassThroughProfiler"
     saving: list[Callable[..., None]] = []
@@ -181,61 +189,68 @@ def _intercept_hooks(wrap: _Wrap, trainer: Trainer, listener: HookListener) -> N
             return False
         return all(getattr(getattr(each, hook), "__func__", None) is getattr(base, hook) for each in owners)
 
-    def callbacks(stock: Callable[..., None], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> None:
-        call = None if is_empty(hook, trainer.callbacks, callback) else partial(stock, trainer, hook, **kwargs)
+    def callbacks(original: Callable[..., None], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> None:
+        call = None if is_empty(hook, trainer.callbacks, callback) else partial(original, trainer, hook, **kwargs)
         if call and hook == "on_train_batch_end" and not is_empty(hook, [trainer.lightning_module], model):
-            # A checkpoint that was saved before the module's own hook would lack what that does, such as an average.
+            # A checkpoint saved before the module's own hook would lack that hook's effects, such as a weight average.
             saving[:] = [partial(call, monitoring_callbacks=True)]
             call = partial(call, monitoring_callbacks=False)
         listener.call_callbacks(hook, args, call)
 
-    def module_hook(stock: Callable[..., Any], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> Any:
-        call = None if is_empty(hook, [trainer.lightning_module], model) else partial(stock, trainer, hook, **kwargs)
+    def module_hook(original: Callable[..., Any], trainer: Trainer, hook: str, *args: Any, **kwargs: Any) -> Any:
+        call = None if is_empty(hook, [trainer.lightning_module], model) else partial(original, trainer, hook, **kwargs)
         return listener.call_module(hook, args, call, saving.pop() if saving and hook == "on_train_batch_end" else None)
 
+    # A strategy has no hook that runs before and around the callbacks' hooks.
     wrap("trainer.call", "_call_callback_hooks", callbacks)
+    # A strategy has no hook around the module's hooks, after which the ranks exchange logged values.
     wrap("trainer.call", "_call_lightning_module_hook", module_hook)
 
 
-def _intercept_flags(wrap: _Wrap, listener: HookListener) -> None:
-    def should_validate(stock: Callable[..., bool], loop: Any, *args: Any) -> bool:
+def _intercept_loop_and_signals(wrap: _Wrap, listener: HookListener) -> None:
+    def should_validate(original: Callable[..., bool], loop: Any, *args: Any) -> bool:
         if getattr(loop.trainer, "_val_check_time_interval", None) is None:
-            return stock(loop, *args)
+            return original(loop, *args)
         last = loop.trainer._last_val_time
         loop.trainer._last_val_time = -math.inf if listener.validation_is_due else math.inf
         try:
-            return stock(loop, *args)
+            return original(loop, *args)
         finally:
             loop.trainer._last_val_time = last
 
     def update_schedulers(
-        stock: Callable[..., None], loop: Any, interval: str, update_plateau_schedulers: bool
+        original: Callable[..., None], loop: Any, interval: str, update_plateau_schedulers: bool
     ) -> None:
-        stock(loop, interval, update_plateau_schedulers)
+        original(loop, interval, update_plateau_schedulers)
         if update_plateau_schedulers:
             listener.on_plateau_step(interval)
 
     epoch_loop = "loops.training_epoch_loop:_TrainingEpochLoop"
+    # Each rank would check a time-based `val_check_interval` on its own clock, and they would disagree.
     wrap(epoch_loop, "_should_check_val_fx", should_validate)
+    # No hook follows the plateau schedulers, and a checkpoint must record whether they have stepped.
     wrap(epoch_loop, "update_lr_schedulers", update_schedulers)
-    # Both of these broadcast on the default group at moments that differ between ranks.
+    # Lightning broadcasts on the default group before every batch, which ranks reach at different moments.
     wrap(epoch_loop, "_broadcast_sigterm_tensor", lambda *_: None)
+    # Lightning's handler broadcasts on the default group, at a moment that differs between ranks.
     wrap(_SIGNALS, "_sigterm_notifier_fn", lambda *_: listener.on_sigterm())
-    # SLURM's warning would have each rank save a checkpoint wherever the signal found it.
+    # SLURM's requeue signal would make each rank save a checkpoint at whatever point it had reached.
     wrap(_SIGNALS, "_slurm_sigusr_handler_fn", lambda *_: listener.on_requeue())
 
 
 def _intercept_checkpoints(wrap: _Wrap, listener: HookListener) -> None:
-    def through(handle: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return handle(partial(stock, *args, **kwargs))
+    def through(handle: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return handle(partial(original, *args, **kwargs))
 
     connector = "trainer.connectors.checkpoint_connector:_CheckpointConnector"
+    # Each rank would resolve "last" or "best" on its own disk, which may lack the file or hold an older one.
     wrap(connector, "_select_ckpt_path", partial(through, listener.find_checkpoint))
+    # `load_checkpoint` cannot tell this read, which all ranks make together, from a read by one rank alone.
     wrap(connector, "resume_start", partial(through, listener.restore_checkpoint))
 
 
 def _intercept_predictions(wrap: _Wrap, listener: HookListener) -> None:
-    def note_indices(_: Any, loop: Any, batch_idx: int, loader_idx: int) -> bool:
+    def store_indices(_: Any, loop: Any, batch_idx: int, loader_idx: int) -> bool:
         writer = module(loop, "callbacks").BasePredictionWriter
         on_epoch = any(each.interval.on_epoch for each in loop.trainer.callbacks if isinstance(each, writer))
         if (step := listener.step) and step.count:
@@ -244,21 +259,23 @@ def _intercept_predictions(wrap: _Wrap, listener: HookListener) -> None:
                 loop.epoch_batch_indices[loader_idx].append(step.indices)
         return on_epoch
 
-    def predict_step(stock: Callable[..., None], loop: Any, *args: Any) -> None:
+    def predict_step(original: Callable[..., None], loop: Any, *args: Any) -> None:
         step = listener.step
         assert step is not None
         kept = loop._predictions[step.loader_idx]
         before = len(kept)
-        stock(loop, *args)
+        original(loop, *args)
         if not step.count:
             del kept[before:]
 
-    wrap("loops.prediction_loop:_PredictionLoop", "_store_data_for_prediction_writer", note_indices)
+    # Lightning takes the indices from the loader's batch sampler, which does not know this rank's samples.
+    wrap("loops.prediction_loop:_PredictionLoop", "_store_data_for_prediction_writer", store_indices)
+    # Lightning would keep the predictions for borrowed samples.
     wrap("loops.prediction_loop:_PredictionLoop", "_predict_step", predict_step)
 
 
-class _Fetcher:
-    """Stands in for Lightning's data fetcher. It starts at the first batch, when the epoch is known."""
+class _DataFetcher:
+    """This class replaces Lightning's data fetcher. It starts loading at the first batch, when the epoch is known."""
 
     def __init__(self, trainer: Trainer, listener: HookListener, stage: str) -> None:
         self.done, self.fetched, self._stage = False, 0, stage
@@ -272,9 +289,9 @@ class _Fetcher:
         self._combined = combined
         self._listener.open_loaders(self._stage, combined.flattened, combined._mode)
 
-    def __iter__(self) -> "_Fetcher":
+    def __iter__(self) -> "_DataFetcher":
         self._stop()
-        # Lightning takes the number of steps from this object. It is never started.
+        # Lightning reads the number of steps from this iterator, which is never started.
         combined = self._combined
         combined._iterator = self._modes[combined._mode]["iterator"](combined.flattened, combined.limits)
         return self

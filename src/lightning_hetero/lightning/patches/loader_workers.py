@@ -1,4 +1,4 @@
-"""Keeping a loader's workers alive through a SIGTERM to the whole job, so that the step in hand can end."""
+"""This patch keeps DataLoader workers alive when the whole job gets SIGTERM, so that the current step can finish."""
 
 import signal
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from lightning_hetero.lightning.patches.wrapping import wrapped
 
 
 def shield_loader_workers() -> AbstractContextManager[None]:
-    """Schedulers and service managers signal every process, and torch raises as soon as a worker has died."""
+    """Make loader workers ignore SIGTERM: schedulers signal every process, and torch raises once a worker dies."""
     return wrapped(_MultiProcessingDataLoaderIter, "__init__", _start)
 
 
@@ -26,19 +26,20 @@ def _start(start: Callable[[Any, Any], None], iterator: Any, loader: Any) -> Non
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     for worker in iterator._workers:
-        # It is how torch and multiprocessing end a worker that has not ended by itself.
+        # torch and multiprocessing stop a stuck worker with `terminate`, whose SIGTERM the worker would ignore.
         worker._popen.terminate = partial(_kill, id(iterator), worker._popen.kill)
 
 
-def _init_worker(users: Callable[[int], None] | None, worker: int) -> None:
-    # Unlike an ignored or a blocked signal, a handler does not pass to the programs that a dataset starts.
+def _init_worker(user_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    # Unlike an ignored or a blocked signal, a handler is not inherited by the programs that a dataset starts.
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    if users is not None:
-        users(worker)
+    if user_init_fn is not None:
+        user_init_fn(worker)
 
 
 def _kill(iterator: int, kill: Callable[[], None]) -> None:
+    """Kill a loader worker, after unregistering the iterator's workers so that torch does not raise at its death."""
     with suppress(ValueError):
         _utils.signal_handling._remove_worker_pids(iterator)
     kill()

@@ -1,4 +1,4 @@
-"""Reaching ``self.log``, and what it has stored."""
+"""These functions intercept ``self.log``, and read and write the values that it has stored."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,20 +18,21 @@ LogHandler = Callable[[str, str, Any, int | None, dict[str, Any]], None]
 def intercept_logging(
     trainer: Trainer, handle: LogHandler, read_back: Callable[[Callable[[], Any]], Any]
 ) -> Iterator[None]:
-    """Send ``self.log`` calls to ``handle(hook, name, value, batch_size, options)``, and pass reads of
-    ``callback_metrics`` through ``read_back``.
+    """Send ``self.log`` calls to ``handle``, and pass reads of ``callback_metrics`` through ``read_back``.
+
+    The arguments of ``handle`` are the hook, the name, the value, the batch size and the options.
     """
     results_module = module(trainer, "trainer.connectors.logger_connector.result")
 
-    def log(stock: Callable[..., None], results: Any, hook: str, name: str, value: Any, **kwargs: Any) -> None:
+    def log(original: Callable[..., None], results: Any, hook: str, name: str, value: Any, **kwargs: Any) -> None:
         if (
             results is not current_results(trainer)
             or kwargs.get("sync_dist_group") is not None
             or "sync_dist_fn" not in kwargs
         ):
-            return stock(results, hook, name, value, **kwargs)
+            return original(results, hook, name, value, **kwargs)
         options = {key: kwargs[key] for key in _LOG_OPTIONS}
-        # Lightning's own check of the arguments, which also gives the reduction one spelling.
+        # `_Metadata` validates the arguments and normalises `reduce_fx`.
         meta = results_module._Metadata(
             hook,
             name,
@@ -45,17 +46,19 @@ def intercept_logging(
             options["metric_attribute"] = None
         return handle(hook, name, value, kwargs["batch_size"], options)
 
-    def read(stock: Callable[[Trainer], Any], owner: Trainer) -> Any:
-        return read_back(partial(stock, owner)) if owner is trainer else stock(owner)
+    def read(original: Callable[[Trainer], Any], owner: Trainer) -> Any:
+        return read_back(partial(original, owner)) if owner is trainer else original(owner)
 
-    def move(stock: Callable[..., Any], metric: Any, *args: Any, **kwargs: Any) -> Any:
-        """Lightning copies a logged value's whole record at every call, which is a tenth of a short step."""
+    def move(original: Callable[..., Any], metric: Any, *args: Any, **kwargs: Any) -> Any:
         device = vars(metric)["value"].device if metric.is_tensor else None
-        return metric if args == (device,) and not kwargs else stock(metric, *args, **kwargs)
+        return metric if args == (device,) and not kwargs else original(metric, *args, **kwargs)
 
     with (
+        # Lightning copies a logged value's whole state at every call, which costs 10% of a short step.
         wrapped(results_module._ResultMetric, "to", move),
+        # No hook sees logged values, and Lightning would weight the ranks' unequal slices equally.
         wrapped(results_module._ResultCollection, "log", torch.compiler.disable(log)),
+        # Logged values are held until the ranks exchange them, so a read would miss the latest ones.
         wrapped(module(trainer, "trainer").Trainer, "callback_metrics", read),
     ):
         yield
@@ -73,8 +76,8 @@ _LOG_OPTIONS = (
 
 
 def current_results(trainer: Trainer) -> Any:
-    """Where Lightning keeps what the running loop has logged."""
-    # Lightning's own way compares several strings.
+    """Return the collection in which Lightning keeps the running loop's logged values."""
+    # `trainer._results` is slower, because it compares several strings.
     return (
         trainer.fit_loop.epoch_loop._results
         if getattr(trainer.state.stage, "name", "") == "TRAINING"
@@ -83,7 +86,7 @@ def current_results(trainer: Trainer) -> Any:
 
 
 def write_log(results: Any, hook: str, name: str, value: Any, batch_size: int, options: dict[str, Any]) -> None:
-    """Log a value that needs no further syncing."""
+    """Store a logged value that needs no further reduction across ranks."""
     arguments = {key: options[key] for key in (*_LOG_OPTIONS, "reduce_fx")} | {"sync_dist": True}
     results.log(hook, name, value, batch_size=batch_size, **arguments)
 
@@ -93,5 +96,5 @@ def forget_log(results: Any, hook: str, name: str) -> None:
 
 
 def known_metrics(trainer: Trainer) -> dict[str, Any]:
-    """``callback_metrics`` as last read, which involves no other rank."""
+    """Return ``callback_metrics`` as they were last read, without a collective."""
     return dict(trainer._logger_connector._callback_metrics)

@@ -1,4 +1,4 @@
-"""Standing between the steps of Lightning's loops, and moving those loops to another point."""
+"""These functions intercept the steps of Lightning's fit loop, and save, restore and transfer its position."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,32 +14,38 @@ _SAVING = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_unt
 
 
 class LoopWrapper(Protocol):
-    """It runs each part of a fit's inner loop."""
+    """A loop wrapper runs each part of a fit's inner loop, which it is given as ``run``."""
 
     def step(self, run: Callable[[], None]) -> None:
-        """From fetching a batch to the end of its hooks."""
+        """Run a training step, from fetching its batch to the end of its hooks."""
 
     def after_step(self, run: Callable[[], None]) -> None:
-        """What follows, which may be a validation."""
+        """Run what follows a training step, which may include a validation."""
 
     def validation(self, run: Callable[[], Any]) -> Any: ...
 
 
 @contextmanager
-def intercept_loops(trainer: Trainer, guard: LoopWrapper) -> Iterator[None]:
+def intercept_loops(trainer: Trainer, wrapper: LoopWrapper) -> Iterator[None]:
+    """Run the inner loop's parts through ``wrapper``. No public hook can catch a failure in one and repeat it."""
     epoch_loop = trainer.fit_loop.epoch_loop
 
-    def through(ours: Any, handle: Callable[..., Any], stock: Callable[..., Any], loop: Any, *args: Any) -> Any:
-        return handle(partial(stock, loop, *args)) if loop is ours else stock(loop, *args)
+    def through(ours: Any, handle: Callable[..., Any], original: Callable[..., Any], loop: Any, *args: Any) -> Any:
+        return handle(partial(original, loop, *args)) if loop is ours else original(loop, *args)
 
-    def advance(stock: Callable[..., None], loop: Any, fetcher: Any) -> None:
-        # A rank that joins may have made a new fetcher since its loop began.
-        guard.step(lambda: stock(loop, trainer.fit_loop._data_fetcher)) if loop is epoch_loop else stock(loop, fetcher)
+    def advance(original: Callable[..., None], loop: Any, fetcher: Any) -> None:
+        # A rank that joins may have created a new fetcher since its loop began.
+        wrapper.step(lambda: original(loop, trainer.fit_loop._data_fetcher)) if loop is epoch_loop else original(
+            loop, fetcher
+        )
 
     with (
+        # A step must be rolled back and run again if a rank is lost.
         wrapped(type(epoch_loop), "advance", advance),
-        wrapped(type(epoch_loop), "on_advance_end", partial(through, epoch_loop, guard.after_step)),
-        wrapped(type(epoch_loop.val_loop), "run", partial(through, epoch_loop.val_loop, guard.validation)),
+        # Validation, schedulers and loggers run here, outside `advance`.
+        wrapped(type(epoch_loop), "on_advance_end", partial(through, epoch_loop, wrapper.after_step)),
+        # A validation is repeated by itself, without the step before it.
+        wrapped(type(epoch_loop.val_loop), "run", partial(through, epoch_loop.val_loop, wrapper.validation)),
     ):
         yield
 
@@ -49,7 +55,7 @@ def epoch_is_over(trainer: Trainer) -> bool:
 
 
 class LoopCounters(NamedTuple):
-    """Where a fit is. They can be set in another process."""
+    """The counters hold a fit's position and latest metrics, in a form that another process can restore."""
 
     trackers: list[dict[str, int]]
     others: list[Any]
@@ -76,7 +82,7 @@ def set_counters(trainer: Trainer, saved: LoopCounters) -> None:
 
 
 def loop_savepoint(trainer: Trainer) -> Callable[[], None]:
-    """The result puts back the counters and what has been logged, and clears up after hooks that did not end."""
+    """Return a function that restores the counters and logged values, and cleans up after interrupted hooks."""
     saved = counters(trainer)
     logged = [(each, {key: (value, vars(value).copy()) for key, value in each.items()}) for each in _results(trainer)]
     running = set(getattr(trainer.profiler, "current_actions", ()))
@@ -96,21 +102,21 @@ def loop_savepoint(trainer: Trainer) -> Callable[[], None]:
 
 
 def stop_fetching(trainer: Trainer) -> None:
-    """Have the next training batch come from a new walk, which passes over the batches that are done."""
+    """Restart the training data fetcher, which then skips the batches that are done."""
     iter(trainer.fit_loop._data_fetcher)
 
 
-def prepare_validation_again(trainer: Trainer, serve: Callable[[Any], Any]) -> None:
-    """Have the validation loaders prepared for other ranks.
+def prepare_validation_again(trainer: Trainer, reuse: Callable[[Any], Any]) -> None:
+    """Set up the validation loaders again after the ranks have changed.
 
     Args:
-        serve: Gives a context in which the request for the loaders is answered with its argument, if that is one.
+        reuse: Returns a context in which Lightning gets the given loaders, or calls the user's hook if given ``None``.
     """
     loop = trainer.fit_loop.epoch_loop.val_loop
     held, epoch, is_due = loop._combined_loader, loop._last_val_dl_reload_epoch, loop._should_reload_val_dl
     seen, loop._combined_loader = loop._seen_batches_per_dataloader, None
     try:
-        with serve(None if is_due else held):
+        with reuse(None if is_due else held):
             loop.setup_data()
     finally:
         loop._combined_loader = held if loop._combined_loader is None else loop._combined_loader
@@ -118,15 +124,15 @@ def prepare_validation_again(trainer: Trainer, serve: Callable[[Any], Any]) -> N
         loop._last_val_dl_reload_epoch, loop._seen_batches_per_dataloader = epoch, seen
 
 
-def begin_epoch_again(trainer: Trainer, serve: Callable[[Any], Any]) -> None:
-    """On a rank whose counters have been set: have the loaders that the others have."""
+def begin_epoch_again(trainer: Trainer, reuse: Callable[[Any], Any]) -> None:
+    """On a joining rank, after `load`, set up the loaders that the other ranks have in this epoch."""
     loop, validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
     held, loop._combined_loader = loop._combined_loader, None
     if trainer.reload_dataloaders_every_n_epochs:
         held = validation._combined_loader = None
     current = loop.epoch_progress.current
     epoch, current.processed = current.processed, loop._last_train_dl_reload_epoch
-    with serve(held):
+    with reuse(held):
         loop.setup_data()
     current.processed = epoch
     for loader in loop._combined_loader.flattened:
@@ -136,7 +142,7 @@ def begin_epoch_again(trainer: Trainer, serve: Callable[[Any], Any]) -> None:
 
 
 def dump(trainer: Trainer) -> dict[str, Any]:
-    """A checkpoint, and what Lightning leaves out of one."""
+    """Return a checkpoint, plus the counters, callback state and logged values that a joining rank needs."""
     checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
     del checkpoint["loops"]
     saving = [
@@ -147,7 +153,7 @@ def dump(trainer: Trainer) -> dict[str, Any]:
 
 
 def load(trainer: Trainer, dumped: dict[str, Any]) -> None:
-    """Take up another rank's `dump`, between two steps."""
+    """Load another rank's `dump`, between two steps."""
     connector, device = trainer._checkpoint_connector, trainer.strategy.root_device
     moved = partial(module(trainer, "utilities").move_data_to_device, device=device)
     set_counters(trainer, dumped["counters"]._replace(metrics=moved(dumped["counters"].metrics)))
@@ -179,6 +185,7 @@ def _results(trainer: Trainer) -> list[Any]:
 
 
 def _trackers(trainer: Trainer) -> list[Any]:
+    """Return the fit's progress trackers, in an order that is the same in every process."""
     epoch_loop = trainer.fit_loop.epoch_loop
     optimizer = epoch_loop.automatic_optimization.optim_progress.optimizer
     outer = [
@@ -194,6 +201,7 @@ def _trackers(trainer: Trainer) -> list[Any]:
 
 
 def _others(trainer: Trainer) -> list[tuple[Any, str]]:
+    """Return the owner and name of each attribute outside the trackers that `LoopCounters` holds."""
     epoch_loop = trainer.fit_loop.epoch_loop
     return [
         (trainer, "should_stop"),

@@ -1,4 +1,4 @@
-"""Running a Trainer's call in another process, and bringing back what it changed."""
+"""These functions let a worker process run a Trainer's call, and let the driver take over what the call changed."""
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
@@ -15,17 +15,17 @@ _COMPILED = ("forward", "training_step", "validation_step", "test_step", "predic
 
 
 def run_stage(trainer: Trainer, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """What ``fit`` and the others do once they have checked their arguments."""
+    """Call ``function`` through the launcher and Lightning's error handling, as ``fit`` does after its checks."""
     return module(trainer, "trainer.call")._call_and_handle_interrupt(trainer, function, *args, **kwargs)
 
 
 def abandon(trainer: Trainer) -> None:
-    """Clear up after a call that is to be made again, with no exception hooks."""
+    """Tear down a Trainer call that will be retried, without calling the exception hooks."""
     trainer._teardown()
 
 
 def attach(trainer: Trainer, arguments: Sequence[Any]) -> Any:
-    """Tie a call's objects to this Trainer, so that no earlier one travels too. Returns the data module."""
+    """Attach the model and data module to this Trainer, so no earlier Trainer is pickled. Return the data module."""
     trainer.strategy.connect(trainer.lightning_module)
     trainer._callback_connector._attach_model_logging_functions()
     kind = module(trainer, "core").LightningDataModule
@@ -36,7 +36,7 @@ def attach(trainer: Trainer, arguments: Sequence[Any]) -> Any:
 
 
 def loop_parts(trainer: Trainer) -> list[Any]:
-    """The objects that hold a Trainer's counters and metrics."""
+    """Return the Trainer, connectors and loops that hold its counters and metrics."""
     loop = module(trainer, "loops.loop")._Loop
     loops = [each for each in vars(trainer).values() if isinstance(each, loop)]
     for outer in loops:
@@ -45,7 +45,7 @@ def loop_parts(trainer: Trainer) -> list[Any]:
 
 
 def is_progress(trainer: Trainer, name: str, value: object) -> bool:
-    """Whether this attribute of one of the `loop_parts` says how far a run came, or with what result."""
+    """Return whether this attribute of one of the `loop_parts` holds a run's progress or results."""
     if name in ("callbacks", "datamodule", "state", "_ckpt_path") or name.endswith("_metrics"):
         return True
     if isinstance(value, list) and name.endswith("max_batches"):
@@ -55,7 +55,7 @@ def is_progress(trainer: Trainer, name: str, value: object) -> bool:
 
 
 def is_drawing(owner: object, name: str, value: object) -> bool:
-    """Whether this attribute is part of a progress bar as it is drawn on one screen."""
+    """Return whether this attribute is a progress bar's display state, which belongs to one terminal."""
     drawn = name.startswith("_") or type(value).__module__.startswith(("rich", "tqdm", "lightning", "pytorch_l"))
     return drawn and any(kind.__name__ == "ProgressBar" for kind in type(owner).__mro__)
 
@@ -65,7 +65,10 @@ def find_checkpoint(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
 
 
 def rewire(trainer: Trainer, launcher: object, find: Callable[..., Any]) -> None:
-    """Have a Trainer that has travelled resolve ``ckpt_path`` by ``find``, and forget its first machine."""
+    """Prepare an unpickled Trainer for a worker: give it ``launcher``, a new cluster environment and ``find``.
+
+    ``find`` resolves ``ckpt_path``.
+    """
     connector, strategy = trainer._accelerator_connector, trainer.strategy
     trainer._checkpoint_connector._select_ckpt_path = _CheckpointFinder(strategy, find)
     connector.accelerator = strategy.accelerator
@@ -76,6 +79,8 @@ def rewire(trainer: Trainer, launcher: object, find: Callable[..., Any]) -> None
 
 
 class _CheckpointFinder:
+    """This callable replaces ``_select_ckpt_path``. It pickles as a plain object, so the Trainer stays picklable."""
+
     def __init__(self, strategy: Any, find: Callable[..., Any]) -> None:
         self._strategy, self._find = strategy, find
 
@@ -88,7 +93,7 @@ class _CheckpointFinder:
 
 @contextmanager
 def uncompiled(model: Any) -> Iterator[Any]:
-    """Compiled methods cannot be pickled, but what compiles them again can."""
+    """Remove the model's compiled methods, which cannot be pickled, and yield the argument for `compile_again`."""
     if (context := model._compiler_ctx) is None:
         yield None
         return
@@ -108,19 +113,23 @@ def compile_again(model: Any, compiler: Any) -> None:
 def redirected_files(
     trainer: Trainer, file_system: Callable[[Any], Any], link: Callable[[str, str], None]
 ) -> Iterator[None]:
-    """Replace the ways in which ``ModelCheckpoint`` reaches a disk, and have them survive the loss of rank 0."""
+    """Redirect ``ModelCheckpoint``'s file operations, and make all ranks repeat one during which rank 0 is lost."""
 
-    def link_on_first(trainer: Trainer, target: str, name: str) -> None:
+    def link_on_rank_zero(trainer: Trainer, target: str, name: str) -> None:
         trainer.strategy.atomically(lambda: link(target, name) if trainer.is_global_zero else None)
 
-    def atomically(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return trainer.strategy.atomically(partial(stock, *args, **kwargs))
+    def atomically(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return trainer.strategy.atomically(partial(original, *args, **kwargs))
 
     callbacks = module(trainer, "callbacks.model_checkpoint")
     with (
+        # `CheckpointIO` has no hook for looking up files, which would happen on the worker's disk.
         replaced(callbacks, "get_filesystem", file_system),
-        replaced(callbacks.ModelCheckpoint, "_link_checkpoint", staticmethod(link_on_first)),
+        # Lightning links with `os.symlink`, which bypasses that file system.
+        replaced(callbacks.ModelCheckpoint, "_link_checkpoint", staticmethod(link_on_rank_zero)),
+        # Only rank 0 looks, so losing it would give the answer "no" and overwrite the file.
         wrapped(callbacks.ModelCheckpoint, "file_exists", atomically),
+        # Only rank 0 removes the file, so losing it would leave the file behind.
         wrapped(callbacks.ModelCheckpoint, "_remove_checkpoint", atomically),
     ):
         yield
@@ -130,21 +139,25 @@ def redirected_files(
 def broadcasts_from_any_rank(trainer: Trainer) -> Iterator[None]:
     """Let the broadcasts that Lightning makes during a fit survive the loss of rank 0.
 
-    Lightning works each of these values out on every rank. A user's value may exist only on the source.
+    Every rank computes these values, whereas a user's may exist only on the source. `broadcast` cannot tell which is
+    which, so these callers are wrapped to mark theirs.
     """
 
-    def from_any_rank(stock: Callable[..., Any], owner: Any, *args: Any) -> Any:
-        # A ModelCheckpoint that does not go by the clock broadcasts nothing itself, but may call the user's hooks.
+    def from_any_rank(original: Callable[..., Any], owner: Any, *args: Any) -> Any:
+        # A ModelCheckpoint without `train_time_interval` broadcasts nothing itself, but may call the user's hooks.
         trainer.strategy.any_source_will_do = getattr(owner, "_train_time_interval", True) is not None
         try:
-            return stock(owner, *args)
+            return original(owner, *args)
         finally:
             trainer.strategy.any_source_will_do = False
 
     callbacks = module(trainer, "callbacks")
     with (
+        # Each read of the property broadcasts the folder.
         wrapped(module(trainer, "trainer").Trainer, "log_dir", from_any_rank),
+        # The timer broadcasts whether `max_time` has passed.
         wrapped(callbacks.Timer, "_check_time_remaining", from_any_rank),
+        # The callback broadcasts whether `train_time_interval` has passed.
         wrapped(callbacks.ModelCheckpoint, "on_train_batch_end", from_any_rank),
     ):
         yield
@@ -155,10 +168,10 @@ def link_checkpoint(trainer: Trainer, target: str, name: str) -> None:
 
 
 def save_cli_config(trainer: Trainer) -> None:
-    """Have LightningCLI write its config now, on this machine. Its callback then has nothing left to do."""
+    """Make LightningCLI write its config on this machine, so that its callback does not write it on a worker."""
     for callback in trainer.callbacks:
         if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
             for logger in trainer.loggers:
-                # As in a run, each logger first makes its folder.
+                # Reading `experiment` creates the logger's folder, which a run also does first.
                 getattr(logger, "experiment", None)
             callback.setup(trainer, trainer.lightning_module, trainer.state.fn)

@@ -1,7 +1,7 @@
-"""Taking a fit up inside an epoch, at the very point at which its checkpoint was saved.
+"""These patches resume a fit inside an epoch, at the exact point at which its checkpoint was saved.
 
-Lightning works that point out from its counters, and passes over the epoch's start hooks, a validation that was due
-and the end of an epoch whose last batch was done. Here it starts the epoch as any other, and is then moved on.
+Lightning infers that point from its counters. It skips the epoch's start hooks, a validation that was due, and the end
+of an epoch whose last batch was done. Here the epoch starts like any other, and the counters are then advanced.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ _PRIVATE |= {"_device", "_dtype", "_hparams_initial", "_fabric", "_fabric_optimi
 
 
 class ResumePoint(Protocol):
-    """Where a checkpoint was saved."""
+    """A resume point is the position in a fit at which a checkpoint was saved."""
 
     epoch: int
     batches: int
@@ -34,37 +34,38 @@ class ResumePoint(Protocol):
 class Resumer(Protocol):
     @property
     def point(self) -> ResumePoint | None:
-        """Set until `finish_restoring`, if the fit resumes inside an epoch."""
+        """Return the point if the fit resumes inside an epoch, and ``None`` otherwise or after `finish_restoring`."""
 
     def starting_epoch(self) -> int | None:
-        """The epoch to start with, once, if the fit resumes from a checkpoint of ours."""
+        """Return the epoch to start with, once only, if the fit resumes from this strategy's checkpoint."""
 
     def finish_restoring(self) -> None:
-        """Called after the epoch's start hooks."""
+        """Restore the remaining state, after the epoch's start hooks have run."""
 
 
 @contextmanager
 def intercept_resume(trainer: Trainer, resumer: Resumer) -> Iterator[None]:
     fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
 
-    def is_done(stock: Callable[[Any], bool], loop: Any) -> bool:
-        # Even at `max_steps`, the epoch has yet to end.
-        return not (loop is fit_loop and (point := resumer.point) and (point.pending or point.finished)) and stock(loop)
+    def is_done(original: Callable[[Any], bool], loop: Any) -> bool:
+        return not (loop is fit_loop and (point := resumer.point) and (point.pending or point.finished)) and original(
+            loop
+        )
 
-    def start_fit(stock: Callable[[Any], None], loop: Any) -> None:
+    def start_fit(original: Callable[[Any], None], loop: Any) -> None:
         if loop is fit_loop and (epoch := resumer.starting_epoch()) is not None:
             for each in (fit_loop, epoch_loop, epoch_loop.val_loop):
                 each.on_iteration_done()
-            _set_counters(fit_loop.epoch_progress.total, epoch)
-            _set_counters(fit_loop.epoch_progress.current, epoch)
-        stock(loop)
+            _fill_tracker(fit_loop.epoch_progress.total, epoch)
+            _fill_tracker(fit_loop.epoch_progress.current, epoch)
+        original(loop)
 
-    def start_epoch(stock: Callable[[Any], None], loop: Any) -> None:
+    def start_epoch(original: Callable[[Any], None], loop: Any) -> None:
         if loop is not epoch_loop or not (point := resumer.point):
-            return stock(loop)
+            return original(loop)
         batches = loop.batch_progress
-        _set_counters(batches.total, batches.total.ready - batches.current.ready + point.batches)
-        _set_counters(batches.current, point.batches)
+        _fill_tracker(batches.total, batches.total.ready - batches.current.ready + point.batches)
+        _fill_tracker(batches.current, point.batches)
         batches.is_last_batch = point.finished
         loop.scheduler_progress.reset_on_restart()
         loop.automatic_optimization.optim_progress.reset_on_restart()
@@ -75,8 +76,11 @@ def intercept_resume(trainer: Trainer, resumer: Resumer) -> Iterator[None]:
         return None
 
     with (
+        # At `max_steps`, Lightning would stop before the resumed epoch's validation and end hooks.
         wrapped(type(fit_loop), "done", is_done),
+        # Lightning's restart flags would make it skip the epoch's start hooks.
         wrapped(type(fit_loop), "reset", start_fit),
+        # With those flags cleared, Lightning would zero the batch counters and skip a validation that was due.
         wrapped(type(epoch_loop), "reset", start_epoch),
     ):
         yield
@@ -86,7 +90,7 @@ def repeat_start_hooks(trainer: Trainer, epoch: int) -> None:
     """Call the ``on_train_epoch_start`` hooks that the user has written, as if ``epoch`` were starting."""
     current = trainer.fit_loop.epoch_progress.current
     before = dict(vars(current))
-    _set_counters(current, epoch)
+    _fill_tracker(current, epoch)
     try:
         call_users_hooks(trainer, "on_train_epoch_start")
     finally:
@@ -94,22 +98,22 @@ def repeat_start_hooks(trainer: Trainer, epoch: int) -> None:
 
 
 def reload_epochs(trainer: Trainer) -> tuple[float, float]:
-    """Those in which the training and the validation loaders were last asked for."""
+    """Return the epochs in which the training and the validation loaders were last requested."""
     return trainer.fit_loop._last_train_dl_reload_epoch, trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch
 
 
 def reload_as_in(trainer: Trainer, epochs: tuple[float, float], with_training: bool) -> None:
-    """Ask for the loaders again, as if in these epochs. Loaders that have restored a state of their own are kept."""
+    """Request the loaders again as if in ``epochs``. Training loaders that restore their own state are kept."""
     loop, validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
     current, stage = loop.epoch_progress.current, trainer.state.stage
     before = dict(vars(current))
     try:
         if with_training and not any(hasattr(each, "load_state_dict") for each in loop._combined_loader.flattened):
-            _set_counters(current, int(epochs[0]))
+            _fill_tracker(current, int(epochs[0]))
             loop._combined_loader = None
             loop.setup_data()
         if epochs[1] >= 0:
-            _set_counters(current, int(epochs[1]))
+            _fill_tracker(current, int(epochs[1]))
             validation._combined_loader, trainer.validating = None, True
             validation.setup_data()
     finally:
@@ -119,10 +123,10 @@ def reload_as_in(trainer: Trainer, epochs: tuple[float, float], with_training: b
 
 
 def correct_counters(checkpoint: dict[str, Any], inside: ResumePoint | None) -> None:
-    """In memory, for Lightning to restore.
+    """Correct a loaded checkpoint's loop counters in memory, before Lightning restores them.
 
-    It counts an epoch that was stopped half-way as finished. And from another strategy's checkpoint, with ``max_steps``
-    it carries a finished epoch's batch count into the next.
+    Lightning counts an epoch that was stopped half-way as finished. With another strategy's checkpoint and
+    ``max_steps``, it also carries a finished epoch's batch count into the next epoch.
     """
     loop = checkpoint["loops"]["fit_loop"]
     epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
@@ -135,31 +139,31 @@ def correct_counters(checkpoint: dict[str, Any], inside: ResumePoint | None) -> 
 
 
 def was_saved_before_validation(checkpoint: dict[str, Any]) -> bool:
-    """Going by Lightning's counters: in ``on_train_batch_end``, or in a validation that had not ended."""
+    """Return whether Lightning's counters show a save in ``on_train_batch_end`` or in an unfinished validation."""
     loop = checkpoint["loops"]["fit_loop"]
     batches, validated = loop["epoch_loop.batch_progress"]["total"], loop["epoch_loop.val_loop.batch_progress"]["total"]
     return bool(batches["completed"] < batches["processed"] or validated["completed"] < validated["ready"])
 
 
 def is_lightning_attribute(name: object) -> bool:
-    """Whether Lightning keeps an attribute of this name on the user's objects for itself."""
+    """Return whether Lightning sets an attribute of this name on the user's objects for its own use."""
     return name in _PRIVATE
 
 
 def training_modes(trainer: Trainer) -> dict[str, bool]:
-    """Inside a validation, the mode that each layer goes back to afterwards."""
+    """During a validation, return the ``training`` flag that each layer gets back afterwards."""
     return dict(trainer.fit_loop.epoch_loop.val_loop._module_mode.mode) if trainer.validating else {}
 
 
 def logged_metrics(trainer: Trainer, with_training: bool) -> list[Metric]:
-    """The metrics that have been given to ``self.log`` in validation, and perhaps in training."""
+    """Return the torchmetrics objects passed to ``self.log`` in validation, and optionally in training."""
     loop = trainer.fit_loop.epoch_loop
     logged = [*loop.val_loop._results.values(), *(loop._results.values() if with_training else ())]
     return [each.value for each in logged if not each.is_tensor and each.value is not None]
 
 
 def dump_logged(trainer: Trainer, with_epoch: bool) -> dict[str, Any]:
-    """``callback_metrics``, and what training has logged towards this epoch's values. All ranks hold the same."""
+    """Return ``callback_metrics``, and optionally this epoch's logged training values. All ranks hold the same."""
     latest = trainer._logger_connector._callback_metrics
     return {
         "latest": {name: each.detach() for name, each in latest.items() if isinstance(each, torch.Tensor)},
@@ -174,11 +178,12 @@ def load_logged(trainer: Trainer, logged: dict[str, Any]) -> None:
     )
     if logged["epoch"]:
         load_results(trainer, trainer.fit_loop.epoch_loop._results, logged["epoch"])
-        # The first batch that it sees would reset them.
+        # The logger connector would otherwise reset the values at the first batch that it sees.
         trainer._logger_connector._first_loop_iter = False
 
 
 def describe_results(results: Any) -> dict[str, Any]:
+    """Return the options and state of each logged value as plain data, for `load_results`."""
     described = {}
     for key, value in results.items():
         meta = value.meta
@@ -204,5 +209,5 @@ def load_results(trainer: Trainer, results: Any, described: dict[str, Any]) -> N
             results[key].value = layers[meta.metric_attribute]
 
 
-def _set_counters(tracker: Any, number: int) -> None:
+def _fill_tracker(tracker: Any, number: int) -> None:
     vars(tracker).update(dict.fromkeys(vars(tracker), number))

@@ -1,4 +1,4 @@
-"""Patches of torch, Python and the model's class, each for the length of a run or of one call."""
+"""These patches of torch, Python and the model's class each last for one run or one call."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -29,13 +29,13 @@ def intercept_collectives(guard: CollectiveGuard) -> Iterator[None]:
 
 @contextmanager
 def intercept_uniform_draws(handle: Callable[..., Any]) -> Iterator[None]:
-    """Turn Python's and NumPy's uniform draws into ``handle(draw, ...)``. No seed makes these generators constant."""
+    """Turn Python's and NumPy's uniform draws into ``handle(draw, ...)``. No seed would make them constant."""
     with wrapped(random, "random", handle), wrapped(np.random, "rand", handle), wrapped(np.random, "random", handle):
         yield
 
 
 def hide_cuda() -> AbstractContextManager[None]:
-    """Keep a CPU rank from taking GPU memory: Lightning, optimizers and loaders open a CUDA context if they can.
+    """Keep a CPU rank from using GPU memory: Lightning, optimizers and loaders open a CUDA context if they can.
 
     ``CUDA_VISIBLE_DEVICES`` cannot do that, since the script must see the same machine on every rank until the run
     starts, and by then CUDA has read the variable.
@@ -44,12 +44,12 @@ def hide_cuda() -> AbstractContextManager[None]:
 
 
 def add_no_sync(model: torch.nn.Module) -> AbstractContextManager[None]:
-    """Give the model the ``no_sync`` of DDP's wrapper, which code for "ddp" calls. Gradients are summed all the same."""
+    """Give the model DDP's ``no_sync``, which code written for "ddp" calls. Gradients are still summed inside it."""
     return nullcontext() if hasattr(model, "no_sync") else replaced(type(model), "no_sync", staticmethod(nullcontext))
 
 
 def save_as_cpu_tensors() -> AbstractContextManager[None]:
-    """Have ``torch.save`` mark every tensor as the CPU's, for a driver with no GPU, without copying them all first."""
+    """Make ``torch.save`` tag every tensor as on the CPU, so a driver with no GPU can load it and no copy is needed."""
     return replaced(torch.serialization, "location_tag", lambda _: "cpu")
 
 
@@ -57,7 +57,9 @@ def save_as_cpu_tensors() -> AbstractContextManager[None]:
 def intercept_autocast(plugin: Any, autocast: Callable[..., Any], convert_input: Callable[..., Any]) -> Iterator[None]:
     """Wrap two methods of a precision plugin, which may be the user's own and so cannot be swapped for a subclass."""
     with (
+        # The plugin would autocast to a dtype in which this rank's device is slow.
         wrapped(type(plugin), "autocast_context_manager", autocast),
+        # With autocast off, 16-bit inputs would not match the float32 weights.
         wrapped(type(plugin), "convert_input", convert_input),
     ):
         yield

@@ -1,4 +1,4 @@
-"""How a Trainer sets up its strategy."""
+"""This module uses the private names through which a Trainer sets up its strategy."""
 
 import os
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from lightning_hetero.lightning.patches.wrapping import replaced
 
 
 class StrategyInternals:
-    """The private methods and attributes through which a Trainer sets up a ``DDPStrategy``."""
+    """This mixin overrides the private methods and attributes through which a Trainer sets up a ``DDPStrategy``."""
 
     sync_batchnorm = False
 
@@ -40,7 +40,7 @@ class StrategyInternals:
 
 
 def announce_rank(strategy: Any) -> None:
-    """Tell the parts of Lightning that do not ask the strategy."""
+    """Set the rank in the cluster environment and in ``rank_zero_only``, which do not ask the strategy for it."""
     if strategy.cluster_environment is not None:
         strategy.cluster_environment.set_global_rank(strategy.global_rank)
         strategy.cluster_environment.set_world_size(strategy.world_size)
@@ -48,35 +48,36 @@ def announce_rank(strategy: Any) -> None:
 
 
 def devices_flag(trainer: Any) -> object:
-    """What the accelerator made of the Trainer's ``devices``."""
+    """Return the Trainer's ``devices``, as the accelerator parsed them."""
     return trainer._accelerator_connector._devices_flag
 
 
 def asked_precision(trainer: Any) -> object:
-    """The Trainer's ``precision``, before Lightning has turned "16-mixed" into "bf16-mixed" for lack of a GPU."""
+    """Return the ``precision`` that the user passed. Without a GPU, Lightning turns "16-mixed" into "bf16-mixed"."""
     return trainer._accelerator_connector.asked_precision
 
 
 def sees_slurm(strategy: object) -> bool:
-    """Whether Lightning, left to choose, takes this process for a SLURM task."""
+    """Return whether Lightning's own detection takes this process for a SLURM task."""
     return "SLURM_NTASKS" in os.environ and module(strategy, "plugins.environments").SLURMEnvironment.detect()
 
 
 def admit_unequal_slurm_jobs(strategy: type) -> None:
-    """Lightning refuses them as a Trainer is made, before it makes or asks the strategy.
+    """Let a Trainer be created in a SLURM job with unequal tasks per node, and record its `asked_precision`.
 
-    So this is the one patch that lasts. It acts only on Trainers whose strategy is ours, and also notes their
-    `asked_precision`.
+    Lightning refuses such a job before it creates or calls the strategy, so this is the only permanent patch. It
+    affects only Trainers that use this package's strategy.
     """
     connector = module(strategy, "trainer.connectors.accelerator_connector")
-    stock: Callable[[Any], Any] = connector._AcceleratorConnector._choose_and_init_cluster_environment
+    original: Callable[[Any], Any] = connector._AcceleratorConnector._choose_and_init_cluster_environment
 
-    @wraps(stock)
+    @wraps(original)
     def choose(self: Any) -> Any:
         if self._strategy_flag != "hetero" and not isinstance(self._strategy_flag, StrategyInternals):
-            return stock(self)
+            return original(self)
         self.asked_precision = self._precision_flag
+        # The check raises if the job has several tasks and no --ntasks-per-node.
         with replaced(connector.SLURMEnvironment, "_validate_srun_variables", lambda _: None):
-            return stock(self)
+            return original(self)
 
     connector._AcceleratorConnector._choose_and_init_cluster_environment = choose

@@ -1,4 +1,4 @@
-"""Reading and correcting a Trainer's private state."""
+"""These functions read and correct a Trainer's private state."""
 
 import time
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 Trainer = Any
-"""A ``Trainer`` of either package."""
+"""The type stands for a ``Trainer`` of either `lightning` or `pytorch_lightning`."""
 
 STAGES = {
     "train": "train",
@@ -21,12 +21,12 @@ STAGES = {
 
 
 def module(owner: object, name: str) -> Any:
-    """The module ``name`` of the copy of Lightning that ``owner`` belongs to."""
+    """Import the submodule ``name`` from the Lightning package that ``owner`` belongs to."""
     return import_module(f"{'pytorch_lightning' if _is_legacy(owner) else 'lightning.pytorch'}.{name}")
 
 
 def our_classes(owner: object) -> Any:
-    """The module that has this package's classes for that copy."""
+    """Import the module that has `HeteroStrategy` and `HeteroAccelerator` for ``owner``'s Lightning package."""
     return import_module("lightning_hetero.pytorch_lightning" if _is_legacy(owner) else "lightning_hetero")
 
 
@@ -36,37 +36,38 @@ def _is_legacy(owner: object) -> bool:
 
 
 def is_stock(value: object) -> bool:
-    """Whether a callback or a hook is Lightning's own."""
+    """Return whether Lightning itself defines this callback or hook."""
     return str(getattr(value, "__module__", "")).startswith(("lightning.", "pytorch_lightning."))
 
 
 def is_tuners_exit(error: BaseException) -> bool:
-    """Whether this is how the tuner ends a call that went well."""
+    """Return whether this is the exception with which Lightning's Tuner ends a successful call."""
     return type(error).__name__ == "_TunerExitException"
 
 
 def stage_of(trainer: Trainer) -> str:
-    """The loop that is running, by the word in its hooks' names."""
+    """Return the running loop's name as its hooks spell it: "train", "validation", "test" or "predict"."""
     return STAGES[trainer.state.stage.value] if trainer.state.stage else "train"
 
 
 def step_plateau_schedulers(trainer: Trainer, monitored: dict[str, float]) -> None:
+    """Put ``monitored`` in ``callback_metrics``, and step the per-epoch ``ReduceLROnPlateau`` schedulers."""
     trainer._logger_connector._callback_metrics.update({name: torch.tensor(each) for name, each in monitored.items()})
     trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
 
 def restore_callbacks(trainer: Trainer) -> None:
-    """Put stock callbacks in the state that an unbroken run would have them in."""
-    stock = module(trainer, "callbacks")
+    """After a resume, put Lightning's own callbacks in the state that an uninterrupted run would have."""
+    callbacks = module(trainer, "callbacks")
     for callback in trainer.callbacks:
-        if isinstance(callback, stock.ModelCheckpoint) and (every := callback._every_n_train_steps):
-            # It would save this step again inside the next window, which changes the order of that window's sum.
+        if isinstance(callback, callbacks.ModelCheckpoint) and (every := callback._every_n_train_steps):
+            # The callback would save this step again inside the next window, and so change the order of its sum.
             callback._last_global_step_saved = trainer.global_step // every * every
 
 
 @contextmanager
 def in_hook(model: Any, name: str) -> Iterator[None]:
-    """Have ``self.log`` file its values under this hook."""
+    """Make ``self.log`` attribute its values to the hook ``name``."""
     before = model._current_fx_name
     vars(model)["_current_fx_name"] = name
     try:
@@ -76,21 +77,18 @@ def in_hook(model: Any, name: str) -> Iterator[None]:
 
 
 def writes_logs_now(trainer: Trainer) -> bool:
-    """Whether Lightning sends this training step's values to the loggers."""
-    accumulating = trainer.lightning_module.automatic_optimization and is_accumulating(trainer)
+    """Return whether Lightning sends this training step's values to the loggers."""
+    accumulating = trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
     return bool(not accumulating and (trainer._logger_connector.should_update_logs or trainer.fast_dev_run))
 
 
 def logging_step(trainer: Trainer) -> int:
+    """Return the step number under which Lightning sends training values to the loggers."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
-def is_accumulating(trainer: Trainer) -> bool:
-    return bool(trainer.fit_loop._should_accumulate())
-
-
 def batches_done(trainer: Trainer) -> int:
-    """The batches of this epoch that came before the one about to be fetched."""
+    """Return how many batches of this epoch precede the one about to be fetched."""
     return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
 
 
@@ -104,18 +102,18 @@ def is_compiled(model: Any) -> bool:
 
 
 def validation_time_has_come(trainer: Trainer) -> bool:
-    """By this rank's own clock."""
+    """Return whether a time-based ``val_check_interval`` has passed on this rank's clock."""
     interval = getattr(trainer, "_val_check_time_interval", None)
     return interval is not None and time.monotonic() - trainer._last_val_time >= interval
 
 
 def deliver_sigterm(trainer: Trainer) -> None:
-    """Have Lightning stop at the end of this step."""
+    """Make Lightning stop at the end of this step, as after a SIGTERM."""
     trainer._signal_connector.received_sigterm = True
 
 
 def requeue(trainer: Trainer) -> None:
-    """Have Lightning save a checkpoint and requeue the SLURM job. Called on all ranks together."""
+    """Save a checkpoint and requeue the SLURM job. All ranks call it together, and block until the save ends."""
     signals = trainer._signal_connector
     type(signals)._slurm_sigusr_handler_fn.__wrapped__(
         signals, trainer.strategy.cluster_environment.requeue_signal, None
@@ -123,5 +121,5 @@ def requeue(trainer: Trainer) -> None:
 
 
 def predictions(trainer: Trainer) -> list[list[Any]] | None:
-    """The outputs for each loader that ``predict`` is about to return, if it returns any."""
+    """Return each loader's outputs that ``predict`` is about to return, or ``None`` if it returns none."""
     return trainer.predict_loop._predictions if trainer.predict_loop.return_predictions else None

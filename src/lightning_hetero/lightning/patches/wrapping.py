@@ -1,4 +1,4 @@
-"""Replacing attributes for the length of a run."""
+"""These context managers replace an attribute, and restore it on exit."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Make calls of ``owner.name(...)``, or reads of such a property, into ``wrapper(original, ...)``."""
+    """Turn calls of ``owner.name(...)``, or reads of such a property, into ``wrapper(original, ...)``."""
     original = getattr(owner, name)
     function = original.fget if isinstance(original, property) else original
 
@@ -20,7 +20,7 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractConte
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """``owner`` is a class or a module, never an instance, so that trainers and models stay picklable."""
+    """Set ``owner.name``. Pass a class or a module, never an instance, so that trainers and models stay picklable."""
     inherited, original = name not in vars(owner), vars(owner).get(name)
     setattr(owner, name, value)
     try:
