@@ -1,4 +1,4 @@
-"""Training a plain PyTorch model on unequal devices, through the API of the distributed-hetero-ml project.
+"""This module trains a plain PyTorch model on unequal devices, through the API of the distributed-hetero-ml project.
 
 The calling process is a driver, so the script runs once and needs no ``__main__`` guard.
 """
@@ -38,17 +38,17 @@ Result = dict[str, Any]
 
 @dataclass
 class TrainingConfig:
-    """The settings of a `DistributedTrainer`.
+    """This class holds the settings of a `DistributedTrainer`.
 
     Args:
-        batch_size: For each worker. The global batch is that times the workers, and is split by their speeds.
-        learning_rate: For the factory's ``create_optimizer``.
+        batch_size: The samples for each worker. The global batch is that times the workers, and is split by speed.
+        learning_rate: The rate for the factory's ``create_optimizer`` to use.
         num_epochs: How long to train if no number of iterations is given.
         gradient_clipping: The largest norm of the gradient.
         checkpoint_interval: Iterations between the checkpoints of ``train(checkpoint_path=...)``.
-        num_gpu_workers: Those beyond the GPUs that are present are left out, with a message.
-        cpus_per_worker: What a worker reserves on a cluster. By default a node's workers divide its CPUs.
-        gpus_per_worker: The same for GPUs. Below 1, workers share a GPU.
+        num_gpu_workers: The number of GPU workers. Any for which there is no GPU are left out, with a warning.
+        cpus_per_worker: The CPUs that a worker reserves on a cluster. By default a node's workers divide its CPUs.
+        gpus_per_worker: The GPUs that a worker reserves. Below 1, workers share a GPU.
     """
 
     batch_size: int = 64
@@ -83,10 +83,10 @@ class _Loader(Protocol):
 
 
 class DistributedTrainer:
-    """Its workers start at the first `train`, and end with the ``with`` block or the process.
+    """This trainer runs on workers that start at the first `train`, and end with the ``with`` block or the process.
 
     Args:
-        cluster_address: That of a `RayCluster`. By default, the workers run on this machine, without Ray.
+        cluster_address: The address of a `RayCluster`. By default, the workers run on this machine, without Ray.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class DistributedTrainer:
         self.config = config
         self._default_iterations: int | None = None
         self._is_training = False
-        self._state = _Module(model_factory, data_loader, config)
+        self._state = _PlainModule(model_factory, data_loader, config)
         self._in_eval = {name for name, part in self.model.named_modules() if not part.training}
         self._cluster, self._devices = None, _local_devices(config) if cluster_address is None else "auto"
         if cluster_address is not None:
@@ -110,7 +110,7 @@ class DistributedTrainer:
 
     @property
     def model(self) -> nn.Module:
-        """With the weights of the latest `train` or `load_checkpoint`, on the CPU."""
+        """Return the model, on the CPU, with the weights of the latest `train` or `load_checkpoint`."""
         return self._module.model
 
     def train(
@@ -119,18 +119,18 @@ class DistributedTrainer:
         progress_callback: Callable[[int, Result], None] | None = None,
         checkpoint_path: str | Path | None = None,
     ) -> list[Result]:
-        """Go on for so many steps, and return a dict for each.
+        """Train for ``num_iterations`` more steps, block until they are done, and return a dict of results for each.
 
         Args:
-            progress_callback: Called in this process after each step, with its number in this call and its dict.
+            progress_callback: This process calls it after each step, with the step's number in this call and its dict.
             checkpoint_path: Checkpoints are saved as ``{checkpoint_path}_iter_{iteration}.pt``.
         """
         module, config = self._module, self.config
         module.config = config
-        module.wanted = self._default_iterations if num_iterations is None else num_iterations
-        if module.wanted is not None:
-            _check_number("num_iterations", module.wanted, whole=True)
-        # The caller may have evaluated it meanwhile.
+        module.num_iterations = self._default_iterations if num_iterations is None else num_iterations
+        if module.num_iterations is not None:
+            _check_number("num_iterations", module.num_iterations, whole=True)
+        # The caller may have put the model in eval mode since the last call.
         for name, part in self.model.named_modules():
             part.training = name not in self._in_eval
         module.checkpoint_path = checkpoint_path and Path(checkpoint_path).absolute()
@@ -143,7 +143,7 @@ class DistributedTrainer:
             precision="16-mixed" if config.use_mixed_precision else "32-true",
             gradient_clip_val=config.gradient_clipping,
             max_epochs=1,
-            logger=(history := _History(progress_callback, config.num_gpu_workers if self._cluster else 0)),
+            logger=(history := _HistoryLogger(progress_callback, config.num_gpu_workers if self._cluster else 0)),
             default_root_dir="lightning_logs",
             enable_checkpointing=False,
             enable_progress_bar=False,
@@ -179,7 +179,7 @@ class DistributedTrainer:
         module.seed, module.scaler_state = saved["seed"], saved["scaler"]
 
     @property
-    def _module(self) -> "_Module":
+    def _module(self) -> "_PlainModule":
         if self._is_training:
             raise RuntimeError(
                 "The weights are on the workers until `train` returns, so progress_callback cannot use or save them. "
@@ -195,7 +195,7 @@ class DistributedTrainer:
 
 
 def quick_start(model_factory: _Factory, data_loader: _Loader, num_iterations: int = 10) -> DistributedTrainer:
-    """A trainer on every GPU of this machine, or else on its CPU, whose ``train()`` takes ``num_iterations`` steps."""
+    """Return a trainer on this machine's GPUs, or else its CPU, whose ``train()`` takes ``num_iterations`` steps."""
     gpus = len(choice.present()) - 1
     trainer = DistributedTrainer(
         model_factory, data_loader, TrainingConfig(num_gpu_workers=gpus, num_cpu_workers=int(not gpus))
@@ -205,6 +205,8 @@ def quick_start(model_factory: _Factory, data_loader: _Loader, num_iterations: i
 
 
 class _DriverStrategy(HeteroStrategy):
+    """This strategy always makes the calling process a driver, even on one machine."""
+
     @override
     def make_launcher(self) -> DriverLauncher:
         super().make_launcher()
@@ -212,8 +214,8 @@ class _DriverStrategy(HeteroStrategy):
         return DriverLauncher(self)
 
 
-class _Module(L.LightningModule):
-    """What a fit changes in it comes back to the driver, the loader's position included."""
+class _PlainModule(L.LightningModule):
+    """This module wraps the user's model. A fit's changes to it, such as the loader's position, reach the driver."""
 
     def __init__(self, factory: _Factory, loader: _Loader, config: TrainingConfig) -> None:
         super().__init__()
@@ -222,7 +224,7 @@ class _Module(L.LightningModule):
         self.iteration, self.seed = 0, int(torch.randint(1 << 31, ()))
         self.optimizer_state: dict[str, Any] | None = None
         self.scaler_state: dict[str, Any] = {}
-        self.wanted: int | None = None
+        self.num_iterations: int | None = None
         self.checkpoint_path: Any = None
         self._labels: list[tuple[str, str]] = []
         self._norm: Tensor | None = None
@@ -244,9 +246,11 @@ class _Module(L.LightningModule):
         strategy: Any = self.trainer.strategy
         # The global batch stays as it was, even if an earlier call has lost a worker.
         size, workers = self.config.batch_size, strategy.run.membership.batch_ranks
-        steps = self.wanted or math.ceil(self.config.num_epochs * self.loader.get_dataset_size() / (size * workers))
+        steps = self.num_iterations or math.ceil(
+            self.config.num_epochs * self.loader.get_dataset_size() / (size * workers)
+        )
         iterations = range(self.iteration, self.iteration + steps)
-        return DataLoader(_Stream(self.loader, size * workers, iterations, self.seed), size)
+        return DataLoader(_BatchStream(self.loader, size * workers, iterations, self.seed), size)
 
     @override
     def training_step(self, batch: list[Any]) -> dict[str, Any]:
@@ -274,7 +278,7 @@ class _Module(L.LightningModule):
         if (labels := [(label.host, label.device) for label in strategy.run.display.labels]) != self._labels:
             history.set_ranks(labels)
             self._labels = labels
-        optimizer, times = self.trainer.optimizers[0], [lap.timing.working for lap in strategy.run.step_timings]
+        optimizer, times = self.trainer.optimizers[0], [each.timing.working for each in strategy.run.step_timings]
         result = {
             "iteration": self.iteration,
             "avg_loss": float(outputs.get("loss", math.nan)),
@@ -307,8 +311,8 @@ class _Module(L.LightningModule):
         }
 
 
-class _Stream(IterableDataset[Any]):
-    """Every worker draws the whole global batch, so that a loader which keeps a position gives no sample twice."""
+class _BatchStream(IterableDataset[Any]):
+    """Each worker draws whole global batches from this stream, so a loader with a position repeats no sample."""
 
     def __init__(self, loader: _Loader, size: int, iterations: range, seed: int) -> None:
         self._loader, self._size, self._iterations, self._seed = loader, size, iterations, seed
@@ -316,7 +320,7 @@ class _Stream(IterableDataset[Any]):
         self._digests: dict[int, int] = {}
 
     def __iter__(self) -> Iterator[Any]:
-        # When the workers change, the stream is walked again.
+        # When the workers change, the stream is iterated again from its start.
         samplers.restore([self._loader], self._start)
         for iteration in self._iterations:
             rng.seed_host(rng.derive_seed(self._seed, iteration))
@@ -334,8 +338,8 @@ class _Stream(IterableDataset[Any]):
             yield from zip(inputs, targets, strict=True)
 
 
-class _History(Logger):
-    """It stays in the driver, and so can call the user's function."""
+class _HistoryLogger(Logger):
+    """This logger collects each step's results. It stays in the driver, and so can call the user's callback."""
 
     name, version = "history", 0
 
@@ -348,7 +352,7 @@ class _History(Logger):
 
     def set_ranks(self, labels: list[tuple[str, str]]) -> None:
         if not self._workers:
-            _tell_of_missing_gpus(self._gpus_asked, sum(device != "cpu" for _, device in labels))
+            _warn_of_missing_gpus(self._gpus_asked, sum(device != "cpu" for _, device in labels))
         hosts, devices = (sorted(set(names)) for names in zip(*labels, strict=True))
         self._workers = {"num_workers": len(labels), "devices_used": devices, "hostnames_used": hosts}
 
@@ -363,7 +367,7 @@ class _History(Logger):
 
     @override
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        """The module has none."""
+        """Log nothing, since the module has no hyperparameters."""
 
 
 def _local_devices(config: TrainingConfig) -> Any:
@@ -371,11 +375,11 @@ def _local_devices(config: TrainingConfig) -> Any:
     gpus = (choice.present()[:-1] * sharing)[: config.num_gpu_workers]
     if not gpus and not config.num_cpu_workers:
         raise ValueError("This machine has no GPU, and num_cpu_workers is 0. Raise that, or pass a cluster_address.")
-    _tell_of_missing_gpus(config.num_gpu_workers, len(gpus))
+    _warn_of_missing_gpus(config.num_gpu_workers, len(gpus))
     return [*gpus, *["cpu"] * config.num_cpu_workers]
 
 
-def _tell_of_missing_gpus(asked: int, found: int) -> None:
+def _warn_of_missing_gpus(asked: int, found: int) -> None:
     if found < asked:
         logger.warning(f"num_gpu_workers is {asked}, but there are GPUs for {found}, so {asked - found} are left out.")
 

@@ -1,4 +1,4 @@
-"""The same classes, for projects that import `pytorch_lightning` and not `lightning`."""
+"""This module provides the public classes for projects that import `pytorch_lightning` rather than `lightning`."""
 
 from pytorch_lightning.accelerators import Accelerator, AcceleratorRegistry
 from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
@@ -11,11 +11,11 @@ __all__ = ["HeteroAccelerator", "HeteroStrategy", "RayCluster"]
 
 
 class HeteroStrategy(HeteroStrategyMixin, DDPStrategy):  # type: ignore[misc]
-    """Data-parallel training in which each rank's batch is sized by its measured speed."""
+    """This data-parallel strategy sizes each rank's batch by its measured speed."""
 
 
 class HeteroAccelerator(HeteroAcceleratorMixin, Accelerator):  # type: ignore[misc]
-    """CUDA, XPU, MPS and CPU ranks in one run, as in ``Trainer(devices="cuda:0,cuda:1,cpu")``."""
+    """This accelerator mixes CUDA, XPU, MPS and CPU ranks, as in ``Trainer(devices="cuda:0,cuda:1,cpu")``."""
 
 
 register(StrategyRegistry, HeteroStrategy)

@@ -1,4 +1,4 @@
-"""The accelerator whose ranks may each be on another kind of device."""
+"""This accelerator lets each rank use a different kind of device."""
 
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ else:
 
 
 class HeteroAcceleratorMixin(_Base):
-    """The accelerator, to be mixed with the ``Accelerator`` of either Lightning package."""
+    """This mixin implements the accelerator, for the ``Accelerator`` base class of either Lightning package."""
 
     def __init__(self) -> None:
         self.has_strategy = False
@@ -47,7 +47,7 @@ class HeteroAcceleratorMixin(_Base):
     @staticmethod
     @override
     def get_parallel_devices(devices: Any) -> list[torch.device]:
-        # Lightning knows only its own accelerators, and is about to say two things that are false of this one.
+        # Lightning knows only its own accelerators, and is about to give two warnings that are false for this one.
         for message in ("GPU available but not used", "torch.cuda.amp.GradScaler is enabled, but CUDA is not"):
             warnings.filterwarnings("ignore", message)
         return choice.parse(devices)
@@ -73,7 +73,7 @@ class HeteroAcceleratorMixin(_Base):
 
 
 class HeteroAccelerator(HeteroAcceleratorMixin, Accelerator):
-    """CUDA, XPU, MPS and CPU ranks in one run, as in ``Trainer(devices="cuda:0,cuda:1,cpu")``."""
+    """This accelerator mixes CUDA, XPU, MPS and CPU ranks, as in ``Trainer(devices="cuda:0,cuda:1,cpu")``."""
 
 
 HeteroAccelerator.register_accelerators(AcceleratorRegistry)

@@ -1,4 +1,4 @@
-"""Carrying out one call of the Trainer on a rank, under any launcher."""
+"""This module runs one Trainer call, such as ``fit``, on a rank under any launcher."""
 
 import gc
 import os
@@ -25,11 +25,11 @@ def execute(
     on_sigterm: Callable[[], None],
     on_stopped: Callable[[], None] = lambda: None,
 ) -> Any:
-    """Carry out one call of the Trainer on this rank.
+    """Call ``function`` with ``run`` active. All ranks call it together, and a SIGTERM stops them all.
 
     Args:
-        on_sigterm: Called from the signal handler.
-        on_stopped: Called once the step has ended after that signal.
+        on_sigterm: The signal handler calls this function.
+        on_stopped: This function is called once the step has ended after that signal.
     """
     strategy, advice = trainer.strategy, None
     _keep_garbage_in_forks()
@@ -48,7 +48,7 @@ def execute(
                 advice = f" {run.recovery.save_and_end()}" if has_trained else ""
                 raise
             except (Exception, Regrouped) as error:
-                # An error of the user's own leaves everything as it is, for a debugger.
+                # An error in the user's code is not rolled back, so that a debugger sees the state that caused it.
                 if is_echo(error) or isinstance(error, Regrouped | MemoryError):
                     run.recovery.give_up()
                 raise
@@ -68,9 +68,10 @@ def is_termination(error: BaseException) -> bool:
 
 @cache
 def _keep_garbage_in_forks() -> None:
-    """A forked loader worker crashes if it collects an earlier run: groups and reduced gradients need their threads.
+    """Keep forked loader workers from collecting the parent's garbage.
 
-    Other hooks run in the child before ours, so collection is off from before the fork.
+    Freeing an earlier run's process groups or reduced gradients crashes a fork, which lacks their threads. Other fork
+    hooks run in the child before this one, so collection is disabled before the fork.
     """
     forking = threading.local()
 

@@ -1,4 +1,4 @@
-"""Fitting the Trainer's precision to each rank's device.
+"""This module adapts the Trainer's precision to each rank's device.
 
 Lightning's plugin is adjusted and not replaced, because checkpoints key its state by its class name.
 """
@@ -29,8 +29,9 @@ _TRUE = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch
 
 
 class RankPrecision:
-    """Made on all ranks together, which all refuse what any cannot do.
+    """This class chooses the precision that one rank computes in, and sets up its loss scaler.
 
+    All ranks construct it together and block until they have compared settings, and all raise if those differ.
     Every rank scales its loss if any does. They see the same summed gradients, so they find the same
     overflows, skip the same steps and keep the same scale.
     """
@@ -41,18 +42,18 @@ class RankPrecision:
             restore_float16(trainer)
         self._lacks_float64 = not device.has(torch.float64)
         self.name = asked = str(self._plugin.precision)
-        """The precision that this rank computes in."""
+        """This rank computes in the precision of this name."""
         given = getattr(self._plugin, "scaler", None)
         settings = [each for each in channel.exchange("starting", given and given.state_dict()) if each]
         if isinstance(self._plugin, patches.module(trainer, "plugins").MixedPrecision):
             self._plugin.device = device.kind
-            self._plugin.scaler = _fitted_scaler(self._plugin.scaler, device)
+            self._plugin.scaler = _scaler_for(self._plugin.scaler, device)
             # float16 needs the scaler, so it is never a substitute.
             fast = [name for name in (asked, "bf16-mixed") if device.is_fast_in(_AUTOCAST[name])]
             self.name = fast[0] if fast else "32-true"
         scaler = getattr(self._plugin, "scaler", None)
         if scaler is not None and settings:
-            # Where torch turned a scaler off, it also dropped its settings.
+            # A scaler that torch disabled has lost its settings, so they come from another rank.
             scaler.load_state_dict(settings[0])
         own = asked if scaler is None or not scaler.is_enabled() else f"{asked} with a loss scaler"
         for rank, theirs in enumerate(everyone := channel.exchange("starting", own)):
@@ -61,35 +62,40 @@ class RankPrecision:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        def autocast(stock: Callable[[Any], Any], plugin: Any) -> Any:
+        """Make the precision plugin use this rank's precision, if that differs from the Trainer's."""
+
+        def autocast(original: Callable[[Any], Any], plugin: Any) -> Any:
             if plugin is not self._plugin or self.name == plugin.precision:
-                return stock(plugin)
+                return original(plugin)
             if self.name not in _AUTOCAST:
                 return nullcontext()
             return torch.autocast(self._device.kind, _AUTOCAST[self.name], cache_enabled=False)
 
-        def convert_input(stock: Callable[[Any, Any], Any], plugin: Any, data: Any) -> Any:
+        def convert_input(original: Callable[[Any, Any], Any], plugin: Any, data: Any) -> Any:
             # With autocast off, nothing else would make 16-bit inputs fit the weights.
-            if plugin is self._plugin and self.name not in _AUTOCAST and any(map(_is_narrow, leaves(data))):
-                data = apply_to_collection(data, Tensor, lambda each: each.float() if _is_narrow(each) else each)
-            return stock(plugin, data)
+            if plugin is self._plugin and self.name not in _AUTOCAST and any(map(_is_16_bit, leaves(data))):
+                data = apply_to_collection(data, Tensor, lambda each: each.float() if _is_16_bit(each) else each)
+            return original(plugin, data)
 
         is_changed = self.name != self._plugin.precision
         with patches.intercept_autocast(self._plugin, autocast, convert_input) if is_changed else nullcontext():
             yield
 
     def downcast_float64(self, batch: Any) -> Any:
-        """Narrow float64, as NumPy and Python's floats give it, for a device that could not take the batch."""
+        """Cast a batch's float64 tensors, as from NumPy or Python floats, to float32 if the device lacks float64."""
         if not (self._lacks_float64 and any(getattr(each, "dtype", None) in _NARROWER for each in leaves(batch))):
             return batch
         warnings.warn(f"hetero: {self._device.device} has no float64, so its batches get float32.", stacklevel=1)
         return apply_to_collection(batch, Tensor, lambda each: each.to(_NARROWER.get(each.dtype, each.dtype)))
 
     def take_model(self, module: nn.Module) -> None:
-        """Refuse a model that some rank's device cannot hold. Called on all ranks, before it is moved."""
+        """Raise if any rank's device lacks one of the model's dtypes.
+
+        All ranks call it before the model moves to its device, and it blocks until they all have.
+        """
         asked = str(self._plugin.precision)
-        if asked in _AUTOCAST and any(map(_is_narrow, module.parameters())) and self._device.has(_AUTOCAST[asked]):
-            # A model with weights of two widths runs only under autocast, however slow that is here.
+        if asked in _AUTOCAST and any(map(_is_16_bit, module.parameters())) and self._device.has(_AUTOCAST[asked]):
+            # A model that mixes 16-bit and 32-bit weights needs autocast, however slow that is on this device.
             self.name = asked
         wanted = {f"precision={self.name!r}": _TRUE[self.name]} if self.name in _TRUE else {}
         tensors = chain(module.named_parameters(), module.named_buffers(), _metric_states(module))
@@ -104,7 +110,7 @@ class RankPrecision:
                 )
 
 
-def _is_narrow(value: object) -> bool:
+def _is_16_bit(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype in _AUTOCAST.values()
 
 
@@ -117,33 +123,34 @@ def _metric_states(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def restore_float16(trainer: Trainer) -> None:
-    """Undo Lightning's substitute for "16-mixed" on a machine with no GPU, since other machines run what was asked."""
+    """Undo Lightning's fallback from "16-mixed" on a machine with no GPU, since other machines do not fall back."""
     plugin = trainer.precision_plugin
     if patches.asked_precision(trainer) == "16-mixed" and plugin.precision == "bf16-mixed":
         plugin.precision, plugin.scaler = "16-mixed", GradScaler("cpu")
 
 
 def make_portable(plugin: Any) -> None:
-    """Keep loss scaling on for other machines, if torch has turned it off because this one has no GPU."""
-    if (scaler := getattr(plugin, "scaler", None)) is not None and _turned_off(scaler):
+    """Enable loss scaling again for other machines, if torch disabled it because this one has no GPU."""
+    if (scaler := getattr(plugin, "scaler", None)) is not None and _disabled_without_cuda(scaler):
         plugin.scaler = GradScaler("cpu")
 
 
-def _turned_off(scaler: GradScaler) -> bool:
-    # Lightning builds one for CUDA under any accelerator that it does not know, and torch then turns it off.
+def _disabled_without_cuda(scaler: GradScaler) -> bool:
+    # Lightning builds a CUDA scaler under any accelerator that it does not know, and torch then disables it.
     return not scaler.is_enabled() and scaler._device == "cuda" and not torch.cuda.is_available()
 
 
-def _fitted_scaler(scaler: GradScaler | None, device: Device) -> GradScaler | None:
-    if scaler is None or isinstance(scaler, _HostScaler):
+def _scaler_for(scaler: GradScaler | None, device: Device) -> GradScaler | None:
+    """Return ``scaler``, or a replacement if it cannot scale the loss on ``device``."""
+    if scaler is None or isinstance(scaler, _CpuGradScaler):
         return scaler
-    if not _turned_off(scaler) and (device.has_scaler_kernels or not scaler.is_enabled()):
+    if not _disabled_without_cuda(scaler) and (device.has_scaler_kernels or not scaler.is_enabled()):
         return scaler
-    return GradScaler(device.kind) if device.has_scaler_kernels else _HostScaler("cpu")
+    return GradScaler(device.kind) if device.has_scaler_kernels else _CpuGradScaler("cpu")
 
 
-class _HostScaler(GradScaler):
-    """Keeps its scale on the CPU, and unscales with ordinary operations."""
+class _CpuGradScaler(GradScaler):
+    """This scaler keeps its scale on the CPU and uses ordinary operations, for devices without scaler kernels."""
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
         # torch would leave unscaling and skipping to a fused optimizer, whose kernel here may do neither.

@@ -1,4 +1,4 @@
-"""The strategy, with its choice of launcher."""
+"""This module adds the choice of launcher to `StrategyBase`, and registers the strategy as "hetero"."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from lightning_hetero.lightning.strategy_base import StrategyBase
 
 
 class HeteroStrategyMixin(StrategyBase):
-    """The strategy, to be mixed with the ``DDPStrategy`` of either Lightning package."""
+    """This mixin implements the strategy, for the ``DDPStrategy`` base class of either Lightning package."""
 
     @override
     def make_launcher(self) -> RankLauncher | DriverLauncher:
@@ -29,7 +29,7 @@ class HeteroStrategyMixin(StrategyBase):
 
 
 class HeteroStrategy(HeteroStrategyMixin, DDPStrategy):
-    """Data-parallel training in which each rank's batch is sized by its measured speed."""
+    """This data-parallel strategy sizes each rank's batch by its measured speed."""
 
 
 def register(registry: Any, strategy: type) -> None:

@@ -1,4 +1,4 @@
-"""Lightning's strategy hooks, handed on to the run in progress."""
+"""This module implements Lightning's strategy hooks by passing them to the `Run` in progress."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +36,7 @@ else:
 
 
 class StrategyBase(patches.StrategyInternals, _Base):
-    """The strategy without its launcher."""
+    """This class implements all of the strategy except its choice of launcher."""
 
     @explaining_ddp_arguments
     def __init__(
@@ -52,24 +52,25 @@ class StrategyBase(patches.StrategyInternals, _Base):
         compression: Literal["bf16", "powersgd", "none"] | None = None,
         cluster: RayCluster | None = None,
     ) -> None:
-        """Data-parallel training in which each rank's batch is sized by its measured speed.
+        """Create a data-parallel strategy that sizes each rank's batch by its measured speed.
 
         Args:
             global_batch_size: The samples in a training step, over all ranks. By default the loader's
                 ``batch_size`` times the starting number of ranks, as under "ddp", not counting the CPU that
                 ``devices="auto"`` adds beside GPUs. A resumed run keeps it.
-            shares: Relative shares, one a rank, such as ``[3, 1]``. They pin the split, so that a run
+            shares: Relative shares, one for each rank, such as ``[3, 1]``. They pin the split, so that a run
                 repeats exactly. By default the split follows the ranks' speeds.
-            max_batch_size: The most samples that a rank holds at once: one number, or one a rank. A larger
-                share runs as micro-batches. Running out of memory lowers it.
+            max_batch_size: The most samples that a rank holds at once: one number, or one for each rank. A
+                larger share runs as micro-batches. Running out of memory lowers it.
             loss_reduction: "sum" if ``training_step`` sums its loss over samples.
             stream: "shared" if an ``IterableDataset`` gives every rank the same samples, which are then
                 divided. "sharded" if it divides itself.
-            timeout: How long a live rank may keep the others waiting, or so many seconds. A dead one is noticed sooner.
+            timeout: How long a live rank may keep the others waiting, as a ``timedelta`` or in seconds. A dead rank is
+                noticed sooner.
             process_group_backend: By default NCCL where each rank has a CUDA device, on one machine or a trusted
                 network, Gloo for other CPU and CUDA ranks on one machine, and otherwise the encrypted bridge.
-            compression: For slow links. "bf16" halves the gradients. "powersgd" sends low-rank factors of the
-                matrices, and what they leave out follows later. Either departs from one process's result.
+            compression: How to compress gradients on slow links. "bf16" halves their size. "powersgd" sends low-rank
+                factors of the matrices, with error feedback. Either departs from a single process's result.
             cluster: The Ray cluster to train on. By default this machine, or the ranks that a launcher started.
         """
         if sys.platform == "win32":
@@ -89,18 +90,18 @@ class StrategyBase(patches.StrategyInternals, _Base):
         self.cluster = cluster
         self.role = RankInfo(0, 1, 0, 0)
         self.is_driver = False
-        """Whether this process hands its runs to workers, and is no rank itself."""
+        """This flag is set if the process sends its runs to workers, and is not a rank itself."""
         self.has_driver = False
         self.is_joining = False
-        """Whether this worker has no place among the ranks yet, whatever its numbers say."""
+        """This flag is set until the worker has joined the ranks. Until then, `role` is a placeholder."""
         self.is_cut_off = False
-        """Whether this worker's run has failed, so that there is nobody to wait for."""
+        """This flag is set once the worker's run has failed, so that no collective waits for other ranks."""
         self.any_source_will_do = False
-        """Whether every rank has worked out the value of the next `broadcast`, which then survives a lost source."""
+        """This flag is set if every rank has the value of the next `broadcast`, which then survives a lost source."""
         self.fit_optimizers: Callable[[], dict[str, Any]] | None = None
-        """On a driver, reads the part of a checkpoint that the last fit's optimizers and schedulers left."""
+        """On a driver, this function returns the checkpoint entries of the last fit's optimizers and schedulers."""
         self.drivers_record: Callable[[dict[str, Any]], None] | None = None
-        """On a worker, takes a line for the run's record."""
+        """On a worker, this function sends one line of the run's record to the driver."""
         self.run: Run | None = None
         self.detector: FailureDetector | None = None
         self.fit_state: dict[str, Any] | None = None
@@ -110,21 +111,21 @@ class StrategyBase(patches.StrategyInternals, _Base):
 
     @property
     def plan(self) -> Plan | None:
-        """The split in force, or after a run the last one. ``None`` until then, and while balancing is off."""
+        """Return the current plan, or after a run its last one. It is ``None`` before a run and without balancing."""
         return self.run.plan if self.run and not self._finished else self.last_plan
 
     @property
     def batch_is_borrowed(self) -> bool:
-        """Whether this rank has no share of the current step, and runs other ranks' samples at weight zero."""
+        """Return whether this rank has no share of the step, and runs other ranks' samples at weight zero."""
         return bool(
             self.run and self.run.step and not (self.run.call.samples if self.run.call else self.run.step.count)
         )
 
     @property
     def batch_offset(self) -> int:
-        """Inside a step, the row at which this rank's batch starts in ``self.all_gather(x).flatten(0, 1)``.
+        """Inside a step, return the row at which this rank's batch starts in ``self.all_gather(x).flatten(0, 1)``.
 
-        It is what ``rank * batch_size`` is under "ddp". A borrowed batch is left out of a gather, and has 0.
+        The offset replaces ``rank * batch_size`` under "ddp". It is 0 for a borrowed batch, which a gather leaves out.
         """
         if not (self.run and self.run.step):
             raise RuntimeError("batch_offset is known only inside a training, validation, test or predict step.")
@@ -160,7 +161,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
     @override
     def root_device(self) -> torch.device:
         assert self.parallel_devices is not None
-        # Until the ranks have met, a node may have more of them than the Trainer names devices.
+        # Until the rendezvous, a node may have more ranks than the Trainer names devices.
         return self.parallel_devices[min(self.local_rank, len(self.parallel_devices) - 1)]
 
     @property
@@ -174,7 +175,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """After a failure, have this rank save a checkpoint as if it were the only one."""
+        """After a failure, make this rank act as rank 0 and skip barriers, so that it can save a checkpoint alone."""
         before, self.role, self.is_cut_off = (self.role, self.is_cut_off), self.role._replace(rank=0), True
         try:
             yield
@@ -182,18 +183,19 @@ class StrategyBase(patches.StrategyInternals, _Base):
             self.role, self.is_cut_off = before
 
     def take_place(self, quorum: Quorum, is_joining: bool = False) -> None:
+        """Take this process's rank, its node's devices and the number of nodes from ``quorum``."""
         self.role, self.is_joining, places = quorum.role, is_joining, quorum.places
         self.parallel_devices = [torch.device(place.device) for place in places if place.node == self.role.node]
         self.num_nodes = len({place.node for place in places})
         self.set_world_ranks()
 
     def atomically(self, work: Callable[[], T]) -> T:
-        """Do ``work`` on all ranks, and again if one is lost meanwhile."""
+        """Run ``work``, and repeat it if a rank is lost meanwhile. All ranks call it, and wait for its commit."""
         return self.run.commits.atomically(work) if self.run else work()
 
     @override
     def setup_distributed(self) -> None:
-        """The launcher has connected the ranks."""
+        """Create no process group, because the launcher has already connected the ranks."""
         self._finished = False
 
     @override
@@ -278,8 +280,9 @@ class StrategyBase(patches.StrategyInternals, _Base):
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
+        """Return rank ``src``'s ``obj``. All ranks call it, and it blocks until the value has arrived."""
         if not self.run and self._connected:
-            # The default group may be one that a stranger on the network can write to.
+            # Gloo and NCCL authenticate no one, so a pickle from another node must come over the bridge.
             is_open = self.num_nodes > 1 and torch.distributed.get_backend() != "bridge"
             return broadcast_over_bridge(obj, src) if is_open else super().broadcast(obj, src)
         if not self.run:
@@ -299,12 +302,12 @@ class StrategyBase(patches.StrategyInternals, _Base):
             return tensor
         # Under mixed precision, another rank may hold the same value in float32.
         dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
-        stock = super().reduce
+        original = super().reduce
         with (
             self.run.world.waiting() if self.run else nullcontext(),
             self.run.world.guard.ours() if self.run else nullcontext(),
         ):
-            reduced = self.atomically(lambda: stock(tensor.detach().to(dtype, copy=True), group, reduce_op))
+            reduced = self.atomically(lambda: original(tensor.detach().to(dtype, copy=True), group, reduce_op))
         tensor.data.copy_(reduced)
         return tensor
 
@@ -317,7 +320,10 @@ class StrategyBase(patches.StrategyInternals, _Base):
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """Every rank's real rows. ``flatten(0, 1)`` puts them in the order of the global batch."""
+        """Gather all ranks' rows, except borrowed ones. All ranks call it, and it blocks until they all have.
+
+        ``flatten(0, 1)`` puts the rows in the order of the global batch.
+        """
         if self._is_alone:
             return (tensor if sync_grads else tensor.detach()).unsqueeze(0)
         if self.run and group in (None, torch.distributed.group.WORLD):
@@ -327,6 +333,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        """Add this strategy's state, and write on rank 0. In a fit, all ranks call it and wait for each other."""
         fitting = self.run is not None and self.run.training is not None and not self._finished
         if self.run:
             self.run.recovery.secure()
@@ -340,7 +347,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
         self.atomically(partial(self._write, save, filepath))
 
     def _write(self, save: Callable[[str | Path], None], filepath: str | Path) -> None:
-        # Lightning writes to the temporary folder and then copies, if that is another file system.
+        # Lightning's write is not atomic if the temporary folder is on another file system, since it then copies.
         if (
             self.is_global_zero
             and type(self.checkpoint_io).__name__ == "TorchCheckpointIO"
@@ -372,7 +379,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
             self.detector.acknowledge()
 
     def finish_run(self, together: bool) -> None:
-        """Keep what a checkpoint saved after the run will need."""
+        """Keep the state for a checkpoint saved after the run. With ``together``, all ranks call it and it blocks."""
         if self.run and not self._finished:
             self.last_plan, self._finished = self.run.plan, True
             if self.run.training:
@@ -381,11 +388,13 @@ class StrategyBase(patches.StrategyInternals, _Base):
     def _run_step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (self.run and self.run.step and args):
             return step(*args, **kwargs)
-        return self.run.run_step(args[0], self._on_batch(step, args[1:], kwargs))
+        return self.run.run_step(args[0], self._bind_step(step, args[1:], kwargs))
 
-    def _on_batch(
+    def _bind_step(
         self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[Any], Any]:
+        """Return a function that calls the user's ``step`` on a micro-batch, with the other arguments bound."""
+
         def run(batch: Any) -> Any:
             if self._compiled and self.world_size > 1:
                 # One compiled graph then serves every split.
@@ -399,7 +408,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
 
     @property
     def _connected(self) -> bool:
-        """After a failure there is nobody to wait for, and exception hooks may still want to save."""
+        """Return whether there are other ranks to wait for. After a failure there are none, yet hooks may save."""
         return not (self._is_alone or self.is_cut_off or (self.detector and self.detector.cause))
 
     @property
@@ -408,7 +417,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        # PowerSGD's remainders are as large as the model, and like the optimizers' state serve only a save.
+        # PowerSGD's error feedback is as large as the model and, like optimizer state, is needed only for a save.
         fit_state = self.fit_state and self.fit_state | {"powersgd": None}
         unsent = dict.fromkeys(["run", "detector", "fit_optimizers", "drivers_record"])
         return {**super().__getstate__(), **unsent, "fit_state": fit_state}
