@@ -161,7 +161,7 @@ def test_combining_running_statistics_takes_no_kernel_for_each_layer():
         world = mock.Mock(size=2, device=torch.device("cpu"))
         buffers = BufferSync(world, nn.Sequential(*(nn.BatchNorm2d(4) for _ in range(layers))), synchronised=False)
         with Kernels() as counted:
-            buffers.mark()
+            buffers.before_step()
             buffers.finish([buffers.start(8)], [8])
         return counted.count
 

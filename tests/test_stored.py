@@ -40,5 +40,5 @@ def test_a_checkpoint_from_inside_a_window_leads_to_the_unbroken_result(two_rank
 def test_a_record_is_read_whole():
     read = record.read(STORED / "record-1-2b9f8f7.jsonl")
     assert read.skipped == 0
-    assert sum(spell.steps for spell in read.spells) == 12
-    assert sum(work.samples for spell in read.spells for work in spell.ranks.values()) == 96
+    assert sum(spell.steps for spell in read.intervals) == 12
+    assert sum(work.samples for spell in read.intervals for work in spell.ranks.values()) == 96

@@ -53,7 +53,7 @@ class RunRecord:
     started: float
     age: float
     """The file was last written this many seconds ago."""
-    spells: list[Interval] = field(default_factory=list)
+    intervals: list[Interval] = field(default_factory=list)
     events: list[dict[str, Any]] = field(default_factory=list)
     backend: str | None = None
     has_ended: bool = False
@@ -64,10 +64,10 @@ class RunRecord:
     @property
     def names(self) -> list[str]:
         """Return the name of every rank that has trained."""
-        return list(dict.fromkeys(name for interval in self.spells for name in interval.ranks))
+        return list(dict.fromkeys(name for interval in self.intervals for name in interval.ranks))
 
     def summary(self) -> dict[str, Any]:
-        intervals = self.spells
+        intervals = self.intervals
         seconds, samples = sum(each.seconds for each in intervals), sum(each.samples for each in intervals)
         known = [each for each in intervals if each.equal]
         gain = _ratio(sum(each.seconds * (each.equal or 0) for each in known), sum(each.seconds for each in known))
@@ -89,7 +89,7 @@ class RunRecord:
         }
 
     def _rank_summary(self, name: str, total_samples: int) -> dict[str, Any]:
-        own = [interval.ranks[name] for interval in self.spells if name in interval.ranks]
+        own = [interval.ranks[name] for interval in self.intervals if name in interval.ranks]
         steps = sum(work.steps for work in own)
         return {
             "name": name,
@@ -139,9 +139,9 @@ def _add_line(record: RunRecord, line: dict[str, Any]) -> None:
         counts = {name: _checked(line[name]) for name in ("time", "step", "steps", "seconds", "bytes")}
         means = {name: line[name] and _checked(line[name]) for name in ("loss", "equal")}
         interval = Interval(**counts, **means, metrics=dict(line["metrics"]), ranks=ranks)
-        record.spells += [interval] if interval.seconds and interval.steps else []
-    elif line["kind"] == "result" and record.spells:
-        record.spells[-1].metrics.update(line["metrics"])
+        record.intervals += [interval] if interval.seconds and interval.steps else []
+    elif line["kind"] == "result" and record.intervals:
+        record.intervals[-1].metrics.update(line["metrics"])
     elif line["kind"] == "event":
         record.events.append({key: line[key] for key in ("time", "step", "topic", "text")})
     elif line["kind"] == "ranks":

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from lightning_hetero.base.log import logger
-from lightning_hetero.data import samplers
-from lightning_hetero.data.contents import digest
+from lightning_hetero.data import sampler_state
+from lightning_hetero.data.sketches import digest
 from lightning_hetero.devices import choice, rng
 from lightning_hetero.elastic import checkpoints
 from lightning_hetero.launchers.ray.placement import ANY_GPU
@@ -161,7 +161,7 @@ class DistributedTrainer:
 
     def save_checkpoint(self, path: str | Path) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with checkpoints.written_whole(path) as unfinished:
+        with checkpoints.atomic_write(path) as unfinished:
             torch.save(self._module.checkpoint(self._module.optimizer_state, self._module.scaler_state), unfinished)
 
     def load_checkpoint(self, path: str | Path) -> None:
@@ -316,12 +316,12 @@ class _BatchStream(IterableDataset[Any]):
 
     def __init__(self, loader: _Loader, size: int, iterations: range, seed: int) -> None:
         self._loader, self._size, self._iterations, self._seed = loader, size, iterations, seed
-        self._start = samplers.capture([loader])
+        self._start = sampler_state.capture([loader])
         self._digests: dict[int, int] = {}
 
     def __iter__(self) -> Iterator[Any]:
         # When the workers change, the stream is iterated again from its start.
-        samplers.restore([self._loader], self._start)
+        sampler_state.restore([self._loader], self._start)
         for iteration in self._iterations:
             rng.seed_host(rng.derive_seed(self._seed, iteration))
             inputs, targets = self._loader.get_batch(self._size, torch.device("cpu"))

@@ -4,16 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_hetero.balance.balancer import Balancer
-from lightning_hetero.balance.caps import CappedCost, passes, within
+from lightning_hetero.balance.caps import CappedCost, fit_to_caps, num_micro_batches
 from lightning_hetero.balance.curve import Curve
-from lightning_hetero.balance.planner import best_split, finish
+from lightning_hetero.balance.planner import best_split, slowest_seconds
 from support.simulation import best_time, cpu, gpu, step_time
 
 
 @given(st.lists(st.tuples(st.integers(0, 50), st.none() | st.integers(1, 40)), min_size=1, max_size=6))
 def test_a_split_is_moved_within_the_caps_if_it_can_be(ranks):
     sizes, caps = zip(*ranks, strict=True)
-    fitted, limits = within(sizes, caps), [cap or sum(sizes) for cap in caps]
+    fitted, limits = fit_to_caps(sizes, caps), [cap or sum(sizes) for cap in caps]
     assert sum(fitted) == sum(sizes)
     if sum(limits) >= sum(sizes):
         assert all(min(size, limit) <= new <= limit for size, new, limit in zip(sizes, fitted, limits, strict=True))
@@ -28,12 +28,12 @@ def test_the_planner_matches_brute_force(ranks):
         for fixed, slope, cap, hard in ranks
     ]
     splits = (sizes for sizes in product(range(1, 11), repeat=3) if sum(sizes) == 12)
-    assert finish(costs, best_split(costs, 12)) == min(finish(costs, sizes) for sizes in splits)
+    assert slowest_seconds(costs, best_split(costs, 12)) == min(slowest_seconds(costs, sizes) for sizes in splits)
 
 
 def settle(one_pass, other, cap, once, can_split=True):
     def capped(size):
-        return once + passes(size, cap) * one_pass(size / passes(size, cap))
+        return once + num_micro_batches(size, cap) * one_pass(size / num_micro_batches(size, cap))
 
     balancer = Balancer(256, [1, 1])
     balancer.set_caps([cap, None], can_split=False)

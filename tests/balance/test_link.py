@@ -1,5 +1,5 @@
 from lightning_hetero.balance.balancer import Balancer
-from lightning_hetero.balance.link import lateness
+from lightning_hetero.balance.link import effective_working_seconds
 
 ONCE, PER_SAMPLE = (2, 60), (1, 1.5)
 
@@ -16,7 +16,10 @@ def settled(link, knows_the_link):
     balancer = Balancer(128, [1, 1])
     for number in range(60):
         working, sending, seconds = step(balancer.sizes, link)
-        balancer.advance(lateness(working, sending, seconds - max(working)) if knows_the_link else working, number + 1)
+        balancer.advance(
+            effective_working_seconds(working, sending, seconds - max(working)) if knows_the_link else working,
+            number + 1,
+        )
     return step(balancer.sizes, link)[2]
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_hetero.balance.curve import Curve
-from lightning_hetero.balance.planner import best_split, finish
+from lightning_hetero.balance.planner import best_split, slowest_seconds
 
 
 @st.composite
@@ -24,7 +24,9 @@ def test_the_planner_matches_brute_force(curves, total, minimum):
     splits = [sizes for sizes in product([0, *range(least, total + 1)], repeat=len(curves)) if sum(sizes) == total]
     sizes = best_split(curves, total, minimum)
     assert sizes in splits
-    assert finish(curves, sizes, minimum) == pytest.approx(min(finish(curves, each, minimum) for each in splits))
+    assert slowest_seconds(curves, sizes, minimum) == pytest.approx(
+        min(slowest_seconds(curves, each, minimum) for each in splits)
+    )
 
 
 @given(curves(), st.floats(0, 40))

@@ -58,7 +58,7 @@ def test_a_share_grows_only_within_free_memory_and_that_is_reported():
         # The GPU needs 1 MB a sample, so the CPU is taken to need 2.
         splitter.limit_by_memory([balancer.sizes[0] * 10**6, 0], [None, 21 * 10**6], [None, None])
         run(balancer, [cpu(0.01), cpu(0.02)], 1)
-    assert (balancer.sizes, balancer.held_back()) == ((118, 10), [1])
+    assert (balancer.sizes, balancer.memory_bound_ranks()) == ((118, 10), [1])
     splitter.limit_by_memory([118 * 10**6, 0], [None, 21 * 10**6], [None, 8])
     assert balancer.memory_limits == [None, None], "micro-batches of 8 fit"
 
@@ -66,7 +66,7 @@ def test_a_share_grows_only_within_free_memory_and_that_is_reported():
 @pytest.mark.parametrize(("free", "share"), [(9 * 10**6, 8), (7 * 10**6, 0)])
 def test_a_loader_batch_goes_only_to_a_rank_with_room_for_it(free, share):
     splitter = BatchSplitter(
-        SplitMethod.DEALT, balancer := started(32, False, unit=4, slowness=[1, 5]), [4], 1, window=32
+        SplitMethod.WHOLE_BATCHES, balancer := started(32, False, unit=4, slowness=[1, 5]), [4], 1, window=32
     )
     for _ in range(40):
         splitter.limit_by_memory([4 * 10**6, 0], [None, free], [None, None])
@@ -78,7 +78,7 @@ def test_a_loader_batch_goes_only_to_a_rank_with_room_for_it(free, share):
 def test_a_cap_is_reported_only_if_it_binds_the_plan(can_split, cap, named):
     (balancer := Balancer(256, [1, 1])).set_caps([cap, None], can_split)
     run(balancer, [GPU, CPU], 30)
-    assert balancer.held_back() == named
+    assert balancer.memory_bound_ranks() == named
 
 
 @given(

@@ -9,7 +9,7 @@ from lightning_hetero.base import serialization
 
 
 def sent(value):
-    *earlier, last = map(serialization.PayloadReader().feed, serialization.pack(value).pieces())
+    *earlier, last = map(serialization.PayloadReader().feed, serialization.pack(value).chunks())
     assert not any(earlier)
     return serialization.unpacker(last)()
 
@@ -20,7 +20,7 @@ def sent(value):
 )
 def test_tensors_and_arrays_arrive_whatever_the_pieces(shapes, piece):
     tensors = [torch.arange(2 * rows).reshape(rows, 2).to(dtype).T for rows, dtype in shapes]
-    with mock.patch.object(serialization, "PIECE", piece):
+    with mock.patch.object(serialization, "CHUNK_BYTES", piece):
         torch.testing.assert_close(sent([tensors, np.arange(piece)]), [tensors, np.arange(piece)])
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_hetero import HeteroStrategy
-from lightning_hetero.comm.probe import time_links
+from lightning_hetero.comm.link_timing import time_links
 from lightning_hetero.comm.world import World
 from lightning_hetero.remote.driver import session
 from support import nccl

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler, TensorDataset, random_split
 
-from lightning_hetero.data import contents
+from lightning_hetero.data import sketches
 from support.models import Net, Stream, fitted, samples
 
 NO_STEP = LambdaCallback(on_before_optimizer_step=lambda *_: pytest.fail("a step was made"))
@@ -234,11 +234,11 @@ def test_objects_are_said_to_be_the_same_only_if_they_are(two_ranks, divided):
 @given(st.integers(0, 99), st.integers(1, 3000), st.floats(1e-3, 1e4), st.floats(-2, 2))
 def test_an_array_is_like_itself_when_rounded_and_unlike_any_other(seed, size, scale, offset):
     first, other = (np.random.default_rng(seed).normal(offset, 1, (2, size + 3)) * scale).astype(np.float32)
-    own = [contents.sketch(first)]
-    assert not contents.differences(
-        own, [contents.sketch(torch.from_numpy(first).half().float() if scale > 0.1 else first)]
+    own = [sketches.sketch(first)]
+    assert not sketches.differences(
+        own, [sketches.sketch(torch.from_numpy(first).half().float() if scale > 0.1 else first)]
     )
-    assert contents.differences(own, [contents.sketch(other)]) == [(0, "")]
+    assert sketches.differences(own, [sketches.sketch(other)]) == [(0, "")]
 
 
 class Configured(Net):

@@ -22,7 +22,7 @@ def test_values_reach_the_same_places_in_another_process():
     held = new.shadow[0]
     found = {path: value for path, value, _ in attributes.walk([live])}
     wanted = {path: each for path, each in found.items() if attributes.is_plain(each) or type(each) is torch.Tensor}
-    attributes.scatter([new], wanted, torch.device("cpu"))
+    attributes.set_paths([new], wanted, torch.device("cpu"))
     assert vars(new.settings["phase"]) == {"name": "main", "weights": [1, 2, 3]}
     assert (new[0].scale, new[0].training, new.training, new.later.item()) == (2, False, True, 1)
     assert held.tolist() == [1, 1]

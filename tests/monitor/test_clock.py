@@ -27,7 +27,7 @@ def test_queued_work_counts_as_work_and_a_late_reading_does_not_wait():
         host.sleep(1.5)  # A fetch, of which the optimizer's queued work hides a second.
         timer.loaded()
         stream.launch(seconds=5)
-        readers.append(timer.lap())
+        readers.append(timer.next_timing())
         with clock.waiting():
             stream.synchronize()
             host.sleep(2)
@@ -35,7 +35,7 @@ def test_queued_work_counts_as_work_and_a_late_reading_does_not_wait():
         timer.stop()
     timer.start()
     stream.launch(seconds=5)
-    last = timer.lap()
+    last = timer.next_timing()
     before = host.now
     assert readers[2]() == pytest.approx((6.5, 2, 1, 0, 0.5))
     assert host.now == before

@@ -43,7 +43,7 @@ def test_a_long_record_stays_small_and_loses_no_sample(tmp_path_factory, ranks, 
     assert summary["ranks"][0]["ms_per_step"] == pytest.approx(dict(zip(reader.PARTS, (10, 60, 20, 10), strict=True)))
     assert [found.events[0]["text"], found.events[-1]["text"]] == ["number 1", f"number {spells}"]
     mean = sum(10 / number for number in range(1, spells + 1)) / spells
-    assert sum(each.loss * each.steps for each in found.spells) / (10 * spells) == pytest.approx(mean, rel=1e-4)
+    assert sum(each.loss * each.steps for each in found.intervals) / (10 * spells) == pytest.approx(mean, rel=1e-4)
 
 
 def test_a_record_that_is_cut_off_anywhere_opens_with_its_whole_lines(tmp_path):
@@ -82,7 +82,7 @@ def test_a_fit_leaves_its_steps_in_its_log_folder(two_ranks):
             return default_collate(items)
 
         trainer = rig.trainer([1, 3], logger=CSVLogger(rig.folder), max_epochs=1)
-        with mock.patch.object(recording, "_SPELL", 0.5):
+        with mock.patch.object(recording, "_INTERVAL", 0.5):
             trainer.fit(Timed(), rig.loader(samples(640), 32, collate_fn=collate))
         rig.trainer("equal", logger=CSVLogger(rig.folder)).validate(Validated(), rig.loader(samples(8), 4))
         rig.trainer("equal", max_epochs=1).fit(Net(), rig.loader(samples(8), 4))
@@ -96,8 +96,8 @@ def test_a_fit_leaves_its_steps_in_its_log_folder(two_ranks):
     assert path.parent == two_ranks.folder / "lightning_logs/version_0"
     summary = (found := reader.read(path)).summary()
     assert (summary["state"], summary["step"], summary["samples"], summary["loss"]) == ("finished", 10, 640, 3)
-    assert len(found.spells) >= 4
-    assert found.spells[-1].metrics == {"<b>odd</b>": None, "seven": 7}
+    assert len(found.intervals) >= 4
+    assert found.intervals[-1].metrics == {"<b>odd</b>": None, "seven": 7}
     assert [each["text"] for each in found.events if each["topic"] == "plan"] == ["the plan is [16, 48]"]
     assert [each["share"] for each in summary["ranks"]] == [0.25, 0.75]
     assert all(each["peak_megabytes"] > 100 for each in summary["ranks"])
@@ -118,7 +118,7 @@ def test_the_last_validation_and_the_first_loss_that_is_no_number_are_recorded(t
             self.log("epoch number", float(self.current_epoch))
 
     def scenario(rig):
-        with mock.patch.multiple(recording, _SPELL=0, _SPELL_PER_RANK=0):
+        with mock.patch.multiple(recording, _INTERVAL=0, _INTERVAL_PER_RANK=0):
             loader = rig.loader(samples(16), 4)
             rig.trainer("equal", logger=CSVLogger(rig.folder)).fit(Diverging(), loader, loader)
 

@@ -17,4 +17,4 @@ from lightning_hetero.lightning.recovery import rescue
 )
 def test_the_command_to_resume(monkeypatch, arguments, expected):
     monkeypatch.setattr(sys, "argv", arguments)
-    assert rescue.command("/new.ckpt") == expected
+    assert rescue.resume_command("/new.ckpt") == expected

@@ -130,7 +130,7 @@ def _install():
     def half_a_commit(channel, purpose, value):
         def tell_one():
             # Of two survivors, one then sees the step agreed on, and the other does not.
-            send, first = mesh._try_send, next(iter(channel._carrier._links._links.values()))
+            send, first = mesh._try_send, next(iter(channel._transport._mesh._links.values()))
             mesh._try_send = lambda link, *message: link is not first or send(link, *message)
             channel.post(purpose, value).result()
             time.sleep(0.2)

@@ -27,7 +27,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from lightning_hetero.comm.bridge import BridgeProcessGroup, algorithms
-from lightning_hetero.comm.bridge.handshake import meet
+from lightning_hetero.comm.bridge.handshake import connect_mesh
 from lightning_hetero.comm.bridge.work import BridgeWork
 from lightning_hetero.devices import KINDS
 from lightning_hetero.devices.cpu import Cpu
@@ -63,7 +63,7 @@ class Nccl(BridgeProcessGroup):
     bound_device_id = property(lambda self: process.bound)
 
     def __init__(self, store, rank, size, options):
-        super().__init__(meet(store, rank, size, options._timeout.total_seconds()))
+        super().__init__(connect_mesh(store, rank, size, options._timeout.total_seconds()))
         self.key, self.hosts, self.is_aborted, self.is_used = options.group_name, set(), False, False
         self._settings = dict(os.environ)
         process.groups.append(self)
@@ -110,11 +110,11 @@ class Nccl(BridgeProcessGroup):
 
         def run():
             stage.wait_for_inputs()
-            self._compare(own, list(map(json.loads, algorithms.share(self._links, "rules", json.dumps(own).encode()))))
+            self._compare(own, list(map(json.loads, algorithms.share(self._mesh, "rules", json.dumps(own).encode()))))
             process.before_transfer()
             task()
 
-        return Queued(self, self._worker.submit(run, True), stage, outputs)
+        return Queued(self, self._queue.submit(run, True), stage, outputs)
 
     def _compare(self, own, everyone):
         self.hosts = {each["host"] for each in everyone}

@@ -35,8 +35,8 @@ def view_of(record: RunRecord) -> dict[str, Any]:
             ["Samples a second", _number(summary["samples_per_second"], "{:,.1f}")],
             ["Over an equal split (estimate)", _number(summary["estimated_gain_over_equal_split"], "{:.2f} times")],
         ],
-        "figures": _figures(record, summary["ranks"][:_MAX_RANKS]) if record.spells else [],
-        "logged": _metric_figures(record.spells),
+        "figures": _figures(record, summary["ranks"][:_MAX_RANKS]) if record.intervals else [],
+        "logged": _metric_figures(record.intervals),
         "events": [
             [str(timedelta(seconds=round(each["time"]))), _number(each["step"], "{:,}"), each["topic"], each["text"]]
             for each in events[:_MAX_EVENTS]
@@ -51,7 +51,7 @@ def _state(record: RunRecord) -> str:
 
 
 def _figures(record: RunRecord, ranks: list[dict[str, Any]]) -> list[Figure]:
-    intervals, names = record.spells, [each["name"] for each in ranks]
+    intervals, names = record.intervals, [each["name"] for each in ranks]
 
     line = partial(_line, intervals)
 

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from statistics import fmean, median
 from typing import Any
 
-from lightning_hetero.balance.caps import CappedCost, passes, within
+from lightning_hetero.balance.caps import CappedCost, fit_to_caps, num_micro_batches
 from lightning_hetero.balance.cost import CostModel
 from lightning_hetero.balance.curve import Curve
 from lightning_hetero.balance.plan import apportion
-from lightning_hetero.balance.planner import Cost, best_split, finish
+from lightning_hetero.balance.planner import Cost, best_split, slowest_seconds
 
 _MIN_GAIN = 0.02
 _MIN_TIMINGS = 2
@@ -130,7 +130,7 @@ class Balancer:
         """The slow ranks whose cost is only a guess."""
         return [rank for rank in self.slow if self._models[rank].is_empty]
 
-    def held_back(self) -> list[int]:
+    def memory_bound_ranks(self) -> list[int]:
         """Return the ranks that have time for a larger share than their cap or their free memory allows."""
         if self._pinned or self._timed < _MIN_TIMINGS or {*self._caps, *self.memory_limits} == {None}:
             return []
@@ -222,7 +222,7 @@ class Balancer:
         if self._can_split:
             return sizes
         # A loader beside others is split in samples, and its part of a unit is not known here.
-        return within(sizes, self._caps) if self.unit == 1 or sum(sizes) == self.total else sizes
+        return fit_to_caps(sizes, self._caps) if self.unit == 1 or sum(sizes) == self.total else sizes
 
     def _pool(self, seconds: Sequence[float], once: Sequence[float]) -> None:
         """Collect a step's timings, and pass their mean to `_observe` once the collected steps are long enough."""
@@ -238,7 +238,7 @@ class Balancer:
         median_noise, deviations = self._median_noise(), math.hypot(_SHIFT_Z, self._max_z)
         points = []
         for size, cap, spent, fixed in zip(self._sizes, self._caps, seconds, once, strict=True):
-            count = passes(size := max(size, self.minimum), cap or None)
+            count = num_micro_batches(size := max(size, self.minimum), cap or None)
             points.append((size / count, fixed + (spent - fixed) / count))
         self._timed += 1
         shifts = self._sudden_shifts(points, median_noise, deviations)
@@ -276,7 +276,9 @@ class Balancer:
     def _step_seconds(self, rank: int) -> float:
         """Return the estimated time of a rank's current share, over all of its micro-batches."""
         one = self._models[rank].seconds
-        return one + (passes(self._sizes[rank], self._caps[rank] or None) - 1) * max(one - self._once[rank], 0.0)
+        return one + (num_micro_batches(self._sizes[rank], self._caps[rank] or None) - 1) * max(
+            one - self._once[rank], 0.0
+        )
 
     def _cost(self, rank: int, noise: float, scale: float) -> Cost:
         """Return a rank's cost curve with its times multiplied by ``scale``, under its cap and its memory limit."""
@@ -349,14 +351,14 @@ class Balancer:
             for least in sorted({self.minimum, max(self.minimum, self._floor)})
         ]
         finishes = {
-            sizes: finish(costs, sizes, self.minimum, self.idles) + self._sharing_seconds(sizes)
+            sizes: slowest_seconds(costs, sizes, self.minimum, self.idles) + self._sharing_seconds(sizes)
             for sizes in reversed(choices)
         }
         sizes = min(finishes, key=finishes.__getitem__)
         return sizes if finishes[sizes] < to_beat else None
 
 
-def state_for(state: dict[str, Any], ranks: Sequence[int | None]) -> dict[str, Any]:
+def remap_state(state: dict[str, Any], ranks: Sequence[int | None]) -> dict[str, Any]:
     """Adapt a balancer's ``state_dict`` to a new group of ranks.
 
     ``ranks`` holds each rank's index in the old group, or ``None`` for a new rank, which gets the smallest share.

@@ -8,7 +8,7 @@ from lightning_hetero.balance.curve import Curve
 from lightning_hetero.balance.plan import apportion
 
 
-def passes(size: int, cap: int | None) -> int:
+def num_micro_batches(size: int, cap: int | None) -> int:
     """Return the number of micro-batches that a share of ``size`` needs under ``cap``."""
     return 1 if cap is None else max(1, -(-size // cap))
 
@@ -28,7 +28,7 @@ class CappedCost:
     def seconds(self, size: int) -> float:
         if size > self.most:
             return math.inf
-        count = passes(size, self._cap)
+        count = num_micro_batches(size, self._cap)
         # Two small micro-batches are never cheaper than one full one.
         return self._once + max(
             count * self._micro_batch_seconds(size / count), (count - 1) * self._micro_batch_seconds(self._cap)
@@ -43,7 +43,7 @@ class CappedCost:
         return max(seconds - self._once, seconds / 100)
 
 
-def within(sizes: Sequence[int], caps: Sequence[int | None]) -> tuple[int, ...]:
+def fit_to_caps(sizes: Sequence[int], caps: Sequence[int | None]) -> tuple[int, ...]:
     """Move what exceeds ``caps`` to ranks with room, in proportion. If the total cannot fit, change nothing."""
     total = sum(sizes)
     limits = [total if cap is None else cap for cap in caps]

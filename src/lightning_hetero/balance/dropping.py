@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_hetero.balance.plan import apportion
-from lightning_hetero.balance.planner import Cost, best_split, finish
+from lightning_hetero.balance.planner import Cost, best_split, slowest_seconds
 
 _MIN_GAIN = 0.025
 _MAX_EXHAUSTIVE_COUNT = 8  # For larger groups of ranks to drop, only powers of two and the maximum are tried.
@@ -57,9 +57,12 @@ class StepCosts:
         )
         slowest = max(self.links[rank] for rank in ranks) / max(self.links)
         idling = (self.overheads.get(rank, 0.0) for rank in ranks)
-        return max(finish(costs, sizes, self.minimum, self.idles), *idling) + communicates * self.exchanging * slowest
+        return (
+            max(slowest_seconds(costs, sizes, self.minimum, self.idles), *idling)
+            + communicates * self.exchanging * slowest
+        )
 
-    def verdict(self, droppable: Collection[int], fewest: int) -> DropEstimate | None:
+    def best_drop(self, droppable: Collection[int], fewest: int) -> DropEstimate | None:
         """Return the smallest group of ``droppable`` that is worth dropping and leaves ``fewest`` ranks, if any."""
         ranks = range(len(self.sizes))
         with_them = to_beat = self.seconds(ranks)

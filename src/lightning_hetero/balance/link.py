@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-def lateness(working: Sequence[float], sending: Sequence[float], stalled: float) -> list[float]:
+def effective_working_seconds(working: Sequence[float], sending: Sequence[float], stalled: float) -> list[float]:
     """Return each rank's working time, less the part that delays no other rank.
 
     An all-reduce starts when the last rank has its first gradients. While the link is the bottleneck, a rank whose

@@ -33,7 +33,7 @@ def best_split(curves: Sequence[Cost], total: int, minimum: int = 1, idles: bool
     return tuple(sizes)
 
 
-def finish(curves: Sequence[Cost], sizes: Sequence[int], minimum: int = 1, idles: bool = False) -> float:
+def slowest_seconds(curves: Sequence[Cost], sizes: Sequence[int], minimum: int = 1, idles: bool = False) -> float:
     """Return the seconds that the slowest rank takes under the split ``sizes``."""
     pairs = zip(curves, sizes, strict=True)
     return max(curve.seconds(max(size, minimum)) for curve, size in pairs if size or not idles)
@@ -47,7 +47,7 @@ def _best_split_with_idle_ranks(curves: Sequence[Cost], total: int, minimum: int
     while ranks:
         own = [curves[rank] for rank in sorted(ranks)]
         sizes = dict(zip(sorted(ranks), _split_among_all(own, total, minimum), strict=True))
-        if (seconds := finish(own, list(sizes.values()))) < soonest or not any(best):
+        if (seconds := slowest_seconds(own, list(sizes.values()))) < soonest or not any(best):
             best, soonest = [sizes.get(rank, 0) for rank in range(len(curves))], seconds
         if sizes[ranks.pop()] > minimum:
             break

@@ -76,7 +76,7 @@ def find(owners: Sequence[object], path: Path) -> Any:
     return found
 
 
-def scatter(owners: Sequence[object], values: dict[Path, Any], device: torch.device) -> None:
+def set_paths(owners: Sequence[object], values: dict[Path, Any], device: torch.device) -> None:
     """Set each of another process's ``values`` at its path, if the object that held it exists here too.
 
     An existing dict keeps its other entries. A value that is a module is moved to ``device``.

@@ -19,7 +19,7 @@ import torch
 
 from lightning_hetero.base import tree
 
-PIECE = 4 << 20
+CHUNK_BYTES = 4 << 20
 _ATOMS = (type(None), bool, int, str)
 _COUNT = struct.Struct("<Q")
 
@@ -43,14 +43,14 @@ class Payload(NamedTuple):
             digest.update(buffer)
         return digest.digest()
 
-    def pieces(self) -> Iterator[bytes]:
-        """Yield the payload in chunks of about `PIECE` bytes. The first starts with the sizes of all its parts."""
+    def chunks(self) -> Iterator[bytes]:
+        """Yield the payload in chunks of about `CHUNK_BYTES` bytes. The first starts with the sizes of all its parts."""
         parts = [memoryview(part).cast("B") for part in (self.pickled, *self.buffers)]
         chunk = bytearray(b"".join(map(_COUNT.pack, (len(parts), *map(len, parts)))))
         for part in parts:
-            for start in range(0, len(part), PIECE):
-                chunk += part[start : start + PIECE]
-                if len(chunk) >= PIECE:
+            for start in range(0, len(part), CHUNK_BYTES):
+                chunk += part[start : start + CHUNK_BYTES]
+                if len(chunk) >= CHUNK_BYTES:
                     yield bytes(chunk)
                     chunk.clear()
         if chunk:
@@ -58,7 +58,7 @@ class Payload(NamedTuple):
 
 
 class PayloadReader:
-    """Reassembles payloads from their `Payload.pieces`. Unpickled tensors use the memory that is filled here."""
+    """Reassembles payloads from their `Payload.chunks`. Unpickled tensors use the memory that is filled here."""
 
     def __init__(self) -> None:
         self._parts: list[Any] = []
@@ -194,7 +194,7 @@ def is_missing(value: Any) -> bool:
     return value is _MissingClass or isinstance(value, _MissingClass)
 
 
-def holds(value: Any, wanted: Callable[[Any], Any]) -> bool:
+def contains(value: Any, wanted: Callable[[Any], Any]) -> bool:
     """Return whether ``wanted`` accepts any object inside ``value``, as far as ``value`` can be pickled."""
     found = []
 
@@ -208,7 +208,7 @@ def holds(value: Any, wanted: Callable[[Any], Any]) -> bool:
     return bool(found)
 
 
-def culprit(roots: Mapping[str, Any], key: Key | None = None) -> str | None:
+def find_unpicklable(roots: Mapping[str, Any], key: Key | None = None) -> str | None:
     """Return the path and type of the innermost part of ``roots`` that cannot be pickled, or ``None`` if all can."""
     found, seen = None, set[int]()
     parts = list(roots.items())
@@ -233,7 +233,7 @@ def _is_picklable(value: Any, key: Key | None, enclosing: set[int]) -> bool:
 
 
 def _referenced_objects(value: Any) -> list[tuple[str, Any]]:
-    """Return the objects that are pickled with ``value``, each with the text that extends `culprit`'s path to it."""
+    """Return the objects that are pickled with ``value``, each with the text that extends `find_unpicklable`'s path to it."""
     if isinstance(value, types.FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         used = {name: value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__}
@@ -287,7 +287,7 @@ def _identity(value: Any) -> Any:
     return value
 
 
-def mark(value: Any, key: Key | None = None) -> Any:
+def content_digest(value: Any, key: Key | None = None) -> Any:
     """Return a digest that stays equal, within a process, while ``value`` is unchanged. It falls back to ``id``."""
     if type(value) in _ATOMS or (isinstance(value, dict | set) and not value):
         return type(value), value or None

@@ -27,7 +27,7 @@ class Channel:
     it a group, the channel has only this rank.
 
     A rank sends a value only when its previous exchange has completed. So after a rank is lost, no survivor is more
-    than one exchange behind another, and it can catch up from that one's `last`.
+    than one exchange behind another, and it can catch up from that one's `last_messages`.
 
     Args:
         timeout: How long to wait for the other ranks.
@@ -40,25 +40,25 @@ class Channel:
         """This callback runs before each exchange with other ranks, and may raise to prevent it."""
         self.completed = 0
         """This counts the exchanges that have completed in the current group."""
-        self.last: list[bytes] = []
+        self.last_messages: list[bytes] = []
         """This holds every rank's message of the latest completed exchange."""
-        self.mend: Callable[[Exception], None] | None = None
+        self.on_failure: Callable[[Exception], None] | None = None
         """This callback gets an exchange's error. If it returns, the exchange is complete or repeats in a new group."""
         self.uncommitted = False
         """This is true during work that is rolled back if a rank is lost. Its pending exchange is then dropped."""
-        self._carrier: BridgeProcessGroup | Loopback | GlooTransport | None = None
+        self._transport: BridgeProcessGroup | Loopback | GlooTransport | None = None
         self._timeout, self._waiting = timeout, waiting
         self._pending: PendingExchange[Any] | None = None
 
     def attach(self, group: dist.ProcessGroup | None, loopback: Loopback | None = None) -> None:
         """Switch to a Gloo or bridge group that nothing else uses, or with ``None`` to this rank alone."""
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
-        self._carrier = (
+        self._transport = (
             group
             if group is None or isinstance(group, BridgeProcessGroup)
             else loopback or GlooTransport(group, self._timeout)
         )
-        self.completed, self.last = 0, []
+        self.completed, self.last_messages = 0, []
         if self._pending is not None:
             self._pending.receive = None
             self._pending = None if self._pending.uncommitted else self._pending
@@ -66,11 +66,11 @@ class Channel:
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Act as if this were the only rank. Enter the context between two exchanges."""
-        saved, self.rank, self.size, self._carrier = (self.rank, self.size, self._carrier), 0, 1, None
+        saved, self.rank, self.size, self._transport = (self.rank, self.size, self._transport), 0, 1, None
         try:
             yield
         finally:
-            self.rank, self.size, self._carrier = saved
+            self.rank, self.size, self._transport = saved
 
     def exchange(self, purpose: str, value: T) -> list[T]:
         """Send ``value``, block until every rank has sent one, and return them in rank order."""
@@ -78,11 +78,11 @@ class Channel:
 
     def broadcast(self, purpose: str, value: T, source: int = 0) -> T:
         """Block for all ranks, and return the value of ``source``, or of the new rank 0 if ``source`` is lost."""
-        while not (received := self.offer(purpose, value, source)):
+        while not (received := self.try_broadcast(purpose, value, source)):
             source = 0
         return received[0]
 
-    def offer(self, purpose: str, value: T, source: int) -> list[T]:
+    def try_broadcast(self, purpose: str, value: T, source: int) -> list[T]:
         """Block for all ranks, and return a list of the value of ``source``, which is empty if that rank is lost."""
         is_source = self.rank == source
         everyone = self.exchange(purpose, [value] if is_source else [])
@@ -90,11 +90,11 @@ class Channel:
 
     def post(self, purpose: str, value: T, background: bool = True) -> "PendingExchange[T]":
         """Start an exchange of ``value``. This blocks only to complete the previous exchange."""
-        if self._carrier is not None:
+        if self._transport is not None:
             self.before_post()
         if self._pending is not None:
             self._pending.result()
-        if self._carrier is None:
+        if self._transport is None:
             return PendingExchange(purpose, b"", self._collect, False, [value])
         self.exchanges += 1
         pending = self._pending = PendingExchange(purpose, dumps((purpose, value)), self._collect, self.uncommitted)
@@ -103,37 +103,37 @@ class Channel:
                 pending.receive = self._send(pending.message, background)
             except Exception as error:
                 # Collecting it will fail in the same way, at a point where the ranks can recover.
-                if self.mend is None or not lost_contact(error):
+                if self.on_failure is None or not lost_contact(error):
                     raise
         return pending
 
-    def settle(self, messages: list[bytes]) -> None:
+    def complete(self, messages: list[bytes]) -> None:
         """Complete the pending exchange with every rank's message."""
         pending, self._pending = self._pending, None
         assert pending is not None
-        self.completed, self.last = self.completed + 1, messages
+        self.completed, self.last_messages = self.completed + 1, messages
         pending.values = self._values([pickle.loads(message) for message in messages])
 
     def _send(self, message: bytes, background: bool) -> Callable[[], list[bytes]]:
-        if self._carrier is None:
+        if self._transport is None:
             return lambda: [message]
-        if isinstance(self._carrier, BridgeProcessGroup):
-            return self._carrier.share(message, background).result
-        return self._carrier.post(message)
+        if isinstance(self._transport, BridgeProcessGroup):
+            return self._transport.share(message, background).result
+        return self._transport.post(message)
 
     def _collect(self, pending: "PendingExchange[Any]") -> None:
-        """Block until ``pending`` has completed, or until `mend` has handled its failure."""
+        """Block until ``pending`` has completed, or until `on_failure` has handled its failure."""
         try:
             with self._waiting():
                 messages = (pending.receive or self._send(pending.message, False))()
         except Exception as error:
             if isinstance(error, PeerTimeout):
                 error.args = (f"while {pending.purpose}, {error}",)
-            if self.mend is None:
+            if self.on_failure is None:
                 raise
-            self.mend(error)
+            self.on_failure(error)
         else:
-            self.settle(messages)
+            self.complete(messages)
 
     def close(self) -> None:
         """Block until every rank has called this, and so has received everything that was sent to it."""

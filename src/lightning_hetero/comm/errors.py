@@ -30,6 +30,6 @@ def lost_contact(error: BaseException) -> bool:
     return from_gloo or isinstance(error, PeerTimeout | dist.DistError)
 
 
-def is_echo(error: BaseException) -> bool:
+def is_secondary(error: BaseException) -> bool:
     """Return whether ``error`` is only a consequence of a failure on another rank."""
     return isinstance(error, RankFailure) or lost_contact(error)

@@ -12,7 +12,7 @@ class AllowedCollectives(IntEnum):
     """The levels of permission that a `CollectiveGuard` can have."""
 
     NONE = 0
-    OURS = 1
+    STRATEGY = 1
     """Only the strategy's own collectives are allowed, since they accept unequal batches."""
     ALL = 2
 
@@ -45,7 +45,7 @@ class CollectiveGuard:
 
     def check(self, is_direct: bool = False) -> None:
         """Count a collective that is about to start, or raise `BlockedCollective` if it is not allowed."""
-        if self.allowed < (AllowedCollectives.ALL if is_direct else AllowedCollectives.OURS):
+        if self.allowed < (AllowedCollectives.ALL if is_direct else AllowedCollectives.STRATEGY):
             raise BlockedCollective(is_direct)
         self.calls += 1
         self.direct_calls += is_direct and not self._in_strategy
@@ -59,7 +59,7 @@ class CollectiveGuard:
             self.allowed = before
 
     @contextmanager
-    def ours(self) -> Iterator[None]:
+    def strategy_collective(self) -> Iterator[None]:
         """Treat the enclosed collective on the default group as the strategy's own, and not as a direct call."""
         self.check()
         before, self._in_strategy = self._in_strategy, True

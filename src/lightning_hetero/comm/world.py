@@ -128,7 +128,7 @@ class World:
             self._unconfirmed = work if self.backend == "nccl" else None
             return work.wait
         team, leader = self._team
-        with self._device.aside():
+        with self._device.side_stream():
             work = dist.reduce(tensor, leader, group=team, async_op=True)
             if self.rank == leader:
                 work.wait()
@@ -158,12 +158,12 @@ class World:
                 work = dist.broadcast(flat.view(torch.uint8), source, self._all_ranks, async_op=True)
                 self.finish(work.wait)
                 self._unconfirmed = work if self.backend == "nccl" else self._unconfirmed
-                self.confirm()
+                self.wait_for_nccl()
                 if on_value:
                     on_value(tensor, flat.view(tensor.shape))
                 tensor.data.copy_(flat.view(tensor.shape))
 
-    def confirm(self) -> None:
+    def wait_for_nccl(self) -> None:
         """Block until the latest NCCL collective has finished, and raise if it failed or was aborted.
 
         A failed NCCL collective silently leaves garbage, so call this before its result can reach the weights.
@@ -175,7 +175,7 @@ class World:
             if self._aborter.aborted.done():
                 raise PeerLost("The group was aborted.")
 
-    def among(self, ranks: list[int]) -> dist.ProcessGroup | None:
+    def new_subgroup(self, ranks: list[int]) -> dist.ProcessGroup | None:
         """Block for all ranks, and return a CPU group of ``ranks``, which they must destroy. Others get ``None``."""
         return new_group(ranks, self._timeout, self._host_backend, self._aborter)
 
@@ -187,7 +187,7 @@ class World:
             while self._groups:
                 dist.destroy_process_group(self._groups.pop())
 
-    def abandon(self) -> None:
+    def close_after_error(self) -> None:
         """Close the groups after an error that all ranks have raised, since the script may start many more runs.
 
         Gloo would wait for a sum that some rank never started, so the groups stay open if a sum may be in progress.
@@ -195,9 +195,9 @@ class World:
         self._close_loopbacks()
         while self._groups and not self._pending_sums:
             dist.destroy_process_group(self._groups.pop())
-        self.forget()
+        self.clear_groups()
 
-    def forget(self) -> None:
+    def clear_groups(self) -> None:
         """Drop the references to the groups, which have been destroyed along with the default group."""
         self._groups, self._all_ranks, self._leaders, self._team = [], None, None, None
         self._unconfirmed, self._pending_sums = None, 0

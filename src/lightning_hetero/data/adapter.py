@@ -109,7 +109,7 @@ class LoaderAdapter:
         use_distributed_sampler: bool,
         say: Callable[[str], None],
     ) -> None:
-        self.tied_because: str | None = None
+        self.fixed_ranks_reason: str | None = None
         """The reason, if any, why the loaders prepared so far cannot continue with other ranks."""
         self.subsets: list[int] = []
         self._batch_ranks = batch_ranks
@@ -125,11 +125,11 @@ class LoaderAdapter:
         loader = spec_of(loader).original
         loader = as_stream_of_batches(loader) if self._use_distributed_sampler else loader
         if reason := why_unsliced(loader, self._use_distributed_sampler):
-            self.tied_because = f"each rank reads its own data ({reason})"
+            self.fixed_ranks_reason = f"each rank reads its own data ({reason})"
             return self._prepare_unsliced(loader, stage, reason)
         spec = self._make_spec(loader, stage)
         if spec.kind is LoaderKind.SHARDED:
-            self.tied_because = "each rank reads its own data (stream='sharded')"
+            self.fixed_ranks_reason = "each rank reads its own data (stream='sharded')"
         prepared = global_loader(spec, shuffle_seed, keep_last=stage == "predict")
         sharded, shared = spec.kind is LoaderKind.SHARDED, spec.kind is LoaderKind.SHARED
         self._compare(

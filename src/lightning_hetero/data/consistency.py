@@ -11,10 +11,10 @@ from typing import Any
 from torch.utils.data import Subset
 
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.data import contents, samplers
-from lightning_hetero.data.contents import Sketch
+from lightning_hetero.data import sampler_state, sketches
 from lightning_hetero.data.loaders import length_of, samplers_of
 from lightning_hetero.data.peek import nested_datasets, peek_dataset
+from lightning_hetero.data.sketches import Sketch
 from lightning_hetero.devices.rng import PrivateRandomness
 
 _MAX_SAMPLES, _MIN_SAMPLES, _READ_SECONDS = 12, 2, 0.25
@@ -60,10 +60,10 @@ def compare_samples(loader: Any, channel: Channel, name: str) -> str | None:
         everyone = channel.exchange("checking a loader", read(indices, _READ_SECONDS))
     everyone = [each[: min(map(len, everyone))] for each in everyone]
     first = everyone[0]
-    mismatches = [(rank, *each) for rank, theirs in enumerate(everyone) for each in contents.differences(first, theirs)]
+    mismatches = [(rank, *each) for rank, theirs in enumerate(everyone) for each in sketches.differences(first, theirs)]
     while mismatches:
         number = mismatches[0][1]
-        own = contents.differences([everyone[channel.rank][number]] * _REPEATS, read([indices[number]] * _REPEATS))
+        own = sketches.differences([everyone[channel.rank][number]] * _REPEATS, read([indices[number]] * _REPEATS))
         noisy = set().union(*channel.exchange("checking a loader", {path for _, path in own}))
         mismatches = [each for each in mismatches if each[2] not in noisy]
         for rank, _, path in (each for each in mismatches if each[1] == number):
@@ -99,10 +99,10 @@ def _first_sampler_keys(loader: Any) -> list[Any]:
     involved = sampler, _ = samplers_of(loader)
     if any(isinstance(each, Iterator) for each in involved):
         return []
-    state = samplers.capture(involved)
+    state = sampler_state.capture(involved)
     with PrivateRandomness(0).in_use():
         first = list(islice(sampler, 1))
-    samplers.restore(involved, state)
+    sampler_state.restore(involved, state)
     return first if loader.batch_sampler is None else [key for batch in first for key in batch][:_MAX_SAMPLES]
 
 
@@ -124,12 +124,12 @@ def _read_sketch(dataset: Any, index: Any, read_several: Callable[[list[Any]], A
     except Exception as error:
         return {_FAILURE: type(error).__name__}
     is_single = read_several and isinstance(sample, list) and len(sample) == 1
-    return contents.sketch(sample[0] if is_single else sample, _ELEMENTS)
+    return sketches.sketch(sample[0] if is_single else sample, _ELEMENTS)
 
 
 def _mismatch_error(name: str, index: Any, path: str, rank: int, first: Sketch, other: Sketch) -> ValueError:
-    what = f"dataset[{index!r}]{path} is {contents.describe(first.get(path, ...))} on rank 0"
-    what += f" but {contents.describe(other.get(path, ...))} on rank {rank}"
+    what = f"dataset[{index!r}]{path} is {sketches.describe(first.get(path, ...))} on rank 0"
+    what += f" but {sketches.describe(other.get(path, ...))} on rank {rank}"
     if _FAILURE in first or _FAILURE in other:
         failed, fine, error = (0, rank, first[_FAILURE]) if _FAILURE in first else (rank, 0, other[_FAILURE])
         what = f"dataset[{index!r}] raises {error} on rank {failed}, and not on rank {fine}"

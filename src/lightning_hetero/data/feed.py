@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_hetero.data.fetched import Cursor, FetchedBatch
-from lightning_hetero.data.loaders import altered, has_default_seeding, spec_of
+from lightning_hetero.data.loaders import copy_with, has_default_seeding, spec_of
 from lightning_hetero.data.samples import IndexedSamples, with_sample_count
 from lightning_hetero.devices.rng import derive_seed, seed_host
 
@@ -92,7 +92,7 @@ class Feed(ABC):
         sampler = "sampler" if self.source.original.batch_sampler is None else "batch_sampler"
         if not self._workers_persist():
             # A separate generator keeps the loader from consuming the model's random numbers.
-            self._inner = altered(self._current_loader(), _iterator=None, in_order=True, generator=torch.Generator())
+            self._inner = copy_with(self._current_loader(), _iterator=None, in_order=True, generator=torch.Generator())
             vars(self._inner).update(changes, **{sampler: RequestSampler(getattr(self.source.original, sampler))})
             if plain:
                 self._inner.__class__ = DataLoader
@@ -109,7 +109,7 @@ class Feed(ABC):
         """Return a copy of the user's loader, with the attributes that were set later on the Trainer's loader."""
         held = vars(self.loader) if isinstance(self.loader, DataLoader) else {}
         changes = {name: value for name, value in held.items() if value is not self._as_prepared.get(name)}
-        return altered(self.source.original, **{"worker_init_fn": self.loader.worker_init_fn, **changes})
+        return copy_with(self.source.original, **{"worker_init_fn": self.loader.worker_init_fn, **changes})
 
 
 class RequestSampler:

@@ -72,7 +72,7 @@ class Cursor:
         """Return every rank's portions of the step at ``position``, assuming that other loaders' batches are full."""
         assert self.splitter is not None
         sizes = [size if number == loader else total for number, total in enumerate(self.splitter.totals)]
-        return self.splitter.deal(position, sizes, self.idle_at(position))
+        return self.splitter.assign(position, sizes, self.idle_at(position))
 
     def idle_at(self, position: int) -> frozenset[int]:
         return self.idle[0] if position < self.idle[1] else frozenset()

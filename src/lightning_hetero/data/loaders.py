@@ -91,7 +91,7 @@ def as_stream_of_batches(loader: Any) -> Any:
     return DataLoader(BatchStream(loader), batch_size=1, collate_fn=itemgetter(0))
 
 
-def altered(original: T, **attributes: Any) -> T:
+def copy_with(original: T, **attributes: Any) -> T:
     """Return a shallow copy with ``attributes`` replaced. No constructor runs, so any subclass works."""
     duplicate = copy.copy(original)
     vars(duplicate).update(attributes)
@@ -158,7 +158,7 @@ def global_loader(spec: LoaderSpec, shuffle_seed: int, keep_last: bool) -> Any:
     loader = spec.original
     if spec.kind is LoaderKind.BATCH_SAMPLER:
         return with_spec(
-            altered(loader, _iterator=None, batch_sampler=FixedLength(loader.batch_sampler, spec.steps)), spec
+            copy_with(loader, _iterator=None, batch_sampler=FixedLength(loader.batch_sampler, spec.steps)), spec
         )
     if spec.kind is LoaderKind.SHARDED:
         return with_spec(FixedLength(loader, None), spec)
@@ -172,7 +172,7 @@ def global_loader(spec: LoaderSpec, shuffle_seed: int, keep_last: bool) -> Any:
     # A stream's length comes from `batch_size`. For other loaders it keeps the meaning that it has under "ddp".
     batch_size = spec.total if spec.kind is LoaderKind.SHARED else loader.batch_size
     changes = {"sampler": sampler, "batch_size": batch_size, "drop_last": drop_last, "_iterator": None}
-    return with_spec(altered(loader, batch_sampler=BatchSampler(sampler, spec.total, drop_last), **changes), spec)
+    return with_spec(copy_with(loader, batch_sampler=BatchSampler(sampler, spec.total, drop_last), **changes), spec)
 
 
 def _global_sampler(sampler: Any, shuffle_seed: int) -> Any:

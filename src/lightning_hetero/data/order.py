@@ -48,7 +48,7 @@ class GlobalOrder:
         return self._batches.get(position)
 
     def _draw(self) -> list[list[Any]]:
-        if self._channel.rank and not self._channel.mend:
+        if self._channel.rank and not self._channel.on_failure:
             return []
         with self._randomness.in_use():
             return list(islice(self._source, _CHUNK))

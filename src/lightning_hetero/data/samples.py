@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
 from lightning_hetero.data.batches import count_kept
-from lightning_hetero.data.loaders import altered
+from lightning_hetero.data.loaders import copy_with
 from lightning_hetero.data.peek import peek_dataset
 
 
@@ -70,14 +70,14 @@ class IndexedSamples:
             loader.dataset if isinstance(loader.dataset, _CachedDataset) else _CachedDataset(loader, [])
         )
         return with_sample_count(
-            next(iter(altered(loader, pin_memory=False, **settings))), len(rows), loader.collate_fn
+            next(iter(copy_with(loader, pin_memory=False, **settings))), len(rows), loader.collate_fn
         )
 
     def held(self, rows: Sequence[int]) -> "IndexedSamples":
         if self.is_unbatched:
             return self
         loader = self._loader()
-        loader = altered(loader, dataset=_CachedDataset(loader, self.indices(rows)))
+        loader = copy_with(loader, dataset=_CachedDataset(loader, self.indices(rows)))
         return IndexedSamples(lambda: loader, self._indices, self._padding)
 
 
@@ -94,7 +94,7 @@ class _CachedDataset:
     def __getitems__(self, indices: list[Any]) -> Any:
         if not self._items:
             return peek_dataset(self._loader, partial(_read_items, indices))
-        return [copied(self._items[repr(each)]) for each in indices]
+        return [copy_samples(self._items[repr(each)]) for each in indices]
 
     def __getitem__(self, index: Any) -> Any:
         return peek_dataset(self._loader, itemgetter(index))
@@ -124,12 +124,12 @@ class StreamedSamples:
     def load(self, rows: Sequence[int]) -> LoadedBatch:
         if isinstance(self._samples, bytes):
             self._samples = pickle.loads(self._samples)
-        return self._collate([copied(self._samples[row % len(self._samples)]) for row in rows])
+        return self._collate([copy_samples(self._samples[row % len(self._samples)]) for row in rows])
 
     def held(self, rows: Sequence[int]) -> "StreamedSamples":
         return self
 
 
-def copied(value: Any) -> Any:
+def copy_samples(value: Any) -> Any:
     """Return a copy that is safe to modify. ``deepcopy`` would copy the whole tensor that a row is a view of."""
     return tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), value)

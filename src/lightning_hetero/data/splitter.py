@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from lightning_hetero.balance.balancer import Balancer
-from lightning_hetero.balance.caps import passes
+from lightning_hetero.balance.caps import num_micro_batches
 from lightning_hetero.balance.plan import Plan, apportion, bounds
 
 Rows = tuple[range, ...]
@@ -18,7 +18,7 @@ Rows = tuple[range, ...]
 
 class SplitMethod(Enum):
     SLICED = "each rank gets a slice of every global batch"
-    DEALT = "whole loader batches are dealt out by speed, over a window of steps"
+    WHOLE_BATCHES = "whole loader batches are dealt out by speed, over a window of steps"
     EQUAL = "every rank gets as many whole loader batches as the others"
 
 
@@ -52,7 +52,7 @@ class BatchSplitter:
     """Whether a rank with no portion may skip the step, and need not run borrowed samples."""
     borrows_whole: bool = False
     """Whether a rank with no portion borrows a whole loader batch, since the step may take nothing smaller."""
-    may_cut: bool = True
+    allows_micro_batches: bool = True
     """False if the step cannot run as micro-batches, and either some rank has a cap or the devices differ in kind."""
     pads: bool = False
     """Whether a short batch is padded until its loader batches are equal, as under "ddp"."""
@@ -117,7 +117,7 @@ class BatchSplitter:
     def is_equal(self, position: int) -> bool:
         return self.method is SplitMethod.EQUAL or position < self.equal_steps
 
-    def deal(self, position: int, sizes: Sequence[int], idle: frozenset[int] = frozenset()) -> list[list[Portion]]:
+    def assign(self, position: int, sizes: Sequence[int], idle: frozenset[int] = frozenset()) -> list[list[Portion]]:
         """Return every rank's portions of the step at ``position``, whose global batches have these ``sizes``.
 
         Args:
@@ -189,7 +189,7 @@ def micro_batches(rows: Rows, cap: int | None, floor: int) -> list[Rows]:
     units = math.gcd(*map(len, rows))
     unit = sum(map(len, rows)) // units
     most = max(1, min(len(each) for each in rows if each) // floor)
-    sizes = apportion(units, [1] * min(passes(units, max(1, cap // unit)), most))
+    sizes = apportion(units, [1] * min(num_micro_batches(units, max(1, cap // unit)), most))
     edges = [sum(sizes[:index]) for index in range(len(sizes) + 1)]
     return [
         tuple(each[len(each) * start // units : len(each) * stop // units] for each in rows)

@@ -32,16 +32,16 @@ class MicroBatch:
 
 @dataclass
 class Step:
-    """One global batch. Call `deal` to assign this rank its portions, and then `load` to get its micro-batches."""
+    """One global batch. Call `assign` to assign this rank its portions, and then `load` to get its micro-batches."""
 
-    pieces: list[FetchedBatch | None]
+    fetched_batches: list[FetchedBatch | None]
     """What each loader fetched, or only the current loader if the loaders run in sequence."""
     cursor: Cursor
     position: int
     batch_idx: int
     loader_idx: int
     last: bool = False
-    # `deal` and `load` set the remaining fields.
+    # `assign` and `load` set the remaining fields.
     portions: list[Portion] = field(default_factory=list)
     """This rank's portions of the global batch."""
     micro_batches: list[MicroBatch] = field(default_factory=list)
@@ -65,7 +65,7 @@ class Step:
 
     @property
     def first(self) -> FetchedBatch:
-        return next(fetched for fetched in self.pieces if fetched is not None)
+        return next(fetched for fetched in self.fetched_batches if fetched is not None)
 
     @property
     def count(self) -> int:
@@ -83,7 +83,7 @@ class Step:
 
     @property
     def full(self) -> bool:
-        return all(fetched is not None and fetched.full for fetched in self.pieces)
+        return all(fetched is not None and fetched.full for fetched in self.fetched_batches)
 
     @property
     def digest(self) -> int:
@@ -114,11 +114,11 @@ class Step:
 
     @property
     def can_collate(self) -> bool:
-        return all(fetched is None or fetched.samples is not None for fetched in self.pieces)
+        return all(fetched is None or fetched.samples is not None for fetched in self.fetched_batches)
 
     def rows_of(self, rows: Rows) -> range:
         """Return the range of ``rows`` that belongs to the first loader with a batch, by which samples are counted."""
-        return next(own for own, fetched in zip(rows, self.pieces, strict=True) if fetched is not None)
+        return next(own for own, fetched in zip(rows, self.fetched_batches, strict=True) if fetched is not None)
 
     def offset_of(self, micro_batch: MicroBatch) -> int:
         """Return the number of rows before ``micro_batch``, when all ranks' rows are concatenated in rank order."""
@@ -130,10 +130,10 @@ class Step:
         rank = self.cursor.channel.rank + 1 if self.first.sizes is not None or not micro_batch.samples else 0
         return rank, micro_batch.portion.number, self.rows_of(micro_batch.rows).start
 
-    def deal(self) -> None:
+    def assign(self) -> None:
         """Assign this rank its portions, under the current split method and plan."""
         splitter, rank, position = self.cursor.splitter, self.cursor.channel.rank, self.position
-        sizes = [fetched.size if fetched else 0 for fetched in self.pieces]
+        sizes = [fetched.size if fetched else 0 for fetched in self.fetched_batches]
         if splitter:
             self.balancer, self.plan, self.window = splitter.balancer, splitter.plan(), splitter.window
             self.method = SplitMethod.EQUAL if splitter.is_equal(position) else splitter.method
@@ -145,7 +145,7 @@ class Step:
             self.portions = [Portion(tuple(map(range, sizes)), number)] if self.sizes[rank] else []
         else:
             assert splitter is not None
-            everyone = splitter.deal(position, sizes, self.cursor.idle_at(position))
+            everyone = splitter.assign(position, sizes, self.cursor.idle_at(position))
             self.sizes = tuple(sum(len(self.rows_of(each.rows)) for each in own) for own in everyone)
             self.portions = everyone[rank]
             self.is_even = all(len(own) <= 1 for own in everyone)
@@ -177,7 +177,7 @@ class Step:
         assert self.shown is not None
         return self.take(self.shown)
 
-    def one_by_one(self) -> Iterator["Step"]:
+    def steps_by_portion(self) -> Iterator["Step"]:
         """Yield a step for each portion of this rank. With none, yield a borrowed step only if all ranks must run."""
         for portions in [[each] for each in self.portions] or ([[]] if self.runs_borrowed else []):
             step = copy.copy(self)
@@ -185,12 +185,12 @@ class Step:
             yield step
 
     def micro_batch(self, rows: Rows, portion: Portion) -> MicroBatch:
-        loaded = [fetched and fetched.take(own) for fetched, own in zip(self.pieces, rows, strict=True)]
+        loaded = [fetched and fetched.take(own) for fetched, own in zip(self.fetched_batches, rows, strict=True)]
         kept = next(each.kept for each in loaded if each)
         return MicroBatch(rows, portion, kept, [each.batch if each else None for each in loaded])
 
     def _borrow_micro_batch(self, all_were_dropped: bool) -> MicroBatch:
-        whole = tuple(range(fetched.size if fetched else 0) for fetched in self.pieces)
+        whole = tuple(range(fetched.size if fetched else 0) for fetched in self.fetched_batches)
         choices: Sequence[Rows] = (
             [whole] if self.first.sizes is not None or all_were_dropped else [self.cursor.borrowed(), whole]
         )
@@ -216,7 +216,9 @@ class Step:
         )
 
     def _check_proportions(self) -> None:
-        splits = [fetched.sizes for fetched in self.pieces if fetched is not None and fetched.sizes is not None]
+        splits = [
+            fetched.sizes for fetched in self.fetched_batches if fetched is not None and fetched.sizes is not None
+        ]
         if any(
             size * sum(splits[0]) != first * sum(sizes)
             for sizes in splits[1:]

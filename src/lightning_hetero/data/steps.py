@@ -99,7 +99,7 @@ class StepSequence:
     def walk(
         self, limits: list[int | float] | None, seed: int, augmentation_seed: int, skip: int, on_skip: OnSkip
     ) -> Iterator[Step]:
-        """Return one epoch's steps, before `Step.deal`. All ranks call and iterate this together, and it may block.
+        """Return one epoch's steps, before `Step.assign`. All ranks call and iterate this together, and it may block.
 
         Args:
             limits: The most steps to take from each loader.

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import Dataset, get_worker_info
 
 from lightning_hetero.base.serialization import dumps
-from lightning_hetero.data.contents import checksum, sketch
 from lightning_hetero.data.samples import LoadedBatch, with_sample_count
+from lightning_hetero.data.sketches import checksum, sketch
 from lightning_hetero.devices.rng import PrivateRandomness, derive_seed
 
 

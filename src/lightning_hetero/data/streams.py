@@ -10,11 +10,11 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _DatasetKind
 from typing_extensions import override
 
-from lightning_hetero.data.contents import differences
 from lightning_hetero.data.feed import Feed, custom_iteration_error
 from lightning_hetero.data.fetched import Cursor, FetchedBatch
-from lightning_hetero.data.loaders import LoaderKind, altered
+from lightning_hetero.data.loaders import LoaderKind, copy_with
 from lightning_hetero.data.samples import LoadedBatch, StreamedSamples
+from lightning_hetero.data.sketches import differences
 from lightning_hetero.data.splitter import Portion
 from lightning_hetero.data.stream_reader import ReadRequest, ReadResult, StreamReader, identity_collate
 from lightning_hetero.data.unsliced import in_lockstep
@@ -62,7 +62,7 @@ class StreamFeed(Feed):
         original = self.source.original
         if type(original).__iter__ is DataLoader.__iter__ or hasattr(original, "load_state_dict"):
             return batches
-        finished: Iterator[Any] = iter(altered(original, _get_iterator=lambda: batches, persistent_workers=False))
+        finished: Iterator[Any] = iter(copy_with(original, _get_iterator=lambda: batches, persistent_workers=False))
         return finished
 
     def _postprocess(self, stream: Iterator[FetchedBatch]) -> Iterator[FetchedBatch]:

@@ -11,10 +11,10 @@ from typing_extensions import override
 
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data.batches import leading_size
-from lightning_hetero.data.contents import digest
 from lightning_hetero.data.feed import Feed
 from lightning_hetero.data.fetched import FetchedBatch
 from lightning_hetero.data.samples import IndexedSamples, LoadedBatch
+from lightning_hetero.data.sketches import digest
 from lightning_hetero.data.splitter import Portion
 from lightning_hetero.devices.rng import PrivateRandomness, derive_seed, seed_host
 

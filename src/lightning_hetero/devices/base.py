@@ -21,7 +21,7 @@ class Device(ABC):
     team_backend: ClassVar[str | None] = None
     """A faster backend for use between devices of this kind on one node."""
     out_of_memory_phrases: ClassVar[tuple[str, ...]] = ("DefaultCPUAllocator",)
-    pace: ClassVar[float] = 1.0
+    relative_speed: ClassVar[float] = 1.0
     """A guess at the device's speed relative to a CUDA GPU. It is used only until the device has been timed."""
     pins_memory: ClassVar[bool] = False
     has_scaler_kernels: ClassVar[bool] = True
@@ -101,7 +101,7 @@ class Device(ABC):
         """Return a function that reads the current value of ``scalar``, and need not wait for work queued later."""
         return scalar.detach().clone().item
 
-    def aside(self) -> AbstractContextManager[Any]:
+    def side_stream(self) -> AbstractContextManager[Any]:
         """Return a side stream's context, whose work follows what is queued so far but does not delay later work."""
         return nullcontext()
 

@@ -23,7 +23,7 @@ _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 class Cpu(Device):
     backends = ("gloo", "bridge")
-    pace = 0.02
+    relative_speed = 0.02
     _heap_end: int | None = None
 
     @classmethod

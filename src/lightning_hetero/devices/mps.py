@@ -13,7 +13,7 @@ from lightning_hetero.devices.base import SAFE_FILL, Device
 
 
 class Mps(Device):
-    pace = 0.2
+    relative_speed = 0.2
     has_scaler_kernels = False
     out_of_memory_phrases = (*Device.out_of_memory_phrases, "MPS backend out of memory", "Invalid buffer size")
 

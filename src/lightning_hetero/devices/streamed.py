@@ -79,7 +79,7 @@ class StreamDevice(Device):
         return read
 
     @override
-    def aside(self) -> AbstractContextManager[Any]:
+    def side_stream(self) -> AbstractContextManager[Any]:
         self._side_stream.wait_stream(self._api.current_stream(self.device))
         context: AbstractContextManager[Any] = self._api.stream(self._side_stream)
         return context

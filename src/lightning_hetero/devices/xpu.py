@@ -7,7 +7,7 @@ from lightning_hetero.devices.streamed import StreamDevice
 
 
 class Xpu(StreamDevice):
-    pace = 0.5
+    relative_speed = 0.5
 
     @classmethod
     @override

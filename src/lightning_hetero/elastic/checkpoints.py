@@ -14,7 +14,7 @@ VERSION = 2
 
 
 @contextmanager
-def written_whole(path: str | Path) -> Iterator[Path]:
+def atomic_write(path: str | Path) -> Iterator[Path]:
     """Yield a temporary path to write to, whose file atomically replaces ``path`` once the block has succeeded."""
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{socket.gethostname()}.partial")

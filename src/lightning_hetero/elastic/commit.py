@@ -47,16 +47,16 @@ class CommitProtocol:
         """The numbers of the members that hold a part of the epoch's metrics."""
         self._has_lost_metrics = False
         if membership.survives:
-            self._channel.mend = self._recover_exchange
+            self._channel.on_failure = self._recover_exchange
 
     @property
-    def is_open(self) -> bool:
+    def has_uncommitted_work(self) -> bool:
         """Whether there is uncommitted work."""
         return self._channel.uncommitted
 
     def quorum_request(self, **more: Any) -> QuorumRequest:
         """Return a request that tells the coordinator how far this rank has come. No other rank takes part."""
-        return QuorumRequest(self._channel.completed, self._channel.last, self.is_training, **more)
+        return QuorumRequest(self._channel.completed, self._channel.last_messages, self.is_training, **more)
 
     def start_training(self) -> None:
         """Note that the present ranks all hold the fit's state."""
@@ -72,8 +72,8 @@ class CommitProtocol:
 
     def commit(self) -> None:
         """Block until all ranks have finished the uncommitted work. If it returns on one, it does on every survivor."""
-        if self.is_open:
-            self.world.confirm()
+        if self.has_uncommitted_work:
+            self.world.wait_for_nccl()
             self._channel.exchange("agreeing that the work counts", None)
             self.discard()
             self.state.release_savepoint()
@@ -96,7 +96,7 @@ class CommitProtocol:
 
     def atomically(self, work: Callable[[], T]) -> T:
         """Run ``work``, which needs all ranks and must be safe to repeat, until it has ended with no rank lost."""
-        if not self.is_training or self.is_open:
+        if not self.is_training or self.has_uncommitted_work:
             return work()
         results = []
 
@@ -123,7 +123,7 @@ class CommitProtocol:
         except Regrouped:
             return False
         except Exception as error:
-            if not (self.is_open and self._is_recoverable(error, blame_newcomers)):
+            if not (self.has_uncommitted_work and self._is_recoverable(error, blame_newcomers)):
                 raise
             fault = self.membership.describe_fault(error)
         else:
@@ -146,10 +146,10 @@ class CommitProtocol:
         return membership.is_recoverable(error)
 
     def _recover_exchange(self, error: Exception) -> None:
-        """Recover from a failed exchange, or raise ``error``. The channel calls this as `Channel.mend`."""
+        """Recover from a failed exchange, or raise ``error``. The channel calls this as `Channel.on_failure`."""
         if not self._is_recoverable(error):
             raise error
-        if self._regroup(until_settled=True, **self.membership.describe_fault(error)) and self.is_open:
+        if self._regroup(until_settled=True, **self.membership.describe_fault(error)) and self.has_uncommitted_work:
             raise Regrouped from None
 
     def _regroup(self, until_settled: bool = False, **request: Any) -> bool:
@@ -157,7 +157,7 @@ class CommitProtocol:
         membership = self.membership
         while True:
             if (messages := membership.regroup(self.quorum_request(**request))) is not None:
-                self._channel.settle(list(messages))
+                self._channel.complete(list(messages))
                 if until_settled:
                     return False
                 continue

@@ -67,7 +67,7 @@ class Membership:
     survives = False
     """Whether the other ranks go on when one is lost."""
     may_change = False
-    fewest = 1
+    min_ranks = 1
 
     def __init__(self, quorum: Quorum, starting_size: int, aborter: GroupAborter | None = None) -> None:
         self.quorum, self.starting_size, self.aborter = quorum, starting_size, aborter or GroupAborter()
@@ -129,6 +129,6 @@ class Membership:
         raise TypeError("These ranks cannot change.")
 
 
-def renumber(role: RankInfo) -> None:
+def update_rank_variables(role: RankInfo) -> None:
     """Update those of ``RANK``, ``WORLD_SIZE``, ``LOCAL_RANK`` and ``NODE_RANK`` that are set in the environment."""
     os.environ.update({name: value for name, value in role.variables().items() if name in os.environ})

@@ -10,7 +10,7 @@ import torch
 from typing_extensions import override
 
 from lightning_hetero.base.state import Rollback, Scope, Stateful
-from lightning_hetero.data import samplers
+from lightning_hetero.data import sampler_state
 from lightning_hetero.data.step import Step
 from lightning_hetero.data.steps import StepSequence
 
@@ -59,7 +59,7 @@ class Progress(Stateful):
         self._generators: list[torch.Generator] = []
         self._epoch_states: list[torch.Tensor] = []
         self._saved_states: list[torch.Tensor] | None = None
-        self._epoch_start: tuple[int, samplers.State] | None = None
+        self._epoch_start: tuple[int, sampler_state.State] | None = None
         """The latest epoch that has started, and the state of its samplers at that time."""
         self._is_restarting = False
 
@@ -72,7 +72,7 @@ class Progress(Stateful):
         is_restart = self._is_restarting and self._epoch_start is not None and self._epoch_start[0] == epoch
         self._is_restarting = False
         if is_restart and self._epoch_start:
-            samplers.restore(steps.samplers(), self._epoch_start[1])
+            sampler_state.restore(steps.samplers(), self._epoch_start[1])
             self._saved_position = self._saved_position or (self.position if self.position.epoch == epoch else None)
         generators = steps.generators()
         if self._saved_states is not None and len(self._saved_states) == len(generators):
@@ -81,7 +81,7 @@ class Progress(Stateful):
         self._generators, self._saved_states = generators, None
         self._epoch_states = [generator.get_state() for generator in generators]
         self.position = Position(epoch, finished=False, end_hooks_done=False)
-        self._epoch_start = (epoch, samplers.capture(steps.samplers())) if may_repeat else None
+        self._epoch_start = (epoch, sampler_state.capture(steps.samplers())) if may_repeat else None
         return is_restart
 
     @override
@@ -104,14 +104,18 @@ class Progress(Stateful):
     def transfer_state(self) -> dict[str, Any]:
         steps = self._steps()
         assert steps is not None
-        return {"position": self.position, "begun": self._epoch_start, "samplers": samplers.capture(steps.samplers())}
+        return {
+            "position": self.position,
+            "begun": self._epoch_start,
+            "samplers": sampler_state.capture(steps.samplers()),
+        }
 
     @override
     def finish_transfer(self, state: dict[str, Any]) -> None:
         steps = self._steps()
         assert steps is not None
         self.position, self._epoch_start = state["position"], state["begun"]
-        samplers.restore(steps.samplers(), state["samplers"])
+        sampler_state.restore(steps.samplers(), state["samplers"])
 
     def check_order(self) -> None:
         """Warn if the batches that a resumed run has just skipped differ from those that it had trained on."""

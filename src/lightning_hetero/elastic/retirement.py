@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.dropping import DropEstimate, StepCosts
-from lightning_hetero.comm.probe import time_links
+from lightning_hetero.comm.link_timing import time_links
 from lightning_hetero.comm.world import World
 from lightning_hetero.elastic.membership import Membership
 from lightning_hetero.monitor.step_timing import StepTiming, duration, stall
@@ -100,13 +100,15 @@ class Retirement:
         if self._links:
             step_costs = replace(step_costs, links=[self._links[island] for island in islands])
         droppable = [rank for rank in ranks if may_change and self._membership.may_retire(rank)]
-        verdict = self._agreed(step_costs.verdict(droppable, self._membership.fewest) or step_costs.verdict(ranks, 1))
+        verdict = self._agreed(
+            step_costs.best_drop(droppable, self._membership.min_ranks) or step_costs.best_drop(ranks, 1)
+        )
         self._suspects = [*self._suspects[1 - _REVIEWS :], verdict.ranks] if verdict else []
         self._period = _SHORTEST if verdict and not self._warned else min(2 * self._period, _LONGEST)
         if not verdict or len(self._suspects) < _REVIEWS or not set(verdict.ranks) <= set().union(*self._suspects[:-1]):
             return None
         names, figures = self._describe(verdict, step_costs, balancer, fmean(seconds for seconds, _ in steps))
-        if set(verdict.ranks) <= set(droppable) and world.size - len(verdict.ranks) >= self._membership.fewest:
+        if set(verdict.ranks) <= set(droppable) and world.size - len(verdict.ranks) >= self._membership.min_ranks:
             numbers = self._membership.quorum.numbers
             return RetirementNotice(tuple(numbers[rank] for rank in verdict.ranks), f"retiring {names}. {figures}")
         if not self._warned:
@@ -162,7 +164,7 @@ def _is_worth_timing_links(step_costs: StepCosts) -> bool:
     """Return whether retiring a rank would help if only its link were slow. Timing the links stalls training."""
     weakest = min(range(len(step_costs.sizes)), key=lambda rank: step_costs.sizes[rank])
     links = [1.0 if island == step_costs.islands[weakest] else _NEGLIGIBLE_SECONDS for island in step_costs.islands]
-    return replace(step_costs, links=links).verdict(range(len(links)), 1) is not None
+    return replace(step_costs, links=links).best_drop(range(len(links)), 1) is not None
 
 
 def _ms(seconds: float) -> str:

@@ -44,9 +44,9 @@ class BackwardRunner:
             sync.backward(lambda: None, overlap=False, discard=False)
         while self._runner.done:
             micro_batch, call = self._runner.done[-1]
-            rows, served = step.rows_of(micro_batch.rows), Counter[Tensor]()
+            rows, already_reached = step.rows_of(micro_batch.rows), Counter[Tensor]()
             for failed, reached in failures:
-                served |= reached if rows and rows[0] in failed else Counter()
+                already_reached |= reached if rows and rows[0] in failed else Counter()
             given = given or self._losses(call, function)
             root, discard = self._root(step, micro_batch, call, given[0], function)
             run = partial(
@@ -54,7 +54,7 @@ class BackwardRunner:
                 (lambda: None) if root is None else partial(function.run, root),
                 overlap=function.reduces and self._runner.is_last,
                 discard=discard,
-                served=served,
+                already_reached=already_reached,
             )
             if not self._runner.backward(run, *([] if root is None else [root]), *given):
                 failures.append((rows, sync.reached))
@@ -85,10 +85,10 @@ class BackwardRunner:
         self, step: Step, micro_batch: MicroBatch, call: StepCall, loss: Tensor, function: BackwardFunction
     ) -> tuple[Tensor | None, bool]:
         """Return the tensor to run backward on, if any, and whether to discard the resulting gradients."""
-        root, zero = self._weighting.root(micro_batch, call, loss, function.scale), self._collectives.anchor()
+        root, zero = self._weighting.root(micro_batch, call, loss, function.scale), self._collectives.zero_loss()
         # Samples of zero weight must still pass on other ranks' gradients, through the statistics that they shared.
         if zero is not None and (call.samples or call.output is None):
             return zero if root is None else root + zero, not call.samples
         if root is None:
-            return None if step.method is SplitMethod.DEALT else loss * 0.0, True
+            return None if step.method is SplitMethod.WHOLE_BATCHES else loss * 0.0, True
         return root, False

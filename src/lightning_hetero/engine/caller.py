@@ -11,7 +11,7 @@ from lightning_hetero.base.state import Rollback, Scope
 from lightning_hetero.comm.guard import AllowedCollectives
 from lightning_hetero.comm.world import World
 from lightning_hetero.engine.call import StepCall
-from lightning_hetero.engine.choices import SharedScalarDraws
+from lightning_hetero.engine.scalar_draws import SharedScalarDraws
 from lightning_hetero.engine.trace import Tracer
 
 
@@ -46,7 +46,7 @@ class Framework(Protocol):
     def uniform_draws(self, handle: Callable[..., Any]) -> AbstractContextManager[None]:
         """Return a context in which each uniform draw of Python or NumPy becomes ``handle(draw, ...)``."""
 
-    def rehearsal(self) -> AbstractContextManager[None]:
+    def dry_run(self) -> AbstractContextManager[None]:
         """Return a context for dry runs, which keeps the optimizers, gradients and loop counters unchanged."""
 
 
@@ -88,7 +88,7 @@ class StepCaller:
         call.finish(output, self.summed)
         return call
 
-    def forget(self) -> None:
+    def clear_function(self) -> None:
         """Drop the step function when a step ends."""
         self.function = StepFunction(_unset, _unset)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_hetero.base.state import Rollback
 from lightning_hetero.comm.guard import AllowedCollectives
-from lightning_hetero.data.samples import copied
+from lightning_hetero.data.samples import copy_samples
 from lightning_hetero.data.splitter import Rows
 from lightning_hetero.data.step import MicroBatch, Step
 from lightning_hetero.engine.call import StepCall
@@ -14,7 +14,7 @@ from lightning_hetero.engine.caller import StepCaller
 from lightning_hetero.engine.findings import CLAMPED, Findings
 from lightning_hetero.engine.inspector import StepInspector
 from lightning_hetero.engine.pooling import SliceTerms
-from lightning_hetero.parallel.batchnorm import on_running_statistics
+from lightning_hetero.parallel.batchnorm import batchnorm_in_eval_mode
 
 _DOUBLED = 1.99
 
@@ -39,7 +39,7 @@ class CountingPass:
     def count(self, step: Step, micro_batch: MicroBatch) -> None:
         """Run a later micro-batch forward and keep its terms. Call this while no other activations are held."""
         micro_batch.batches = step.take(micro_batch)
-        call = self._dry_run(copied(micro_batch.batches), micro_batch.samples, step.key_of(micro_batch))
+        call = self._dry_run(copy_samples(micro_batch.batches), micro_batch.samples, step.key_of(micro_batch))
         self.resolve_clamps(step, micro_batch, call)
         self._counted[micro_batch.rows] = call.slices()
 
@@ -54,12 +54,12 @@ class CountingPass:
         if not self._inspector.can_dry_run_alone:
             self._inspector.note(Findings(indivisible=CLAMPED))
             return False
-        loaders = zip(step.pieces, micro_batch.rows, strict=True)
+        loaders = zip(step.fetched_batches, micro_batch.rows, strict=True)
         twice = [
             fetched.samples.load([*rows, *rows]).batch if fetched and fetched.samples else None
             for fetched, rows in loaders
         ]
-        with on_running_statistics(self._caller.framework.module):
+        with batchnorm_in_eval_mode(self._caller.framework.module):
             doubled = self._dry_run(twice, 2 * call.samples, step.key_of(micro_batch)).scalars
         for name, scalar in call.scalars.items():
             weights = {each.key: each.weight for each in doubled[name].term_values} if name in doubled else {}

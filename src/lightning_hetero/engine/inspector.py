@@ -93,7 +93,7 @@ class StepInspector:
             self._adopt(result, divided=True)
         return self.obstacle
 
-    def agree_on(self, findings: Findings) -> None:
+    def add_shared_findings(self, findings: Findings) -> None:
         """Add ``findings`` to the shared findings. All ranks must call this with the same value."""
         self.findings = self.findings.merged(findings)
 
@@ -132,7 +132,7 @@ class StepInspector:
                 self._labels |= {(name, key): label for key, label in zip(own_keys, first, strict=True)}
         self.findings, self._is_sure = self.findings.merged(*findings), all(are_sure)
         if any(clamps) and not self.can_dry_run_alone:
-            self.agree_on(Findings(indivisible=CLAMPED))
+            self.add_shared_findings(Findings(indivisible=CLAMPED))
         return all(have_samples)
 
     def _adopt(self, result: ProbeResult, divided: bool) -> None:

@@ -15,7 +15,7 @@ from torchmetrics import Metric
 from lightning_hetero.engine.call import TracedScalar
 from lightning_hetero.engine.pooling import BatchTotals, SliceTerms, TermValue
 from lightning_hetero.engine.weights import LossWeight, mean, pooled_loss
-from lightning_hetero.metrics.sync import State, value_on
+from lightning_hetero.metrics.sync import State, compute_on_states
 
 _SAME_IN_HOOKS = 1e-4
 
@@ -80,7 +80,7 @@ class LogBuffer:
     def __init__(self, find_metric: Callable[[str], Metric], summed: bool) -> None:
         self._find_metric, self._summed = find_metric, summed
         self.held: list[LogEntry] = []
-        self.sizings: dict[tuple[str, str, int], _FirstLog] = {}
+        self.first_logs: dict[tuple[str, str, int], _FirstLog] = {}
         self.on_unpoolable: Callable[[str], None] = lambda _: None
         """This is called with the name of a value that a hook has logged, if its slices cannot be combined."""
 
@@ -131,7 +131,7 @@ class LogBuffer:
         if attribute := first.options["metric_attribute"]:
             if all(entry.states for entry in entries):
                 states = [state for entry in entries for state in entry.states]
-                return MergedLog(first, value_on(self._find_metric(attribute), states), batch_size)
+                return MergedLog(first, compute_on_states(self._find_metric(attribute), states), batch_size)
             if not all(isinstance(value, int | float) for value in values):
                 return MergedLog(first, None, batch_size)
 
@@ -164,7 +164,7 @@ class LogBuffer:
         Such a ``batch_size`` is a hyperparameter and no measure of a slice, so it cannot weight the ranks.
         """
         first = entries[0]
-        sizing = self.sizings.setdefault(
+        sizing = self.first_logs.setdefault(
             (first.hook, first.name, first.where.loader),
             _FirstLog(first.batch_size, first.where.samples, (first.batch_size or 0) * len(entries)),
         )

@@ -68,14 +68,14 @@ class SplitterFactory:
         """Return a splitter for these loaders, or ``before`` itself if nothing has changed."""
         conditions, first = self._conditions(), sources[0]
         whole = BatchSplitter(
-            SplitMethod.DEALT,
+            SplitMethod.WHOLE_BATCHES,
             Balancer(1, [1]),
             [source.total for source in sources],
             -(-first.total // (first.batch_size or first.total)),
             minimum=1 if 1 in (first.batch_size, *self._settings.caps(self._size)) else 2,
         )
         obstacle = conditions.findings.against_micro_batches
-        whole.may_cut = not (obstacle and (self._is_mixed or any(self._settings.caps(self._size))))
+        whole.allows_micro_batches = not (obstacle and (self._is_mixed or any(self._settings.caps(self._size))))
         whole.borrows_whole = self._stage != "train" or conditions.findings.indivisible is not None
         choose = self._for_training if self._stage == "train" else self._for_evaluation
         if (splitter := choose(whole, sources, conditions)) == before:
@@ -83,7 +83,9 @@ class SplitterFactory:
             return before
         shares = before.balancer.sizes if before and before.method is not SplitMethod.EQUAL else self._start
         # Where a slow rank counts towards the global batch, a GPU may have no room for that rank's part as well.
-        may_overflow = splitter.method is SplitMethod.SLICED and not splitter.may_cut and not self._ranks.extra_cpus
+        may_overflow = (
+            splitter.method is SplitMethod.SLICED and not splitter.allows_micro_batches and not self._ranks.extra_cpus
+        )
         is_fixed = first.kind is LoaderKind.SHARDED or (
             may_overflow and before is not None and before.balancer.step == 0
         )
@@ -184,7 +186,7 @@ class SplitterFactory:
             ]
             owners = [int(rank in fastest) for rank in range(self._size)]
             return make(splitter.loader_batches, owners, pinned=True, unit=sum(totals) // splitter.loader_batches or 1)
-        if splitter.method is SplitMethod.DEALT:
+        if splitter.method is SplitMethod.WHOLE_BATCHES:
             total, unit, minimum = splitter.window * splitter.loader_batches, sum(totals) // splitter.loader_batches, 1
         else:
             total = math.gcd(*totals)
@@ -204,7 +206,7 @@ class SplitterFactory:
         caps, total = self._settings.caps(self._size), sum(splitter.totals)
         obstacle = findings.against_micro_batches
         # Timings will show whether micro-batches are worth their cost, so slices start within the caps if they may.
-        may_split = not obstacle and (self._settings.shares is not None or splitter.method is SplitMethod.DEALT)
+        may_split = not obstacle and (self._settings.shares is not None or splitter.method is SplitMethod.WHOLE_BATCHES)
         splitter.set_caps(caps, [may_split] * self._size)
         room = sum(total if cap is None else cap for cap in caps)
         if obstacle and room < total and splitter.method is SplitMethod.SLICED:

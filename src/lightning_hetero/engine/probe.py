@@ -24,7 +24,7 @@ from lightning_hetero.engine.effects import SideEffect, SideEffects, Snapshot
 from lightning_hetero.engine.findings import Findings, Obstacle, for_collective
 from lightning_hetero.engine.sandbox import Sandbox
 from lightning_hetero.engine.verdict import DryRun, Observation
-from lightning_hetero.parallel.batchnorm import on_running_statistics
+from lightning_hetero.parallel.batchnorm import batchnorm_in_eval_mode
 from lightning_hetero.parallel.replicas import checksums
 
 _MAX_SAMPLES, _MIN_SAMPLES = 8, 5  # Five samples make two unequal parts, neither of a single sample.
@@ -46,12 +46,14 @@ class Probe:
     def __init__(self, caller: StepCaller, step: Step) -> None:
         self._caller, self._device = caller, device_for(caller.world.device)
         self._reachable = ReachableState([caller.framework.module])
-        self._fetched = step.pieces
+        self._fetched = step.fetched_batches
         # A short batch is filled up with other samples. A unit holds the same fraction of every loader's batch.
         splitter = step.cursor.splitter
-        sizes = splitter.totals if splitter else [batch.size if batch else 0 for batch in step.pieces]
+        sizes = splitter.totals if splitter else [batch.size if batch else 0 for batch in step.fetched_batches]
         self._units = math.gcd(*sizes) or 1
-        self._unit = [size // self._units if batch else 0 for size, batch in zip(sizes, step.pieces, strict=True)]
+        self._unit = [
+            size // self._units if batch else 0 for size, batch in zip(sizes, step.fetched_batches, strict=True)
+        ]
         self._smallest = min(filter(None, self._unit), default=1)
         self._seed = step.cursor.seed
         self._uniform, self._has_drawn_uniform = 0.5, False
@@ -92,8 +94,8 @@ class Probe:
         with self._dry_run_mode():
             try:
                 self._fetch(range(each * world.size))
-                dry_runs = [self._dry_run(span, AllowedCollectives.OURS) for span in spans]
-                later = self._dry_run_after(spans[0], dry_runs, AllowedCollectives.OURS)
+                dry_runs = [self._dry_run(span, AllowedCollectives.STRATEGY) for span in spans]
+                later = self._dry_run_after(spans[0], dry_runs, AllowedCollectives.STRATEGY)
                 own = [each.observed for each in dry_runs]
             except BlockedCollective:
                 own = for_collective(is_direct=True)
@@ -207,7 +209,7 @@ class Probe:
         caller, reachable = self._caller, self._reachable
         with ExitStack() as stack:
             stack.callback(caller.framework.savepoint(Scope.DRY_RUN))
-            stack.enter_context(caller.framework.rehearsal())
+            stack.enter_context(caller.framework.dry_run())
             stack.callback(Snapshot(reachable).rollback)
             for change in after:
                 change.apply()
@@ -239,7 +241,7 @@ class Probe:
         restore_generators = self._reachable.generators_savepoint()
         eager = torch.compiler.set_stance("force_eager") if framework.is_compiled else nullcontext()
         try:
-            with eager, on_running_statistics(framework.module):
+            with eager, batchnorm_in_eval_mode(framework.module):
                 yield
         finally:
             rng.restore(state, self._device)

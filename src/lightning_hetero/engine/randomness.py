@@ -23,7 +23,7 @@ _USER_SEED_LIMIT = 1 << 32  # A user's seed is below this, and a seed that torch
 class RngManager(Stateful):
     """Switches one rank's generators between a seed that all ranks share and a seed of the rank's own.
 
-    All ranks must reseed equally often. They all call the constructor, `broadcast_state`, `aligned`, `start_pass` and
+    All ranks must reseed equally often. They all call the constructor, `broadcast_state`, `from_rank_zero_state`, `start_pass` and
     `on_ranks_changed`, which wait for the other ranks. No other method blocks.
     """
 
@@ -49,14 +49,14 @@ class RngManager(Stateful):
         rng.restore(self._channel.broadcast("sharing random state", rng.capture()))
 
     @contextmanager
-    def aligned(self) -> Iterator[None]:
+    def from_rank_zero_state(self) -> Iterator[None]:
         """Run the body from rank 0's generator states on every rank."""
         self.seed_shared()
         self.broadcast_state()
         yield
-        self.keep_users_seeds()
+        self.reseed_if_seeded_by_rank()
 
-    def keep_users_seeds(self) -> None:
+    def reseed_if_seeded_by_rank(self) -> None:
         """Reseed each rank differently after `broadcast_state`, if the user gave the ranks different seeds."""
         if self._is_seeded_by_rank:
             self._seed(rng.derive_seed(_draw(), self._channel.rank))
@@ -91,14 +91,14 @@ class RngManager(Stateful):
         rng.seed_python(rng.derive_seed(*self._step, "start hooks"))
 
     @contextmanager
-    def noticing_seeds(self) -> Iterator[None]:
+    def detect_hook_seed(self) -> Iterator[None]:
         """Wrap the batch start hooks. If they set a seed, the step draws from that seed."""
         before = torch.initial_seed()
         yield
         self._hook_set_seed |= torch.initial_seed() != before
 
     @contextmanager
-    def in_call(self, batch: object) -> Iterator[int]:
+    def seeded_call(self, batch: object) -> Iterator[int]:
         """Seed one call of the user's step, and yield a seed that all calls of this step share."""
         self.leave_shared()
         shared = rng.derive_seed(*self._step, "step", self._rank_offset)
@@ -127,7 +127,7 @@ class RngManager(Stateful):
             self._seed_torch(rng.derive_seed(*self._step, self._reseeds, "step", self._channel.rank))
 
     @contextmanager
-    def alike(self) -> Iterator[None]:
+    def shared_seed(self) -> Iterator[None]:
         """Run a hook or an optimizer step on the shared seed, even inside a step that optimises manually."""
         was_shared = self._is_shared
         self.seed_shared()
@@ -186,7 +186,7 @@ class RngManager(Stateful):
 
     def restore(self, generators: dict[str, Any]) -> None:
         rng.restore(generators, self._device)
-        self.keep_users_seeds()
+        self.reseed_if_seeded_by_rank()
         self._last_states = self._states() if self._is_shared else []
 
     @property
@@ -206,7 +206,7 @@ class RngManager(Stateful):
                 for old, new in zip(self._last_states, now, strict=True)
             )
             is_unlike = on_device or (on_cpu and self._is_seeded_by_rank)
-            self._draws = max(self._draws, RandomDraws.UNLIKE if is_unlike else RandomDraws(on_cpu))
+            self._draws = max(self._draws, RandomDraws.PER_RANK if is_unlike else RandomDraws(on_cpu))
             self._last_states = now
 
     def _states(self) -> list[torch.Tensor | None]:

@@ -71,7 +71,7 @@ class MicroBatchRunner:
         """Whether the first portion has run as more than one micro-batch."""
         return len(self._first_portion()) > 1
 
-    def plannable(self) -> int | None:
+    def planner_cap(self) -> int | None:
         """Return the cap for the planner. A step that cannot run as micro-batches is capped at what fits in memory."""
         held = max((each.size for each, _ in self.done), default=0)
         is_sliced = self._step is not None and self._step.method is SplitMethod.SLICED
@@ -275,7 +275,7 @@ class MicroBatchRunner:
         if step.method is not SplitMethod.SLICED:
             return AllowedCollectives.ALL
         return (
-            AllowedCollectives.OURS
+            AllowedCollectives.STRATEGY
             if self._inspector.findings.single_call or step.shares_statistics
             else AllowedCollectives.NONE
         )

@@ -47,7 +47,7 @@ class Settings:
         return self.max_batch_size if isinstance(self.max_batch_size, tuple) else (self.max_batch_size,) * size
 
     @property
-    def is_by_rank(self) -> bool:
+    def has_per_rank_values(self) -> bool:
         """Whether some setting has one value for each starting rank, and so has none for a rank that joins."""
         return self.shares is not None or isinstance(self.max_batch_size, tuple)
 
@@ -101,7 +101,7 @@ def checked_timeout(timeout: timedelta | float) -> timedelta:
     return timedelta(seconds=min(float(seconds), _LONGEST.total_seconds()))
 
 
-def explaining_ddp_arguments(init: Callable[P, None]) -> Callable[P, None]:
+def explain_unknown_arguments(init: Callable[P, None]) -> Callable[P, None]:
     """Make ``init`` explain unknown keywords, such as DDP's. Its signature is kept, since LightningCLI reads it."""
     known = inspect.signature(init).parameters
 

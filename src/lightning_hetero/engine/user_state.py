@@ -61,7 +61,7 @@ class UserState:
         datamodule, loaders = self.objects.data_and_loaders()
         return [*self.model_and_callbacks(), datamodule, *map(_dataset, loaders)]
 
-    def mark(self) -> None:
+    def set_baseline(self) -> None:
         """Set the baseline for `changed`. What is set by then, such as a path, every process sets for itself."""
         self._baseline = {}  # Otherwise `_walk` would skip the data's nested attributes that the old baseline lacks.
         self._baseline = {path: _signature(value) for path, value in self.values().items()}
@@ -83,11 +83,11 @@ class UserState:
         return found
 
     def changed(self, values: dict[Path, Any]) -> dict[Path, Any]:
-        """Return the entries of ``values`` that have changed since `mark`."""
+        """Return the entries of ``values`` that have changed since `set_baseline`."""
         return {path: value for path, value in values.items() if self._has_changed(path, value)}
 
     def new_objects(self) -> dict[Path, Any]:
-        """Return the attributes set since `mark` that `values` leaves out, such as functions and files."""
+        """Return the attributes set since `set_baseline` that `values` leaves out, such as functions and files."""
         return {path: each for path, each in self._other_objects().items() if self._objects.get(path) is not each}
 
     def differing(self, values: dict[Path, Any]) -> set[Path]:
@@ -98,7 +98,7 @@ class UserState:
         return differing_paths(everyone)
 
     def set(self, values: dict[Path, Any]) -> None:
-        attributes.scatter(self.owners(), values, self.objects.device)
+        attributes.set_paths(self.owners(), values, self.objects.device)
 
     def _has_changed(self, path: Path, value: Any) -> bool:
         if path not in self._baseline:
@@ -142,7 +142,7 @@ class UserState:
                 yield path, value, False
 
 
-def kind_of(value: Any) -> str:
+def type_name(value: Any) -> str:
     return str(value.__name__) if inspect.isroutine(value) else type(value).__name__
 
 

@@ -125,7 +125,7 @@ class LossWeighting:
             return loss.new_zeros(loss.shape)
         return loss if self._summed else loss * (self._step.count / self._step.total)
 
-    def was_right(self, losses: Sequence[LossWeight], recheck: Recheck) -> bool:
+    def weights_were_right(self, losses: Sequence[LossWeight], recheck: Recheck) -> bool:
         """Check the weights against all ranks' losses after backward. Return False if the step must run again."""
         step = self._step
         assert step is not None
@@ -136,7 +136,7 @@ class LossWeighting:
             return False
         if self._exchanges_totals or totals.is_sample_weighted():
             return True
-        self._inspector.agree_on(Findings(needs_totals=True))
+        self._inspector.add_shared_findings(Findings(needs_totals=True))
         return False
 
     def correction(self) -> float:
@@ -149,7 +149,7 @@ class LossWeighting:
         if recheck is Recheck.RERUN:
             self._inspector.expire()
         elif not totals.is_consistent():
-            self._inspector.agree_on(Findings(indivisible=NONLINEAR))
+            self._inspector.add_shared_findings(Findings(indivisible=NONLINEAR))
         else:
             return True
         return False

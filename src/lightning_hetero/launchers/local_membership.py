@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from lightning_hetero.control.processes import kill_descendants
 from lightning_hetero.control.quorum import QuorumRequest
-from lightning_hetero.elastic.membership import Membership, Quorum, renumber
+from lightning_hetero.elastic.membership import Membership, Quorum, update_rank_variables
 from lightning_hetero.launchers.job import Job
 
 
@@ -37,7 +37,7 @@ class LocalMembership(Membership):
             kill_descendants(os.getpid())
             os._exit(0)
         self.quorum = Quorum(tuple(members[each] for each in staying), staying.index(rank))
-        renumber(self.quorum.role)
+        update_rank_variables(self.quorum.role)
 
     @override
     def connect(self, backend: str, timeout: timedelta) -> None:

@@ -9,11 +9,11 @@ from functools import cache
 from typing import Any
 
 from lightning_hetero.base.log import logger
-from lightning_hetero.comm.errors import Regrouped, is_echo
+from lightning_hetero.comm.errors import Regrouped, is_secondary
 from lightning_hetero.devices.power import staying_awake
 from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.run.dispatcher import HookDispatcher
 from lightning_hetero.lightning.run.run import Run
-from lightning_hetero.lightning.run.schedule import HookDispatcher
 
 _TERMINATED = 128 + signal.SIGTERM
 
@@ -45,12 +45,12 @@ def execute(
                 error.code = _TERMINATED
                 on_stopped()
                 has_trained = run.training and trainer.global_step and not trainer.sanity_checking
-                advice = f" {run.recovery.save_and_end()}" if has_trained else ""
+                advice = f" {run.recovery.save_final_checkpoint()}" if has_trained else ""
                 raise
             except (Exception, Regrouped) as error:
                 # An error in the user's code is not rolled back, so that a debugger sees the state that caused it.
-                if is_echo(error) or isinstance(error, Regrouped | MemoryError):
-                    run.recovery.give_up()
+                if is_secondary(error) or isinstance(error, Regrouped | MemoryError):
+                    run.recovery.roll_back_after_failure()
                 raise
     except BaseException:
         strategy.finish_run(together=advice is not None)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from lightning_hetero.comm import nccl
 from lightning_hetero.comm.backends import RankLocation, choose_backend, trusted_networks
-from lightning_hetero.comm.errors import is_echo
+from lightning_hetero.comm.errors import is_secondary
 from lightning_hetero.comm.world import World
 from lightning_hetero.devices import choice
 from lightning_hetero.elastic.membership import Member, Membership, Quorum
@@ -106,12 +106,12 @@ class RankLauncher:
                     self._save()
 
         # First, since telling the others takes seconds, and a launcher may kill this rank meanwhile.
-        if is_echo(error):
+        if is_secondary(error):
             save()
         raised = detector.fail(error)
         if self._world and not detector.cause:
-            self._world.abandon()
-        is_own = isinstance(error, Exception) and not is_echo(error)
+            self._world.close_after_error()
+        is_own = isinstance(error, Exception) and not is_secondary(error)
         # A rank ends those that it has started, and so cannot leave the checkpoint to them.
         if is_own and (isinstance(error, MemoryError) or (detector.cause and self._strategy.local_rank == 0)):
             save()

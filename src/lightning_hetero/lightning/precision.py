@@ -88,7 +88,7 @@ class RankPrecision:
         warnings.warn(f"hetero: {self._device.device} has no float64, so its batches get float32.", stacklevel=1)
         return apply_to_collection(batch, Tensor, lambda each: each.to(_NARROWER.get(each.dtype, each.dtype)))
 
-    def take_model(self, module: nn.Module) -> None:
+    def check_model(self, module: nn.Module) -> None:
         """Raise if any rank's device lacks one of the model's dtypes.
 
         All ranks call it before the model moves to its device, and it blocks until they all have.
@@ -129,7 +129,7 @@ def restore_float16(trainer: Trainer) -> None:
         plugin.precision, plugin.scaler = "16-mixed", GradScaler("cpu")
 
 
-def make_portable(plugin: Any) -> None:
+def reenable_scaler(plugin: Any) -> None:
     """Enable loss scaling again for other machines, if torch disabled it because this one has no GPU."""
     if (scaler := getattr(plugin, "scaler", None)) is not None and _disabled_without_cuda(scaler):
         plugin.scaler = GradScaler("cpu")

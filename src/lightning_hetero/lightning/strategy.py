@@ -34,7 +34,7 @@ class HeteroStrategy(HeteroStrategyMixin, DDPStrategy):
 
 def register(registry: Any, strategy: type) -> None:
     registry.register("hetero", strategy, description="Batches sized by each rank's speed", override=True)
-    patches.admit_unequal_slurm_jobs(strategy)
+    patches.allow_unequal_slurm_jobs(strategy)
 
 
 register(StrategyRegistry, HeteroStrategy)

@@ -20,7 +20,7 @@ from lightning_hetero.comm.world import broadcast_over_bridge
 from lightning_hetero.data.batches import leaves
 from lightning_hetero.elastic import checkpoints
 from lightning_hetero.elastic.membership import Quorum, RankInfo
-from lightning_hetero.engine.settings import Settings, checked_shares, checked_timeout, explaining_ddp_arguments
+from lightning_hetero.engine.settings import Settings, checked_shares, checked_timeout, explain_unknown_arguments
 from lightning_hetero.launchers.failure_detector import FailureDetector
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
@@ -38,7 +38,7 @@ else:
 class StrategyBase(patches.StrategyInternals, _Base):
     """This class implements all of the strategy except its choice of launcher."""
 
-    @explaining_ddp_arguments
+    @explain_unknown_arguments
     def __init__(
         self,
         *,
@@ -94,9 +94,9 @@ class StrategyBase(patches.StrategyInternals, _Base):
         self.has_driver = False
         self.is_joining = False
         """This flag is set until the worker has joined the ranks. Until then, `role` is a placeholder."""
-        self.is_cut_off = False
+        self.has_run_failed = False
         """This flag is set once the worker's run has failed, so that no collective waits for other ranks."""
-        self.any_source_will_do = False
+        self.broadcast_from_any_rank = False
         """This flag is set if every rank has the value of the next `broadcast`, which then survives a lost source."""
         self.fit_optimizers: Callable[[], dict[str, Any]] | None = None
         """On a driver, this function returns the checkpoint entries of the last fit's optimizers and schedulers."""
@@ -176,13 +176,13 @@ class StrategyBase(patches.StrategyInternals, _Base):
     @contextmanager
     def alone(self) -> Iterator[None]:
         """After a failure, make this rank act as rank 0 and skip barriers, so that it can save a checkpoint alone."""
-        before, self.role, self.is_cut_off = (self.role, self.is_cut_off), self.role._replace(rank=0), True
+        before, self.role, self.has_run_failed = (self.role, self.has_run_failed), self.role._replace(rank=0), True
         try:
             yield
         finally:
-            self.role, self.is_cut_off = before
+            self.role, self.has_run_failed = before
 
-    def take_place(self, quorum: Quorum, is_joining: bool = False) -> None:
+    def apply_quorum(self, quorum: Quorum, is_joining: bool = False) -> None:
         """Take this process's rank, its node's devices and the number of nodes from ``quorum``."""
         self.role, self.is_joining, places = quorum.role, is_joining, quorum.places
         self.parallel_devices = [torch.device(place.device) for place in places if place.node == self.role.node]
@@ -205,10 +205,10 @@ class StrategyBase(patches.StrategyInternals, _Base):
         assert self.model is not None
         self.accelerator.setup(trainer)
         self.model = self.precision_plugin.convert_module(self.model)
-        self.run.precision.take_model(self.model)
+        self.run.precision.check_model(self.model)
         self.model_to_device()
         fitting = trainer.state.fn == "fit"
-        self.run.take_model(self.sync_batchnorm, fitting)
+        self.run.setup_model(self.sync_batchnorm, fitting)
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
@@ -251,7 +251,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
         )
         if not self.run.call:
             self.run.randomness.leave_shared()
-        with self.run.training.showing_gradients():
+        with self.run.training.placeholder_gradients():
             loss: Tensor = plugin.post_backward(scaled, module)
         return loss
 
@@ -268,7 +268,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
         if not (self.run and self.run.training):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         step = partial(super().optimizer_step, optimizer, partial(self.run.closure, closure), model, **kwargs)
-        with self.run.randomness.alike():
+        with self.run.randomness.shared_seed():
             return self.run.training.optimizer_step(optimizer, step)
 
     @override
@@ -287,10 +287,10 @@ class StrategyBase(patches.StrategyInternals, _Base):
             return broadcast_over_bridge(obj, src) if is_open else super().broadcast(obj, src)
         if not self.run:
             return obj
-        if self.any_source_will_do:
-            self.any_source_will_do = False
+        if self.broadcast_from_any_rank:
+            self.broadcast_from_any_rank = False
             return self.run.world.channel.broadcast("broadcasting", obj, src)
-        if given := self.run.world.channel.offer("broadcasting", obj, src):
+        if given := self.run.world.channel.try_broadcast("broadcasting", obj, src):
             return given[0]
         if self.is_joining:
             return obj
@@ -305,7 +305,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
         original = super().reduce
         with (
             self.run.world.waiting() if self.run else nullcontext(),
-            self.run.world.guard.ours() if self.run else nullcontext(),
+            self.run.world.guard.strategy_collective() if self.run else nullcontext(),
         ):
             reduced = self.atomically(lambda: original(tensor.detach().to(dtype, copy=True), group, reduce_op))
         tensor.data.copy_(reduced)
@@ -336,7 +336,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
         """Add this strategy's state, and write on rank 0. In a fit, all ranks call it and wait for each other."""
         fitting = self.run is not None and self.run.training is not None and not self._finished
         if self.run:
-            self.run.recovery.secure()
+            self.run.recovery.commit_gradients()
         state = None
         if "optimizer_states" in checkpoint:
             state = self.run.checkpoint(together=True) if self.run and fitting else self.fit_state
@@ -353,7 +353,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
             and type(self.checkpoint_io).__name__ == "TorchCheckpointIO"
             and "://" not in str(filepath)
         ):
-            with checkpoints.written_whole(filepath) as unfinished:
+            with checkpoints.atomic_write(filepath) as unfinished:
                 save(str(unfinished))
         else:
             save(filepath)
@@ -409,7 +409,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
     @property
     def _connected(self) -> bool:
         """Return whether there are other ranks to wait for. After a failure there are none, yet hooks may save."""
-        return not (self._is_alone or self.is_cut_off or (self.detector and self.detector.cause))
+        return not (self._is_alone or self.has_run_failed or (self.detector and self.detector.cause))
 
     @property
     def _is_alone(self) -> bool:

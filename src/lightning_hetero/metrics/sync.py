@@ -208,7 +208,7 @@ class MetricSync(Stateful):
     def correct_mean(self, metric: MeanMetric, given: float, weight: float, pooled: float) -> None:
         """Replace a slice's number with the whole batch's, which differs if it is a mean over tokens or a mask."""
         if metric._update_count and math.isfinite(pooled):
-            self.keep(metric)
+            self.save_before_change(metric)
             # The metric has ignored the NaN of a slice that counted nothing.
             was_counted = not math.isnan(given)
             change = (pooled - (given if was_counted else 0.0)) * weight
@@ -222,7 +222,7 @@ class MetricSync(Stateful):
         return weight
 
     def on_forward(self, forward: Callable[..., Any], metric: Metric, *args: Any, **kwargs: Any) -> Any:
-        self.keep(metric)
+        self.save_before_change(metric)
         self._forwarding.add(id(metric))
         try:
             return forward(metric, *args, **kwargs)
@@ -272,12 +272,12 @@ class MetricSync(Stateful):
     def on_setattr(self, set_attribute: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
         # `update` is wrapped on each instance, so it is detected by its first action, which is to clear `_computed`.
         if name == "_computed":
-            self.keep(metric)
+            self.save_before_change(metric)
             if value is None and vars(metric).get("_defaults") and not hasattr(metric, "meta"):
                 self._in_progress[id(metric)] = metric
         set_attribute(metric, name, value)
 
-    def keep(self, metric: Metric) -> None:
+    def save_before_change(self, metric: Metric) -> None:
         """Save a metric's state for the active savepoints and for a borrowed step, before anything changes it."""
         # Lightning's logged values are metrics too, and hold global values.
         if hasattr(metric, "meta") or not vars(metric).get("_defaults"):
@@ -289,7 +289,7 @@ class MetricSync(Stateful):
                 saved[id(metric)] = (metric, vars(metric) | _state(metric, clone=True))
 
     def on_reset(self, reset: Callable[[Metric], None], metric: Metric) -> None:
-        self.keep(metric)
+        self.save_before_change(metric)
         reset(metric)
         if id(metric) not in self._forwarding:
             for marked in (self._unmasked, self._in_progress, self._partial):
@@ -333,7 +333,7 @@ def name_of(metric: Metric, found: dict[str, Metric]) -> str:
     return ".".join(re.findall(r"\w+", path)) or type(metric).__name__
 
 
-def value_on(metric: Metric, states: Sequence[State]) -> Any:
+def compute_on_states(metric: Metric, states: Sequence[State]) -> Any:
     """Compute ``metric`` on the merge of ``states``, without communicating and without changing the metric."""
     before = _state(metric)
     flags = {name: vars(metric)[name] for name in ("_computed", "_to_sync", "_update_count")}

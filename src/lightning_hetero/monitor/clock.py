@@ -85,7 +85,7 @@ class StepTimer:
             self._spans.append(self._open._replace(end=self._clock.device.mark()))
         self._open = self._clock.waits = None
 
-    def lap(self) -> Callable[[], Timing]:
+    def next_timing(self) -> Callable[[], Timing]:
         """End a timing and start the next. The returned function waits for the device and reads the ended one."""
         self.stop()
         spans, self._spans, first_all_reduce = self._spans, [], self._clock.first_all_reduce

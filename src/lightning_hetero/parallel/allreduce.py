@@ -120,12 +120,12 @@ class AllReduce(ReplicaSync):
 
     @override
     def backward(
-        self, run: Callable[[], None], *, overlap: bool, discard: bool, served: Counter[Tensor] | None = None
+        self, run: Callable[[], None], *, overlap: bool, discard: bool, already_reached: Counter[Tensor] | None = None
     ) -> None:
-        self._reached, self._already_reached = Counter(), served or Counter()
+        self._reached, self._already_reached = Counter(), already_reached or Counter()
         self._choose_layout()
         if self._world.size > 1:
-            self.check_strays()
+            self.check_direct_backward()
             self._mark_unreduced(self._layout.parameters)
         kept = {parameter: parameter.grad for parameter in (self._names if discard else self._already_reached)}
         for parameter in kept:
@@ -208,7 +208,7 @@ class AllReduce(ReplicaSync):
             parameter.grad = None
 
     @override
-    def check_strays(self) -> None:
+    def check_direct_backward(self) -> None:
         reached, self._directly_reached = self._directly_reached, set()
         for parameter in reached:
             if parameter.grad is not None and (parameter.grad.is_sparse or parameter.grad.any()):

@@ -14,7 +14,7 @@ def has_batchnorm(module: nn.Module) -> bool:
     return any(isinstance(each, _BatchNorm) for each in module.modules())
 
 
-def learns_statistics(module: nn.Module) -> bool:
+def has_training_batchnorm(module: nn.Module) -> bool:
     """Return whether any batch normalisation layer of ``module`` is in training mode."""
     return any(isinstance(each, _BatchNorm) and each.training for each in module.modules())
 
@@ -24,7 +24,7 @@ def has_sync_batchnorm(module: nn.Module) -> bool:
 
 
 @contextmanager
-def on_running_statistics(module: nn.Module) -> Iterator[None]:
+def batchnorm_in_eval_mode(module: nn.Module) -> Iterator[None]:
     """Put batch normalisation in eval mode, so that it treats each sample by itself and involves no other rank."""
     layers = [each for each in module.modules() if isinstance(each, _BatchNorm) and each.training]
     try:

@@ -20,7 +20,7 @@ class BufferSync:
     """Averages running statistics by sample count, and copies any other buffer from one rank, as under "ddp".
 
     Only buffers that change are sent. A write in the step shows in the buffer's version. A *hidden* write, through
-    ``.data`` or in a later hook, is found by checksums, at the first steps of each epoch and in `align`. That buffer
+    ``.data`` or in a later hook, is found by checksums, at the first steps of each epoch and in `broadcast_all`. That buffer
     is then copied before every step.
 
     Args:
@@ -39,7 +39,7 @@ class BufferSync:
         self._source = 0
         self._pending_sum: tuple[Tensor, Wait] | None = None
 
-    def mark(self) -> None:
+    def before_step(self) -> None:
         """Record the buffers before a step. All ranks call it, and it blocks for them to find or copy hidden writes."""
         self._scan_buffers()
         if self._checks_left:
@@ -89,7 +89,7 @@ class BufferSync:
             self._copy([name], source)
             self._checksums.pop(name, None)
 
-    def align(self) -> None:
+    def broadcast_all(self) -> None:
         """Copy every buffer from a rank that ran its own samples. All ranks call it, and it blocks until all have."""
         if self._world.size > 1:
             self._scan_buffers()
@@ -101,11 +101,11 @@ class BufferSync:
         """Forget the source rank and any sum in progress, since the ranks may have changed."""
         self._source, self._pending_sum = 0, None
 
-    def relearn(self) -> None:
+    def resync(self) -> None:
         """Take rank 0's list of hidden writes, and its buffers. All ranks call it, and it blocks until all have."""
         self._hidden = set(self._world.channel.broadcast("regrouping", self._hidden))
         self._checksums, self._checks_left = {}, _CHECKED_STEPS
-        self.align()
+        self.broadcast_all()
 
     def _scan_buffers(self) -> None:
         """Sort the module's buffers into running statistics and others, and record the versions of the others."""

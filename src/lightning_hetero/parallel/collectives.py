@@ -26,11 +26,11 @@ class StepCollectives:
         self._outputs: list[Tensor] | None = None
         self._is_padding = False
 
-    def record(self) -> None:
-        """Start recording the sums that backward will pass through, for `anchor`."""
+    def start_recording(self) -> None:
+        """Start recording the sums that backward will pass through, for `zero_loss`."""
         self._outputs = []
 
-    def anchor(self) -> Tensor | None:
+    def zero_loss(self) -> Tensor | None:
         """Stop recording, and return a zero that depends on the recorded sums, or ``None`` if there are none.
 
         Backward on it takes part in those sums' collectives, even on a rank whose own loss is not used.
@@ -103,7 +103,7 @@ class _AllReduceSum(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, world: World, borrowed: bool) -> Tensor:
         ctx.world, ctx.borrowed = world, borrowed
         total = tensor.clone(memory_format=torch.contiguous_format)
-        with world.guard.ours():
+        with world.guard.strategy_collective():
             world.finish(dist.all_reduce(total, async_op=True).wait)
         return total
 

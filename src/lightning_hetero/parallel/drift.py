@@ -31,7 +31,7 @@ class RandomDraws(IntEnum):
 
     NONE = 0
     ON_HOST = 1
-    UNLIKE = 2
+    PER_RANK = 2
     """The rank has drawn from a generator whose numbers differ between ranks."""
 
 
@@ -40,7 +40,7 @@ def may_have_diverged(draws: Sequence[RandomDraws]) -> bool:
 
     Numbers that only some ranks draw, such as samples for a logger, are taken to leave the weights alone.
     """
-    return all(draws) and RandomDraws.UNLIKE in draws
+    return all(draws) and RandomDraws.PER_RANK in draws
 
 
 class DriftRepair(Stateful):
@@ -119,7 +119,7 @@ class DriftRepair(Stateful):
             if not moved and tensor in weights and _differ_beyond_rounding(value.to(tensor.device), tensor):
                 moved.append(weights[tensor])
 
-        replicas.copy_from_first(self._world, tensors, record_move)
+        replicas.copy_from_rank_zero(self._world, tensors, record_move)
         return next((each[0] for each in self._world.channel.exchange("comparing replicas", moved) if each), None)
 
 

@@ -48,14 +48,14 @@ class ReplicaSync(Stateful, ABC):
 
     @abstractmethod
     def backward(
-        self, run: Callable[[], None], *, overlap: bool, discard: bool, served: Counter[Tensor] | None = None
+        self, run: Callable[[], None], *, overlap: bool, discard: bool, already_reached: Counter[Tensor] | None = None
     ) -> None:
         """Call ``run``, which runs a backward pass. Block for all ranks if the trainable parameters have changed.
 
         Args:
             overlap: Whether `start` follows, so that gradients may be sent while backward runs.
             discard: Whether to throw away what this pass adds. Weighting it by zero would keep NaNs.
-            served: What a failed pass over the same samples `reached`. Those gradients are not added again.
+            already_reached: What a failed pass over the same samples `reached`. Those gradients are not added again.
         """
 
     @abstractmethod
@@ -90,7 +90,7 @@ class ReplicaSync(Stateful, ABC):
         return step()
 
     @abstractmethod
-    def check_strays(self) -> None:
+    def check_direct_backward(self) -> None:
         """Raise if a backward pass has bypassed `backward`, and so was not weighted. This is local."""
 
     def quick_checkpoint(self) -> AbstractContextManager[None] | None:

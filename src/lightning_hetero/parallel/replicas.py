@@ -80,7 +80,7 @@ def sparse_parameters(module: nn.Module) -> list[Tensor]:
     return [embedding.weight for embedding in embeddings if embedding.sparse]
 
 
-def copy_from_first(world: World, names: dict[Tensor, str], on_value: OnValue | None = None) -> None:
+def copy_from_rank_zero(world: World, names: dict[Tensor, str], on_value: OnValue | None = None) -> None:
     """Block for all ranks, and give them rank 0's values of these tensors. All raise if their models differ."""
     own = [
         f"{name}, not yet initialised" if is_lazy(tensor) else f"{name}, {tensor.dtype} of shape {tuple(tensor.shape)}"
@@ -99,7 +99,7 @@ def copy_from_first(world: World, names: dict[Tensor, str], on_value: OnValue | 
     world.copy_from(0, list(names), on_value)
 
 
-def copy_unsaved_buffers(world: World, module: nn.Module) -> None:
+def copy_non_persistent_buffers(world: World, module: nn.Module) -> None:
     """Block for all ranks, and give them rank 0's non-persistent buffers, except caches whose shapes differ."""
     skipped = _ignored(module) | set(named_buffers(module).values())
     own = {name: buffer for name, buffer in module.named_buffers() if name not in skipped and not buffer.is_sparse}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_hetero.base.serialization import mark
+from lightning_hetero.base.serialization import content_digest
 
 Kept = dict[str, bool]
 """The attributes of one owner that a worker keeps, and whether each is data that the driver lacks."""
@@ -70,4 +70,4 @@ def _mark_of(owner: Any, name: str) -> Any:
     def key(value: Any) -> Any:
         return id(value) if value is owner or isinstance(value, nn.Module) else None
 
-    return mark(vars(owner)[name], key) if name in vars(owner) else None
+    return content_digest(vars(owner)[name], key) if name in vars(owner) else None

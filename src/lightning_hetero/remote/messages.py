@@ -72,19 +72,19 @@ class RemoteError(NamedTuple):
     pickled: bytes | None
     summary: str
     traceback: str
-    is_echo: bool
+    is_secondary: bool
     """Whether it only follows from another rank's."""
     exit_code: Any
     """Of a ``SystemExit``, which would lose it in a pickle."""
 
     @classmethod
-    def of(cls, error: BaseException, is_echo: bool = False) -> "RemoteError":
+    def of(cls, error: BaseException, is_secondary: bool = False) -> "RemoteError":
         try:
             pickled = cloudpickle.dumps(error)
         except Exception:
             pickled = None
         summary, trace = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
-        return cls(pickled, summary, trace, is_echo, error.code if isinstance(error, SystemExit) else None)
+        return cls(pickled, summary, trace, is_secondary, error.code if isinstance(error, SystemExit) else None)
 
     def error(self) -> BaseException:
         try:

@@ -34,7 +34,7 @@ def join(store):
         threads = stack.enter_context(ThreadPoolExecutor(2))
 
         def start(rank):
-            future = threads.submit(handshake.meet, store, rank, 2, 10)
+            future = threads.submit(handshake.connect_mesh, store, rank, 2, 10)
             stack.callback(lambda: future.exception() or future.result().close())
             return future
 
@@ -44,7 +44,7 @@ def join(store):
 def test_no_token_is_refused(store):
     del os.environ["HETERO_TOKEN"]
     with pytest.raises(ValueError, match="HETERO_TOKEN is not set"):
-        handshake.meet(store, 0, 2, 10)
+        handshake.connect_mesh(store, 0, 2, 10)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_no_token_is_refused(store):
 def test_a_bad_note_in_the_store(store, card, message):
     store.set("card/1", card)
     with pytest.raises(ProtocolError, match=message):
-        handshake.meet(store, 0, 2, 10)
+        handshake.connect_mesh(store, 0, 2, 10)
 
 
 def test_a_rank_with_another_token_is_turned_away(store, join):
@@ -86,7 +86,7 @@ def test_strangers_at_the_door_are_not_heard_and_do_no_harm(join):
     with socket.create_connection(("127.0.0.1", int(endpoint.rpartition(":")[2]))) as raw:
         raw.sendall(b"GET / HTTP/1.0\r\n\r\n" * 10)
     assert first._links[1].receive() is None
-    assert not first._links[1].is_cut()
+    assert not first._links[1].is_disconnected()
     second.post("test", {0: np.frombuffer(b"good", np.uint8)}, {0: 4})
     assert algorithms.share(first, "test", b"own") == [b"own", b"good"]
 
@@ -155,7 +155,7 @@ def test_a_ranks_last_message_can_be_read_after_it_has_left(join, leaver):
     ranks[leaver].collect("test")
     ranks[leaver].close()
     time.sleep(0.3)
-    assert ranks[1 - leaver]._links[leaver].is_cut()
+    assert ranks[1 - leaver]._links[leaver].is_disconnected()
     assert ranks[1 - leaver]._links[leaver].socket.poll(100)
     assert ranks[1 - leaver].collect("test")[leaver].payload.tobytes() == b"last"
     with pytest.raises(PeerLost, match=f"connection to rank {leaver} ended"):

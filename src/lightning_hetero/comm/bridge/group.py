@@ -24,30 +24,30 @@ class BridgeProcessGroup(dist.ProcessGroup):
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(mesh.rank, mesh.size)
-        self._links, self._worker, self._pool = mesh, CollectiveQueue(mesh), BufferPool()
+        self._mesh, self._queue, self._pool = mesh, CollectiveQueue(mesh), BufferPool()
         self._all_ranks = range(mesh.size)
         self._name = ""
         # The finalizer also runs at exit, so that this rank's last messages are delivered.
-        self._close = weakref.finalize(self, self._worker.close)
+        self._close = weakref.finalize(self, self._queue.close)
 
     def share(self, data: bytes, background: bool = False) -> "Future[list[bytes]]":
         """Return a future of every rank's ``data``, which may differ in length. Without ``background`` it may block."""
-        return self._worker.submit(partial(algorithms.share, self._links, "an exchange", data), background)
+        return self._queue.submit(partial(algorithms.share, self._mesh, "an exchange", data), background)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> BridgeWork:
         (tensor,), stage = [tensors] if isinstance(tensors, Tensor) else tensors, StagedTensors(self._pool)
         reducer = reducer_for(operation := _operation(opts), tensor.dtype)
         call = f"all_reduce({_describe(tensor)}, {operation})"
-        task = partial(algorithms.all_reduce, self._links, call, stage.bytes_of(tensor, write=True), reducer)
+        task = partial(algorithms.all_reduce, self._mesh, call, stage.bytes_of(tensor, write=True), reducer)
         return self._start(task, stage, [tensor], opts)
 
     def reduce(self, tensors: Any, opts: Any = None) -> BridgeWork:
         (tensor,), stage, root = tensors, StagedTensors(self._pool), opts.rootRank
         reducer = reducer_for(operation := _operation(opts), tensor.dtype)
-        data = stage.bytes_of(tensor, write=root == self._links.rank)
+        data = stage.bytes_of(tensor, write=root == self._mesh.rank)
         call = f"reduce({_describe(tensor)}, {operation}, to rank {root})"
-        output = data if root == self._links.rank else None
-        task = partial(algorithms.reduce_scatter, self._links, call, {root: data}, output, reducer)
+        output = data if root == self._mesh.rank else None
+        task = partial(algorithms.reduce_scatter, self._mesh, call, {root: data}, output, reducer)
         return self._start(task, stage, tensors, opts)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
@@ -56,14 +56,14 @@ class BridgeProcessGroup(dist.ProcessGroup):
         _check_dtypes([output, *inputs[0]])
         outgoing = {rank: stage.bytes_of(tensor) for rank, tensor in self._by_rank(inputs[0]).items()}
         call, target = f"reduce_scatter({output.dtype}, {operation})", stage.bytes_of(output, read=False, write=True)
-        task = partial(algorithms.reduce_scatter, self._links, call, outgoing, target, reducer)
+        task = partial(algorithms.reduce_scatter, self._mesh, call, outgoing, target, reducer)
         return self._start(task, stage, outputs, opts)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> BridgeWork:
         (tensor,), root = tensors, opts.rootRank
         call = f"broadcast({_describe(tensor)}, from rank {root})"
-        if root == self._links.rank:
-            return self._route(call, dict.fromkeys(self._links.peers, tensor), {}, opts)
+        if root == self._mesh.rank:
+            return self._route(call, dict.fromkeys(self._mesh.peers, tensor), {}, opts)
         return self._route(call, {}, {root: tensor}, opts)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
@@ -72,12 +72,12 @@ class BridgeProcessGroup(dist.ProcessGroup):
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
         root = opts.rootRank
-        incoming = self._by_rank(outputs[0]) if root == self._links.rank else {}
+        incoming = self._by_rank(outputs[0]) if root == self._mesh.rank else {}
         return self._route(f"gather({inputs[0].dtype}, to rank {root})", {root: inputs[0]}, incoming, opts)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
         root = opts.rootRank
-        outgoing = self._by_rank(inputs[0]) if root == self._links.rank else {}
+        outgoing = self._by_rank(inputs[0]) if root == self._mesh.rank else {}
         return self._route(f"scatter({outputs[0].dtype}, from rank {root})", outgoing, {root: outputs[0]}, opts)
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> BridgeWork:
@@ -122,7 +122,7 @@ class BridgeProcessGroup(dist.ProcessGroup):
         self._name = name
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._worker.calls
+        return self._queue.calls
 
     def _route(self, call: str, outgoing: dict[int, Tensor], incoming: dict[int, Tensor], opts: Any) -> BridgeWork:
         """Start a collective that sends ``outgoing[rank]`` to each rank, and fills ``incoming[rank]`` from each."""
@@ -133,24 +133,24 @@ class BridgeProcessGroup(dist.ProcessGroup):
         sources = {rank: staged[id(tensor)] for rank, tensor in outgoing.items()}
         targets = {rank: stage.bytes_of(tensor, read=False, write=True) for rank, tensor in incoming.items()}
         outputs = list(incoming.values()) or list(distinct.values())
-        return self._start(partial(algorithms.all_to_all, self._links, call, sources, targets), stage, outputs, opts)
+        return self._start(partial(algorithms.all_to_all, self._mesh, call, sources, targets), stage, outputs, opts)
 
     def _start(self, task: Callable[[], None], stage: StagedTensors, outputs: list[Tensor], opts: Any) -> BridgeWork:
         def run() -> None:
             stage.wait_for_inputs()
             task()
 
-        return BridgeWork(self._worker.submit(run, getattr(opts, "asyncOp", True)), stage, outputs)
+        return BridgeWork(self._queue.submit(run, getattr(opts, "asyncOp", True)), stage, outputs)
 
     def _by_rank(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
-        if len(tensors) != self._links.size:
-            raise ValueError(f"Give one tensor a rank: there are {len(tensors)} for {self._links.size} ranks.")
+        if len(tensors) != self._mesh.size:
+            raise ValueError(f"Give one tensor a rank: there are {len(tensors)} for {self._mesh.size} ranks.")
         return dict(enumerate(tensors))
 
     def _split(self, tensor: Tensor, sizes: list[int] | None = None) -> Sequence[Tensor]:
-        if not sizes and len(tensor) % self._links.size:
-            raise ValueError(f"A first dimension of {len(tensor)} cannot be divided between {self._links.size} ranks.")
-        parts: Sequence[Tensor] = tensor.detach().split(sizes or [len(tensor) // self._links.size] * self._links.size)
+        if not sizes and len(tensor) % self._mesh.size:
+            raise ValueError(f"A first dimension of {len(tensor)} cannot be divided between {self._mesh.size} ranks.")
+        parts: Sequence[Tensor] = tensor.detach().split(sizes or [len(tensor) // self._mesh.size] * self._mesh.size)
         return parts
 
 

@@ -34,7 +34,7 @@ _OPEN_FILES = 10_240  # Every macOS release allows this many.
 _meshes: WeakSet[Mesh] = WeakSet()
 
 
-def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Mesh:
+def connect_mesh(store: dist.Store, rank: int, size: int, timeout: float) -> Mesh:
     """Connect this rank to all others of a new group. All ranks call it, and it blocks until all are connected."""
     with ExitStack() as stack:
         links = {}

@@ -84,7 +84,7 @@ class Link:
             self._descriptor = int(frames[0].get(zmq.SRCFD))
         return frames
 
-    def is_cut(self) -> bool:
+    def is_disconnected(self) -> bool:
         """Return whether the connection has ended. Messages that arrived before that can still be read."""
         while self._events.poll(0):
             event = parse_monitor_message(self._events.recv_multipart())
@@ -96,7 +96,7 @@ class Link:
         return self._descriptor in self._closed if self._listening else bool(self._closed)
 
     def close(self) -> None:
-        linger = 0 if self.is_aborted or self.is_cut() else _LINGER_MS
+        linger = 0 if self.is_aborted or self.is_disconnected() else _LINGER_MS
         self.socket.monitor(None, 0)
         self._events.close(0)
         self.socket.close(linger)
@@ -144,7 +144,7 @@ class Mesh:
             deadline = time.monotonic() + self._timeout
             while not _try_send(link, header, payload):
                 # The peer's last message may say why it left.
-                while link.is_cut() and (frames := link.receive()):
+                while link.is_disconnected() and (frames := link.receive()):
                     self._parse(peer, frames)
                 self._check_can_wait(peer, [peer], call, deadline)
         self._posted += 1
@@ -198,7 +198,7 @@ class Mesh:
         if self.closing:
             raise PeerLost(f"The group was destroyed during {call}.")
         for peer in pending:
-            if self._links[peer].is_cut() and not self._links[peer].socket.poll(_POLL_MS):
+            if self._links[peer].is_disconnected() and not self._links[peer].socket.poll(_POLL_MS):
                 raise PeerLost(
                     f"The connection to rank {peer} ended during {call}. That rank died, was cut off for "
                     f"{timeouts().silence:.0f} s, or sent an oversized frame."

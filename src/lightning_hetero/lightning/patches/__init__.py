@@ -5,12 +5,12 @@ The patches serve both `lightning` and `pytorch_lightning`. Each says why no sub
 """
 
 from lightning_hetero.lightning.patches.batches import (
-    call_users_hooks,
+    call_user_hooks,
     has_hook,
     hooks_read,
     may_swap_weights,
-    owners_of,
     transfer,
+    user_hook_owners,
     validation_follows,
 )
 from lightning_hetero.lightning.patches.batchnorm import synchronise_batchnorm
@@ -24,15 +24,15 @@ from lightning_hetero.lightning.patches.logs import (
     write_log,
 )
 from lightning_hetero.lightning.patches.loops import (
-    begin_epoch_again,
     dump,
     epoch_is_over,
     intercept_loops,
     load,
     loop_savepoint,
     prepare_validation_again,
+    restart_fetcher,
+    set_up_loaders_on_join,
     show_progress,
-    stop_fetching,
 )
 from lightning_hetero.lightning.patches.metrics import intercept_metrics
 from lightning_hetero.lightning.patches.remote import (
@@ -41,12 +41,12 @@ from lightning_hetero.lightning.patches.remote import (
     broadcasts_from_any_rank,
     compile_again,
     find_checkpoint,
-    is_drawing,
     is_progress,
+    is_progress_bar_state,
     link_checkpoint,
     loop_parts,
+    prepare_for_worker,
     redirected_files,
-    rewire,
     run_stage,
     save_cli_config,
     uncompiled,
@@ -58,8 +58,8 @@ from lightning_hetero.lightning.patches.resuming import (
     is_lightning_attribute,
     load_logged,
     logged_metrics,
-    reload_as_in,
     reload_epochs,
+    reload_loaders,
     repeat_start_hooks,
     training_modes,
     was_saved_before_validation,
@@ -74,7 +74,7 @@ from lightning_hetero.lightning.patches.runtime import (
 )
 from lightning_hetero.lightning.patches.setup import (
     StrategyInternals,
-    admit_unequal_slurm_jobs,
+    allow_unequal_slurm_jobs,
     announce_rank,
     asked_precision,
     devices_flag,
@@ -87,7 +87,7 @@ from lightning_hetero.lightning.patches.state import (
     in_hook,
     is_compiled,
     is_stock,
-    is_tuners_exit,
+    is_tuner_exit,
     logging_step,
     module,
     our_classes,
@@ -97,6 +97,6 @@ from lightning_hetero.lightning.patches.state import (
     stage_of,
     step_plateau_schedulers,
     uses_distributed_sampler,
-    validation_time_has_come,
+    validation_interval_elapsed,
     writes_logs_now,
 )

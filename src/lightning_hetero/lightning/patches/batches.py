@@ -22,7 +22,7 @@ def transfer(trainer: Trainer, batches: Sequence[Any], loader_idx: int) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=loader_idx)
 
 
-def owners_of(trainer: Trainer, hook: str) -> list[Any]:
+def user_hook_owners(trainer: Trainer, hook: str) -> list[Any]:
     """Return the callbacks, and then the module, whose ``hook`` the user has written."""
     return [each for each in (*trainer.callbacks, trainer.lightning_module) if not is_stock(getattr(each, hook))]
 
@@ -37,13 +37,15 @@ def has_hook(callback: Any, hook: str) -> bool:
 def may_swap_weights(trainer: Trainer, hook: str) -> bool:
     """Return whether a user's ``hook`` or a ``WeightAveraging`` callback could replace the model's weights."""
     averages = (any(kind.__name__ == "WeightAveraging" for kind in type(each).__mro__) for each in trainer.callbacks)
-    return bool(owners_of(trainer, hook)) or any(averages)
+    return bool(user_hook_owners(trainer, hook)) or any(averages)
 
 
 def hooks_read(trainer: Trainer, hook: str, position: int) -> bool:
     """Return whether a user's ``hook`` reads its argument at ``position``, counted as in the module's signature."""
     model = trainer.lightning_module
-    return any(_mentions(getattr(each, hook), position + 2 * (each is not model)) for each in owners_of(trainer, hook))
+    return any(
+        _mentions(getattr(each, hook), position + 2 * (each is not model)) for each in user_hook_owners(trainer, hook)
+    )
 
 
 def _mentions(function: Any, position: int) -> bool:
@@ -58,10 +60,10 @@ def _mentions(function: Any, position: int) -> bool:
     return any(name in (each if isinstance(each, tuple) else (each,)) for each in mentioned)
 
 
-def call_users_hooks(trainer: Trainer, hook: str, *args: Any) -> None:
+def call_user_hooks(trainer: Trainer, hook: str, *args: Any) -> None:
     model = trainer.lightning_module
     with in_hook(model, hook):
-        for owner in owners_of(trainer, hook):
+        for owner in user_hook_owners(trainer, hook):
             getattr(owner, hook)(*(args if owner is model else (trainer, model, *args)))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import _utils
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from lightning_hetero.data.loaders import altered
+from lightning_hetero.data.loaders import copy_with
 from lightning_hetero.lightning.patches.wrapping import wrapped
 
 
@@ -22,7 +22,7 @@ def _start(start: Callable[[Any, Any], None], iterator: Any, loader: Any) -> Non
     # A new process inherits the mask, which covers the time until it has its own handler.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
-        start(iterator, altered(loader, worker_init_fn=partial(_init_worker, loader.worker_init_fn)))
+        start(iterator, copy_with(loader, worker_init_fn=partial(_init_worker, loader.worker_init_fn)))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     for worker in iterator._workers:

@@ -101,7 +101,7 @@ def loop_savepoint(trainer: Trainer) -> Callable[[], None]:
     return rollback
 
 
-def stop_fetching(trainer: Trainer) -> None:
+def restart_fetcher(trainer: Trainer) -> None:
     """Restart the training data fetcher, which then skips the batches that are done."""
     iter(trainer.fit_loop._data_fetcher)
 
@@ -124,7 +124,7 @@ def prepare_validation_again(trainer: Trainer, reuse: Callable[[Any], Any]) -> N
         loop._last_val_dl_reload_epoch, loop._seen_batches_per_dataloader = epoch, seen
 
 
-def begin_epoch_again(trainer: Trainer, reuse: Callable[[Any], Any]) -> None:
+def set_up_loaders_on_join(trainer: Trainer, reuse: Callable[[Any], Any]) -> None:
     """On a joining rank, after `load`, set up the loaders that the other ranks have in this epoch."""
     loop, validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
     held, loop._combined_loader = loop._combined_loader, None

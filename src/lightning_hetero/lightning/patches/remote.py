@@ -54,7 +54,7 @@ def is_progress(trainer: Trainer, name: str, value: object) -> bool:
     return name != "_user_managed" and isinstance(value, int | float | enum.Enum | progress)
 
 
-def is_drawing(owner: object, name: str, value: object) -> bool:
+def is_progress_bar_state(owner: object, name: str, value: object) -> bool:
     """Return whether this attribute is a progress bar's display state, which belongs to one terminal."""
     drawn = name.startswith("_") or type(value).__module__.startswith(("rich", "tqdm", "lightning", "pytorch_l"))
     return drawn and any(kind.__name__ == "ProgressBar" for kind in type(owner).__mro__)
@@ -64,7 +64,7 @@ def find_checkpoint(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     return trainer._checkpoint_connector._select_ckpt_path(*args, **kwargs)
 
 
-def rewire(trainer: Trainer, launcher: object, find: Callable[..., Any]) -> None:
+def prepare_for_worker(trainer: Trainer, launcher: object, find: Callable[..., Any]) -> None:
     """Prepare an unpickled Trainer for a worker: give it ``launcher``, a new cluster environment and ``find``.
 
     ``find`` resolves ``ckpt_path``.
@@ -145,11 +145,11 @@ def broadcasts_from_any_rank(trainer: Trainer) -> Iterator[None]:
 
     def from_any_rank(original: Callable[..., Any], owner: Any, *args: Any) -> Any:
         # A ModelCheckpoint without `train_time_interval` broadcasts nothing itself, but may call the user's hooks.
-        trainer.strategy.any_source_will_do = getattr(owner, "_train_time_interval", True) is not None
+        trainer.strategy.broadcast_from_any_rank = getattr(owner, "_train_time_interval", True) is not None
         try:
             return original(owner, *args)
         finally:
-            trainer.strategy.any_source_will_do = False
+            trainer.strategy.broadcast_from_any_rank = False
 
     callbacks = module(trainer, "callbacks")
     with (

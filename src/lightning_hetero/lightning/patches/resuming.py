@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torchmetrics import Metric
 
-from lightning_hetero.lightning.patches.batches import call_users_hooks
+from lightning_hetero.lightning.patches.batches import call_user_hooks
 from lightning_hetero.lightning.patches.state import Trainer, module
 from lightning_hetero.lightning.patches.wrapping import wrapped
 
@@ -92,7 +92,7 @@ def repeat_start_hooks(trainer: Trainer, epoch: int) -> None:
     before = dict(vars(current))
     _fill_tracker(current, epoch)
     try:
-        call_users_hooks(trainer, "on_train_epoch_start")
+        call_user_hooks(trainer, "on_train_epoch_start")
     finally:
         vars(current).update(before)
 
@@ -102,7 +102,7 @@ def reload_epochs(trainer: Trainer) -> tuple[float, float]:
     return trainer.fit_loop._last_train_dl_reload_epoch, trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch
 
 
-def reload_as_in(trainer: Trainer, epochs: tuple[float, float], with_training: bool) -> None:
+def reload_loaders(trainer: Trainer, epochs: tuple[float, float], with_training: bool) -> None:
     """Request the loaders again as if in ``epochs``. Training loaders that restore their own state are kept."""
     loop, validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
     current, stage = loop.epoch_progress.current, trainer.state.stage

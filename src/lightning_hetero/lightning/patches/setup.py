@@ -62,7 +62,7 @@ def sees_slurm(strategy: object) -> bool:
     return "SLURM_NTASKS" in os.environ and module(strategy, "plugins.environments").SLURMEnvironment.detect()
 
 
-def admit_unequal_slurm_jobs(strategy: type) -> None:
+def allow_unequal_slurm_jobs(strategy: type) -> None:
     """Let a Trainer be created in a SLURM job with unequal tasks per node, and record its `asked_precision`.
 
     Lightning refuses such a job before it creates or calls the strategy, so this is the only permanent patch. It

@@ -40,7 +40,7 @@ def is_stock(value: object) -> bool:
     return str(getattr(value, "__module__", "")).startswith(("lightning.", "pytorch_lightning."))
 
 
-def is_tuners_exit(error: BaseException) -> bool:
+def is_tuner_exit(error: BaseException) -> bool:
     """Return whether this is the exception with which Lightning's Tuner ends a successful call."""
     return type(error).__name__ == "_TunerExitException"
 
@@ -101,7 +101,7 @@ def is_compiled(model: Any) -> bool:
     return model._compiler_ctx is not None or any(parts)
 
 
-def validation_time_has_come(trainer: Trainer) -> bool:
+def validation_interval_elapsed(trainer: Trainer) -> bool:
     """Return whether a time-based ``val_check_interval`` has passed on this rank's clock."""
     interval = getattr(trainer, "_val_check_time_interval", None)
     return interval is not None and time.monotonic() - trainer._last_val_time >= interval

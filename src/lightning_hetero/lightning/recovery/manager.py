@@ -62,12 +62,12 @@ class RecoveryManager:
         """Run a training step. If a rank is lost before it is committed, roll back and run it again."""
 
         def attempt() -> None:
-            if not self._commits.is_open:
+            if not self._commits.has_uncommitted_work:
                 self._between_steps()
             try:
                 run()
             except StopIteration:
-                self.secure()
+                self.commit_gradients()
                 raise
 
         while not self._commits.attempt(attempt if self._in_fit else run):
@@ -78,8 +78,8 @@ class RecoveryManager:
 
         def attempt() -> None:
             run()
-            if self._commits.is_open and patches.epoch_is_over(self._trainer):
-                self.secure()
+            if self._commits.has_uncommitted_work and patches.epoch_is_over(self._trainer):
+                self.commit_gradients()
 
         if not self._commits.attempt(attempt):
             self._roll_back()
@@ -111,7 +111,7 @@ class RecoveryManager:
 
     def on_gradients(self) -> None:
         """Commit the step if possible. This rank has the summed gradients, and the optimizer is about to apply them."""
-        self._commits.world.confirm()
+        self._commits.world.wait_for_nccl()
         self.is_applying = True
         if not self._updates_mid_step():
             self._commits.commit()
@@ -139,7 +139,7 @@ class RecoveryManager:
 
     def on_closure_again(self) -> None:
         """Reopen the step: the optimizer calls its closure once more, and may have moved the weights."""
-        if self._commits.is_training and self._channel.size > 1 and not self._commits.is_open:
+        if self._commits.is_training and self._channel.size > 1 and not self._commits.has_uncommitted_work:
             self._reruns_closures = True
             self._commits.begin()
 
@@ -151,16 +151,16 @@ class RecoveryManager:
         if self.training and not self.training.mid_window:
             self._release_savepoint()
 
-    def secure(self) -> None:
+    def commit_gradients(self) -> None:
         """All-reduce and commit the gradients that have been accumulated so far, if called between training steps."""
         if self._trainer.training and self.training and not self.training.in_step:
             self._sum_and_commit()
 
-    def save_and_end(self) -> str:
+    def save_final_checkpoint(self) -> str:
         """Save the checkpoint of a fit that goes no further, and return what to tell the user."""
         if self._trainer.validating:
-            self.give_up()
-        while not self._commits.attempt(self.secure):
+            self.roll_back_after_failure()
+        while not self._commits.attempt(self.commit_gradients):
             self._roll_back()
         self._commits.discard()
         if self.training and (quickly := self.training.sync.quick_checkpoint()):
@@ -169,7 +169,7 @@ class RecoveryManager:
                 rescue.save(self._trainer)
         return rescue.save(self._trainer)
 
-    def give_up(self) -> None:
+    def roll_back_after_failure(self) -> None:
         """Roll back to the end of a whole step, after a failure that ends the run. No other rank takes part."""
         if self._commits.rollback:
             self._roll_back()
@@ -211,7 +211,7 @@ class RecoveryManager:
 
     def _change_if_due(self) -> None:
         """Let ranks join, retire or leave, if any are waiting to."""
-        commits, steps, tied = self._commits, self._loading.training_steps, self._loading.tied_because
+        commits, steps, tied = self._commits, self._loading.training_steps, self._loading.fixed_ranks_reason
         notice, self._early_notice = self._early_notice, None
         if self._retirement.is_due(self._trainer.accumulate_grad_batches) and steps:
             notice = commits.atomically(lambda: self._retirement.review(steps.balancer, may_change=not tied))
@@ -251,8 +251,8 @@ class RecoveryManager:
 
         while commits.ranks_have_changed:
             size = self._channel.size
-            if size < membership.fewest:
-                self._stop(f"Only {size} worker(s) are left, and min_workers is {membership.fewest}.")
+            if size < membership.min_ranks:
+                self._stop(f"Only {size} worker(s) are left, and min_workers is {membership.min_ranks}.")
             if (why := self._loading.cannot_continue_because) and not membership.is_joining:
                 self._stop(f"A worker was lost, and the others cannot go on because {why}.")
             commits.note_adapting()
@@ -271,7 +271,7 @@ class RecoveryManager:
                 commits.start_training()
                 if membership.is_joining:
                     membership.finish_joining()
-                    self._trainer.strategy.take_place(membership.quorum)
+                    self._trainer.strategy.apply_quorum(membership.quorum)
                 gc.collect()
             if adapted and unrestored:
                 self._stop(
@@ -284,7 +284,7 @@ class RecoveryManager:
         self._failure_rollback = None
 
     def _sum_and_commit(self) -> None:
-        if self._commits.is_open and self.training:
+        if self._commits.has_uncommitted_work and self.training:
             self.training.reduce_now()
             self._commits.commit()
 
@@ -295,8 +295,8 @@ class RecoveryManager:
         return has_lbfgs or self._reruns_closures or not trainer.lightning_module.automatic_optimization
 
     def _can_spare(self, count: int) -> bool:
-        enough = self._channel.size - count >= self._membership.fewest
-        return enough and self._commits.is_training and not self._loading.tied_because
+        enough = self._channel.size - count >= self._membership.min_ranks
+        return enough and self._commits.is_training and not self._loading.fixed_ranks_reason
 
     def _stop(self, why: str) -> NoReturn:
-        raise rescue.TooFewRanks(f"{why} {self.save_and_end()}")
+        raise rescue.TooFewRanks(f"{why} {self.save_final_checkpoint()}")

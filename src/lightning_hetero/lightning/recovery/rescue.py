@@ -21,7 +21,7 @@ class TooFewRanks(RankFailure):
 def save(trainer: Trainer) -> str:
     """Save the checkpoint and return a message for the user. A driver calls this, or all ranks, which blocks."""
     trainer.save_checkpoint(path := _path(trainer))
-    return f"A checkpoint is saved. To resume: {command(path)}"
+    return f"A checkpoint is saved. To resume: {resume_command(path)}"
 
 
 def save_alone(trainer: Trainer, since: float, is_applying: bool) -> None:
@@ -41,7 +41,7 @@ def save_alone(trainer: Trainer, since: float, is_applying: bool) -> None:
         message = f"{who} could not save a checkpoint: {error!r}"
     else:
         doubt = " The step that failed runs again, though a part of it may have been applied." * is_applying
-        message = f"{who} has saved a checkpoint.{doubt} To resume: {command(path)}"
+        message = f"{who} has saved a checkpoint.{doubt} To resume: {resume_command(path)}"
     logger.warning(message)
 
 
@@ -63,7 +63,7 @@ def _locked(folder: str) -> Iterator[None]:
         yield
 
 
-def command(path: str) -> str:
+def resume_command(path: str) -> str:
     """Return the LightningCLI command line, or else the Python call, that resumes from ``path``."""
     if "fit" not in sys.argv or not any(
         name.endswith("lightning.cli") or "pytorch.cli" in name for name in sys.modules

@@ -18,7 +18,7 @@ from lightning_hetero.base.serialization import as_tensor
 from lightning_hetero.elastic import encoding
 from lightning_hetero.elastic.commit import CommitProtocol
 from lightning_hetero.elastic.per_rank import PerRankState
-from lightning_hetero.engine.user_state import kind_of
+from lightning_hetero.engine.user_state import type_name
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.remote.proxies import Proxy
@@ -69,11 +69,11 @@ class StateTransfer:
     def broadcast(self) -> None:
         """Send the packed state from rank 0 to the new ranks. All ranks call this, and it blocks those involved."""
         world, newcomers = self._world, self._membership.quorum.newcomers
-        group = world.among([0, *newcomers])
+        group = world.new_subgroup([0, *newcomers])
         if group is None:
             return
         if world.rank == 0:
-            for chunk in serialization.pack(self._packed).pieces():
+            for chunk in serialization.pack(self._packed).chunks():
                 dist.broadcast(torch.tensor([len(chunk)], device="cpu"), 0, group)
                 dist.broadcast(as_tensor(chunk), 0, group)
         else:
@@ -111,7 +111,7 @@ class StateTransfer:
         patches.load(trainer, state["lightning"])
         self._user.set(state["before loaders"])
         self._state.load_transfer(state["parts"])
-        patches.begin_epoch_again(trainer, self._loading.reusing)
+        patches.set_up_loaders_on_join(trainer, self._loading.reusing)
         # The loaders may have new datasets.
         self._user.set(changed | settings)
         self._state.finish_transfer(state["parts"])
@@ -151,7 +151,7 @@ class StateTransfer:
         found = attributes.walk(self._user.model_and_callbacks())
         named = {".".join(map(str, path[1:])): value for path, value, _ in found if callable(value) and not path[0]}
         named |= {f"scheduler {n}": each.scheduler for n, each in enumerate(self._trainer.lr_scheduler_configs)}
-        return {what: kind_of(each) for what, each in named.items()}
+        return {what: type_name(each) for what, each in named.items()}
 
 
 def _is_self_contained(function: Any, owners: list[Any]) -> bool:
@@ -162,7 +162,9 @@ def _is_self_contained(function: Any, owners: list[Any]) -> bool:
         return id(each) in held or issubclass(type(each), nn.Parameter | Dataset | Metric | Proxy)
 
     try:
-        return not serialization.holds(function, is_shared) and serialization.pack(function).size < _MAX_FUNCTION_SIZE
+        return (
+            not serialization.contains(function, is_shared) and serialization.pack(function).size < _MAX_FUNCTION_SIZE
+        )
     except Exception:
         return False
 

@@ -72,12 +72,12 @@ class DriverLauncher:
         datamodule = patches.attach(trainer, [*args, *kwargs.values()])
         if strategy.cluster:
             precision.restore_float16(trainer)
-        precision.make_portable(trainer.precision_plugin)
+        precision.reenable_scaler(trainer.precision_plugin)
         patches.save_cli_config(trainer)
         order, shared_objects, packages = self._pack(trainer, services, function, args, kwargs, datamodule)
         found, settings = sources.collect(with_data=strategy.cluster is not None), strategy.settings
         devices = list(map(str, strategy.parallel_devices or []))
-        current = session.open_for(strategy.cluster, devices, found, settings.is_by_rank)
+        current = session.open_for(strategy.cluster, devices, found, settings.has_per_rank_values)
         worker_group, owners = current.worker_group, [trainer.lightning_module, datamodule]
         try:
             settings.check_world(current.starting_size)
@@ -104,7 +104,7 @@ class DriverLauncher:
                 )
 
             arrivals = JoiningWorkers(
-                current, trainer.state.fn == "fit", unnamed and not settings.is_by_rank, send_to_newcomer
+                current, trainer.state.fn == "fit", unnamed and not settings.has_per_rank_values, send_to_newcomer
             )
             serving = DriverLoop(
                 current, services, shared_objects, arrivals, send_order, partial(self._remark, current, packages)
@@ -126,7 +126,7 @@ class DriverLauncher:
             session.close()
             raise
         assert outcome is not None
-        if serving.missing and serialization.holds(outcome.result, serialization.is_missing):
+        if serving.missing and serialization.contains(outcome.result, serialization.is_missing):
             raise serving.missing[0]
         return outcome.result
 
@@ -198,8 +198,8 @@ class DriverLauncher:
 def _unpicklable(trainer: Any, args: Any, datamodule: Any, keys: dict[int, Any], error: Exception) -> TypeError:
     given = {type(each).__name__: each for each in (trainer.lightning_module, *trainer.callbacks, datamodule)}
     given |= dict(zip(("loaders", "val_dataloaders"), args[1:], strict=False))
-    path = serialization.culprit(given, lambda value: 0 if value is trainer else keys.get(id(value)))
-    path = path or serialization.culprit({"trainer": trainer}, lambda value: keys.get(id(value)))
+    path = serialization.find_unpicklable(given, lambda value: 0 if value is trainer else keys.get(id(value)))
+    path = path or serialization.find_unpicklable({"trainer": trainer}, lambda value: keys.get(id(value)))
     return TypeError(
         f"{path or 'Part of this call'}, cannot be pickled, so it cannot go to the workers ({error}). "
         "Make it in `setup()`, which runs there, or leave it out in `__getstate__`."

@@ -216,7 +216,7 @@ class DriverLoop:
         if signal.SIGINT in self._signals:
             return KeyboardInterrupt()
         failures = self._early_failures | {worker: each for worker, each in self._endings.items() if each}
-        own = [worker for worker, each in failures.items() if not each.is_echo]
+        own = [worker for worker, each in failures.items() if not each.is_secondary]
         if own:
             first = min(own, key=self._session.rank_of)
             return self._session.error_of(first, failures[first])

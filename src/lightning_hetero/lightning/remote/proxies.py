@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_hetero.base.serialization import PIECE
+from lightning_hetero.base.serialization import CHUNK_BYTES
 from lightning_hetero.elastic import checkpoints
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
@@ -183,7 +183,7 @@ class DriverCheckpointIO:
             return self._call("load_checkpoint", path, **given)
         file = self._link.ask("open_to_read", str(path))
         with tempfile.NamedTemporaryFile() as copy:
-            while data := self._link.ask("read", file, PIECE):
+            while data := self._link.ask("read", file, CHUNK_BYTES):
                 copy.write(data)
             copy.flush()
             self._link.ask("close", file)
@@ -218,9 +218,9 @@ class _Upload:
 
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
-        for start in range(0, len(view), PIECE):
-            self._held += view[start : start + PIECE]
-            if len(self._held) >= PIECE:
+        for start in range(0, len(view), CHUNK_BYTES):
+            self._held += view[start : start + CHUNK_BYTES]
+            if len(self._held) >= CHUNK_BYTES:
                 self.flush()
         return len(view)
 

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_hetero.elastic import checkpoints
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
-from lightning_hetero.lightning.run.recording import folder_of
+from lightning_hetero.lightning.run.recording import record_folder
 from lightning_hetero.monitor.record import Line, RecordWriter
 from lightning_hetero.remote.messages import ObjectHandle
 
@@ -37,7 +37,7 @@ class DriverServices:
         self.caller = 0
         """The worker whose call is being answered."""
         self.optimizers: IO[bytes] | None = None
-        self._record = RecordWriter(partial(folder_of, trainer))
+        self._record = RecordWriter(partial(record_folder, trainer))
         self._numbers: dict[int, int] = {}
         self._trainer = trainer
         self._files: dict[int, tuple[IO[bytes], ExitStack, int]] = {}
@@ -174,5 +174,5 @@ def _whole(path: str) -> Iterator[IO[bytes]]:
         with system.transaction, system.open(name, "wb") as file:
             yield file
     else:
-        with checkpoints.written_whole(name) as unfinished, unfinished.open("wb") as file:
+        with checkpoints.atomic_write(name) as unfinished, unfinished.open("wb") as file:
             yield file

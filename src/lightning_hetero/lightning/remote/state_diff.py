@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_hetero.base import serialization
-from lightning_hetero.base.serialization import mark
+from lightning_hetero.base.serialization import content_digest
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.remote.shared_objects import CONTAINERS
@@ -37,9 +37,9 @@ class StateDiff:
     def __init__(self, trainer: Trainer, owners: Sequence[Any], datamodule: Any, key: serialization.Key) -> None:
         self._trainer, self._datamodule, self._key = trainer, datamodule, key
         self._loops = set(map(id, patches.loop_parts(trainer)))
-        self._tensors = [(each, mark(each.data, key)) for each in owners if isinstance(each, Tensor)]
+        self._tensors = [(each, content_digest(each.data, key)) for each in owners if isinstance(each, Tensor)]
         self._before = {
-            id(owner): (owner, {name: (value, mark(value, key)) for name, value in self._attributes(owner)})
+            id(owner): (owner, {name: (value, content_digest(value, key)) for name, value in self._attributes(owner)})
             for owner in owners
             if not isinstance(owner, Tensor) and owner is not trainer.strategy
         }
@@ -62,7 +62,7 @@ class StateDiff:
                         changes.states.append(AttributeChange(owner, "state_dict()", state, False))
             changes.left.extend([] if patches.is_stock(owner) else left)
         for tensor, before_mark in self._tensors:
-            same = mark(tensor.data, self._key) == before_mark
+            same = content_digest(tensor.data, self._key) == before_mark
             changes.tensors.append((tensor, tensor if same else tensor.data, tensor.requires_grad))
         return changes
 
@@ -80,7 +80,7 @@ class StateDiff:
             return self._key(change.value) is None
         is_data = isinstance(obstacle, _IsData) and change.owner is self._trainer.lightning_module
         # A dataset that holds the model would go on with this call's copy of it.
-        return is_data and not serialization.holds(
+        return is_data and not serialization.contains(
             change.value, lambda each: isinstance(each, nn.Module) and self._key(each)
         )
 
@@ -91,9 +91,9 @@ class StateDiff:
             old, old_mark = before.get(name, (self, None))
             in_place = value is old or name == _CONTENTS
             # A new object is not marked if it will stay, since it may be a large dataset.
-            if not in_place or mark(value, self._key) != old_mark:
+            if not in_place or content_digest(value, self._key) != old_mark:
                 obstacle = self._obstacle(value, owner is self._datamodule)
-                if in_place or obstacle or mark(value, self._key) != old_mark:
+                if in_place or obstacle or content_digest(value, self._key) != old_mark:
                     yield AttributeChange(owner, name, value, in_place), obstacle
 
     def _obstacle(self, value: Any, limited: bool) -> Exception | None:
@@ -116,7 +116,7 @@ class StateDiff:
             if id(owner) in self._loops:
                 wanted = patches.is_progress(self._trainer, name, value)
             else:
-                wanted = not patches.is_drawing(owner, name, value)
+                wanted = not patches.is_progress_bar_state(owner, name, value)
             if wanted:
                 yield name, value
 
@@ -136,7 +136,7 @@ def apply(changes: StateChanges, incomplete: bool) -> list[str]:
     for owner, name in changes.deleted:
         vars(owner).pop(name, None)
     for change in (*changes.assigned, *changes.states):
-        if incomplete and serialization.holds(change.value, serialization.is_missing):
+        if incomplete and serialization.contains(change.value, serialization.is_missing):
             left.append(str(change))
         elif change.name == "state_dict()":
             change.owner.load_state_dict(change.value)

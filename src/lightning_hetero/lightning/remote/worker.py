@@ -134,7 +134,7 @@ class _Worker:
             outcome = self._outcome(trainer, result, diff, is_fit)
             self._link.send("outcome", outcome, None, key=self._key)
         except Exception as error:
-            path = serialization.culprit({"the result": result}, self._key)
+            path = serialization.find_unpicklable({"the result": result}, self._key)
             named = TypeError(f"{path}, cannot be pickled, so it cannot go back to the driver.") if path else error
             self._link.send("outcome", None, RemoteError.of(named))
 
@@ -181,7 +181,7 @@ class _Worker:
         strategy.is_joining, rank = True, WorkerLauncher(strategy, self._membership, self._link.send)
         strategy.drivers_record = partial(self._link.tell, "add_to_record")
         # The state of a worker that joins comes from a live rank.
-        patches.rewire(
+        patches.prepare_for_worker(
             trainer, rank, _no_checkpoint if terms.is_joining else partial(self._link.ask, "find_checkpoint")
         )
         strategy.set_world_ranks()

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_hetero.base.errors import PeerTimeout, RankFailure
 from lightning_hetero.comm.backends import choose_backend
-from lightning_hetero.comm.errors import Regrouped, is_echo, lost_contact
+from lightning_hetero.comm.errors import Regrouped, is_secondary, lost_contact
 from lightning_hetero.control.quorum import QuorumRequest
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.execution import execute, is_termination
@@ -38,12 +38,12 @@ class WorkerLauncher:
         try:
             return self._run_or_stand(partial(function, *args, **kwargs), trainer)
         except CallRestarted:
-            self.must_start_again = self._strategy.is_cut_off = True
+            self.must_start_again = self._strategy.has_run_failed = True
             patches.abandon(trainer)
             return None
         except BaseException as error:
-            if not patches.is_tuners_exit(error):
-                self._strategy.is_cut_off = True
+            if not patches.is_tuner_exit(error):
+                self._strategy.has_run_failed = True
                 # After SIGTERM all ranks stop by themselves.
                 if not is_termination(error):
                     self._membership.report_failure(failure := failure_of(error))
@@ -71,7 +71,7 @@ class WorkerLauncher:
         strategy, membership = self._strategy, self._membership
         if not membership.is_joining:
             membership.regroup(QuorumRequest(is_planned=True))
-            strategy.take_place(membership.quorum)
+            strategy.apply_quorum(membership.quorum)
         settings = strategy.settings
         backend = choose_backend(settings.process_group_backend, membership.quorum.places)
         assert strategy.accelerator is not None
@@ -96,4 +96,4 @@ class WorkerLauncher:
 
 
 def failure_of(error: BaseException) -> RemoteError:
-    return RemoteError.of(error, is_echo(error) and not isinstance(error, TooFewRanks))
+    return RemoteError.of(error, is_secondary(error) and not isinstance(error, TooFewRanks))

@@ -15,10 +15,10 @@ from lightning_hetero.base.fingerprint import leaves
 from lightning_hetero.base.generators import GeneratorState
 from lightning_hetero.base.tree import COLLECTIONS
 from lightning_hetero.comm.channel import Channel
-from lightning_hetero.data.contents import digest
+from lightning_hetero.data.sketches import digest
 from lightning_hetero.elastic import encoding
 from lightning_hetero.elastic.per_rank import PerRankState
-from lightning_hetero.engine.user_state import kind_of
+from lightning_hetero.engine.user_state import type_name
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.run.loop import Loop
@@ -26,7 +26,7 @@ from lightning_hetero.metrics.sync import MetricSync
 
 _UNSTORABLE = "value"
 _UNNAMED = ("<lambda>", "partial")
-"""These names from `kind_of` do not tell one object from another."""
+"""These names from `type_name` do not tell one object from another."""
 
 
 class EpochState:
@@ -49,7 +49,7 @@ class EpochState:
         """The epoch whose start hooks have last put an object at each of these paths."""
 
     def start_training(self) -> None:
-        self._user.mark()
+        self._user.set_baseline()
         self._initial_requires_grad = self._requires_grad()
 
     def before_loaders(self) -> None:
@@ -85,7 +85,7 @@ class EpochState:
         differing = user.differing(values) if present > 1 else {each for each in values if self._is_own(each, values)}
         shared, unstorable = self._encode({path: each for path, each in values.items() if path not in differing})
         # A rank's own arrays and lists hold its samples, which go into a file only if the fit will read them again.
-        is_read = is_mid_epoch and patches.owners_of(trainer, "on_train_epoch_end")
+        is_read = is_mid_epoch and patches.user_hook_owners(trainer, "on_train_epoch_end")
         keeps_samples = is_read or self._loop.inspector.findings.stateful
         own = {path: values[path] for path in values if path in differing}
         own = own if keeps_samples else {path: each for path, each in own.items() if _holds_no_samples(each)}
@@ -226,7 +226,7 @@ def _holds_no_samples(value: Any) -> bool:
 def _kind(value: Any) -> str:
     """Describe an object. A dataset's array gets a checksum: it is too large to store, and hooks may rebuild it."""
     is_array = isinstance(value, Tensor | np.ndarray)
-    return f"{kind_of(value)} with the checksum {digest(value)}" if is_array else kind_of(value)
+    return f"{type_name(value)} with the checksum {digest(value)}" if is_array else type_name(value)
 
 
 def _name(path: Path) -> str:

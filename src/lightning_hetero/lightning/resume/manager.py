@@ -160,7 +160,7 @@ class ResumeManager:
             self.epoch.prepare_loaders(state["user_state"])
             self._randomness.restore(saved["rng"])
         if every:
-            patches.reload_as_in(trainer, saved["epochs"], with_training=not is_due)
+            patches.reload_loaders(trainer, saved["epochs"], with_training=not is_due)
         if not is_due and self._loading.subsets != saved["subsets"] and trainer.is_global_zero:
             warnings.warn(
                 "hetero: the training data is another Subset than the checkpoint's. If that is an unseeded "

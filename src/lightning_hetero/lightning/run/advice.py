@@ -31,7 +31,7 @@ class BottleneckAdvisor:
 
     def report_caps(self, balancer: Balancer, obstacle: Obstacle | None) -> None:
         """Name each rank that the plan would give more, if it could hold more."""
-        for rank in sorted(set(balancer.held_back()) - self._held_back):
+        for rank in sorted(set(balancer.memory_bound_ranks()) - self._held_back):
             self._held_back.add(rank)
             if balancer.memory_limits[rank] is not None and not obstacle:
                 why = "it has too little free memory. Set HeteroStrategy(max_batch_size=...) to run micro-batches"

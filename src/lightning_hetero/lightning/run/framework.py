@@ -30,7 +30,7 @@ class LightningFramework:
         lists: OutputLists,
     ) -> None:
         self._state, self._lists, self._randomness = state, lists, randomness
-        self.seed_transfer, self.seeded = randomness.seed_transfer, randomness.in_call
+        self.seed_transfer, self.seeded = randomness.seed_transfer, randomness.seeded_call
         self.is_compiled = False
         self.has_start_hooks = self.has_end_hooks = self.hooks_read_batch = self.hooks_read_outputs = False
         """These four flags describe the batch hooks that the user has written."""
@@ -56,8 +56,8 @@ class LightningFramework:
         """Find out which batch hooks the user has written, and which arguments they read."""
         trainer, end_hook, predicts = self._trainer, f"on_{self._stage}_batch_end", self._stage == "predict"
         self.is_compiled = patches.is_compiled(self.module)
-        self.has_start_hooks = bool(patches.owners_of(trainer, self._start_hook))
-        self.has_end_hooks = bool(patches.owners_of(trainer, end_hook))
+        self.has_start_hooks = bool(patches.user_hook_owners(trainer, self._start_hook))
+        self.has_end_hooks = bool(patches.user_hook_owners(trainer, end_hook))
         self._start_hooks_read_batch = patches.hooks_read(trainer, self._start_hook, 0)
         # Lightning's own prediction writer hands the batch on to the user.
         self.hooks_read_batch = predicts or self._start_hooks_read_batch or patches.hooks_read(trainer, end_hook, 1)
@@ -93,13 +93,13 @@ class LightningFramework:
             rollbacks = [reachable.savepoint(map(vars, owners[1:])), OutputLists(lambda: owners).savepoint()]
             vars(self.module).update(self._overwritten)
             self._randomness.seed_start_hooks()
-            patches.call_users_hooks(self._trainer, self._start_hook, batch, *self._arguments)
+            patches.call_user_hooks(self._trainer, self._start_hook, batch, *self._arguments)
             for rollback in rollbacks:
                 rollback()
         return batch
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
+    def dry_run(self) -> Iterator[None]:
         """Undo a manual-optimization dry run, whose step zeroes gradients, steps schedulers and toggles optimizers."""
         trainer = self._trainer
         with ExitStack() as stack:

@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_hetero.balance.balancer import state_for
+from lightning_hetero.balance.balancer import remap_state
 from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.base.state import Stateful
 from lightning_hetero.comm.channel import Channel
@@ -23,7 +23,7 @@ from lightning_hetero.engine.settings import Settings
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.run.loop import Loop
-from lightning_hetero.parallel.batchnorm import learns_statistics
+from lightning_hetero.parallel.batchnorm import has_training_batchnorm
 
 
 class LoaderManager(Stateful):
@@ -72,25 +72,25 @@ class LoaderManager(Stateful):
         return self._loops["train"].steps
 
     @property
-    def tied_because(self) -> str | None:
+    def fixed_ranks_reason(self) -> str | None:
         """The reason why the loaders work only with the ranks that they were made for, or ``None``."""
         loop = self._loops["train"]
         splitter = loop.steps and loop.steps.cursors[0].splitter
         findings = loop.inspector.findings
         obstacle = findings.single_call or findings.loss_reads_state
         obstacle = obstacle if splitter and splitter.method is SplitMethod.EQUAL else None
-        return self._adapter.tied_because or (
+        return self._adapter.fixed_ranks_reason or (
             obstacle and f"each rank runs one whole loader batch, and {obstacle.cause}"
         )
 
     @property
     def cannot_continue_because(self) -> str | None:
         """The reason why the loaders cannot continue after a change of ranks, or ``None``."""
-        return None if self._membership.quorum.numbers == self.members_without_cpus else self.tied_because
+        return None if self._membership.quorum.numbers == self.members_without_cpus else self.fixed_ranks_reason
 
     @property
     def reads_own_data(self) -> bool:
-        return self._adapter.tied_because is not None
+        return self._adapter.fixed_ranks_reason is not None
 
     @property
     def subsets(self) -> list[int]:
@@ -103,7 +103,7 @@ class LoaderManager(Stateful):
 
     def request(self, stage: str, request: Callable[[], Any]) -> Any:
         """Call the user's dataloader hook, with rank 0's random state on every rank."""
-        with self._randomness.aligned():
+        with self._randomness.from_rank_zero_state():
             if stage == "train":
                 self.global_batch.new_loaders()
                 self._adapter.subsets = []
@@ -133,7 +133,7 @@ class LoaderManager(Stateful):
         loop, training = self._loops[stage], stage == "train"
         if loop.loaders is loaders:
             return
-        loop.inspector.agree_on(self._channel.broadcast("opening loaders", loop.inspector.findings))
+        loop.inspector.add_shared_findings(self._channel.broadcast("opening loaders", loop.inspector.findings))
         self._close(loop)
         learned = self._loops["train"].steps
         start = learned.balancer.sizes if not training and learned and learned.balancer else None
@@ -194,7 +194,7 @@ class LoaderManager(Stateful):
         """Open the loaders for a new set of ranks, at the batch that the training loop has reached."""
         self.world_size = self._channel.size
         loop, quorum = self._loops["train"], self._membership.quorum
-        patches.stop_fetching(self._trainer)
+        patches.restart_fetcher(self._trainer)
         for each in self._loops.values():
             self._close(each)
         self._has_regrouped = self._validation_is_stale = True
@@ -215,7 +215,7 @@ class LoaderManager(Stateful):
 
     def _rank_speeds(self) -> RankSpeeds:
         membership = self._membership
-        paces = [place.kind.pace for place in membership.quorum.places]
+        paces = [place.kind.relative_speed for place in membership.quorum.places]
         on_cpu = sum(place.device == "cpu" for place in membership.quorum.places)
         extra_cpus = min(membership.extra_cpus, on_cpu)
         return RankSpeeds([max(paces) / pace for pace in paces], membership.batch_ranks, extra_cpus)
@@ -238,7 +238,7 @@ class LoaderManager(Stateful):
             # Evaluation tends to compute the training loss, and its first step may be too short for that.
             is_tied = trained.has_collective and trained.indivisible
             return PlanConditions(loop.inspector.findings.merged(trained) if is_tied else loop.inspector.findings)
-        normalises = not self.syncs_batchnorm and learns_statistics(module)
+        normalises = not self.syncs_batchnorm and has_training_batchnorm(module)
         return PlanConditions(trained, self._trainer.accumulate_grad_batches, normalises, patches.is_compiled(module))
 
     def _close(self, loop: Loop) -> None:
@@ -252,5 +252,5 @@ class LoaderManager(Stateful):
         """Return the saved balancer state, rearranged for ``members`` if the ranks have changed."""
         before, self._planned_for = self._planned_for, members
         if self.costs and before != members and len(before) == len(self.costs["sizes"]):
-            self.costs = state_for(self.costs, [before.index(each) if each in before else None for each in members])
+            self.costs = remap_state(self.costs, [before.index(each) if each in before else None for each in members])
         return self.costs

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from typing_extensions import override
 
 from lightning_hetero.balance.balancer import Balancer
-from lightning_hetero.balance.link import lateness
+from lightning_hetero.balance.link import effective_working_seconds
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.base.state import Stateful
 from lightning_hetero.data.step import Step
@@ -118,7 +118,9 @@ class Loop(Stateful):
         pending.steps, pending.full = pending.steps + 1, pending.full and step.full
         pending.samples += step.count or sum(len(step.rows_of(each.rows)) for each in step.portions)
         if step.window > 1:
-            pending.fingerprints += [fingerprint_of(each, step.last) for each in step.pieces if each and each.sketches]
+            pending.fingerprints += [
+                fingerprint_of(each, step.last) for each in step.fetched_batches if each and each.sketches
+            ]
 
     def report(self, step: Step, extra: T, write: bool = True) -> list[T]:
         """All-gather ``extra``, which blocks. A window's first report also carries timings, and may change the plan."""
@@ -129,7 +131,7 @@ class Loop(Stateful):
         self._reported, pending, self._pending = (step, balancer), self._pending, _PendingSteps()
         pending.full &= pending.steps == step.window and not runner.disturbed
         runner.disturbed, planned = False, PlanInUse(step.plan, balancer)
-        timed: _UnreadTiming | None = _UnreadTiming(planned, pending, self.timer.lap())
+        timed: _UnreadTiming | None = _UnreadTiming(planned, pending, self.timer.next_timing())
         if self.caller.world.backend in LAGGING_BACKENDS:
             timed, self._unread = self._unread, timed
         with balancer.frontier() if balancer else nullcontext(0) as frontier:
@@ -139,7 +141,7 @@ class Loop(Stateful):
                 timed.pending.samples, timed.read(), timed.pending.full, used, timed.pending.steps
             )
             may_split = self.stage != "train" or not self.inspector.obstacle
-            own = _RankStatus(timing, frontier, runner.plannable(), may_split, pending.fingerprints, memory)
+            own = _RankStatus(timing, frontier, runner.planner_cap(), may_split, pending.fingerprints, memory)
             everyone = self._reports.exchange(purpose, (own, extra), write)
             statuses = [status for status, _ in everyone]
             check_same_samples([each.fingerprints for each in statuses], "a stream")
@@ -181,7 +183,7 @@ class Loop(Stateful):
 
     def abandon_step(self) -> None:
         """Discard the current step, and any timings that were not reported."""
-        self.timer.lap()
+        self.timer.next_timing()
         self._end_calls()
         self._pending, self._unread = _PendingSteps(), None
 
@@ -199,10 +201,10 @@ class Loop(Stateful):
     def _end_calls(self) -> None:
         self.timer.stop()
         self.runner.end()
-        self.caller.forget()
+        self.caller.clear_function()
         self._reported = None
 
 
 def _lateness(timings: Sequence[Timing]) -> list[float]:
     stalled = min(each.waiting for each in timings)
-    return lateness([each.working for each in timings], [each.sending for each in timings], stalled)
+    return effective_working_seconds([each.working for each in timings], [each.sending for each in timings], stalled)

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import Plan, apportion
-from lightning_hetero.balance.planner import finish
+from lightning_hetero.balance.planner import slowest_seconds
 from lightning_hetero.base.log import logger
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
@@ -18,7 +18,7 @@ from lightning_hetero.monitor.step_timing import StepTiming, stall
 from lightning_hetero.monitor.table import RankLabel
 from lightning_hetero.parallel.methods import SYNC_METHODS
 
-_SPELL, _SPELL_PER_RANK = 1.0, 0.01  # Seconds. Writing an interval takes longer with more ranks.
+_INTERVAL, _INTERVAL_PER_RANK = 1.0, 0.01  # Seconds. Writing an interval takes longer with more ranks.
 _MAX_METRICS, _MAX_NAME_LENGTH = 16, 100
 
 
@@ -81,7 +81,7 @@ class RunRecorder:
             if not (math.isfinite(loss) or self._has_diverged or self._is_trial_fit):
                 self._has_diverged = True
                 self.note(f"the loss is {loss}, for the first time")
-        if sum(self._sums[0][2:6]) >= _SPELL + _SPELL_PER_RANK * len(self._sums):
+        if sum(self._sums[0][2:6]) >= _INTERVAL + _INTERVAL_PER_RANK * len(self._sums):
             self.flush()
 
     def end_training(self) -> None:
@@ -133,13 +133,14 @@ class RunRecorder:
         if (balancer := self._balancer) and len(balancer.sizes) == len(self._names) and (costs := balancer.costs()):
             equal = apportion(balancer.total, [1] * len(costs), balancer.minimum)
             equal_time, planned_time = (
-                finish(costs, sizes, balancer.minimum, balancer.idles) + stalled for sizes in (equal, balancer.sizes)
+                slowest_seconds(costs, sizes, balancer.minimum, balancer.idles) + stalled
+                for sizes in (equal, balancer.sizes)
             )
             self._slowdown = _json_number(equal_time / planned_time)
         return self._slowdown
 
 
-def folder_of(trainer: Trainer) -> Path | None:
+def record_folder(trainer: Trainer) -> Path | None:
     """Return the folder for the record, without ``trainer.log_dir``, which would wait for the other ranks."""
     if not trainer.loggers and not trainer.checkpoint_callbacks:
         return None

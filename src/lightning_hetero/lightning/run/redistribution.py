@@ -50,8 +50,8 @@ class StepRedistribution:
         assert loop.steps is not None
         loop.steps.review_splitters(step.position)
         self._on_method()
-        step.deal()
-        self._reports.at_own_pace = step.method is SplitMethod.DEALT
+        step.assign()
+        self._reports.at_own_pace = step.method is SplitMethod.WHOLE_BATCHES
         borrows_alike = (
             step.portions or step.first.sizes is not None or step.micro_batches[0].rows == step.cursor.borrowed()
         )

@@ -38,7 +38,7 @@ class ReplicaCheck:
 
         def compare() -> None:
             if self._world.size > 1 and self.drift.compare(trainer.optimizers, trainer.global_step, draws):
-                replicas.copy_unsaved_buffers(self._world, trainer.lightning_module)
+                replicas.copy_non_persistent_buffers(self._world, trainer.lightning_module)
                 self.align_buffers()
 
         trainer.strategy.atomically(compare)

@@ -158,7 +158,7 @@ class StepExchange(Stateful):
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
         """Broadcast how rank 0 weights the logged values, which a new rank has not seen. Blocks for all ranks."""
-        self.logs.sizings = self._channel.broadcast("taking up the logs", self.logs.sizings)
+        self.logs.first_logs = self._channel.broadcast("taking up the logs", self.logs.first_logs)
         self.arrivals_are_due, self.departing = False, ()
 
     def exchange(self, purpose: str, extra: T, write: bool = True) -> list[T]:
@@ -170,7 +170,7 @@ class StepExchange(Stateful):
         self._finish_closing()
         trainer = self._trainer
         stop = trainer.should_stop or self._stop_wanted
-        validate = patches.validation_time_has_come(trainer)
+        validate = patches.validation_interval_elapsed(trainer)
         signals = (self.sigterm, self._membership.must_stop, self._membership.has_arrivals, self.requeue)
         own, self.losses = _RankReport(self.logs.take(), self.losses, stop, *signals, validate, extra), []
         reports = self._channel.exchange(purpose, own)
@@ -278,5 +278,5 @@ class StepExchange(Stateful):
         metric = self._logged_metrics.get(attribute)
         metric = self._trainer.lightning_module.get_submodule(attribute) if metric is None else metric
         # The metric is about to hold other ranks' states for a moment, and no savepoint may capture those.
-        self._metrics.keep(metric)
+        self._metrics.save_before_change(metric)
         return metric

@@ -46,7 +46,7 @@ from lightning_hetero.lightning.run.display import Display
 from lightning_hetero.lightning.run.framework import LightningFramework, TrainerObjects
 from lightning_hetero.lightning.run.loading import LoaderManager
 from lightning_hetero.lightning.run.loop import STAGES, Loop, PlanInUse
-from lightning_hetero.lightning.run.recording import RunRecorder, folder_of
+from lightning_hetero.lightning.run.recording import RunRecorder, record_folder
 from lightning_hetero.lightning.run.redistribution import StepRedistribution
 from lightning_hetero.lightning.run.replica_check import ReplicaCheck
 from lightning_hetero.lightning.run.reports import StepExchange
@@ -89,7 +89,7 @@ class Run(Stateful):
         self.summed = settings.loss_reduction == "sum"
         self.reports = StepExchange(trainer, channel, self.metrics, self.summed, self._log_context, membership)
         self.precision = RankPrecision(trainer, self._device, channel)
-        self._record = RecordWriter(partial(folder_of, trainer))
+        self._record = RecordWriter(partial(record_folder, trainer))
         self.recording = RunRecorder(trainer, trainer.strategy.drivers_record or self._record.add, settings.compression)
         self.display = Display(trainer, self.world, self.recording.note)
         self._advice = BottleneckAdvisor(trainer, self.world, self.display, settings.compression)
@@ -174,15 +174,15 @@ class Run(Stateful):
                     self.outputs.join()
             self.randomness.seed_shared()
             self.randomness.broadcast_state()
-            self.randomness.keep_users_seeds()
+            self.randomness.reseed_if_seeded_by_rank()
         self.world.close(destroy=not trainer.strategy.has_driver)
 
     def _disconnect(self) -> None:
         """Give the strategy this process's new rank and world size, once the old groups have been destroyed."""
-        self.world.forget()
+        self.world.clear_groups()
         if self.training:
             self.training.buffers.reset()
-        self._trainer.strategy.take_place(self.membership.quorum, self.membership.is_joining)
+        self._trainer.strategy.apply_quorum(self.membership.quorum, self.membership.is_joining)
 
     def _connect(self) -> None:
         backend = choose_backend(self._settings.process_group_backend, self.membership.quorum.places)
@@ -207,13 +207,13 @@ class Run(Stateful):
         """Return the length of the accumulation window if one is open, and otherwise 1."""
         return int(self._trainer.accumulate_grad_batches) if self.training and self.training.mid_window else 1
 
-    def take_model(self, sync_batchnorm: bool, fitting: bool) -> None:
+    def setup_model(self, sync_batchnorm: bool, fitting: bool) -> None:
         """Copy rank 0's model, once it is on its device, and set up training. All ranks call this, and it blocks."""
         module = self._trainer.lightning_module
         self._label_ranks()
         replicas.refuse_ignored_parameters(module)
-        replicas.copy_from_first(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
-        replicas.copy_unsaved_buffers(self.world, module)
+        replicas.copy_from_rank_zero(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
+        replicas.copy_non_persistent_buffers(self.world, module)
         has_peers = self.world.size > 1 or self.membership.survives
         synchronised = has_peers and (sync_batchnorm or batchnorm.has_sync_batchnorm(module))
         if synchronised:
@@ -221,9 +221,9 @@ class Run(Stateful):
         self.loading.syncs_batchnorm, loop = synchronised, self.loops["train"]
         loop.caller.is_manual = not module.automatic_optimization
         if loop.caller.is_manual:
-            loop.inspector.agree_on(Findings(single_call=Obstacle("optimization is manual")))
+            loop.inspector.add_shared_findings(Findings(single_call=Obstacle("optimization is manual")))
         elif (sync_batchnorm and batchnorm.has_batchnorm(module)) or batchnorm.has_sync_batchnorm(module):
-            loop.inspector.agree_on(Findings(single_call=SYNCHRONISED))
+            loop.inspector.add_shared_findings(Findings(single_call=SYNCHRONISED))
         if fitting:
             cap = min(filter(None, self._settings.caps(1)), default=None)
             sync = SYNC_METHODS[self._settings.compression](self.world, self.commits.atomically)
@@ -239,7 +239,7 @@ class Run(Stateful):
                 sync_batchnorm=synchronised,
             )
             self.state.register(training=self.training, sync=sync)
-        self.randomness.keep_users_seeds()
+        self.randomness.reseed_if_seeded_by_rank()
 
     @property
     def plan(self) -> Plan | None:
@@ -279,7 +279,7 @@ class Run(Stateful):
         assert self.training is not None
         self.randomness.seed_per_rank()
         loss = self.training.closure(closure)
-        self.world.confirm()
+        self.world.wait_for_nccl()
         self.recovery.is_applying = True
         self.randomness.seed_shared()
         return loss
@@ -308,7 +308,7 @@ class Run(Stateful):
 
     def _align_buffers(self) -> None:
         if self.training and not self.training.is_unreported:
-            self.training.buffers.align()
+            self.training.buffers.broadcast_all()
 
     def _label_ranks(self) -> None:
         self.display.label_ranks(self.precision.name)
@@ -375,7 +375,7 @@ class Run(Stateful):
         # A worker leaves this to its driver, since the failure may be that the driver is gone.
         if not self._trainer.strategy.has_driver:
             self.recording.flush()
-            self._record.end(None if error is None or patches.is_tuners_exit(error) else error)
+            self._record.end(None if error is None or patches.is_tuner_exit(error) else error)
 
     def _release(self) -> None:
         for loop in self.loops.values():

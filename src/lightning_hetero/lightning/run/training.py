@@ -147,7 +147,7 @@ class TrainingStep(Stateful):
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
         self._reset()
-        self.buffers.relearn()
+        self.buffers.resync()
 
     def _reset(self) -> None:
         """Clear the state that depends on the set of ranks, and any all-reduce in progress."""
@@ -161,10 +161,10 @@ class TrainingStep(Stateful):
         self._track_parameters()
         if not self.is_unreported:
             self._loop.inspector.start_step()
-            self.buffers.mark()
+            self.buffers.before_step()
         if self._loop.inspector.findings.stateful:
             # "ddp" copies these too. For any other step they are caches, which may differ between ranks.
-            replicas.copy_unsaved_buffers(self._world, self._module)
+            replicas.copy_non_persistent_buffers(self._world, self._module)
 
     def training_step(self, batch: Any, hooks_are_new: bool) -> Any:
         """Run the first micro-batch. The others follow in `backward`, once Lightning has zeroed the gradients.
@@ -223,7 +223,7 @@ class TrainingStep(Stateful):
             self._on_closure_again()
         loss = closure()
         if self._world.size > 1:
-            self.sync.check_strays()
+            self.sync.check_direct_backward()
             self.sync.reduce_now()
         if self._module.automatic_optimization:
             self._on_gradients()
@@ -253,9 +253,11 @@ class TrainingStep(Stateful):
         self._step, self._batch = None, []
 
     @contextmanager
-    def showing_gradients(self) -> Iterator[None]:
+    def placeholder_gradients(self) -> Iterator[None]:
         """Set zero gradients for ``on_after_backward``, which expects some even on a rank that has had no batch yet."""
-        is_idle = self.is_unreported and not self._samples and patches.owners_of(self._trainer, "on_after_backward")
+        is_idle = (
+            self.is_unreported and not self._samples and patches.user_hook_owners(self._trainer, "on_after_backward")
+        )
         missing = [each for each in self._names if each.requires_grad and each.grad is None] if is_idle else []
         for parameter in missing:
             parameter.grad = torch.zeros_like(parameter)
@@ -332,7 +334,7 @@ class TrainingStep(Stateful):
         self._batchnorm_sync.close()
         if step.shares_statistics:
             self._batchnorm_sync.enter_context(patches.synchronise_batchnorm(self._collectives, lambda: True))
-        self._collectives.record()
+        self._collectives.start_recording()
         return self._runner.forward()
 
     def _run_again(self, step: Step, *losses: Tensor) -> None:
@@ -363,7 +365,7 @@ class TrainingStep(Stateful):
         if self._trainer.accumulate_grad_batches > 1:
             # The weights were agreed on before backward.
             return True
-        if not self._weighting.was_right([one for each in outcomes for one in each.losses], recheck):
+        if not self._weighting.weights_were_right([one for each in outcomes for one in each.losses], recheck):
             return False
         if recheck:
             outcomes[:] = [each._replace(recheck=Recheck.NONE) for each in outcomes]
@@ -433,6 +435,6 @@ class TrainingStep(Stateful):
             self._check_sync_method(repeats_closure=False)
             # A layer starts unequal if a step creates it, or if a hook does so on different kinds of device.
             own = set(self._module.parameters()) if not self._names else self._names
-            replicas.copy_from_first(self._world, {each: name for each, name in names.items() if each not in own})
+            replicas.copy_from_rank_zero(self._world, {each: name for each, name in names.items() if each not in own})
             self._names = names
             self.sync.track(names, replicas.sparse_parameters(self._module))

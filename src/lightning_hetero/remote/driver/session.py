@@ -115,11 +115,11 @@ class Session:
             return f"a new worker on {self.worker_group.provider.placements[worker].host}"
         return "rank {} on {}".format(*self._placed[worker])
 
-    def suits(self, wanted: Any, found: sources.Sources, is_by_rank: bool) -> bool:
+    def suits(self, wanted: Any, found: sources.Sources, has_per_rank_values: bool) -> bool:
         """Whether the next call can have these workers. If so, they are put in order."""
         placements = self.worker_group.provider.placements
         has_grown = any(placements[each].slot >= self.starting_size for each in self.members)
-        if self.wanted != wanted or len(self.members) < self.fewest or (is_by_rank and has_grown):
+        if self.wanted != wanted or len(self.members) < self.fewest or (has_per_rank_values and has_grown):
             return False
         # Losses have renumbered the ranks. A new call finds each device under the rank that it first had.
         self.members.sort(key=lambda each: placements[each].slot)
@@ -149,14 +149,16 @@ class Session:
 _sessions: list[Session] = []
 
 
-def open_for(cluster: RayConfig | None, devices: Sequence[str], found: sources.Sources, is_by_rank: bool) -> Session:
+def open_for(
+    cluster: RayConfig | None, devices: Sequence[str], found: sources.Sources, has_per_rank_values: bool
+) -> Session:
     """The workers of the last run if they suit, and otherwise new ones.
 
     Args:
-        is_by_rank: Whether the call has settings with a value for each starting rank.
+        has_per_rank_values: Whether the call has settings with a value for each starting rank.
     """
     wanted = _wanted(cluster) if cluster else list(devices)
-    if _sessions and not _sessions[0].suits(wanted, found, is_by_rank):
+    if _sessions and not _sessions[0].suits(wanted, found, has_per_rank_values):
         close()
     if not _sessions:
         _sessions.append(Session(copy.deepcopy(wanted), _on_ray(cluster) if cluster else LocalProvider(devices)))

@@ -102,7 +102,7 @@ class WorkerGroup:
 
     def send(self, workers: Sequence[int], payload: Payload) -> None:
         """Start sending ``payload``, whose tensors must stay unchanged. It arrives after those that were sent before."""
-        self._outbox.append((list(workers), payload.pieces()))
+        self._outbox.append((list(workers), payload.chunks()))
         self._send_pieces()
 
     def receive(self, timeout: float) -> WorkerMessage | Frame | None:

@@ -81,7 +81,7 @@ class DriverConnection:
             raise error
 
     def _send(self, payload: Payload) -> None:
-        for piece in payload.pieces():
+        for piece in payload.chunks():
             with self._window:
                 self._window.wait_for(lambda: self._in_flight < WINDOW)
                 self._in_flight += len(piece)

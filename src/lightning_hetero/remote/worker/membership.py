@@ -25,7 +25,7 @@ from lightning_hetero.control.client import ControlClient
 from lightning_hetero.control.quorum import QuorumRequest
 from lightning_hetero.control.quorum_manager import request_frame
 from lightning_hetero.control.wire import Frame, split
-from lightning_hetero.elastic.membership import Member, Membership, Quorum, renumber
+from lightning_hetero.elastic.membership import Member, Membership, Quorum, update_rank_variables
 from lightning_hetero.launchers import topology
 from lightning_hetero.remote.messages import MembershipRules, RemoteError, WorkerSetup
 
@@ -68,7 +68,7 @@ class ElasticMembership(Membership):
 
     def begin(self, rules: MembershipRules) -> None:
         """Prepare for a call. A worker that is to join starts as a group of its own."""
-        self.starting_size, self.fewest, self._is_chosen = rules.starting_size, rules.fewest, rules.is_chosen
+        self.starting_size, self.min_ranks, self._is_chosen = rules.starting_size, rules.fewest, rules.is_chosen
         self.extra_cpus, self.is_joining, self.has_arrivals = rules.extra_cpus, rules.is_joining, False
         if rules.is_joining:
             self.quorum = Quorum((_member(self._setup.number, self._describe(), node=1),), 0)
@@ -139,7 +139,7 @@ class ElasticMembership(Membership):
         with self._lock:
             self._generation = answer.fields["generation"]
         self._start_aborting()
-        renumber(self.quorum.role)
+        update_rank_variables(self.quorum.role)
         self.on_quorum()
         return None
 

@@ -8,7 +8,7 @@ from lightning_hetero.data.loaders import LoaderKind
 from lightning_hetero.data.splitter import SplitMethod
 from lightning_hetero.data.step import Step
 from lightning_hetero.devices import rng
-from lightning_hetero.engine.counters import CounterGuard
+from lightning_hetero.engine.counter_guard import CounterGuard
 from lightning_hetero.engine.findings import Findings, Obstacle, for_collective
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
@@ -70,7 +70,7 @@ class HookDispatcher:
         if loop.stage == "train":
             skip = patches.batches_done(self._trainer)
             run.resume.start_epoch(steps, skip, may_repeat=run.membership.may_change)
-            run.per_rank.begin(is_possible=not run.loading.tied_because)
+            run.per_rank.begin(is_possible=not run.loading.fixed_ranks_reason)
             window = self._trainer.accumulate_grad_batches
             steps.cursors[0].idle = (run.per_rank.idle, (skip // window + 1) * window)
         loop.seen = loop.seen if skip else 0
@@ -100,12 +100,12 @@ class HookDispatcher:
             if unreported and unreported.loader_idx != step.loader_idx:
                 unreported.last = True
                 self._report_evaluation(loop, unreported)
-            step.deal()
+            step.assign()
             run.randomness.start_step(pass_seed + step.loader_idx, step.position)
-            run.reports.at_own_pace = step.method is SplitMethod.DEALT
+            run.reports.at_own_pace = step.method is SplitMethod.WHOLE_BATCHES
             if loop.stage != "train":
                 loop.count(step)
-            for own in [step] if loop.stage == "train" else step.one_by_one():
+            for own in [step] if loop.stage == "train" else step.steps_by_portion():
                 self._start_step(loop, own)
                 yield own
                 run.randomness.leave_shared()
@@ -137,11 +137,11 @@ class HookDispatcher:
         """Call a user's hook, with equal random numbers on all ranks unless it handles samples or starts a batch."""
         run = self._run
         if hook in _BATCH_STARTS:
-            with run.randomness.noticing_seeds():
+            with run.randomness.detect_hook_seed():
                 return self._call_batch_hook(hook, args, call)
         if hook in _SAMPLES_HOOKS:
             return call(*args)
-        with run.randomness.alike():
+        with run.randomness.shared_seed():
             return self._call_batch_hook(hook, args, call)
 
     def _call_batch_hook(self, hook: str, args: tuple[Any, ...], call: Callable[..., Any]) -> Any:
@@ -256,7 +256,7 @@ class HookDispatcher:
         if loop.stage == "train" and run.training:
             run.training.start(step)
         # Only the hooks' counters need a guard in training: the step's own are known from its dry run.
-        hooks_see_samples = step.method is not SplitMethod.DEALT and (
+        hooks_see_samples = step.method is not SplitMethod.WHOLE_BATCHES and (
             loop.framework.hooks_read_batch or loop.inspector.findings.hooks_need_each_step
         )
         is_guarded = 0 in step.sizes and (hooks_see_samples if loop.stage == "train" else _ends_together(step))
@@ -265,7 +265,7 @@ class HookDispatcher:
     def _finish_step(self, loop: Loop, step: Step) -> None:
         run, (counter_guard, self._counter_guard) = self._run, (self._counter_guard, None)
         if counter_guard and (loop.stage == "train" or self._found_in_evaluation().has_collective):
-            counter_guard.undo_own(run.world.channel, not step.count)
+            counter_guard.undo_rank_specific(run.world.channel, not step.count)
         elif counter_guard and not step.count:
             counter_guard.undo()
         if loop.stage == "train" and run.training:
@@ -296,7 +296,7 @@ class HookDispatcher:
         """Exchange evaluation logs and findings, and split later batches accordingly. Blocks for all ranks."""
         before = loop.inspector.findings
         for each in loop.report(step, found):
-            loop.inspector.agree_on(each or before)
+            loop.inspector.add_shared_findings(each or before)
         if loop.inspector.findings != before and loop.steps:
             loop.steps.review_splitters(step.position + 1)
 
@@ -307,7 +307,7 @@ class HookDispatcher:
 
     def _align_buffers(self) -> None:
         assert self._run.training is not None
-        self._run.training.buffers.align()
+        self._run.training.buffers.broadcast_all()
 
     def _exchange_logs(self, hook: str) -> None:
         self._run.reports.exchange(f"in {hook}", None)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_hetero.balance.balancer import state_for
+from lightning_hetero.balance.balancer import remap_state
 from lightning_hetero.balance.curve import Curve
 from lightning_hetero.balance.dropping import StepCosts
 from lightning_hetero.balance.planner import best_split
@@ -22,7 +22,7 @@ def accounts(ranks, exchanging=0.0, islands=None, links=None):
 
 
 def dropped(found, droppable=None, fewest=1):
-    verdict = found.verdict(range(len(found.sizes)) if droppable is None else droppable, fewest)
+    verdict = found.best_drop(range(len(found.sizes)) if droppable is None else droppable, fewest)
     return verdict and verdict.ranks
 
 
@@ -63,7 +63,7 @@ def test_a_rank_with_no_fixed_cost_and_a_free_link_always_pays(speeds):
 @given(st.lists(st.tuples(st.floats(0, 100), st.floats(0.1, 20)), min_size=2, max_size=6), st.floats(0, 50), st.data())
 def test_a_verdict_is_a_gain_and_leaves_enough(ranks, exchanging, data):
     found, fewest = accounts(ranks, exchanging), data.draw(st.integers(1, len(ranks)))
-    if verdict := found.verdict(range(1, len(ranks)), fewest):
+    if verdict := found.best_drop(range(1, len(ranks)), fewest):
         staying = [rank for rank in range(len(ranks)) if rank not in verdict.ranks]
         assert staying[0] == 0
         assert len(staying) >= fewest
@@ -72,4 +72,4 @@ def test_a_verdict_is_a_gain_and_leaves_enough(ranks, exchanging, data):
 
 def test_what_was_learned_follows_the_ranks_that_stay():
     state = {"sizes": [10, 60, 30], "costs": ["first", "second", "third"]}
-    assert state_for(state, [2, 1, None]) == {"sizes": [30, 60, 10], "costs": ["third", "second", {"points": []}]}
+    assert remap_state(state, [2, 1, None]) == {"sizes": [30, 60, 10], "costs": ["third", "second", {"points": []}]}

@@ -25,7 +25,7 @@ class CounterGuard:
         now = self._numbers()
         self._restore({path for path in now if not are_close(fingerprint(now[path]), self._fingerprint(path))})
 
-    def undo_own(self, channel: Channel, is_borrowed: bool) -> None:
+    def undo_rank_specific(self, channel: Channel, is_borrowed: bool) -> None:
         """Restore, on a rank that borrowed, the changed numbers that differ between ranks. Shared counts go on.
 
         All ranks call this, and it waits for all of them. A borrowed batch differs in size from a real one, so

@@ -20,7 +20,7 @@ def time_links(world: World, ranks: Sequence[int], payload: int) -> dict[int, fl
     times: list[float] = []
     for pair in sorted({tuple(sorted((partner, rank))) for partner in ranks[:2] for rank in ranks if rank != partner}):
         world.channel.exchange("timing the links", None)
-        if (group := world.among(list(pair))) is not None:
+        if (group := world.new_subgroup(list(pair))) is not None:
             size = max(min(payload, _PROBE_BYTES), 4)
             _, small, large = (_time_all_reduce(group, count) for count in (size // 4, 1, size // 4))
             times.append(small + max(large - small, 0) * payload / size)
