@@ -101,7 +101,11 @@ class Overlay:
         if not isinstance(path, str | bytes | os.PathLike):
             return path
         given, real = os.path.abspath(os.fsdecode(path)), os.path.realpath(os.fsdecode(path))
-        is_exempt = given.startswith(_NOT_FILES) or real.startswith(self._folder) or any(e in given for e in _CACHES)
+        is_exempt = (
+            given.startswith(_NOT_FILES)
+            or (real + os.sep).startswith(self._folder + os.sep)
+            or any(e in given for e in _CACHES)
+        )
         if is_exempt or real in self._made:
             return path
         copy = self._copy_of(given)
