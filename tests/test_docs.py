@@ -12,7 +12,7 @@ from hetero_cli.__main__ import main
 from lightning_hetero import plain
 from support.processes import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def text_of(*names):
@@ -119,3 +119,12 @@ def test_the_plain_pytorch_example_runs(tmp_path):
 def test_the_ddp_guide_example_runs(tmp_path):
     (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", text_of("from-ddp"), re.DOTALL)[1])
     assert "starting with a global batch of 64, over gloo" in run_python("train.py", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_every_file_that_a_newcomer_is_sent_to_exists(page):
+    paths = re.findall(r"`([\w/]+/\w+\.py)`", (ROOT / page).read_text())
+    assert len(paths) > 3
+    assert [
+        each for each in paths if not any((top / each).exists() for top in (ROOT, ROOT / "src/lightning_hetero"))
+    ] == []

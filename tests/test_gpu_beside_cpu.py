@@ -51,7 +51,7 @@ def test_an_added_cpu_that_reads_its_own_data_is_named(mixed):
         trainer.fit(Net(), rig.loader(samples(8, rig.rank), 4))
 
     mixed.run(scenario)
-    assert mixed.output.count("has added cannot be retired") == 1
+    assert mixed.output.count("has added cannot be dropped") == 1
 
 
 @pytest.mark.parametrize(("accumulation", "start"), [(1, [(30, 2)] * 3 + [(32, 0)]), (2, [(64, 0)] * 4)])

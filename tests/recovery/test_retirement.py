@@ -12,9 +12,9 @@ from support.processes import ROOT, run_python
 @pytest.mark.standin
 def test_a_cpu_beside_a_far_faster_device_is_retired_and_the_script_goes_on_without_it(tmp_path):
     output = run_python(ROOT / "tests/support/useless.py", "Slow", cwd=tmp_path)
-    said = r"retiring rank 1 \(cpu on \S+\)\. Rank 1 needs [\d,.]+ ms for \d+ of 8 samples\. A step takes .* ms"
+    said = r"dropping rank 1 \(cpu on \S+\)\. Rank 1 needs [\d,.]+ ms for \d+ of 8 samples\. A step takes .* ms"
     assert len(re.findall(said, output)) == 1, output
-    assert "not using cpu, which an earlier fit has retired" in output
+    assert "not using cpu, which an earlier fit has dropped" in output
     assert output.count("matches the reference") == 1
     assert output.count("ends with 1 rank(s)") == 3, "twice as the reference, and then on rank 0 alone"
 

@@ -377,8 +377,8 @@ def test_a_weak_link_is_retired_and_too_few_workers_stop_with_a_checkpoint(head,
         message = head.run(job)
     finally:
         gamma.sh("tc qdisc del dev eth0 root")
-    assert re.search(r"retiring rank 2 \(cpu on gamma\)\. Rank 2 needs .* ms .* and its link .* ms", head.output)
-    assert head.output.count("retiring") == 1
+    assert re.search(r"dropping rank 2 \(cpu on gamma\)\. Rank 2 needs .* ms .* and its link .* ms", head.output)
+    assert head.output.count("dropping") == 1
     advice = r"bound by the link between nodes\. .* for 0\.26 MB .*compression=\"bf16\"\) would send 0\.13 MB"
     assert len(re.findall(advice, head.output)) == 1, head.output
     assert message.endswith(f"trainer.fit(..., ckpt_path='{lan.disk}/project/interrupted.ckpt')")

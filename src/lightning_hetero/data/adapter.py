@@ -170,7 +170,7 @@ class LoaderAdapter:
         return LoaderSpec(loader, kind, total=total, steps=steps)
 
     def _prepare_unsliced(self, loader: Any, stage: str, reason: str) -> Any:
-        self._refuse_global_batch_size(stage, f"the loader is left alone ({reason})")
+        self._refuse_global_batch_size(stage, f"the loader is not split ({reason})")
         length = length_of(loader)
         summaries = self._compare(
             stage, _LoaderSummary(LoaderKind.UNSLICED.value, 0, None, length, None, None), "steps"

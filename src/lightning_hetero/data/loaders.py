@@ -19,7 +19,7 @@ class LoaderKind(Enum):
     BATCH_SAMPLER = "a batch sampler"
     SHARED = "a shared stream"
     SHARDED = "a sharded stream"
-    UNSLICED = "a loader that is left alone"
+    UNSLICED = "a loader that is not split"
 
 
 @dataclass(frozen=True)

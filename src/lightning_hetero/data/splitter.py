@@ -18,7 +18,7 @@ Rows = tuple[range, ...]
 
 class SplitMethod(Enum):
     SLICED = "each rank gets a slice of every global batch"
-    WHOLE_BATCHES = "whole loader batches are dealt out by speed, over a window of steps"
+    WHOLE_BATCHES = "whole loader batches are assigned by speed, over a window of steps"
     EQUAL = "every rank gets as many whole loader batches as the others"
 
 

@@ -226,6 +226,6 @@ class Step:
         ):
             raise ValueError(
                 f"The ranks' batches from the combined loaders have the sizes {', '.join(map(str, splits))}. One "
-                "weight a rank cannot be right for all of them. Give each rank the same fraction of every "
+                "loss weight for each rank cannot be right for all of them. Give each rank the same fraction of every "
                 "loader's batch, for example with drop_last=True and shards of equal length."
             )

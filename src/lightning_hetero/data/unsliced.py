@@ -72,7 +72,7 @@ class UnslicedFeed(Feed):
             return
         if len(digests) > 1 and len(set(digests)) == 1 and self._rank == 0:
             warnings.warn(
-                "hetero: every rank read the same first batch from a loader that is left alone, so samples "
+                "hetero: every rank read the same first batch from a loader that is not split, so samples "
                 "may count once for each rank. Give each rank its own part of the data.",
                 stacklevel=1,
             )

@@ -110,7 +110,7 @@ class Retirement:
         names, figures = self._describe(verdict, step_costs, balancer, fmean(seconds for seconds, _ in steps))
         if set(verdict.ranks) <= set(droppable) and world.size - len(verdict.ranks) >= self._membership.min_ranks:
             numbers = self._membership.quorum.numbers
-            return RetirementNotice(tuple(numbers[rank] for rank in verdict.ranks), f"retiring {names}. {figures}")
+            return RetirementNotice(tuple(numbers[rank] for rank in verdict.ranks), f"dropping {names}. {figures}")
         if not self._warned:
             self._warned = True
             remedy = "Leave that out" + ", or leave `shares` unset" * balancer.is_pinned
@@ -123,7 +123,7 @@ class Retirement:
         ranks = [rank for rank, place in enumerate(self._world.places) if place.device == "cpu"]
         if not (membership.extra_cpus and ranks and all(map(membership.may_retire, ranks))):
             return None
-        message = f"retiring {self._names(ranks)}. The step runs on whole loader batches, and the GPUs take them all."
+        message = f"dropping {self._names(ranks)}. The step runs on whole loader batches, and the GPUs take them all."
         return RetirementNotice(tuple(membership.quorum.numbers[rank] for rank in ranks), message)
 
     def _names(self, ranks: Sequence[int]) -> str:

@@ -123,7 +123,7 @@ class StepInspector:
         """Merge the ranks' findings, and return whether all had samples for a dry run. Wait for all ranks."""
         keys = {name: list(rules) for name, rules in result.rules.items()}
         own = (self._local_findings.merged(result.findings), result.is_sure, result.may_be_clamped, has_samples, keys)
-        everyone = self._caller.world.channel.exchange("rehearsing a step", own)
+        everyone = self._caller.world.channel.exchange("making a dry run of a step", own)
         findings, are_sure, clamps, have_samples, their_keys = zip(*everyone, strict=True)
         for name, own_keys in keys.items():
             # Library versions differ in line numbers, so terms take the keys of the first rank that has them all.

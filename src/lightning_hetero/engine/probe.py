@@ -106,10 +106,10 @@ class Probe:
                     raise
                 own = Findings(indivisible=_failure_obstacle(error))
             try:
-                everyone = world.channel.exchange("rehearsing a step", own)
+                everyone = world.channel.exchange("making a dry run of a step", own)
             except OutOfStep:
                 # This rank's step has failed, and that exchange has ended the gather that the others were in.
-                everyone = world.channel.exchange("rehearsing a step", own)
+                everyone = world.channel.exchange("making a dry run of a step", own)
         if failed := [each for each in everyone if isinstance(each, Findings)]:
             return ProbeResult(Findings().merged(*failed), {})
         judged = verdict.judge_scalars(list(zip(*everyone, strict=True)), None)
@@ -251,7 +251,7 @@ class Probe:
 _READ_BY_HOOK = Obstacle(
     "a batch hook reads its batch, or more of the step's outputs than the loss", "do that in training_step"
 )
-_UNKNOWN = Obstacle("the step fails when it is rehearsed, so its side effects are not known")
+_UNKNOWN = Obstacle("the step fails in a dry run, so its side effects are not known")
 _WRITES = Obstacle("the step changes parameters or buffers", "change them in on_train_batch_end")
 
 

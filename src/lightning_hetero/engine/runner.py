@@ -234,8 +234,9 @@ class MicroBatchRunner:
             self._pending, self._prepared = deque(step.micro_batches), []
         elif any(each.size > cap for each in self._pending):
             warnings.warn(
-                "hetero: a batch cannot be cut to max_batch_size and keep the loaders' proportions and enough samples "
-                "for BatchNorm, so it runs in larger parts. If that is an epoch's last batch, pass drop_last=True.",
+                "hetero: a batch runs in micro-batches that are larger than max_batch_size, since smaller ones would "
+                "lose the loaders' proportions or leave BatchNorm too few samples. If that is an epoch's last batch, "
+                "pass drop_last=True.",
                 stacklevel=1,
             )
 

@@ -196,7 +196,7 @@ class RankLauncher:
     def _unused(self, job: Job | None, idle_gpus: list[str]) -> list[str]:
         retired = [str(each) for slot, each in enumerate(self._named) if job and job.local and slot not in job.slots]
         if retired:
-            return [f"not using {', '.join(retired)}, which an earlier fit has retired."]
+            return [f"not using {', '.join(retired)}, which an earlier fit has dropped."]
         if idle_gpus:
             return [f"not using {', '.join(idle_gpus)}. Have the launcher start a process for each GPU."]
         if isinstance(self._strategy.accelerator, HeteroAcceleratorMixin) or (job and not job.local):

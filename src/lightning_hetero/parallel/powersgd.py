@@ -49,11 +49,11 @@ class PowerSgd(AllReduce):
     @override
     def obstacle(cls, optimizers: Sequence[Optimizer], is_manual: bool, repeats_closure: bool = False) -> str | None:
         if is_manual:
-            why = "under manual optimization a gradient may be thrown away, and its remainder would reach a later step"
+            why = "under manual optimization a gradient may be thrown away, and its residual would reach a later step"
         elif any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
             why = "LBFGS needs the same gradient whenever it asks at the same weights"
         elif repeats_closure:
-            why = "the optimizer asks for several gradients a step, whose remainders would mix"
+            why = "the optimizer asks for several gradients a step, whose residuals would mix"
         else:
             return None
         return f"compression='powersgd' cannot be used, because {why}. Pass 'bf16' instead."

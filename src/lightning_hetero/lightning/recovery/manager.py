@@ -122,7 +122,7 @@ class RecoveryManager:
         splitter = loading.training_steps and loading.training_steps.cursors[0].splitter
         if self._membership.extra_cpus and loading.reads_own_data:
             loading.say(
-                "each rank reads its own data, so the CPU that devices='auto' has added cannot be retired, and may "
+                "each rank reads its own data, so the CPU that devices='auto' has added cannot be dropped, and may "
                 "hold the GPUs up. Leave it out, as with devices='cuda:0'."
             )
         if not (splitter and rollback) or splitter.needs_extra_cpus or self.has_trained or loading.reads_own_data:
@@ -276,7 +276,7 @@ class RecoveryManager:
             if adapted and unrestored:
                 self._stop(
                     f"A worker was lost just after {unrestored[0]} had changed, and that cannot be rolled back. "
-                    "A resumed run makes it a second time."
+                    "A resumed run repeats that change."
                 )
 
     def _begin(self, rollback: Rollback) -> None:

@@ -187,6 +187,6 @@ class ResumeManager:
             return
         if self._trainer.is_global_zero:
             warnings.warn(
-                f"hetero: resuming inside an epoch by passing over the steps done, from a checkpoint that {doubt}.",
+                f"hetero: resuming inside an epoch by skipping the completed steps, from a checkpoint that {doubt}.",
                 stacklevel=1,
             )

@@ -76,7 +76,9 @@ class BottleneckAdvisor:
             is_manual = not self._trainer.lightning_module.automatic_optimization
             is_possible = not SYNC_METHODS[choice].obstacle(self._trainer.optimizers, is_manual)
             if is_possible and now >= _LATENCY_BOUND and (then := self._payload(choice)) <= 0.6 * now:
-                return f'HeteroStrategy(compression="{choice}") would send {then / 1e6:,.2f} MB, less exactly'
+                return (
+                    f'HeteroStrategy(compression="{choice}") would send {then / 1e6:,.2f} MB, at some cost in accuracy'
+                )
         return "A larger global batch would need fewer exchanges"
 
     def _payload(self, compression: str | None) -> int:
