@@ -1,4 +1,4 @@
-"""TLS certificates that follow from a shared secret, so that machines need exchange nothing else."""
+"""Derives TLS certificates from a shared secret, so that machines need to exchange nothing else."""
 
 import hashlib
 import ipaddress
@@ -31,7 +31,7 @@ def issue(secret: bytes, hosts: Iterable[str] = ("localhost",)) -> Credentials:
     own_key = ec.generate_private_key(ec.SECP256R1())
 
     def sign(name: x509.Name, key: ec.EllipticCurvePrivateKey, extension: x509.ExtensionType) -> str:
-        # Valid at any date, since the machines' clocks may be wrong.
+        # The certificate is valid at any date, since the machines' clocks may be wrong.
         dates = datetime(1970, 1, 1), datetime(9999, 1, 1)
         builder = x509.CertificateBuilder(_AUTHORITY, name, key.public_key(), x509.random_serial_number(), *dates)
         signed = builder.add_extension(extension, critical=False).sign(authority_key, SHA256())

@@ -1,4 +1,4 @@
-"""This machine's addresses, and finding one that the other machines can reach."""
+"""Lists this machine's addresses, and tests which of them the other machines can reach."""
 
 import os
 import socket
@@ -10,15 +10,16 @@ from contextlib import contextmanager, suppress
 import psutil
 
 LOOPBACK = "127.0.0.1"
+ADDRESS = "HETERO_ADDRESS"
 
 _NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 _INTERFACE_SETTINGS = ("GLOO_SOCKET_IFNAME", _NCCL_INTERFACE)
 _VIRTUAL = ("docker", "br-", "virbr", "cni", "podman", "lxc", "lxd", "vmnet", "vboxnet", "bridge")
-_KNOCK = 3.0  # Seconds for one address to answer.
+_PROBE_TIMEOUT = 3.0  # Seconds for one address to answer.
 
 
 class Unreachable(ConnectionError):
-    """No address of another machine answered.
+    """Raised when no address of another machine answers.
 
     Args:
         suspect: The rank whose machine seems to be the one that is cut off.
@@ -30,7 +31,7 @@ class Unreachable(ConnectionError):
 
 
 def interfaces() -> dict[str, str]:
-    """The interface of each IPv4 address that is up. Virtual bridges come late, and loopback last."""
+    """Map the IPv4 address of each active interface to its name. Virtual bridges come late, and loopback last."""
     up = {name for name, status in psutil.net_if_stats().items() if status.isup}
     found = [
         (each.address, name)
@@ -46,12 +47,13 @@ def is_loopback(address: str) -> bool:
 
 
 def is_here(host: str) -> bool:
+    """Return whether ``host`` resolves to this machine."""
     own = interfaces()
     return any(is_loopback(address) or address in own for address in resolve(host))
 
 
 def candidates(towards: str) -> list[str]:
-    """The addresses to offer to other machines, best first. If the user has chosen, only those."""
+    """Return the addresses to offer to other machines, best first, or only those that the user has chosen."""
     if chosen := os.environ.get(ADDRESS):
         return [chosen]
     own = interfaces()
@@ -65,7 +67,7 @@ def candidates(towards: str) -> list[str]:
 
 
 def settings_for(address: str) -> dict[str, str]:
-    """The variables that make the bridge and Gloo use ``address``, apart from those that the user has set."""
+    """Return the variables that make the bridge and Gloo use ``address``, except those that the user has set."""
     wanted = {ADDRESS: address}
     if name := interfaces().get(address):
         wanted["GLOO_SOCKET_IFNAME"] = name
@@ -83,15 +85,16 @@ def free_port() -> int:
 
 
 def link_speed() -> int:
-    """The Mbit/s of the interface that this rank uses, or 0 if the system does not say."""
+    """Return the Mbit/s of the interface that this rank uses, or 0 if the system does not say."""
     status = psutil.net_if_stats().get(interfaces().get(os.environ.get(ADDRESS, ""), ""))
     return status.speed if status else 0
 
 
 def bind_nccl(address: str, spans_nodes: bool) -> None:
-    """Have NCCL listen at ``address``, unless the user has chosen. It reads that once, so the first call decides."""
+    """Make NCCL listen at ``address``, unless the user has chosen an interface. Only the first call has an effect."""
     own = interfaces()
     if address in own:
+        # NCCL reads this variable only once.
         os.environ.setdefault(_NCCL_INTERFACE, f"={own[address]}")
     selected = [each for each, name in own.items() if _selects(_NCCL_INTERFACE, name)]
     if spans_nodes and selected and all(map(is_loopback, selected)):
@@ -104,7 +107,7 @@ def bind_nccl(address: str, spans_nodes: bool) -> None:
 
 @contextmanager
 def answering(word: str) -> Iterator[int]:
-    """A port, on every interface, that gives ``word`` to whoever knocks."""
+    """Yield a port, open on every interface, that sends ``word`` to whoever connects."""
     stop = threading.Event()
 
     def answer() -> None:
@@ -119,23 +122,23 @@ def answering(word: str) -> Iterator[int]:
             yield listener.getsockname()[1]
         finally:
             stop.set()
-            _knock(LOOPBACK, listener.getsockname()[1], "")
+            _probe(LOOPBACK, listener.getsockname()[1], "")
             thread.join()
 
 
-def knock_all(doors: Sequence[tuple[str, int, str]]) -> list[str | None]:
-    """For each ``(address, port, word)``, what went wrong, or ``None``."""
+def knock_all(endpoints: Sequence[tuple[str, int, str]]) -> list[str | None]:
+    """Connect to each ``(address, port, word)`` and expect that word. Return each one's fault, or ``None``."""
     with ThreadPoolExecutor(32) as threads:
-        return list(threads.map(lambda door: _knock(*door), doors))
+        return list(threads.map(lambda endpoint: _probe(*endpoint), endpoints))
 
 
 def list_faults(tried: dict[str, str]) -> str:
     return ", ".join(f"{address} ({fault})" for address, fault in tried.items())
 
 
-def _knock(address: str, port: int, word: str) -> str | None:
+def _probe(address: str, port: int, word: str) -> str | None:
     try:
-        with socket.create_connection((address, port), _KNOCK) as connection:
+        with socket.create_connection((address, port), _PROBE_TIMEOUT) as connection:
             # Every machine with Docker has the same bridge address, so an answer alone proves nothing.
             if word and connection.recv(len(word), socket.MSG_WAITALL) != word.encode():
                 return "another machine answered"
@@ -152,17 +155,15 @@ def resolve(host: str) -> list[str]:
 
 
 def _selects(setting: str, interface: str) -> bool:
+    """Return whether the Gloo or NCCL variable ``setting`` selects ``interface``."""
     value = os.environ.get(setting, "")
     names = tuple(filter(None, value.lstrip("^=").split(",")))
     exact = setting.startswith("GLOO") or "=" in value
     return bool(names) and (interface in names if exact else interface.startswith(names)) != value.startswith("^")
 
 
-ADDRESS = "HETERO_ADDRESS"
-
-
 def route_to(host: str) -> str:
-    """This machine's address on the way to ``host``. No packet is sent."""
+    """Return this machine's address on the route to ``host``. No packet is sent."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             probe.connect((host, 1))

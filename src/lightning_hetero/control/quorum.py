@@ -1,61 +1,67 @@
-"""The decisions on who the ranks of an elastic run are. It does no input or output.
+"""Decides which workers are the ranks of an elastic run. This module does no input or output.
 
-Nothing is decided until every member has either said where it stands, ended or been lost. So no survivor is still
-moving, and all get the same answer.
+Nothing is decided until every member has sent a `QuorumRequest`, ended its call or been lost. So no survivor is still
+making progress, and all get the same answer.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_RETRIES = 3  # Groups in a row that may fail with nobody lost.
+_RETRIES = 3  # Groups in a row that may fail without the loss of a member.
 _PROGRESS = 100  # Exchanges after which a group counts as having worked.
 
 
 class QuorumRequest(NamedTuple):
-    """What a rank says when it needs a new group."""
+    """The state that a rank reports to the coordinator when it needs a new process group."""
 
     completed: int = 0
     last: Sequence[bytes] = ()
-    """Both are its channel's."""
+    """The number of exchanges that the rank's channel has completed, and the messages of the last one."""
     is_training: bool = False
-    """Whether it holds the state of a fit that can go on with other ranks."""
+    """Whether the rank holds the state of a fit that can go on with other ranks."""
     is_planned: bool = False
-    """Whether it has stopped between two steps, as all ranks agreed, and not for a fault."""
+    """Whether the rank has stopped between two steps, as all ranks agreed, and not because of a fault."""
     retiring: tuple[int, ...] = ()
     departing: tuple[int, ...] = ()
-    """Both hold members' numbers. Those that depart, such as for a reboot, are replaced if they can be."""
+    """The workers that leave. A departing one, such as for a reboot, is replaced if possible; a retiring one is not."""
     admits: bool = False
-    """Whether it has made ready to hand its state to new ranks."""
+    """Whether the rank is ready to send its state to new ranks."""
     is_stuck: bool = False
-    """Whether the fault has ended its call of the Trainer."""
+    """Whether the fault has ended the rank's call of the Trainer."""
     fault: str = ""
     suspect: int | None = None
     """The member that this rank could not reach, which may be itself."""
 
 
 class CatchUp(NamedTuple):
-    """These members have missed the end of an exchange that another saw."""
+    """The decision to replay the messages of an exchange to the members that missed its end."""
 
     workers: list[int]
     messages: Sequence[bytes]
 
 
 class FormGroup(NamedTuple):
+    """The decision to form a new process group of all members, which include the ``newcomers``."""
+
     newcomers: list[int]
 
 
 class Restart(NamedTuple):
-    """Nothing has been trained, so the members are sent the call again."""
+    """The decision to send the members the call again, because nothing has been trained yet."""
 
 
 class Drop(NamedTuple):
+    """The decision to go on without a worker."""
+
     worker: int
     why: str
-    """Empty for one that leaves as agreed."""
+    """The reason, which is empty for a worker that leaves as agreed."""
     is_retired: bool = False
 
 
 class GiveUp(NamedTuple):
+    """The decision to stop the call."""
+
     why: str
 
 
@@ -63,24 +69,28 @@ Decision = CatchUp | FormGroup | Restart | Drop | GiveUp
 
 
 class QuorumTracker:
+    """Collects the members' requests in one call, and decides how to go on with at least ``fewest`` members."""
+
     def __init__(self, members: Sequence[int], fewest: int) -> None:
         self.members = list(members)
         self.waiting: list[int] = []
-        """Workers that have started up, and wait for the end of a step."""
+        """The new workers that have started up, and wait to join at the end of a step."""
         self.has_trained = False
         self.quorum_requests: dict[int, QuorumRequest] = {}
         self._fewest = fewest
         self._ended: dict[int, QuorumRequest] = {}
         self._newcomers: set[int] = set()
-        self._is_short = False
+        self._has_lost_member = False
         """Whether a member has gone since the last group formed."""
-        self._fruitless = 0
+        self._failed_groups = 0
 
     @property
     def silent(self) -> list[int]:
+        """Return the members that have neither asked for a group nor ended their call."""
         return [each for each in self.members if each not in self.quorum_requests and each not in self._ended]
 
     def check_in(self, worker: int, quorum_request: QuorumRequest) -> None:
+        """Record a member's request, or put a new worker on the waiting list."""
         if worker not in self.members:
             self.waiting.append(worker)
             return
@@ -88,61 +98,63 @@ class QuorumTracker:
         self.has_trained |= quorum_request.is_training
 
     def end(self, worker: int, quorum_request: QuorumRequest) -> None:
+        """Record that a member's call has ended."""
         self.quorum_requests.pop(worker, None)
         self._ended[worker] = quorum_request
         self.has_trained |= quorum_request.is_training
 
     def remove(self, worker: int) -> None:
-        self._is_short |= worker in self.members
+        self._has_lost_member |= worker in self.members
         self.members = [each for each in self.members if each != worker]
         self.waiting = [each for each in self.waiting if each != worker]
         self.quorum_requests.pop(worker, None)
         self._newcomers.discard(worker)
 
     def decide(self) -> list[Decision]:
-        """What follows from all that is known. The roster is left as if it had been done."""
+        """Return the next decisions, if any, and update the members as if those had been carried out."""
         if not self.members:
             return [GiveUp("No worker is left.")]
         if self.silent or not self.quorum_requests:
             return []
-        top = max([*self.quorum_requests.values(), *self._ended.values()], key=lambda each: each.completed)
+        furthest = max([*self.quorum_requests.values(), *self._ended.values()], key=lambda each: each.completed)
         if behind := [
-            n for n, each in self.quorum_requests.items() if each.completed < top.completed and not each.is_stuck
+            n for n, each in self.quorum_requests.items() if each.completed < furthest.completed and not each.is_stuck
         ]:
             for worker in behind:
                 del self.quorum_requests[worker]
-            return [CatchUp(behind, top.last)]
+            return [CatchUp(behind, furthest.last)]
         quorum_requests, self.quorum_requests = self.quorum_requests, {}
         faults = [each.fault for each in quorum_requests.values() if each.fault]
         if self._ended:
             return self._drop(dict.fromkeys(quorum_requests, "The others ended the call without it."))
         if any(each.is_stuck and each.is_training for each in quorum_requests.values()):
             return [GiveUp("The others were inside a hook's own call of torch.distributed, and cannot go on.")]
-        strangers = [each for each in self._newcomers if not quorum_requests[each].is_training]
-        decisions = self._drop(dict.fromkeys(strangers, f"It could not join: {next(iter(faults), 'a rank was lost')}"))
+        not_joined = [each for each in self._newcomers if not quorum_requests[each].is_training]
+        decisions = self._drop(dict.fromkeys(not_joined, f"It could not join: {next(iter(faults), 'a rank was lost')}"))
         self._newcomers = set()
-        veterans = [quorum_requests[each] for each in self.members]
-        if not veterans:
+        remaining = [quorum_requests[each] for each in self.members]
+        if not remaining:
             return [*decisions, GiveUp("No worker is left.")]
         if all(each.is_planned for each in quorum_requests.values()):
-            return decisions + self._as_planned(veterans[0])
-        if not self._is_short:
-            suspects = [each.suspect for each in veterans if each.suspect in self.members]
-            self._fruitless = 1 + self._fruitless * (top.completed < _PROGRESS)
-            if self._fruitless > _RETRIES or (suspects and not veterans[0].is_training):
-                cause = next((each.fault for each in veterans if each.suspect is not None), faults[0])
+            return decisions + self._decide_planned(remaining[0])
+        if not self._has_lost_member:
+            suspects = [each.suspect for each in remaining if each.suspect in self.members]
+            self._failed_groups = 1 + self._failed_groups * (furthest.completed < _PROGRESS)
+            if self._failed_groups > _RETRIES or (suspects and not remaining[0].is_training):
+                cause = next((each.fault for each in remaining if each.suspect is not None), faults[0])
                 return [*decisions, GiveUp(f"The workers cannot stay connected to each other. {cause}")]
             if suspects:
                 suspect = max(suspects, key=suspects.count)
-                why = next(each.fault for each in veterans if each.suspect == suspect)
+                why = next(each.fault for each in remaining if each.suspect == suspect)
                 assert suspect is not None
                 decisions += self._drop({suspect: why})
-        self._is_short = False
-        return [*decisions, FormGroup([]) if veterans[0].is_training else self._too_few() or Restart()]
+        self._has_lost_member = False
+        return [*decisions, FormGroup([]) if remaining[0].is_training else self._too_few() or Restart()]
 
-    def _as_planned(self, agreed: QuorumRequest) -> list[Decision]:
+    def _decide_planned(self, agreed: QuorumRequest) -> list[Decision]:
+        """Drop the members that agreed to leave, unless too few would remain, and admit the waiting workers."""
         if not agreed.is_training:
-            self._is_short = False
+            self._has_lost_member = False
             return [self._too_few() or FormGroup([])]
         leaving = [each for each in self.members if each in agreed.retiring + agreed.departing]
         decisions: list[Decision] = []
@@ -151,7 +163,7 @@ class QuorumTracker:
                 self.remove(worker)
                 decisions.append(Drop(worker, "", worker in agreed.retiring))
         newcomers, self.waiting = (self.waiting, []) if agreed.admits else ([], self.waiting)
-        self.members, self._newcomers, self._is_short = self.members + newcomers, set(newcomers), False
+        self.members, self._newcomers, self._has_lost_member = self.members + newcomers, set(newcomers), False
         return [*decisions, FormGroup(newcomers)]
 
     def _drop(self, reasons: dict[int, str]) -> list[Decision]:

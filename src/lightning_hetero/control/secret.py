@@ -1,4 +1,4 @@
-"""The run's shared secret, and the setting that turns encryption off."""
+"""Reads the run's shared secret, and the setting that turns encryption off."""
 
 import os
 
@@ -7,7 +7,7 @@ _ENCRYPT = "HETERO_ENCRYPT"
 
 
 def token() -> bytes:
-    """The run's secret, without the line ending that a paste or a file from Windows may have added."""
+    """Return the run's secret, without the line ending that a paste or a file from Windows may have added."""
     if not (secret := os.environ.get(TOKEN, "").strip()):
         raise ValueError(
             f"Ranks admit only those that hold the run's secret, and {TOKEN} is not set. Set it to the same random "
@@ -17,5 +17,5 @@ def token() -> bytes:
 
 
 def is_encryption_disabled() -> bool:
-    """Whether the user has set HETERO_ENCRYPT=0, which lets tensors cross the network in the clear."""
+    """Return whether the user has set HETERO_ENCRYPT=0, which lets tensors cross the network unencrypted."""
     return os.environ.get(_ENCRYPT) == "0"

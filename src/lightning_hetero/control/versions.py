@@ -1,4 +1,4 @@
-"""Naming the packages whose versions differ between machines."""
+"""Finds the packages whose versions differ between machines."""
 
 import platform
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _MUST_MATCH = ("python", "lightning-hetero", "lightning", "torch")
 
 
 def installed() -> dict[str, str]:
-    """Without the build's suffix: a Mac's torch and a CUDA one are the same release."""
+    """Return this machine's versions without build suffixes, since a Mac's torch and a CUDA one are one release."""
     found = {"python": ".".join(platform.python_version_tuple()[:2])}
     for name in ("lightning-hetero", "lightning", "torch", "torchmetrics", "numpy"):
         try:
@@ -24,7 +24,7 @@ def installed() -> dict[str, str]:
 
 
 def differences(machines: Mapping[str, Versions]) -> dict[str, str]:
-    """A clause for each package that is not the same on all ``machines``."""
+    """Map each package that differs between ``machines`` to a clause that says which version is where."""
     clauses = {}
     for package in next(iter(machines.values())):
         holders: dict[str, list[str]] = {}
@@ -42,6 +42,6 @@ def warn(clauses: Mapping[str, str]) -> None:
 
 
 def obstacles_to_pickles(machines: Mapping[str, Versions]) -> list[str]:
-    """A pickled Trainer or module opens only in the release that made it. Patch releases of torch are alike."""
+    """Return the packages that differ too much to share a pickled Trainer or module. torch's patch level may differ."""
     series = {name: {**each, "torch": ".".join(each["torch"].split(".")[:2])} for name, each in machines.items()}
     return [package for package in differences(series) if package in _MUST_MATCH]

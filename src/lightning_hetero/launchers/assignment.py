@@ -1,4 +1,4 @@
-"""Giving each rank one of the devices that its Trainer names."""
+"""Assigns each rank one of the devices that its Trainer names."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,21 +8,21 @@ from lightning_hetero.launchers.topology import RankSite
 
 
 class DeviceOffer(NamedTuple):
-    """What a rank's Trainer names, on the rank's own machine."""
+    """The devices that a rank's Trainer names on the rank's own machine."""
 
     system: str
     nccl: str
     networks: Sequence[str]
-    """These three are as in `RankLocation`."""
+    """The first three fields are as in `RankLocation`."""
     devices: list[str]
     takes_cpu: bool
     """Whether ranks beyond those devices may use the CPU."""
     adds_cpu: bool = False
-    """Whether we have started a CPU rank beside the machine's GPUs, which the user did not ask for."""
+    """Whether a CPU rank was added automatically beside the machine's GPUs."""
 
 
 def assign_devices(sites: Sequence[RankSite], offers: Sequence[DeviceOffer]) -> list[RankLocation]:
-    places = []
+    locations = []
     for site, offer in zip(sites, offers, strict=True):
         if site.device_index >= len(offer.devices) and not offer.takes_cpu:
             ranks = sum((each.node, each.view) == (site.node, site.view) for each in sites)
@@ -32,12 +32,12 @@ def assign_devices(sites: Sequence[RankSite], offers: Sequence[DeviceOffer]) -> 
                 "accelerator='hetero' to put the rest on the CPU."
             )
         device = offer.devices[site.device_index] if site.device_index < len(offer.devices) else "cpu"
-        places.append(RankLocation(site.node, offer.system, device, offer.nccl, site.view, tuple(offer.networks)))
-    return places
+        locations.append(RankLocation(site.node, offer.system, device, offer.nccl, site.view, tuple(offer.networks)))
+    return locations
 
 
 def idle_gpus(sites: Sequence[RankSite], offers: Sequence[DeviceOffer]) -> list[str]:
-    """Those that were named, but for which the launcher started no rank."""
+    """Return the GPUs that a Trainer names, but for which the launcher started no rank."""
     last = {(site.node, site.view): (site, offer) for site, offer in zip(sites, offers, strict=True)}
     return [
         f"{device} on {site.host}"

@@ -1,26 +1,26 @@
-"""The command line that starts another rank: the one that started this process."""
+"""Rebuilds the command line that started this process, so that it can start another rank."""
 
 import os
 import sys
 from typing import NamedTuple
 
 runner: list[str] = []
-"""Under `hetero launch`, the arguments of Python that come before the script's own."""
+"""The interpreter arguments that `hetero launch` puts before the script's own."""
 
 
 class Command(NamedTuple):
     arguments: tuple[str, ...]
-    """Those of Python."""
+    """The arguments for the Python interpreter."""
     cwd: str | None
 
 
 def is_interactive() -> bool:
-    """Whether this process runs what it is given piece by piece, so that no other can run the same."""
+    """Return whether this process has no program that another could run too, as in a notebook or a REPL."""
     return hasattr(sys, "ps1") or bool(sys.flags.interactive) or not _program()
 
 
 def current_command() -> Command:
-    """How to run the program that this process is running, up to the same call of the Trainer."""
+    """Return the command that runs this process's program up to the same call of the Trainer."""
     arguments, cwd = _hydra_job() or (sys.argv[1:], None)
     return Command((*_program(), *arguments), cwd)
 
@@ -35,7 +35,7 @@ def _program() -> list[str]:
 
 
 def _hydra_job() -> tuple[list[str], str] | None:
-    """The arguments for this one Hydra job. Given the sweep's own, each rank would run a sweep."""
+    """Return the arguments and folder of the current Hydra job. With the sweep's own, each rank would run a sweep."""
     if "hydra" not in sys.modules:
         return None
     from hydra.core.hydra_config import HydraConfig

@@ -1,4 +1,4 @@
-"""What other launchers tell the processes that they start."""
+"""Reads the environment variables that torchrun, MPI and SLURM give to the processes that they start."""
 
 import re
 import zlib
@@ -22,16 +22,16 @@ class LaunchEnv(NamedTuple):
     launcher: str
     rank: int
     size: int | None
-    """``None`` where only the ranks of this node and the number of nodes are known."""
+    """The world size, or ``None`` where only the ranks of this node and the number of nodes are known."""
     local_rank: int
     local_size: int | None
     node: int | None
     nodes: int | None
     hosts: tuple[str, ...]
-    """Where rank 0 may be."""
+    """The hosts on which rank 0 may be."""
     port: int
     view: str = ""
-    """Equal for those ranks of a node that mean the same GPUs by the same indices."""
+    """A key that is equal for those ranks of a node that mean the same GPUs by the same indices."""
 
     @property
     def one_machine(self) -> bool:
@@ -39,9 +39,9 @@ class LaunchEnv(NamedTuple):
 
 
 def detect(environ: Environ, slurm: bool = True) -> LaunchEnv | None:
-    """Launchers nest, as in ``srun torchrun`` or ``mpirun`` in a SLURM job, and the innermost counts."""
+    """Return what the innermost launcher has set, if any. Launchers can nest, as in ``srun torchrun``."""
     found = _torchrun(environ) or _open_mpi(environ) or _pals(environ) or _mpich(environ)
-    found = found or (_slurm(environ) if slurm else None) or _by_hand(environ)
+    found = found or (_slurm(environ) if slurm else None) or _torch_variables(environ)
     # A lone task is free to start a rank for each of its devices.
     if found is None or (found.size == 1 and found.launcher != "torchrun"):
         return None
@@ -51,7 +51,7 @@ def detect(environ: Environ, slurm: bool = True) -> LaunchEnv | None:
 
 
 def first_host(nodelist: str) -> str:
-    """The first name in a SLURM list such as ``gpu[03-05,9],cpu1``."""
+    """Return the first name in a SLURM node list such as ``gpu[03-05,9],cpu1``."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", nodelist).split(",")[0]
 
 
@@ -66,9 +66,9 @@ def _open_mpi(environ: Environ) -> LaunchEnv | None:
     if "OMPI_COMM_WORLD_RANK" not in environ:
         return None
     names = tuple(f"OMPI_COMM_WORLD_{each}" for each in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
-    # The addresses of mpirun, whose machine has rank 0 unless the hosts are listed otherwise.
+    # These are the addresses of mpirun, whose machine has rank 0 unless the hosts are listed otherwise.
     starter = re.findall(r"\d+\.\d+\.\d+\.\d+", environ.get("OMPI_MCA_orte_hnp_uri", ""))
-    return _read("Open MPI", environ, names, (*_allocated(environ), *starter), environ.get("PMIX_NAMESPACE", ""))
+    return _read("Open MPI", environ, names, (*_first_allocated(environ), *starter), environ.get("PMIX_NAMESPACE", ""))
 
 
 def _pals(environ: Environ) -> LaunchEnv | None:
@@ -77,7 +77,7 @@ def _pals(environ: Environ) -> LaunchEnv | None:
     # PALS gives the size only through Cray's PMI.
     size = next((name for name in ("PMI_SIZE", "PALS_WORLD_SIZE", "WORLD_SIZE") if name in environ), "")
     names = ("PALS_RANKID", size, "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_NODEID")
-    found = _read("PALS", environ, names, _allocated(environ), environ.get("PALS_APID", ""))
+    found = _read("PALS", environ, names, _first_allocated(environ), environ.get("PALS_APID", ""))
     return found if size else found._replace(nodes=len(_pbs_nodes(environ)) or None)
 
 
@@ -86,7 +86,7 @@ def _mpich(environ: Environ) -> LaunchEnv | None:
     if not {"PMI_RANK", "MPI_LOCALRANKID"} <= environ.keys():
         return None
     names = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
-    return _read("MPICH", environ, names, _allocated(environ), "")
+    return _read("MPICH", environ, names, _first_allocated(environ), "")
 
 
 def _slurm(environ: Environ) -> LaunchEnv | None:
@@ -107,9 +107,9 @@ def _slurm(environ: Environ) -> LaunchEnv | None:
 
 
 def _has_own_gpus(environ: Environ) -> bool:
-    """Whether SLURM gives each task other GPUs. Where it also confines tasks to them, every task's mask reads "0"."""
-    of_gpus = re.findall(r"gres[/:]gpu:([^+]*)", environ.get("SLURM_TRES_BIND", ""))
-    asked = " ".join([*of_gpus, environ.get("SLURM_GPU_BIND", "")])
+    """Return whether SLURM gives each task different GPUs. If it also confines tasks, every task's mask reads "0"."""
+    gpu_bindings = re.findall(r"gres[/:]gpu:([^+]*)", environ.get("SLURM_TRES_BIND", ""))
+    asked = " ".join([*gpu_bindings, environ.get("SLURM_GPU_BIND", "")])
     if binding := re.search(r"per_task|map|mask|single:\d+|none|closest", asked):
         return binding[0] in ("per_task", "map", "mask", "single:1")
     if tasks := _number(environ, "SLURM_NTASKS_PER_GPU") or _number(environ, "SLURM_NTASKS_PER_TRES"):
@@ -120,15 +120,15 @@ def _has_own_gpus(environ: Environ) -> bool:
 
 
 def _task_is_shell(environ: Environ) -> bool:
-    """As after ``srun --pty bash``. The steps that such a shell starts inherit its variables."""
+    """Return whether the task is a shell, as after ``srun --pty bash``. Steps that it starts inherit its variables."""
     try:
         return all(each.startswith("-") for each in psutil.Process(int(environ["SLURM_TASK_PID"])).cmdline()[1:])
     except (KeyError, ValueError, psutil.Error):
         return False
 
 
-def _by_hand(environ: Environ) -> LaunchEnv | None:
-    """torch's own variables, as Kubeflow sets them. The ranks learn their local ranks when they meet."""
+def _torch_variables(environ: Environ) -> LaunchEnv | None:
+    """Read torch's own variables, as Kubeflow sets them. The ranks learn their local ranks when they meet."""
     size, host = _number(environ, "WORLD_SIZE") or 1, environ.get("MASTER_ADDR")
     if size == 1 or not host or "LOCAL_RANK" in environ:
         return None
@@ -143,6 +143,7 @@ def _by_hand(environ: Environ) -> LaunchEnv | None:
 
 
 def _read(launcher: str, environ: Environ, names: tuple[str, ...], hosts: tuple[str, ...], launch: str) -> LaunchEnv:
+    """Read the variables ``names``, which give in order: rank, size, local rank, local size, node and nodes."""
     rank, size, local_rank, local_size, node, nodes = (_number(environ, name) for name in (*names, "", "")[:6])
     if rank is None or local_rank is None or (names[1] and size is None):
         raise ValueError(f"This process looks started by {launcher}, but not all of {', '.join(names[:3])} are set.")
@@ -152,8 +153,8 @@ def _read(launcher: str, environ: Environ, names: tuple[str, ...], hosts: tuple[
     return LaunchEnv(launcher, rank, size, local_rank, local_size, node, nodes, tuple(dict.fromkeys(hosts)), port)
 
 
-def _allocated(environ: Environ) -> tuple[str, ...]:
-    """The first node of the scheduler's allocation."""
+def _first_allocated(environ: Environ) -> tuple[str, ...]:
+    """Return the first node of the scheduler's allocation, if there is one."""
     if "SLURM_JOB_NODELIST" in environ:
         return (first_host(environ["SLURM_JOB_NODELIST"]),)
     return _pbs_nodes(environ)[:1]

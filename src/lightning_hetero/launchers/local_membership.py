@@ -1,4 +1,4 @@
-"""The ranks that one script has started on its own machine, of which all but rank 0 may be retired."""
+"""The membership of the ranks that one script has started on its own machine."""
 
 import os
 import sys
@@ -14,6 +14,8 @@ from lightning_hetero.launchers.job import Job
 
 
 class LocalMembership(Membership):
+    """Lets any rank but 0 retire. All ranks call `regroup` together, and a retired rank's process exits there."""
+
     may_change = True
 
     def __init__(self, quorum: Quorum, job: Job) -> None:

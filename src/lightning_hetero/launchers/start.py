@@ -1,7 +1,7 @@
-"""Finding or starting this process's job.
+"""Finds or starts the job that this process belongs to.
 
 As under "ddp", every rank runs the whole script, so a second Trainer finds the ranks already there.
-That, like torch's default group, is a fact about the process, and this module holds it.
+The job therefore belongs to the process, as torch's default group does, and this module holds it.
 """
 
 import json
@@ -31,11 +31,11 @@ _PARENT = "HETERO_PARENT"
 
 _jobs: list[Job] = []
 coordinators: list[NodeRendezvous] = []
-"""Under `hetero launch --coordinator`, the one that it names."""
+"""The rendezvous that `hetero launch --coordinator` has named, if any."""
 
 
 def has_job() -> bool:
-    """Whether this process belongs to a job, or we have started it to."""
+    """Return whether this process belongs to a job, or was started to join one."""
     return bool(_jobs or coordinators) or _PARENT in os.environ
 
 
@@ -44,11 +44,11 @@ def is_rank() -> bool:
 
 
 def role_for(kinds: Sequence[str], launch_env: LaunchEnv | None) -> RankInfo:
-    """This process's numbers under a new Trainer. It blocks if the nodes must meet to learn them.
+    """Return this process's rank numbers under a new Trainer. Block if all nodes must meet to learn them.
 
     Args:
         kinds: The kind of each device that the Trainer names.
-        launch_env: Given if another launcher started every rank.
+        launch_env: The launcher's variables, if another launcher started every rank.
     """
     if _PARENT in os.environ:
         return RankInfo(*json.loads(os.environ[_PARENT])["role"])
@@ -63,12 +63,12 @@ def role_for(kinds: Sequence[str], launch_env: LaunchEnv | None) -> RankInfo:
 
 
 def starting_size(role: RankInfo) -> int:
-    """The ranks that there were before any retired."""
+    """Return the number of ranks before any retired."""
     return _jobs[0].starting_size if _jobs and _jobs[0].role == role else role.size
 
 
 def current_job(kinds: Sequence[str], launch_env: LaunchEnv | None) -> Job | None:
-    """The job that this process belongs to, started now if need be. ``None`` for one rank."""
+    """Return this process's job, or ``None`` for a single rank. All ranks call it, and the first call may block."""
     if _jobs and _jobs[0].local_ranks and _is_new_hydra_job(_jobs[0].local_ranks):
         if cause := _jobs.pop().close():
             logger.warning(f"in the job before this one, {cause}")
@@ -89,10 +89,10 @@ def current_job(kinds: Sequence[str], launch_env: LaunchEnv | None) -> Job | Non
 
 def _new_job(kinds: Sequence[str], launch_env: LaunchEnv | None) -> Job | None:
     if _PARENT in os.environ:
-        # Taken out of the environment, so that programs which this rank starts do not try to join.
-        told = json.loads(os.environ.pop(_PARENT))
-        link = CoordinatorLink(ControlClient(inherited_socket()), told["address"], told["port"])
-        return Job(link, RankInfo(*told["role"]), local=told["local"])
+        # The variable is removed, so that programs which this rank starts do not try to join.
+        from_parent = json.loads(os.environ.pop(_PARENT))
+        link = CoordinatorLink(ControlClient(inherited_socket()), from_parent["address"], from_parent["port"])
+        return Job(link, RankInfo(*from_parent["role"]), local=from_parent["local"])
     if coordinators:
         link, node, counts = coordinators[0].meet(len(kinds))
         if node:
@@ -121,7 +121,7 @@ def _is_new_hydra_job(ranks: LocalRanks) -> bool:
 
 
 def _start_local_ranks(link: CoordinatorLink, role: RankInfo, kinds: Sequence[str], local: bool) -> Job:
-    """Have a rank started for each of this machine's devices but the first. ``local`` is as for `Job`."""
+    """Have the agent start a rank for each of this machine's devices but the first. ``local`` is as for `Job`."""
     budgets = threads.budgets(kinds, threads.usable_cores())
     wanted = {
         "MASTER_ADDR": link.address,

@@ -1,4 +1,4 @@
-"""Learning which ranks share a node, and by which address each node is reached."""
+"""Finds out which ranks share a node, and at which address each node can be reached."""
 
 import secrets
 import socket
@@ -9,26 +9,26 @@ from typing import Any, NamedTuple
 
 from lightning_hetero.control import network, versions
 
-Swap = Callable[[str, Any], list[Any]]
-"""Gives a JSON value under a topic, and blocks for every rank's."""
+AllGather = Callable[[str, Any], list[Any]]
+"""A function that publishes a JSON value under a topic, and blocks until it can return every rank's."""
 
 
 class RankSite(NamedTuple):
-    """Where a rank turned out to be."""
+    """The node that a rank runs on, and its position among that node's ranks."""
 
     node: int
     host: str
     view: str
-    """Which GPUs it sees."""
+    """A key for the GPUs that the rank sees."""
     device_index: int
-    """How many earlier ranks of its node see the same ones."""
+    """The number of earlier ranks on the node that see the same GPUs."""
     local_rank: int = 0
 
 
 def survey(
-    swap: Swap, rank: int, local_rank: int, node: int | None, view: str, towards: str
+    gather: AllGather, rank: int, local_rank: int, node: int | None, view: str, towards: str
 ) -> tuple[list[RankSite], str | None]:
-    """Every rank's site, and with several nodes this one's address. Called on all ranks together.
+    """Return every rank's site, and this node's address if there are several. All ranks call it and wait for all.
 
     Args:
         node: The launcher's number for this node, if it gives one.
@@ -37,23 +37,23 @@ def survey(
     # Machines may share a name, and a launcher may count one machine twice.
     machine = [socket.gethostname(), node, sorted(network.interfaces())]
     own = {"machine": machine, "local": local_rank, "view": view}
-    cards = swap("cards", own | {"versions": versions.installed()})
-    machines = [card["machine"] for card in cards]
+    infos = gather("cards", own | {"versions": versions.installed()})
+    machines = [info["machine"] for info in infos]
     leaders = [first for first, each in enumerate(machines) if machines.index(each) == first]
     sites = []
-    for index, card in enumerate(cards):
-        place = (card["local"], index)
+    for index, info in enumerate(infos):
+        place = (info["local"], index)
         earlier = [
-            each for n, each in enumerate(cards) if each["machine"] == card["machine"] and (each["local"], n) < place
+            each for n, each in enumerate(infos) if each["machine"] == info["machine"] and (each["local"], n) < place
         ]
-        device_index = sum(each["view"] == card["view"] for each in earlier)
-        number = leaders.index(machines.index(card["machine"]))
-        sites.append(RankSite(number, card["machine"][0], card["view"], device_index, len(earlier)))
+        device_index = sum(each["view"] == info["view"] for each in earlier)
+        number = leaders.index(machines.index(info["machine"]))
+        sites.append(RankSite(number, info["machine"][0], info["view"], device_index, len(earlier)))
     if len(leaders) == 1:
         return sites, None
     names = {leader: f"node {sites[leader].node} ({sites[leader].host})" for leader in leaders}
-    _compare({names[leader]: cards[leader]["versions"] for leader in leaders}, rank)
-    return sites, addresses(swap, rank, names, towards)[leaders[sites[rank].node]]
+    _compare({names[leader]: infos[leader]["versions"] for leader in leaders}, rank)
+    return sites, addresses(gather, rank, names, towards)[leaders[sites[rank].node]]
 
 
 def _compare(nodes: dict[str, versions.Versions], rank: int) -> None:
@@ -64,26 +64,28 @@ def _compare(nodes: dict[str, versions.Versions], rank: int) -> None:
         versions.warn(clauses)
 
 
-def addresses(swap: Swap, rank: int, names: dict[int, str], towards: str) -> dict[int, str]:
-    """For each node's first rank, the best of its addresses that all other nodes reach."""
+def addresses(gather: AllGather, rank: int, names: dict[int, str], towards: str) -> dict[int, str]:
+    """Map each node's first rank to its best address that all other nodes reach. All ranks call it and wait for all."""
     word = secrets.token_hex(8)
     with network.answering(word) if rank in names else nullcontext(0) as port:
-        doors = swap("doors", [[address, port, word] for address in network.candidates(towards)] if port else [])
+        endpoints = gather("doors", [[address, port, word] for address in network.candidates(towards)] if port else [])
         chosen: dict[int, str] = {}
         faults: dict[int, dict[str, str]] = {leader: {} for leader in names}
         blame: Counter[int] = Counter()
         # An address that leads nowhere takes seconds to fail, and the first is nearly always right.
         for attempt, part in enumerate((slice(1), slice(1, None))):
-            trials = [(leader, door) for leader in names if leader not in chosen for door in doors[leader][part]]
-            reports = swap(f"knocks{attempt}", _knock(trials, rank) if rank in names else None)
-            for index, (leader, (address, *_)) in enumerate(trials):
+            probes = [
+                (leader, endpoint) for leader in names if leader not in chosen for endpoint in endpoints[leader][part]
+            ]
+            reports = gather(f"knocks{attempt}", _probe_others(probes, rank) if rank in names else None)
+            for index, (leader, (address, *_)) in enumerate(probes):
                 if failed := [other for other in names if reports[other][index]]:
                     blame.update([*failed, *[leader] * len(failed)] if attempt == 0 else ())
                     faults[leader][address] = f"from {names[failed[0]]}: {reports[failed[0]][index]}"
                 else:
                     chosen.setdefault(leader, address)
     if lost := [leader for leader in names if leader not in chosen]:
-        # A node that is cut off from the others keeps all of them from being reached by all.
+        # A node that is cut off from the others makes their addresses fail too, so blame the one with most failures.
         suspect = max(reversed(lost), key=lambda leader: blame[leader])
         raise network.Unreachable(
             f"No address of {names[suspect]} can be reached by all other nodes. Tried "
@@ -94,6 +96,7 @@ def addresses(swap: Swap, rank: int, names: dict[int, str], towards: str) -> dic
     return chosen
 
 
-def _knock(trials: Sequence[tuple[int, Any]], rank: int) -> list[str | None]:
-    results = iter(network.knock_all([door for leader, door in trials if leader != rank]))
-    return [None if leader == rank else next(results) for leader, _ in trials]
+def _probe_others(probes: Sequence[tuple[int, Any]], rank: int) -> list[str | None]:
+    """Probe the other nodes' endpoints, and return each one's fault. This node's own count as reachable."""
+    results = iter(network.knock_all([endpoint for leader, endpoint in probes if leader != rank]))
+    return [None if leader == rank else next(results) for leader, _ in probes]

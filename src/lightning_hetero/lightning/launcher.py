@@ -1,4 +1,4 @@
-"""Lightning's launcher hook on a rank: every call of fit, validate, test or predict passes through here."""
+"""Lightning's launcher hook on a rank. Every call of fit, validate, test or predict passes through it."""
 
 import os
 import platform
@@ -37,12 +37,12 @@ _STOCK_ENVIRONMENTS = ("LightningEnvironment", "TorchElasticEnvironment", "SLURM
 
 
 def needs_workers(strategy: StrategyBase) -> bool:
-    """Whether the Trainer names several devices in a process that cannot be run again, such as a notebook's."""
+    """Return whether the Trainer names several devices in a process that cannot be rerun, such as a notebook's."""
     return strategy.num_processes > 1 and is_interactive() and not start.is_rank() and not launch_env_of(strategy)
 
 
 def launch_env_of(strategy: StrategyBase) -> LaunchEnv | None:
-    """What the launcher that started this process has told it, if one did."""
+    """Return what the launcher that started this process has told it, or ``None`` if no launcher did."""
     environment = strategy.cluster_environment
     assert environment is not None
     name, found = type(environment).__name__, None
@@ -66,6 +66,8 @@ def launch_env_of(strategy: StrategyBase) -> LaunchEnv | None:
 
 
 class RankLauncher:
+    """The launcher for ranks that each run the whole script."""
+
     is_interactive_compatible = True
 
     def __init__(self, strategy: StrategyBase) -> None:
@@ -79,10 +81,10 @@ class RankLauncher:
         strategy.set_world_ranks()
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
-        """Run ``function`` on every rank. If it raises on one, it raises on all or the job ends."""
+        """Run ``function``. Every rank calls this and waits for the others. An error raises on all or ends the job."""
         strategy = self._strategy
         strategy.settings.check_world(start.starting_size(strategy.role))
-        with self._ranks() as job:
+        with self._job() as job:
             try:
                 return self._run(partial(function, *args, **kwargs), trainer, job)
             except BaseException as error:
@@ -105,14 +107,14 @@ class RankLauncher:
                 with detector.saving(error):
                     self._save()
 
-        # First, since telling the others takes seconds, and a launcher may kill this rank meanwhile.
+        # Saving comes first, since telling the others takes seconds, and a launcher may kill this rank meanwhile.
         if is_secondary(error):
             save()
         raised = detector.fail(error)
         if self._world and not detector.cause:
             self._world.close_after_error()
         is_own = isinstance(error, Exception) and not is_secondary(error)
-        # A rank ends those that it has started, and so cannot leave the checkpoint to them.
+        # A rank ends the ranks that it has started, and so cannot leave the checkpoint to them.
         if is_own and (isinstance(error, MemoryError) or (detector.cause and self._strategy.local_rank == 0)):
             save()
         return raised
@@ -120,8 +122,8 @@ class RankLauncher:
     def _run(self, function: Callable[[], Any], trainer: Trainer, job: Job | None) -> Any:
         strategy = self._strategy
         settings = strategy.settings
-        places, extra_cpus, remarks = self._take_places(job, trainer)
-        backend = choose_backend(settings.process_group_backend, places)
+        locations, extra_cpus, remarks = self._locate_ranks(job, trainer)
+        backend = choose_backend(settings.process_group_backend, locations)
         assert strategy.accelerator is not None
         strategy.accelerator.setup_device(strategy.root_device)
         if job:
@@ -130,7 +132,7 @@ class RankLauncher:
             # Code written for "ddp" calls torch.distributed on one device too.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         slots = job.slots if job else [0]
-        quorum = Quorum(tuple(map(Member, slots, slots, places)), strategy.global_rank)
+        quorum = Quorum(tuple(map(Member, slots, slots, locations)), strategy.global_rank)
         membership = Membership(quorum, job.starting_size if job else 1, job.detector.aborter if job else None)
         if job and job.local and devices_are_chosen(trainer) and settings.shares is None:
             membership = LocalMembership(quorum, job)
@@ -155,17 +157,18 @@ class RankLauncher:
         return result
 
     @contextmanager
-    def _ranks(self) -> Iterator[Job | None]:
+    def _job(self) -> Iterator[Job | None]:
+        """Yield this process's job, starting it if needed. A single rank gets ``None``, and its group ends on exit."""
         if not self._launch_env and not start.is_rank():
             if self._nodes_asked > 1:
                 raise ValueError(
                     f"num_nodes is {self._nodes_asked}, but no launcher started this process. Use `hetero launch`, "
                     "torchrun, srun or mpirun, or pass HeteroStrategy(cluster=RayCluster(...))."
                 )
-            # What cannot join this machine's ranks is refused before any is started.
+            # Devices that cannot form a group are refused before any rank is started.
             sites = [RankSite(0, "", "", slot) for slot in range(len(self._named))]
-            places = assignment.assign_devices(sites, [self._offer()] * len(sites))
-            choose_backend(self._strategy.settings.process_group_backend, places)
+            locations = assignment.assign_devices(sites, [self._offer()] * len(sites))
+            choose_backend(self._strategy.settings.process_group_backend, locations)
         job = start.current_job([device.type for device in self._named], self._launch_env)
         lone = job is None and not dist.is_initialized()
         try:
@@ -174,26 +177,26 @@ class RankLauncher:
             if lone and dist.is_initialized():
                 dist.destroy_process_group()
 
-    def _take_places(self, job: Job | None, trainer: Trainer) -> tuple[list[RankLocation], int, list[str]]:
-        """Meet the other ranks. Returns their places, how many CPUs we added, and what to say of unused devices."""
+    def _locate_ranks(self, job: Job | None, trainer: Trainer) -> tuple[list[RankLocation], int, list[str]]:
+        """Wait for all ranks, and return their locations, the number of added CPU ranks, and notes on idle devices."""
         strategy = self._strategy
         adds_cpu = job is not None and job.is_self_started and choice.adds_cpu(patches.devices_flag(trainer))
         sites, offers = [RankSite(0, platform.node(), "", 0)], [self._offer()._replace(adds_cpu=adds_cpu)]
         if job:
             offers = [assignment.DeviceOffer(*each) for each in job.meet(offers[0], strategy.settings.timeout)]
             sites, strategy.role = job.sites, job.role
-        places = assignment.assign_devices(sites, offers)
-        node = places[strategy.global_rank].node
-        strategy.parallel_devices = [torch.device(place.device) for place in places if place.node == node]
-        strategy.num_nodes = len({place.node for place in places})
+        locations = assignment.assign_devices(sites, offers)
+        node = locations[strategy.global_rank].node
+        strategy.parallel_devices = [torch.device(location.device) for location in locations if location.node == node]
+        strategy.num_nodes = len({location.node for location in locations})
         strategy.set_world_ranks()
         extra_cpus = len({site.node for site, offer in zip(sites, offers, strict=True) if offer.adds_cpu})
-        remarks = self._unused(job, assignment.idle_gpus(sites, offers))
+        remarks = self._describe_unused(job, assignment.idle_gpus(sites, offers))
         if devices_are_chosen(trainer):
             remarks += [f"not using {device}: {reason}." for device, reason in choice.unusable().items()]
-        return places, extra_cpus, remarks
+        return locations, extra_cpus, remarks
 
-    def _unused(self, job: Job | None, idle_gpus: list[str]) -> list[str]:
+    def _describe_unused(self, job: Job | None, idle_gpus: list[str]) -> list[str]:
         retired = [str(each) for slot, each in enumerate(self._named) if job and job.local and slot not in job.slots]
         if retired:
             return [f"not using {', '.join(retired)}, which an earlier fit has dropped."]
@@ -212,7 +215,7 @@ class RankLauncher:
 
 
 def devices_are_chosen(trainer: Trainer) -> bool:
-    """Whether they are our choice, and not the user's or Lightning's."""
+    """Return whether this package chose the devices, and not the user or Lightning."""
     return isinstance(patches.devices_flag(trainer), choice.AutoDevices)
 
 

@@ -8,5 +8,5 @@ class RayCluster(RayConfig):
     """A Ray cluster to train on. Nothing is contacted until a Trainer runs."""
 
     def close(self) -> None:
-        """Give the workers back now, and not when this process ends. A later run starts new ones."""
+        """Release the workers without waiting for this process to end. A later run starts new ones."""
         session.close(only=self)

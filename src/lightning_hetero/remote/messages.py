@@ -1,4 +1,4 @@
-"""What a driver and its workers send each other, in the order of a run. Both run the same release."""
+"""The messages between a driver and its workers, in the order in which they are sent. Both run the same release."""
 
 import pickle
 import traceback
@@ -15,7 +15,7 @@ from lightning_hetero.remote.sources import Sources
 
 
 class WorkerSetup(NamedTuple):
-    """Sent once. The worker answers "ready"."""
+    """The first message to a new worker, which answers "ready"."""
 
     number: int
     placement: WorkerPlacement
@@ -24,39 +24,39 @@ class WorkerSetup(NamedTuple):
 
 
 class ObjectHandle(NamedTuple):
-    """Stands for an object that stays on the driver."""
+    """A reference to an object that stays on the driver."""
 
     number: int
     is_callable: bool
 
 
 class MembershipRules(NamedTuple):
-    """How the ranks of a call may change."""
+    """The rules by which the ranks of a call may change."""
 
     starting_size: int
     extra_cpus: int
     fewest: int
     is_chosen: bool
-    """Whether we chose the workers, and so may retire them."""
+    """Whether the workers were chosen automatically, and so may be retired."""
     is_joining: bool = False
     """Whether the worker is to join a fit under way."""
     prepares: bool = False
-    """Whether such a worker is the first on its node."""
+    """Whether the joining worker is the first on its node, and so runs ``prepare_data``."""
 
 
 class CallSetup(NamedTuple):
-    """What a worker needs before it imports anything of the user's."""
+    """The settings that a worker needs for a call before it imports any of the user's code."""
 
     sources: Sources
-    surroundings: ProcessEnvironment
+    environment: ProcessEnvironment
     packages: list[str]
-    """Those that the order uses. The worker's answer gives their versions."""
+    """The packages that the call uses. The worker's answer gives their versions."""
     claim: KeptDataClaim
-    terms: MembershipRules
+    rules: MembershipRules
 
 
 class TrainerCall(NamedTuple):
-    """Followed by the anchors. The worker answers "opened", and then gives its `Standing` to ask for a group."""
+    """A pickled call, which its shared objects follow. The worker answers "opened", and then asks for a quorum."""
 
     trainer: Any
     function: Callable[..., Any]
@@ -64,18 +64,20 @@ class TrainerCall(NamedTuple):
     kwargs: dict[str, Any]
     datamodule: Any
     compiler: Any
-    ambient: GlobalSettings
+    global_settings: GlobalSettings
     in_notebook: bool
 
 
 class RemoteError(NamedTuple):
+    """An exception in a form that reaches another process even if it cannot be pickled."""
+
     pickled: bytes | None
     summary: str
     traceback: str
     is_secondary: bool
-    """Whether it only follows from another rank's."""
+    """Whether the error only follows from another rank's."""
     exit_code: Any
-    """Of a ``SystemExit``, which would lose it in a pickle."""
+    """The code of a ``SystemExit``, which pickling would lose."""
 
     @classmethod
     def of(cls, error: BaseException, is_secondary: bool = False) -> "RemoteError":
@@ -108,17 +110,20 @@ class AttributeChange(NamedTuple):
 
 
 class StateChanges(NamedTuple):
+    """The changes that a call made to the shared objects, for the driver to apply."""
+
     assigned: list[AttributeChange]
     deleted: list[tuple[Any, str]]
     tensors: list[tuple[Tensor, Tensor, bool]]
+    """Each shared tensor, its new data (or itself if unchanged), and its ``requires_grad``."""
     states: list[AttributeChange]
-    """The ``state_dict`` of each callback of which a part stays behind."""
+    """The ``state_dict`` of each callback that has an attribute which cannot be sent."""
     left: list[str]
-    """What changed, but neither goes back nor is kept."""
+    """The names of the changed attributes that are neither sent to the driver nor kept on the worker."""
 
 
 class CallResult(NamedTuple):
-    """Rank 0's, whether or not the run failed, or another rank's if that one is lost."""
+    """The result and state that rank 0 sends, even if the call failed. If rank 0 is lost, another rank sends it."""
 
     result: Any
     changes: StateChanges

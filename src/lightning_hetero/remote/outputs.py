@@ -1,4 +1,4 @@
-"""Joining what the ranks have collected in lists and dicts, before one rank's objects go back to the driver."""
+"""Gathers what the ranks have collected in lists, sets and dicts, before one rank's objects go to the driver."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -13,7 +13,9 @@ from lightning_hetero.engine.user_state import UserState
 
 
 class OutputGatherer:
-    """Made before a call's first hook. Lists that are equal on all ranks hold figures about the steps, and stay so.
+    """Gathers the entries that each rank adds during a call. Create it before the call's first hook.
+
+    A list that is equal on all ranks is taken to hold figures about the steps, and is left as it is.
 
     Args:
         say: Shows a message to the user, once.
@@ -22,7 +24,7 @@ class OutputGatherer:
     def __init__(self, user_state: UserState, channel: Channel, say: Callable[[str], None]) -> None:
         self._user, self._channel, self._say = user_state, channel, say
         self._before = {path: each.copy() for path, each in self._collections().items()}
-        self._numbers = {path: fingerprint(each) for path, each in self._others().items()}
+        self._numbers = {path: fingerprint(each) for path, each in self._scalars_and_arrays().items()}
         self._lengths: dict[Path, int] = {}
         self._evaluated: set[Path] = set()
         """The lists that evaluation steps have added to. Each rank has its own batches, even if they look alike."""
@@ -35,12 +37,12 @@ class OutputGatherer:
         self._evaluated |= {path for path, each in lists if len(each) > self._lengths.get(path, 0)}
 
     def join(self) -> None:
-        """Give every rank the entries of all, in the order of the ranks. Called on all of them, and blocks."""
+        """Give every rank the entries of all, in rank order. Every rank must call it, and it waits for all of them."""
         found = self._collections()
         added = {path: new for path, each in found.items() if (new := _added(each, self._before.get(path)))}
         others = {
             path: now
-            for path, each in self._others().items()
+            for path, each in self._scalars_and_arrays().items()
             if not are_close(now := fingerprint(each), self._numbers.get(path))
         }
         own = {path: fingerprint(list(each) if isinstance(each, dict) else each) for path, each in added.items()}
@@ -50,7 +52,7 @@ class OutputGatherer:
         paths = differing_paths(fingerprints) | {
             path for each in evaluated for path in each if any(path in one for one in fingerprints)
         }
-        sendable = {path: each for path, each in added.items() if path in paths and _can_travel(each)}
+        sendable = {path: each for path, each in added.items() if path in paths and _is_picklable(each)}
         everyone = self._channel.exchange("joining outputs", (sendable, (added.keys() & paths) - sendable.keys()))
         left = {path for _, unsent in everyone for path in unsent}
         for path in sorted(paths - left, key=len):
@@ -65,9 +67,10 @@ class OutputGatherer:
             )
 
     def _extend(self, path: Path, parts: Sequence[Any], own: Any, is_here: bool) -> None:
+        """Merge the ranks' ``parts`` into the collection at ``path``, creating it if this rank has none."""
         holder, given = attributes.find(self._user.model_and_callbacks(), path), [each for each in parts if each]
         if isinstance(holder, list):
-            # One that has just come with a dict's entry holds nothing but one rank's part.
+            # A list that has just arrived inside a dict's entry holds only one rank's part, so all of it is replaced.
             holder[len(holder) - len(own or ()) if is_here else 0 :] = [entry for each in given for entry in each]
         elif isinstance(holder, set):
             holder.update(*given)
@@ -81,11 +84,11 @@ class OutputGatherer:
     def _collections(self) -> dict[Path, Any]:
         return {path: each for path, each in self._walk() if isinstance(each, list | set | dict)}
 
-    def _others(self) -> dict[Path, Any]:
+    def _scalars_and_arrays(self) -> dict[Path, Any]:
         return {path: each for path, each in self._walk() if attributes.is_atom(each) or hasattr(each, "shape")}
 
     def _walk(self) -> list[tuple[Path, Any]]:
-        """The plain attributes, without what lists hold."""
+        """Return the user's attributes by path, without parameters, buffers and the items of lists and tuples."""
         owners, found = self._user.model_and_callbacks(), []
         inside: Path = ()
         skipped = set(map(id, chain(owners[0].parameters(), owners[0].buffers())))
@@ -101,6 +104,7 @@ class OutputGatherer:
 
 
 def _added(now: Any, before: Any) -> Any:
+    """Return the entries of the collection ``now`` that are new since ``before``."""
     if type(before) is not type(now):
         return now.copy()
     if isinstance(now, list):
@@ -111,7 +115,7 @@ def _added(now: Any, before: Any) -> Any:
     return now - before if isinstance(now, set) else {key: each for key, each in now.items() if key not in before}
 
 
-def _can_travel(value: Any) -> bool:
+def _is_picklable(value: Any) -> bool:
     try:
         dumps(value)
     except Exception:

@@ -5,15 +5,17 @@ from typing import Any
 
 
 class SharedObjects:
-    """The same list on both sides."""
+    """A list of objects whose order is the same on the driver and on each worker."""
 
     def __init__(self, objects: Sequence[Any] = ()) -> None:
         self.objects = list(objects)
-        self._places = {id(each): place for place, each in enumerate(objects)}
+        self._indices = {id(each): index for index, each in enumerate(objects)}
 
     def key(self, value: Any) -> Any:
-        place = self._places.get(id(value))
-        return None if place is None else ("anchor", place)
+        """Return the key that replaces ``value`` in a pickle, or ``None`` if it is not shared."""
+        index = self._indices.get(id(value))
+        return None if index is None else ("anchor", index)
 
-    def stand_in(self, value: Any, original: Any) -> None:
-        self._places[id(value)] = self._places[id(original)]
+    def alias(self, value: Any, original: Any) -> None:
+        """Give ``value`` the key of ``original``, which it replaces on this side."""
+        self._indices[id(value)] = self._indices[id(original)]

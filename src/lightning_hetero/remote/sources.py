@@ -1,4 +1,4 @@
-"""The user's own modules, for workers that do not have them."""
+"""Ships the user's own modules to workers that do not have them."""
 
 import hashlib
 import os
@@ -11,15 +11,15 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 Sources = dict[str, dict[str, bytes]]
-"""For each folder of the import path, files by their relative names."""
+"""The contents of files, by folder of the import path and then by relative name."""
 
-_LARGEST_DATA = 1 << 20  # Bytes of one file that is not code, such as a package's settings.
-_MOST_DATA = 32 << 20
-_MOST_FILES = 5000
+_MAX_DATA_FILE_BYTES = 1 << 20  # Bytes of one file that is not code, such as a package's settings.
+_MAX_DATA_BYTES = 32 << 20
+_MAX_FILES = 5000
 
 
 def collect(with_data: bool) -> Sources:
-    """The packages that this process has imported from outside its installation, and those beside its script."""
+    """Read the packages that this process has imported from outside its installation, and those beside its script."""
     tops = {path for name, module in list(sys.modules.items()) if "." not in name for path in _paths(name, module)}
     script = getattr(sys.modules["__main__"], "__file__", None)
     home = Path(script).parent.absolute() if script else Path.cwd()
@@ -27,14 +27,14 @@ def collect(with_data: bool) -> Sources:
         # These may be imported only inside a function.
         tops |= {*home.glob("*.py"), *(each.parent for each in home.glob("*/__init__.py"))}
     sources: Sources = {}
-    room = _MOST_DATA * with_data
+    room = _MAX_DATA_BYTES * with_data
     for top in sorted(tops):
         files = list(_files(top))
         if any(file.name.endswith(tuple(EXTENSION_SUFFIXES)) for file in files):
-            continue  # Built for this machine.
+            continue  # A compiled extension may not load on another machine.
         for file in files:
             size = 0 if file.suffix == ".py" else file.stat().st_size
-            if size <= min(room, _LARGEST_DATA):
+            if size <= min(room, _MAX_DATA_FILE_BYTES):
                 room -= size
                 sources.setdefault(str(top.parent), {})[file.relative_to(top.parent).as_posix()] = file.read_bytes()
     return sources
@@ -45,11 +45,11 @@ def digests(sources: Sources) -> dict[tuple[str, str], bytes]:
 
 
 def install(sources: Sources, scratch: Path) -> None:
-    """Make them importable: in place if this machine has the same files there, so that paths beside it hold."""
+    """Make ``sources`` importable. Identical files on this machine are used in place, so paths beside them work."""
     for root, files in sources.items():
         folder = Path(root)
         copy = scratch / hashlib.sha256(root.encode()).hexdigest()[:12]
-        if copy.exists() or not all(_holds(folder / name, data) for name, data in files.items()):
+        if copy.exists() or not all(_has_contents(folder / name, data) for name, data in files.items()):
             scratch.mkdir(0o700, exist_ok=True)
             folder = copy
             for name, data in files.items():
@@ -61,7 +61,8 @@ def install(sources: Sources, scratch: Path) -> None:
 
 
 def _paths(name: str, module: object) -> list[Path]:
-    # Through `vars`, since some modules import more when they are asked for an attribute.
+    """Return the file or folders of a top-level module, unless it is installed or is part of this package."""
+    # `__dict__` is read directly, since some modules import more when they are asked for an attribute.
     known = getattr(module, "__dict__", {})
     found = list(known.get("__path__", ())) or [known.get("__file__")]
     paths = [Path(each).absolute() for each in found if isinstance(each, str)]
@@ -77,7 +78,7 @@ def _files(top: Path) -> Iterator[Path]:
     for folder, inner, names in os.walk(top):
         has_code = any(name.endswith(".py") for name in names)
         seen += 0 if has_code else len(names) + len(inner)
-        skipped = "pyvenv.cfg" in names or (not has_code and seen > _MOST_FILES)
+        skipped = "pyvenv.cfg" in names or (not has_code and seen > _MAX_FILES)
         inner[:] = [] if skipped else sorted(name for name in inner if name[0] != "." and name != "__pycache__")
         for name in [] if skipped else sorted(names):
             wanted = name.endswith((".py", *EXTENSION_SUFFIXES)) or (is_package and name[0] != ".")
@@ -95,7 +96,7 @@ def _installation() -> tuple[str, ...]:
     return (*own, *site.getsitepackages())
 
 
-def _holds(file: Path, data: bytes) -> bool:
+def _has_contents(file: Path, data: bytes) -> bool:
     try:
         return file.read_bytes() == data
     except OSError:

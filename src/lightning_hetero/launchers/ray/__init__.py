@@ -1,1 +1,1 @@
-"""Placing and starting workers on a Ray cluster."""
+"""Places and starts workers on a Ray cluster."""

@@ -1,4 +1,4 @@
-"""Which Ray cluster to use, and which workers to start on it."""
+"""The settings that say which Ray cluster to use, and which workers to start on it."""
 
 import math
 import re
@@ -23,7 +23,7 @@ class RayConfig:
         placement_timeout: float = 120,
         runtime_env: dict[str, Any] | None = None,
     ) -> None:
-        """A Ray cluster to train on. Nothing is contacted until a Trainer runs.
+        """Describe a Ray cluster to train on. Nothing is contacted until a Trainer runs.
 
         Args:
             address: "auto" for the cluster that this machine belongs to, "host:port", "ray://host:port" from a

@@ -1,4 +1,4 @@
-"""Connecting to Ray. Imported only when a cluster is used."""
+"""Connects to Ray. This module is imported only when a cluster is used."""
 
 import os
 import time
@@ -58,12 +58,12 @@ def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack
 
 
 def is_client() -> bool:
-    """Whether this process is connected through ``ray://``, and so need not be on a node."""
+    """Return whether this process is connected through ``ray://``, and so need not be on a node."""
     return bool(ray.util.client.ray.is_connected())
 
 
 def identity() -> tuple[str, str] | None:
-    """Of this process's connection, if it has one."""
+    """Return the job id and node id of this process's connection to Ray, if it has one."""
     try:
         context = ray.get_runtime_context() if ray.is_initialized() else None
         return (context.get_job_id(), context.get_node_id()) if context else None
@@ -85,7 +85,7 @@ def _find() -> str:
 
 
 def _check_answers(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Raise if the port does not answer soon. Ray itself would keep trying for many minutes."""
     host, port = _split(address)
     deadline = time.monotonic() + timeouts().probe
     while fault := network.knock_all([(host, port, "")])[0]:
@@ -98,9 +98,9 @@ def _check_answers(address: str) -> None:
 
 
 def _own_node(address: str) -> str | None:
-    """The address of this machine's node, unless Ray can be left to choose among this machine's.
+    """Return the address of this machine's node, or ``None`` to let Ray choose among this machine's nodes.
 
-    On a machine that is no node of the cluster, or that has no token, Ray would abort the process.
+    Raise if this machine is not a node of the cluster or has no token, since Ray would then abort the process.
     """
     ensure_token_if_auth_enabled(create_token_if_missing=False)
     remedy = f"From outside the cluster, use 'ray://{_split(address)[0]}:{_CLIENT_PORT}'."
@@ -116,6 +116,7 @@ def _own_node(address: str) -> str | None:
 
 
 def _check_same(address: str) -> None:
+    """Raise if this process is already connected to a different Ray from the one at ``address``."""
     if address in ("auto", "local"):
         return
     as_client = is_client()

@@ -1,4 +1,4 @@
-"""Asking Ray which nodes are up, and asking those what they have."""
+"""Asks Ray which nodes are up, and asks those nodes for their resources and package versions."""
 
 import platform
 import threading
@@ -14,21 +14,22 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from lightning_hetero.control import versions
 from lightning_hetero.launchers.ray.placement import Bundle, NodeResources
 
-_LEAST_WAIT = 5.0
-_LOOK = 1.0
+_MIN_WAIT = 5.0
+_POLL_INTERVAL = 1.0
 
 
 class Inventory:
-    """Blocks until the ``listed`` nodes have answered, or have left."""
+    """The resources and versions of the ``listed`` nodes. Creating it blocks until each has answered or left."""
 
     def __init__(self, listed: list[dict[str, Any]], runtime_env: dict[str, Any] | None, deadline: "Deadline") -> None:
-        facts = self._facts = _ask([each["NodeID"] for each in listed], runtime_env, deadline)
+        facts = self._facts = _query_nodes([each["NodeID"] for each in listed], runtime_env, deadline)
         self.whole = [node_of(each, facts[each["NodeID"]]["system"]) for each in listed if each["NodeID"] in facts]
         self.free = [node._replace(cpus=facts[node.id]["CPU"], gpus=facts[node.id]["GPU"]) for node in self.whole]
-        """The same nodes, less what other jobs hold."""
+        """The same nodes, without the resources that other jobs hold."""
         self.has_folder = any(each["folder"] for each in facts.values())
 
     def check_versions(self, bundles: Sequence[Bundle]) -> None:
+        """Raise if a bundle's node could not load the driver's pickles, and warn of other differences in versions."""
         used = {f"{node.host} ({node.address})": self._facts[node.id]["versions"] for node, *_ in bundles}
         clauses = versions.differences(machines := {"the driver": versions.installed()} | used)
         if fatal := [clauses[name] for name in versions.obstacles_to_pickles(machines)]:
@@ -39,7 +40,7 @@ class Inventory:
 
 
 class Deadline:
-    """How long to wait for Ray."""
+    """A time limit on waiting for Ray, which setting ``stop`` ends early."""
 
     def __init__(self, seconds: float, stop: threading.Event | None = None) -> None:
         self._seconds, self._deadline, self._stop = seconds, time.monotonic() + seconds, stop or threading.Event()
@@ -48,11 +49,11 @@ class Deadline:
         return self._stop.is_set() or time.monotonic() > self._deadline
 
     def get(self, calls: list[Any], doing: str, node: str | None = None) -> list[Any]:
-        """With a ``node``, only for as long as that is up."""
-        self._deadline = max(self._deadline, time.monotonic() + _LEAST_WAIT)
+        """Block for the results of ``calls``. Raise ``TimeoutError`` at the deadline, or if ``node`` goes down."""
+        self._deadline = max(self._deadline, time.monotonic() + _MIN_WAIT)
         while not self.is_over() and (node is None or _is_up(node)):
             with suppress(GetTimeoutError):
-                return list(ray.get(calls, timeout=_LOOK))
+                return list(ray.get(calls, timeout=_POLL_INTERVAL))
         raise TimeoutError(
             f"Ray was still {doing} after {self._seconds:g} s. Check `ray status`, or if a runtime_env is being "
             "installed, pass a longer RayCluster(placement_timeout=...)."
@@ -60,6 +61,7 @@ class Deadline:
 
 
 def listing() -> list[dict[str, Any]]:
+    """Return Ray's entries for the live nodes that have CPUs or GPUs, in a stable order."""
     if not ray.is_initialized():
         raise ConnectionError("The connection to Ray has ended.")
     try:
@@ -74,7 +76,7 @@ def _is_up(node: str) -> bool:
 
 
 def node_of(listed: dict[str, Any], system: str) -> NodeResources:
-    """Ray calls every GPU "GPU"."""
+    """Return a listed node's resources. The kind of GPU is inferred, since Ray calls every kind "GPU"."""
     resources = listed["Resources"]
     intel = any(name.startswith("accelerator_type:Intel") for name in resources)
     kind = "cpu" if not resources.get("GPU") else "mps" if system == "Darwin" else "xpu" if intel else "cuda"
@@ -84,8 +86,10 @@ def node_of(listed: dict[str, Any], system: str) -> NodeResources:
     )
 
 
-def _ask(nodes: list[str], runtime_env: dict[str, Any] | None, deadline: Deadline) -> dict[str, dict[str, Any]]:
-    # Defined here, so that it travels by value.
+def _query_nodes(nodes: list[str], runtime_env: dict[str, Any] | None, deadline: Deadline) -> dict[str, dict[str, Any]]:
+    """Run a task on each node, and return its system, versions and free resources. Nodes that leave are skipped."""
+
+    # A nested function is pickled by value, so the node need not have this package.
     def describe(node: str) -> dict[str, Any]:
         free = ray._private.state.available_resources_per_node().get(node, {})
         found: dict[str, Any] = {"system": platform.system(), "versions": versions.installed()}

@@ -1,4 +1,4 @@
-"""The Ray node that `hetero cluster` runs on this machine: starting it, finding it again, and stopping it."""
+"""Starts, finds and stops the Ray node that `hetero cluster` runs on this machine."""
 
 import json
 import os
@@ -37,17 +37,19 @@ _SETTINGS = {
     "RAY_worker_niceness": "0",
     "PYTHONUNBUFFERED": "1",
 }
-_START_UP, _FAREWELL = 120.0, 20.0
+_START_TIMEOUT, _STOP_TIMEOUT = 120.0, 20.0
 
 
 class RayNode(NamedTuple):
+    """The saved record of this machine's ``ray start`` process."""
+
     address: str
-    """The head's."""
+    """The address of the cluster's head."""
     is_head: bool
     pid: int
     created: float
     booted: float
-    """With these, that process is told from a later one of the same number. Setting the clock moves one or both."""
+    """These two times tell the process from a later one with the same pid. Setting the clock moves one or both."""
 
     def process(self) -> psutil.Process | None:
         with suppress(psutil.Error):
@@ -58,9 +60,9 @@ class RayNode(NamedTuple):
         return None
 
     def orphans(self) -> list[psutil.Process]:
-        """Those of Ray's that are left in its session, if it was killed."""
+        """Return the Ray processes that are left in the node's session, if the node's own process was killed."""
         with suppress(psutil.NoSuchProcess):
-            # A live process with its number has a session of its own. A zombie is the killed node itself.
+            # A live process with this pid has a session of its own. A zombie is the killed node itself.
             if _is_alive(psutil.Process(self.pid)):
                 return []
         found = []
@@ -72,7 +74,7 @@ class RayNode(NamedTuple):
 
 
 def folder() -> Path:
-    """One for each machine, since several may share a home. A Mac's name changes with the network after the dot."""
+    """Return this machine's own folder, since several may share a home. A Mac's domain changes with the network."""
     return Path.home() / ".hetero" / socket.gethostname().partition(".")[0]
 
 
@@ -135,7 +137,7 @@ def remove_credentials() -> None:
 
 
 def start(address: str, options: list[str]) -> None:
-    """With --block, all of the node's processes are children of one, by which `down` knows them."""
+    """Start Ray, and wait until it is up. With --block, its processes have one parent, by which `stop` finds them."""
     _write_private(log_file(), "")
     environment = {name: value for name, value in os.environ.items() if name not in (TOKEN, "RAY_ADDRESS")}
     with log_file().open("a") as log:
@@ -149,11 +151,11 @@ def start(address: str, options: list[str]) -> None:
         )
     own = RayNode(address, "--head" in options, process.pid, process.create_time(), psutil.boot_time())
     _write_private(folder() / "node.json", json.dumps(own._asdict()))
-    deadline = time.monotonic() + _START_UP
+    deadline = time.monotonic() + _START_TIMEOUT
     try:
-        while "--block" not in (said := log_file().read_text(errors="replace")):
+        while "--block" not in (output := log_file().read_text(errors="replace")):
             if process.poll() is not None or time.monotonic() > deadline:
-                ending = "\n".join(said.splitlines()[-8:])
+                ending = "\n".join(output.splitlines()[-8:])
                 raise RuntimeError(
                     f"Ray did not start:\n\n{ending}\n\nAll machines need the same Python and Ray. See {log_file()}."
                 )
@@ -166,7 +168,7 @@ def start(address: str, options: list[str]) -> None:
 
 
 def stop(own: RayNode) -> bool:
-    """End all of its processes. Returns whether it was running."""
+    """End all of the node's processes, and return whether it was running."""
     if process := own.process():
         _end(process)
     # An orphan may start another process before it is killed.
@@ -180,7 +182,7 @@ def _end(process: psutil.Process) -> None:
     with suppress(psutil.NoSuchProcess):
         family = [process, *process.children(recursive=True)]
         process.terminate()
-        deadline = time.monotonic() + _FAREWELL
+        deadline = time.monotonic() + _STOP_TIMEOUT
         while _is_alive(process) and time.monotonic() < deadline:
             time.sleep(0.1)
         _kill(family)
@@ -202,7 +204,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _forget(own: RayNode) -> None:
-    """Ray leaves its address in a file, where "auto" would find it."""
+    """Delete the node's record and credentials, and the address that Ray leaves in a file for "auto" to find."""
     from ray._common.utils import reset_ray_address
     from ray._private.utils import read_ray_address
 

@@ -1,4 +1,4 @@
-"""Which workers go on which nodes."""
+"""Decides which workers go on which nodes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ class NodeResources(NamedTuple):
     id: str
     host: str
     kind: str
-    """Of its GPUs, or "cpu" if it has none."""
+    """The kind of the node's GPUs, or "cpu" if it has none."""
     cpus: float
     gpus: float
     address: str = ""
@@ -27,7 +27,7 @@ class ResourceRequest(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    """What one worker reserves."""
+    """The resources that one worker reserves."""
 
     node: NodeResources
     kind: str
@@ -36,13 +36,13 @@ class Bundle(NamedTuple):
 
 
 class InsufficientResources(RuntimeError):
-    """The nodes do not have what was asked for."""
+    """Raised when the nodes lack the resources that were requested."""
 
 
 def place(nodes: Sequence[NodeResources], request: ResourceRequest) -> list[Bundle]:
-    """The workers in rank order: a node's are together, and the fastest kind of node comes first.
+    """Return a bundle for each worker in rank order: a node's are together, and the fastest kind of node is first.
 
-    A count of `ANY_GPU` takes as many GPUs as there are, up to that.
+    A count of `ANY_GPU` takes as many GPUs as there are, of any kind, up to that count.
     """
     nodes = sorted(nodes, key=lambda node: list(KINDS).index(node.kind))
     chosen: dict[NodeResources, list[str]] = {node: [] for node in nodes}
@@ -55,18 +55,18 @@ def place(nodes: Sequence[NodeResources], request: ResourceRequest) -> list[Bund
             continue
         found = _add_cpu(chosen, count, request) if kind == "cpu" else _add_gpu(chosen, kind, count, request)
         if found < count and (isinstance(wanted, Mapping) or (wanted and kind == "cpu")):
-            raise InsufficientResources(_describe(nodes, request, kind, int(count), found, placed))
+            raise InsufficientResources(_describe_shortage(nodes, request, kind, int(count), found, placed))
     bundles = [bundle for node, kinds in chosen.items() for bundle in _bundles(node, kinds, request)]
     if len(bundles) < request.min_workers:
         raise InsufficientResources(
             f"The cluster has room for {len(bundles)} worker(s), and min_workers is {request.min_workers}. "
-            f"{_inventory(nodes)} Add nodes, or ask for less."
+            f"{_describe_nodes(nodes)} Add nodes, or ask for less."
         )
     return bundles
 
 
 def _add_gpu(chosen: dict[NodeResources, list[str]], kind: str, count: float, request: ResourceRequest) -> int:
-    """Nodes are filled one by one, since GPUs sum fastest within a node."""
+    """Place up to ``count`` GPU workers, and return how many. Nodes fill in turn, as local all-reduce is fastest."""
     found, share = 0, request.gpus_per_worker
     for node in sorted((node for node in chosen if node.kind == kind), key=lambda node: -node.gpus):
         room = _fits(node.gpus, share) if share >= 1 else int(node.gpus) * _fits(1, share) + _fits(node.gpus % 1, share)
@@ -78,7 +78,7 @@ def _add_gpu(chosen: dict[NodeResources, list[str]], kind: str, count: float, re
 
 
 def _add_cpu(chosen: dict[NodeResources, list[str]], count: float, request: ResourceRequest) -> int:
-    """Each goes where it gets the most cores, and beside a GPU only if other nodes are full."""
+    """Place up to ``count`` CPU workers where each gets the most cores, using GPU nodes last. Return how many."""
     room = {node: _fits(node.cpus, request.cpus_per_worker or 1) - len(kinds) for node, kinds in chosen.items()}
     if count == math.inf:
         most = math.inf if request.cpus_per_worker else 1
@@ -93,17 +93,18 @@ def _add_cpu(chosen: dict[NodeResources, list[str]], count: float, request: Reso
 
 
 def _bundles(node: NodeResources, kinds: list[str], request: ResourceRequest) -> list[Bundle]:
+    """Divide a node's CPUs among its workers. Beside a CPU worker, a GPU worker gets at most two by default."""
     if not kinds:
         return []
     on_cpu, on_gpu = kinds.count("cpu"), len(kinds) - kinds.count("cpu")
-    feeders = int(node.cpus) // len(kinds)
+    gpu_worker_cpus = int(node.cpus) // len(kinds)
     if on_cpu:
-        feeders = min(feeders, 2)
-    rest = (int(node.cpus) - feeders * on_gpu) // max(on_cpu, 1)
+        gpu_worker_cpus = min(gpu_worker_cpus, 2)
+    rest = (int(node.cpus) - gpu_worker_cpus * on_gpu) // max(on_cpu, 1)
     return [
         Bundle(node, kind, request.cpus_per_worker or rest, 0)
         if kind == "cpu"
-        else Bundle(node, kind, request.cpus_per_worker or feeders, request.gpus_per_worker)
+        else Bundle(node, kind, request.cpus_per_worker or gpu_worker_cpus, request.gpus_per_worker)
         for kind in kinds
     ]
 
@@ -112,7 +113,7 @@ def _fits(amount: float, each: float) -> int:
     return int(amount / each + 1e-9)
 
 
-def _describe(
+def _describe_shortage(
     nodes: Sequence[NodeResources], request: ResourceRequest, kind: str, count: int, found: int, placed: int
 ) -> str:
     cores = request.cpus_per_worker or 1
@@ -126,11 +127,11 @@ def _describe(
         gap = f"needed CPU={needed:g}, available CPU={available:g}"
         gap = gap if available < needed else "a worker's CPUs and GPUs must be on one node"
     return (
-        f"The cluster has room for {found} of {count} {kind} worker(s): {gap}. {_inventory(nodes)} "
+        f"The cluster has room for {found} of {count} {kind} worker(s): {gap}. {_describe_nodes(nodes)} "
         "Add nodes, or ask for less in RayCluster(workers=...)."
     )
 
 
-def _inventory(nodes: Sequence[NodeResources]) -> str:
+def _describe_nodes(nodes: Sequence[NodeResources]) -> str:
     parts = (f"{n.host} has CPU={n.cpus:g}" + f" and {n.kind} GPU={n.gpus:g}" * (n.kind != "cpu") for n in nodes)
     return f"Of its nodes, {'; '.join(parts)}."

@@ -1,4 +1,4 @@
-"""Workers on Ray: a placement group, and an agent in each of its bundles."""
+"""Runs workers on Ray, with a placement group and an agent in each of its bundles."""
 
 import itertools
 import math
@@ -24,10 +24,10 @@ from lightning_hetero.launchers.ray.visible_gpus import MASKS, devices_of
 
 
 class RayProvider:
-    """Made whole or not at all: a failure gives back what it had taken.
+    """The `ResourceProvider` for Ray. If creating it fails, it releases everything that it had reserved.
 
-    The first workers share a placement group, and those of each later node have one. A worker that is replaced
-    leaves its bundle to the next.
+    The first workers share a placement group, and each node that is added later has its own. A replacement worker
+    reuses the bundle of the one before it.
     """
 
     is_local = False
@@ -45,12 +45,12 @@ class RayProvider:
         with ExitStack() as cleanup:
             on_ray = cleanup.enter_context(ExitStack())
             self._runtime_env = connection.connect(cluster.address, cluster.runtime_env, on_ray)
-            on_ray.callback(_give_back, self._groups)
+            on_ray.callback(_remove_groups, self._groups)
             deadline = Deadline(self._timeout)
-            bundles = self._choose(deadline)
+            bundles = self._choose_bundles(deadline)
             self._agents = RayAgents(self._runtime_env, deadline, cleanup)
             self.transport = self._agents.transport
-            self._take_on(bundles, [], deadline)
+            self._add_workers(bundles, [], deadline)
             self._cleanup, self._on_ray = cleanup.pop_all(), on_ray
 
     def agent_of(self, worker: int) -> int:
@@ -88,14 +88,14 @@ class RayProvider:
         found = Inventory(listed, self._runtime_env, deadline)
         kinds = [placement.device.partition(":")[0] for placement in vacant]
         for count in range(len(kinds), -1, -1):
-            # Of the seats, those first that suit this node.
+            # The vacant slots that match this node's kind of device are filled first.
             wanted = Counter(sorted(kinds, key=lambda kind: [each.kind for each in found.free] != [kind])[:count])
             with suppress(InsufficientResources):
                 if bundles := place(
                     found.free, self._request._replace(workers=None if grow else wanted, min_workers=0)
                 ):
                     found.check_versions(bundles)
-                    return self._take_on(bundles, vacant, deadline)
+                    return self._add_workers(bundles, vacant, deadline)
         return []
 
     def is_connected(self) -> bool:
@@ -110,7 +110,8 @@ class RayProvider:
     def _listing(self) -> list[dict[str, Any]]:
         return [each for each in listing() if self._hosts is None or each["NodeManagerHostname"] in self._hosts]
 
-    def _choose(self, deadline: Deadline) -> list[Bundle]:
+    def _choose_bundles(self, deadline: Deadline) -> list[Bundle]:
+        """Return the first workers' bundles, placed on free resources if those are enough."""
         hosts = [each["NodeManagerHostname"] for each in listing()]
         if unknown := [host for host in self._hosts or () if host not in hosts]:
             raise InsufficientResources(
@@ -128,7 +129,10 @@ class RayProvider:
         found.check_versions(bundles)
         return bundles
 
-    def _take_on(self, bundles: Sequence[Bundle], vacant: Sequence[WorkerPlacement], deadline: Deadline) -> list[int]:
+    def _add_workers(
+        self, bundles: Sequence[Bundle], vacant: Sequence[WorkerPlacement], deadline: Deadline
+    ) -> list[int]:
+        """Reserve the bundles, start an agent in each, and return the new workers. They fill ``vacant`` slots first."""
         with ExitStack() as undo:
             group = self._reserve(bundles, undo, deadline)
             actors = [self._actor(bundle, group, index) for index, bundle in enumerate(bundles)]
@@ -138,7 +142,7 @@ class RayProvider:
             agents = self._agents.start(actors, deadline)
             undo.pop_all()
         self._groups.append(group)
-        # So that a call of Ray in the user's code finds this cluster, and starts none.
+        # With this, a call of Ray in the user's code finds this cluster instead of starting one.
         defaults = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
         workers, unfilled = [], list(vacant)
         for index, (bundle, (device, environment)) in enumerate(zip(bundles, devices_of(bundles, masks), strict=True)):
@@ -160,7 +164,7 @@ class RayProvider:
         wanted = [{name: n for name, n in (("CPU", each.cpus), ("GPU", each.gpus)) if n} for each in bundles]
         nodes = [{"ray.io/node-id": each.node.id} for each in bundles]
         group = ray.util.placement_group(wanted, bundle_label_selector=nodes)
-        undo.callback(_give_back, [group])
+        undo.callback(_remove_groups, [group])
         while not group.wait(1):
             if deadline.is_over():
                 free = ray.available_resources()
@@ -179,8 +183,8 @@ class RayProvider:
         return self._agents.new_actor(num_cpus=bundle.cpus, num_gpus=bundle.gpus, scheduling_strategy=strategy)
 
 
-def _give_back(groups: Sequence[Any]) -> None:
-    """Waits until the resources are free, or the next run would plan without them."""
+def _remove_groups(groups: Sequence[Any]) -> None:
+    """Remove the placement groups and wait until their resources are free, or the next run would plan without them."""
     for group in groups:
         ray.util.remove_placement_group(group)
     deadline, ids = time.monotonic() + timeouts().shutdown, [group.id.hex() for group in groups]

@@ -1,4 +1,4 @@
-"""TLS for the clusters that `hetero cluster` starts: recognising one, and giving this process its settings.
+"""Recognises a cluster that `hetero cluster` has started, and gives this process its TLS settings.
 
 Ray reads its TLS variables in Python whenever it opens a channel, and in C++ once, and again as a driver connects.
 It reaches each node by IP address, and both ends show a certificate.
@@ -27,7 +27,7 @@ from lightning_hetero.launchers.ray import node
 _ANY_NAME: Any = ("grpc.ssl_target_name_override", "localhost")
 
 ray_overrides = ExitStack()
-"""Closing this gives Ray the user's own settings back."""
+"""Closing this stack restores the user's own Ray settings."""
 
 
 def matching_token(host: str, port: int, tokens: list[str]) -> str | None:
@@ -114,8 +114,8 @@ def _certificate_at(host: str, port: int) -> x509.Certificate | None:
     context.set_alpn_protocols(["h2"])
     with (
         suppress(OSError),
-        socket.create_connection((host, port), timeouts().probe) as line,
-        context.wrap_socket(line) as tls,
+        socket.create_connection((host, port), timeouts().probe) as connection,
+        context.wrap_socket(connection) as tls,
     ):
         return x509.load_der_x509_certificate(tls.getpeercert(binary_form=True) or b"")
     return None

@@ -1,4 +1,4 @@
-"""Which of its node's GPUs each worker sees, and which it takes."""
+"""Decides which of its node's GPUs each worker sees, and which one it uses."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ MASKS = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"]
 
 
 def devices_of(bundles: Sequence[Bundle], masks: Sequence[dict[str, str]]) -> list[tuple[str, dict[str, str]]]:
-    """Each worker's device and variables, from the variables by which Ray showed each actor its GPUs.
+    """Return each worker's device and environment, given the visible-device variables that Ray set for each actor.
 
     A node's workers all see the GPUs that any of them holds, as NCCL needs, and no others.
     """

@@ -1,1 +1,1 @@
-"""Running a Trainer's call on a driver's workers, and bringing the results back."""
+"""Runs a Trainer's call on a driver's workers, and brings the results back."""

@@ -1,4 +1,4 @@
-"""Lightning's launcher hook on a driver: it sends each call of the Trainer to workers, and takes back the result."""
+"""Lightning's launcher hook on a driver. It sends each call of the Trainer to workers, and applies the result."""
 
 import sys
 from collections.abc import Callable
@@ -29,7 +29,7 @@ from lightning_hetero.remote.driver.joining import JoiningWorkers
 from lightning_hetero.remote.messages import CallResult, CallSetup, MembershipRules, TrainerCall
 from lightning_hetero.remote.shared_objects import SharedObjects
 
-_MADE_AGAIN = (
+_SETUP_AGAIN = (
     "so `setup` has to make that data again. A random split comes out the same only if it has a seed of its own."
 )
 _COMPARED_AT_START = ("torch", "lightning", "pytorch_lightning", "torchmetrics", "numpy")
@@ -50,7 +50,7 @@ class DriverLauncher:
         strategy.set_world_ranks()
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
-        """Run ``function`` on the workers. A failure there ends them, after a rank's state has come back."""
+        """Run ``function`` on the workers, and wait. A failure there ends them, after a rank's state has come back."""
         try:
             with staying_awake(), DriverServices(trainer) as services:
                 return self._run(trainer, services, function, args, kwargs)
@@ -61,6 +61,7 @@ class DriverLauncher:
             raise
 
     def after_exception(self) -> None:
+        """Restore the callbacks and data module that `launch` hid from Lightning's exception hooks."""
         if self._silenced:
             (trainer, callbacks, datamodule), self._silenced = self._silenced, None
             trainer.callbacks, trainer.datamodule = callbacks, datamodule
@@ -74,7 +75,7 @@ class DriverLauncher:
             precision.restore_float16(trainer)
         precision.reenable_scaler(trainer.precision_plugin)
         patches.save_cli_config(trainer)
-        order, shared_objects, packages = self._pack(trainer, services, function, args, kwargs, datamodule)
+        payload, shared_objects, packages = self._pack(trainer, services, function, args, kwargs, datamodule)
         found, settings = sources.collect(with_data=strategy.cluster is not None), strategy.settings
         devices = list(map(str, strategy.parallel_devices or []))
         current = session.open_for(strategy.cluster, devices, found, settings.has_per_rank_values)
@@ -83,42 +84,42 @@ class DriverLauncher:
             settings.check_world(current.starting_size)
             claim, lost = session.ledger.claim(owners, current.number)
             if lost:
-                logger.warning(f"the workers that held {', '.join(lost)} have ended, {_MADE_AGAIN}")
-            around = process_state.surroundings(same_machine=strategy.cluster is None)
+                logger.warning(f"the workers that held {', '.join(lost)} have ended, {_SETUP_AGAIN}")
+            environment = process_state.capture_environment(same_machine=strategy.cluster is None)
             unnamed = strategy.cluster.workers is None if strategy.cluster else devices_are_chosen(trainer)
             extra_cpus = int(not strategy.cluster and choice.adds_cpu(patches.devices_flag(trainer)))
-            terms = MembershipRules(
+            rules = MembershipRules(
                 current.starting_size, extra_cpus, current.fewest, unnamed and settings.shares is None
             )
-            preface = CallSetup(current.new_sources(found), around, packages, claim, terms)
+            setup = CallSetup(current.new_sources(found), environment, packages, claim, rules)
 
-            def send_order(workers: list[int], preface: CallSetup = preface) -> None:
-                worker_group.send(workers, serialization.pack(preface))
-                worker_group.send(workers, order)
+            def send_call(workers: list[int], setup: CallSetup = setup) -> None:
+                worker_group.send(workers, serialization.pack(setup))
+                worker_group.send(workers, payload)
 
             def send_to_newcomer(worker: int, prepares: bool) -> None:
                 if held := session.ledger.claim(owners, None)[1]:
-                    logger.warning(f"a new worker lacks {', '.join(held)} from an earlier call, {_MADE_AGAIN}")
-                send_order(
-                    [worker], preface._replace(sources=found, terms=terms._replace(is_joining=True, prepares=prepares))
+                    logger.warning(f"a new worker lacks {', '.join(held)} from an earlier call, {_SETUP_AGAIN}")
+                send_call(
+                    [worker], setup._replace(sources=found, rules=rules._replace(is_joining=True, prepares=prepares))
                 )
 
-            arrivals = JoiningWorkers(
+            joining = JoiningWorkers(
                 current, trainer.state.fn == "fit", unnamed and not settings.has_per_rank_values, send_to_newcomer
             )
-            serving = DriverLoop(
-                current, services, shared_objects, arrivals, send_order, partial(self._remark, current, packages)
+            loop = DriverLoop(
+                current, services, shared_objects, joining, send_call, partial(self._warn_once, current, packages)
             )
-            outcome, error = serving.run(settings.timeout.total_seconds())
+            outcome, error = loop.run(settings.timeout.total_seconds())
             strategy.role = RankInfo(0, max(len(current.members), 1), 0, 0)
             if outcome:
-                self._take(trainer, outcome, services, serving.missing)
-            session.ledger.record(owners, serving.kept, current.number)
+                self._apply(trainer, outcome, services, loop.missing)
+            session.ledger.record(owners, loop.kept, current.number)
             if error:
                 is_loss = isinstance(error, RankFailure | PeerTimeout | MemoryError) and not isinstance(
                     error, rescue.TooFewRanks
                 )
-                if is_loss and outcome and outcome.is_fit and serving.has_trained:
+                if is_loss and outcome and outcome.is_fit and loop.has_trained:
                     error.add_note(f"hetero: {rescue.save(trainer)}")
                 raise error
             worker_group.provider.settle()
@@ -126,14 +127,14 @@ class DriverLauncher:
             session.close()
             raise
         assert outcome is not None
-        if serving.missing and serialization.contains(outcome.result, serialization.is_missing):
-            raise serving.missing[0]
+        if loop.missing and serialization.contains(outcome.result, serialization.is_missing):
+            raise loop.missing[0]
         return outcome.result
 
     def _pack(
         self, trainer: Any, services: DriverServices, function: Any, args: Any, kwargs: Any, datamodule: Any
     ) -> tuple[serialization.Payload, SharedObjects, list[str]]:
-        """The order, its anchors, and the other packages that it uses."""
+        """Return the pickled call, its shared objects, and the packages that it uses whose versions are unchecked."""
         model, plugin = trainer.lightning_module, self._strategy.checkpoint_io
         keys: dict[int, Any] = {id(each): ("logger", services.lend(each), type(each)) for each in trainer.loggers}
         keys[id(plugin)] = ("disk", services.lend(plugin), type(plugin).__name__ == "TorchCheckpointIO")
@@ -158,11 +159,12 @@ class DriverLauncher:
                 raise _unpicklable(trainer, args, datamodule, keys, error) from error
             unseen.clear()
             copied = list(packer.copied)
-            order = packer.pack(packed, copied)
+            payload = packer.pack(packed, copied)
         packages = sorted(packer.packages.difference(_COMPARED_AT_START, sys.stdlib_module_names))
-        return order, SharedObjects([*packed, *copied]), packages
+        return payload, SharedObjects([*packed, *copied]), packages
 
-    def _remark(self, current: session.Session, packages: list[str], theirs: dict[int, dict[str, str]]) -> None:
+    def _warn_once(self, current: session.Session, packages: list[str], theirs: dict[int, dict[str, str]]) -> None:
+        """Warn, once for each session, of differing package versions and of device settings that a cluster ignores."""
         strategy, placements = self._strategy, current.worker_group.provider.placements
         own = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in packages}
         machines = {"the driver": own} | {placements[worker].host: each for worker, each in theirs.items()}
@@ -176,11 +178,12 @@ class DriverLauncher:
                 "`devices`. Pass accelerator='hetero' alone."
             )
         for remark in remarks:
-            if remark not in current.remarks:
-                current.remarks.add(remark)
+            if remark not in current.warnings_shown:
+                current.warnings_shown.add(remark)
                 logger.warning(remark)
 
-    def _take(self, trainer: Trainer, outcome: CallResult, services: DriverServices, missing: list[Exception]) -> None:
+    def _apply(self, trainer: Trainer, outcome: CallResult, services: DriverServices, missing: list[Exception]) -> None:
+        """Apply a worker's result to the driver's objects, and warn of the attributes that did not come back."""
         left = state_diff.apply(outcome.changes, incomplete=bool(missing))
         for name, value in outcome.strategy.items():
             setattr(self._strategy, name, value)

@@ -1,4 +1,4 @@
-"""What the driver does for its workers during a run: it has the loggers, and the disk."""
+"""The services that the driver gives its workers during a call: access to its loggers and its disk."""
 
 import io
 import itertools
@@ -25,12 +25,12 @@ from lightning_hetero.lightning.run.recording import record_folder
 from lightning_hetero.monitor.record import Line, RecordWriter
 from lightning_hetero.remote.messages import ObjectHandle
 
-_REMEMBERED = 1024  # Logged rows.
+_REMEMBERED_ROWS = 1024
 _VALUES = (type(None), Number, str, bytes, PurePath, torch.Tensor, np.ndarray)
 
 
 class DriverServices:
-    """Workers call these methods by name. On leaving, it discards the files that they did not finish."""
+    """The methods that workers call by name. On exit, this context manager discards their unfinished files."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.lent: list[Any] = []
@@ -42,7 +42,7 @@ class DriverServices:
         self._trainer = trainer
         self._files: dict[int, tuple[IO[bytes], ExitStack, int]] = {}
         self._file_numbers = itertools.count()
-        self._logged: deque[Any] = deque(maxlen=_REMEMBERED)
+        self._logged: deque[Any] = deque(maxlen=_REMEMBERED_ROWS)
         self._repeats: Counter[Any] = Counter()
 
     def __enter__(self) -> "DriverServices":
@@ -58,13 +58,14 @@ class DriverServices:
             self._files.pop(number)[1].__exit__(EOFError, EOFError(), None)
 
     def lend(self, value: Any) -> ObjectHandle:
+        """Return a handle by which workers can use ``value``, which stays on the driver."""
         if id(value) not in self._numbers:
             self._numbers[id(value)] = len(self.lent)
             self.lent.append(value)
         return ObjectHandle(self._numbers[id(value)], callable(value))
 
     def answer(self) -> None:
-        """Once this has returned, so have all of that worker's earlier calls."""
+        """Do nothing. Once a worker has this reply, all of its earlier calls have finished too."""
 
     def get(self, owner: Any, name: str) -> Any:
         return self._value_or_handle(getattr(owner, name))
@@ -75,8 +76,9 @@ class DriverServices:
     def call_method(self, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
         return getattr(owner, name)(*args, **kwargs)
 
-    def log_metrics(self, logger: Any, mark: Any, args: Any, kwargs: Any) -> None:
-        if self._repeats[row := (id(logger), mark)] > 0:
+    def log_metrics(self, logger: Any, row_key: Any, args: Any, kwargs: Any) -> None:
+        """Log a row, unless it was already logged before the call restarted."""
+        if self._repeats[row := (id(logger), row_key)] > 0:
             self._repeats[row] -= 1
         else:
             self._logged.append(row)
@@ -86,12 +88,12 @@ class DriverServices:
         self._record.add(line)
 
     def start_again(self) -> None:
-        """The rows that have been logged are about to come once more."""
+        """Note that the call restarts, so the rows that have been logged will be sent again."""
         self._repeats = Counter(self._logged)
 
     def log_missed(self, logger: Any, rows: list[tuple[Any, Any, Any]]) -> None:
-        """Given a new rank 0's latest rows, log those after the last that the old one got through."""
-        seen = [index for index, (mark, *_) in enumerate(rows) if (id(logger), mark) in self._logged]
+        """Given a new rank 0's latest rows, log those after the last one that the old rank 0 delivered."""
+        seen = [index for index, (row_key, *_) in enumerate(rows) if (id(logger), row_key) in self._logged]
         if seen or not any(owner == id(logger) for owner, _ in self._logged):
             for row in rows[max(seen, default=-1) + 1 :]:
                 self.log_metrics(logger, *row)
@@ -110,16 +112,18 @@ class DriverServices:
         patches.link_checkpoint(self._trainer, target, link)
 
     def open_to_write(self, path: str | None) -> int:
-        """A checkpoint, or with no path the store for the optimizers' state."""
+        """Open a checkpoint, or with no path a temporary file for the optimizers' state, and return its number."""
         stack = ExitStack()
-        return self._keep(stack.enter_context(self._spool() if path is None else _whole(path)), stack)
+        return self._register_file(
+            stack.enter_context(self._optimizer_file() if path is None else _open_atomic(path)), stack
+        )
 
     def open_to_read(self, path: str) -> int:
         system, name = fsspec.core.url_to_fs(path)
         if not system.exists(name):
             raise FileNotFoundError(f"Checkpoint file not found: {path}")
         stack = ExitStack()
-        return self._keep(stack.enter_context(system.open(name, "rb")), stack)
+        return self._register_file(stack.enter_context(system.open(name, "rb")), stack)
 
     def read(self, file: int, size: int) -> bytes:
         return self._files[file][0].read(size)
@@ -135,13 +139,13 @@ class DriverServices:
     def close(self, file: int) -> None:
         self._files.pop(file)[1].close()
 
-    def _keep(self, file: IO[bytes], stack: ExitStack) -> int:
+    def _register_file(self, file: IO[bytes], stack: ExitStack) -> int:
         self._files[number := next(self._file_numbers)] = (file, stack, self.caller)
         return number
 
     @contextmanager
-    def _spool(self) -> Iterator[IO[bytes]]:
-        # On disk, since Adam's state is twice the model.
+    def _optimizer_file(self) -> Iterator[IO[bytes]]:
+        # The state goes to disk, since Adam's is twice the size of the model.
         file = tempfile.TemporaryFile()  # noqa: SIM115
         yield file
         self.optimizers = file
@@ -167,7 +171,8 @@ class SavedOptimizerState:
 
 
 @contextmanager
-def _whole(path: str) -> Iterator[IO[bytes]]:
+def _open_atomic(path: str) -> Iterator[IO[bytes]]:
+    """Open a file for writing that appears at ``path`` only once it is complete."""
     system, name = fsspec.core.url_to_fs(path)
     system.makedirs(os.path.dirname(name), exist_ok=True)
     if "://" in path:

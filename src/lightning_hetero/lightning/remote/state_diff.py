@@ -1,7 +1,7 @@
-"""Making the driver's objects what the worker's copies have become.
+"""Copies the changes that a call made on a worker to the driver's own objects.
 
-One rank sends back each attribute of an anchor that the run changed. An anchor inside such a value travels as its
-place in the list, so the caller's objects keep their identity. Data stays on the workers.
+One rank sends back each changed attribute of a shared object. A shared object inside such a value is sent as its
+index, so the caller's objects keep their identity. Data stays on the workers.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,19 +19,21 @@ from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.remote.shared_objects import CONTAINERS
 from lightning_hetero.remote.messages import AttributeChange, StateChanges
 
-_MOST_DATA = 1 << 20  # Bytes of a data module's attribute. A larger one is taken for the data itself.
-_CONTENTS = "[...]"  # A container's one attribute.
+_MAX_BYTES = 1 << 20  # Bytes of a data module's attribute. A larger one is taken for the data itself.
+_CONTENTS = "[...]"  # The attribute name that stands for a container's items.
 
 
 class _IsData(Exception):
+    """Marks a value as data, which is not sent to the driver."""
+
     pass
 
 
 class StateDiff:
-    """Made on a worker, before the run.
+    """Finds what a call has changed. A worker creates it before the call, to record the state to compare with.
 
     Args:
-        owners: The anchors whose changes matter.
+        owners: The shared objects whose changes matter.
     """
 
     def __init__(self, trainer: Trainer, owners: Sequence[Any], datamodule: Any, key: serialization.Key) -> None:
@@ -56,18 +58,18 @@ class StateDiff:
                 elif not self._is_kept(change, obstacle):
                     left.append(str(change))
             if left and not isinstance(owner, nn.Module) and hasattr(owner, "load_state_dict"):
-                # Whatever goes wrong here must not cost the weights, and `left` names the cause.
+                # An error here must not lose the weights, and `left` already names the attributes.
                 with suppress(Exception):
                     if self._obstacle(state := owner.state_dict(), limited=False) is None:
                         changes.states.append(AttributeChange(owner, "state_dict()", state, False))
             changes.left.extend([] if patches.is_stock(owner) else left)
-        for tensor, before_mark in self._tensors:
-            same = content_digest(tensor.data, self._key) == before_mark
+        for tensor, digest in self._tensors:
+            same = content_digest(tensor.data, self._key) == digest
             changes.tensors.append((tensor, tensor if same else tensor.data, tensor.requires_grad))
         return changes
 
     def kept(self, owner: Any) -> dict[str, tuple[Any, bool]]:
-        """What this rank keeps of the model or the data module, and whether each is data that the driver lacks."""
+        """Return the attributes of ``owner`` that this rank keeps, and whether each is data that the driver lacks."""
         return {
             change.name: (change.value, obstacle is not None)
             for change, obstacle in self._changed(owner)
@@ -76,7 +78,7 @@ class StateDiff:
 
     def _is_kept(self, change: AttributeChange, obstacle: Exception | None) -> bool:
         if change.owner is self._datamodule:
-            # Its small attributes too, since they may name this rank's shard.
+            # Small attributes are kept too, since they may name this rank's shard.
             return self._key(change.value) is None
         is_data = isinstance(obstacle, _IsData) and change.owner is self._trainer.lightning_module
         # A dataset that holds the model would go on with this call's copy of it.
@@ -85,18 +87,20 @@ class StateDiff:
         )
 
     def _changed(self, owner: Any) -> Iterator[tuple[AttributeChange, Exception | None]]:
-        """Each change, with what keeps it from going back."""
+        """Yield each changed attribute, with the reason why it cannot be sent to the driver, if there is one."""
         before = self._before[id(owner)][1]
         for name, value in self._attributes(owner):
-            old, old_mark = before.get(name, (self, None))
+            old, old_digest = before.get(name, (self, None))
             in_place = value is old or name == _CONTENTS
-            # A new object is not marked if it will stay, since it may be a large dataset.
-            if not in_place or content_digest(value, self._key) != old_mark:
+            # A new object that stays on the worker is not hashed, since it may be a large dataset.
+            if not in_place or content_digest(value, self._key) != old_digest:
                 obstacle = self._obstacle(value, owner is self._datamodule)
-                if in_place or obstacle or content_digest(value, self._key) != old_mark:
+                if in_place or obstacle or content_digest(value, self._key) != old_digest:
                     yield AttributeChange(owner, name, value, in_place), obstacle
 
     def _obstacle(self, value: Any, limited: bool) -> Exception | None:
+        """Return the error that keeps ``value`` from being sent, if any. With ``limited``, a large value is data."""
+
         def key(each: Any) -> Any:
             found = self._key(each)
             if found is None and isinstance(each, Dataset | DataLoader):
@@ -104,7 +108,7 @@ class StateDiff:
             return found
 
         try:
-            return _IsData() if serialization.pack(value, key).size > _MOST_DATA and limited else None
+            return _IsData() if serialization.pack(value, key).size > _MAX_BYTES and limited else None
         except Exception as error:
             return error.with_traceback(None)
 
@@ -122,7 +126,7 @@ class StateDiff:
 
 
 def apply(changes: StateChanges, incomplete: bool) -> list[str]:
-    """On the driver. Returns what it has not got.
+    """Apply ``changes`` on the driver, and return the names of the attributes that did not come back.
 
     Args:
         incomplete: Whether some values are of classes that this process cannot import.

@@ -1,4 +1,4 @@
-"""The worker process: one rank, which runs each call of the Trainer that its driver sends."""
+"""The worker process, which is one rank and runs each call of the Trainer that its driver sends."""
 
 import gc
 import multiprocessing.reduction
@@ -45,14 +45,14 @@ def main() -> None:
     scratch = os.environ.pop(SCRATCH)
     vars(multiprocessing.reduction)["dump"] = _dump_for_spawn
 
-    def vanish() -> None:
+    def kill_self() -> None:
         shutil.rmtree(scratch, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
 
-    link = DriverConnection(vanish)
+    link = DriverConnection(kill_self)
     worker = _Worker(link, Path(scratch))
     try:
-        worker.introduce()
+        worker.report_ready()
         while worker.serve():
             gc.collect()
     except BaseException as error:
@@ -64,10 +64,12 @@ def main() -> None:
 
 
 class _Worker:
+    """Receives calls from the driver, runs them, and keeps the data that ``setup`` made between them."""
+
     def __init__(self, link: DriverConnection, scratch: Path) -> None:
         self._link, self._scratch = link, scratch
         self._kept: dict[int, dict[str, tuple[Any, bool]]] = {}
-        self._around: process_state.ProcessEnvironment | None = None
+        self._environment: process_state.ProcessEnvironment | None = None
         self._shared_objects = SharedObjects()
         self._proxies: dict[Any, Any] = {}
         link.key, link.find = self._argument_key, self._find
@@ -75,7 +77,7 @@ class _Worker:
         self._membership = ElasticMembership(link.client, self._setup, partial(link.send, "proven"))
         link.on_frame, self._membership.on_quorum = self._membership.on_frame, self._log_missed
 
-    def introduce(self) -> None:
+    def report_ready(self) -> None:
         """Tell the driver that this worker is ready, or raise if its device is missing."""
         if self._setup.on_cluster:
             _check_device(torch.device(self._setup.placement.device))
@@ -89,47 +91,47 @@ class _Worker:
         self._link.send("done", failure, kept)
 
     def serve(self) -> bool:
-        """Carry out one order, and say whether it went well."""
+        """Block for the next call, run it, and return whether it succeeded."""
         link = self._link
         self._shared_objects, self._proxies = SharedObjects(), {}
-        preface: CallSetup = link.receive()
+        setup: CallSetup = link.receive()
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        self._membership.begin(preface.terms)
-        order, shared_objects = self._open(preface)
-        trainer, rank = order.trainer, self._adapt(order, preface.terms)
-        owners = [trainer.lightning_module, order.datamodule]
+        self._membership.begin(setup.rules)
+        call, shared_objects = self._load_call(setup)
+        trainer, launcher = call.trainer, self._adapt(call, setup.rules)
+        owners = [trainer.lightning_module, call.datamodule]
         # Any rank may end as the one whose changes go back.
-        diff = StateDiff(trainer, shared_objects, order.datamodule, self._key)
-        self._put_back(owners, preface.claim)
-        link.send("opened", {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in preface.packages})
-        process_state.apply(order.ambient)
+        diff = StateDiff(trainer, shared_objects, call.datamodule, self._key)
+        self._restore_kept(owners, setup.claim)
+        link.send("opened", {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in setup.packages})
+        process_state.apply(call.global_settings)
         result, failure, is_fit = None, None, trainer.state.fn == "fit"
         sanity_steps = trainer.num_sanity_val_steps
-        trainer.num_sanity_val_steps = 0 if preface.terms.is_joining else sanity_steps
+        trainer.num_sanity_val_steps = 0 if setup.rules.is_joining else sanity_steps
         try:
             with proxies.drivers_files(trainer, link), patches.broadcasts_from_any_rank(trainer):
-                result = patches.run_stage(trainer, order.function, *order.args, **order.kwargs)
+                result = patches.run_stage(trainer, call.function, *call.args, **call.kwargs)
                 link.ask("answer")  # An error of a call that was not awaited comes back no later than this.
-                if rank.must_start_again:
+                if launcher.must_start_again:
                     link.send("again")
                     return True
         except BaseException as error:
             failure = failure_of(error)
-        # There is nothing left to interrupt but the result's way back.
+        # From here on, an interrupt could only lose the result.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         trainer.num_sanity_val_steps = sanity_steps
-        kept = self._keep(owners, preface.claim, diff)
+        kept = self._store_kept(owners, setup.claim, diff)
         if trainer.is_global_zero:
-            self._report(trainer, result, diff, is_fit)
-        self.finish(failure, rank.quorum_request, kept)
+            self._send_result(trainer, result, diff, is_fit)
+        self.finish(failure, launcher.quorum_request, kept)
         if self._membership.wait_for("send_result", "release").op == "send_result":
-            self._report(trainer, result, diff, is_fit)
+            self._send_result(trainer, result, diff, is_fit)
             self._membership.wait_for("release")
         self._membership.leave_group()
         self._shared_objects, self._proxies = SharedObjects(), {}
         return failure is None
 
-    def _report(self, trainer: Trainer, result: Any, diff: StateDiff, is_fit: bool) -> None:
+    def _send_result(self, trainer: Trainer, result: Any, diff: StateDiff, is_fit: bool) -> None:
         try:
             outcome = self._outcome(trainer, result, diff, is_fit)
             self._link.send("outcome", outcome, None, key=self._key)
@@ -138,14 +140,14 @@ class _Worker:
             named = TypeError(f"{path}, cannot be pickled, so it cannot go back to the driver.") if path else error
             self._link.send("outcome", None, RemoteError.of(named))
 
-    def _open(self, preface: CallSetup) -> tuple[TrainerCall, list[Any]]:
-        """The next order, and those of its anchors that a run may change."""
-        process_state.enter(preface.surroundings, self._around, self._setup.has_folder)
-        self._around = preface.surroundings
-        sources.install(preface.sources, self._scratch)
+    def _load_call(self, setup: CallSetup) -> tuple[TrainerCall, list[Any]]:
+        """Unpickle the next call, and return it with those of its shared objects that it may change."""
+        process_state.apply_environment(setup.environment, self._environment, self._setup.has_folder)
+        self._environment = setup.environment
+        sources.install(setup.sources, self._scratch)
         load = serialization.unpacker(self._link.next_payload(), self._find)
         try:
-            order, shared_objects, copied = load(), load(), load()
+            call, shared_objects, copied = load(), load(), load()
         except ImportError as error:
             error.add_note("hetero: install it on that node, or name it in RayCluster(runtime_env=...).")
             raise
@@ -154,47 +156,50 @@ class _Worker:
             if each.__module__ == "__main__" and each.__qualname__.isidentifier():
                 setattr(sys.modules["__main__"], each.__qualname__, each)
         self._shared_objects = SharedObjects([*shared_objects, *copied])
-        return order, shared_objects
+        return call, shared_objects
 
-    def _put_back(self, owners: list[Any], claim: KeptDataClaim) -> None:
+    def _restore_kept(self, owners: list[Any], claim: KeptDataClaim) -> None:
+        """Restore the claimed attributes from earlier calls, and drop those whose owners no longer exist."""
         self._kept = {number: kept for number, kept in self._kept.items() if number in claim.alive}
         for owner, (number, names) in _claimed(owners, claim):
             kept = self._kept.get(number, {})
             vars(owner).update({name: kept[name][0] for name in names if name in kept})
 
-    def _keep(self, owners: list[Any], claim: KeptDataClaim, diff: StateDiff) -> list[Kept]:
+    def _store_kept(self, owners: list[Any], claim: KeptDataClaim, diff: StateDiff) -> list[Kept]:
+        """Store the attributes that stay on this worker, and return their names for the driver's ledger."""
         for owner, (number, _) in _claimed(owners, claim):
             self._kept[number] = diff.kept(owner)
         kept = [self._kept[each[0]] if each else {} for each in claim.owners]
         return [{name: is_data for name, (_, is_data) in each.items()} for each in kept]
 
-    def _adapt(self, order: TrainerCall, terms: MembershipRules) -> WorkerLauncher:
+    def _adapt(self, call: TrainerCall, rules: MembershipRules) -> WorkerLauncher:
         """Make the driver's Trainer into this rank's, and return its launcher."""
-        trainer, strategy = order.trainer, order.trainer.strategy
+        trainer, strategy = call.trainer, call.trainer.strategy
         if self._setup.on_cluster:
             strategy.accelerator = patches.our_classes(trainer).HeteroAccelerator()
             strategy.accelerator.has_strategy = True
         strategy.parallel_devices = [torch.device(self._setup.placement.device)]
         strategy.cluster, strategy.num_nodes, strategy.has_driver, strategy.is_driver = None, 1, True, False
-        # Until it has joined, a worker passes for the last of the first ranks, on a node that is not rank 0's.
-        strategy.role = RankInfo(terms.starting_size - 1, terms.starting_size, int(not terms.prepares), 1)
-        strategy.is_joining, rank = True, WorkerLauncher(strategy, self._membership, self._link.send)
+        # Until it has joined, a worker acts as the last starting rank, on a node that is not rank 0's.
+        strategy.role = RankInfo(rules.starting_size - 1, rules.starting_size, int(not rules.prepares), 1)
+        strategy.is_joining, launcher = True, WorkerLauncher(strategy, self._membership, self._link.send)
         strategy.drivers_record = partial(self._link.tell, "add_to_record")
         # The state of a worker that joins comes from a live rank.
         patches.prepare_for_worker(
-            trainer, rank, _no_checkpoint if terms.is_joining else partial(self._link.ask, "find_checkpoint")
+            trainer, launcher, _no_checkpoint if rules.is_joining else partial(self._link.ask, "find_checkpoint")
         )
         strategy.set_world_ranks()
-        if order.compiler is not None:
-            patches.compile_again(trainer.lightning_module, order.compiler)
+        if call.compiler is not None:
+            patches.compile_again(trainer.lightning_module, call.compiler)
         bars = patches.module(trainer, "callbacks")
-        if order.in_notebook and type(bar := trainer.progress_bar_callback) is bars.RichProgressBar:
+        if call.in_notebook and type(bar := trainer.progress_bar_callback) is bars.RichProgressBar:
             # Rich draws in a notebook only from the kernel's own process.
             trainer.callbacks[trainer.callbacks.index(bar)] = plain = bars.TQDMProgressBar()
-            self._shared_objects.stand_in(plain, bar)
-        return rank
+            self._shared_objects.alias(plain, bar)
+        return launcher
 
     def _outcome(self, trainer: Trainer, result: Any, diff: StateDiff, is_fit: bool) -> CallResult:
+        """Return the `CallResult`, after uploading the optimizers' state if the call was a fit."""
         strategy = trainer.strategy
         if is_fit and trainer.optimizers:
             state = {
@@ -209,7 +214,7 @@ class _Worker:
         precision = trainer.precision_plugin.state_dict()
         return CallResult(result, diff.changes(), own, precision, rng.capture(), is_fit and bool(trainer.optimizers))
 
-    def _is_first(self) -> bool:
+    def _is_rank_zero(self) -> bool:
         return self._membership.quorum.rank == 0 and not self._membership.is_joining
 
     def _log_missed(self) -> None:
@@ -221,18 +226,19 @@ class _Worker:
         return self._shared_objects.key(value) or proxies.key_of(value)
 
     def _argument_key(self, value: Any) -> Any:
-        """A logger must get tensors and modules as they are now, and the driver's are as the run found them."""
+        """Return the pickle key for a call to the driver. Tensors and modules go by value: the driver's are stale."""
         if type(value) is proxies.ByReference:
-            return self._shared_objects.key(value.anchor)
+            return self._shared_objects.key(value.value)
         is_fixed = issubclass(type(value), type | FunctionType) or type(value).__name__ == "Trainer"
         return self._key(value) if is_fixed else proxies.key_of(value)
 
     def _find(self, key: Any) -> Any:
+        """Return the shared object or the proxy that a key in the driver's pickle stands for."""
         what, *details = key
         if what == "anchor":
             return self._shared_objects.objects[details[0]]
         if details[0] not in self._proxies:
-            logger = partial(proxies.LoggerProxy, is_first=self._is_first)
+            logger = partial(proxies.LoggerProxy, is_rank_zero=self._is_rank_zero)
             make = logger if what == "logger" else proxies.DriverCheckpointIO
             self._proxies[details[0]] = make(self._link, *details)
         return self._proxies[details[0]]
@@ -256,7 +262,7 @@ def _check_device(device: torch.device) -> None:
 
 
 def _dump_for_spawn(value: Any, file: Any, protocol: int | None = None) -> None:
-    """A spawned loader worker, as on a Mac, has no script to import a dataset's class from."""
+    """Pickle with cloudpickle, since a spawned loader worker, as on a Mac, has no script to import classes from."""
     reducers = vars(multiprocessing.reduction.ForkingPickler)["_extra_reducers"]
     table = ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
 

@@ -20,23 +20,23 @@ from lightning_hetero.remote.worker.membership import CallRestarted, ElasticMemb
 
 
 class WorkerLauncher:
-    """For one call.
+    """Runs one call of the Trainer on a worker. Every member calls `launch`, which waits for the quorum.
 
     Args:
-        send: Tells the driver.
+        send: Sends a message to the driver.
     """
 
     is_interactive_compatible = True
 
     def __init__(self, strategy: StrategyBase, membership: ElasticMembership, send: Callable[..., None]) -> None:
         self.quorum_request = QuorumRequest()
-        """As the call left it."""
+        """This rank's state at the end of the call, for the coordinator."""
         self.must_start_again = False
         self._strategy, self._membership, self._send = strategy, membership, send
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         try:
-            return self._run_or_stand(partial(function, *args, **kwargs), trainer)
+            return self._run_or_regroup(partial(function, *args, **kwargs), trainer)
         except CallRestarted:
             self.must_start_again = self._strategy.has_run_failed = True
             patches.abandon(trainer)
@@ -50,7 +50,8 @@ class WorkerLauncher:
                     self._send("failed", failure)
             raise
 
-    def _run_or_stand(self, function: Callable[[], Any], trainer: Trainer) -> Any:
+    def _run_or_regroup(self, function: Callable[[], Any], trainer: Trainer) -> Any:
+        """Run the call. If a lost rank ends it, report this rank as stuck, and raise what the coordinator decides."""
         membership = self._membership
         try:
             return self._run(function, trainer)
@@ -79,7 +80,7 @@ class WorkerLauncher:
         membership.connect(backend, settings.timeout)
 
         def on_sigterm() -> None:
-            # With nothing to hand over, it leaves as any lost worker does.
+            # A worker with no training state to hand over exits, and is treated as lost.
             if not run.commits.is_training:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 signal.raise_signal(signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""New workers during a fit, from being hired until they have started up. The ranks train meanwhile."""
+"""Follows the workers that are added during a fit until they have started up. The ranks train meanwhile."""
 
 import time
 from collections.abc import Callable
@@ -9,43 +9,44 @@ from lightning_hetero.remote.driver.session import Session
 
 
 class JoiningWorkers:
-    """On leaving, it dismisses the workers that have not become members.
+    """Starts new workers during a call. On exit, this context manager dismisses those that are not yet members.
 
     Args:
-        is_fit: Other calls keep the workers that they begin with.
+        is_fit: Whether the call is a fit. Other calls keep the workers that they begin with.
         grows: Whether more workers are wanted than there were at first.
         send_order: Sends the call to a new worker, given whether it prepares the data.
     """
 
-    def __init__(self, session: Session, is_fit: bool, grows: bool, send_order: Callable[[int, bool], None]) -> None:
-        self._session, self._send_order = session, send_order
+    def __init__(self, session: Session, is_fit: bool, grows: bool, send_call: Callable[[int, bool], None]) -> None:
+        self._session, self._send_call = session, send_call
         slots = None if grows else session.starting_size
-        self._recruit = (
+        self._make_scaler = (
             partial(WorkerScaler, session.worker_group.provider, session.vacancies, slots) if is_fit else None
         )
-        self._recruiter: WorkerScaler | None = None
+        self._scaler: WorkerScaler | None = None
         self._prepared = {self._node(each) for each in session.members}
-        """The nodes on which ``prepare_data`` has been taken care of."""
+        """The nodes on which ``prepare_data`` has already run, or runs on a starting rank."""
         self._queues: dict[str, list[int]] = {}
         """For each other node, the worker that prepares it and then those that wait for that."""
         self._unproven: set[int] = set()
-        """The workers that were hired in this call, and have not trained yet."""
+        """The workers that were added in this call, and have not yet trained for a few steps."""
         self._starting: dict[int, float] = {}
-        """When each of those that are still starting up was hired."""
+        """The start time of each new worker that is still starting up."""
 
     def __enter__(self) -> None:
-        if self._recruit:
-            self._session.vacancies.reconsider()
-            self._recruiter = self._recruit()
+        if self._make_scaler:
+            self._session.vacancies.reopen_retired()
+            self._scaler = self._make_scaler()
 
     def __exit__(self, *_: object) -> None:
-        if self._recruiter:
-            self._recruiter.stop()
-            for worker in [*self._recruiter.hired(), *self._unproven.difference(self._session.members)]:
+        if self._scaler:
+            self._scaler.stop()
+            for worker in [*self._scaler.take_new_workers(), *self._unproven.difference(self._session.members)]:
                 self._session.dismiss(worker)
 
     def start_hired(self) -> None:
-        for worker in self._recruiter.hired() if self._recruiter else ():
+        """Start the process of each worker that the scaler has placed since the last call."""
+        for worker in self._scaler.take_new_workers() if self._scaler else ():
             self._unproven.add(worker)
             self._starting[worker] = time.monotonic()
             self._session.start_worker(worker)
@@ -57,7 +58,7 @@ class JoiningWorkers:
         return worker in self._unproven
 
     def brief(self, worker: int) -> None:
-        """Once its process is up."""
+        """Send the call to a worker whose process is up, or queue it while another one prepares its node's data."""
         if (node := self._node(worker)) in self._prepared:
             self._send(worker)
         else:
@@ -66,13 +67,14 @@ class JoiningWorkers:
                 self._send(worker)
 
     def has_started(self, worker: int) -> None:
+        """Note that a worker is ready to join, and send the call to those that waited for it to prepare the data."""
         del self._starting[worker]
         self._prepared.add(node := self._node(worker))
         for other in self._queues.pop(node, [])[1:]:
             self._send(other)
 
     def forget(self, worker: int) -> None:
-        """Once it has gone, or is a member like any other."""
+        """Stop tracking a worker that has gone or has trained. If it was preparing the data, the next one does so."""
         self._unproven.discard(worker)
         self._starting.pop(worker, None)
         if worker in (waiting := self._queues.get(self._node(worker), [])):
@@ -82,7 +84,7 @@ class JoiningWorkers:
                 self._send(waiting[0])
 
     def _send(self, worker: int) -> None:
-        self._send_order(worker, self._node(worker) not in self._prepared)
+        self._send_call(worker, self._node(worker) not in self._prepared)
 
     def _node(self, worker: int) -> str:
         return self._session.worker_group.provider.placements[worker].node

@@ -1,4 +1,4 @@
-"""Finding more workers while a fit runs: for the seats that have fallen vacant, and on nodes that have joined."""
+"""Finds more workers while a fit runs, both for vacant slots and on nodes that have joined the cluster."""
 
 import math
 import queue
@@ -11,91 +11,94 @@ from contextlib import suppress
 from lightning_hetero.base.log import logger
 from lightning_hetero.launchers.provider import ResourceProvider, WorkerPlacement
 
-_LOOK = 1.0  # Seconds between looks at the cluster.
-_BUSY_NODE = 30.0  # Seconds before a node that had nothing to give is asked again.
-_LONGEST_PAUSE = 300.0
+_POLL_INTERVAL = 1.0  # Seconds between polls of the cluster.
+_NODE_RETRY = 30.0  # Seconds before a node that had no free resources is tried again.
+_MAX_BACKOFF = 300.0
 
 
 class VacantSlots:
-    """The seats without a worker. They outlive a fit, and any thread may use them."""
+    """The slots that have no worker. This object outlives a fit, and any thread may use it."""
 
     def __init__(self) -> None:
-        self._posts: dict[WorkerPlacement, float] = {}
-        """When each may be filled."""
-        self._strikes: Counter[int] = Counter()
+        self._due: dict[WorkerPlacement, float] = {}
+        """The time from which each placement may be filled."""
+        self._failures: Counter[int] = Counter()
         self._retired: list[WorkerPlacement] = []
         self._lock = threading.Lock()
 
     def add(self, placement: WorkerPlacement, failed_to_join: bool = False) -> None:
-        """A seat whose workers keep failing to join is tried ever more rarely."""
+        """Mark a placement as vacant. A slot whose workers keep failing to join is retried with exponential backoff."""
         with self._lock:
-            strikes = self._strikes[placement.slot] = self._strikes[placement.slot] + 1 if failed_to_join else 0
-            self._posts[placement] = time.monotonic() + min(2.0 ** min(strikes, 16) - 1, _LONGEST_PAUSE)
+            failures = self._failures[placement.slot] = self._failures[placement.slot] + 1 if failed_to_join else 0
+            self._due[placement] = time.monotonic() + min(2.0 ** min(failures, 16) - 1, _MAX_BACKOFF)
 
     def retire(self, placement: WorkerPlacement) -> None:
         self._retired.append(placement)
 
-    def reconsider(self) -> None:
-        """A worker that did not pay in one fit may in the next."""
+    def reopen_retired(self) -> None:
+        """Make the retired workers' slots vacant again, since a worker that slowed one fit may speed up the next."""
         while self._retired:
             self.add(self._retired.pop())
 
     def take(self, is_wanted: Callable[[WorkerPlacement], bool]) -> list[WorkerPlacement]:
+        """Remove and return the wanted placements whose backoff has ended."""
         with self._lock:
             taken = [
-                placement for placement, due in self._posts.items() if due <= time.monotonic() and is_wanted(placement)
+                placement for placement, due in self._due.items() if due <= time.monotonic() and is_wanted(placement)
             ]
             for placement in taken:
-                del self._posts[placement]
+                del self._due[placement]
             return taken
 
 
 class WorkerScaler:
-    """Threads of its own wait for the cluster, so that the driver goes on serving the fit.
+    """Places new workers from background threads, so that the driver can go on serving the fit.
 
     Args:
-        slots: How many seats there are, or ``None`` if every worker that the nodes have room for is wanted.
+        slots: The number of slots to keep filled, or ``None`` to add every worker that the nodes have room for.
     """
 
     def __init__(self, provider: ResourceProvider, vacancies: VacantSlots, slots: int | None) -> None:
         self._provider, self._vacancies, self._slots = provider, vacancies, slots
-        self._hired: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._new_workers: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._next_try: dict[str, float] = {}
         self._reported: set[str] = set()
         self._threads: list[threading.Thread] = []
-        self._looker = threading.Thread(target=self._look, name="hetero-recruit", daemon=True)
-        self._looker.start()
+        self._poller = threading.Thread(target=self._poll, name="hetero-recruit", daemon=True)
+        self._poller.start()
 
-    def hired(self) -> list[int]:
-        """The workers, not yet started, that have been found since the last call."""
-        return [self._hired.get() for _ in range(self._hired.qsize())]
+    def take_new_workers(self) -> list[int]:
+        """Return the workers that have been placed since the last call. Their processes are not started yet."""
+        return [self._new_workers.get() for _ in range(self._new_workers.qsize())]
 
     def stop(self) -> None:
         self._stop.set()
-        self._looker.join(2 * _LOOK)
-        deadline = time.monotonic() + 8 * _LOOK
+        self._poller.join(2 * _POLL_INTERVAL)
+        deadline = time.monotonic() + 8 * _POLL_INTERVAL
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _look(self) -> None:
-        while not self._stop.wait(_LOOK):
+    def _poll(self) -> None:
+        while not self._stop.wait(_POLL_INTERVAL):
             self._threads = [each for each in self._threads if each.is_alive()]
-            # If the cluster has gone, the coordinator says so.
+            # If the cluster has gone, the driver learns that through its connection to the coordinator.
             with suppress(ConnectionError):
                 self._fill(*self._provider.nodes())
 
     def _fill(self, used: list[str], unused: list[str]) -> None:
-        for placement in self._vacancies.take(lambda placement: placement.node in used and self._is_seat(placement)):
+        for placement in self._vacancies.take(lambda placement: placement.node in used and self._is_wanted(placement)):
             self._spawn(self._refill, placement)
         for node in unused:
             if self._next_try.get(node, 0) <= time.monotonic():
-                vacant = self._vacancies.take(lambda placement: placement.node not in used and self._is_seat(placement))
+                vacant = self._vacancies.take(
+                    lambda placement: placement.node not in used and self._is_wanted(placement)
+                )
                 if vacant or self._slots is None:
                     self._next_try[node] = math.inf
-                    self._spawn(self._take_on, node, vacant)
+                    self._spawn(self._add_node, node, vacant)
 
-    def _is_seat(self, placement: WorkerPlacement) -> bool:
+    def _is_wanted(self, placement: WorkerPlacement) -> bool:
         return self._slots is None or placement.slot < self._slots
 
     def _spawn(self, work: Callable[..., None], *args: object) -> None:
@@ -104,12 +107,12 @@ class WorkerScaler:
 
     def _refill(self, placement: WorkerPlacement) -> None:
         try:
-            self._hired.put(self._provider.replace(placement, self._stop))
+            self._new_workers.put(self._provider.replace(placement, self._stop))
         except Exception:
             # Its node has gone, or the fit has ended.
             self._vacancies.add(placement, failed_to_join=not self._stop.is_set())
 
-    def _take_on(self, node: str, vacant: list[WorkerPlacement]) -> None:
+    def _add_node(self, node: str, vacant: list[WorkerPlacement]) -> None:
         workers = []
         try:
             workers = self._provider.add_node(node, vacant, self._slots is None, self._stop)
@@ -117,10 +120,10 @@ class WorkerScaler:
             if not self._stop.is_set() and node not in self._reported:
                 self._reported.add(node)
                 logger.warning(f"a node that has joined the cluster cannot be used. {error}")
-        self._next_try[node] = time.monotonic() + _BUSY_NODE
+        self._next_try[node] = time.monotonic() + _NODE_RETRY
         filled = {self._provider.placements[each].slot for each in workers}
         for placement in vacant:
             if placement.slot not in filled:
                 self._vacancies.add(placement)
         for worker in workers:
-            self._hired.put(worker)
+            self._new_workers.put(worker)

@@ -1,4 +1,4 @@
-"""This process's workers, which outlive a Trainer so that the next one finds them started.
+"""Holds this process's workers, which outlive a Trainer so that the next one finds them started.
 
 There is one set at a time: a second would wait for the GPUs that the first holds.
 """
@@ -30,26 +30,28 @@ _numbers = itertools.count()
 
 
 class WorkerTraceback(Exception):
-    """Shows where on a worker an error was raised."""
+    """Carries a worker's traceback, as the cause of the error that the driver raises."""
 
 
 class Session:
+    """A set of workers and their ranks. ``wanted`` is the cluster settings or the devices that it was started for."""
+
     def __init__(self, wanted: Any, provider: ResourceProvider) -> None:
         self.wanted, self.worker_group = wanted, WorkerGroup(provider)
         self.number = next(_numbers)
         self.members = list(provider.placements)
-        """The workers that are ranks, in order."""
+        """The workers that are ranks, in rank order."""
         self.starting_size = len(self.members)
         self.fewest = wanted["min_workers"] if isinstance(wanted, dict) else 1
         self.vacancies = VacantSlots()
-        self.code: dict[tuple[str, str], bytes] = {}
-        self.remarks: set[str] = set()
+        self._digests: dict[tuple[str, str], bytes] = {}
+        self.warnings_shown: set[str] = set()
         self.owner = os.getpid()
-        self._placed = {worker: (worker, placement.host) for worker, placement in provider.placements.items()}
+        self._rank_and_host = {worker: (worker, placement.host) for worker, placement in provider.placements.items()}
         """The rank and the host of each member of the latest group."""
 
     def start(self) -> None:
-        """Block until every worker's process is up. Raises the first failure."""
+        """Block until every worker's process is up, or raise the first failure."""
         group, limit = self.worker_group, timeouts().start_up
         self.begin_call(limit)
         for worker in self.members:
@@ -66,7 +68,7 @@ class Session:
                 ready.add(event.worker)
             elif event and event.op == "lost":
                 loss = f"{self.name(worker := event.fields['worker'])} {event.fields['what']}"
-                # One that has ended by itself, as it does if it cannot import a package, would do so again.
+                # A worker that exits by itself, as when it cannot import a package, would do so again.
                 if event.fields["has_exited"] or len(self.members) <= self.fewest:
                     raise RankFailure(loss)
                 logger.warning(loss)
@@ -90,9 +92,10 @@ class Session:
         """Note the ranks of a new group, of which the driver may already have dismissed some."""
         placements = self.worker_group.provider.placements
         self.members = [each for each in members if each in self.worker_group.workers]
-        self._placed = {each: (members.index(each), placements[each].host) for each in self.members}
+        self._rank_and_host = {each: (members.index(each), placements[each].host) for each in self.members}
 
     def dismiss(self, worker: int, failed_to_join: bool = False, is_retired: bool = False) -> None:
+        """End a worker and free its slot. A retired worker's slot stays empty until the next fit."""
         placement = self.worker_group.provider.placements[worker]
         self.members = [each for each in self.members if each != worker]
         self.worker_group.dismiss(worker)
@@ -103,20 +106,20 @@ class Session:
 
     def error_of(self, worker: int, failure: RemoteError) -> BaseException:
         error = failure.error()
-        rank, host = self._placed[worker]
+        rank, host = self._rank_and_host[worker]
         error.__cause__ = WorkerTraceback(f"on rank {rank}, on {host}\n\n{failure.traceback.rstrip()}")
         return error
 
     def rank_of(self, worker: int) -> int:
-        return self._placed[worker][0]
+        return self._rank_and_host[worker][0]
 
     def name(self, worker: int) -> str:
-        if worker not in self._placed:
+        if worker not in self._rank_and_host:
             return f"a new worker on {self.worker_group.provider.placements[worker].host}"
-        return "rank {} on {}".format(*self._placed[worker])
+        return "rank {} on {}".format(*self._rank_and_host[worker])
 
-    def suits(self, wanted: Any, found: sources.Sources, has_per_rank_values: bool) -> bool:
-        """Whether the next call can have these workers. If so, they are put in order."""
+    def can_reuse(self, wanted: Any, found: sources.Sources, has_per_rank_values: bool) -> bool:
+        """Return whether the next call can reuse these workers, and sort them by slot. Block while they are pinged."""
         placements = self.worker_group.provider.placements
         has_grown = any(placements[each].slot >= self.starting_size for each in self.members)
         if self.wanted != wanted or len(self.members) < self.fewest or (has_per_rank_values and has_grown):
@@ -126,14 +129,15 @@ class Session:
         return not self._is_stale(found) and self.worker_group.are_all_alive()
 
     def new_sources(self, found: sources.Sources) -> sources.Sources:
-        """Whole packages that have a new file, or changed data. Edits to code do not affect a running script."""
+        """Return each package with a new file or changed data, and note it as sent. Edits to code do not count."""
         digests = sources.digests(found)
+        # Edits to code do not affect a running script either.
         fresh = {
             (root, name.partition("/")[0])
             for (root, name), digest in digests.items()
-            if (root, name) not in self.code or (digest != self.code[root, name] and not name.endswith(".py"))
+            if (root, name) not in self._digests or (digest != self._digests[root, name] and not name.endswith(".py"))
         }
-        self.code |= digests
+        self._digests |= digests
         wanted = {
             root: {name: data for name, data in files.items() if (root, name.partition("/")[0]) in fresh}
             for root, files in found.items()
@@ -141,9 +145,9 @@ class Session:
         return {root: files for root, files in wanted.items() if files}
 
     def _is_stale(self, found: sources.Sources) -> bool:
-        """Whether a notebook may have reloaded a module that the workers hold."""
+        """Return whether a notebook may have reloaded a module that the workers hold."""
         code = ((name, digest) for name, digest in sources.digests(found).items() if name[1].endswith(".py"))
-        return is_interactive() and any(self.code.get(name, digest) != digest for name, digest in code)
+        return is_interactive() and any(self._digests.get(name, digest) != digest for name, digest in code)
 
 
 _sessions: list[Session] = []
@@ -152,17 +156,17 @@ _sessions: list[Session] = []
 def open_for(
     cluster: RayConfig | None, devices: Sequence[str], found: sources.Sources, has_per_rank_values: bool
 ) -> Session:
-    """The workers of the last run if they suit, and otherwise new ones.
+    """Return the last call's session if it can be reused. Otherwise start one, and block until its workers are up.
 
     Args:
         has_per_rank_values: Whether the call has settings with a value for each starting rank.
     """
     wanted = _wanted(cluster) if cluster else list(devices)
-    if _sessions and not _sessions[0].suits(wanted, found, has_per_rank_values):
+    if _sessions and not _sessions[0].can_reuse(wanted, found, has_per_rank_values):
         close()
     if not _sessions:
         _sessions.append(Session(copy.deepcopy(wanted), _on_ray(cluster) if cluster else LocalProvider(devices)))
-        # Registered anew, so that it runs before Ray's own.
+        # Registering the handler again makes it run before Ray's own.
         atexit.unregister(close)
         atexit.register(close)
         try:
@@ -174,6 +178,7 @@ def open_for(
 
 
 def close(only: RayConfig | None = None) -> None:
+    """Release this process's workers. With ``only``, do so only if they were started for those cluster settings."""
     if _sessions and _sessions[0].owner == os.getpid() and (only is None or _sessions[0].wanted == _wanted(only)):
         _sessions.pop().worker_group.provider.release()
 
