@@ -67,7 +67,7 @@ def _nodes(nodes: list[dict[str, Any]], probes: list[tuple[Any, int]]) -> Iterat
 
 def _versions(nodes: list[dict[str, Any]]) -> Iterator[Check]:
     machines = {"this machine": versions.installed()} | {f"{e['host']} ({e['address']})": e["versions"] for e in nodes}
-    clauses, fatal = versions.differences(machines), versions.obstacles_to_pickles(machines)
+    clauses, fatal = versions.differences(machines), versions.pickle_conflicts(machines)
     for package, clause in clauses.items():
         yield Check("versions", clause, f"Install the same {package} on every machine." if package in fatal else None)
     if not clauses:

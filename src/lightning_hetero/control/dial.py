@@ -30,7 +30,7 @@ def find_port(
         resolved = {host: network.resolve(host) for host in hosts}
         tried = {host: "the name does not resolve" for host in hosts if not resolved[host]}
         named = {address: host for host in hosts for address in resolved[host]}
-        faults = network.knock_all([(address, port, "") for address in named])
+        faults = network.probe_endpoints([(address, port, "") for address in named])
         for (address, host), fault in zip(named.items(), faults, strict=True):
             if fault is None:
                 if pem:

@@ -106,7 +106,7 @@ def bind_nccl(address: str, spans_nodes: bool) -> None:
 
 
 @contextmanager
-def answering(word: str) -> Iterator[int]:
+def probe_server(word: str) -> Iterator[int]:
     """Yield a port, open on every interface, that sends ``word`` to whoever connects."""
     stop = threading.Event()
 
@@ -126,7 +126,7 @@ def answering(word: str) -> Iterator[int]:
             thread.join()
 
 
-def knock_all(endpoints: Sequence[tuple[str, int, str]]) -> list[str | None]:
+def probe_endpoints(endpoints: Sequence[tuple[str, int, str]]) -> list[str | None]:
     """Connect to each ``(address, port, word)`` and expect that word. Return each one's fault, or ``None``."""
     with ThreadPoolExecutor(32) as threads:
         return list(threads.map(lambda endpoint: _probe(*endpoint), endpoints))

@@ -41,7 +41,7 @@ def warn(clauses: Mapping[str, str]) -> None:
         logger.warning(f"{'; '.join(clauses.values())}. Their results may differ slightly.")
 
 
-def obstacles_to_pickles(machines: Mapping[str, Versions]) -> list[str]:
+def pickle_conflicts(machines: Mapping[str, Versions]) -> list[str]:
     """Return the packages that differ too much to share a pickled Trainer or module. torch's patch level may differ."""
     series = {name: {**each, "torch": ".".join(each["torch"].split(".")[:2])} for name, each in machines.items()}
     return [package for package in differences(series) if package in _MUST_MATCH]

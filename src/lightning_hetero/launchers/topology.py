@@ -37,7 +37,7 @@ def survey(
     # Machines may share a name, and a launcher may count one machine twice.
     machine = [socket.gethostname(), node, sorted(network.interfaces())]
     own = {"machine": machine, "local": local_rank, "view": view}
-    infos = gather("cards", own | {"versions": versions.installed()})
+    infos = gather("nodes", own | {"versions": versions.installed()})
     machines = [info["machine"] for info in infos]
     leaders = [first for first, each in enumerate(machines) if machines.index(each) == first]
     sites = []
@@ -67,8 +67,10 @@ def _compare(nodes: dict[str, versions.Versions], rank: int) -> None:
 def addresses(gather: AllGather, rank: int, names: dict[int, str], towards: str) -> dict[int, str]:
     """Map each node's first rank to its best address that all other nodes reach. All ranks call it and wait for all."""
     word = secrets.token_hex(8)
-    with network.answering(word) if rank in names else nullcontext(0) as port:
-        endpoints = gather("doors", [[address, port, word] for address in network.candidates(towards)] if port else [])
+    with network.probe_server(word) if rank in names else nullcontext(0) as port:
+        endpoints = gather(
+            "endpoints", [[address, port, word] for address in network.candidates(towards)] if port else []
+        )
         chosen: dict[int, str] = {}
         faults: dict[int, dict[str, str]] = {leader: {} for leader in names}
         blame: Counter[int] = Counter()
@@ -77,7 +79,7 @@ def addresses(gather: AllGather, rank: int, names: dict[int, str], towards: str)
             probes = [
                 (leader, endpoint) for leader in names if leader not in chosen for endpoint in endpoints[leader][part]
             ]
-            reports = gather(f"knocks{attempt}", _probe_others(probes, rank) if rank in names else None)
+            reports = gather(f"trials{attempt}", _probe_others(probes, rank) if rank in names else None)
             for index, (leader, (address, *_)) in enumerate(probes):
                 if failed := [other for other in names if reports[other][index]]:
                     blame.update([*failed, *[leader] * len(failed)] if attempt == 0 else ())
@@ -98,5 +100,5 @@ def addresses(gather: AllGather, rank: int, names: dict[int, str], towards: str)
 
 def _probe_others(probes: Sequence[tuple[int, Any]], rank: int) -> list[str | None]:
     """Probe the other nodes' endpoints, and return each one's fault. This node's own count as reachable."""
-    results = iter(network.knock_all([endpoint for leader, endpoint in probes if leader != rank]))
+    results = iter(network.probe_endpoints([endpoint for leader, endpoint in probes if leader != rank]))
     return [None if leader == rank else next(results) for leader, _ in probes]

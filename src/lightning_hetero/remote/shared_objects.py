@@ -14,7 +14,7 @@ class SharedObjects:
     def key(self, value: Any) -> Any:
         """Return the key that replaces ``value`` in a pickle, or ``None`` if it is not shared."""
         index = self._indices.get(id(value))
-        return None if index is None else ("anchor", index)
+        return None if index is None else ("shared", index)
 
     def alias(self, value: Any, original: Any) -> None:
         """Give ``value`` the key of ``original``, which it replaces on this side."""

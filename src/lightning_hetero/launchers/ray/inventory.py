@@ -32,7 +32,7 @@ class Inventory:
         """Raise if a bundle's node could not load the driver's pickles, and warn of other differences in versions."""
         used = {f"{node.host} ({node.address})": self._facts[node.id]["versions"] for node, *_ in bundles}
         clauses = versions.differences(machines := {"the driver": versions.installed()} | used)
-        if fatal := [clauses[name] for name in versions.obstacles_to_pickles(machines)]:
+        if fatal := [clauses[name] for name in versions.pickle_conflicts(machines)]:
             raise RuntimeError(
                 f"{'; '.join(fatal)}. Install the same on every machine, or name them in RayCluster(runtime_env=...)."
             )

@@ -79,7 +79,7 @@ class DriverLoop:
                 is_overdue = time.monotonic() - max(self._last_news, group.last_data) > self._patience(timeout)
                 if is_overdue and (self._reporter is not None or not self._ask_for_result()):
                     break
-                self._joining.start_hired()
+                self._joining.start_new_workers()
                 for worker in self._joining.overdue(max(timeout, limits.start_up)):
                     self._lose(worker, "has not finished starting up.")
                 if isinstance(event := group.receive(0.25), WorkerMessage):
@@ -130,12 +130,12 @@ class DriverLoop:
                 self._say(f"{session.name(fields['worker'])} {what}")
             self._dismiss(fields["worker"], bool(fields["why"]), fields["is_retired"])
         elif frame.op == "quorum":
-            session.take_quorum(fields["members"])
+            session.set_members(fields["members"])
             for worker in filter(session.members.__contains__, fields["newcomers"]):
                 self._say(f"{session.name(worker)} is joining.")
         elif frame.op == "restart":
             self._say(f"starting this call again, on {len(session.members)} worker(s).")
-            self._services.start_again()
+            self._services.note_restart()
         elif frame.op == "stop":
             self._is_stopping = True
             if fields["is_given_up"]:
@@ -155,7 +155,7 @@ class DriverLoop:
         if worker in self._session.members:
             self._last_news = time.monotonic()
         handlers: dict[str, Callable[..., None]] = {
-            "ready": self._joining.brief,
+            "ready": self._joining.on_ready,
             "opened": self._on_opened,
             "proven": self._joining.forget,
             "again": lambda worker: self._send_call([worker]),
@@ -240,4 +240,4 @@ class DriverLoop:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _find(self, key: Any) -> Any:
-        return (self._shared_objects.objects if key[0] == "anchor" else self._services.lent)[key[1]]
+        return (self._shared_objects.objects if key[0] == "shared" else self._services.lent)[key[1]]

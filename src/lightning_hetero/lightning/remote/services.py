@@ -87,7 +87,7 @@ class DriverServices:
     def add_to_record(self, line: Line) -> None:
         self._record.add(line)
 
-    def start_again(self) -> None:
+    def note_restart(self) -> None:
         """Note that the call restarts, so the rows that have been logged will be sent again."""
         self._repeats = Counter(self._logged)
 

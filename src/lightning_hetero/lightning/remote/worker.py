@@ -235,7 +235,7 @@ class _Worker:
     def _find(self, key: Any) -> Any:
         """Return the shared object or the proxy that a key in the driver's pickle stands for."""
         what, *details = key
-        if what == "anchor":
+        if what == "shared":
             return self._shared_objects.objects[details[0]]
         if details[0] not in self._proxies:
             logger = partial(proxies.LoggerProxy, is_rank_zero=self._is_rank_zero)

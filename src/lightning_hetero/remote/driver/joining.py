@@ -44,7 +44,7 @@ class JoiningWorkers:
             for worker in [*self._scaler.take_new_workers(), *self._unproven.difference(self._session.members)]:
                 self._session.dismiss(worker)
 
-    def start_hired(self) -> None:
+    def start_new_workers(self) -> None:
         """Start the process of each worker that the scaler has placed since the last call."""
         for worker in self._scaler.take_new_workers() if self._scaler else ():
             self._unproven.add(worker)
@@ -57,7 +57,7 @@ class JoiningWorkers:
     def is_unproven(self, worker: int) -> bool:
         return worker in self._unproven
 
-    def brief(self, worker: int) -> None:
+    def on_ready(self, worker: int) -> None:
         """Send the call to a worker whose process is up, or queue it while another one prepares its node's data."""
         if (node := self._node(worker)) in self._prepared:
             self._send(worker)

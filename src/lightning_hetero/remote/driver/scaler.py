@@ -65,7 +65,7 @@ class WorkerScaler:
         self._next_try: dict[str, float] = {}
         self._reported: set[str] = set()
         self._threads: list[threading.Thread] = []
-        self._poller = threading.Thread(target=self._poll, name="hetero-recruit", daemon=True)
+        self._poller = threading.Thread(target=self._poll, name="hetero-scaler", daemon=True)
         self._poller.start()
 
     def take_new_workers(self) -> list[int]:
@@ -102,7 +102,7 @@ class WorkerScaler:
         return self._slots is None or placement.slot < self._slots
 
     def _spawn(self, work: Callable[..., None], *args: object) -> None:
-        self._threads.append(threading.Thread(target=work, args=args, name="hetero-hire", daemon=True))
+        self._threads.append(threading.Thread(target=work, args=args, name="hetero-add-worker", daemon=True))
         self._threads[-1].start()
 
     def _refill(self, placement: WorkerPlacement) -> None:

@@ -88,7 +88,7 @@ class Session:
         setup = WorkerSetup(worker, placement, not provider.is_local, provider.has_folder)
         self.worker_group.send([worker], serialization.pack(setup))
 
-    def take_quorum(self, members: Sequence[int]) -> None:
+    def set_members(self, members: Sequence[int]) -> None:
         """Note the ranks of a new group, of which the driver may already have dismissed some."""
         placements = self.worker_group.provider.placements
         self.members = [each for each in members if each in self.worker_group.workers]

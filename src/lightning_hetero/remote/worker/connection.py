@@ -52,7 +52,7 @@ class DriverConnection:
         self._sender.submit(self._send, packed).result()
 
     def tell(self, method: str, *args: Any, **kwargs: Any) -> None:
-        """Call the driver's `Desk` without waiting. If that fails, a later call raises."""
+        """Call the driver's `DriverServices` without waiting. If that fails, a later call raises."""
         with self._asking:
             while not self._inbox.empty():
                 self._answer(0)
