@@ -28,7 +28,7 @@ class Cluster:
         self.send(client, "attach")
 
     def send(self, sender, op, body=b"", to=(), **fields):
-        self.coordinator.receive(sender, Frame(op, fields, body, sender, to))
+        self.coordinator.receive(sender, Frame(op, {"id": 0} | fields, body, sender, list(to)))
 
     def take(self, client, *ops):
         frames, self.inboxes[client][:] = list(self.inboxes[client]), []

@@ -11,7 +11,7 @@ class Timeouts(NamedTuple):
     start_up: float = 1800
     """For a rank to reach the Trainer, or a worker to start."""
     no_route: float = 60
-    """For the coordinator's machine to answer at all."""
+    """For the coordinator's machine to answer a starting rank, or a driver, at all."""
     connect: float = 25
     """For a connection to a process that is known to be listening."""
     gloo_connect: float = 60

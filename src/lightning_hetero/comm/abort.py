@@ -45,7 +45,8 @@ class GroupAborter:
                     peers[each] = str(end.getpeername()[:2])
                     ends.append(str(end.getsockname()[:2]))
         store.set(f"hetero/ends/{group.rank()}", json.dumps(ends))
-        theirs = {end for rank in range(group.size()) for end in json.loads(store.get(f"hetero/ends/{rank}"))}
+        everyone = store.multi_get([f"hetero/ends/{rank}" for rank in range(group.size())])
+        theirs = {end for each in everyone for end in json.loads(each)}
         with self._lock:
             self._gloo = (self._gloo & now) | {each for each, peer in peers.items() if peer in theirs}
         return group

@@ -19,7 +19,7 @@ def disable_watchdog() -> None:
     # The watchdog would end the process before a checkpoint is saved. torchrun turns that on by itself.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     # The watchdog's thread would poll the store, which is written in Python, for as long as the process lives.
-    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
+    os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
     # After a failed collective the watchdog sleeps four times this long (60 s by default), which delays closing.
     os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "25")
 

@@ -29,7 +29,10 @@ class CoordinatorStore(dist.Store):
         self._client.send(Frame("set", {"key": key}, _as_bytes(value)))
 
     def get(self, key: str) -> bytes:
-        return split(self._request("get", keys=[key]).body)[0]
+        return self.multi_get([key])[0]
+
+    def multi_get(self, keys: list[str]) -> list[bytes]:
+        return split(self._request("get", keys=keys).body)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         self._request("get", timeout=timeout, keys=keys)
@@ -48,6 +51,8 @@ class CoordinatorStore(dist.Store):
 
     def num_keys(self) -> int:
         return int(self._request("count").fields["result"])
+
+    deleteKey, getNumKeys = delete_key, num_keys  # The names under which torch's C++ looks for them.
 
     def clone(self) -> "CoordinatorStore":
         return self

@@ -6,6 +6,7 @@ ended or is frozen, so a rank that is only busy is never taken for lost.
 
 import asyncio
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -19,6 +20,7 @@ from lightning_hetero.control.wire import Frame
 
 _FROZEN = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 _ENDED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+_NOT_STARTED = 127  # The exit code that a shell gives.
 _REAPING = 0.01  # Seconds from the end of a process's connection until its exit code can be read.
 
 
@@ -29,17 +31,18 @@ class Agent:
 
     Args:
         send: Sends a frame to the coordinator.
+        for_driver: Whether the coordinator may start and end processes here.
     """
 
-    def __init__(self, send: Callable[[Frame], None], timeouts: Timeouts) -> None:
+    def __init__(self, send: Callable[[Frame], None], timeouts: Timeouts, for_driver: bool) -> None:
         self.owner_has_gone = False
-        self.obeys_coordinator = True
-        """Whether the coordinator may start processes here."""
-        self._send, self._timeouts = send, timeouts
+        self._send, self._timeouts, self._for_driver = send, timeouts, for_driver
         self._owner = -1
         self._connections: dict[int, FrameConnection] = {}
         self._processes: dict[int, psutil.Process] = {}
         self._children: dict[int, Child] = {}
+        self._dying: list[Child] = []
+        """The children that have been killed. Freeing their memory may take seconds, and a stuck driver for ever."""
         self._exit_codes: dict[int, int] = {}
         """Of the script's ranks that have ended by themselves, by starting rank."""
         self._ranks: dict[int, int] = {}
@@ -50,7 +53,7 @@ class Agent:
 
     @property
     def has_children(self) -> bool:
-        return bool(self._children)
+        return bool(self._children or self._dying)
 
     def adopt_owner(self, client: int, connection: socket.socket, pid: int | None) -> None:
         """Serve the owner on this ``connection``. Its ``pid`` is ``None`` if it is on another machine."""
@@ -64,9 +67,13 @@ class Agent:
     def receive(self, frame: Frame) -> None:
         """Handle a frame from the coordinator."""
         for client in frame.to:
-            if client in self._connections:
+            if frame.op == "ping":
+                # A worker that is only busy could not answer for itself.
+                if client in self._children and self._status(client) not in (*_FROZEN, *_ENDED):
+                    self._send(Frame("pong", sender=client, to=[frame.sender]))
+            elif client in self._connections:
                 self._connections[client].send(frame)
-        if frame.to or not self.obeys_coordinator:
+        if frame.to or not self._for_driver:
             return
         if frame.op == "start":
             self._start(frame)
@@ -122,7 +129,17 @@ class Agent:
             self._send(frame)
 
     def _start(self, frame: Frame) -> None:
-        child = self._children[client := frame.fields["client"]] = Child(frame.fields)
+        client = frame.fields["client"]
+        try:
+            child = self._children[client] = Child(frame.fields)
+        except OSError as error:
+            message = f"hetero: a process could not be started on {socket.gethostname()}: {error}\n"
+            if self._for_driver:
+                self._send(Frame("output", {"stream": "stderr"}, message.encode(), sender=client))
+            else:
+                sys.stderr.write(message)
+            self._report_exit(client, _NOT_STARTED)
+            return
         self._attach(client, child.socket, child.process.pid)
         if self._closed:
             self._connections[client].send(self._closed)
@@ -149,6 +166,7 @@ class Agent:
                 if client in self._ranks and not child.was_killed:
                     self._exit_codes[self._ranks[client]] = code
                 self._report_exit(client, None if child.was_killed else code)
+        self._dying = [child for child in self._dying if not child.clean_up()]
         owner = self._connections.get(self._owner)
         if owner and (owner.is_closed or self._status(self._owner) in _ENDED):
             self.owner_has_gone = True
@@ -162,7 +180,8 @@ class Agent:
         asyncio.get_running_loop().call_later(_REAPING, self._send, Frame("exited", {"code": code}, sender=client))
 
     def _remove(self, client: int) -> None:
-        self._children.pop(client).kill()
+        self._dying.append(child := self._children.pop(client))
+        child.kill()
         self._detach(client)
 
     def _detach(self, client: int) -> None:

@@ -32,16 +32,23 @@ class AgentProcess:
         coordinator: The address to dial. Without one, the agent runs the coordinator.
         listener: The port at which other agents dial that one. It is closed here.
         pem: For TLS, which only connections on loopback may go without.
+        for_driver: Whether this process is a driver, for which the agent starts workers.
     """
 
     def __init__(
-        self, coordinator: tuple[str, int] | None = None, listener: socket.socket | None = None, pem: Pem | None = None
+        self,
+        coordinator: tuple[str, int] | None = None,
+        listener: socket.socket | None = None,
+        pem: Pem | None = None,
+        for_driver: bool = False,
     ) -> None:
         self.number = new_number()
         self.socket, theirs = socket.socketpair()
         passed = [each for each in (theirs, listener) if each]
         port = listener.fileno() if listener else None
-        settings = AgentSettings(self.number, timeouts(), coordinator, port, pem, theirs.fileno(), os.getpid())
+        settings = AgentSettings(
+            self.number, timeouts(), coordinator, port, pem, theirs.fileno(), os.getpid(), for_driver
+        )
         folders = (Path(__file__).parents[1], Path(psutil.__file__).parents[1])
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-S", "-c", _PROGRAM, *folders],

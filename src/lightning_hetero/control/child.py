@@ -62,7 +62,7 @@ class Child:
         return {name: bytes(text) for name, text in printed.items() if text}
 
     def kill(self) -> None:
-        """End the child and what it has started, such as loader workers, and wait for it."""
+        """Kill the child and what it has started, such as loader workers. Does not wait."""
         if self.is_worker:
             # macOS refuses to signal a group that has only zombies left.
             with suppress(ProcessLookupError, PermissionError):
@@ -71,11 +71,16 @@ class Child:
             kill_descendants(self.process.pid)
             self.was_killed = True
             self.process.kill()
-        self.process.wait()
+
+    def clean_up(self) -> bool:
+        """If the child has ended, close its pipes and remove its folder. Returns whether it has."""
+        if self.process.poll() is None:
+            return False
         for name in list(self._pipes):
             self._close(name)
         if self.is_worker:
             shutil.rmtree(self._folder, ignore_errors=True)
+        return True
 
     def _read(self, name: str) -> None:
         with suppress(BlockingIOError):

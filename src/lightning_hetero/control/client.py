@@ -33,7 +33,7 @@ class ControlClient:
         self._agent_lost: Future[None] = Future()
         self._socket, self._pid, self._ids = connection, os.getpid(), itertools.count()
         self._pending: dict[int, Future[Frame]] = {}
-        self._outbox: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, name="hetero-control", daemon=True)
         self._writer = threading.Thread(target=self._write, name="hetero-control-send", daemon=True)
         self._writer.start()
@@ -43,7 +43,7 @@ class ControlClient:
         """Queue ``frame``. Frames arrive in the order in which they were sent."""
         if os.getpid() != self._pid:
             raise RuntimeError("A forked process, such as a loader's worker, cannot reach the other ranks.")
-        self._outbox.put(frame)
+        self._outbox.put(frame.encode())
 
     def request(self, frame: Frame, timeout: float | None = None, cancel: Future[Any] | None = None) -> Frame:
         """Send ``frame``, and block for the reply.
@@ -92,9 +92,9 @@ class ControlClient:
 
     def _write(self) -> None:
         with suppress(OSError):
-            while (frame := self._outbox.get()) is not None:
-                self._socket.sendall(frame.encode())
-                del frame
+            while (data := self._outbox.get()) is not None:
+                self._socket.sendall(data)
+                del data
 
     def _read(self) -> None:
         reader = FrameReader()

@@ -109,6 +109,10 @@ class Coordinator:
         for agent in {self._clients[each] for each in self._workers}:
             self._send(agent, frame)
 
+    def on_echo(self, frame: Frame) -> None:
+        """Show the driver that the coordinator is there."""
+        self._deliver(Frame("echo", to=[frame.sender]))
+
     def on_output(self, frame: Frame) -> None:
         """Pass what a worker has printed on to the driver."""
         self._deliver(frame._replace(to=[self._host]))
@@ -118,7 +122,9 @@ class Coordinator:
 
     def _relay(self, frame: Frame) -> None:
         """Pass a frame between the driver and its workers."""
-        if self._host in (frame.sender, *frame.to):
+        if (frame.sender == self._host and self._workers) or (
+            frame.sender in self._workers and frame.to == [self._host]
+        ):
             self._deliver(frame)
             if len(frame.body) > BULK:
                 self._quorum.idle_seconds = 0.0

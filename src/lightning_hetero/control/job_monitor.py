@@ -60,6 +60,7 @@ class JobMonitor:
     def on_end(self, frame: Frame) -> None:
         state = self._ranks[frame.sender]
         state.finished = state.begun
+        self._send(frame.reply())
 
     def on_renumber(self, frame: Frame) -> None:
         """Give the sender another ``rank``, or with ``None`` let it retire."""

@@ -41,6 +41,8 @@ class AgentSettings(NamedTuple):
     owner: int | None = None
     """The descriptor of the connection to the owner, if there is one."""
     owner_pid: int | None = None
+    for_driver: bool = False
+    """Whether the coordinator may start processes here. A script's agents start only their owner's ranks."""
 
 
 def tls_context(pem: Pem, serves: bool) -> ssl.SSLContext:
@@ -69,15 +71,18 @@ class AgentServer:
     async def run(self) -> None:
         settings, coordinator, loop = self._settings, self._coordinator, asyncio.get_running_loop()
         if coordinator:
-            agent = self._agent = Agent(_soon(partial(coordinator.receive, settings.number)), self._timeouts)
+            agent = self._agent = Agent(
+                _soon(partial(coordinator.receive, settings.number)), self._timeouts, settings.for_driver
+            )
             coordinator.connect(settings.number, _soon(agent.receive))
             network = loop.create_task(self._listen(coordinator))
         else:
             uplink = FrameConnection(self._on_coordinators_frame, self._on_coordinator_closed)
             uplink.send(Frame("hello", {"agent": settings.number, "protocol": PROTOCOL}))
-            agent = self._agent = Agent(uplink.send, self._timeouts)
-            agent.obeys_coordinator, uplink.on_bytes = settings.owner is None, agent.heard
+            agent = self._agent = Agent(uplink.send, self._timeouts, settings.for_driver)
+            uplink.on_bytes = agent.heard
             network = loop.create_task(self._dial(uplink))
+        network.add_done_callback(self._on_network_ended)
         if settings.owner is not None:
             agent.adopt_owner(settings.number, socket.socket(fileno=settings.owner), settings.owner_pid)
         await self._tick_until(lambda: agent.owner_has_gone or self.must_stop)
@@ -108,10 +113,14 @@ class AgentServer:
         )
         try:
             await asyncio.wait_for(connecting, self._timeouts.connect)
-        except OSError as error:
-            self._on_coordinator_closed(f"The coordinator at {address[0]} has stopped answering ({error!r}).")
+        except OSError:
+            self._on_coordinator_closed()
         else:
             self._connections.add(uplink)
+
+    def _on_network_ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self._on_coordinator_closed(f"The agent on {socket.gethostname()} cannot use the network: {error!r}")
 
     def _on_coordinator_closed(self, why: str = "") -> None:
         self._connections.clear()

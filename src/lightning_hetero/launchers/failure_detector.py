@@ -95,7 +95,9 @@ class FailureDetector:
     def end(self) -> None:
         """Note that this rank has finished the run, and may exit."""
         self._running, self._terminate_by = False, None
-        self._client.send(Frame("end"))
+        # The reply is awaited, since the script may end at once with `os._exit`.
+        with suppress(CancelledError, ConnectionError, TimeoutError):
+            self._client.request(Frame("end"), timeouts().probe, self._failure)
 
     def fail(self, error: BaseException) -> BaseException:
         """Tell the others of ``error``, and return what this rank should raise. Blocks for seconds."""

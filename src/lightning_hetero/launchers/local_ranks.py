@@ -29,7 +29,7 @@ class LocalRanks:
         self.command, self._client = command, client
         inherited = {name: value for name, value in os.environ.items() if name != _GPU_ORDER}
         inherited |= {name: value for name, value in psutil.Process().environ().items() if name == _GPU_ORDER}
-        common = {"arguments": command.arguments, "cwd": command.cwd or os.getcwd(), "inherits": False}
+        common = {"arguments": list(map(str, command.arguments)), "cwd": command.cwd or os.getcwd(), "inherits": False}
         for rank, environment in environments.items():
             own = {"client": owner + rank, "rank": rank, "environment": {**inherited, **environment}}
             client.send(Frame("start_rank", common | own))

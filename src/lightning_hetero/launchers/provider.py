@@ -29,7 +29,7 @@ class WorkerPlacement:
 
 
 class ResourceProvider(Protocol):
-    """It has started a coordinator, and an agent for each worker. Any thread may call it."""
+    """It has started a coordinator, and an agent on each node. Any thread may call it."""
 
     transport: Transport
     placements: dict[int, WorkerPlacement]
@@ -39,12 +39,6 @@ class ResourceProvider(Protocol):
     """Whether workers start in a working folder that the user chose for them."""
 
     def agent_of(self, worker: int) -> int: ...
-
-    def remove(self, worker: int) -> None:
-        """Give back what a dismissed worker holds. Returns at once."""
-
-    def settle(self) -> None:
-        """Block until every `remove` has ended."""
 
     def nodes(self) -> tuple[list[str], list[str]]:
         """Of the nodes that are up, return those that have had workers, and the others."""
@@ -73,17 +67,11 @@ class LocalProvider:
             slot: WorkerPlacement(slot, "", socket.gethostname(), "", device, path, threads.variables(budget))
             for slot, (device, budget) in enumerate(zip(devices, budgets, strict=True))
         }
-        self._numbers, self._agent = itertools.count(len(devices)), AgentProcess()
+        self._numbers, self._agent = itertools.count(len(devices)), AgentProcess(for_driver=True)
         self.transport: Transport = SocketTransport(self._agent.socket)
 
     def agent_of(self, worker: int) -> int:
         return self._agent.number
-
-    def remove(self, worker: int) -> None:
-        del self.placements[worker]
-
-    def settle(self) -> None:
-        pass
 
     def nodes(self) -> tuple[list[str], list[str]]:
         return [""], []

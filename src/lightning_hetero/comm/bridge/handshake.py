@@ -74,16 +74,18 @@ class _SignedStore:
         signed = {"version": wire.VERSION, "note": value, "signature": self.derive(topic, self.rank, value).hex()}
         self._store.set(f"{topic}/{self.rank}", json.dumps(signed))
         deadline, pause = time.monotonic() + self._timeout, 0.001
-        for peer in range(self.size):
-            while not self._store.check([f"{topic}/{peer}"]):
-                if time.monotonic() > deadline:
-                    raise PeerTimeout(f"rank {peer} did not join the bridge within {self._timeout:.0f} s")
-                time.sleep(pause := min(1.2 * pause, 0.2))
-        return [self._read(topic, peer) for peer in range(self.size)]
+        keys = [f"{topic}/{peer}" for peer in range(self.size)]
+        while not self._store.check(keys):
+            if time.monotonic() > deadline and (
+                late := [n for n, key in enumerate(keys) if not self._store.check([key])]
+            ):
+                raise PeerTimeout(f"rank {late[0]} did not join the bridge within {self._timeout:.0f} s")
+            time.sleep(pause := min(1.2 * pause, 0.2))
+        return [self._verify(topic, peer, text) for peer, text in enumerate(self._store.multi_get(keys))]
 
-    def _read(self, topic: str, peer: int) -> dict[str, Any]:
+    def _verify(self, topic: str, peer: int, text: bytes) -> dict[str, Any]:
         try:
-            signed = json.loads(self._store.get(f"{topic}/{peer}"))
+            signed = json.loads(text)
             wire.check_version(signed["version"], peer)
             value: dict[str, Any] = signed["note"]
             genuine = hmac.compare_digest(signed["signature"], self.derive(topic, peer, value).hex())

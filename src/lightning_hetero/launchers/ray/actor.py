@@ -16,17 +16,22 @@ from lightning_hetero.control.dial import find_port
 from lightning_hetero.control.server import AgentServer, AgentSettings
 from lightning_hetero.control.transport import SocketTransport
 
-_BATCH = 4 << 20  # Bytes after which `receive` returns, though more has come.
+_BATCH = 1 << 20  # Bytes after which `receive` returns, though more has come.
+
+
+def read_variables(names: list[str]) -> dict[str, str]:
+    """As a task in a worker's bundle, return those of these variables that Ray has set for it."""
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 class AgentActor:
-    """Runs a worker's agent after `join`, or after `host` the coordinator of a driver that is outside the cluster."""
+    """Runs a node's agent after `join`, or after `host` the coordinator of a driver that is outside the cluster."""
 
     def __init__(self) -> None:
         self._running: tuple[AgentServer, threading.Thread] | None = None
 
-    def variables(self, names: list[str]) -> dict[str, str]:
-        return {name: os.environ[name] for name in names if name in os.environ}
+    def is_running(self) -> bool:
+        return self._running is not None and self._running[1].is_alive()
 
     def join(self, settings: AgentSettings) -> str | None:
         """Dial the coordinator, or return why that is impossible."""
@@ -58,7 +63,7 @@ class AgentActor:
         return b"".join(parts)
 
     def stop(self) -> None:
-        """End the agent and its worker. Blocks."""
+        """End the agent and its workers. Blocks."""
         if self._running:
             server, thread = self._running
             server.must_stop = True

@@ -2,13 +2,14 @@
 
 import secrets
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lightning_hetero.base.timeouts import timeouts
@@ -37,22 +38,21 @@ class RayAgents:
         self._class: Any = ray.remote(AgentActor)
         self._runtime_env, self._connection = runtime_env, connection.identity()
         self._pem = pem_for(secrets.token_bytes(32))
-        self._actors: dict[int, Any] = {}
-        """By the agent's number."""
-        self._stopping: list[threading.Thread] = []
+        self._actors: dict[str, tuple[int, Any]] = {}
+        """Each node's agent, as its number and its actor. The coordinator's actor is under ""."""
+        self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self.transport: Transport
         if connection.is_client():
             (head,) = (each for each in ray.nodes() if each["Alive"] and "node:__internal_head__" in each["Resources"])
-            strategy = NodeAffinitySchedulingStrategy(head["NodeID"], soft=False)
-            number, actor = new_number(), self.new_actor(num_cpus=0, scheduling_strategy=strategy)
-            self._actors[number], self.transport = actor, RayTransport(actor)
+            number, actor = self._actors[""] = new_number(), self._new_actor(head["NodeID"])
+            self.transport = RayTransport(actor)
             cleanup.callback(self._stop_all)
-            settings = AgentSettings(number, timeouts(), pem=self._pem)
+            settings = AgentSettings(number, timeouts(), pem=self._pem, for_driver=True)
             (self._address,) = deadline.get([actor.host.remote(settings)], "starting the coordinator")
         else:
             listener = network.listen(ray.util.get_node_ip_address())
             self._address = listener.getsockname()
-            agent = AgentProcess(listener=listener, pem=self._pem)
+            agent = AgentProcess(listener=listener, pem=self._pem, for_driver=True)
             self.transport = SocketTransport(agent.socket)
             cleanup.callback(agent.close)
             cleanup.callback(self._stop_all)
@@ -61,44 +61,46 @@ class RayAgents:
         """False once the script has shut Ray down, even if it has connected again."""
         return connection.identity() == self._connection
 
-    def new_actor(self, **options: Any) -> Any:
-        common = {"max_restarts": 0, "enable_task_events": False, "runtime_env": self._runtime_env}
-        return self._class.options(**common, **options).remote()
+    def number_of(self, node: str) -> int:
+        return self._actors[node][0]
 
-    def start(self, actors: Sequence[Any], deadline: Deadline, node: str | None = None) -> list[int]:
-        """Block until each of ``actors`` runs an agent that reaches the coordinator, and return their numbers."""
-        numbers = [new_number() for _ in actors]
-        settings = [AgentSettings(number, timeouts(), self._address, pem=self._pem) for number in numbers]
-        calls = [actor.join.remote(each) for actor, each in zip(actors, settings, strict=True)]
-        if fault := next(filter(None, deadline.get(calls, "starting the actors", node)), None):
-            raise network.Unreachable(fault)
-        self._actors.update(zip(numbers, actors, strict=True))
-        return numbers
+    def start(self, nodes: Iterable[str], deadline: Deadline) -> None:
+        """Block until each of ``nodes`` has an agent that reaches the coordinator. One that is running is kept."""
+        with ExitStack() as stack:
+            calls = {}
+            for node in sorted(set(nodes)):
+                stack.enter_context(self._locks[node])
+                if not self._is_running(node, deadline):
+                    number, actor = self._actors[node] = new_number(), self._new_actor(node)
+                    calls[node] = actor.join.remote(
+                        AgentSettings(number, timeouts(), self._address, pem=self._pem, for_driver=True)
+                    )
+            for node, call in calls.items():
+                if fault := deadline.get([call], "starting the actors", node)[0]:
+                    raise network.Unreachable(fault)
 
-    def stop(self, agent: int) -> None:
-        """End an agent and its worker. Returns at once."""
-        thread = threading.Thread(target=self._stop, args=[self._actors.pop(agent)], name="hetero-stop", daemon=True)
-        self._stopping = [*(each for each in self._stopping if each.is_alive()), thread]
-        thread.start()
+    def _is_running(self, node: str, deadline: Deadline) -> bool:
+        if node not in self._actors:
+            return False
+        with suppress(RayError):
+            if deadline.get([self._actors[node][1].is_running.remote()], "asking an actor", node)[0]:
+                return True
+        ray.kill(self._actors[node][1])
+        return False
 
-    def join(self) -> None:
-        """Block until every `stop` has ended, so that no call of Ray is open and the script may shut Ray down."""
-        for thread in self._stopping:
-            thread.join()
-
-    def _stop(self, *actors: Any) -> None:
-        # Any call of Ray would start a local one, once the script has shut it down.
-        with suppress(*_FAULTS):
-            if self.is_connected():
-                ray.wait([each.stop.remote() for each in actors], num_returns=len(actors), timeout=timeouts().shutdown)
-            for each in actors if self.is_connected() else ():
-                ray.kill(each)
+    def _new_actor(self, node: str) -> Any:
+        """It reserves nothing. The workers' resources are held by their placement group."""
+        strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+        options = {"num_cpus": 0, "max_restarts": 0, "enable_task_events": False, "runtime_env": self._runtime_env}
+        return self._class.options(**options, scheduling_strategy=strategy).remote()
 
     def _stop_all(self) -> None:
-        actors, self._actors = self._actors, {}
-        if actors:
-            self._stop(*actors.values())
-        self.join()
+        # Any call of Ray would start a local one, once the script has shut it down.
+        if (actors := [actor for _, actor in self._actors.values()]) and self.is_connected():
+            with suppress(*_FAULTS):
+                ray.wait([each.stop.remote() for each in actors], num_returns=len(actors), timeout=timeouts().shutdown)
+                for each in actors:
+                    ray.kill(each)
 
 
 class RayTransport:
@@ -118,9 +120,10 @@ class RayTransport:
         try:
             if not ray.is_initialized():
                 raise ConnectionError("The connection to Ray has ended.")
-            self._receiving = self._receiving or self._actor.receive.remote(timeout)
-            data: bytes = ray.get(self._receiving, timeout=timeout + 1)
-        except GetTimeoutError:
+            # On a link that has gone silent, `ray.get` would block beyond its timeout.
+            self._receiving = self._receiving or self._actor.receive.remote(timeout).future()
+            data: bytes = self._receiving.result(timeout + 1)
+        except TimeoutError:
             return b""  # It may wait behind a large upload.
         except _FAULTS as error:
             raise ConnectionError(" ".join(str(error).split())) from error

@@ -1,4 +1,4 @@
-"""Runs workers on Ray, with a placement group and an agent in each of its bundles."""
+"""Runs workers on Ray, with a bundle of a placement group for each, and an agent on each node."""
 
 import itertools
 import math
@@ -16,11 +16,14 @@ from lightning_hetero.base.log import logger
 from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.launchers.provider import WorkerPlacement
 from lightning_hetero.launchers.ray import connection
+from lightning_hetero.launchers.ray.actor import read_variables
 from lightning_hetero.launchers.ray.agents import RayAgents
 from lightning_hetero.launchers.ray.config import RayConfig
 from lightning_hetero.launchers.ray.inventory import Deadline, Inventory, listing
 from lightning_hetero.launchers.ray.placement import Bundle, InsufficientResources, ResourceRequest, place
 from lightning_hetero.launchers.ray.visible_gpus import MASKS, devices_of
+
+_THREADS = "OMP_NUM_THREADS"
 
 
 class RayProvider:
@@ -38,8 +41,7 @@ class RayProvider:
         self._request = ResourceRequest(
             cluster.workers, cluster.cpus_per_worker, cluster.gpus_per_worker, cluster.min_workers
         )
-        self._agent_numbers: dict[int, int] = {}
-        self._bundles: dict[WorkerPlacement, tuple[Bundle, Any, int]] = {}
+        self._group_of: dict[WorkerPlacement, Any] = {}
         self._groups: list[Any] = []
         self._numbers, self._slots = itertools.count(), itertools.count()
         with ExitStack() as cleanup:
@@ -54,33 +56,21 @@ class RayProvider:
             self._cleanup, self._on_ray = cleanup.pop_all(), on_ray
 
     def agent_of(self, worker: int) -> int:
-        return self._agent_numbers[worker]
-
-    def remove(self, worker: int) -> None:
-        del self.placements[worker]
-        self._agents.stop(self._agent_numbers.pop(worker))
-
-    def settle(self) -> None:
-        self._agents.join()
+        return self._agents.number_of(self.placements[worker].node)
 
     def nodes(self) -> tuple[list[str], list[str]]:
-        placements, listed = list(self._bundles), [each["NodeID"] for each in self._listing()]
+        placements, listed = list(self._group_of), [each["NodeID"] for each in self._listing()]
         # A node that comes back has a new id.
-        for group in {self._bundles.pop(placement)[1] for placement in placements if placement.node not in listed}:
-            if all(group is not other for _, other, _ in list(self._bundles.values())):
+        for group in {self._group_of.pop(placement) for placement in placements if placement.node not in listed}:
+            if all(group is not other for other in list(self._group_of.values())):
                 self._groups.remove(group)
                 ray.util.remove_placement_group(group)
         used = {placement.node for placement in placements}
         return [each for each in listed if each in used], [each for each in listed if each not in used]
 
     def replace(self, placement: WorkerPlacement, stop: threading.Event) -> int:
-        actor = self._actor(*self._bundles[placement])
-        try:
-            (agent,) = self._agents.start([actor], Deadline(math.inf, stop), placement.node)
-        except BaseException:
-            ray.kill(actor)
-            raise
-        return self._add_worker(placement, agent)
+        self._agents.start([placement.node], Deadline(math.inf, stop))
+        return self._add_worker(placement)
 
     def add_node(self, node: str, vacant: Sequence[WorkerPlacement], grow: bool, stop: threading.Event) -> list[int]:
         deadline = Deadline(self._timeout, stop)
@@ -132,32 +122,33 @@ class RayProvider:
     def _add_workers(
         self, bundles: Sequence[Bundle], vacant: Sequence[WorkerPlacement], deadline: Deadline
     ) -> list[int]:
-        """Reserve the bundles, start an agent in each, and return the new workers. They fill ``vacant`` slots first."""
+        """Reserve the bundles, start their nodes' agents, and return the new workers. They fill ``vacant`` slots first."""
         with ExitStack() as undo:
             group = self._reserve(bundles, undo, deadline)
-            actors = [self._actor(bundle, group, index) for index, bundle in enumerate(bundles)]
-            for actor in actors:
-                undo.callback(ray.kill, actor)
-            masks = deadline.get([each.variables.remote(MASKS) for each in actors], "starting the actors")
-            agents = self._agents.start(actors, deadline)
+            calls = [self._read_variables(bundle, group, index) for index, bundle in enumerate(bundles)]
+            self._agents.start((each.node.id for each in bundles), deadline)
+            variables = deadline.get(calls, "starting the actors")
             undo.pop_all()
         self._groups.append(group)
         # With this, a call of Ray in the user's code finds this cluster instead of starting one.
         defaults = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
         workers, unfilled = [], list(vacant)
-        for index, (bundle, (device, environment)) in enumerate(zip(bundles, devices_of(bundles, masks), strict=True)):
+        for bundle, given, (device, environment) in zip(
+            bundles, variables, devices_of(bundles, variables), strict=True
+        ):
+            environment |= {_THREADS: given[_THREADS]} if _THREADS in given else {}
             alike = [each for each in unfilled if each.device.startswith(bundle.kind)]
             slot = unfilled.pop(unfilled.index(alike[0])).slot if alike else next(self._slots)
             placement = WorkerPlacement(
                 slot, bundle.node.id, bundle.node.host, bundle.node.address, device, environment, defaults
             )
-            self._bundles[placement] = (bundle, group, index)
-            workers.append(self._add_worker(placement, agents[index]))
+            self._group_of[placement] = group
+            workers.append(self._add_worker(placement))
         return workers
 
-    def _add_worker(self, placement: WorkerPlacement, agent: int) -> int:
+    def _add_worker(self, placement: WorkerPlacement) -> int:
         worker = next(self._numbers)
-        self.placements[worker], self._agent_numbers[worker] = placement, agent
+        self.placements[worker] = placement
         return worker
 
     def _reserve(self, bundles: Sequence[Bundle], undo: ExitStack, deadline: Deadline) -> Any:
@@ -178,9 +169,12 @@ class RayProvider:
                 )
         return group
 
-    def _actor(self, bundle: Bundle, group: Any, index: int) -> Any:
+    def _read_variables(self, bundle: Bundle, group: Any, index: int) -> Any:
+        """Start a task that learns which GPUs and how many threads Ray gives this bundle."""
+        task: Any = ray.remote(read_variables)
         strategy = PlacementGroupSchedulingStrategy(group, index)
-        return self._agents.new_actor(num_cpus=bundle.cpus, num_gpus=bundle.gpus, scheduling_strategy=strategy)
+        options = {"num_cpus": bundle.cpus, "num_gpus": bundle.gpus, "runtime_env": self._runtime_env}
+        return task.options(**options, scheduling_strategy=strategy).remote([*MASKS, _THREADS])
 
 
 def _remove_groups(groups: Sequence[Any]) -> None:

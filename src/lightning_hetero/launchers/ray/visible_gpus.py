@@ -9,7 +9,7 @@ MASKS = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"]
 
 
 def devices_of(bundles: Sequence[Bundle], masks: Sequence[dict[str, str]]) -> list[tuple[str, dict[str, str]]]:
-    """Return each worker's device and environment, given the visible-device variables that Ray set for each actor.
+    """Return each worker's device and environment, given the visible-device variables that Ray set for each bundle.
 
     A node's workers all see the GPUs that any of them holds, as NCCL needs, and no others.
     """

@@ -122,7 +122,6 @@ class DriverLauncher:
                 if is_loss and outcome and outcome.is_fit and loop.has_trained:
                     error.add_note(f"hetero: {rescue.save(trainer)}")
                 raise error
-            worker_group.provider.settle()
         except BaseException:
             session.close()
             raise

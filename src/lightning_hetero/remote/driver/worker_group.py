@@ -20,6 +20,8 @@ from lightning_hetero.control.wire import ACKNOWLEDGE_AFTER, BULK, WINDOW, Frame
 from lightning_hetero.elastic.membership import RankInfo
 from lightning_hetero.launchers.provider import ResourceProvider
 
+_QUIET = 2.0  # Seconds without a frame, after which the coordinator is asked for one.
+_SLOWEST_LINK = 1 << 16  # Bytes a second. The answer may be behind what is still being uploaded.
 # Collecting garbage while torch is imported finds nothing, and takes a fifth of the time.
 _PROGRAM = """
 import gc; gc.disable()
@@ -54,6 +56,7 @@ class WorkerGroup:
         self._reader, self._inbox = FrameReader(), deque[Frame]()
         self._outbox: list[tuple[Sequence[int], Iterator[bytes]]] = []
         self._shared = {TOKEN: secrets.token_hex(32), "PYTHONIOENCODING": "utf-8:replace"} | _terminal()
+        self._silence = 0.0
         self._name = secrets.token_hex(4)
 
     @property
@@ -82,7 +85,7 @@ class WorkerGroup:
         )
 
     def are_all_alive(self) -> bool:
-        """Between calls, block until every worker has answered, or one is found to be lost or frozen."""
+        """Between calls, block until every agent has vouched for its workers, or one is found to be lost."""
         if not self.provider.is_connected():
             return False
         silent, deadline = set(self.workers), time.monotonic() + timeouts().frozen_worker
@@ -111,16 +114,13 @@ class WorkerGroup:
         What workers have printed is printed here. Raises `RankFailure` if the coordinator has gone.
         """
         if not self._inbox:
-            try:
-                self._inbox += self._reader.feed(self.provider.transport.receive(timeout))
-            except OSError as error:
-                raise _disconnected(error) from None
+            self._read(timeout)
         if not self._inbox:
             return None
         frame = self._inbox.popleft()
         worker = frame.fields.get("worker", frame.sender)
         if (stream := self._streams.get(worker)) is None:
-            return frame if worker < 0 else None
+            return frame if worker < 0 and frame.op != "echo" else None
         if frame.op == "output":
             name = frame.fields["stream"]
             decoder = stream.decoders.setdefault(name, codecs.getincrementaldecoder("utf-8")("replace"))
@@ -138,10 +138,24 @@ class WorkerGroup:
     def dismiss(self, worker: int) -> None:
         """End a worker. Returns at once, and nothing more is heard from that worker."""
         self._streams.pop(worker, None)
-        self.provider.remove(worker)
+        del self.provider.placements[worker]
         with suppress(RankFailure):
             self.tell("dismiss", worker=worker)
             self._send_pieces()
+
+    def _read(self, timeout: float) -> None:
+        """Fill the inbox. While nothing comes, keep asking the coordinator whether it is there."""
+        try:
+            data = self.provider.transport.receive(timeout)
+        except OSError as error:
+            raise _disconnected(error) from None
+        self._inbox += self._reader.feed(data)
+        # Counted in waits, since a clock would go on while the driver is suspended.
+        self._silence = 0.0 if data else self._silence + timeout
+        if self._silence > timeouts().no_route + sum(each.in_flight for each in self._streams.values()) / _SLOWEST_LINK:
+            raise _disconnected(TimeoutError("The coordinator's machine is frozen, or has left the network."))
+        if self._silence > _QUIET:
+            self.tell("echo")
 
     def _receive_piece(self, worker: int, stream: _WorkerStream, piece: bytes) -> WorkerMessage | None:
         self._note_progress(piece)

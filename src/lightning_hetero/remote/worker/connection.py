@@ -100,8 +100,6 @@ class DriverConnection:
             with self._window:
                 self._in_flight -= frame.fields["count"]
                 self._window.notify()
-        elif frame.op == "ping":
-            self.client.send(Frame("pong", to=[frame.sender]))
         elif frame.op == "agent_lost":
             self._on_end()
         else:
