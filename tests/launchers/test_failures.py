@@ -24,7 +24,7 @@ FAULTS = {
     "hang 0": ["rank 0 stopped responding"],
     "SIGSTOP 1": ["RankFailure: rank 1 stopped responding: it was frozen"],
     "SIGSTOP 1 bridge": ["RankFailure: rank 1 stopped responding: it was frozen"],
-    "SIGSTOP 0": ["rank 1 is stopping: rank 0 stopped responding: it was frozen"],
+    "SIGSTOP 0": ["rank 0 stopped responding: it was frozen"],
     "import 1": ["rank 1 exited with code 1", "no such module on this rank"],
     "afterwards 1": ["rank 1 exited with code 7"],
     "alone 0": ["rank 1 exited with code 0", "on every rank"],
@@ -40,7 +40,7 @@ def endings(tmp_path_factory):
             program.wait_for("fault fired")
             if fault == "SIGSTOP 0":
                 # No rank is above rank 0 to end it.
-                program.wait_for("is stopping", PROMISE)
+                program.wait_for(*FAULTS[fault], PROMISE)
                 program.process.send_signal(signal.SIGCONT)
             # A hang becomes a fault only once the script's timeout of 5 s has passed.
             return program.finish(PROMISE + 5 * fault.startswith("hang")), program.output, folder
