@@ -117,7 +117,7 @@ def copy_plain_arrays(world: World, module: nn.Module) -> None:
     registered = set(map(id, chain(module.parameters(), module.buffers())))
     own: dict[Any, Any] = {}
     for path, value, _ in () if module in _SEEN_MODULES or world.size == 1 else attributes.walk([module]):
-        is_array = type(value) is np.ndarray and value.dtype.spec in "biufc" and value.flags.c_contiguous
+        is_array = type(value) is np.ndarray and value.dtype.kind in "biufc" and value.flags.c_contiguous
         if is_array and value.flags.writeable:
             value = torch.from_numpy(value)
         is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not is_lazy(value)
