@@ -11,7 +11,6 @@ import click
 from hetero_cli.output import as_json, emit, table
 from hetero_cli.placement import host_and_port
 
-_CONNECT_TIMEOUT = 5.0
 _PASTE = "Paste the line that `hetero cluster up` prints on the head, and check firewalls."
 
 
@@ -38,6 +37,7 @@ def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
 
     If this machine is already the head, the command is printed again.
     """
+    from lightning_hetero.control import network
     from lightning_hetero.launchers.ray import node
 
     if (own := node.running()) and own.is_head:
@@ -46,7 +46,7 @@ def up(port: int, host: str | None, cpus: int | None, gpus: int | None) -> None:
         _print_join_command(own.address, node.read_token())
         return
     _refuse_second_node()
-    if _connection_error("127.0.0.1", port) is None:
+    if network.probe("127.0.0.1", port) is None:
         raise click.ClickException(f"Port {port} is in use, perhaps by another Ray or by Redis. Pass another --port.")
     host = _own_address(host, None)
     usual = node.usual_token_file()
@@ -150,7 +150,7 @@ def _find_head(host: str, port: int, token: str) -> str:
     from lightning_hetero.control import network
     from lightning_hetero.launchers.ray import node, tls
 
-    if problem := _connection_error(host, port):
+    if problem := network.probe(host, port):
         raise click.ClickException(f"No Ray head answers at {host}:{port} ({problem}). {_PASTE}")
     try:
         if not tls.matching_token(host, port, [token]):
@@ -186,14 +186,16 @@ def _nodes(address: str, remedy: str) -> list[dict[str, Any]]:
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
     from ray.exceptions import RpcError
 
+    from lightning_hetero.base.timeouts import timeouts
+    from lightning_hetero.control import network
     from lightning_hetero.launchers.ray import node
 
     node.configure_ray({node.TOKEN: node.read_token()} | node.variables())
     host, _, port = address.rpartition(":")
     try:
-        if problem := _connection_error(host, int(port)):
+        if problem := network.probe(host, int(port)):
             raise ConnectionError(problem)
-        listed = GcsClient(address=address).get_all_node_info(timeout=_CONNECT_TIMEOUT).values()
+        listed = GcsClient(address=address).get_all_node_info(timeout=timeouts().probe).values()
     except (RpcError, ConnectionError) as error:
         raise click.ClickException(f"No Ray head answers at {address} ({error}). {remedy}") from None
     return [
@@ -206,12 +208,3 @@ def _nodes(address: str, remedy: str) -> list[dict[str, Any]]:
         for each in sorted(listed, key=lambda each: each.node_manager_hostname)
         if each.state == each.ALIVE
     ]
-
-
-def _connection_error(host: str, port: int) -> str | None:
-    """Return why a TCP connection to the port fails, or ``None`` if it succeeds."""
-    try:
-        socket.create_connection((host, port), _CONNECT_TIMEOUT).close()
-    except OSError as error:
-        return error.strerror or "no answer"
-    return None

@@ -245,12 +245,12 @@ class _PlainModule(L.LightningModule):
     def train_dataloader(self) -> DataLoader[Any]:
         strategy: Any = self.trainer.strategy
         # The global batch stays as it was, even if an earlier call has lost a worker.
-        size, workers = self.config.batch_size, strategy.run.membership.batch_ranks
+        size, workers = self.config.batch_size, strategy.run.membership.default_loader_batches
         steps = self.num_iterations or math.ceil(
             self.config.num_epochs * self.loader.get_dataset_size() / (size * workers)
         )
         iterations = range(self.iteration, self.iteration + steps)
-        return DataLoader(_BatchStream(self.loader, size * workers, iterations, self.seed), size)
+        return DataLoader(_SampleStream(self.loader, size * workers, iterations, self.seed), size)
 
     @override
     def training_step(self, batch: list[Any]) -> dict[str, Any]:
@@ -311,7 +311,7 @@ class _PlainModule(L.LightningModule):
         }
 
 
-class _BatchStream(IterableDataset[Any]):
+class _SampleStream(IterableDataset[Any]):
     """Each worker draws whole global batches from this stream, so a loader with a position repeats no sample."""
 
     def __init__(self, loader: _Loader, size: int, iterations: range, seed: int) -> None:

@@ -37,7 +37,7 @@ class Cluster:
     def wait(self, seconds):
         for _ in range(int(2 * seconds)):
             for client in self.inboxes.keys() - self.silent:
-                self.coordinator.heard(client)
+                self.coordinator.reset_silence(client)
                 self.send(client, "heartbeat", frozen=[client] * (client in self.frozen))
             self.coordinator.tick(0.5)
 

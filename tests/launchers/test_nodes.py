@@ -255,7 +255,8 @@ def test_all_stop_when_the_first_machine_leaves_the_network(lan):
 def test_a_stranger_can_neither_reach_the_coordinator_nor_read_from_it(lan):
     stranger = """
 import json, socket, ssl, struct
-headers = [["hello", {"agent": 7, "protocol": 1}, -1, []], ["attach", {}, 7, []], ["fail", {"cause": "", "id": 0}, 7, []]]
+headers = [["hello", {"agent": 7, "protocol": 1}, -1, []], ["attach", {}, 7, []]]
+headers += [["fail", {"cause": "", "id": 0}, 7, []]]
 plain = socket.create_connection(("alpha", 29500), 10)
 plain.sendall(b"".join(struct.pack("<IQ", len(text), 0) + text.encode() for text in map(json.dumps, headers)))
 try:

@@ -74,10 +74,10 @@ def test_nodes_that_give_up_disagree_or_come_late_are_not_counted(arrive):
 def test_a_node_that_cannot_be_reached_is_named_with_each_address_tried(port):
     """The second node offers a closed port, and then one on which another machine answers."""
     with network.probe_server("not the word") as other:
-        doors = [["127.0.0.2", port, "the word"], ["127.0.0.3", other, "the word"]]
+        endpoints = [["127.0.0.2", port, "the word"], ["127.0.0.3", other, "the word"]]
 
         def swap(topic, own):
-            return [own, doors if topic == "endpoints" else [None] * len(own)]
+            return [own, endpoints if topic == "endpoints" else [None] * len(own)]
 
         with pytest.raises(network.Unreachable) as caught:
             topology.addresses(swap, 0, {0: "node 0 (a)", 1: "node 1 (b)"}, "127.0.0.1")

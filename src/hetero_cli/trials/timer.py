@@ -44,7 +44,8 @@ class TrialTimer:
         run, several = trainer.strategy.run, trainer.world_size > 1
         if several and trainer.strategy.plan is None:
             raise ValueError(
-                f"There is no split to time, because {run.loading.fixed_ranks_reason}. Give the Trainer a plain DataLoader."
+                f"There is no split to time, because {run.loading.fixed_ranks_reason}. "
+                "Give the Trainer a plain DataLoader."
             )
         self._min_steps = _STEPS_BALANCING if several and not self._is_equal else _STEPS_ALONE
         # Replacing the run's own handler keeps it from retiring a rank.

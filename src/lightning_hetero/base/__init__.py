@@ -1,1 +1,1 @@
-"""Layer 0: errors, logging, timeouts, serialisation and the registry of state."""
+"""Errors, logging, timeouts, serialisation and the registry of state."""

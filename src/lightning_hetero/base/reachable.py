@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_hetero.base import attributes
+from lightning_hetero.base.fingerprint import is_readable
 from lightning_hetero.base.generators import GeneratorState, is_generator
 from lightning_hetero.base.state import chain_rollbacks
 
@@ -32,8 +32,7 @@ class ReachableState:
         modules = [each for each in owners if isinstance(each, nn.Module)]
         for path, value, is_entered in attributes.walk(owners):
             if isinstance(value, Tensor):
-                is_unsupported = value.is_meta or value.is_quantized or value.is_nested or value.layout != torch.strided
-                if is_unsupported or value.grad_fn or nn.parameter.is_lazy(value):
+                if not is_readable(value) or value.grad_fn:
                     continue
                 in_long_list = isinstance(path[-1], int) and path[-1] >= _MAX_COPIED_ITEMS
                 tensors[id(value)] = (

@@ -44,7 +44,7 @@ class Payload(NamedTuple):
         return digest.digest()
 
     def chunks(self) -> Iterator[bytes]:
-        """Yield the payload in chunks of about `CHUNK_BYTES` bytes. The first starts with the sizes of all its parts."""
+        """Yield the payload in chunks of about `CHUNK_BYTES`. The first starts with the sizes of all its parts."""
         parts = [memoryview(part).cast("B") for part in (self.pickled, *self.buffers)]
         chunk = bytearray(b"".join(map(_COUNT.pack, (len(parts), *map(len, parts)))))
         for part in parts:
@@ -233,7 +233,7 @@ def _is_picklable(value: Any, key: Key | None, enclosing: set[int]) -> bool:
 
 
 def _referenced_objects(value: Any) -> list[tuple[str, Any]]:
-    """Return the objects that are pickled with ``value``, each with the text that extends `find_unpicklable`'s path to it."""
+    """Return the objects that are pickled with ``value``, each with its part of `find_unpicklable`'s path."""
     if isinstance(value, types.FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         used = {name: value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__}

@@ -123,7 +123,7 @@ class StateRegistry:
         return {name: each(*args) for name, each in self._methods[method].items()}
 
 
-def chain_rollbacks(*rollbacks: Rollback) -> Rollback:
+def chain_rollbacks(*rollbacks: Callable[[], object]) -> Rollback:
     """Return one rollback that calls each of ``rollbacks`` in order."""
 
     def rollback() -> None:

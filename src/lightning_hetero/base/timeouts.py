@@ -1,4 +1,4 @@
-"""Every time limit of the control plane and of a failure, in one place."""
+"""The time limits of the control plane and of a failure, in one place."""
 
 import json
 import os
@@ -9,37 +9,37 @@ class Timeouts(NamedTuple):
     """Time limits, in seconds. The strategy's ``timeout``, for a rank that is alive but slow, is the user's."""
 
     start_up: float = 1800
-    """For a rank to reach the Trainer, or a worker to start."""
+    """How long a rank may take to reach the Trainer, or a worker to start."""
     no_route: float = 60
-    """For the coordinator's machine to answer a starting rank, or a driver, at all."""
+    """How long the coordinator's machine may take to answer a starting rank, or a driver, at all."""
     connect: float = 25
-    """For a connection to a process that is known to be listening."""
+    """How long a connection to a process that is known to be listening may take."""
     gloo_connect: float = 60
-    """For a Gloo group to form."""
+    """How long a Gloo group may take to form."""
     probe: float = 5
-    """For an address or a Ray head to answer."""
+    """How long the coordinator or a Ray head may take to answer a request."""
     heartbeat: float = 0.5
-    """Between an agent's heartbeats."""
+    """The time between an agent's heartbeats."""
     silence: float = 15
-    """For which a machine or a link may be silent, or a rank of a script frozen, before it counts as lost."""
+    """How long a machine or a link may be silent, or a rank of a script frozen, before it counts as lost."""
     frozen_worker: float = 4
-    """For which a driver's worker may be frozen. It is shorter than `silence`, since the run goes on without it."""
+    """How long a driver's worker may be frozen. It is shorter than `silence`, since the run goes on without it."""
     agreement: float = 5
-    """For the other ranks to fail in the same way as one has."""
+    """How long a rank that has failed waits for the others to fail in the same way."""
     grace: float = 2
-    """Between a job's failure and the end of ranks 1 and up."""
+    """The time from a job's failure until ranks 1 and up are ended."""
     exception_hooks: float = 15
-    """For rank 0 to run its exception hooks after that. It gets half if a silence has come first."""
+    """How long rank 0 may then run its exception hooks. It gets half of this if the failure was a silent rank."""
     termination: float = 20
-    """For the ranks to reach the end of a step after SIGTERM."""
+    """How long the ranks may take to finish a step after SIGTERM."""
     saving: float = 900
-    """For a checkpoint after a failure."""
+    """How long a checkpoint after a failure may take."""
     stopping: float = 25
-    """For which a driver's workers may stay silent once the run has failed. A third, once a result has come."""
+    """How long a driver's workers may stay silent after a failure. A third applies once a result has arrived."""
     unpacking: float = 30
-    """The least that a worker has to unpickle a call."""
+    """The shortest time that a worker is given to unpickle a call."""
     shutdown: float = 5
-    """For processes and Ray's resources to be released."""
+    """How long processes and Ray's resources may take to be released."""
 
 
 def timeouts() -> Timeouts:

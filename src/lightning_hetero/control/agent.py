@@ -45,8 +45,8 @@ class Agent:
         """The children that have been killed. Freeing their memory may take seconds, and a stuck driver for ever."""
         self._exit_codes: dict[int, int] = {}
         """Of the script's ranks that have ended by themselves, by starting rank."""
-        self._ranks: dict[int, int] = {}
-        self._waiting: list[Frame] = []
+        self._rank_of_client: dict[int, int] = {}
+        self._exit_requests: list[Frame] = []
         self._silence = self._since_heartbeat = 0.0
         self._closed: Frame | None = None
         self._tasks: set[asyncio.Task[object]] = set()
@@ -61,7 +61,7 @@ class Agent:
         self._attach(client, connection, pid)
         self._send(Frame("attach", sender=client))
 
-    def heard(self) -> None:
+    def reset_silence(self) -> None:
         self._silence = 0.0
 
     def receive(self, frame: Frame) -> None:
@@ -112,16 +112,16 @@ class Agent:
             self._tell_all(Frame("unreachable"))
 
     def _on_frame(self, client: int, frame: Frame) -> None:
-        """Handle a client's frame. The three for its own ranks work even if the coordinator has gone."""
+        """Start, await or kill the owner's ranks, which works without a coordinator. Forward any other frame."""
         frame = frame._replace(sender=client)
         if frame.op == "start_rank":
-            self._ranks[frame.fields["client"]] = frame.fields["rank"]
+            self._rank_of_client[frame.fields["client"]] = frame.fields["rank"]
             self._send(Frame("attach", {"rank": frame.fields["rank"], "parent": client}, sender=frame.fields["client"]))
             self._start(frame)
         elif frame.op in ("wait_for_ranks", "kill_ranks"):
             for child in self._children.values() if frame.op == "kill_ranks" else ():
                 child.kill()
-            self._waiting.append(frame)
+            self._exit_requests.append(frame)
             self._reap()
         else:
             # What a worker has printed before a message arrives no later than it.
@@ -146,7 +146,7 @@ class Agent:
 
     def _attach(self, client: int, end: socket.socket, pid: int | None) -> None:
         loop = asyncio.get_running_loop()
-        connection = FrameConnection(partial(self._on_frame, client), partial(self._on_close, loop))
+        connection = FrameConnection(partial(self._on_frame, client), partial(loop.call_later, _REAPING, self._reap))
         self._connections[client] = connection
         if pid is not None:
             with suppress(psutil.NoSuchProcess):
@@ -154,17 +154,14 @@ class Agent:
         self._tasks.add(task := loop.create_task(loop.connect_accepted_socket(lambda: connection, end)))
         task.add_done_callback(self._tasks.discard)
 
-    def _on_close(self, loop: asyncio.AbstractEventLoop) -> None:
-        loop.call_later(_REAPING, self._reap)
-
     def _reap(self) -> None:
         """Report the processes that have ended. What they forked may keep their connections open."""
         for client, child in list(self._children.items()):
             if (code := child.process.poll()) is not None:
                 self._forward_output(client)
                 self._remove(client)
-                if client in self._ranks and not child.was_killed:
-                    self._exit_codes[self._ranks[client]] = code
+                if client in self._rank_of_client and not child.was_killed:
+                    self._exit_codes[self._rank_of_client[client]] = code
                 self._report_exit(client, None if child.was_killed else code)
         self._dying = [child for child in self._dying if not child.clean_up()]
         owner = self._connections.get(self._owner)
@@ -172,8 +169,8 @@ class Agent:
             self.owner_has_gone = True
             self._detach(self._owner)
             self._report_exit(self._owner, None)
-        while self._waiting and not self._children:
-            self.receive(self._waiting.pop().reply(sorted(self._exit_codes.items())))
+        while self._exit_requests and not self._children:
+            self.receive(self._exit_requests.pop().reply(sorted(self._exit_codes.items())))
 
     def _report_exit(self, client: int, code: int | None) -> None:
         """Report it after the frames that the process sent last, which may still be unread."""

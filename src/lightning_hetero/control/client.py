@@ -18,7 +18,9 @@ _FOR_THE_AGENT = ("wait_for_ranks", "kill_ranks")
 
 
 class ControlClient:
-    """Any thread may call it. Threads of its own move the bytes, so that a signal cannot cut a frame in two.
+    """A process's connection to its agent, which any thread may use.
+
+    Its own threads move the bytes, so that a signal cannot cut a frame in two.
 
     Args:
         on_frame: Called by the reading thread with each frame that is not a reply. "closed" says that the coordinator

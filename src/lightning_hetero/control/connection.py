@@ -13,7 +13,7 @@ class FrameConnection(asyncio.Protocol):
     Senders of bulk data limit that buffer by waiting for acknowledgements.
     """
 
-    def __init__(self, on_frame: Callable[[Frame], None], on_close: Callable[[], None]) -> None:
+    def __init__(self, on_frame: Callable[[Frame], None], on_close: Callable[[], object]) -> None:
         self.on_frame, self.on_close = on_frame, on_close
         self.on_bytes: Callable[[], None] = lambda: None
         self.is_closed = False

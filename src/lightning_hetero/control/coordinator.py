@@ -65,7 +65,7 @@ class Coordinator:
         for client in self._clients_of(agent):
             self._note_exit(client, None)
 
-    def heard(self, agent: int) -> None:
+    def reset_silence(self, agent: int) -> None:
         """Note that bytes have come. On a slow link, a heartbeat may be far behind them."""
         self._agents[agent].silence = 0.0
 

@@ -19,10 +19,11 @@ _REMINDER = 30.0  # Seconds after which the user is told what is awaited.
 def find_port(
     hosts: Sequence[str], port: int, who: str, pem: Pem | None, *, refused_timeout: float, silent_timeout: float
 ) -> str:
-    """Block until ``port`` answers on one of ``hosts``, with the same secret if there is a ``pem``. Returns its address.
+    """Block until ``port`` answers on one of ``hosts``, and return that address.
 
     Args:
         who: The port's holder, for messages.
+        pem: If given, the holder must have the same secret.
         refused_timeout: Seconds to go on while some machine answers, but has not opened the port.
         silent_timeout: Seconds to go on while none does.
     """

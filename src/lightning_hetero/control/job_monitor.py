@@ -23,7 +23,7 @@ class _RankState:
     begun: int = 0
     finished: int = 0
     """Both count runs."""
-    absence: str | None = None
+    exit_message: str | None = None
     """What to say if a run needs this rank, once it has gone."""
 
 
@@ -39,7 +39,7 @@ class JobMonitor:
     @property
     def current_run(self) -> int:
         """The number of the run that is in progress, from 1, or 0 if none is."""
-        running = (each.begun for each in self._ranks.values() if each.begun > each.finished and not each.absence)
+        running = (each.begun for each in self._ranks.values() if each.begun > each.finished and not each.exit_message)
         return 0 if self.cause else max(running, default=0)
 
     def add(self, client: int, rank: int, parent: int | None = None) -> None:
@@ -55,7 +55,7 @@ class JobMonitor:
         self._ranks[frame.sender].begun += 1
         if self.cause:
             self._send(Frame("failed", {"cause": self.cause}, to=[frame.sender]))
-        self._check_absences()
+        self._fail_if_a_rank_is_missing()
 
     def on_end(self, frame: Frame) -> None:
         state = self._ranks[frame.sender]
@@ -73,8 +73,8 @@ class JobMonitor:
     def on_leave(self, frame: Frame) -> None:
         """Note that the sender's script has ended."""
         state = self._ranks[frame.sender]
-        state.absence, state.finished = f"rank {state.rank} {_LEFT}", state.begun
-        self._check_absences()
+        state.exit_message, state.finished = f"rank {state.rank} {_LEFT}", state.begun
+        self._fail_if_a_rank_is_missing()
 
     def on_fail(self, frame: Frame) -> None:
         """Publish ``cause`` unless another came first, and answer with the first."""
@@ -83,24 +83,24 @@ class JobMonitor:
 
     def exited(self, client: int, code: int | None) -> None:
         """Note that a process has ended, with its exit code if its agent started it."""
-        if (state := self._ranks.get(client)) is None or state.absence:
+        if (state := self._ranks.get(client)) is None or state.exit_message:
             return
         what = SILENT if code is None else describe_exit(code) if code else _EXITED
-        state.absence = GONE if code is None and state.rank == 0 else f"rank {state.rank} {what}"
-        if code or any(each.parent == client and not each.absence for each in self._ranks.values()):
-            self._fail(state.absence)
-        self._check_absences()
+        state.exit_message = GONE if code is None and state.rank == 0 else f"rank {state.rank} {what}"
+        if code or any(each.parent == client and not each.exit_message for each in self._ranks.values()):
+            self._fail(state.exit_message)
+        self._fail_if_a_rank_is_missing()
 
     def unresponsive(self, client: int) -> None:
         """Note that a process has been frozen or cut off for too long."""
         if (state := self._ranks.get(client)) and state.finished < self.current_run:
-            self._fail(state.absence or f"rank {state.rank} {SILENT}")
+            self._fail(state.exit_message or f"rank {state.rank} {SILENT}")
 
-    def _check_absences(self) -> None:
+    def _fail_if_a_rank_is_missing(self) -> None:
         run = self.current_run
         for state in self._ranks.values():
-            if state.absence and state.finished < run:
-                self._fail(state.absence)
+            if state.exit_message and state.finished < run:
+                self._fail(state.exit_message)
 
     def _fail(self, cause: str) -> None:
         if self.cause is None:

@@ -106,14 +106,14 @@ def bind_nccl(address: str, spans_nodes: bool) -> None:
 
 
 @contextmanager
-def probe_server(word: str) -> Iterator[int]:
-    """Yield a port, open on every interface, that sends ``word`` to whoever connects."""
+def probe_server(nonce: str) -> Iterator[int]:
+    """Yield a port, open on every interface, that sends ``nonce`` to whoever connects."""
     stop = threading.Event()
 
     def answer() -> None:
         while not stop.is_set():
             with suppress(OSError), listener.accept()[0] as caller:
-                caller.sendall(word.encode())
+                caller.sendall(nonce.encode())
 
     with socket.create_server(("", 0), backlog=1024) as listener:
         listener.settimeout(0.5)
@@ -122,25 +122,26 @@ def probe_server(word: str) -> Iterator[int]:
             yield listener.getsockname()[1]
         finally:
             stop.set()
-            _probe(LOOPBACK, listener.getsockname()[1], "")
+            probe(LOOPBACK, listener.getsockname()[1])
             thread.join()
 
 
 def probe_endpoints(endpoints: Sequence[tuple[str, int, str]]) -> list[str | None]:
-    """Connect to each ``(address, port, word)`` and expect that word. Return each one's fault, or ``None``."""
+    """Connect to each ``(address, port, nonce)`` and expect that nonce. Return each one's fault, or ``None``."""
     with ThreadPoolExecutor(32) as threads:
-        return list(threads.map(lambda endpoint: _probe(*endpoint), endpoints))
+        return list(threads.map(lambda endpoint: probe(*endpoint), endpoints))
 
 
 def list_faults(tried: dict[str, str]) -> str:
     return ", ".join(f"{address} ({fault})" for address, fault in tried.items())
 
 
-def _probe(address: str, port: int, word: str) -> str | None:
+def probe(address: str, port: int, nonce: str = "") -> str | None:
+    """Return why a TCP connection fails or does not send ``nonce``, or ``None`` if it succeeds."""
     try:
         with socket.create_connection((address, port), _PROBE_TIMEOUT) as connection:
             # Every machine with Docker has the same bridge address, so an answer alone proves nothing.
-            if word and connection.recv(len(word), socket.MSG_WAITALL) != word.encode():
+            if nonce and connection.recv(len(nonce), socket.MSG_WAITALL) != nonce.encode():
                 return "another machine answered"
     except OSError as error:
         return error.strerror or "no answer"

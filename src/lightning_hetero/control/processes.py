@@ -19,4 +19,5 @@ def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}. Its own error, if it had one, is printed above."
     hint = " The system does that when it runs out of memory." if -code == signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-code).name}.{hint}"
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    return f"was killed by {name}.{hint}"

@@ -80,7 +80,7 @@ class AgentServer:
             uplink = FrameConnection(self._on_coordinators_frame, self._on_coordinator_closed)
             uplink.send(Frame("hello", {"agent": settings.number, "protocol": PROTOCOL}))
             agent = self._agent = Agent(uplink.send, self._timeouts, settings.for_driver)
-            uplink.on_bytes = agent.heard
+            uplink.on_bytes = agent.reset_silence
             network = loop.create_task(self._dial(uplink))
         network.add_done_callback(self._on_network_ended)
         if settings.owner is not None:
@@ -100,8 +100,8 @@ class AgentServer:
         while not is_over() and (seconds := seconds - _TICK) > 0:
             await asyncio.sleep(_TICK)
             if self._coordinator:
-                self._agent.heard()
-                self._coordinator.heard(self._settings.number)
+                self._agent.reset_silence()
+                self._coordinator.reset_silence(self._settings.number)
                 self._coordinator.tick(_TICK)
             self._agent.tick(_TICK)
 
@@ -160,7 +160,7 @@ class AgentServer:
                 connection.on_frame = lambda _: None
                 return connection.close()
             connection.on_frame = partial(coordinator.receive, number)
-            connection.on_bytes = partial(coordinator.heard, number)
+            connection.on_bytes = partial(coordinator.reset_silence, number)
             connection.on_close = partial(on_close, number)
             self._connections.add(connection)
             return coordinator.connect(number, connection.send)

@@ -20,8 +20,10 @@ _LARGEST_HEADER = 16 << 20
 
 
 class Frame(NamedTuple):
+    """One message. A *client* is a rank, a worker or a driver, and is identified by a number."""
+
     op: str
-    """What kind of message this is. The handler of that name documents its ``fields``."""
+    """What kind of message this is. If it is for the coordinator, the handler of that name documents its ``fields``."""
     fields: Mapping[str, Any] = {}
     body: bytes = b""
     sender: int = -1

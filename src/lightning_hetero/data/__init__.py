@@ -1,1 +1,1 @@
-"""Layer 3: splitting the user's loaders and streams between the ranks, according to the plan."""
+"""Splitting the user's loaders and streams between the ranks, according to the plan."""

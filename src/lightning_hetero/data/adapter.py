@@ -96,7 +96,7 @@ class LoaderAdapter:
     """Replaces the user's loaders with ones that yield global batches, and checks that they match on all ranks.
 
     Args:
-        batch_ranks: The default global batch is this number times the loader's batch size.
+        default_loader_batches: The default global batch is this number times the loader's batch size.
         say: Shows a message to the user, once.
     """
 
@@ -104,7 +104,7 @@ class LoaderAdapter:
         self,
         channel: Channel,
         global_batch: GlobalBatch,
-        batch_ranks: int,
+        default_loader_batches: int,
         stream: str,
         use_distributed_sampler: bool,
         say: Callable[[str], None],
@@ -112,7 +112,7 @@ class LoaderAdapter:
         self.fixed_ranks_reason: str | None = None
         """The reason, if any, why the loaders prepared so far cannot continue with other ranks."""
         self.subsets: list[int] = []
-        self._batch_ranks = batch_ranks
+        self._batch_ranks = default_loader_batches
         self._channel, self._global_batch, self._say = channel, global_batch, say
         self._stream, self._use_distributed_sampler = stream, use_distributed_sampler
 

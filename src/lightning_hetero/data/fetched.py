@@ -47,7 +47,7 @@ class Cursor:
     """Whether the loop evaluates. Lightning then sees each portion as a batch, and none on a rank with no portion."""
     cap: int | None = None
     """The most samples in a micro-batch."""
-    shows_whole: bool = False
+    hooks_need_whole_batch: bool = False
     """Whether batch hooks need a whole portion as well as its micro-batches."""
     seed: int = 0
     """The epoch's seed, which is the same on every rank."""
@@ -81,7 +81,7 @@ class Cursor:
         """Return the rows of each batch to prefetch for ``portions``. There is at least one, to pace the loader."""
         wanted = [rows for portion in portions for rows in micro_batches(portion.rows, self.cap, self.floor)]
         shown = portions if self.evaluates else portions[:1]
-        wanted += [portion.rows for portion in shown if self.shows_whole and portion.rows not in wanted]
+        wanted += [portion.rows for portion in shown if self.hooks_need_whole_batch and portion.rows not in wanted]
         return wanted or [self.borrowed()]
 
     def borrowed(self) -> Rows:

@@ -165,7 +165,7 @@ class Step:
         ]
         self.micro_batches = [each for each in loaded if each.samples] or [self._borrow_micro_batch(bool(loaded))]
         self.shown = first = self.micro_batches[0]
-        if self.cursor.shows_whole and first.samples and first.rows != first.portion.rows:
+        if self.cursor.hooks_need_whole_batch and first.samples and first.rows != first.portion.rows:
             self.shown = self.micro_batch(first.portion.rows, first.portion)
 
     def take(self, micro_batch: MicroBatch) -> list[Any]:
@@ -194,7 +194,11 @@ class Step:
         choices: Sequence[Rows] = (
             [whole] if self.first.sizes is not None or all_were_dropped else [self.cursor.borrowed(), whole]
         )
-        if self.cursor.shows_whole and len(choices) > 1 and set(self.sizes) == {0, len(self.rows_of(choices[0]))}:
+        if (
+            self.cursor.hooks_need_whole_batch
+            and len(choices) > 1
+            and set(self.sizes) == {0, len(self.rows_of(choices[0]))}
+        ):
             # A size that differs from the real batches' reveals which of a hook's numbers count samples.
             choices = (
                 [tuple(range(len(each) + 1) for each in choices[0]), *choices] if self._can_borrow_more else choices

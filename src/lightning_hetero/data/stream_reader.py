@@ -7,7 +7,7 @@ Workers take turns, and one whose stream has ended is skipped, which gives the s
 
 import copy
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
@@ -76,16 +76,12 @@ class StreamReader(Dataset[ReadResult]):
 
     def _read(self, request: ReadRequest) -> list[Any]:
         if request.pass_number != self._pass_number:
-            self._pass_number, self._samples = request.pass_number, _lazy_iter(self._stream)
+            self._pass_number, self._samples = request.pass_number, chain(self._stream)
             # A stream that shuffles with the global generators must shuffle alike on every rank.
             worker = get_worker_info()
             self._randomness = PrivateRandomness(derive_seed(request.seed, worker.id if worker else 0))
         with self._randomness.in_use():
             return list(islice(self._samples, request.size))
-
-
-def _lazy_iter(stream: Any) -> Iterator[Any]:
-    yield from stream
 
 
 def identity_collate(result: ReadResult) -> ReadResult:

@@ -1,1 +1,1 @@
-"""Layer 5: commits, checkpoints, and ranks that join or leave during a run."""
+"""Commits, checkpoints, and ranks that join or leave during a run."""

@@ -81,7 +81,7 @@ class Membership:
         """The address at which ranks on other nodes reach this one, including ranks that join later."""
 
     @property
-    def batch_ranks(self) -> int:
+    def default_loader_batches(self) -> int:
         """The number by which a loader's batch size is multiplied to give the default global batch."""
         return self.starting_size - self.extra_cpus
 

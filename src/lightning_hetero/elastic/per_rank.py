@@ -33,8 +33,10 @@ class PerRankState(Stateful):
     def adopt(self, values: dict[Path, Any], is_new: bool, is_needed: bool) -> None:
         """Set the user's attributes to ``values``. If any rank ``is_new``, all pass ``is_needed`` and call `begin`."""
         if is_new:
-            owners, computing = self.user_state.owners(), len(self.user_state.model_and_callbacks())
-            paths = [path for path, each in values.items() if path[0] < computing and not isinstance(each, str | dict)]
+            owners, first_data_owner = self.user_state.owners(), len(self.user_state.model_and_callbacks())
+            paths = [
+                path for path, each in values.items() if path[0] < first_data_owner and not isinstance(each, str | dict)
+            ]
             own = {path: _copied(attributes.find(owners, path)) for path in paths if not callable(values[path])}
             self._own_values = own or None
         self._is_due |= is_needed

@@ -1,5 +1,6 @@
 """Keep borrowed samples out of the counts that the user's hooks and evaluation steps hold in attributes."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -45,20 +46,16 @@ class CounterGuard:
 
     def _numbers(self) -> dict[Path, Any]:
         owners = len(self._user_state.model_and_callbacks())
-        return {path: each for path, each in self._user_state.values().items() if path[0] < owners and _is_count(each)}
+        return {
+            path: each for path, each in self._user_state.values().items() if path[0] < owners and _may_be_counter(each)
+        }
 
 
-def _is_count(value: Any) -> bool:
+def _may_be_counter(value: Any) -> bool:
     if isinstance(value, Tensor | np.ndarray):
         return int(np.prod(value.shape)) <= _MAX_ELEMENTS
     return isinstance(value, int | float | np.number) and not isinstance(value, bool)
 
 
 def _copied(value: Any) -> Any:
-    return (
-        value.detach().clone()
-        if isinstance(value, Tensor)
-        else value.copy()
-        if isinstance(value, np.ndarray)
-        else value
-    )
+    return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)

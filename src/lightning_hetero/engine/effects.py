@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_hetero.base import attributes
 from lightning_hetero.base.reachable import ReachableState, refill, savepoint
 from lightning_hetero.base.state import Rollback, chain_rollbacks
+from lightning_hetero.base.tensor_savepoints import save_tensors
 from lightning_hetero.data.batches import leaves
 
 Place = tuple[int, Any]
@@ -123,11 +124,15 @@ class SideEffects:
     def savepoint(self) -> Rollback:
         """Return a rollback for the step's known side effects, and for any attribute set on the module itself."""
         rollback = savepoint([self._vars, *self._holders])
-        return chain_rollbacks(rollback, self._save_tensors()) if self._tensors else rollback
+        return chain_rollbacks(rollback, save_tensors(self._tensors, on_host=False)) if self._tensors else rollback
 
     def counters_savepoint(self) -> Rollback:
         """Return a rollback for the counters, so that the next micro-batch sees what the first saw."""
-        return chain_rollbacks(_save(self._counters), self._save_tensors()) if self.has_counters else chain_rollbacks()
+        return (
+            chain_rollbacks(_save(self._counters), save_tensors(self._tensors, on_host=False))
+            if self.has_counters
+            else chain_rollbacks()
+        )
 
     def sample_dependent_savepoint(self) -> Rollback:
         """Return a rollback for the numbers that depend on the samples, to undo a call on borrowed samples."""
@@ -143,15 +148,6 @@ class SideEffects:
             (key, value) for key, value in self._vars.items() if type(value) in (int, float) and key not in self._known
         ]
         return lambda: any(self._vars.get(key) is not value for key, value in before)
-
-    def _save_tensors(self) -> Rollback:
-        saved = [(each, each.detach().clone()) for each in self._tensors]
-
-        def rollback() -> None:
-            for tensor, value in saved:
-                tensor.data.copy_(value)
-
-        return rollback
 
 
 def equal(one: Any, other: Any) -> bool:

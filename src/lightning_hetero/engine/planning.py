@@ -24,7 +24,7 @@ class PlanConditions(NamedTuple):
 
     findings: Findings
     accumulation: int = 1
-    normalises: bool = False
+    has_local_batchnorm: bool = False
     """Whether BatchNorm takes its statistics from each rank's batch."""
     is_compiled: bool = False
 
@@ -34,7 +34,7 @@ class RankSpeeds(NamedTuple):
 
     slowness: Sequence[float]
     """This estimates, for each current rank, how many times slower its kind of device is than the fastest."""
-    batch_ranks: int
+    default_loader_batches: int
     """The default global batch is this many loader batches."""
     extra_cpus: int
     """This counts the CPU ranks that were added automatically beside GPUs and are still in the run."""
@@ -105,7 +105,7 @@ class SplitterFactory:
         self, whole: BatchSplitter, sources: Sequence[LoaderSpec], conditions: PlanConditions
     ) -> BatchSplitter:
         """Adapt the default splitter ``whole``, which assigns whole loader batches, to the training step."""
-        (findings, accumulation, normalises, _), first, settings = conditions, sources[0], self._settings
+        (findings, accumulation, has_local_batchnorm, _), first, settings = conditions, sources[0], self._settings
         is_chosen = settings.shares is not None or settings.global_batch_size is not None
         has_single = any(source.batch_size == 1 for source in sources) and not is_chosen
         by_loader = (
@@ -118,8 +118,8 @@ class SplitterFactory:
             or findings.hooks_need_each_step
             or first.kind is LoaderKind.SHARDED
         )
-        if normalises:
-            whole.floor = min(first.batch_size or first.total // self._ranks.batch_ranks, _BATCHNORM_SAMPLES)
+        if has_local_batchnorm:
+            whole.floor = min(first.batch_size or first.total // self._ranks.default_loader_batches, _BATCHNORM_SAMPLES)
         whole.idles = not (findings.has_counters or findings.single_call or findings.hooks_need_each_step)
         # A batch sampler's batch is the global batch, so slicing it gives the same update with finer balancing.
         if can_assign and accumulation > 1 and (against_slices or first.kind is not LoaderKind.BATCH_SAMPLER):
@@ -134,12 +134,12 @@ class SplitterFactory:
             f'each rank runs whole loader batches, as under "ddp", because {against_slices.cause}'
             + (f". To balance the ranks, {remedy}" if remedy else "")
         )
-        whole.needs_extra_cpus = whole.loader_batches > self._ranks.batch_ranks
+        whole.needs_extra_cpus = whole.loader_batches > self._ranks.default_loader_batches
         if can_assign:
             return whole
         # A collective takes a batch from every rank.
         extra = self._ranks.extra_cpus if whole.needs_extra_cpus or findings.has_collective else 0
-        batches = self._ranks.batch_ranks + extra if findings.single_call else whole.loader_batches
+        batches = self._ranks.default_loader_batches + extra if findings.single_call else whole.loader_batches
         batches = self._size if first.kind is LoaderKind.SHARDED else batches
         return replace(
             whole, method=SplitMethod.EQUAL, loader_batches=batches, idles=False, pads=findings.has_collective
@@ -149,7 +149,7 @@ class SplitterFactory:
         # A slice gets two samples where there are enough, since one breaks `squeeze()`, BatchNorm and some metrics.
         caps, shares = self._settings.caps(self._size), self._settings.shares or [1] * self._size
         asked_for_one = any(source.total < 2 or 1 in apportion(source.total, shares) for source in sources)
-        minimum = 1 if self._size == 1 or 1 in caps or (asked_for_one and not conditions.normalises) else 2
+        minimum = 1 if self._size == 1 or 1 in caps or (asked_for_one and not conditions.has_local_batchnorm) else 2
         # Sharing statistics takes a single call on each rank, and would have a compiled model compiled again.
         if any(caps) or conditions.is_compiled:
             minimum = max(minimum, whole.floor)

@@ -23,8 +23,8 @@ _USER_SEED_LIMIT = 1 << 32  # A user's seed is below this, and a seed that torch
 class RngManager(Stateful):
     """Switches one rank's generators between a seed that all ranks share and a seed of the rank's own.
 
-    All ranks must reseed equally often. They all call the constructor, `broadcast_state`, `from_rank_zero_state`, `start_pass` and
-    `on_ranks_changed`, which wait for the other ranks. No other method blocks.
+    All ranks must reseed equally often. They all call the constructor, `broadcast_state`, `from_rank_zero_state`,
+    `start_pass` and `on_ranks_changed`, which wait for the other ranks. No other method blocks.
     """
 
     def __init__(self, world: World, device: Device) -> None:

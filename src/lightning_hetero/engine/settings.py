@@ -11,6 +11,7 @@ from numbers import Integral, Real
 from typing import ParamSpec
 
 from lightning_hetero.comm.backends import BACKENDS
+from lightning_hetero.parallel.methods import SYNC_METHODS
 
 P = ParamSpec("P")
 
@@ -40,7 +41,7 @@ class Settings:
         _check_choice("loss_reduction", self.loss_reduction, ("mean", "sum"))
         _check_choice("stream", self.stream, ("shared", "sharded"))
         _check_choice("process_group_backend", self.process_group_backend, (None, *BACKENDS))
-        _check_choice("compression", self.compression, (None, "bf16", "powersgd"))
+        _check_choice("compression", self.compression, tuple(SYNC_METHODS))
 
     def caps(self, size: int) -> tuple[int | None, ...]:
         """Return the most samples that each of ``size`` ranks may hold at once."""

@@ -163,7 +163,9 @@ class Terms:
             count, below, reduction = elements(), [each() for each in divisors], term.reduction
             powers = [(read(), power) for read, (_, power) in zip(multipliers, term.multipliers, strict=True)]
             is_sum = reduction is not None and reduction.name != "mean" and reduction.elements == 1
-            hidden = [each for each, node in zip(below, term.divisors, strict=True) if is_sum and not _is_count(node)]
+            hidden = [
+                each for each, node in zip(below, term.divisors, strict=True) if is_sum and not _is_unclamped_sum(node)
+            ]
             term_values.append(
                 TermValue(
                     TermKey(term.site, seen[term.site]),
@@ -215,8 +217,8 @@ def _reader(value: Any) -> _Reader:
     return device_for(value.device).read_later(value) if isinstance(value, Tensor) else lambda: value
 
 
-def _is_count(node: Node) -> bool:
+def _is_unclamped_sum(node: Node) -> bool:
     """Return whether ``node`` is a sum over an array, perhaps cast or plus an epsilon, and so is 0 for no items."""
     return node.elements is not None or (
-        (node.name == "copy" or node.name in _SUMS) and any(map(_is_count, node.operands))
+        (node.name == "copy" or node.name in _SUMS) and any(map(_is_unclamped_sum, node.operands))
     )

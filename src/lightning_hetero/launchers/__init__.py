@@ -1,1 +1,1 @@
-"""Layer 6: starting ranks on this machine, under a scheduler or on Ray."""
+"""Starting ranks on this machine, under a scheduler or on Ray."""

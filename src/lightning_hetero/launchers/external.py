@@ -43,18 +43,18 @@ def connect(launch_env: LaunchEnv) -> CoordinatorLink:
         )
     if encrypted:
         token()  # Without one, the error comes now and not after the wait.
-    board = _torchruns_store(launch_env) if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None
-    return _connect(launch_env.rank, launch_env.size or 1, hosts, launch_env.port, encrypted, board)
+    store = _torchruns_store(launch_env) if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None
+    return _connect(launch_env.rank, launch_env.size or 1, hosts, launch_env.port, encrypted, store)
 
 
 def connect_through_default_group() -> CoordinatorLink:
     """Link this rank to the coordinator, whose port goes through the script's own store. Called on all ranks."""
-    board, rank, size = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
-    board = dist.PrefixStore(f"hetero/job{(board.add('hetero/arrivals', 1) - 1) // size}", board)
-    board.set(str(rank), json.dumps([socket.gethostname(), network.candidates(os.environ.get("MASTER_ADDR", ""))]))
-    machines = [json.loads(board.get(str(each))) for each in range(size)]
+    store, rank, size = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+    store = dist.PrefixStore(f"hetero/job{(store.add('hetero/arrivals', 1) - 1) // size}", store)
+    store.set(str(rank), json.dumps([socket.gethostname(), network.candidates(os.environ.get("MASTER_ADDR", ""))]))
+    machines = [json.loads(store.get(str(each))) for each in range(size)]
     encrypted = any(each != machines[0] for each in machines)
-    return _connect(rank, size, machines[0][1] if encrypted else [network.LOOPBACK], 0, encrypted, board)
+    return _connect(rank, size, machines[0][1] if encrypted else [network.LOOPBACK], 0, encrypted, store)
 
 
 def count_ranks(link: CoordinatorLink, launch_env: LaunchEnv) -> int:
@@ -70,12 +70,12 @@ def count_ranks(link: CoordinatorLink, launch_env: LaunchEnv) -> int:
 
 
 def _connect(
-    rank: int, size: int, hosts: Sequence[str], port: int, encrypted: bool, board: dist.Store | None
+    rank: int, size: int, hosts: Sequence[str], port: int, encrypted: bool, store: dist.Store | None
 ) -> CoordinatorLink:
-    """With a ``board``, the coordinator takes a free port and announces it there."""
+    """With a ``store``, the coordinator takes a free port and announces it there."""
     limits = timeouts()
     if rank:
-        port = _ask_port(board, rank) if board else port
+        port = _ask_port(store, rank) if store else port
         try:
             link: CoordinatorLink | None = coordinator_link.dial(
                 hosts,
@@ -87,10 +87,10 @@ def _connect(
             )
         except network.Unreachable as error:
             raise network.Unreachable(f"{error} {_SET_ADDRESS}") from None
-    elif link := coordinator_link.host(0 if board else port, encrypted=encrypted):
+    elif link := coordinator_link.host(0 if store else port, encrypted=encrypted):
         link = link._replace(address=hosts[0])
-        if board:
-            _announce_port(board, link.port, size)
+        if store:
+            _announce_port(store, link.port, size)
     if link is None or not link.client.request(Frame("register", {"rank": rank}), limits.connect).fields["result"]:
         raise RuntimeError(
             f"Port {port} of rank 0's machine is in use by another job or program. Set another MASTER_PORT."
@@ -99,7 +99,7 @@ def _connect(
 
 
 def _torchruns_store(launch_env: LaunchEnv) -> dist.Store:
-    """It holds MASTER_PORT, and admits anyone. So nothing but the coordinator's port goes through it."""
+    """Connect to torchrun's TCPStore. It is unauthenticated, so only the coordinator's port is published there."""
     limits, port = timeouts(), launch_env.port
     try:
         address = find_port(
@@ -113,22 +113,22 @@ def _torchruns_store(launch_env: LaunchEnv) -> dist.Store:
     return store
 
 
-def _ask_port(board: dist.Store, rank: int) -> int:
-    """Block for the coordinator's port. torchrun's store outlives a restart of the ranks, so each asks under a new key."""
-    board.set(f"hetero/asking/{rank}", key := secrets.token_hex(8))
-    port, answerer = json.loads(board.get(f"hetero/answer/{key}"))
-    board.set(f"hetero/told/{answerer}/{rank}", "")
+def _ask_port(store: dist.Store, rank: int) -> int:
+    """Block for the coordinator's port. torchrun's store outlives a restart, so each request has a new key."""
+    store.set(f"hetero/asking/{rank}", key := secrets.token_hex(8))
+    port, answerer = json.loads(store.get(f"hetero/answer/{key}"))
+    store.set(f"hetero/told/{answerer}/{rank}", "")
     return int(port)
 
 
-def _announce_port(board: dist.Store, port: int, size: int) -> None:
+def _announce_port(store: dist.Store, port: int, size: int) -> None:
     """On rank 0, answer `_ask_port` until every rank has asked."""
     own, limit = secrets.token_hex(8), timeouts().start_up
     deadline, untold = time.monotonic() + limit, list(range(1, size))
-    while untold := [rank for rank in untold if not board.check([f"hetero/told/{own}/{rank}"])]:
+    while untold := [rank for rank in untold if not store.check([f"hetero/told/{own}/{rank}"])]:
         if time.monotonic() > deadline:
             raise TimeoutError(f"Rank {untold[0]} did not reach the Trainer within {limit:.0f} s.")
         for key in (f"hetero/asking/{rank}" for rank in untold):
-            if board.check([key]):
-                board.set(f"hetero/answer/{board.get(key).decode()}", json.dumps([port, own]))
+            if store.check([key]):
+                store.set(f"hetero/answer/{store.get(key).decode()}", json.dumps([port, own]))
         time.sleep(0.02)

@@ -83,7 +83,7 @@ class FailureDetector:
         return values
 
     def renumber(self, rank: int | None, size: int) -> None:
-        """Go on as ``rank`` of ``size``, or with ``None`` retire, after which this process must exit. Blocks briefly."""
+        """Become ``rank`` of ``size``. With ``None``, retire, after which this process must exit. Blocks briefly."""
         try:
             self._client.request(Frame("renumber", {"rank": rank}), cancel=self._failure)
         except (CancelledError, ConnectionError):

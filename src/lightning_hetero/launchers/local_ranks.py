@@ -34,14 +34,13 @@ class LocalRanks:
             own = {"client": owner + rank, "rank": rank, "environment": {**inherited, **environment}}
             client.send(Frame("start_rank", common | own))
 
-    def wait(self, timeout: float | None) -> dict[int, int]:
-        """Block until all have ended, and return their exit codes by starting rank. Empty if that does not happen."""
+    def wait(self, timeout: float | None) -> None:
+        """Block until all have ended, for at most ``timeout`` seconds."""
         with suppress(ConnectionError, TimeoutError):
-            return dict(self._client.request(Frame("wait_for_ranks"), timeout).fields["result"])
-        return {}
+            self._client.request(Frame("wait_for_ranks"), timeout)
 
     def kill(self) -> dict[int, int]:
-        """Kill those that are left, and return the exit codes of the others."""
+        """Kill those that are left, and return the exit codes of the others by starting rank."""
         with suppress(ConnectionError, TimeoutError):
             return dict(self._client.request(Frame("kill_ranks"), timeouts().shutdown).fields["result"])
         return {}

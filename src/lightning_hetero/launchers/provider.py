@@ -29,7 +29,7 @@ class WorkerPlacement:
 
 
 class ResourceProvider(Protocol):
-    """It has started a coordinator, and an agent on each node. Any thread may call it."""
+    """Finds places for workers, with a coordinator and an agent on each node. Any thread may call it."""
 
     transport: Transport
     placements: dict[int, WorkerPlacement]

@@ -1,1 +1,1 @@
-"""Layer 7: the strategy, the accelerator, and everything else that sees a Trainer."""
+"""The strategy, the accelerator, and everything else that sees a Trainer."""

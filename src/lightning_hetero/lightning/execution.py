@@ -22,7 +22,7 @@ def execute(
     trainer: Trainer,
     run: Run,
     function: Callable[[], Any],
-    on_sigterm: Callable[[], None],
+    on_sigterm: Callable[[], None] = lambda: None,
     on_stopped: Callable[[], None] = lambda: None,
 ) -> Any:
     """Call ``function`` with ``run`` active. All ranks call it together, and a SIGTERM stops them all.
@@ -55,7 +55,7 @@ def execute(
     except BaseException:
         strategy.finish_run(together=advice is not None)
         if advice is not None and strategy.is_global_zero:
-            who = "the driver" if run.reports.was_halted else f"rank {run.reports.terminated_by}"
+            who = "the driver" if run.reports.driver_got_sigterm else f"rank {run.reports.terminated_by}"
             logger.warning(f"{who} received SIGTERM; all ranks are stopping.{advice}")
         raise
     finally:

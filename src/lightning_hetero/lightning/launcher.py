@@ -143,7 +143,7 @@ class RankLauncher:
         for remark in remarks:
             run.display.say(remark)
         if not job:
-            return execute(trainer, run, function, _ignore)
+            return execute(trainer, run, function)
         began, job.detector.step_seconds = time.time(), lambda: duration(run.step_timings) if run.step_timings else 0.0
         try:
             result = execute(trainer, run, function, job.detector.expect_termination, job.detector.note_step_ended)
@@ -217,7 +217,3 @@ class RankLauncher:
 def devices_are_chosen(trainer: Trainer) -> bool:
     """Return whether this package chose the devices, and not the user or Lightning."""
     return isinstance(patches.devices_flag(trainer), choice.AutoDevices)
-
-
-def _ignore() -> None:
-    pass

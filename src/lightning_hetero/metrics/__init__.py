@@ -1,1 +1,1 @@
-"""Layer 3: torchmetrics, predictions and collected outputs, across ranks with unequal batches."""
+"""Combining torchmetrics, predictions and collected outputs across ranks with unequal batches."""

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from torch import nn
+from lightning_hetero.base.tree import MODULE_INTERNALS
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _MAX_NESTED_LISTS = 64  # A longer list of lists holds outputs, and not one list for each loader.
 
 
@@ -77,7 +76,7 @@ class OutputLists:
         found = []
         for owner in self._owners():
             held = getattr(owner, "__dict__", {})
-            for name in held.keys() - _MODULE_INTERNALS:
+            for name in held.keys() - MODULE_INTERNALS:
                 if isinstance(value := held[name], dict):
                     found += [(each, True) for each in value.values() if type(each) is list]
                 elif type(value) is list:

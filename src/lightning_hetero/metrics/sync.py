@@ -125,7 +125,9 @@ class MetricSync(Stateful):
             metric.reset()
         marks = (self._in_progress, self._partial)
         own = [[name for name, metric in metrics.items() if id(metric) in marked] for marked in marks]
-        for marked, names in zip(marks, self._channel.broadcast("taking up the metrics", own), strict=True):
+        for marked, names in zip(
+            marks, self._channel.broadcast("synchronising metrics after a change of ranks", own), strict=True
+        ):
             marked.update({id(metrics[name]): metrics[name] for name in names if name in metrics})
         for metric in (*metrics.values(), *self._in_progress.values()):
             vars(metric)["_computed"] = None

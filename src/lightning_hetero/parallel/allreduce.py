@@ -57,14 +57,10 @@ class _Layout:
 
 
 class AllReduce(ReplicaSync):
-    """Gives every rank the exact sum of the gradients. `ReplicaSync` says which methods block for other ranks.
-
-    Args:
-        atomically: Runs work that needs all ranks, and runs it again if a rank is lost meanwhile.
-    """
+    """Gives every rank the exact sum of the gradients. `ReplicaSync` says which methods block for other ranks."""
 
     def __init__(self, world: World, atomically: Callable[[Callable[[], Any]], Any]) -> None:
-        self._world, self._atomically = world, atomically
+        super().__init__(world, atomically)
         self._device = device_for(world.device)
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self.reset()

@@ -20,8 +20,8 @@ class BufferSync:
     """Averages running statistics by sample count, and copies any other buffer from one rank, as under "ddp".
 
     Only buffers that change are sent. A write in the step shows in the buffer's version. A *hidden* write, through
-    ``.data`` or in a later hook, is found by checksums, at the first steps of each epoch and in `broadcast_all`. That buffer
-    is then copied before every step.
+    ``.data`` or in a later hook, is found by checksums, at the first steps of each epoch and in `broadcast_all`. That
+    buffer is then copied before every step.
 
     Args:
         synchronised: Whether batch normalisation keeps its statistics equal by itself.

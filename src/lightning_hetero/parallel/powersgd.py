@@ -154,7 +154,7 @@ class PowerSgd(AllReduce):
         def sum_residuals() -> tuple[dict[str, Tensor], int]:
             own = {name: (each.shape, each.dtype) for name, each in self._residuals.items()}
             status = (own, stays, self._residual_sums is not None)
-            everyone = self._world.channel.exchange("pooling what compression has left out", status)
+            everyone = self._world.channel.exchange("summing PowerSGD residuals", status)
             staying = sum(each for _, each, _ in everyone)
             if self._residual_sums is not None and all(has_sums for _, _, has_sums in everyone):
                 return self._residual_sums, staying

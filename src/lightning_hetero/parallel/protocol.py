@@ -15,12 +15,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_hetero.base.state import Stateful
+from lightning_hetero.comm.world import World
 
 T = TypeVar("T")
 
 
 class ReplicaSync(Stateful, ABC):
     """A method of synchronising the replicas. All ranks call each method together, unless it is marked as local."""
+
+    def __init__(self, world: World, atomically: Callable[[Callable[[], Any]], Any]) -> None:
+        """Keep ``atomically``, which runs work that needs all ranks, and repeats it if a rank is lost meanwhile."""
+        self._world, self._atomically = world, atomically
 
     @classmethod
     @abstractmethod

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_hetero.base import attributes
+from lightning_hetero.base.fingerprint import is_readable
 from lightning_hetero.comm.world import OnValue, World
 
 _WORD_DTYPES = {1: torch.uint8, 2: torch.int16}
@@ -120,8 +121,7 @@ def copy_plain_arrays(world: World, module: nn.Module) -> None:
         is_array = type(value) is np.ndarray and value.dtype.kind in "biufc" and value.flags.c_contiguous
         if is_array and value.flags.writeable:
             value = torch.from_numpy(value)
-        is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not is_lazy(value)
-        if is_dense and id(value) not in registered and not (value.is_meta or value.is_quantized or value.is_nested):
+        if is_readable(value) and id(value) not in registered:
             own[path] = value
     _SEEN_MODULES.add(module)
     specs = {path: (tuple(each.shape), each.dtype, *checksums([each])) for path, each in own.items()}

@@ -48,7 +48,7 @@ def test_no_token_is_refused(store):
 
 
 @pytest.mark.parametrize(
-    ("card", "message"),
+    ("note", "message"),
     [
         (json.dumps({"version": 1, "note": {}, "signature": "00"}), "does not hold this rank's secret"),
         (pickle.dumps(print), "does not hold this rank's secret"),
@@ -57,21 +57,21 @@ def test_no_token_is_refused(store):
     ],
     ids=["forged", "a pickle", "other JSON", "newer"],
 )
-def test_a_bad_note_in_the_store(store, card, message):
-    store.set("card/1", card)
+def test_a_bad_note_in_the_store(store, note, message):
+    store.set("addresses/1", note)
     with pytest.raises(ProtocolError, match=message):
         handshake.connect_mesh(store, 0, 2, 10)
 
 
 def test_a_rank_with_another_token_is_turned_away(store, join):
     first = join(0)
-    store.wait(["card/0"])
+    store.wait(["addresses/0"])
     os.environ["HETERO_TOKEN"] = "another"
     for future in (join(1), first):
         assert "Set the same HETERO_TOKEN" in str(future.exception())
 
 
-def test_strangers_at_the_door_are_not_heard_and_do_no_harm(join):
+def test_strangers_at_the_port_are_not_heard_and_do_no_harm(join):
     first, second = (future.result() for future in [join(0), join(1)])
     endpoint = first._links[1].endpoint
     with zmq.Context() as context:

@@ -114,7 +114,7 @@ class _Handshake:
         rank, size = self._store.rank, self._store.size
         address = os.environ.get(ADDRESS) or route_to(os.environ.get("MASTER_ADDR", _LOOPBACK))
         own = {"address": address, "plain": is_encryption_disabled()}
-        infos = self._store.all_gather("card", own)
+        infos = self._store.all_gather("addresses", own)
 
         def encrypted(peer: int) -> bool:
             return own["address"] != infos[peer]["address"] and not (own["plain"] and infos[peer]["plain"])
@@ -124,7 +124,7 @@ class _Handshake:
             nonce = secrets.token_hex(16)
             links[peer] = self._link(nonce, encrypted(peer), listening=True)
             listeners[str(peer)] = [links[peer].listen(_listen_address(address, infos[peer]["address"])), nonce]
-        everyone = self._store.all_gather("doors", listeners)
+        everyone = self._store.all_gather("endpoints", listeners)
         for peer in range(rank):
             endpoint, nonce = everyone[peer][str(rank)]
             links[peer] = self._link(nonce, encrypted(peer), listening=False)

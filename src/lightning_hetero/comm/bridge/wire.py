@@ -8,7 +8,7 @@ from lightning_hetero.comm.errors import ProtocolError
 
 VERSION = 1
 LARGEST_PAYLOAD = 1 << 20
-"""A payload is kept this small so that it cannot hold up a heartbeat on a slow link."""
+"""Larger tensors travel in pieces of this size, which bounds the memory that messages in flight take."""
 
 _MAGIC = b"HTRO"
 _FIXED = struct.Struct("<4sHBQQ")

@@ -122,12 +122,12 @@ class RayProvider:
     def _add_workers(
         self, bundles: Sequence[Bundle], vacant: Sequence[WorkerPlacement], deadline: Deadline
     ) -> list[int]:
-        """Reserve the bundles, start their nodes' agents, and return the new workers. They fill ``vacant`` slots first."""
+        """Reserve the bundles, start their nodes' agents, and return the new workers. ``vacant`` slots fill first."""
         with ExitStack() as undo:
             group = self._reserve(bundles, undo, deadline)
             calls = [self._read_variables(bundle, group, index) for index, bundle in enumerate(bundles)]
             self._agents.start((each.node.id for each in bundles), deadline)
-            variables = deadline.get(calls, "starting the actors")
+            variables = deadline.get(calls, "asking which GPUs each worker has")
             undo.pop_all()
         self._groups.append(group)
         # With this, a call of Ray in the user's code finds this cluster instead of starting one.

@@ -211,13 +211,13 @@ class RecoveryManager:
 
     def _change_if_due(self) -> None:
         """Let ranks join, retire or leave, if any are waiting to."""
-        commits, steps, tied = self._commits, self._loading.training_steps, self._loading.fixed_ranks_reason
+        commits, steps, fixed_reason = self._commits, self._loading.training_steps, self._loading.fixed_ranks_reason
         notice, self._early_notice = self._early_notice, None
         if self._retirement.is_due(self._trainer.accumulate_grad_batches) and steps:
-            notice = commits.atomically(lambda: self._retirement.review(steps.balancer, may_change=not tied))
+            notice = commits.atomically(lambda: self._retirement.review(steps.balancer, may_change=not fixed_reason))
         arriving, departing = self._reports.arrivals_are_due, self._reports.departing
-        if arriving and tied:
-            self._loading.say(f"a new worker cannot join, because {tied}.")
+        if arriving and fixed_reason:
+            self._loading.say(f"a new worker cannot join, because {fixed_reason}.")
         elif notice or arriving or departing:
             retiring, quorum = notice.members if notice else (), self._membership.quorum
             self._reports.exchange("changing the ranks", None)

@@ -119,13 +119,15 @@ class StateTransfer:
     def _attributes(self) -> tuple[dict[Path, Any], dict[Path, Any]]:
         """Return the attributes that are equal on all ranks: those that the fit has changed, and the rest. Blocks."""
         user = self._user
-        owners, computing, values = user.owners(), len(user.model_and_callbacks()), user.values()
+        owners, first_data_owner, values = user.owners(), len(user.model_and_callbacks()), user.values()
         changed = user.changed(values)
 
         def is_setting(path: Path, value: Any) -> bool:
             # A model's own number may have come from a broadcast, which a rank that starts alone has missed.
             is_number = len(path) == 2 and isinstance(value, int | float)
-            return isinstance(value, np.ndarray) or (path[0] < computing and (is_number or isinstance(value, Tensor)))
+            return isinstance(value, np.ndarray) or (
+                path[0] < first_data_owner and (is_number or isinstance(value, Tensor))
+            )
 
         settings = {path: each for path, each in values.items() if path not in changed and is_setting(path, each)}
         own = user.differing(changed | settings)

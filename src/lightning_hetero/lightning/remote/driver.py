@@ -203,6 +203,6 @@ def _unpicklable(trainer: Any, args: Any, datamodule: Any, keys: dict[int, Any],
     path = serialization.find_unpicklable(given, lambda value: 0 if value is trainer else keys.get(id(value)))
     path = path or serialization.find_unpicklable({"trainer": trainer}, lambda value: keys.get(id(value)))
     return TypeError(
-        f"{path or 'Part of this call'}, cannot be pickled, so it cannot go to the workers ({error}). "
+        f"{path + ',' if path else 'Part of this call'} cannot be pickled, so it cannot go to the workers ({error}). "
         "Make it in `setup()`, which runs there, or leave it out in `__getstate__`."
     )

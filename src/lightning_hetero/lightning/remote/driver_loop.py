@@ -199,7 +199,7 @@ class DriverLoop:
 
     def _lose(self, worker: int, what: str) -> None:
         self._last_loss = f"{self._session.name(worker)} {what}"
-        self._dismiss(worker, failed_to_join=self._joining.is_unproven(worker))
+        self._dismiss(worker, failed_to_join=self._joining.is_recently_added(worker))
         if not self._is_stopping and worker not in self._endings:
             self._say(self._last_loss)
 

@@ -26,8 +26,6 @@ _CONTENTS = "[...]"  # The attribute name that stands for a container's items.
 class _IsData(Exception):
     """Marks a value as data, which is not sent to the driver."""
 
-    pass
-
 
 class StateDiff:
     """Finds what a call has changed. A worker creates it before the call, to record the state to compare with.

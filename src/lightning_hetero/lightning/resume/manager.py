@@ -40,7 +40,7 @@ class ResumeManager:
         self._is_training = False
         self._loaded: dict[str, Any] | None = None
         """The loaded state, until all of it has been restored."""
-        self._source: dict[str, Any] | None = None
+        self._state_until_first_pass: dict[str, Any] | None = None
         """The loaded state, until the first pass over the data."""
         self._rng_before_hooks: dict[str, Any] | None = None
         self._undo_hooks: Callable[[], None] = lambda: None
@@ -61,7 +61,7 @@ class ResumeManager:
         """Collect the registered parts' state, which is stored under the strategy's key in a checkpoint.
 
         Args:
-            together: Whether all ranks are calling. After a failure they are not, so PowerSGD's remainders and the
+            together: Whether all ranks are calling. After a failure they are not, so PowerSGD's residuals and the
                 other ranks' metrics are left out, and an open accumulation window is set to run again.
         """
         if self._loaded:
@@ -78,7 +78,7 @@ class ResumeManager:
 
     def load(self, loaded: dict[str, Any]) -> None:
         """Load the strategy's state from a checkpoint, and correct the rest in memory for Lightning to restore."""
-        state = self._loaded = self._source = read_strategy_state(loaded)
+        state = self._loaded = self._state_until_first_pass = read_strategy_state(loaded)
         if state is not None:
             self._state.load_checkpoint(state)
             if state["scaler"]:
@@ -141,7 +141,7 @@ class ResumeManager:
 
     def start_epoch(self, steps: StepSequence, skip: int, may_repeat: bool) -> None:
         """Begin a pass over an epoch's data, of which ``skip`` batches were trained on before."""
-        source, self._source = self._source, None
+        source, self._state_until_first_pass = self._state_until_first_pass, None
         shards = self.progress.position.shards if skip else []
         again = self.progress.start_epoch(self._trainer.fit_loop.epoch_progress.current.processed, steps, may_repeat)
         is_known = sum(count for _, count in shards) == skip and all(

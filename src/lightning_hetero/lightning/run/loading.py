@@ -43,7 +43,7 @@ class LoaderManager(Stateful):
         loops: Mapping[str, Loop],
         say: Callable[[str], None],
     ) -> None:
-        self.global_batch = GlobalBatch(settings.global_batch_size, membership.batch_ranks)
+        self.global_batch = GlobalBatch(settings.global_batch_size, membership.default_loader_batches)
         self.world_size: int = trainer.world_size
         """The number of ranks that the loaders are open for."""
         self.costs: dict[str, Any] | None = None
@@ -60,7 +60,7 @@ class LoaderManager(Stateful):
         self._randomness, self._loops, self.say = randomness, loops, say
         uses_sampler = patches.uses_distributed_sampler(trainer)
         self._adapter = LoaderAdapter(
-            channel, self.global_batch, membership.batch_ranks, settings.stream, uses_sampler, say
+            channel, self.global_batch, membership.default_loader_batches, settings.stream, uses_sampler, say
         )
         self._planned_for = membership.quorum.numbers
         self._training_mode = ""
@@ -218,7 +218,7 @@ class LoaderManager(Stateful):
         paces = [place.kind.relative_speed for place in membership.quorum.places]
         on_cpu = sum(place.device == "cpu" for place in membership.quorum.places)
         extra_cpus = min(membership.extra_cpus, on_cpu)
-        return RankSpeeds([max(paces) / pace for pace in paces], membership.batch_ranks, extra_cpus)
+        return RankSpeeds([max(paces) / pace for pace in paces], membership.default_loader_batches, extra_cpus)
 
     def _share_cores(self, loader_workers: int) -> None:
         """Divide the CPU cores of a node with GPUs between its current ranks and their loader workers."""
@@ -236,10 +236,14 @@ class LoaderManager(Stateful):
         module, trained = self._trainer.lightning_module, self._loops["train"].inspector.findings
         if loop.stage != "train":
             # Evaluation tends to compute the training loss, and its first step may be too short for that.
-            is_tied = trained.has_collective and trained.indivisible
-            return PlanConditions(loop.inspector.findings.merged(trained) if is_tied else loop.inspector.findings)
-        normalises = not self.syncs_batchnorm and has_training_batchnorm(module)
-        return PlanConditions(trained, self._trainer.accumulate_grad_batches, normalises, patches.is_compiled(module))
+            loss_needs_equal_batches = trained.has_collective and trained.indivisible
+            return PlanConditions(
+                loop.inspector.findings.merged(trained) if loss_needs_equal_batches else loop.inspector.findings
+            )
+        has_local_batchnorm = not self.syncs_batchnorm and has_training_batchnorm(module)
+        return PlanConditions(
+            trained, self._trainer.accumulate_grad_batches, has_local_batchnorm, patches.is_compiled(module)
+        )
 
     def _close(self, loop: Loop) -> None:
         if loop.steps:

@@ -45,6 +45,7 @@ class _RankStatus(NamedTuple):
 
     step_timing: StepTiming | None
     frontier: int
+    """The first step whose split this rank's loaders have not asked for yet."""
     cap: int | None
     may_split: bool
     fingerprints: list[BatchFingerprint]
@@ -110,7 +111,7 @@ class Loop(Stateful):
     def configure_cursors(self) -> None:
         """Tell the loaders' cursors this rank's cap, and whether hooks must be shown a whole batch."""
         for cursor in self.steps.cursors if self.steps else ():
-            cursor.cap, cursor.shows_whole = self.runner.cap, self.framework.hooks_read_batch
+            cursor.cap, cursor.hooks_need_whole_batch = self.runner.cap, self.framework.hooks_read_batch
 
     def count(self, step: Step) -> None:
         """Add a step to the totals for the next report."""
@@ -155,7 +156,7 @@ class Loop(Stateful):
                 if balancer.slow and self.stage == "train":
                     splitter.limit_by_memory([e.memory[0] for e in statuses], [e.memory[1] for e in statuses], caps)
                 balancer.advance(
-                    _lateness(timings) if timings else None,
+                    _effective_seconds(timings) if timings else None,
                     max(each.frontier for each in statuses),
                     [each.once for each in timings],
                     stall(step_timings) if timings else 0.0,
@@ -205,6 +206,6 @@ class Loop(Stateful):
         self._reported = None
 
 
-def _lateness(timings: Sequence[Timing]) -> list[float]:
+def _effective_seconds(timings: Sequence[Timing]) -> list[float]:
     stalled = min(each.waiting for each in timings)
     return effective_working_seconds([each.working for each in timings], [each.sending for each in timings], stalled)

@@ -1,13 +1,14 @@
 """Savepoints of a Trainer's weights, optimizers and schedulers."""
 
 import copy
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_hetero.base.reachable import savepoint
-from lightning_hetero.base.state import Rollback
+from lightning_hetero.base.state import Rollback, chain_rollbacks
 from lightning_hetero.base.tensor_savepoints import overwrite, save_small_tensors, save_tensors
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.parallel.replicas import named_buffers
@@ -29,10 +30,8 @@ def training_state_savepoint(trainer: Trainer) -> Rollback:
         for name, tensor in _named_tensors(module).items():
             if name in weights and weights[name].shape == tensor.shape:
                 overwrite(tensor.data, weights[name])
-        for part in parts:
-            part()
 
-    return rollback
+    return chain_rollbacks(rollback, *parts)
 
 
 def optimizer_settings_savepoint(trainer: Trainer, with_frozen: bool = True) -> Rollback:
@@ -41,16 +40,9 @@ def optimizer_settings_savepoint(trainer: Trainer, with_frozen: bool = True) -> 
     holders = [*groups, *(vars(each.scheduler) for each in trainer.lr_scheduler_configs)]
     holders += [vars(inner) for each in holders for inner in each.get("_schedulers", ())]
     tensors = [value for holder in holders for value in holder.values() if isinstance(value, Tensor)]
-    parts = [savepoint(holders), save_small_tensors(tensors)]
-    grad_flags = [(each, each.requires_grad) for group in groups for each in group["params"] if with_frozen]
-
-    def rollback() -> None:
-        for part in parts:
-            part()
-        for parameter, requires_grad in grad_flags:
-            parameter.requires_grad_(requires_grad)
-
-    return rollback
+    parameters = [each for group in groups for each in group["params"] if with_frozen]
+    flags = [partial(each.requires_grad_, each.requires_grad) for each in parameters]
+    return chain_rollbacks(savepoint(holders), save_small_tensors(tensors), *flags)
 
 
 def _named_tensors(module: torch.nn.Module) -> dict[str, Tensor]:

@@ -41,7 +41,7 @@ class RunRecorder:
         self._start_interval()
 
     def set_ranks(self, labels: Sequence[RankLabel], slots: Sequence[int], backend: str) -> None:
-        """Start an interval with a new set of ranks. ``slots`` are their slots, which outlast a change of ranks."""
+        """Start an interval with a new set of ranks. ``slots`` are numbers that stay the same when ranks change."""
         self.flush()
         names = [f"{slot} {label.host} {label.device}" for slot, label in zip(slots, labels, strict=True)]
         if self._plan is not None:
@@ -102,6 +102,7 @@ class RunRecorder:
 
     def _start_interval(self) -> None:
         self._sums: list[list[float]] = [[0] * 7 for _ in self._names]
+        """By rank: steps, samples, seconds loading, computing, waiting for the link and for ranks, and peak MB."""
         self._losses: list[float] = []
         self._reports = 0
 

@@ -34,7 +34,7 @@ class _RankReport(NamedTuple, Generic[T]):
     losses: Sequence[LossWeight]
     stop: bool
     sigterm: bool
-    halt: bool
+    driver_sigterm: bool
     arrivals: bool
     requeue: bool
     validate: bool
@@ -58,7 +58,7 @@ class StepExchange(Stateful):
         """This rank's signal handlers set these two flags."""
         self.requeue_is_due = False
         self.terminated_by: int | None = None
-        self.was_halted = False
+        self.driver_got_sigterm = False
         """Whether it was a driver that received SIGTERM."""
         self.arrivals_are_due = False
         self.departing: tuple[int, ...] = ()
@@ -95,7 +95,7 @@ class StepExchange(Stateful):
             self._logged_metrics[options["metric_attribute"]] = value
             if not options["on_step"]:
                 value = None
-            elif given := self._given_to(value, where):
+            elif given := self._scalar_passed_to(value, where):
                 value = given
             else:
                 states, value = self._metrics.batch_states(value, not where.part), value._forward_cache
@@ -158,7 +158,9 @@ class StepExchange(Stateful):
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
         """Broadcast how rank 0 weights the logged values, which a new rank has not seen. Blocks for all ranks."""
-        self.logs.first_logs = self._channel.broadcast("taking up the logs", self.logs.first_logs)
+        self.logs.first_logs = self._channel.broadcast(
+            "synchronising logs after a change of ranks", self.logs.first_logs
+        )
         self.arrivals_are_due, self.departing = False, ()
 
     def exchange(self, purpose: str, extra: T, write: bool = True) -> list[T]:
@@ -182,9 +184,9 @@ class StepExchange(Stateful):
         self.validation_is_due = reports[0].validate
         self.requeue_is_due = any(each.requeue for each in reports)
         self.arrivals_are_due = any(each.arrivals for each in reports)
-        if signalled := [rank for rank, each in enumerate(reports) if each.sigterm or each.halt]:
-            self.was_halted = any(each.halt for each in reports)
-            if self.can_spare(len(signalled)) and not self.was_halted:
+        if signalled := [rank for rank, each in enumerate(reports) if each.sigterm or each.driver_sigterm]:
+            self.driver_got_sigterm = any(each.driver_sigterm for each in reports)
+            if self.can_spare(len(signalled)) and not self.driver_got_sigterm:
                 self.departing = tuple(self._membership.quorum.numbers[rank] for rank in signalled)
             else:
                 self.terminated_by = signalled[0]
@@ -232,7 +234,7 @@ class StepExchange(Stateful):
             options = {**_MEAN_OPTIONS, "given": (self._channel.rank, id(metric), weight)}
             self.logs.held.append(LogEntry(_MEAN, _MEAN, options, number, None, where, []))
 
-    def _given_to(self, metric: Metric, where: LogContext) -> Any:
+    def _scalar_passed_to(self, metric: Metric, where: LogContext) -> Any:
         """Return the number that this call of the step has passed to a `MeanMetric`, if it has passed exactly one."""
         means = (each for each in self.logs.held if each.hook == _MEAN and each.where == where)
         given = [each.value for each in means if each.options["given"][1] == id(metric)]

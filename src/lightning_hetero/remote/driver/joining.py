@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 
 from lightning_hetero.remote.driver.scaler import WorkerScaler
 from lightning_hetero.remote.driver.session import Session
@@ -14,48 +13,46 @@ class JoiningWorkers:
     Args:
         is_fit: Whether the call is a fit. Other calls keep the workers that they begin with.
         grows: Whether more workers are wanted than there were at first.
-        send_order: Sends the call to a new worker, given whether it prepares the data.
+        send_call: Sends the call to a new worker, given whether it prepares the data.
     """
 
     def __init__(self, session: Session, is_fit: bool, grows: bool, send_call: Callable[[int, bool], None]) -> None:
         self._session, self._send_call = session, send_call
-        slots = None if grows else session.starting_size
-        self._make_scaler = (
-            partial(WorkerScaler, session.worker_group.provider, session.vacancies, slots) if is_fit else None
-        )
+        self._is_fit, self._slots = is_fit, None if grows else session.starting_size
         self._scaler: WorkerScaler | None = None
         self._prepared = {self._node(each) for each in session.members}
         """The nodes on which ``prepare_data`` has already run, or runs on a starting rank."""
         self._queues: dict[str, list[int]] = {}
         """For each other node, the worker that prepares it and then those that wait for that."""
-        self._unproven: set[int] = set()
+        self._recently_added: set[int] = set()
         """The workers that were added in this call, and have not yet trained for a few steps."""
         self._starting: dict[int, float] = {}
         """The start time of each new worker that is still starting up."""
 
     def __enter__(self) -> None:
-        if self._make_scaler:
-            self._session.vacancies.reopen_retired()
-            self._scaler = self._make_scaler()
+        if self._is_fit:
+            session = self._session
+            session.vacancies.reopen_retired()
+            self._scaler = WorkerScaler(session.worker_group.provider, session.vacancies, self._slots)
 
     def __exit__(self, *_: object) -> None:
         if self._scaler:
             self._scaler.stop()
-            for worker in [*self._scaler.take_new_workers(), *self._unproven.difference(self._session.members)]:
+            for worker in [*self._scaler.take_new_workers(), *self._recently_added.difference(self._session.members)]:
                 self._session.dismiss(worker)
 
     def start_new_workers(self) -> None:
         """Start the process of each worker that the scaler has placed since the last call."""
         for worker in self._scaler.take_new_workers() if self._scaler else ():
-            self._unproven.add(worker)
+            self._recently_added.add(worker)
             self._starting[worker] = time.monotonic()
             self._session.start_worker(worker)
 
     def overdue(self, seconds: float) -> list[int]:
         return [worker for worker, since in self._starting.items() if time.monotonic() - since > seconds]
 
-    def is_unproven(self, worker: int) -> bool:
-        return worker in self._unproven
+    def is_recently_added(self, worker: int) -> bool:
+        return worker in self._recently_added
 
     def on_ready(self, worker: int) -> None:
         """Send the call to a worker whose process is up, or queue it while another one prepares its node's data."""
@@ -75,7 +72,7 @@ class JoiningWorkers:
 
     def forget(self, worker: int) -> None:
         """Stop tracking a worker that has gone or has trained. If it was preparing the data, the next one does so."""
-        self._unproven.discard(worker)
+        self._recently_added.discard(worker)
         self._starting.pop(worker, None)
         if worker in (waiting := self._queues.get(self._node(worker), [])):
             was_first = waiting[0] == worker

@@ -46,7 +46,7 @@ class _WorkerStream:
 
 
 class WorkerGroup:
-    """It has no thread, so messages move only while the driver calls `receive`."""
+    """Starts a driver's workers and exchanges messages with them, which move only while the driver calls `receive`."""
 
     def __init__(self, provider: ResourceProvider) -> None:
         self.provider = provider
@@ -104,7 +104,7 @@ class WorkerGroup:
             self._send(Frame(op, fields, to=workers or ()))
 
     def send(self, workers: Sequence[int], payload: Payload) -> None:
-        """Start sending ``payload``, whose tensors must stay unchanged. It arrives after those that were sent before."""
+        """Start sending ``payload``, whose tensors must stay unchanged. Payloads arrive in order."""
         self._outbox.append((list(workers), payload.chunks()))
         self._send_pieces()
 

@@ -34,7 +34,7 @@ class DriverConnection:
         # A signal in the main thread could otherwise cut a payload in two.
         self._sender = ThreadPoolExecutor(1, "hetero-send")
         self._numbers, self._asking = itertools.count(1), threading.RLock()
-        self._owed: BaseException | None = None
+        self._deferred_error: BaseException | None = None
         self._is_ready = threading.Event()
         self.client = ControlClient(inherited_socket(), self._on_frame)
         self._is_ready.set()
@@ -72,11 +72,11 @@ class DriverConnection:
     def _answer(self, awaited: int) -> tuple[Any, BaseException | None] | None:
         number, result, error = self.receive()
         if number == 0:
-            self._owed = self._owed or error
+            self._deferred_error = self._deferred_error or error
         return (result, error) if number and number == awaited else None
 
     def _raise_owed(self) -> None:
-        error, self._owed = self._owed, None
+        error, self._deferred_error = self._deferred_error, None
         if error is not None:
             raise error
 

@@ -29,7 +29,7 @@ from lightning_hetero.elastic.membership import Member, Membership, Quorum, upda
 from lightning_hetero.launchers import topology
 from lightning_hetero.remote.messages import MembershipRules, RemoteError, WorkerSetup
 
-_PROOF = 3  # Steps, after which a new worker's loss is not put down to its machine being unfit.
+_STEPS_UNTIL_STABLE = 3  # Steps, after which a new worker's loss is not put down to its machine being unfit.
 _ABORT_AGAIN = 0.2  # Seconds.
 _ANSWERS = ("replay", "quorum", "restart", "stop")
 
@@ -39,7 +39,7 @@ class CallRestarted(BaseException):
 
 
 class ElasticMembership(Membership):
-    """There is one for the life of the worker's process. The coordinator decides who the ranks are.
+    """Asks the coordinator who the ranks are, and connects to them. It lasts as long as the worker's process.
 
     Args:
         on_proven: Called once this worker has trained for a few steps.
@@ -111,7 +111,7 @@ class ElasticMembership(Membership):
     @override
     def note_step(self) -> None:
         self._steps += 1
-        if self._steps == _PROOF:
+        if self._steps == _STEPS_UNTIL_STABLE:
             self._on_proven()
 
     @override
