@@ -20,6 +20,8 @@ import torch
 from lightning_hetero.base import tree
 
 CHUNK_BYTES = 4 << 20
+_CODE = (type, types.FunctionType)
+_TENSORS = (torch.Tensor, torch.TypedStorage, torch.UntypedStorage)
 _ATOMS = (type(None), bool, int, str)
 _COUNT = struct.Struct("<Q")
 
@@ -115,14 +117,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return Payload(self._file.getvalue(), self._buffers)
 
     def reducer_override(self, obj: Any) -> Any:
-        if self._compact and _is_dense(obj):
-            flat = obj.detach().cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
-            return _rebuild_tensor, (flat.view(torch.uint8).numpy().tobytes(), obj.dtype, tuple(obj.shape))
-        if self._compact and (
-            not isinstance(obj, torch.Tensor | torch.TypedStorage | torch.UntypedStorage | type | types.FunctionType)
-            or _is_importable(obj)
-        ):
-            return NotImplemented
+        if self._compact:
+            if _is_importable(obj) if isinstance(obj, _CODE) else not isinstance(obj, _TENSORS):
+                return NotImplemented
+            if _is_dense(obj):
+                flat = obj.detach().cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
+                return _rebuild_tensor, (flat.view(torch.uint8).numpy().tobytes(), obj.dtype, tuple(obj.shape))
         if isinstance(obj, torch.TypedStorage):
             return _rebuild_typed_storage, (obj._untyped_storage, obj.dtype)
         if isinstance(obj, torch.UntypedStorage):
@@ -130,11 +130,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _rebuild_storage, (bytes(view) if self._compact else pickle.PickleBuffer(view),)
         if isinstance(obj, torch.Tensor) and not (obj.is_cpu or obj.is_meta):
             on_host = obj.detach().cpu()
-            return (torch.nn.Parameter, (on_host, obj.requires_grad)) if _is_parameter(obj) else (_identity, (on_host,))
+            if isinstance(obj, torch.nn.Parameter):
+                return torch.nn.Parameter, (on_host, obj.requires_grad)
+            return _identity, (on_host,)
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType and obj.__name__ in sys.modules:
             return import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`, which cloudpickle refuses.
         reduced = super().reducer_override(obj)
-        if isinstance(obj, type | types.FunctionType):
+        if isinstance(obj, _CODE):
             if reduced is NotImplemented:
                 self.packages.add(str(obj.__module__).partition(".")[0])
             else:
@@ -250,9 +252,7 @@ def _is_dense(obj: Any) -> bool:
 
 
 def _is_importable(obj: Any) -> bool:
-    """Return whether ``obj`` is a class or function that its module, even the main script, holds under its name."""
-    if not isinstance(obj, type | types.FunctionType):
-        return False
+    """Return whether the module of this class or function, even the main script, holds it under its name."""
     return vars(sys.modules.get(obj.__module__, sys)).get(obj.__qualname__) is obj
 
 
@@ -277,10 +277,6 @@ def _rebuild_storage(view: Any) -> torch.UntypedStorage:
 
 def _rebuild_typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-
-
-def _is_parameter(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter)
 
 
 def _identity(value: Any) -> Any:
