@@ -17,6 +17,8 @@ from support.lan import Lan, need_namespaces
 from support.processes import ROOT
 from support.traffic import Capture
 
+pytestmark = pytest.mark.external
+
 SUPPORT = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")]))}
 
 
@@ -197,7 +199,6 @@ def test_the_self_test_passes_across_the_nodes(lan):
     assert re.search(r"ok +resuming inside an epoch", output)
 
 
-@pytest.mark.external
 def test_the_notebook(lan):
     code = "import sys, nbclient, nbformat; print(nbclient.execute(nbformat.read(sys.argv[1], 4), timeout=300))"
     output = finished(lan.hosts[0].python("-c", code, ROOT / "examples/cluster.ipynb", cwd="notebook"))

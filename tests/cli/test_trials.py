@@ -102,6 +102,7 @@ finally:
 """
 
 
+@pytest.mark.external
 def test_the_benchmark_of_a_script_says_which_devices_to_use(tmp_path):
     # The first plan starts only after the 16 batches that have been fetched ahead.
     (tmp_path / "train.py").write_text(SLEEPY.replace("= {}", "= dict(num_workers=1, prefetch_factor=16)"))
@@ -146,6 +147,7 @@ L.Trainer(max_epochs=1).fit(Writing())
 """
 
 
+@pytest.mark.external
 def test_the_benchmark_leaves_the_scripts_real_outputs_as_they_are(tmp_path):
     (tmp_path / "train.py").write_text(WRITING)
     (out := tmp_path / "out/old").mkdir(parents=True)
@@ -157,6 +159,7 @@ def test_the_benchmark_leaves_the_scripts_real_outputs_as_they_are(tmp_path):
     assert files == real | {"download": "data"}
 
 
+@pytest.mark.external
 def test_the_benchmark_goes_on_without_a_device_that_cannot_train_alone(tmp_path):
     (tmp_path / "train.py").write_text(SLEEPY.replace("max_epochs=99", "max_epochs=99, accumulate_grad_batches=4"))
     command = [HETERO, "benchmark", "--devices", "cpu,cpu", "--seconds", "0", "train.py", "0", "0", "--never-alone"]
@@ -166,6 +169,7 @@ def test_the_benchmark_goes_on_without_a_device_that_cannot_train_alone(tmp_path
     )
 
 
+@pytest.mark.external
 def test_the_benchmark_of_a_legacy_cli_app_on_three_ranks_also_tries_two(tmp_path):
     (tmp_path / "app.py").write_text(LEGACY_APP)
     command = [HETERO, "benchmark", "--devices", "cpu,cpu,cpu", "--seconds", "0", "--json", "app.py", "fit"]
@@ -176,18 +180,21 @@ def test_the_benchmark_of_a_legacy_cli_app_on_three_ranks_also_tries_two(tmp_pat
     assert os.listdir(tmp_path) == ["app.py"]
 
 
+@pytest.mark.external
 def test_the_benchmark_says_why_a_loader_has_no_split(tmp_path):
     (tmp_path / "train.py").write_text(SLEEPY.replace("max_epochs=99", "use_distributed_sampler=False"))
     output = finished(Program(HETERO, "benchmark", "--devices", "cpu,cpu", "train.py", "0", "0", cwd=tmp_path), 1)
     assert re.search("no split to time, because .*use_distributed_sampler", output)
 
 
+@pytest.mark.external
 def test_the_built_in_benchmark_on_one_device(tmp_path):
     output = finished(Program(HETERO, "benchmark", "--devices", "cpu", "--seconds", "0", cwd=tmp_path))
     assert "With a global batch of 32" in output
     assert "alone (--devices cpu). There is no other device." in output
 
 
+@pytest.mark.external
 def test_the_benchmark_shows_why_a_script_failed(tmp_path):
     (tmp_path / "train.py").write_text("raise KeyError('no such column')")
     assert "no such column" in finished(Program(HETERO, "benchmark", "train.py", cwd=tmp_path), 1)
@@ -214,6 +221,7 @@ def test_places_that_make_no_sense_are_refused(options):
     assert invoke("test", *options).exit_code == 2
 
 
+@pytest.mark.external
 def test_the_benchmark_on_two_machines_without_ray(tmp_path):
     need_namespaces()
     (script := tmp_path / "train.py").write_text(SLEEPY)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from lightning_hetero.base.timeouts import Timeouts
 from lightning_hetero.control.coordinator import Coordinator
+from lightning_hetero.control.processes import describe_exit
 from lightning_hetero.control.quorum import QuorumRequest
 from lightning_hetero.control.quorum_manager import request_frame
 from lightning_hetero.control.wire import Frame, FrameReader, join, split
@@ -227,3 +228,8 @@ def test_a_damaged_frame_is_refused_or_is_still_a_frame(place, noise):
     stream[place : place + len(noise)] = noise
     with suppress(ValueError):
         assert all(isinstance(each.op, str) and isinstance(each.fields, dict) for each in FrameReader().feed(stream))
+
+
+def test_an_exit_by_a_signal_that_has_no_name_is_described():
+    assert describe_exit(-40) == "was killed by signal 40."
+    assert describe_exit(-15) == "was killed by SIGTERM."

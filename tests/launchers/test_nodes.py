@@ -19,6 +19,8 @@ from support.releases import since
 from support.requirements import need_program
 from support.rig import Rig
 
+pytestmark = pytest.mark.external
+
 SCRIPT = nodes.__file__
 HETERO = Path(sys.executable).with_name("hetero")
 TOKEN = {"HETERO_TOKEN": "a secret"}
@@ -98,7 +100,6 @@ def ssh(lan):
     return path
 
 
-@pytest.mark.external
 def test_open_mpi(lan, ssh):
     options = ["--allow-run-as-root", "--mca", "plm_rsh_agent", ssh, "--mca", "oob_tcp_if_include", "eth0"]
     options += ["--bind-to", "none", "--host", "alpha:2,beta:1", "-np", "3", "-x", "HETERO_TOKEN"]
@@ -106,7 +107,6 @@ def test_open_mpi(lan, ssh):
     assert_trained(lan, [2, 1])
 
 
-@pytest.mark.external
 def test_mpich_under_pbs(lan, ssh):
     (listing := lan.folder / "nodefile").write_text("alpha\nalpha\nbeta\n")
     options = ["-launcher", "ssh", "-launcher-exec", ssh, "-iface", "eth0", "-np", "3"]
@@ -128,7 +128,6 @@ def test_pals_from_its_variables_which_lack_the_size(lan):
     assert_trained(lan, [2, 1], interfaces=["eth0", "container"])
 
 
-@pytest.mark.external
 def test_a_heterogeneous_slurm_job(lan):
     with slurm.running(lan) as environment:
         command = ["-w", "alpha", "-n", "2", sys.executable, SCRIPT, ":", "-w", "beta,gamma", "-n", "2"]
@@ -158,7 +157,6 @@ torch.save(weights, "weights.pt")
 """
 
 
-@pytest.mark.external
 def test_a_slurm_batch_job_on_unequal_nodes_saves_at_a_steps_end_when_warned(lan):
     (script := lan.folder / "train.py").write_text(REQUEUED)
     # In place of the real one, which would kill the job and start it minutes later.

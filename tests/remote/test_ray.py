@@ -28,6 +28,8 @@ from support.models import Net, fitted, samples, weights
 from support.processes import ROOT
 from support.rig import Rig
 
+pytestmark = pytest.mark.external
+
 CLIENT = f"ray://{rays.HEAD}:10001"
 
 
@@ -388,7 +390,6 @@ def test_a_weak_link_is_retired_and_too_few_workers_stop_with_a_checkpoint(head,
     assert_given_back(lan)
 
 
-@pytest.mark.external
 def test_lightning_cli_from_yaml_on_a_machine_outside_the_cluster(lan, credentials):
     laptop = lan.hosts[3]
     config = ROOT / "examples/cluster.yaml"
