@@ -16,25 +16,25 @@ def planned(**more):
     return at(7, is_planned=True, fault="", **more)
 
 
-def decided(roster, quorum_requests):
+def decided(tracker, quorum_requests):
     for worker, quorum_request in quorum_requests.items():
-        assert roster.decide() == []
-        roster.check_in(worker, quorum_request)
-    return roster.decide()
+        assert tracker.decide() == []
+        tracker.check_in(worker, quorum_request)
+    return tracker.decide()
 
 
 @given(st.lists(st.sampled_from([4, 5, None]), min_size=2, max_size=7), st.data())
 def test_survivors_form_a_group_only_when_all_have_seen_the_same_exchanges(counts, data):
     """``None`` is lost. A rank that is caught up may be lost before it comes back."""
-    roster, seen = QuorumTracker(range(len(counts)), 1), dict(enumerate(counts))
+    tracker, seen = QuorumTracker(range(len(counts)), 1), dict(enumerate(counts))
     due = data.draw(st.permutations(list(seen)))
     while due:
         worker, *due = due
         if seen[worker] is None:
-            roster.remove(worker)
+            tracker.remove(worker)
         else:
-            roster.check_in(worker, at(seen[worker]))
-        decisions = roster.decide()
+            tracker.check_in(worker, at(seen[worker]))
+        decisions = tracker.decide()
         assert bool(decisions) == (not due)
         if decisions and isinstance(decisions[0], CatchUp):
             assert decisions[0].messages == [b"5"]
@@ -42,47 +42,47 @@ def test_survivors_form_a_group_only_when_all_have_seen_the_same_exchanges(count
             seen |= {each: data.draw(st.sampled_from([5, None])) for each in due}
     survivors = [worker for worker, count in seen.items() if count]
     assert decisions == [FormGroup([]) if survivors else GiveUp("No worker is left.")]
-    assert roster.members == survivors
+    assert tracker.members == survivors
     assert len({seen[each] for each in survivors}) <= 1
 
 
 def test_new_workers_join_only_where_all_have_stopped_for_it_and_are_dropped_if_that_fails():
-    roster = QuorumTracker([0, 1], 1)
-    roster.check_in(5, QuorumRequest(is_planned=True))
-    assert decided(roster, {0: planned(admits=True), 1: at(7)}) == [FormGroup([])]
-    assert decided(roster, {0: planned(admits=True), 1: planned(admits=True)}) == [FormGroup([5])]
-    decisions = decided(roster, {0: at(0, fault="other data"), 1: at(0), 5: at(0, is_training=False)})
+    tracker = QuorumTracker([0, 1], 1)
+    tracker.check_in(5, QuorumRequest(is_planned=True))
+    assert decided(tracker, {0: planned(admits=True), 1: at(7)}) == [FormGroup([])]
+    assert decided(tracker, {0: planned(admits=True), 1: planned(admits=True)}) == [FormGroup([5])]
+    decisions = decided(tracker, {0: at(0, fault="other data"), 1: at(0), 5: at(0, is_training=False)})
     assert decisions == [Drop(5, "It could not join: other data"), FormGroup([])]
 
 
 def test_nobody_retires_if_a_loss_has_left_too_few():
     leaving = planned(retiring=(2,))
     assert decided(QuorumTracker([0, 1, 2], 2), dict.fromkeys([0, 1, 2], leaving)) == [Drop(2, "", True), FormGroup([])]
-    (roster := QuorumTracker([0, 1, 2], 2)).remove(1)
-    assert decided(roster, dict.fromkeys([0, 2], leaving)) == [FormGroup([])]
-    assert roster.members == [0, 2]
+    (tracker := QuorumTracker([0, 1, 2], 2)).remove(1)
+    assert decided(tracker, dict.fromkeys([0, 2], leaving)) == [FormGroup([])]
+    assert tracker.members == [0, 2]
 
 
 def test_a_worker_that_only_the_driver_reaches_is_dropped():
-    roster = QuorumTracker([0, 1, 2], 1)
-    assert decided(roster, {0: at(9), 1: at(9), 2: at(9)}) == [FormGroup([])]
-    assert decided(roster, {0: at(0), 1: at(0), 2: at(0, suspect=2, fault="no route")}) == [
+    tracker = QuorumTracker([0, 1, 2], 1)
+    assert decided(tracker, {0: at(9), 1: at(9), 2: at(9)}) == [FormGroup([])]
+    assert decided(tracker, {0: at(0), 1: at(0), 2: at(0, suspect=2, fault="no route")}) == [
         Drop(2, "no route"),
         FormGroup([]),
     ]
 
 
 def test_groups_that_keep_failing_with_nobody_lost_are_given_up():
-    roster = QuorumTracker([0, 1], 1)
-    kinds = [type(decided(roster, {0: at(3), 1: at(3)})[0]) for _ in range(4)]
+    tracker = QuorumTracker([0, 1], 1)
+    kinds = [type(decided(tracker, {0: at(3), 1: at(3)})[0]) for _ in range(4)]
     assert kinds == [FormGroup, FormGroup, FormGroup, GiveUp]
 
 
 def test_before_training_the_call_starts_again_unless_too_few_are_left():
     for fewest, expected in ((2, Restart()), (3, GiveUp("Only 2 worker(s) are left, and min_workers is 3."))):
-        (roster := QuorumTracker([0, 1, 2], fewest)).remove(0)
+        (tracker := QuorumTracker([0, 1, 2], fewest)).remove(0)
         quorum_requests = {1: at(2, is_training=False), 2: at(0, is_training=False, is_stuck=True)}
-        assert decided(roster, quorum_requests) == [expected]
+        assert decided(tracker, quorum_requests) == [expected]
 
 
 def test_a_seat_whose_workers_keep_failing_is_tried_ever_more_rarely():

@@ -66,8 +66,8 @@ def test_nodes_that_give_up_disagree_or_come_late_are_not_counted(arrive):
     first = arrive(2, 3, wait=30)
     assert "never arrived" in str(arrive(7, 3, wait=0.5).exception(10))
     assert "--nodes is 2 here but 3" in str(arrive(7, 2, wait=30).exception(10))
-    rosters = [each.result(10) for each in (first, arrive(1, 3, wait=30), arrive(4, 3, wait=30))]
-    assert [(each.node, each.counts) for each in rosters] == [(node, [2, 1, 4]) for node in range(3)]
+    meetings = [each.result(10) for each in (first, arrive(1, 3, wait=30), arrive(4, 3, wait=30))]
+    assert [(each.node, each.counts) for each in meetings] == [(node, [2, 1, 4]) for node in range(3)]
     assert "already has its 3 nodes" in str(arrive(1, 3, wait=30).exception(10))
 
 
