@@ -83,7 +83,11 @@ def test_a_rank_is_lost_after_15_s_in_a_run_and_may_sleep_between_runs(state):
 
 @pytest.mark.parametrize(
     ("op", "fields", "phrase"),
-    [("leave", {}, "ended without this call"), ("exited", {"code": 0}, "exited with code 0 while the others")],
+    [
+        ("leave", {"raised": False}, "ended without this call"),
+        ("leave", {"raised": True}, "raised an error before this call"),
+        ("exited", {"code": 0}, "exited with code 0 while the others"),
+    ],
 )
 def test_a_rank_may_end_before_the_others_but_not_before_their_next_run(op, fields, phrase):
     job = Job()

@@ -70,13 +70,38 @@ def test_a_survivor_saves_a_checkpoint_that_leads_to_the_unbroken_run(endings, t
     two_ranks.match_reference(scenario)
 
 
-def test_sigterm_to_the_whole_process_group_spares_the_loaders_workers(tmp_path):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_to_the_whole_process_group_spares_the_loaders_workers(tmp_path, name):
     with Program(sys.executable, FAULTY, "slow", 0, cwd=tmp_path) as program:
         program.wait_for("fault fired")
-        os.killpg(program.process.pid, signal.SIGTERM)
+        os.killpg(program.process.pid, getattr(signal, name))
         assert program.finish(PROMISE) == 128 + signal.SIGTERM, program.output
         assert "Traceback" not in program.output
+        assert "exited with code" not in program.output
     assert torch.load(tmp_path / "interrupted.ckpt")["global_step"] in (4, 5)
+
+
+HANGUP = """
+import os, pty, signal
+from lightning_hetero.launchers.hangup import hangup_as_sigterm
+
+terminal, own = pty.openpty()
+os.dup2(own, 1)
+os.close(terminal)
+for before, expected in [(signal.SIG_IGN, []), (signal.SIG_DFL, [signal.SIGTERM])]:
+    received = []
+    signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    signal.signal(signal.SIGHUP, before)
+    with hangup_as_sigterm():
+        signal.raise_signal(signal.SIGHUP)
+    assert (received, signal.getsignal(signal.SIGHUP)) == (expected, before)
+print("This would raise on the closed terminal.", flush=True)
+"""
+
+
+def test_a_hangup_is_ignored_under_nohup_and_otherwise_leaves_printing_possible(tmp_path):
+    with Program(sys.executable, "-c", HANGUP, cwd=tmp_path) as program:
+        assert program.finish() == 0, program.output
 
 
 def test_sigterm_on_one_rank_stops_all_at_one_step_with_a_whole_checkpoint(tmp_path):

@@ -514,20 +514,22 @@ def test_a_worker_that_has_frozen_between_calls_is_replaced(rig):
     assert (trainer.world_size, frozen.is_running()) == (2, False)
 
 
-@pytest.mark.parametrize(("name", "code"), [("SIGINT", 1), ("SIGTERM", 143)])
+@pytest.mark.parametrize(("name", "code"), [("SIGINT", 1), ("SIGTERM", 143), ("SIGHUP", 143)])
 def test_a_signal_to_the_driver_stops_the_workers_and_brings_back_the_weights(rig, name, code, capsys):
     model = Stricken(name)
     before, trainer = model.layers[0].weight.clone(), rig.trainer("lopsided", max_steps=10**6)
+    on_hangup = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     try:
         with pytest.raises(SystemExit) as caught:
             trainer.fit(model, rig.loader(samples(64), 4))
     finally:
+        signal.signal(signal.SIGHUP, on_hangup)
         # Lightning leaves it ignored.
         signal.signal(signal.SIGINT, signal.default_int_handler)
     assert (trainer.interrupted, caught.value.code) == (True, code)
     assert trainer.global_step >= 3
     assert not torch.equal(before, model.layers[0].weight)
-    if name == "SIGTERM":
+    if name != "SIGINT":
         path = str(rig.folder / "interrupted.ckpt")
         assert f"To resume: trainer.fit(..., ckpt_path={path!r})" in capsys.readouterr().err
         torch.testing.assert_close(torch.load(path)["state_dict"], weights(model))

@@ -13,6 +13,7 @@ from pathlib import Path
 
 FAULT, RANK = sys.argv[1], int(sys.argv[2])
 STRICKEN = int(os.environ.get("LOCAL_RANK", 0)) == RANK
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
 if STRICKEN and FAULT == "import":
     print("fault fired")
     raise ImportError("no such module on this rank")

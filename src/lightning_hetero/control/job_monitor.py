@@ -12,6 +12,7 @@ from lightning_hetero.control.wire import Frame
 GONE = "rank 0 has gone: it was killed, it ended before the others, or its machine has left the network."
 SILENT = "stopped responding: it was frozen or killed, or its machine has left the network."
 _LEFT = "ended without this call of the Trainer. Make it on every rank."
+_RAISED = "raised an error before this call of the Trainer, and has printed it."
 _EXITED = "exited with code 0 while the others were still in the Trainer. Make each call of the Trainer on every rank."
 
 
@@ -71,9 +72,9 @@ class JobMonitor:
         self._send(frame.reply())
 
     def on_leave(self, frame: Frame) -> None:
-        """Note that the sender's script has ended."""
-        state = self._ranks[frame.sender]
-        state.exit_message, state.finished = f"rank {state.rank} {_LEFT}", state.begun
+        """Note that the sender's script has ended, and whether it has ``raised``."""
+        state, how = self._ranks[frame.sender], _RAISED if frame.fields["raised"] else _LEFT
+        state.exit_message, state.finished = f"rank {state.rank} {how}", state.begun
         self._fail_if_a_rank_is_missing()
 
     def on_fail(self, frame: Frame) -> None:

@@ -48,6 +48,8 @@ class FailureDetector:
         """Gives how long this rank may compute before it notices that its groups are aborted."""
         self.reported = False
         """Whether the failure has reached the user's code as an exception."""
+        self.was_terminated = False
+        """Whether SIGTERM has stopped all ranks at the end of a step."""
         self._client, self._rank, self._size = client, rank, size
         self._local_ranks, self._has_parent = local_ranks, has_parent
         self._runs, self._running = 0, False
@@ -142,7 +144,7 @@ class FailureDetector:
 
     def note_step_ended(self) -> None:
         """Leave the checkpoint after SIGTERM the time that it needs, unless another signal comes."""
-        self._terminate_by = None
+        self._terminate_by, self.was_terminated = None, True
 
     def close(self) -> None:
         self._stop.set()

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -109,7 +110,7 @@ class Job:
         failed = hasattr(sys, "last_value") or self.detector.cause is not None
         try:
             if self._link.agent:
-                self._link.client.send(Frame("leave"))
+                self._link.client.send(Frame("leave", {"raised": hasattr(sys, "last_value")}))
             self._group = None
             if not failed and dist.is_initialized():
                 dist.destroy_process_group()
@@ -129,6 +130,7 @@ class Job:
         if os.getpid() != self._pid:
             return
         if (cause := self.close()) and not self.detector.reported and not hasattr(sys, "last_value"):
-            logger.error(cause)
+            if not (self.detector.was_terminated and set(self._exit_codes.values()) == {128 + signal.SIGTERM}):
+                logger.error(cause)
             sys.stdout.flush()
             os._exit(next((code for code in self._exit_codes.values() if code > 0), 1))

@@ -14,7 +14,7 @@ from lightning_hetero.launchers import coordinator_link
 from lightning_hetero.launchers.coordinator_link import CoordinatorLink
 
 
-class NodeRoster(NamedTuple):
+class NodeLayout(NamedTuple):
     link: CoordinatorLink
     node: int
     counts: list[int]
@@ -28,7 +28,7 @@ class NodeRendezvous:
         self._host, self._port, self._nodes, self._wait = host, port, nodes, wait
         self._jobs = 0
 
-    def meet(self, ranks: int) -> NodeRoster:
+    def meet(self, ranks: int) -> NodeLayout:
         """Block until all nodes have come. This machine brings ``ranks``."""
         own = {"host": socket.gethostname(), "addresses": [*network.interfaces()], "ranks": ranks}
         own |= {"nodes": self._nodes, "job": self._jobs}
@@ -48,7 +48,7 @@ class NodeRendezvous:
                 nodes, place = reply.fields["result"]
                 self._check(nodes, place)
                 undo.pop_all()
-                return NodeRoster(link, place, [each["ranks"] for each in nodes])
+                return NodeLayout(link, place, [each["ranks"] for each in nodes])
 
     def _connect(self, deadline: float) -> CoordinatorLink:
         """Run the coordinator if it is on this machine, unless another command here has come first. Or dial it."""

@@ -5,12 +5,14 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 from lightning_hetero.base.log import logger
 from lightning_hetero.comm.errors import Regrouped, is_secondary
 from lightning_hetero.devices.power import staying_awake
+from lightning_hetero.launchers.hangup import hangup_as_sigterm
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.run.dispatcher import HookDispatcher
 from lightning_hetero.lightning.run.run import Run
@@ -32,10 +34,13 @@ def execute(
         on_stopped: This function is called once the step has ended after that signal.
     """
     strategy, advice = trainer.strategy, None
+    # Lightning does not requeue a SLURM job on a signal that has a handler.
+    is_requeue_signal = getattr(strategy.cluster_environment, "requeue_signal", None) == signal.SIGHUP
+    hangup = nullcontext() if is_requeue_signal else hangup_as_sigterm()
     _keep_garbage_in_forks()
     strategy.run, run.loading.costs = run, strategy.fit_state["costs"] if strategy.fit_state else None
     try:
-        with staying_awake(), run.active(HookDispatcher(trainer, run, on_sigterm)):
+        with staying_awake(), hangup, run.active(HookDispatcher(trainer, run, on_sigterm)):
             try:
                 return function()
             except SystemExit as error:

@@ -12,15 +12,17 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 from lightning_hetero.data.loaders import copy_with
 from lightning_hetero.lightning.patches.wrapping import wrapped
 
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+
 
 def shield_loader_workers() -> AbstractContextManager[None]:
-    """Make loader workers ignore SIGTERM: schedulers signal every process, and torch raises once a worker dies."""
+    """Make loader workers ignore SIGTERM and SIGHUP, which reach every process. torch raises once a worker dies."""
     return wrapped(_MultiProcessingDataLoaderIter, "__init__", _start)
 
 
 def _start(start: Callable[[Any, Any], None], iterator: Any, loader: Any) -> None:
     # A new process inherits the mask, which covers the time until it has its own handler.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         start(iterator, copy_with(loader, worker_init_fn=partial(_init_worker, loader.worker_init_fn)))
     finally:
@@ -32,8 +34,10 @@ def _start(start: Callable[[Any, Any], None], iterator: Any, loader: Any) -> Non
 
 def _init_worker(user_init_fn: Callable[[int], None] | None, worker: int) -> None:
     # Unlike an ignored or a blocked signal, a handler is not inherited by the programs that a dataset starts.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM:
+            signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     if user_init_fn is not None:
         user_init_fn(worker)
 

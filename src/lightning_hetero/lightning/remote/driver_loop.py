@@ -13,6 +13,7 @@ from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.base.log import logger
 from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.control.wire import Frame
+from lightning_hetero.launchers.hangup import hangup_as_sigterm
 from lightning_hetero.lightning.remote.services import DriverServices
 from lightning_hetero.monitor import record
 from lightning_hetero.remote.driver.joining import JoiningWorkers
@@ -76,7 +77,7 @@ class DriverLoop:
                 for number in self._signals[passed_on:]:
                     self._pass_on(number)
                     passed_on += 1
-                is_overdue = time.monotonic() - max(self._last_news, group.last_data) > self._patience(timeout)
+                is_overdue = time.monotonic() - max(self._last_news, group.last_data) > self._wait_limit(timeout)
                 if is_overdue and (self._reporter is not None or not self._ask_for_result()):
                     break
                 self._joining.start_new_workers()
@@ -105,7 +106,7 @@ class DriverLoop:
         self._group.tell("send_result", [able[0]])
         return True
 
-    def _patience(self, timeout: float) -> float:
+    def _wait_limit(self, timeout: float) -> float:
         """Return how long to wait for news. While the call goes on, the coordinator keeps the time."""
         # One SIGTERM waits for the step, however long. Whoever sent it has SIGKILL for a deadline.
         if self._is_stopping or self._signals not in ([], [signal.SIGTERM]):
@@ -230,11 +231,12 @@ class DriverLoop:
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        """Raised at once, KeyboardInterrupt would lose what the workers have trained so far."""
+        """Queue signals, since a KeyboardInterrupt raised at once would lose what the workers have trained."""
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         earlier = {each: signal.signal(each, lambda number, _: self._signals.append(number)) for each in numbers}
         try:
-            yield
+            with hangup_as_sigterm():
+                yield
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
