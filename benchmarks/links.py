@@ -47,7 +47,9 @@ def overlap(targets, stack, args):
     lan = stack.enter_context(Lan())
     hetero, plain = across(stack, lan, "hetero", 29500), across(stack, lan, "ddp", 29600)
     with ExitStack() as briefly:
-        backward = median(together(briefly, "hetero", CORES[:1]).run("deep MLP", steps=12)[0]["backwards"])
+        backward = median(
+            together(briefly, "hetero", CORES[:1]).run("deep MLP", steps=12, times_backward=True)[0]["backwards"]
+        )
     slow = DEEP_MLP_BITS * ON_THE_WIRE / backward
     print(f"Backward takes {backward * 1e3:.0f} ms, and so does the sum at {slow / 1e6:.0f} Mbit/s.")
 

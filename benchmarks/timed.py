@@ -10,7 +10,7 @@ from multiprocessing.connection import Client
 import lightning as L
 import torch
 from torch.utils.data import DataLoader
-from workloads import WORKLOADS, accuracy
+from workloads import OPTIMIZERS, WORKLOADS, accuracy
 
 QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
 
@@ -35,6 +35,10 @@ class Stopwatch(L.Callback):
         if self.goal and trainer.callback_metrics["accuracy"] >= self.goal:
             trainer.should_stop = True
 
+
+class BackwardStopwatch(Stopwatch):
+    """Also times each backward pass. Its hook makes a sharded run keep whole gradients."""
+
     def on_before_backward(self, *_):
         self.backwards.append(-time.monotonic())
 
@@ -44,12 +48,15 @@ class Stopwatch(L.Callback):
 
 def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None, goal=None, seed=0, **options):
     """Fit, or validate with ``stage="validate"``. Other ``options`` go to ``make_trainer``."""
-    stage, stopwatch = options.pop("stage", "fit"), Stopwatch(seconds, goal)
+    stage, optimizer = options.pop("stage", "fit"), options.pop("optimizer", None)
+    stopwatch = (BackwardStopwatch if options.pop("times_backward", False) else Stopwatch)(seconds, goal)
     trainer = make_trainer(max_steps=steps, callbacks=[stopwatch], num_sanity_val_steps=0, **QUIET, **options)
     build, usual = WORKLOADS[workload]
     batch = batch or usual
     L.seed_everything(seed, verbose=False)
     model, data, *held_out = build(samples or steps * batch * trainer.world_size)
+    if optimizer:
+        model.make_optimizer = OPTIMIZERS[optimizer]
     loaders = [
         DataLoader(data, batch, shuffle=stage == "fit", drop_last=True, collate_fn=getattr(data, "collate", None))
     ]

@@ -7,13 +7,21 @@ from pathlib import Path
 import lightning as L
 import torch
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import Dataset, TensorDataset
+
+OPTIMIZERS = {
+    "fused": partial(torch.optim.AdamW, fused=True),
+    "default": torch.optim.AdamW,
+    "ZeRO": partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW, fused=True),
+}
 
 
 class Classifier(L.LightningModule):
     def __init__(self, net, rate=1e-3, anneals=False):
         super().__init__()
         self.net, self.rate, self.anneals = net, rate, anneals
+        self.make_optimizer = OPTIMIZERS["fused"]
 
     def forward(self, inputs):
         return self.net(inputs)
@@ -29,7 +37,7 @@ class Classifier(L.LightningModule):
         self.log("accuracy", (self(inputs).argmax(-1) == targets).float().mean(), sync_dist=True)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=self.rate, fused=True)
+        optimizer = self.make_optimizer(self.parameters(), lr=self.rate)
         if not self.anneals:
             return optimizer
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_steps)
@@ -214,6 +222,7 @@ WORKLOADS = {
     "transformer": (transformer, 32),
     "tiny MLP": (mlp(64, 1), 32),
     "deep MLP": (mlp(512, 16), 1024),
+    "33M MLP": (mlp(2048, 8), 128),
     "100M MLP": (mlp(2048, 24), 16),
     "digits conv net": (digits_conv_net, 64),
     "digits MLP": (digits_mlp, 32),

@@ -135,7 +135,7 @@ class DistributedTrainer:
             part.training = name not in self._in_eval
         module.checkpoint_path = checkpoint_path and Path(checkpoint_path).absolute()
         is_sum = getattr(module.criterion, "reduction", None) == "sum"
-        strategy = _DriverStrategy(loss_reduction="sum" if is_sum else "mean", cluster=self._cluster)
+        strategy = _DriverStrategy(loss_reduction="sum" if is_sum else "mean", sharding="none", cluster=self._cluster)
         trainer = L.Trainer(
             strategy=strategy,
             accelerator="hetero",

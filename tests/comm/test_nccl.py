@@ -25,10 +25,10 @@ def log(tmp_path):
     assert nccl.breaches(path) == set()
 
 
-def on(rig, devices, shares, **options):
+def on(rig, devices, shares, sharding="auto", **options):
     if rig.reference:
         return rig.trainer(**options)
-    (strategy := HeteroStrategy(shares=shares, timeout=60)).parallel_devices = devices
+    (strategy := HeteroStrategy(shares=shares, sharding=sharding, timeout=60)).parallel_devices = devices
     return rig.trainer(shares, strategy=strategy, accelerator="cpu", **options)
 
 
@@ -66,6 +66,17 @@ def test_training_matches_the_reference_and_starts_its_sums_inside_backward(thre
 
     three_ranks.match_reference(with_nccl(scenario, log))
     assert shown in three_ranks.output
+
+
+@pytest.mark.parametrize("devices", [nccl.gpus(3), [torch.device("cpu"), *nccl.gpus(2)]], ids=["GPUs", "and a CPU"])
+def test_a_sharded_optimizer_and_its_checkpoint(three_ranks, log, devices):
+    def scenario(rig):
+        trainer = on(rig, devices, [1, 5, 2], "optimizer", gradient_clip_val=0.2, enable_checkpointing=True)
+        final = fitted(trainer, Net(), rig.loader(samples(48), 4))
+        return final, torch.load(trainer.checkpoint_callback.best_model_path)["optimizer_states"][0]["state"]
+
+    three_ranks.match_reference(with_nccl(scenario, log))
+    assert "optimizer state" in three_ranks.output
 
 
 def test_a_subgroup_leaves_no_rank_waiting(three_ranks, log):

@@ -70,6 +70,29 @@ def test_a_survivor_saves_a_checkpoint_that_leads_to_the_unbroken_run(endings, t
     two_ranks.match_reference(scenario)
 
 
+@pytest.mark.parametrize(("fault", "shares"), [("exception", [1, 1]), ("SIGKILL", [1, 0]), ("SIGKILL", [1, 1])])
+def test_the_live_ranks_put_a_sharded_state_together_or_save_the_weights(two_ranks, tmp_path, fault, shares):
+    def scenario(rig):
+        resume = None if rig.reference else folder / "interrupted.ckpt"
+        return fitted(rig.trainer(max_steps=6), Counting(), rig.loader(samples(800), 4), ckpt_path=resume)
+
+    (folder := tmp_path / "job").mkdir()
+    with Program(sys.executable, FAULTY, fault, 1, cwd=folder, env={"SHARES": str(shares)}) as program:
+        program.wait_for("fault fired")
+        assert program.finish(PROMISE) != 0
+        output = program.output
+    saved = {each.name: torch.load(each) for each in folder.rglob("*.ckpt")}
+    assert list(folder.rglob(".shards*")) == []
+    if (fault, shares) == ("SIGKILL", [1, 1]):
+        assert saved.keys() == {"interrupted-weights.ckpt", "on_exception-weights.ckpt"}, output
+        assert all(each["global_step"] == 3 and "optimizer_states" not in each for each in saved.values())
+        assert "resume from the last whole checkpoint" in output
+    else:
+        assert saved.keys() == {"interrupted.ckpt", "on_exception.ckpt"}, output
+        torch.testing.assert_close(*(each["optimizer_states"][0]["state"] for each in saved.values()))
+        two_ranks.match_reference(scenario)
+
+
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
 def test_a_signal_to_the_whole_process_group_spares_the_loaders_workers(tmp_path, name):
     with Program(sys.executable, FAULTY, "slow", 0, cwd=tmp_path) as program:

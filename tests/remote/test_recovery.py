@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from hetero_cli import record
 from lightning_hetero.base.errors import RankFailure
+from lightning_hetero.parallel.sharding import memory
 from lightning_hetero.remote.driver import session
 from support.compressed import POWERSGD, Linear, with_remainders
 from support.faults import Average, Fault, Faults, Stateful
@@ -115,6 +116,39 @@ def test_between_accumulation_steps_and_again_during_that_recovery_on_gloo(match
     faults = (Fault("accumulation", 2, 1), Fault("recovery", 0, 1), Fault("accumulation", 1, 8))
     sizes = match(scenario, *faults, backend="gloo", whole_again={3: 3, 9: 3})
     assert (sizes[:6], sizes[21:23], sizes[-1]) == ([3, 3, 3, 3, 1, 1], [3, 2], 3)
+
+
+def test_sharded_state_outlives_losses_in_the_update_in_a_move_and_in_a_checkpoint_save(match, capsys):
+    def scenario(rig, faults):
+        result = everything(rig, faults, hetero={"sharding": "optimizer"}, gradient_clip_val=0.5)
+        return result, torch.load(rig.folder / "last.ckpt")["optimizer_states"][0]["state"]
+
+    faults = (Fault("sending weights", 0, 2), Fault("sending state", 1, 5), Fault("checkpoint", 0, 16))
+    sizes = match(scenario, *faults, whole_again={4: 3, 10: 3, 17: 3})
+    assert (sizes[2:4], sizes[-1]) == ([3, 2], 3), "the step was applied, and not run again"
+    printed = capsys.readouterr().out
+    assert "optimizer state" in printed
+    assert "second copy" not in printed
+
+
+def test_sharded_state_is_rolled_back_inside_a_manual_step_and_handed_over_on_sigterm(match):
+    class Twice(Net):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch):
+            for _ in range(2):
+                self.optimizers().zero_grad()
+                self.manual_backward(self.loss(batch))
+                self.optimizers().step()
+
+    def scenario(rig, faults):
+        trainer = rig.trainer("lopsided", hetero={"sharding": "optimizer"}, callbacks=faults)
+        return fitted(trainer, Twice(), rig.loader(samples(96), 4, True))
+
+    faults = (Fault("sending weights", 1, 3), Fault("optimizer", 0, 16, "SIGTERM"))
+    assert match(scenario, *faults, backend="gloo", whole_again={6: 3, 20: 3})[-1] == 3
 
 
 class Terms(Net):
@@ -395,3 +429,18 @@ def test_data_that_each_rank_reads_for_itself_stops_the_fit_with_a_checkpoint(tm
         lambda rig: fitted(rig.trainer(max_steps=3), Net(), rig.loader(samples(64), 4))
     )
     torch.testing.assert_close(torch.load(path)["state_dict"], expected)
+
+
+def test_without_room_for_backups_a_loss_stops_the_run_as_its_start_said(tmp_path, capsys):
+    class Cramped(Net):
+        def setup(self, stage):
+            measure = memory.measure_budget
+            memory.measure_budget = lambda *args: measure(*args)._replace(host_memory=0)
+
+    faults = Faults(tmp_path, Fault("forward", 1, 2))
+    trainer = Rig(2, tmp_path).trainer("equal", hetero={"sharding": "optimizer"}, callbacks=faults)
+    with pytest.raises(RankFailure, match="only copy of a part of the optimizer's state") as caught:
+        trainer.fit(Cramped(), DataLoader(samples(96), 4))
+    assert "no room for a second copy" in capsys.readouterr().out
+    assert "interrupted-weights.ckpt has only the weights" in caught.value.__notes__[-1]
+    assert torch.load(tmp_path / "interrupted-weights.ckpt")["global_step"] == 2

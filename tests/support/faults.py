@@ -145,6 +145,8 @@ def _install():
     before(RecoveryManager, "on_validated", at("validation end"))
     before(RecoveryManager, "on_gradients", at("commit pending"))
     before(World, "finish", at("reduction"))
+    before(World, "start_broadcast", at("sending weights"))
+    before(World, "send", at("sending state"))
     before(Channel, "exchange", half_a_commit)
     before(proxies._Upload, "close", lambda upload: (upload.flush(), at("checkpoint")()))
     before(Run, "_connect", at("connecting"))

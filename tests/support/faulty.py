@@ -1,6 +1,6 @@
 """A training script in which one rank suffers a fault at step 3:  faulty.py FAULT RANK [BACKEND]
 
-The waits that follow a fault are cut short, unless REAL_WAITS is set.
+The waits that follow a fault are cut short, unless REAL_WAITS is set. With SHARES, the optimizer is sharded by them.
 """
 
 import json
@@ -54,6 +54,7 @@ trainer = L.Trainer(
     strategy=HeteroStrategy(
         timeout=timedelta(seconds=5 if FAULT == "hang" else 600),
         process_group_backend=BACKEND,
+        **{"sharding": "optimizer", "shares": json.loads(os.environ["SHARES"])} if "SHARES" in os.environ else {},
     ),
     accelerator="cpu",
     devices=2,

@@ -126,6 +126,9 @@ class Api(Streams, _DummyBackendModule):
     def set_per_process_memory_fraction(self, fraction, device=None):
         self.memory_fraction = fraction
 
+    def get_per_process_memory_fraction(self, device=None):
+        return self.memory_fraction or 1.0
+
     def manual_seed_all(self, seed):
         self._generator.manual_seed(seed)
 

@@ -45,7 +45,7 @@ def walk(owners: Sequence[object]) -> Iterator[tuple[Path, Any, bool]]:
     ``enters`` says whether the value's children follow. A value that is held twice is entered only once.
     """
     seen = set(map(id, owners))
-    packages = {_package(type(each)) for each in owners} - _FRAMEWORK_PACKAGES
+    packages = {package_of(type(each)) for each in owners} - _FRAMEWORK_PACKAGES
 
     def visit(holder: Any, path: Path, depth: int) -> Iterator[tuple[Path, Any, bool]]:
         for key, value in addressable_children(holder).items():
@@ -121,11 +121,9 @@ def _should_enter(value: Any, packages: set[str]) -> bool:
         return False
     if kind in (SimpleNamespace, Namespace):
         return True
-    if any(_package(each) in _FRAMEWORK_PACKAGES for each in kind.__mro__[:-1]):
+    if any(map(is_framework, kind.__mro__[:-1])):
         return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    is_library = _package(kind) in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
-    return not is_library or _package(kind) in packages or any(map(_holds_tensors, vars(value).values()))
+    return not is_library(kind) or package_of(kind) in packages or any(map(_holds_tensors, vars(value).values()))
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -133,5 +131,16 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(next(iter(items), None), Tensor | nn.Module)
 
 
-def _package(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
+def package_of(definition: Any) -> str:
+    """Return the top-level package of a class or a function."""
+    return str(definition.__module__).partition(".")[0]
+
+
+def is_framework(kind: type) -> bool:
+    return package_of(kind) in _FRAMEWORK_PACKAGES
+
+
+def is_library(definition: Any) -> bool:
+    """Return whether a class or a function comes from the standard library or an installed package."""
+    file = getattr(sys.modules.get(definition.__module__), "__file__", None) or ""
+    return package_of(definition) in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file

@@ -1,10 +1,11 @@
 """The process groups that connect the ranks of one run, and the sums and broadcasts that use them."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,14 @@ Wait = Callable[[], object]
 """A function that blocks until a collective has ended. Under NCCL it blocks the device's stream and not the host."""
 OnValue = Callable[[torch.Tensor, torch.Tensor], None]
 """A callback that gets a tensor and the value that is about to overwrite it."""
+
+
+class Transfer(NamedTuple):
+    """A collective that has been started."""
+
+    wait: Callable[[], None]
+    is_done: Callable[[], bool]
+    """This returns at once whether `wait` would."""
 
 
 class World:
@@ -109,7 +118,37 @@ class World:
         A team (ranks of one node that share a faster backend) first reduces to its leader, which alone takes part in
         the all-reduce over the slower backend.
         """
-        wait = self._start_sum(tensor)
+        return self._counted(self._start_sum(tensor))
+
+    def start_reduce(self, tensor: torch.Tensor, target: int) -> Transfer:
+        """Start summing ``tensor`` in place on rank ``target``. All ranks start it, in the order of their sums."""
+        if not self.is_one_node:
+            self.on_sending()
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return self._transfer(dist.reduce(real, target, group=self._all_ranks, async_op=True))
+
+    def start_broadcast(self, flat: torch.Tensor, source: int) -> Transfer:
+        """Start an in-place broadcast of a flat tensor. All ranks start it, in the order of their sums."""
+        return self._transfer(dist.broadcast(flat.view(torch.uint8), source, self._all_ranks, async_op=True))
+
+    def send(
+        self, tensor: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype, source: int, target: int
+    ) -> torch.Tensor | None:
+        """Return the ``tensor`` of rank ``source`` on rank ``target``. All ranks call it, and it may block any."""
+        via, size = self.device if self.backend == "nccl" else "cpu", math.prod(shape) * dtype.itemsize
+        sent = [size * ((self.rank, rank) == (source, target)) for rank in range(self.size)]
+        due = [size * ((rank, self.rank) == (source, target)) for rank in range(self.size)]
+        received = torch.empty(sum(due), dtype=torch.uint8, device=via)
+        data = received.new_empty(0) if tensor is None else tensor.to(via).contiguous().view(-1).view(torch.uint8)
+        self.finish(self._transfer(dist.all_to_all_single(received, data, due, sent, self._all_ranks, True)).wait)
+        self.wait_for_nccl()
+        return received.view(dtype).view(tuple(shape)) if self.rank == target else None
+
+    def _transfer(self, work: dist.Work) -> Transfer:
+        self._unconfirmed = work if self.backend == "nccl" else self._unconfirmed
+        return Transfer(self._counted(work.wait), work.is_completed)
+
+    def _counted(self, wait: Wait) -> Callable[[], None]:
         self._pending_sums += 1
 
         def wait_and_count() -> None:

@@ -56,6 +56,18 @@ class Device(ABC):
         """Return the bytes that this process holds on the device."""
 
     @abstractmethod
+    def allocated_memory(self) -> int:
+        """Return the bytes that this process uses on the device, without those that its allocator could reuse."""
+
+    @abstractmethod
+    def available_memory(self, sharers: int = 1) -> int:
+        """Return the bytes that this process could still allocate, if ``sharers`` processes divide what is free."""
+
+    def memory_limit(self, limit: int) -> AbstractContextManager[None]:
+        """Return a context in which allocations beyond ``limit`` bytes fail, on a device that can enforce that."""
+        return nullcontext()
+
+    @abstractmethod
     def has(self, dtype: torch.dtype) -> bool:
         """Return whether the device can compute in ``dtype``."""
 

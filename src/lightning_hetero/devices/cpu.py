@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -74,7 +75,16 @@ class Cpu(Device):
 
     @override
     def free_memory(self) -> int:
-        return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+        return self.available_memory()
+
+    @override
+    def allocated_memory(self) -> int:
+        self.release()
+        return self.memory()
+
+    @override
+    def available_memory(self, sharers: int = 1) -> int:
+        return min([min([psutil.virtual_memory().available, *_room_in_cgroups()]) // sharers, *_room_under_ulimit()])
 
     @override
     def has(self, dtype: torch.dtype) -> bool:
@@ -111,6 +121,15 @@ def _room_in_cgroups() -> Iterator[int]:
                 limit = int((folder / "memory.max").read_text())
                 used = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 yield limit - int(used["anon"]) - int(used["shmem"])
+
+
+def _room_under_ulimit() -> Iterator[int]:
+    """Yield the bytes left under ``ulimit -v`` and ``ulimit -d``, which only Linux enforces."""
+    if sys.platform == "linux":
+        process = psutil.Process()
+        for kind, name in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield limit - getattr(process.memory_info(), name)
 
 
 @cache

@@ -1,6 +1,8 @@
 """NVIDIA GPUs, and AMD's under ROCm, which torch also calls "cuda"."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from typing_extensions import override
@@ -53,6 +55,16 @@ class Cuda(StreamDevice):
                 f"{self.device} cannot be used: {reason}. Leave it out of `devices`, or install another build of torch."
             )
         super().prepare()
+
+    @override
+    @contextmanager
+    def memory_limit(self, limit: int) -> Iterator[None]:
+        before, (_, total) = self._api.get_per_process_memory_fraction(self.device), self._api.mem_get_info(self.device)
+        self._api.set_per_process_memory_fraction(min(limit / total, 1.0), self.device)
+        try:
+            yield
+        finally:
+            self._api.set_per_process_memory_fraction(before, self.device)
 
     @override
     def has(self, dtype: torch.dtype) -> bool:

@@ -3,6 +3,8 @@
 import os
 import platform
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +12,9 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_hetero.devices.base import SAFE_FILL, Device
+
+_RATIO = "PYTORCH_MPS_HIGH_WATERMARK_RATIO"
+_MAX_FRACTION = 2.0  # torch allows no larger multiple of the recommended working set.
 
 
 class Mps(Device):
@@ -31,7 +36,7 @@ class Mps(Device):
     @override
     def prepare(self) -> None:
         # By default torch gives up only at 1.7 times the recommended working set, when the machine is swapping.
-        if "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
+        if _RATIO not in os.environ:
             self._api.set_per_process_memory_fraction(1.0)
 
     @override
@@ -46,6 +51,23 @@ class Mps(Device):
     @override
     def memory(self) -> int:
         return int(self._api.driver_allocated_memory())
+
+    @override
+    def allocated_memory(self) -> int:
+        return int(self._api.current_allocated_memory())
+
+    @override
+    def available_memory(self, sharers: int = 1) -> int:
+        return int(_memory_fraction() * self._api.recommended_max_memory()) // sharers - self.allocated_memory()
+
+    @override
+    @contextmanager
+    def memory_limit(self, limit: int) -> Iterator[None]:
+        self._api.set_per_process_memory_fraction(min(limit / self._api.recommended_max_memory(), _MAX_FRACTION))
+        try:
+            yield
+        finally:
+            self._api.set_per_process_memory_fraction(_memory_fraction())
 
     @override
     def has(self, dtype: torch.dtype) -> bool:
@@ -83,3 +105,8 @@ class Mps(Device):
     @override
     def set_rng_state(self, state: Tensor) -> None:
         self._api.set_rng_state(state)
+
+
+def _memory_fraction() -> float:
+    """Return the multiple of the recommended working set that this process may use. A ratio of 0 means no limit."""
+    return float(os.environ.get(_RATIO, 1.0)) or _MAX_FRACTION

@@ -36,6 +36,15 @@ class StreamDevice(Device):
         return int(self._api.memory_reserved(self.device))
 
     @override
+    def allocated_memory(self) -> int:
+        return int(self._api.memory_allocated(self.device))
+
+    @override
+    def available_memory(self, sharers: int = 1) -> int:
+        free, _ = self._api.mem_get_info(self.device)
+        return int(free) // sharers + self.memory() - self.allocated_memory()
+
+    @override
     def headroom(self) -> float:
         free, _ = self._api.mem_get_info(self.device)
         available = free + self._api.memory_reserved(self.device)

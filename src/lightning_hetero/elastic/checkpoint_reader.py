@@ -1,13 +1,16 @@
 """Resuming from a checkpoint that only rank 0 may be able to read."""
 
-import io
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightning_hetero.comm.world import World
+from lightning_hetero.elastic import checkpoints
 
 _CHUNK_BYTES = 64 << 20
 
@@ -40,20 +43,25 @@ class CheckpointReader:
         """Return the checkpoint. Inside `together`, all ranks call this and wait for rank 0's, unless ``shared``."""
         if self._shared or not self._together:
             return read()
-        file, loaded = io.BytesIO(), {}
+        loaded: dict[str, Any] = {}
+        with tempfile.NamedTemporaryFile() as file:
 
-        def encode() -> int:
-            loaded.update(read())
-            torch.save(loaded, file)
-            return file.tell()
+            def encode() -> int:
+                loaded.update(read())
+                checkpoints.save(loaded, Path(file.name))
+                return os.path.getsize(file.name)
 
-        file.seek(self._run_on_rank_zero("reading the checkpoint", encode))
-        file.write(b"\0")
-        self._world.copy_from(0, list(torch.frombuffer(file.getbuffer(), dtype=torch.uint8).split(_CHUNK_BYTES)))
-        file.truncate(file.tell() - 1)
-        file.seek(0)
-        # Rank 0 has already applied the caller's `weights_only`.
-        return torch.load(file, map_location="cpu", weights_only=False) if self._world.rank else loaded
+            size = self._run_on_rank_zero("reading the checkpoint", encode)
+            for start in range(0, size, _CHUNK_BYTES):
+                chunk = bytearray(min(_CHUNK_BYTES, size - start))
+                if self._world.rank == 0:
+                    file.readinto(chunk)
+                self._world.copy_from(0, [torch.frombuffer(chunk, dtype=torch.uint8)])
+                if self._world.rank:
+                    file.write(chunk)
+            file.flush()
+            # Rank 0 has already applied the caller's `weights_only`.
+            return checkpoints.load(file.name, weights_only=False) if self._world.rank else loaded
 
     def _run_on_rank_zero(self, purpose: str, work: Callable[[], Any]) -> Any:
         """Run ``work`` on rank 0. Every rank waits for it, and returns its result or raises its exception."""

@@ -9,8 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from lightning_hetero.devices import device_for
+
 KEY = "hetero"
 VERSION = 2
+_LARGE = 1 / 8
 
 
 @contextmanager
@@ -25,6 +30,26 @@ def atomic_write(path: str | Path) -> Iterator[Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def save(checkpoint: dict[str, Any], path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:
+            # torch's writer puts an error of its own in place of one such as a full disk.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def is_large(path: str | Path) -> bool:
+    """Return whether a file would take so much of this machine's free memory that it should be mapped instead."""
+    return os.path.isfile(path) and os.path.getsize(path) > _LARGE * device_for(torch.device("cpu")).available_memory()
+
+
+def load(path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+    """Load a local checkpoint onto the CPU. A rank then reads only those tensors of a large one that it uses."""
+    checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=weights_only, mmap=is_large(path))
+    return checkpoint
 
 
 def read(path: str | Path, load: Callable[[], dict[str, Any]], copy: Path | None = None) -> dict[str, Any]:

@@ -34,6 +34,7 @@ class Retirement:
     Args:
         labels: Returns each rank's host and device.
         payload: Returns the bytes that one update sends.
+        can_spare: Returns whether the other ranks have the memory to go on without these.
         say: Shows a message to the user, once.
     """
 
@@ -43,8 +44,10 @@ class Retirement:
         membership: Membership,
         labels: Callable[[], Sequence[RankLabel]],
         payload: Callable[[], int],
+        can_spare: Callable[[Sequence[int]], bool],
         say: Callable[[str], None],
     ) -> None:
+        self._can_spare = can_spare
         self._world, self._membership, self._labels, self._payload, self._say = world, membership, labels, payload, say
         self._warned = False
         self.reset()
@@ -103,6 +106,7 @@ class Retirement:
         verdict = self._agreed(
             step_costs.best_drop(droppable, self._membership.min_ranks) or step_costs.best_drop(ranks, 1)
         )
+        verdict = verdict if verdict and self._can_spare(verdict.ranks) else None
         self._suspects = [*self._suspects[1 - _REVIEWS :], verdict.ranks] if verdict else []
         self._period = _SHORTEST if verdict and not self._warned else min(2 * self._period, _LONGEST)
         if not verdict or len(self._suspects) < _REVIEWS or not set(verdict.ranks) <= set().union(*self._suspects[:-1]):
@@ -121,7 +125,7 @@ class Retirement:
         """Return a notice for the CPUs added beside GPUs, if they may retire. It is for a step that cannot use them."""
         membership = self._membership
         ranks = [rank for rank, place in enumerate(self._world.places) if place.device == "cpu"]
-        if not (membership.extra_cpus and ranks and all(map(membership.may_retire, ranks))):
+        if not (membership.extra_cpus and ranks and all(map(membership.may_retire, ranks)) and self._can_spare(ranks)):
             return None
         message = f"dropping {self._names(ranks)}. The step runs on whole loader batches, and the GPUs take them all."
         return RetirementNotice(tuple(membership.quorum.numbers[rank] for rank in ranks), message)

@@ -10,12 +10,14 @@ from functools import wraps
 from numbers import Integral, Real
 from typing import ParamSpec
 
+from lightning_hetero.base.sizes import parse_bytes
 from lightning_hetero.comm.backends import BACKENDS
 from lightning_hetero.parallel.methods import SYNC_METHODS
 
 P = ParamSpec("P")
 
 _LONGEST = timedelta(days=10)  # Twice as much must fit the 32 bits in which sockets count milliseconds.
+_LEAST_MEMORY = 1000  # Bytes. A smaller number is meant in some other unit.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Settings:
     timeout: timedelta
     process_group_backend: str | None
     compression: str | None
+    sharding: str
+    max_memory: int | tuple[int | None, ...] | None
 
     def __post_init__(self) -> None:
         size = self.global_batch_size
@@ -42,28 +46,37 @@ class Settings:
         _check_choice("stream", self.stream, ("shared", "sharded"))
         _check_choice("process_group_backend", self.process_group_backend, (None, *BACKENDS))
         _check_choice("compression", self.compression, tuple(SYNC_METHODS))
+        _check_choice("sharding", self.sharding, ("auto", "optimizer", "none"))
 
     def caps(self, size: int) -> tuple[int | None, ...]:
         """Return the most samples that each of ``size`` ranks may hold at once."""
         return self.max_batch_size if isinstance(self.max_batch_size, tuple) else (self.max_batch_size,) * size
 
+    def memory_limits(self, size: int) -> tuple[int | None, ...]:
+        """Return the most bytes that each of ``size`` ranks may use."""
+        return self.max_memory if isinstance(self.max_memory, tuple) else (self.max_memory,) * size
+
     @property
     def has_per_rank_values(self) -> bool:
         """Whether some setting has one value for each starting rank, and so has none for a rank that joins."""
-        return self.shares is not None or isinstance(self.max_batch_size, tuple)
+        return any(isinstance(each, tuple) for each in (self.shares, self.max_batch_size, self.max_memory))
 
     def for_slots(self, slots: Sequence[int]) -> "Settings":
         """Return the settings for the ranks in these starting ``slots``. If none has a share, all get equal ones."""
         shares, caps = self.shares and tuple(self.shares[slot] for slot in slots), self.max_batch_size
+        limits = self.max_memory
         return replace(
             self,
             shares=shares if shares is None or any(shares) else (1.0,) * len(slots),
             max_batch_size=tuple(caps[slot] for slot in slots) if isinstance(caps, tuple) else caps,
+            max_memory=tuple(limits[slot] for slot in slots) if isinstance(limits, tuple) else limits,
         )
 
     def check_world(self, size: int) -> None:
         if len(caps := self.caps(size)) != size:
             raise ValueError(f"max_batch_size has {len(caps)} numbers for {size} rank(s). Pass one, or one a rank.")
+        if len(limits := self.memory_limits(size)) != size:
+            raise ValueError(f"max_memory has {len(limits)} values for {size} rank(s). Pass one, or one a rank.")
         if self.shares is not None and len(self.shares) != size:
             raise ValueError(
                 f"There are {len(self.shares)} shares for {size} rank(s). Pass one share a rank, or leave "
@@ -90,6 +103,21 @@ def checked_shares(shares: Sequence[float] | None) -> tuple[float, ...] | None:
     if not any(shares):
         raise ValueError(f"shares is {shares!r}, which leaves no rank to train. Make at least one positive.")
     return tuple(map(float, shares))
+
+
+def checked_memory(given: int | str | Sequence[int | str | None] | None) -> int | tuple[int | None, ...] | None:
+    def in_bytes(amount: object) -> int | None:
+        count = parse_bytes(amount) if isinstance(amount, str) else amount
+        if amount is not None and not (isinstance(count, Real) and _LEAST_MEMORY <= float(count) < math.inf):
+            raise ValueError(
+                'max_memory must be an amount with a unit, such as "6GB" or "512MiB", or a list with one of those or '
+                f"None for each rank, but it is {given!r}."
+            )
+        return int(float(count)) if isinstance(count, Real) else None
+
+    return (
+        tuple(map(in_bytes, given)) if isinstance(given, Sequence) and not isinstance(given, str) else in_bytes(given)
+    )
 
 
 def checked_timeout(timeout: timedelta | float) -> timedelta:

@@ -32,6 +32,7 @@ from lightning_hetero.lightning.recovery import rescue
 from lightning_hetero.lightning.run.run import Run
 from lightning_hetero.lightning.strategy_base import StrategyBase
 from lightning_hetero.monitor.step_timing import duration
+from lightning_hetero.parallel.sharding.state import is_sharded
 
 _STOCK_ENVIRONMENTS = ("LightningEnvironment", "TorchElasticEnvironment", "SLURMEnvironment", "MPIEnvironment")
 
@@ -114,8 +115,10 @@ class RankLauncher:
         if self._world and not detector.cause:
             self._world.close_after_error()
         is_own = isinstance(error, Exception) and not is_secondary(error)
-        # A rank ends the ranks that it has started, and so cannot leave the checkpoint to them.
-        if is_own and (isinstance(error, MemoryError) or (detector.cause and self._strategy.local_rank == 0)):
+        # A rank ends the ranks that it has started, and so cannot leave the checkpoint to them. Nor do they have its
+        # shards.
+        is_needed = self._strategy.local_rank == 0 or any(map(is_sharded, self._strategy.optimizers))
+        if is_own and (isinstance(error, MemoryError) or (detector.cause and is_needed)):
             save()
         return raised
 

@@ -1,7 +1,7 @@
 """This module implements Lightning's strategy hooks by passing them to the `Run` in progress."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -20,11 +20,19 @@ from lightning_hetero.comm.world import broadcast_over_bridge
 from lightning_hetero.data.batches import leaves
 from lightning_hetero.elastic import checkpoints
 from lightning_hetero.elastic.membership import Quorum, RankInfo
-from lightning_hetero.engine.settings import Settings, checked_shares, checked_timeout, explain_unknown_arguments
+from lightning_hetero.engine.settings import (
+    Settings,
+    checked_memory,
+    checked_shares,
+    checked_timeout,
+    explain_unknown_arguments,
+)
 from lightning_hetero.launchers.failure_detector import FailureDetector
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.recovery import rescue
 from lightning_hetero.lightning.run.run import Run
+from lightning_hetero.parallel.sharding.state import is_incomplete, is_sharded, state_dict_with
 from lightning_hetero.remote.cluster import RayCluster
 
 T = TypeVar("T")
@@ -50,6 +58,8 @@ class StrategyBase(patches.StrategyInternals, _Base):
         timeout: timedelta | float = timedelta(minutes=30),
         process_group_backend: Literal["gloo", "nccl", "bridge"] | None = None,
         compression: Literal["bf16", "powersgd", "none"] | None = None,
+        sharding: Literal["auto", "optimizer", "none"] = "auto",
+        max_memory: int | str | Sequence[int | str | None] | None = None,
         cluster: RayCluster | None = None,
     ) -> None:
         """Create a data-parallel strategy that sizes each rank's batch by its measured speed.
@@ -71,6 +81,10 @@ class StrategyBase(patches.StrategyInternals, _Base):
                 network, Gloo for other CPU and CUDA ranks on one machine, and otherwise the encrypted bridge.
             compression: How to compress gradients on slow links. "bf16" halves their size. "powersgd" sends low-rank
                 factors of the matrices, with error feedback. Either departs from a single process's result.
+            sharding: "optimizer" divides the optimizer's state and its step between the ranks, by their memory and
+                speed. "none" keeps whole replicas. "auto" shards if some rank lacks the memory for a whole one.
+            max_memory: The most memory that a rank may use on its device, such as "6GB": one value, or a value or
+                ``None`` for each rank. By default, what the device has free.
             cluster: The Ray cluster to train on. By default this machine, or the ranks that a launcher started.
         """
         if sys.platform == "win32":
@@ -84,7 +98,16 @@ class StrategyBase(patches.StrategyInternals, _Base):
         pinned, timeout = checked_shares(shares), checked_timeout(timeout)
         compression = None if compression == "none" else compression
         self.settings = Settings(
-            global_batch_size, pinned, caps, loss_reduction, stream, timeout, process_group_backend, compression
+            global_batch_size,
+            pinned,
+            caps,
+            loss_reduction,
+            stream,
+            timeout,
+            process_group_backend,
+            compression,
+            sharding,
+            checked_memory(max_memory),
         )
         super().__init__(timeout=timeout, process_group_backend=process_group_backend)
         self.cluster = cluster
@@ -268,8 +291,28 @@ class StrategyBase(patches.StrategyInternals, _Base):
         if not (self.run and self.run.training):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         step = partial(super().optimizer_step, optimizer, partial(self.run.closure, closure), model, **kwargs)
-        with self.run.randomness.shared_seed():
-            return self.run.training.optimizer_step(optimizer, step)
+        try:
+            with self.run.randomness.shared_seed():
+                return self.run.training.optimizer_step(optimizer, step)
+        finally:
+            self.run.sharding.gradients.end_step()
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Return the optimizer's ``state_dict``. In a sharded fit, all ranks call this, and only rank 0 gets state."""
+        if not is_sharded(optimizer):
+            return super().optimizer_state(optimizer)
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # It may be a `LightningOptimizer`.
+        if self.run and not self._finished:
+            return self.run.sharding.state_dict(optimizer)
+        return state_dict_with(optimizer, None)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """Load the optimizers' state, or this rank's shards of it. All ranks call this, and it may block."""
+        if self.run and not self.is_joining and self.run.sharding.is_due():
+            self.run.sharding.review()
+        super().load_optimizer_state_dict(checkpoint)
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -343,24 +386,30 @@ class StrategyBase(patches.StrategyInternals, _Base):
         if state is not None:
             checkpoint[checkpoints.KEY] = state
             checkpoint |= self.fit_optimizers() if self.fit_optimizers else {}
-        save = partial(super().save_checkpoint, checkpoint, storage_options=storage_options)
-        self.atomically(partial(self._write, save, filepath))
+        if not fitting and self.lightning_module and is_incomplete(checkpoint.get("optimizer_states", ())):
+            filepath = rescue.complete_checkpoint(self.lightning_module.trainer, checkpoint, filepath)
+        self.atomically(partial(self._write, checkpoint, filepath, storage_options))
 
-    def _write(self, save: Callable[[str | Path], None], filepath: str | Path) -> None:
-        # Lightning's write is not atomic if the temporary folder is on another file system, since it then copies.
-        if (
-            self.is_global_zero
-            and type(self.checkpoint_io).__name__ == "TorchCheckpointIO"
-            and "://" not in str(filepath)
-        ):
-            with checkpoints.atomic_write(filepath) as unfinished:
-                save(str(unfinished))
-        else:
-            save(filepath)
+    def _write(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any) -> None:
+        states = checkpoint.get("optimizer_states") if self.run and self.run.sharding.is_active else None
+        # The rank that gathered the state may have been lost since.
+        if self.run and states and self.run.world.channel.broadcast("saving a checkpoint", is_incomplete(states)):
+            states[:] = map(self.optimizer_state, self.optimizers)
+        if not (self.is_global_zero and self._is_plain_file(filepath) and storage_options is None):
+            return super().save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+        # Lightning's write keeps two copies of the file in memory, and is not atomic across file systems.
+        Path(filepath).parent.mkdir(parents=True, exist_ok=True)
+        with checkpoints.atomic_write(filepath) as unfinished:
+            return checkpoints.save(checkpoint, unfinished)
+
+    def _is_plain_file(self, path: str | Path) -> bool:
+        return type(self.checkpoint_io).__name__ == "TorchCheckpointIO" and "://" not in str(path)
 
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         load = partial(super().load_checkpoint, checkpoint_path, *args, **kwargs)
+        if self._is_plain_file(checkpoint_path) and checkpoints.is_large(checkpoint_path):
+            load = partial(checkpoints.load, checkpoint_path, *args, **kwargs)
         read = partial(checkpoints.read, checkpoint_path, load)
         loaded = self.run.checkpoint_reader.read(read) if self.run else read()
         trainer = self.lightning_module.trainer if self.run and self.lightning_module else None
@@ -382,8 +431,11 @@ class StrategyBase(patches.StrategyInternals, _Base):
         """Keep the state for a checkpoint saved after the run. With ``together``, all ranks call it and it blocks."""
         if self.run and not self._finished:
             self.last_plan, self._finished = self.run.plan, True
+            self.run.sharding.gradients.clear()
             if self.run.training:
                 self.fit_state = self.run.checkpoint(together)
+                if together:
+                    self.run.sharding.finish()
 
     def _run_step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (self.run and self.run.step and args):

@@ -18,13 +18,20 @@ class MemoryReading(NamedTuple):
 
 
 class MemoryGauge:
-    """Reads a device's memory at most once in `_PERIOD`, and returns the last reading in between."""
+    """Reads a device's memory at most once in `_PERIOD`, and returns the last reading in between.
 
-    def __init__(self, device: Device) -> None:
+    Args:
+        limit: The most bytes that this rank may use, which then replaces what the device has.
+    """
+
+    def __init__(self, device: Device, limit: int | None = None) -> None:
+        self._limit = limit
         self._device, self._due, self._reading = device, -math.inf, MemoryReading(0, 0, None)
 
     def read(self) -> MemoryReading:
         if (now := time.monotonic()) >= self._due:
             device, self._due = self._device, now + _PERIOD
-            self._reading = MemoryReading(device.memory(), device.activation_memory(), device.free_memory())
+            used, free = device.memory(), device.free_memory()
+            free = free if free is None or self._limit is None else max(self._limit - used, 0)
+            self._reading = MemoryReading(used, device.activation_memory(), free)
         return self._reading

@@ -1,7 +1,7 @@
 """Each rank's share and speed, as a printed table and as metrics for loggers."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from lightning_hetero.monitor.clock import Timing
@@ -27,10 +27,14 @@ class _Speed(NamedTuple):
 
 
 class RankTable:
-    """Keeps the timings of the last few steps, and formats a table when the plan has settled or moved."""
+    """Keeps the timings of the last few steps, and formats a table when the plan has settled or moved.
 
-    def __init__(self, labels: Sequence[RankLabel]) -> None:
-        self._labels, self._note = labels, ""
+    Args:
+        columns: Returns further columns by their titles, each with a cell for each rank.
+    """
+
+    def __init__(self, labels: Sequence[RankLabel], columns: Callable[[], Mapping[str, Sequence[str]]] = dict) -> None:
+        self._labels, self._columns, self._note = labels, columns, ""
         self._sizes: tuple[int, ...] = ()
         self._shown: tuple[int, ...] | None = None
         self._steps_under_plan = 0
@@ -90,17 +94,20 @@ class RankTable:
         return speeds
 
     def _table(self, title: str) -> str:
-        speeds = self._speeds()
-        rows = [["rank", "host", "device", "precision", "batch", "samples/s", "waiting"]]
+        speeds, columns = self._speeds(), self._columns()
+        rows = [["rank", "host", "device", "precision", "batch", "samples/s", "waiting", *columns]]
         for rank, label in enumerate(self._labels[:_MAX_ROWS]):
             measured = ["-", "-"]
             if speeds:
                 measured = [f"{speeds[rank].samples_per_second:,.1f}", f"{speeds[rank].waiting:.0%}"]
-            rows.append([str(rank), *label, str(self._sizes[rank]), *measured])
+            rows.append([str(rank), *label, str(self._sizes[rank]), *measured, *(e[rank] for e in columns.values())])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"hetero: {title}"]
         for row in rows:
-            cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, "><<<>>>", widths, strict=True))
+            cells = (
+                f"{cell:{side}{width}}"
+                for cell, side, width in zip(row, "><<<".ljust(len(row), ">"), widths, strict=True)
+            )
             lines.append("  " + "  ".join(cells))
         if len(self._labels) > _MAX_ROWS:
             lines.append(f"  and {len(self._labels) - _MAX_ROWS} more ranks")

@@ -9,15 +9,19 @@ used, and which have *late* gradients that missed their bucket: sparse ones, and
 Late gradients are summed in a second round. So are those that a subclass has deferred, unless an optimizer step
 follows, for which that subclass sums them.
 
+Under optimizer sharding, each part of a bucket may be summed on its owner alone. The other ranks free a bucket as soon
+as they have sent it.
+
 A backward that fails half-way has left some parameters with its whole gradient, perhaps already sent. When its samples
 run again, nothing is added to those parameters.
 """
 
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import reduce
-from operator import or_
+from itertools import groupby
+from operator import itemgetter, or_
 from typing import Any, NamedTuple
 
 import torch
@@ -25,11 +29,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
-from lightning_hetero.comm.world import Wait, World
+from lightning_hetero.comm.world import Transfer, Wait, World
 from lightning_hetero.devices import device_for
 from lightning_hetero.parallel import replicas
 from lightning_hetero.parallel.buckets import assign_buckets, is_unshared, is_wider_than_bf16, pack, unpack
-from lightning_hetero.parallel.protocol import ReplicaSync
+from lightning_hetero.parallel.protocol import Destinations, ReplicaSync
 
 # The link idles until the first bucket is full, and the last cannot overlap backward, but each bucket is a collective.
 _BUCKETS_ON_ONE_NODE, _BUCKETS_BETWEEN_NODES = 4, 16
@@ -42,6 +46,14 @@ class GradientUsage(NamedTuple):
     bucketed: int
     late_dense: int
     late_sparse: int
+
+
+class _BucketSum(NamedTuple):
+    """A bucket whose sum has been started."""
+
+    flat: Tensor | None
+    """This is ``None`` if the rank needs no part of the sum."""
+    waits: list[Wait]
 
 
 class _Layout:
@@ -58,6 +70,8 @@ class _Layout:
 
 class AllReduce(ReplicaSync):
     """Gives every rank the exact sum of the gradients. `ReplicaSync` says which methods block for other ranks."""
+
+    can_sum_to_owners = True
 
     def __init__(self, world: World, atomically: Callable[[Callable[[], Any]], Any]) -> None:
         super().__init__(world, atomically)
@@ -90,7 +104,9 @@ class AllReduce(ReplicaSync):
         self._directly_reached: set[Tensor] = set()
         self._in_backward = False
         self._awaited: list[set[Tensor]] | None = None
-        self._started: list[tuple[Tensor, Wait]] = []
+        self._started: list[_BucketSum] = []
+        self._sending: deque[Transfer] = deque()
+        """These are the sums that this rank needs nothing of. Each holds its bucket's memory until it has ended."""
         self._bucketed = 0
         self._calls_at_last_backward: int | None = None
         """This is the guard's `public_calls` after the latest backward, or ``None`` if that backward added to them."""
@@ -148,8 +164,11 @@ class AllReduce(ReplicaSync):
 
     @override
     def start(self) -> GradientUsage:
+        return self._start(self.destinations)
+
+    def _start(self, destinations: Destinations | None) -> GradientUsage:
         while self._world.size > 1 and len(self._started) < len(self._layout.buckets):
-            self._start_bucket()
+            self._start_bucket(destinations)
         late = {True: 0, False: 0}
         for parameter, bit in self._layout.bits.items() if self._world.size > 1 else ():
             if parameter.grad is not None:
@@ -174,10 +193,17 @@ class AllReduce(ReplicaSync):
             for parameter, bit in bits.items()
             if bit & (dense | sparse) and parameter not in unsummed
         }
-        for bucket, (flat, work) in zip(self._layout.buckets, self._started, strict=True):
-            self._world.finish(work)
-            for parameter, gradient in zip(bucket, unpack(bucket, flat), strict=True):
+        self.summed_elsewhere = set()
+        while self._sending:
+            self._world.finish(self._sending.popleft().wait)
+        for bucket, (flat, waits) in zip(self._layout.buckets, self._started, strict=True):
+            for wait in waits:
+                self._world.finish(wait)
+            gradients = [None] * len(bucket) if flat is None else unpack(bucket, flat)
+            for parameter, gradient in zip(bucket, gradients, strict=True):
                 parameter.grad = gradient if bits[parameter] & bucketed else None
+            if flat is None:
+                self.summed_elsewhere.update(each for each in bucket if bits[each] & bucketed)
         for parameter, gradient in late.items():
             parameter.grad = (
                 parameter.grad.add_(gradient) if bits[parameter] & bucketed and parameter.grad is not None else gradient
@@ -189,7 +215,7 @@ class AllReduce(ReplicaSync):
     @override
     def reduce_now(self) -> None:
         if self._unreduced:
-            self._finish(self._world.channel.exchange("summing gradients", self.start()), ())
+            self._finish(self._world.channel.exchange("summing gradients", self._start(None)), ())
 
     @override
     def scale(self, factor: float) -> None:
@@ -200,6 +226,7 @@ class AllReduce(ReplicaSync):
 
     @override
     def clear(self) -> None:
+        self.summed_elsewhere = set()
         for parameter in self._names:
             parameter.grad = None
 
@@ -262,9 +289,9 @@ class AllReduce(ReplicaSync):
         elif self._awaited is not None and (index := self._layout.bucket_of.get(parameter)) is not None:
             self._awaited[index].discard(parameter)
             while len(self._started) < len(self._awaited) and not self._awaited[len(self._started)]:
-                self._start_bucket()
+                self._start_bucket(self.destinations)
 
-    def _start_bucket(self) -> None:
+    def _start_bucket(self, destinations: Destinations | None) -> None:
         bucket = self._layout.buckets[len(self._started)]
         gradients = [None if each.grad is None or each.grad.is_sparse else each.grad for each in bucket]
         flat = self._pack(bucket, gradients)
@@ -272,7 +299,25 @@ class AllReduce(ReplicaSync):
             if gradient is not None:
                 parameter.grad = None
                 self._bucketed |= self._layout.bits[parameter]
-        self._started.append((flat, self._world.start_sum(flat)))
+        world = self._world
+        if destinations is None:
+            self._started.append(_BucketSum(flat, [world.start_sum(flat)]))
+            return
+        while self._sending and self._sending[0].is_done():
+            self._sending.popleft().wait()
+        runs: list[tuple[int, int | None]] = []
+        for each in bucket:
+            runs += destinations(each) or [(each.numel(), None)]
+        merged = [(sum(size for size, _ in same), rank) for rank, same in groupby(runs, itemgetter(1))]
+        is_needed, waits = any(rank in (None, world.rank) for _, rank in merged), list[Wait]()
+        for part, (_, rank) in zip(flat.split([size for size, _ in merged]), merged, strict=True):
+            if rank is None:
+                waits.append(world.start_sum(part))
+            elif is_needed:
+                waits.append(world.start_reduce(part, rank).wait)
+            else:
+                self._sending.append(world.start_reduce(part, rank))
+        self._started.append(_BucketSum(flat if is_needed else None, waits))
 
     def _pack(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Tensor:
         single = gradients[0] if len(gradients) == 1 else None

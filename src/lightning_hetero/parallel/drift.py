@@ -15,6 +15,7 @@ from typing_extensions import override
 from lightning_hetero.base.state import Stateful
 from lightning_hetero.comm.world import World
 from lightning_hetero.parallel import replicas
+from lightning_hetero.parallel.sharding.state import ShardedState
 
 INTERVAL = 500
 """Any difference is repaired once in this many optimizer steps. A repair sends about three steps' gradients.
@@ -83,7 +84,7 @@ class DriftRepair(Stateful):
         tensors = {name: each for each, name in (weights | _optimizer_states(optimizers, weights)).items()}
         checksums = dict(zip(tensors, replicas.checksums(tensors.values()), strict=True))
         everyone, drawn = zip(*self._world.channel.exchange("comparing replicas", (checksums, draws)), strict=True)
-        # A sharded optimizer has each state on one rank.
+        # torch's ZeroRedundancyOptimizer has each state on one rank.
         shared = [name for name in everyone[0] if all(name in each for each in everyone)]
         differing = {tensors[name]: name for name in shared if len({each[name] for each in everyone}) > 1}
         differing_weights = {each: name for each, name in differing.items() if each in weights}
@@ -129,7 +130,8 @@ def _optimizer_states(optimizers: Iterable[Optimizer], names: dict[Tensor, str])
         leaf: f"optimizer {number}'s {key} {index} for {name}"
         for number, optimizer in enumerate(optimizers)
         for parameter, name in names.items()
-        for key, value in (optimizer.state.get(parameter) or {}).items()
+        if not isinstance(state := optimizer.state.get(parameter), ShardedState)
+        for key, value in (state or {}).items()
         for index, leaf in enumerate(tree_leaves(value))
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf not in names
     }

@@ -38,6 +38,8 @@ class PowerSgd(AllReduce):
     The bases and residuals are replaced and never written to, so that a savepoint need not copy them.
     """
 
+    can_sum_to_owners = False
+
     def __init__(self, world: World, atomically: Callable[[Callable[[], Any]], Any]) -> None:
         super().__init__(world, atomically)
         self._bases: dict[str, Tensor] = {}

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,13 +19,23 @@ from lightning_hetero.comm.world import World
 
 T = TypeVar("T")
 
+Destinations = Callable[[Tensor], Sequence[tuple[int, int]] | None]
+"""Returns a parameter's consecutive runs of elements, each as its length and the one rank that needs its gradient."""
+
 
 class ReplicaSync(Stateful, ABC):
     """A method of synchronising the replicas. All ranks call each method together, unless it is marked as local."""
 
+    can_sum_to_owners: ClassVar[bool] = False
+    """Whether this method heeds `destinations`."""
+
     def __init__(self, world: World, atomically: Callable[[Callable[[], Any]], Any]) -> None:
         """Keep ``atomically``, which runs work that needs all ranks, and repeats it if a rank is lost meanwhile."""
         self._world, self._atomically = world, atomically
+        self.destinations: Destinations | None = None
+        """If this is set, `finish` leaves each gradient's sum only on the ranks that it names."""
+        self.summed_elsewhere: set[Tensor] = set()
+        """The parameters that have a gradient after `finish`, but whose ``grad`` this rank has freed."""
 
     @classmethod
     @abstractmethod

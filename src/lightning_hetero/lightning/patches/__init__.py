@@ -14,6 +14,7 @@ from lightning_hetero.lightning.patches.batches import (
     validation_follows,
 )
 from lightning_hetero.lightning.patches.batchnorm import synchronise_batchnorm
+from lightning_hetero.lightning.patches.gradients import intercept_gradients
 from lightning_hetero.lightning.patches.hooks import intercept
 from lightning_hetero.lightning.patches.loader_workers import shield_loader_workers
 from lightning_hetero.lightning.patches.logs import (

@@ -5,7 +5,7 @@ uncommitted until its metrics are computed. Ranks join and retire only at the en
 """
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +15,7 @@ from lightning_hetero.comm.errors import Regrouped
 from lightning_hetero.elastic.accumulators import UserAccumulators
 from lightning_hetero.elastic.commit import CommitProtocol
 from lightning_hetero.elastic.retirement import Retirement, RetirementNotice
+from lightning_hetero.elastic.sharding import OptimizerSharding
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.recovery import rescue
@@ -38,10 +39,11 @@ class RecoveryManager:
         accumulators: UserAccumulators,
         loading: LoaderManager,
         reports: StepExchange,
+        sharding: OptimizerSharding,
     ) -> None:
         self._trainer, self._commits, self._savepoints, self._transfer = trainer, commits, savepoints, transfer
         self._retirement, self._accumulators, self._loading, self._reports = retirement, accumulators, loading, reports
-        self._membership, self._channel = commits.membership, commits.world.channel
+        self._membership, self._channel, self._sharding = commits.membership, commits.world.channel, sharding
         self.training: TrainingStep | None = None
         self.has_trained = False
         self.is_applying = False
@@ -70,6 +72,8 @@ class RecoveryManager:
                 self.commit_gradients()
                 raise
 
+        if not self._in_fit:
+            self._review_sharding()
         while not self._commits.attempt(attempt if self._in_fit else run):
             self._roll_back()
 
@@ -112,6 +116,7 @@ class RecoveryManager:
     def on_gradients(self) -> None:
         """Commit the step if possible. This rank has the summed gradients, and the optimizer is about to apply them."""
         self._commits.world.wait_for_nccl()
+        self._sharding.on_gradients()
         self.is_applying = True
         if not self._updates_mid_step():
             self._commits.commit()
@@ -201,6 +206,7 @@ class RecoveryManager:
         assert training is not None
         if self._early_notice or (self._has_stepped and not training.mid_window and training.sync.is_reduced):
             self._change_if_due()
+        self._review_sharding()
         if commits.is_training and self._channel.size > 1:
             self._begin(self._savepoints.before_step(self._updates_mid_step()))
         elif self._failure_rollback is None and self._channel.size > 1:
@@ -208,6 +214,11 @@ class RecoveryManager:
             self._failure_rollback = (
                 self._savepoints.before_step(False) if may_go_on else self._savepoints.before_window()
             )
+
+    def _review_sharding(self) -> None:
+        while self.training and not self.training.is_unreported and self._sharding.is_due():
+            self._sharding.review()
+            self._adapt_to_ranks()
 
     def _change_if_due(self) -> None:
         """Let ranks join, retire or leave, if any are waiting to."""
@@ -294,8 +305,8 @@ class RecoveryManager:
         has_lbfgs = any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers)
         return has_lbfgs or self._reruns_closures or not trainer.lightning_module.automatic_optimization
 
-    def _can_spare(self, count: int) -> bool:
-        enough = self._channel.size - count >= self._membership.min_ranks
+    def _can_spare(self, ranks: Sequence[int]) -> bool:
+        enough = self._channel.size - len(ranks) >= self._membership.min_ranks and self._sharding.can_spare(ranks)
         return enough and self._commits.is_training and not self._loading.fixed_ranks_reason
 
     def _stop(self, why: str) -> NoReturn:

@@ -6,10 +6,15 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.base.log import logger
+from lightning_hetero.elastic import checkpoints, shard_files
 from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.run.sharded_model import TrainerModel, checkpoint_folder
+from lightning_hetero.parallel.sharding.state import is_sharded
 
 _NAME = "interrupted.ckpt"
 
@@ -24,6 +29,37 @@ def save(trainer: Trainer) -> str:
     return f"A checkpoint is saved. To resume: {resume_command(path)}"
 
 
+def save_weights(trainer: Trainer) -> str:
+    """Save the weights of a fit whose optimizer state is lost, and return a message for the user."""
+    trainer.save_checkpoint(path := _weights_path(_path(trainer)), weights_only=True)
+    return _weights_message(path)
+
+
+def collect_shards(trainer: Trainer) -> bool:
+    """After a failure, make a sharded optimizer state whole if that is possible, and return whether it is whole.
+
+    Every live rank calls this, and waits some seconds for the others.
+    """
+    if any(map(is_sharded, trainer.optimizers)):
+        shard_files.collect(trainer.optimizers, TrainerModel(trainer).scratch_folder, trainer.world_size)
+    return not any(map(is_sharded, trainer.optimizers))
+
+
+def complete_checkpoint(trainer: Trainer, checkpoint: dict[str, Any], path: str | Path) -> str | Path:
+    """Put a failed fit's sharded state in ``checkpoint``, and return where to save it. Every live rank calls this.
+
+    If that state is lost, the weights go to another file, so that they do not replace an earlier, whole checkpoint.
+    """
+    if collect_shards(trainer):
+        checkpoint["optimizer_states"] = [each.state_dict() for each in trainer.optimizers]
+        return path
+    if trainer.is_global_zero:
+        for key in ("optimizer_states", "lr_schedulers", checkpoints.KEY):
+            checkpoint.pop(key, None)
+        logger.warning(_weights_message(path := _weights_path(str(path))))
+    return path
+
+
 def save_alone(trainer: Trainer, since: float, is_applying: bool) -> None:
     """Save without the other ranks, after a failure that ends the job. One survivor saves on each shared disk.
 
@@ -33,8 +69,13 @@ def save_alone(trainer: Trainer, since: float, is_applying: bool) -> None:
     """
     path, who = _path(trainer), f"rank {trainer.global_rank}, on {socket.gethostname()},"
     try:
+        is_whole = collect_shards(trainer)
         with _locked(os.path.dirname(path)), trainer.strategy.alone():
-            if os.path.exists(path) and os.path.getmtime(path) > since:
+            earlier = [path] if is_whole else [path, _weights_path(path)]
+            if any(os.path.exists(each) and os.path.getmtime(each) > since for each in earlier):
+                return
+            if not is_whole:
+                logger.warning(f"{who} could not save a whole checkpoint. {save_weights(trainer)}")
                 return
             trainer.save_checkpoint(path)
     except Exception as error:
@@ -46,7 +87,18 @@ def save_alone(trainer: Trainer, since: float, is_applying: bool) -> None:
 
 
 def _path(trainer: Trainer) -> str:
-    return os.path.join(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir, _NAME)
+    return os.path.join(checkpoint_folder(trainer), _NAME)
+
+
+def _weights_path(path: str) -> str:
+    return "{}-weights{}".format(*os.path.splitext(path))
+
+
+def _weights_message(path: str) -> str:
+    return (
+        f"A part of the optimizer's state is lost, so {path} has only the weights. To go on with the same "
+        "training, resume from the last whole checkpoint."
+    )
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from lightning_hetero.base.serialization import as_tensor
 from lightning_hetero.elastic import encoding
 from lightning_hetero.elastic.commit import CommitProtocol
 from lightning_hetero.elastic.per_rank import PerRankState
+from lightning_hetero.elastic.sharding import OptimizerSharding
 from lightning_hetero.engine.user_state import type_name
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
@@ -40,10 +41,11 @@ class StateTransfer:
         per_rank: PerRankState,
         loading: LoaderManager,
         epoch: EpochState,
+        sharding: OptimizerSharding,
     ) -> None:
         self._trainer, self._per_rank, self._loading, self._epoch = trainer, per_rank, loading, epoch
         self._world, self._membership, self._state = commits.world, commits.membership, commits.state
-        self._user = per_rank.user_state
+        self._user, self._sharding = per_rank.user_state, sharding
         self._packed: dict[str, Any] | None = None
 
     def pack(self) -> None:
@@ -51,8 +53,10 @@ class StateTransfer:
         trainer, module = self._trainer, self._trainer.lightning_module
         names = replicas.named_parameters(module, trainer.optimizers)
         changed, settings = self._attributes()
+        with self._sharding.transferring():
+            dumped = patches.dump(trainer)
         self._packed = {
-            "lightning": patches.dump(trainer),
+            "lightning": dumped,
             "groups": [[[names[p] for p in group["params"]] for group in o.param_groups] for o in trainer.optimizers],
             "learning": {name: parameter.requires_grad for parameter, name in names.items()},
             "changed": {path: self._encode(each) for path, each in changed.items()},

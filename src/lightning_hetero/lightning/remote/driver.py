@@ -120,7 +120,9 @@ class DriverLauncher:
                     error, rescue.TooFewRanks
                 )
                 if is_loss and outcome and outcome.is_fit and loop.has_trained:
-                    error.add_note(f"hetero: {rescue.save(trainer)}")
+                    error.add_note(
+                        f"hetero: {rescue.save(trainer) if services.optimizers else rescue.save_weights(trainer)}"
+                    )
                 raise error
         except BaseException:
             session.close()

@@ -190,7 +190,7 @@ class DriverCheckpointIO:
                 copy.write(data)
             copy.flush()
             self._link.ask("close", file)
-            load = partial(torch.load, copy.name, map_location="cpu", weights_only=weights_only)
+            load = partial(checkpoints.load, copy.name, weights_only)
             return checkpoints.read(path, load, Path(copy.name))
 
     def remove_checkpoint(self, path: Any) -> None:

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 from collections import ChainMap
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import FunctionType
@@ -23,9 +24,11 @@ from lightning_hetero.devices import choice, rng
 from lightning_hetero.elastic.membership import RankInfo
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.recovery import rescue
 from lightning_hetero.lightning.remote import proxies
 from lightning_hetero.lightning.remote.state_diff import StateDiff
 from lightning_hetero.lightning.remote.worker_launcher import WorkerLauncher, failure_of
+from lightning_hetero.parallel.sharding.state import is_sharded
 from lightning_hetero.remote import process_state, sources
 from lightning_hetero.remote.ledger import Kept, KeptDataClaim
 from lightning_hetero.remote.messages import (
@@ -120,6 +123,9 @@ class _Worker:
         # From here on, an interrupt could only lose the result.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         trainer.num_sanity_val_steps = sanity_steps
+        if failure:
+            with suppress(OSError):
+                rescue.collect_shards(trainer)
         kept = self._store_kept(owners, setup.claim, diff)
         if trainer.is_global_zero:
             self._send_result(trainer, result, diff, is_fit)
@@ -201,7 +207,7 @@ class _Worker:
     def _outcome(self, trainer: Trainer, result: Any, diff: StateDiff, is_fit: bool) -> CallResult:
         """Return the `CallResult`, after uploading the optimizers' state if the call was a fit."""
         strategy = trainer.strategy
-        if is_fit and trainer.optimizers:
+        if is_fit and trainer.optimizers and not any(map(is_sharded, trainer.optimizers)):
             state = {
                 "optimizer_states": [strategy.optimizer_state(each) for each in trainer.optimizers],
                 "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],

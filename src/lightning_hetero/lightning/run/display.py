@@ -30,6 +30,7 @@ class Display:
         self._on_message = on_message
         self._trainer, self._world, self._table = trainer, world, RankTable([])
         self.labels: list[RankLabel] = []
+        self._columns: dict[str, list[str]] = {}
         self._said: set[str] = set()
         self._started: tuple[SplitMethod, int, bool] | None = None
         self._has_trained = False
@@ -51,7 +52,11 @@ class Display:
         """Gather each rank's host name, device and precision. Blocks until all ranks call it."""
         label = RankLabel(socket.gethostname(), str(self._world.device), precision)
         self.labels = self._world.channel.exchange("starting", label)
-        self._table, self._started = RankTable(self.labels), None
+        self._table, self._started, self._columns = RankTable(self.labels), None, {}
+
+    def add_columns(self, columns: dict[str, list[str]]) -> None:
+        """Add ``columns`` to the tables of the present ranks."""
+        self._columns = columns
 
     def show_progress_bar(self) -> None:
         """Show the progress bar, if this process has become rank 0."""
@@ -97,7 +102,7 @@ class Display:
         if splitter is None:
             self.say(f"starting{self._connection}")
         elif self._is_rank_zero and self._started != (shown := (splitter.method, splitter.window, has_loss_weight)):
-            self._started, self._table = shown, RankTable(self.labels)
+            self._started, self._table = shown, RankTable(self.labels, lambda: self._columns)
             reference = (
                 "window"
                 if has_loss_weight

@@ -12,13 +12,15 @@ from lightning_hetero.base.state import Rollback, chain_rollbacks
 from lightning_hetero.base.tensor_savepoints import overwrite, save_small_tensors, save_tensors
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.parallel.replicas import named_buffers
+from lightning_hetero.parallel.sharding.state import ShardedState
 
 
 def training_state_savepoint(trainer: Trainer) -> Rollback:
     """Save the weights, the buffers, and the optimizers' states and settings, with the copies in host memory."""
     module = trainer.lightning_module
     weights = {name: each.detach().to("cpu", copy=True) for name, each in _named_tensors(module).items()}
-    states = [state for optimizer in trainer.optimizers for state in optimizer.state.values() if state]
+    states = [state for optimizer in trainer.optimizers for state in optimizer.state.values()]
+    states = [each for each in states if not isinstance(each, ShardedState) and each]
     parts = [
         savepoint([*(optimizer.state for optimizer in trainer.optimizers), *states]),
         save_tensors((each for each in tree_leaves(states) if isinstance(each, Tensor)), on_host=True),
@@ -53,7 +55,7 @@ def _named_tensors(module: torch.nn.Module) -> dict[str, Tensor]:
 def optimizer_states_savepoint(trainer: Trainer) -> Rollback:
     """Save the optimizers' states and the gradient scaler's, with the copies on their own devices."""
     states = [
-        (optimizer, {key: tree_map_only(Tensor, torch.clone, state) for key, state in optimizer.state.items()})
+        (optimizer, tree_map_only((Tensor, ShardedState), lambda each: each.clone(), dict(optimizer.state)))
         for optimizer in trainer.optimizers
     ]
     scaler = getattr(trainer.precision_plugin, "scaler", None)

@@ -63,8 +63,8 @@ class StepExchange(Stateful):
         self.arrivals_are_due = False
         self.departing: tuple[int, ...] = ()
         """The members that have received SIGTERM, and that the others can do without."""
-        self.can_spare: Callable[[int], bool] = lambda _: False
-        """Returns whether the fit can go on after losing the given number of ranks."""
+        self.can_spare: Callable[[Sequence[int]], bool] = lambda _: False
+        """Returns whether the fit can go on without the given ranks."""
         self.losses: list[LossWeight] = []
         """The loss weights of this rank's micro-batches whose logged values are buffered."""
         self.at_own_pace = False
@@ -186,7 +186,7 @@ class StepExchange(Stateful):
         self.arrivals_are_due = any(each.arrivals for each in reports)
         if signalled := [rank for rank, each in enumerate(reports) if each.sigterm or each.driver_sigterm]:
             self.driver_got_sigterm = any(each.driver_sigterm for each in reports)
-            if self.can_spare(len(signalled)) and not self.driver_got_sigterm:
+            if self.can_spare(signalled) and not self.driver_got_sigterm:
                 self.departing = tuple(self._membership.quorum.numbers[rank] for rank in signalled)
             else:
                 self.terminated_by = signalled[0]

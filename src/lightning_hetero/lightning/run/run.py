@@ -23,6 +23,7 @@ from lightning_hetero.elastic.membership import Membership
 from lightning_hetero.elastic.per_rank import PerRankState
 from lightning_hetero.elastic.progress import Progress
 from lightning_hetero.elastic.retirement import Retirement
+from lightning_hetero.elastic.sharding import OptimizerSharding
 from lightning_hetero.engine.call import StepCall
 from lightning_hetero.engine.caller import StepCaller, StepFunction
 from lightning_hetero.engine.findings import SYNCHRONISED, Findings, Obstacle
@@ -50,6 +51,7 @@ from lightning_hetero.lightning.run.recording import RunRecorder, record_folder
 from lightning_hetero.lightning.run.redistribution import StepRedistribution
 from lightning_hetero.lightning.run.replica_check import ReplicaCheck
 from lightning_hetero.lightning.run.reports import StepExchange
+from lightning_hetero.lightning.run.sharded_model import TrainerModel
 from lightning_hetero.lightning.run.training import TrainingStep
 from lightning_hetero.metrics.output_lists import OutputLists
 from lightning_hetero.metrics.sync import MetricSync, metrics_in, name_of
@@ -78,6 +80,8 @@ class Run(Stateful):
         channel = self.world.channel
         settings.check_agreement(channel.exchange("starting", settings))
         agreement.check_trainer(trainer, channel)
+        own = settings.for_slots([membership.quorum.members[membership.quorum.rank].slot])
+        (self._cap,), (self._memory_limit,) = own.caps(1), own.memory_limits(1)
         self.step: Step | None = None
         self.step_timings: Sequence[StepTiming] = ()
         """The latest training timings, one for each rank."""
@@ -108,6 +112,9 @@ class Run(Stateful):
             self.world, shared=trainer.num_nodes == 1 and not trainer.strategy.has_driver
         )
         self.commits = CommitProtocol(self.world, membership, self.state, self._disconnect, self._connect)
+        self.sharding = OptimizerSharding(
+            TrainerModel(trainer), settings, self.commits, self.display.say, self.display.add_columns
+        )
         self._add_resume_and_recovery()
         self._patches = ExitStack()
 
@@ -126,16 +133,27 @@ class Run(Stateful):
             reports=self.reports,
             progress=progress,
             loading=self.loading,
+            sharding=self.sharding,
             run=self,
         )
         epoch = EpochState(trainer, channel, loop, self.per_rank, self.metrics)
         self.resume = ResumeManager(trainer, self.state, progress, self.loading, self.randomness, epoch)
         payload = partial(SYNC_METHODS[self._settings.compression].bytes_per_step, trainer.lightning_module)
-        self._retirement = Retirement(self.world, self.membership, lambda: display.labels, payload, display.say)
+        self._retirement = Retirement(
+            self.world, self.membership, lambda: display.labels, payload, self.sharding.can_spare, display.say
+        )
         savepoints = Savepoints(trainer, self.state, loop, self.user_state, self._abandon_step)
-        transfer = StateTransfer(trainer, self.commits, self.per_rank, self.loading, epoch)
+        transfer = StateTransfer(trainer, self.commits, self.per_rank, self.loading, epoch, self.sharding)
         self.recovery = RecoveryManager(
-            trainer, self.commits, savepoints, transfer, self._retirement, accumulators, self.loading, self.reports
+            trainer,
+            self.commits,
+            savepoints,
+            transfer,
+            self._retirement,
+            accumulators,
+            self.loading,
+            self.reports,
+            self.sharding,
         )
 
     @contextmanager
@@ -152,6 +170,7 @@ class Run(Stateful):
             enter(patches.intercept_loops(trainer, self.recovery))
             enter(patches.intercept_resume(trainer, self.resume))
             enter(self.precision.applied())
+            enter(patches.intercept_gradients(trainer.precision_plugin, self.sharding.gradients))
             if isinstance(trainer.accelerator, HeteroAcceleratorMixin) and self._device.kind == "cpu":
                 enter(patches.hide_cuda())
             enter(patches.intercept_logging(trainer, self.reports.log, self.reports.read_back))
@@ -210,6 +229,8 @@ class Run(Stateful):
     def setup_model(self, sync_batchnorm: bool, fitting: bool) -> None:
         """Copy rank 0's model, once it is on its device, and set up training. All ranks call this, and it blocks."""
         module = self._trainer.lightning_module
+        if self._memory_limit:
+            self._patches.enter_context(self._device.memory_limit(self._memory_limit))
         self._label_ranks()
         replicas.refuse_ignored_parameters(module)
         replicas.copy_from_rank_zero(self.world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
@@ -226,7 +247,7 @@ class Run(Stateful):
             loop.inspector.add_shared_findings(Findings(single_call=SYNCHRONISED))
         if fitting:
             cap = min(filter(None, self._settings.caps(1)), default=None)
-            sync = SYNC_METHODS[self._settings.compression](self.world, self.commits.atomically)
+            sync = self.sharding.sync = SYNC_METHODS[self._settings.compression](self.world, self.commits.atomically)
             self.training = self.recovery.training = TrainingStep(
                 self._trainer,
                 sync,
@@ -280,6 +301,7 @@ class Run(Stateful):
         self.randomness.seed_per_rank()
         loss = self.training.closure(closure)
         self.world.wait_for_nccl()
+        self.sharding.before_update()
         self.recovery.is_applying = True
         self.randomness.seed_shared()
         return loss
@@ -339,12 +361,11 @@ class Run(Stateful):
             callbacks = [] if stage == "train" else [each for each in trainer.callbacks if not patches.is_stock(each)]
             return [trainer.lightning_module, *callbacks]
 
-        quorum = self.membership.quorum
-        (cap,) = self._settings.for_slots([quorum.members[quorum.rank].slot]).caps(1)
         lists = OutputLists(owners)
         framework = LightningFramework(trainer, stage, self.randomness, self.state, lists)
         caller, timer = StepCaller(self.world, framework, self.summed), StepTimer(self._clock)
-        loop = Loop(stage, framework, caller, cap, timer, MemoryGauge(self._device), lists, self.reports)
+        gauge = MemoryGauge(self._device, self._memory_limit)
+        loop = Loop(stage, framework, caller, self._cap, timer, gauge, lists, self.reports)
 
         def on_borrowing(borrowed: bool) -> None:
             loop.lists.start_step(borrowed)
@@ -382,3 +403,4 @@ class Run(Stateful):
             loop.close()
         if self.training:
             self.training.close()
+        self.sharding.close()

@@ -1,0 +1,55 @@
+"""Tells the sharding of a fit what it needs to know of the Trainer."""
+
+import os
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_hetero.base.attributes import is_framework
+from lightning_hetero.base.code_search import mentions
+from lightning_hetero.lightning import patches
+from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.parallel import replicas
+
+# These hooks exist to handle gradients.
+_CALLBACK_HOOKS = ("on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
+_MODULE_HOOKS = ("backward", "clip_gradients", "configure_gradient_clipping", "optimizer_step", "optimizer_zero_grad")
+
+
+class TrainerModel:
+    """Implements `ShardedModel` for a Trainer."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        optimizers: Sequence[Optimizer] = self._trainer.optimizers
+        return optimizers
+
+    def dense_parameters(self) -> Sequence[Tensor]:
+        module = self._trainer.lightning_module
+        sparse = set(replicas.sparse_parameters(module))
+        return [each for each in replicas.named_parameters(module, self.optimizers()) if each not in sparse]
+
+    def reads_gradients(self) -> bool:
+        """Return whether the user's code may use gradients. Any use that this misses raises an error."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        return (
+            not (module.automatic_optimization and patches.is_stock(trainer.precision_plugin))
+            or any(patches.user_hook_owners(trainer, hook) for hook in _CALLBACK_HOOKS)
+            or not all(patches.is_stock(getattr(module, hook)) for hook in _MODULE_HOOKS)
+            or mentions([module, *trainer.callbacks], "grad", is_framework)
+        )
+
+    def scratch_folder(self) -> str | None:
+        """Return the checkpoints' folder if this rank can write there. The temporary folder may be held in memory."""
+        folder = checkpoint_folder(self._trainer)
+        if self._trainer.strategy.has_driver or "://" in folder:
+            return None
+        os.makedirs(folder, exist_ok=True)
+        return folder
+
+
+def checkpoint_folder(trainer: Trainer) -> str:
+    return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir)

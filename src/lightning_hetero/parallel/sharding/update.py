@@ -1,0 +1,211 @@
+"""The step of a sharded optimizer: the holders step their shards, and each owner sends its new weights to all.
+
+The user's optimizer object stays in place, with its groups, schedulers and hooks. Its ``step`` runs the closure as
+usual, and then this update in place of its own arithmetic.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lightning_hetero.balance.ownership import Shard
+from lightning_hetero.parallel.buckets import assign_buckets, pack
+from lightning_hetero.parallel.sharding import optimizers
+from lightning_hetero.parallel.sharding.gradients import OwnedGradients
+from lightning_hetero.parallel.sharding.optimizers import StepInput, parameters_of
+from lightning_hetero.parallel.sharding.state import (
+    Holders,
+    ShardedState,
+    all_rows,
+    cut,
+    is_sharded,
+    refuse_access,
+    rows_of,
+    sharded_states,
+)
+
+_BUCKETS = 4  # For each owner, so that it sends one bucket while it steps the next.
+_IN_FLIGHT = 4
+
+
+class _ShardView(NamedTuple):
+    parameter: Tensor
+    group: int
+    state: ShardedState
+    shard: Shard
+    weights: Tensor
+
+
+class ShardedUpdate:
+    """Replaces the step of each optimizer that is attached. All ranks step it together, and block for each other.
+
+    Args:
+        atomically: Runs work that needs all ranks, and repeats it if a rank is lost meanwhile.
+    """
+
+    def __init__(
+        self, holders: Holders, gradients: OwnedGradients, atomically: Callable[[Callable[[], Any]], Any]
+    ) -> None:
+        self._holders, self._world, self._gradients, self._atomically = holders, holders.world, gradients, atomically
+        self.run = 0
+        self.default_holders: tuple[int, ...] = ()
+        """The holders of a parameter that has a gradient before it has been planned for."""
+        self.has_unplanned = False
+        self.attached: dict[Optimizer, list[RemovableHandle]] = {}
+        self._loading: tuple[dict[Tensor, ShardedState], dict[Tensor, Any]] = ({}, {})
+
+    def attach(self, optimizer: Optimizer) -> None:
+        if optimizer not in self.attached:
+            optimizer.register_state_dict_pre_hook(_refuse_partial_state)
+            self.attached[optimizer] = [
+                optimizer.register_step_pre_hook(self._before_step),
+                optimizer.register_load_state_dict_pre_hook(self._before_load),
+                optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True),
+            ]
+
+    def detach(self) -> None:
+        while self.attached:
+            for handle in self.attached.popitem()[1]:
+                handle.remove()
+
+    def state_of(self, optimizer: Optimizer, parameter: Tensor, holders: Sequence[int] = ()) -> ShardedState:
+        """Return a parameter's state. One that is still whole on all ranks becomes a single shard of ``holders``."""
+        if not isinstance(state := optimizer.state.get(parameter), ShardedState):
+            whole, shard = state or {}, Shard(all_rows(parameter), tuple(holders or self.default_holders))
+            optimizer.state[parameter] = state = ShardedState([shard], self.run)
+            state.held = {shard.rows: whole} if self._holders.own in shard.holders else {}
+            self.has_unplanned |= not holders
+        return state
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Have torch step an empty optimizer, with a closure that calls the given one and then updates the shards."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+        def closure_and_update() -> Any:
+            loss = closure() if closure else None
+            with torch.no_grad():
+                self._update(optimizer)
+            return loss
+
+        return (optimizers.restricted(optimizer, []),), {"closure": closure_and_update}
+
+    def _update(self, optimizer: Optimizer) -> None:
+        # A loss scaler leaves skipping and unscaling to a fused optimizer.
+        if getattr(optimizer, "found_inf", None):
+            return
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            for _, each in parameters_of(self._gradients.local(optimizer)):
+                if each.grad is not None:
+                    each.grad.div_(scale.to(each.device))
+        views = [
+            _ShardView(parameter, group, state, shard, rows_of(parameter.detach(), shard.rows))
+            for group, parameter in parameters_of(optimizer)
+            if parameter.grad is not None
+            for state in [self.state_of(optimizer, parameter)]
+            for shard in state.shards
+        ]
+        updates = {each.state: each.state.updates or 0 for each in views}
+        for state in updates:
+            state.updates = None
+        self._atomically(partial(self._step_and_send, optimizer, _buckets(views), set()))
+        for state, count in updates.items():
+            state.updates = count + 1
+
+    def _step_and_send(self, optimizer: Optimizer, buckets: list[list[_ShardView]], stepped: set[int]) -> None:
+        """Step the buckets that this rank holds, unless an earlier attempt has ``stepped`` them, and broadcast all.
+
+        The waits count as work. Every rank then has the same fixed cost here, and the balancer evens out the rest.
+        """
+        pending: deque[Callable[[], None]] = deque()
+        for number, bucket in enumerate(buckets):
+            source = self._holders.source(bucket[0].shard)
+            is_holder = self._holders.own in bucket[0].shard.holders
+            if is_holder and number not in stepped:
+                self._step(optimizer, bucket)
+                stepped.add(number)
+            if self._world.size > 1:
+                pending.append(self._start_broadcast([each.weights for each in bucket], source, is_holder))
+            if len(pending) > _IN_FLIGHT:
+                pending.popleft()()
+        while pending:
+            pending.popleft()()
+        self._world.wait_for_nccl()
+
+    def _step(self, optimizer: Optimizer, bucket: list[_ShardView]) -> None:
+        by_device = defaultdict(list)
+        for each in bucket:
+            weights = each.weights.to(self._holders.device(each.parameter, each.shard))
+            weights.grad = self._gradients.of(each.parameter, each.shard.rows).to(weights.device)
+            by_device[weights.device].append((each, StepInput(weights, each.state.held[each.shard.rows], each.group)))
+        for pairs in by_device.values():
+            optimizers.step(optimizer, [given for _, given in pairs])
+            for each, (weights, _, _) in pairs:
+                weights.grad = None
+                if weights is not each.weights:
+                    each.weights.copy_(weights)
+
+    def _start_broadcast(self, weights: list[Tensor], source: int, is_holder: bool) -> Callable[[], None]:
+        """Start sending ``weights`` from rank ``source``, and return a function that blocks until they are in place."""
+        world, first = self._world, weights[0]
+        is_source = source == world.rank
+        # A backup must keep its own result until all of the owner's has arrived.
+        is_backup = is_holder and not is_source
+        if len(weights) == 1 and first.is_contiguous() and first.device == world.device and not is_backup:
+            return world.start_broadcast(first.view(-1), source).wait
+        if is_source:
+            return world.start_broadcast(pack(weights, weights, world.device), source).wait
+        sizes = [each.numel() for each in weights]
+        transfer = world.start_broadcast(
+            flat := torch.empty(sum(sizes), dtype=first.dtype, device=world.device), source
+        )
+
+        def finish() -> None:
+            transfer.wait()
+            if is_backup:
+                world.wait_for_nccl()
+            for each, part in zip(weights, flat.split(sizes), strict=True):
+                each.copy_(part.view(each.shape))
+
+        return finish
+
+    def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Keep the state of a whole ``state_dict`` from torch, which would copy all of it to the device."""
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        pairs = zip(keys, parameters_of(optimizer), strict=False)
+        saved = {each: state_dict["state"][key] for key, (_, each) in pairs if key in state_dict["state"]}
+        self._loading = (sharded_states(optimizer), saved)
+        return state_dict | {"state": {}}
+
+    def _after_load(self, optimizer: Optimizer) -> None:
+        (states, saved), self._loading = self._loading, ({}, {})
+        optimizer.state.update(states)
+        for parameter in {**states, **saved}:
+            state = self.state_of(optimizer, parameter)
+            state.held = {
+                each.rows: cut(saved.get(parameter, {}), parameter, each.rows, self._holders.device(parameter, each))
+                for each in state.shards
+                if self._holders.own in each.holders
+            }
+
+
+def _buckets(views: list[_ShardView]) -> list[list[_ShardView]]:
+    """Group shards that have the same holders, in an order in which all owners advance together."""
+    by_holders: defaultdict[tuple[int, ...], dict[Tensor, _ShardView]] = defaultdict(dict)
+    for each in views:
+        by_holders[each.shard.holders][each.weights] = each
+    placed = []
+    for own in by_holders.values():
+        buckets = assign_buckets(list(own), _BUCKETS)
+        placed += [(number / len(buckets), [own[each] for each in bucket]) for number, bucket in enumerate(buckets)]
+    return [bucket for _, bucket in sorted(placed, key=lambda each: each[0])]
+
+
+def _refuse_partial_state(optimizer: Optimizer) -> None:
+    if is_sharded(optimizer):
+        refuse_access()
