@@ -15,6 +15,7 @@ from unittest import mock
 
 import lightning as L
 import pytest
+import torch
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.plugins import MixedPrecision
 from packaging.version import Version
@@ -57,6 +58,7 @@ def patched_code(folder):
             patches.broadcasts_from_any_rank(trainer),
             patches.synchronise_batchnorm(None, None),
             patches.intercept_autocast(MixedPrecision("bf16-mixed", "cpu"), None, None),
+            patches.intercept_gradients(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")), None),
             patches.hide_cuda(),
             patches.save_as_cpu_tensors(),
         ):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import torch
 
 _SHOWN = ("lightning", "pyzmq", "ray", "torch", "torchmetrics")
+_BYTES_WITHOUT_STATE, _BYTES_AS_OWNER = 8, 16  # For a parameter: its weight and gradient, and then two moments too.
 _REINSTALL = "Install this package again, in a new virtual environment."
 
 
@@ -92,7 +93,7 @@ def _devices() -> Iterator[Check]:
             ones = torch.ones(64, 64, device=device)
             if (total := (ones @ ones).sum().item()) != 64**3:
                 raise ArithmeticError(f"a product of matrices sums to {total}, and not {64**3}")
-            yield Check(str(device), describe(device))
+            yield Check(str(device), f"{describe(device)}; {_room(device)}")
         except Exception as error:
             remedy = "Install a torch that is built for this device and its driver, or leave it out with --devices."
             yield Check(str(device), str(error).partition("\n")[0], remedy)
@@ -102,6 +103,18 @@ def _devices() -> Iterator[Check]:
         yield Check("cuda", f"the driver has {gpus} GPU(s), but torch {torch.__version__} finds none", remedy)
     if "mps" not in kinds and (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         yield Check("mps", "torch does not find this Mac's GPU", "Update macOS and torch, and unset DISABLE_MPS.")
+
+
+def _room(device: "torch.device") -> str:
+    """Describe the device's free memory, and the largest float32 model that it holds under AdamW."""
+    from lightning_hetero.base.sizes import format_bytes
+    from lightning_hetero.devices import device_for
+
+    free = device_for(device).available_memory()
+    whole, bare = (f"{free / each / 1e6:,.0f}M" for each in (_BYTES_AS_OWNER, _BYTES_WITHOUT_STATE))
+    return (
+        f"{format_bytes(free)} free, for at most {whole} parameters with AdamW, or {bare} if other ranks own its state"
+    )
 
 
 def _nvidia_gpus() -> int:

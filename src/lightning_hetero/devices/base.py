@@ -78,6 +78,9 @@ class Device(ABC):
     def before_backward(self) -> None:  # noqa: B027
         """Prepare for a backward pass. The last step's gradients have just been freed, or are about to be added to."""
 
+    def after_freeing(self, size: int) -> None:  # noqa: B027
+        """Note that ``size`` bytes of gradients have been freed inside backward, to keep the peak of memory low."""
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         """Return whether ``error`` says that this device or its host ran out of memory."""
         # The message is matched because some kinds have no exception class, and `torch.compile` wraps the others'.

@@ -26,6 +26,7 @@ class Cpu(Device):
     backends = ("gloo", "bridge")
     relative_speed = 0.02
     _heap_end: int | None = None
+    _freed = 0
 
     @classmethod
     @override
@@ -60,6 +61,14 @@ class Cpu(Device):
             elif end > self._heap_end + _MAX_HEAP_GROWTH:
                 self._heap_end = end
                 self.release()
+
+    @override
+    def after_freeing(self, size: int) -> None:
+        # The next gradients would not fill these holes, for the reason that `before_backward` gives.
+        self._freed += size
+        if self._freed >= _MAX_HEAP_GROWTH:
+            self._freed = 0
+            self.release()
 
     @override
     def stats(self) -> dict[str, Any]:

@@ -16,10 +16,11 @@ A backward that fails half-way has left some parameters with its whole gradient,
 run again, nothing is added to those parameters.
 """
 
+import time
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import groupby
 from operator import itemgetter, or_
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ from lightning_hetero.parallel.protocol import Destinations, ReplicaSync
 
 # The link idles until the first bucket is full, and the last cannot overlap backward, but each bucket is a collective.
 _BUCKETS_ON_ONE_NODE, _BUCKETS_BETWEEN_NODES = 4, 16
+_MAX_UNSENT, _MAX_PAUSE_SECONDS, _POLL_SECONDS = 4, 2.0, 0.001
 
 
 class GradientUsage(NamedTuple):
@@ -103,10 +105,12 @@ class AllReduce(ReplicaSync):
         self._unreduced: set[Tensor] = set()
         self._directly_reached: set[Tensor] = set()
         self._in_backward = False
+        self._patience = 0.0
+        """This is how much longer the running backward may pause for its buckets to be sent, in seconds."""
         self._awaited: list[set[Tensor]] | None = None
         self._started: list[_BucketSum] = []
-        self._sending: deque[Transfer] = deque()
-        """These are the sums that this rank needs nothing of. Each holds its bucket's memory until it has ended."""
+        self._sending: deque[tuple[Transfer, int]] = deque()
+        """These are the sums that this rank needs nothing of, each with the bytes that it holds until it has ended."""
         self._bucketed = 0
         self._calls_at_last_backward: int | None = None
         """This is the guard's `public_calls` after the latest backward, or ``None`` if that backward added to them."""
@@ -148,7 +152,7 @@ class AllReduce(ReplicaSync):
         if overlap and not kept and self._world.size > 1 and not may_interleave:
             self._awaited = [set(bucket) for bucket in self._layout.buckets]
         self._device.before_backward()
-        self._in_backward = True
+        self._in_backward, self._patience = True, _MAX_PAUSE_SECONDS
         try:
             run()
         finally:
@@ -195,7 +199,7 @@ class AllReduce(ReplicaSync):
         }
         self.summed_elsewhere = set()
         while self._sending:
-            self._world.finish(self._sending.popleft().wait)
+            self._world.finish(self._sending.popleft()[0].wait)
         for bucket, (flat, waits) in zip(self._layout.buckets, self._started, strict=True):
             for wait in waits:
                 self._world.finish(wait)
@@ -303,8 +307,7 @@ class AllReduce(ReplicaSync):
         if destinations is None:
             self._started.append(_BucketSum(flat, [world.start_sum(flat)]))
             return
-        while self._sending and self._sending[0].is_done():
-            self._sending.popleft().wait()
+        self._free_sent_buckets()
         runs: list[tuple[int, int | None]] = []
         for each in bucket:
             runs += destinations(each) or [(each.numel(), None)]
@@ -316,8 +319,24 @@ class AllReduce(ReplicaSync):
             elif is_needed:
                 waits.append(world.start_reduce(part, rank).wait)
             else:
-                self._sending.append(world.start_reduce(part, rank))
+                self._sending.append((world.start_reduce(part, rank), part.nbytes))
         self._started.append(_BucketSum(flat if is_needed else None, waits))
+
+    def _free_sent_buckets(self) -> None:
+        """Free the buckets that have reached their owners, and pause backward while too many have not.
+
+        The pause is bounded, since an owner may be waiting for this rank in another collective.
+        """
+        while self._sending:
+            if self._sending[0][0].is_done():
+                size = self._sending[0][1]
+                self._sending.popleft()[0].wait()
+                self._device.after_freeing(size)
+            elif len(self._sending) > _MAX_UNSENT and self._patience > 0 and self._in_backward:
+                self._world.finish(partial(time.sleep, _POLL_SECONDS))
+                self._patience -= _POLL_SECONDS
+            else:
+                return
 
     def _pack(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Tensor:
         single = gradients[0] if len(gradients) == 1 else None
