@@ -25,6 +25,8 @@ def test_the_doctor_finds_this_machine_well():
     result = invoke("doctor")
     assert result.exit_code == 0
     assert all(word in result.stdout for word in (torch.__version__.partition("+")[0], "cores", "gloo", "bridge"))
+    whole, bare = re.search(r"free, for at most (\S+)M parameters with AdamW, or (\S+)M", result.stdout).groups()
+    assert int(bare.replace(",", "")) == pytest.approx(2 * int(whole.replace(",", "")), abs=2)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that finds no GPU")
