@@ -288,7 +288,12 @@ def test_unfreezing_and_a_hook_that_resets_the_state(ranks):
     class Reset(L.Callback):
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == 5:
+                self.shards = [each.shards for each in sharded_states(trainer.optimizers[0]).values()]
                 trainer.optimizers[0].state.clear()
+
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 6:
+                assert [each.shards for each in sharded_states(trainer.optimizers[0]).values()] == self.shards
 
     def scenario(rig):
         trainer = sharded(rig, callbacks=[BackboneFinetuning(1), Reset()], max_epochs=3)
@@ -309,7 +314,7 @@ def test_state_moves_in_small_chunks_when_the_owners_speeds_change(three_ranks):
 
         with (
             mock.patch.object(sharding, "measure_speed", side_effect=[each[rig.rank] for each in speeds]),
-            mock.patch.object(sharding, "_REVIEW_STEPS", 1),
+            mock.patch.object(sharding, "_REPLAN_STEPS", 1),
             mock.patch.multiple(transfer, _CHUNK_BYTES=50, _BATCH_BYTES=100),
         ):
             final = fitted(sharded(rig, "moving", max_steps=5), Noting(), rig.loader(samples(60), 4))
@@ -427,7 +432,7 @@ def test_by_default_a_rank_that_lacks_the_memory_leaves_the_state_to_another(two
         return final
 
     two_ranks.match_reference(scenario)
-    assert ("since not every rank has room" in two_ranks.output) == any(held)
+    assert ("because a rank lacks room" in two_ranks.output) == any(held)
 
 
 def test_a_slow_rank_is_not_called_useless_while_it_holds_the_state(two_ranks):

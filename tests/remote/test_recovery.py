@@ -128,7 +128,7 @@ def test_sharded_state_outlives_losses_in_the_update_in_a_move_and_in_a_checkpoi
     assert (sizes[2:4], sizes[-1]) == ([3, 2], 3), "the step was applied, and not run again"
     printed = capsys.readouterr().out
     assert "optimizer state" in printed
-    assert "second copy" not in printed
+    assert "no backups" not in printed
 
 
 def test_sharded_state_is_rolled_back_inside_a_manual_step_and_handed_over_on_sigterm(match):
@@ -441,6 +441,6 @@ def test_without_room_for_backups_a_loss_stops_the_run_as_its_start_said(tmp_pat
     trainer = Rig(2, tmp_path).trainer("equal", hetero={"sharding": "optimizer"}, callbacks=faults)
     with pytest.raises(RankFailure, match="only copy of a part of the optimizer's state") as caught:
         trainer.fit(Cramped(), DataLoader(samples(96), 4))
-    assert "no room for a second copy" in capsys.readouterr().out
+    assert "no backups, which do not fit" in capsys.readouterr().out
     assert "interrupted-weights.ckpt has only the weights" in caught.value.__notes__[-1]
     assert torch.load(tmp_path / "interrupted-weights.ckpt")["global_step"] == 2

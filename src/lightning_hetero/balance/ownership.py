@@ -19,7 +19,7 @@ class TensorCost(NamedTuple):
     memory: int
     """The bytes of optimizer state for a row."""
     optimizer: int = 0
-    """The optimizer's number. Optimizers step one after another, so each is divided by itself."""
+    """The optimizer's index. Optimizers step in turn, so each one's work is balanced separately."""
 
 
 class RankBudget(NamedTuple):
@@ -33,7 +33,10 @@ class RankBudget(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """A range of a parameter's rows, and the ranks that hold its optimizer state: the owner, and then any backup."""
+    """A range of a parameter's rows, and the ranks that hold its optimizer state: the owner, and then any backup.
+
+    The planner names holders by rank. A running fit names them by member number, which survives a change of ranks.
+    """
 
     rows: tuple[int, int]
     holders: tuple[int, ...]
@@ -53,16 +56,16 @@ def state_bytes(tensors: Sequence[TensorCost]) -> int:
     return sum(each.rows * each.memory for each in tensors)
 
 
-def plan_ownership(tensors: Sequence[TensorCost], shared: int, budgets: Sequence[RankBudget]) -> Ownership:
+def plan_ownership(tensors: Sequence[TensorCost], gradient_bytes: int, budgets: Sequence[RankBudget]) -> Ownership:
     """Give each row an owner, so that the owners finish together as far as their memory allows.
 
     Args:
-        shared: The bytes that every rank needs whatever it owns, such as those of the gradients.
+        gradient_bytes: The bytes of the gradients, which every rank needs whatever it owns.
     """
     for fill in FILLS:
-        free = {rank: int(fill * each.memory) - shared for rank, each in enumerate(budgets)}
-        # A rank that has room for its gradients alone does not make the others fill up.
-        free = {rank: max(room, min(0, budgets[rank].memory - shared)) for rank, room in free.items()}
+        free = {rank: int(fill * each.memory) - gradient_bytes for rank, each in enumerate(budgets)}
+        # A rank whose gradients exceed `fill`, but fit in its memory, gets no state. That needs no higher `fill`.
+        free = {rank: max(room, min(0, budgets[rank].memory - gradient_bytes)) for rank, room in free.items()}
         shards = _assign(tensors, free, [each.speed for each in budgets])
         if fits := min(free.values()) >= 0:
             break
@@ -74,13 +77,13 @@ def plan_ownership(tensors: Sequence[TensorCost], shared: int, budgets: Sequence
 
 
 def add_backups(
-    plan: Ownership, tensors: Sequence[TensorCost], shared: int, budgets: Sequence[RankBudget]
+    plan: Ownership, tensors: Sequence[TensorCost], gradient_bytes: int, budgets: Sequence[RankBudget]
 ) -> Ownership:
     """Give every shard a second holder, on another node if there is one. If they do not all fit, add none."""
     free = {}
     for rank, budget in enumerate(budgets):
         room = min(budget.memory, budget.host_memory) if budget.is_cpu else budget.host_memory
-        free[rank] = max(0, int(FILLS[1] * room) - budget.is_cpu * (shared + plan.owned[rank]))
+        free[rank] = max(0, int(FILLS[1] * room) - budget.is_cpu * (gradient_bytes + plan.owned[rank]))
     shards: list[list[Shard]] = [[] for _ in tensors]
     by_owner: dict[int, list[tuple[int, tuple[int, int]]]] = {}
     for index, parts in enumerate(plan.shards):
@@ -101,7 +104,7 @@ def add_backups(
     return plan._replace(shards=[sorted(each) for each in shards], has_backups=True)
 
 
-def update_seconds(plan: Ownership, tensors: Sequence[TensorCost], speeds: Sequence[float]) -> float:
+def relative_step_time(plan: Ownership, tensors: Sequence[TensorCost], speeds: Sequence[float]) -> float:
     """Return the time that the slowest holder takes for its shards, in the unit of work over speed."""
     work: Counter[int] = Counter()
     for tensor, parts in zip(tensors, plan.shards, strict=True):

@@ -10,17 +10,19 @@ from typing import Any
 from lightning_hetero.base.attributes import is_library, package_of
 
 
-def mentions(owners: Sequence[object], attribute: str, is_skipped: Callable[[type], bool]) -> bool:
-    """Return whether a method of ``owners``, or code that one refers to by name, contains the name ``attribute``.
+def mentions(objects: Sequence[object], attribute: str, is_skipped: Callable[[type], bool]) -> bool:
+    """Return whether the methods of ``objects``, or the user's code that they refer to, mention ``attribute``.
 
-    The search follows the user's own functions and classes. In a library it reads only the functions that those name.
+    A library's function is searched if the user's code names it, but the functions that it calls are not.
 
     Args:
-        is_skipped: Returns whether to leave out one of the owners' classes or base classes.
+        is_skipped: Returns whether to leave out one of the objects' classes or base classes.
     """
-    classes = [each for owner in owners for each in type(owner).__mro__ if not is_skipped(each)]
+    classes = [each for holder in objects for each in type(holder).__mro__ if not is_skipped(each)]
     packages = set(map(package_of, classes))
-    held = [each if isinstance(each, FunctionType) else type(each) for owner in owners for each in vars(owner).values()]
+    held = [
+        each if isinstance(each, FunctionType) else type(each) for holder in objects for each in vars(holder).values()
+    ]
     pending: list[Any] = [*classes, *held]
     seen: set[int] = set()
     while pending:

@@ -28,11 +28,11 @@ _Shards = list[tuple[int | None, dict[Rows, dict[str, Any]]]]
 """For each sharded parameter, its number of updates and the shards that one rank holds."""
 
 
-def collect(optimizers: Sequence[Optimizer], folder: Callable[[], str | None], size: int) -> None:
-    """Make the optimizers' states whole, if the live ranks that see ``folder`` have all shards of the same step.
+def collect(optimizers: Sequence[Optimizer], folder: Callable[[], str | None], world_size: int) -> None:
+    """Rebuild the whole optimizer states from files that the live ranks write to ``folder``.
 
-    Every live rank of the ``size`` calls this, and waits some seconds for the others. A state that cannot be made
-    whole is left without shards.
+    Every live rank calls this, and waits some seconds for the others. If one of a parameter's shards is missing, or is
+    from another step, that parameter's state is discarded.
     """
     states = [(each, *pair) for each in optimizers for pair in sharded_states(each).items() if pair[1].shards]
     if not states:
@@ -41,7 +41,9 @@ def collect(optimizers: Sequence[Optimizer], folder: Callable[[], str | None], s
         own = [(state.updates, state.held) for _, _, state in states]
         everyone = [
             own,
-            *_swap(own, Path(folder() or tempfile.gettempdir()).absolute(), f".shards-{states[0][2].run:x}-", size),
+            *_swap(
+                own, Path(folder() or tempfile.gettempdir()).absolute(), f".shards-{states[0][2].run_id:x}-", world_size
+            ),
         ]
         for number, (optimizer, parameter, state) in enumerate(states):
             same = [each[number] for each in everyone if len(each) == len(own) and each[number][0] == state.updates]
@@ -53,7 +55,7 @@ def collect(optimizers: Sequence[Optimizer], folder: Callable[[], str | None], s
             state.shards, state.held = (), {}
 
 
-def _swap(own: _Shards, folder: Path, prefix: str, size: int) -> list[_Shards]:
+def _swap(own: _Shards, folder: Path, prefix: str, world_size: int) -> list[_Shards]:
     """Write ``own`` to a file, and return what the other ranks have written, mapped from their files."""
     limits, found = timeouts(), dict[Path, _Shards]()
     descriptor, name = tempfile.mkstemp(".partial", prefix, folder)
@@ -67,9 +69,9 @@ def _swap(own: _Shards, folder: Path, prefix: str, size: int) -> list[_Shards]:
             is_writing = any(folder.glob(f"{prefix}*.partial"))
             for path in set(folder.glob(f"{prefix}*.pt")) - found.keys() - {finished}:
                 found[path] = torch.load(path, "cpu", weights_only=True, mmap=True)
-            # A rank that has raised an error of its own comes only once it has waited for the others to fail alike.
+            # A rank that raised its own error first waits `limits.agreement` for the others to raise it too.
             limit = limits.saving if is_writing else limits.agreement + limits.grace
-            if len(found) == size - 1 or time.monotonic() > start + limit:
+            if len(found) == world_size - 1 or time.monotonic() > start + limit:
                 break
             time.sleep(_POLL)
         time.sleep(10 * _POLL)  # The others need that long to open this rank's file.

@@ -22,7 +22,7 @@ from lightning_hetero.parallel.sharding.gradients import OwnedGradients
 from lightning_hetero.parallel.sharding.memory import ModelMemory
 from lightning_hetero.parallel.sharding.optimizers import measure_speed, parameters_of, why_unshardable
 from lightning_hetero.parallel.sharding.state import (
-    Holders,
+    MemberRanks,
     ShardedState,
     all_rows,
     is_sharded,
@@ -32,13 +32,13 @@ from lightning_hetero.parallel.sharding.state import (
 )
 from lightning_hetero.parallel.sharding.update import ShardedUpdate
 
-_REVIEW_STEPS = 1000  # The owners are timed again after this many optimizer steps.
+_REPLAN_STEPS = 1000  # The owners are timed again after this many optimizer steps.
 _MIN_GAIN = 0.2  # The state then moves only if that shortens the update by this fraction.
 _MIN_SPEED = 1e-6
 
 
-class ShardedModel(Protocol):
-    """What `OptimizerSharding` needs to know of the framework's model."""
+class ShardingInputs(Protocol):
+    """What `OptimizerSharding` needs to know from the framework."""
 
     def optimizers(self) -> Sequence[Optimizer]: ...
 
@@ -56,7 +56,7 @@ class _MemoryReport(NamedTuple):
     budget: RankBudget
     is_leaving: bool
     has_foreign_state: bool
-    run: int
+    run_id: int
 
 
 class OptimizerSharding(Stateful):
@@ -64,47 +64,53 @@ class OptimizerSharding(Stateful):
 
     Args:
         say: Shows a message to the user, once.
-        show: Given the columns that the table of ranks is to have in addition.
+        add_columns: Adds columns to the printed table of ranks.
     """
 
     def __init__(
         self,
-        model: ShardedModel,
+        inputs: ShardingInputs,
         settings: Settings,
         commits: CommitProtocol,
         say: Callable[[str], None],
-        show: Callable[[dict[str, list[str]]], None],
+        add_columns: Callable[[dict[str, list[str]]], None],
     ) -> None:
-        self._model, self._settings, self._commits, self._say, self._show = model, settings, commits, say, show
+        self._inputs, self._settings, self._commits, self._say, self._add_columns = (
+            inputs,
+            settings,
+            commits,
+            say,
+            add_columns,
+        )
         self._world, self._membership = commits.world, commits.membership
-        self._holders = Holders(self._world, lambda: self._membership.quorum.numbers)
-        self.gradients = OwnedGradients(self._holders)
-        self._update = ShardedUpdate(self._holders, self.gradients, commits.atomically)
+        self._ranks = MemberRanks(self._world, lambda: self._membership.quorum.numbers)
+        self.gradients = OwnedGradients(self._ranks)
+        self._update = ShardedUpdate(self._ranks, self.gradients, commits.atomically)
         self.sync: ReplicaSync | None = None
-        self._reviewed: dict[Optimizer, set[Tensor]] | None = None
-        """The parameters that the latest review counted, or ``None`` if the next review is due."""
+        self._planned: dict[Optimizer, set[Tensor]] | None = None
+        """The parameters that the latest plan counted, or ``None`` if the next plan is due."""
         self._budgets: dict[int, RankBudget] = {}
-        """The budget of each member at the latest review."""
+        """The budget of each member at the latest plan."""
         self._plan: Ownership | None = None
         self._steps = 0
-        self._has_stepped = self._may_not_fit = self._is_transferring = False
+        self._has_stepped = self._may_not_fit = self._omits_state = False
 
     @property
     def is_active(self) -> bool:
         """Whether any optimizer is sharded. This is local."""
         return bool(self._update.attached)
 
-    def is_due(self) -> bool:
-        """Return whether to call `review` before the next window. This is local, and the same on all ranks."""
-        return self._has_changed() or (self.is_active and self._steps >= _REVIEW_STEPS)
+    def needs_replan(self) -> bool:
+        """Return whether to call `replan` before the next window. This is local, and the same on all ranks."""
+        return self._has_changed() or (self.is_active and self._steps >= _REPLAN_STEPS)
 
-    def review(self, is_leaving: bool = False) -> None:
+    def replan(self, is_leaving: bool = False) -> None:
         """Compare the ranks' memory with the model's, shard if that is called for, and move state to new owners.
 
         Args:
             is_leaving: Whether this rank is about to leave, and so is to hold nothing.
         """
-        self._commits.atomically(partial(self._review, is_leaving))
+        self._commits.atomically(partial(self._replan, is_leaving))
 
     def can_spare(self, ranks: Sequence[int]) -> bool:
         """Return whether the other ranks have the memory to take over the shards of ``ranks``. This is local."""
@@ -117,17 +123,17 @@ class OptimizerSharding(Stateful):
 
     def on_gradients(self) -> None:
         """Take the owned rows of the gradients that have just been summed, if they went to owners. This is local."""
-        if self.sync and self.sync.destinations and not self.gradients.is_split:
-            (optimizer,) = self._model.optimizers()
+        if self.sync and self.sync.destinations and not self.gradients.is_sharded:
+            (optimizer,) = self._inputs.optimizers()
             for _, parameter in parameters_of(optimizer):
                 if parameter.grad is not None:
-                    self._update.state_of(optimizer, parameter)
+                    self._update.ensure_sharded(optimizer, parameter)
             self.gradients.take(optimizer, self.sync.summed_elsewhere)
 
     def before_update(self) -> None:
         """Raise before the first update if the state of the parameters that have gradients cannot fit. This is local.
 
-        The review cannot tell that, since a parameter may require a gradient and never get one.
+        The plan cannot tell that, since a parameter may require a gradient and never get one.
         """
         may_not_fit, self._may_not_fit, self._has_stepped = self._may_not_fit, False, True
         self._steps += 1
@@ -136,20 +142,20 @@ class OptimizerSharding(Stateful):
 
     def state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
         """Return a sharded optimizer's ordinary ``state_dict`` on rank 0. On the other ranks it has no state."""
-        return state_dict_with(optimizer, None if self._is_transferring else self._gather(optimizer, 0))
+        return state_dict_with(optimizer, None if self._omits_state else self._gather(optimizer, 0))
 
     @contextmanager
-    def transferring(self) -> Iterator[None]:
+    def omitting_state(self) -> Iterator[None]:
         """Have `state_dict` leave the state out, since a joining rank gets only its shards. This is local."""
-        self._is_transferring = True
+        self._omits_state = True
         try:
             yield
         finally:
-            self._is_transferring = False
+            self._omits_state = False
 
     def finish(self) -> None:
         """End a fit by giving rank 0 the whole state. Where a rank may be lost, rank 1 gets it too."""
-        for optimizer in filter(is_sharded, self._model.optimizers()):
+        for optimizer in filter(is_sharded, self._inputs.optimizers()):
             gathered = [self._gather(optimizer, rank) for rank in range(1 + self._membership.survives)]
             whole = next(filter(None, gathered), None)
             for parameter, state in sharded_states(optimizer).items():
@@ -165,60 +171,65 @@ class OptimizerSharding(Stateful):
     @override
     def before_ranks_leave(self, is_leaving: bool) -> None:
         if self.is_active:
-            self.review(is_leaving)
+            self.replan(is_leaving)
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
-        self._reviewed, self._has_stepped = None, self._has_stepped or bool(self._membership.quorum.newcomers)
+        self._planned, self._has_stepped = None, self._has_stepped or bool(self._membership.quorum.newcomers)
         if not self._membership.quorum.newcomers:
             return
-        optimizers = self._model.optimizers()
+        optimizers = self._inputs.optimizers()
         own = [
             {number: (state.shards, state.updates) for number, state in _numbered(optimizer).items()}
             for optimizer in optimizers
         ]
-        self._update.run, plans = self._world.channel.broadcast("sharing the owners", (self._update.run, own))
+        self._update.run_id, plans = self._world.channel.broadcast("sharing the owners", (self._update.run_id, own))
         for optimizer, plan in zip(optimizers, plans, strict=True):
             if is_new and plan:
                 self._update.attach(optimizer)
                 parameters = [each for _, each in parameters_of(optimizer)]
                 for number, (shards, updates) in plan.items():
-                    optimizer.state[parameters[number]] = ShardedState(shards, self._update.run, updates)
+                    optimizer.state[parameters[number]] = ShardedState(shards, self._update.run_id, updates)
 
     def _has_changed(self) -> bool:
-        reviewed, optimizers = self._reviewed, self._model.optimizers()
-        if reviewed is None or self._update.has_unplanned or list(reviewed) != list(optimizers):
+        planned, optimizers = self._planned, self._inputs.optimizers()
+        if planned is None or self._update.has_unplanned or list(planned) != list(optimizers):
             return True
         return any(
             each.requires_grad and each not in known
-            for optimizer, known in reviewed.items()
+            for optimizer, known in planned.items()
             for group in optimizer.param_groups
             for each in group["params"]
         )
 
     def _needs(self, is_trained: Callable[[Tensor], bool] = lambda each: each.requires_grad) -> ModelMemory:
-        return ModelMemory(self._model.optimizers(), self._model.dense_parameters(), is_trained)
+        return ModelMemory(self._inputs.optimizers(), self._inputs.dense_parameters(), is_trained)
 
-    def _review(self, is_leaving: bool) -> None:
-        world, members, optimizers = self._world, self._holders.members(), self._model.optimizers()
+    def _replan(self, is_leaving: bool) -> None:
+        world, members, optimizers = self._world, self._ranks.members(), self._inputs.optimizers()
         settings = self._settings.for_slots([each.slot for each in self._membership.quorum.members])
         obstacle = next(filter(None, map(why_unshardable, optimizers)), None)
         if settings.sharding == "optimizer" and obstacle:
             raise ValueError(f"sharding='optimizer' cannot be used, because {obstacle}. Leave `sharding` unset.")
+        for optimizer in optimizers:
+            for parameter, state in sharded_states(optimizer).items():
+                # An empty state need not move, and is no loss if its owner has gone.
+                if state.updates == 0:
+                    del optimizer.state[parameter]
         states = [state for optimizer in optimizers for state in sharded_states(optimizer).values()]
         for shard in {each for state in states for each in state.shards}:
-            self._holders.source(shard)
+            self._ranks.sending_rank(shard)
         limit = settings.memory_limits(world.size)[world.rank]
-        budget = memory.measure_budget(world, limit, optimizers, self._model.dense_parameters())
-        is_foreign = any(not state.shards or state.run != self._update.run for state in states)
-        own = _MemoryReport(budget, is_leaving, is_foreign, self._update.run or secrets.randbits(63))
+        budget = memory.measure_budget(world, limit, optimizers, self._inputs.dense_parameters())
+        is_foreign = any(not state.shards or state.run_id != self._update.run_id for state in states)
+        own = _MemoryReport(budget, is_leaving, is_foreign, self._update.run_id or secrets.randbits(63))
         reports = world.channel.exchange("planning memory for the parameters that require gradients", own)
         if any(each.has_foreign_state for each in reports):
             raise ValueError(
                 "An earlier fit has sharded this optimizer, and not every rank has its state. Make a new one in "
                 "configure_optimizers, and pass ckpt_path to go on from the earlier state."
             )
-        self._update.run, needs = reports[0].run, self._needs()
+        self._update.run_id, needs = reports[0].run_id, self._needs()
         self._budgets = {members[rank]: each.budget for rank, each in enumerate(reports) if not each.is_leaving}
         is_tight = not all(needs.fits_whole(each) for each in self._budgets.values())
         is_wanted = settings.sharding == "optimizer" or (settings.sharding == "auto" and is_tight)
@@ -227,80 +238,87 @@ class OptimizerSharding(Stateful):
         if not self._has_stepped and (shortage := self._shortage(needs)):
             self._may_not_fit = True
             self._say(f"the model may not fit. {shortage}")
-        self._reviewed = {each: {p for _, p in parameters_of(each) if p.requires_grad} for each in optimizers}
+        self._planned = {each: {p for _, p in parameters_of(each) if p.requires_grad} for each in optimizers}
         self._update.has_unplanned, self._steps = False, 0
 
     def _shard(self, needs: ModelMemory, settings: Settings, is_tight: bool) -> None:
-        world, members, update = self._world, self._holders.members(), self._update
+        world, members, update = self._world, self._ranks.members(), self._update
         # With pinned shares a run repeats exactly, so its owners must not depend on a timing.
         speed = settings.shares[world.rank] if settings.shares else measure_speed(needs.parameters[0][0])
-        everyone = world.channel.exchange("timing the optimizer", (speed, self._model.reads_gradients()))
+        everyone = world.channel.exchange("timing the optimizer", (speed, self._inputs.reads_gradients()))
         speeds = {member: max(each, _MIN_SPEED) for member, (each, _) in zip(members, everyone, strict=True)}
         staying = list(self._budgets)
         self._budgets = {member: each._replace(speed=speeds[member]) for member, each in self._budgets.items()}
         budgets = list(self._budgets.values())
         plan = needs.plan(budgets)
         if self._membership.survives:
-            plan = ownership.add_backups(plan, needs.costs, needs.shared, budgets)
-        if self._plan and self._steps >= _REVIEW_STEPS and not self._has_changed() and len(staying) == world.size:
-            old, new = (ownership.update_seconds(each, needs.costs, [*speeds.values()]) for each in (self._plan, plan))
+            plan = ownership.add_backups(plan, needs.costs, needs.gradient_bytes, budgets)
+        if self._plan and self._steps >= _REPLAN_STEPS and not self._has_changed() and len(staying) == world.size:
+            old, new = (
+                ownership.relative_step_time(each, needs.costs, [*speeds.values()]) for each in (self._plan, plan)
+            )
             if new > (1 - _MIN_GAIN) * old or (self._plan.has_backups and not plan.has_backups):
                 return
         changes = []
         for (optimizer, parameter), cost, shards in zip(needs.parameters, needs.costs, plan.shards, strict=True):
             update.attach(optimizer)
             named = [_as_held(each, parameter, cost, staying) for each in shards]
-            changes.append((parameter, update.state_of(optimizer, parameter, members), named))
-        transfer.move(self._holders, changes)
+            changes.append((parameter, update.ensure_held_by_all(optimizer, parameter), named))
+        transfer.move(self._ranks, changes)
+        update.remember_shards()
         roomiest = max(range(len(budgets)), key=lambda rank: (plan.owned[rank] > 0, budgets[rank].memory))
         others = [rank for rank in range(len(budgets)) if rank != roomiest and plan.has_backups]
         others.sort(key=lambda rank: budgets[rank].node == budgets[roomiest].node)
         update.default_holders, self._plan = tuple(staying[rank] for rank in (roomiest, *others[:1])), plan
-        # A backup needs the summed gradients too, and a team's all-reduce crosses the link only once.
-        is_whole = any(reads for _, reads in everyone) or plan.has_backups or world.teams or world.size == 1
+        # Backups need the gradients too. Ranks that first sum within their node already send only one copy from it.
+        needs_all_reduce = any(reads for _, reads in everyone) or plan.has_backups or world.teams or world.size == 1
         if self.sync:
             to_owners = partial(self.gradients.destinations, needs.parameters[0][0])
-            self.sync.destinations = None if is_whole or not self.sync.can_sum_to_owners else to_owners
+            self.sync.destinations = None if needs_all_reduce or not self.sync.can_sum_to_owners else to_owners
         if len(staying) == world.size:
             self._announce(plan, needs, is_tight and settings.sharding == "auto")
 
     def _announce(self, plan: Ownership, needs: ModelMemory, is_forced: bool) -> None:
         total, budgets = sum(plan.owned), self._budgets.values()
         owned = [f"{format_bytes(each)} ({each / (total or 1):.0%})" for each in plan.owned]
-        self._show({"memory": [format_bytes(each.memory) for each in budgets], "optimizer state": owned})
+        self._add_columns({"memory": [format_bytes(each.memory) for each in budgets], "optimizer state": owned})
         if is_forced:
-            whole = format_bytes(needs.shared + total)
-            self._say(f"sharding the optimizer's state, since not every rank has room for {whole} and a step's work.")
-        if not plan.has_backups and self._world.size > 1:
-            why = "there is no room for a second copy" if self._membership.survives else "there is no second copy"
             self._say(
-                f"{why} of the optimizer's shards. If a rank that owns some is lost, the run stops, and can be resumed "
-                "only from its last checkpoint."
+                f"sharding the optimizer, because a rank lacks room for {format_bytes(needs.gradient_bytes + total)} "
+                f"of gradients and state, plus {format_bytes(needs.gradient_bytes)} for activations."
+            )
+        if not plan.has_backups and self._world.size > 1:
+            why = ", which do not fit in host memory" * self._membership.survives
+            self._say(
+                f"the optimizer's shards have no backups{why}. If a rank that owns some is lost, the run stops, and "
+                "can be resumed only from its last checkpoint."
             )
 
     def _shortage(self, needs: ModelMemory) -> str | None:
         """Describe what each rank needs and has, with the remedies, if some rank has too little."""
         budgets = list(self._budgets.values())
         owned = needs.plan(budgets).owned if self.is_active else [ownership.state_bytes(needs.costs)] * len(budgets)
-        if all(needs.shared + own <= each.memory for own, each in zip(owned, budgets, strict=True)):
+        if all(needs.gradient_bytes + own <= each.memory for own, each in zip(owned, budgets, strict=True)):
             return None
         ranks = [
-            f"rank {rank} ({place.device}) needs {format_bytes(needs.shared + own)} and has {format_bytes(each.memory)}"
+            f"rank {rank} ({place.device}) needs {format_bytes(needs.gradient_bytes + own)} "
+            f"and has {format_bytes(each.memory)}"
             for rank, (place, own, each) in enumerate(zip(self._world.places, owned, budgets, strict=False))
         ]
         remedies = ["Train fewer parameters, as LoRA does", "use an optimizer with less state"]
         remedies += ["leave `sharding` unset"] * (self._settings.sharding == "none" and len(budgets) > 1)
         remedies += ["add a rank that has more memory, such as a CPU beside a GPU"]
         return (
-            f"For gradients and optimizer state, beside the weights, {'; '.join(ranks)}. {', '.join(remedies)}, or "
-            "pass a larger HeteroStrategy(max_memory=...) if a rank may use more, such as swap space."
+            f"Gradients and optimizer state need more memory than the weights leave free: {'; '.join(ranks)}. "
+            f"{', '.join(remedies[:-1])}, or {remedies[-1]}. To let a rank use more than is free, such as swap space, "
+            "raise HeteroStrategy(max_memory=...)."
         )
 
     def _gather(self, optimizer: Optimizer, rank: int) -> dict[Tensor, dict[str, Any]] | None:
         def gather() -> dict[Tensor, dict[str, Any]] | None:
             target = min(rank, self._world.size - 1)
-            folder = self._model.scratch_folder() if self._world.rank == target else None
-            return transfer.gather(self._holders, sharded_states(optimizer), target, folder)
+            folder = self._inputs.scratch_folder() if self._world.rank == target else None
+            return transfer.gather(self._ranks, sharded_states(optimizer), target, folder)
 
         return self._commits.atomically(gather)
 

@@ -310,8 +310,8 @@ class StrategyBase(patches.StrategyInternals, _Base):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """Load the optimizers' state, or this rank's shards of it. All ranks call this, and it may block."""
-        if self.run and not self.is_joining and self.run.sharding.is_due():
-            self.run.sharding.review()
+        if self.run and not self.is_joining and self.run.sharding.needs_replan():
+            self.run.sharding.replan()
         super().load_optimizer_state_dict(checkpoint)
 
     @override

@@ -13,7 +13,7 @@ from lightning_hetero.parallel.sharding.gradients import OwnedGradients
 
 @contextmanager
 def intercept_gradients(plugin: Any, gradients: OwnedGradients) -> Iterator[None]:
-    """Pass clipping and unscaling through ``gradients``. The Trainer has made the plugin, and no hook replaces them."""
+    """Clip and unscale sharded ``gradients``. The Trainer makes the plugin, so it cannot be subclassed."""
 
     def by_value(original: Callable[..., None], plugin: Any, optimizer: Optimizer, clip_val: float) -> None:
         gradients.clip_by_value(lambda local: original(plugin, local, clip_val), optimizer)

@@ -73,7 +73,7 @@ class RecoveryManager:
                 raise
 
         if not self._in_fit:
-            self._review_sharding()
+            self._replan_sharding()
         while not self._commits.attempt(attempt if self._in_fit else run):
             self._roll_back()
 
@@ -206,7 +206,7 @@ class RecoveryManager:
         assert training is not None
         if self._early_notice or (self._has_stepped and not training.mid_window and training.sync.is_reduced):
             self._change_if_due()
-        self._review_sharding()
+        self._replan_sharding()
         if commits.is_training and self._channel.size > 1:
             self._begin(self._savepoints.before_step(self._updates_mid_step()))
         elif self._failure_rollback is None and self._channel.size > 1:
@@ -215,9 +215,9 @@ class RecoveryManager:
                 self._savepoints.before_step(False) if may_go_on else self._savepoints.before_window()
             )
 
-    def _review_sharding(self) -> None:
-        while self.training and not self.training.is_unreported and self._sharding.is_due():
-            self._sharding.review()
+    def _replan_sharding(self) -> None:
+        while self.training and not self.training.is_unreported and self._sharding.needs_replan():
+            self._sharding.replan()
             self._adapt_to_ranks()
 
     def _change_if_due(self) -> None:

@@ -13,7 +13,7 @@ from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.base.log import logger
 from lightning_hetero.elastic import checkpoints, shard_files
 from lightning_hetero.lightning.patches import Trainer
-from lightning_hetero.lightning.run.sharded_model import TrainerModel, checkpoint_folder
+from lightning_hetero.lightning.run.sharding_inputs import TrainerShardingInputs, checkpoint_folder
 from lightning_hetero.parallel.sharding.state import is_sharded
 
 _NAME = "interrupted.ckpt"
@@ -24,7 +24,7 @@ class TooFewRanks(RankFailure):
 
 
 def save(trainer: Trainer) -> str:
-    """Save the checkpoint and return a message for the user. A driver calls this, or all ranks, which blocks."""
+    """Save the checkpoint and return a message for the user. Call this on a driver, or on all ranks together."""
     trainer.save_checkpoint(path := _path(trainer))
     return f"A checkpoint is saved. To resume: {resume_command(path)}"
 
@@ -41,7 +41,7 @@ def collect_shards(trainer: Trainer) -> bool:
     Every live rank calls this, and waits some seconds for the others.
     """
     if any(map(is_sharded, trainer.optimizers)):
-        shard_files.collect(trainer.optimizers, TrainerModel(trainer).scratch_folder, trainer.world_size)
+        shard_files.collect(trainer.optimizers, TrainerShardingInputs(trainer).scratch_folder, trainer.world_size)
     return not any(map(is_sharded, trainer.optimizers))
 
 
@@ -103,8 +103,8 @@ def _weights_message(path: str) -> str:
 
 @contextmanager
 def _locked(folder: str) -> Iterator[None]:
-    """Lock ``folder``, since the ranks' store may have gone with rank 0. If it cannot be locked, each rank saves."""
-    import fcntl  # Windows has none, and must get as far as the strategy's refusal.
+    """Take a file lock, since the ranks' store may have died with rank 0. If that fails, each rank saves."""
+    import fcntl  # It is imported here so that Windows reaches the strategy's own error.
 
     with ExitStack() as stack:
         if "://" not in folder:

@@ -53,7 +53,7 @@ class StateTransfer:
         trainer, module = self._trainer, self._trainer.lightning_module
         names = replicas.named_parameters(module, trainer.optimizers)
         changed, settings = self._attributes()
-        with self._sharding.transferring():
+        with self._sharding.omitting_state():
             dumped = patches.dump(trainer)
         self._packed = {
             "lightning": dumped,

@@ -51,7 +51,7 @@ from lightning_hetero.lightning.run.recording import RunRecorder, record_folder
 from lightning_hetero.lightning.run.redistribution import StepRedistribution
 from lightning_hetero.lightning.run.replica_check import ReplicaCheck
 from lightning_hetero.lightning.run.reports import StepExchange
-from lightning_hetero.lightning.run.sharded_model import TrainerModel
+from lightning_hetero.lightning.run.sharding_inputs import TrainerShardingInputs
 from lightning_hetero.lightning.run.training import TrainingStep
 from lightning_hetero.metrics.output_lists import OutputLists
 from lightning_hetero.metrics.sync import MetricSync, metrics_in, name_of
@@ -113,7 +113,7 @@ class Run(Stateful):
         )
         self.commits = CommitProtocol(self.world, membership, self.state, self._disconnect, self._connect)
         self.sharding = OptimizerSharding(
-            TrainerModel(trainer), settings, self.commits, self.display.say, self.display.add_columns
+            TrainerShardingInputs(trainer), settings, self.commits, self.display.say, self.display.add_columns
         )
         self._add_resume_and_recovery()
         self._patches = ExitStack()

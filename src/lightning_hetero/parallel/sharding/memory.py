@@ -15,7 +15,7 @@ from lightning_hetero.parallel.sharding.state import ShardedState, all_rows
 
 
 class ModelMemory:
-    """The bytes that training needs beside the weights. The state of an optimizer that is not known is left out.
+    """The bytes that training needs beside the weights. An optimizer that cannot be sharded is not counted.
 
     Args:
         dense: The parameters whose gradients are dense.
@@ -25,7 +25,7 @@ class ModelMemory:
     def __init__(
         self, optimizers: Sequence[Optimizer], dense: Sequence[Tensor], is_trained: Callable[[Tensor], bool]
     ) -> None:
-        self.shared = sum(each.nbytes for each in dense if is_trained(each))
+        self.gradient_bytes = sum(each.nbytes for each in dense if is_trained(each))
         """The bytes of the gradients. Any rank holds them all while it accumulates them."""
         self.parameters: list[tuple[Optimizer, Tensor]] = []
         """The parameters that could be sharded, each with its optimizer."""
@@ -40,11 +40,11 @@ class ModelMemory:
                     self.costs.append(TensorCost(rows, max(size, 1), copies * size, number))
 
     def fits_whole(self, budget: RankBudget) -> bool:
-        """Return whether a whole replica fits. Activations and the optimizer's temporaries count as more gradients."""
-        return 2 * self.shared + state_bytes(self.costs) <= budget.memory
+        """Return whether a whole replica fits, with the gradients' size once more for activations and temporaries."""
+        return 2 * self.gradient_bytes + state_bytes(self.costs) <= budget.memory
 
     def plan(self, budgets: Sequence[RankBudget]) -> Ownership:
-        return plan_ownership(self.costs, self.shared, budgets)
+        return plan_ownership(self.costs, self.gradient_bytes, budgets)
 
 
 def measure_budget(

@@ -29,19 +29,20 @@ class ShardedState:
     Args:
         shards: The parameter's shards. Their holders are member numbers, which stay the same when ranks change. There
             are no shards once the fit has ended.
-        run: A random number that is the same on all ranks of this run.
-        updates: How often the parameter has been stepped. It is ``None`` while the ranks may disagree on that.
+        run_id: A random number that is the same on all ranks of this run.
+        updates: This is 0 while the state is empty, and grows with each step. It is ``None`` during a step, so that a
+            half-stepped state is never saved.
     """
 
-    __slots__ = ("held", "run", "shards", "updates")
+    __slots__ = ("held", "run_id", "shards", "updates")
 
-    def __init__(self, shards: Sequence[Shard], run: int, updates: int | None = 0) -> None:
-        self.shards, self.run, self.updates = tuple(shards), run, updates
+    def __init__(self, shards: Sequence[Shard], run_id: int, updates: int | None = 0) -> None:
+        self.shards, self.run_id, self.updates = tuple(shards), run_id, updates
         self.held: dict[Rows, dict[str, Any]] = {}
         """The state of each shard that this rank holds."""
 
     def clone(self) -> "ShardedState":
-        clone = ShardedState(self.shards, self.run, self.updates)
+        clone = ShardedState(self.shards, self.run_id, self.updates)
         clone.held = copy.deepcopy(self.held)
         return clone
 
@@ -50,7 +51,7 @@ class ShardedState:
 
     def __reduce__(self) -> Any:
         # A spawned loader worker may get a pickle of the whole Trainer.
-        return ShardedState, ((), self.run)
+        return ShardedState, ((), self.run_id)
 
     __getitem__ = __setitem__ = __contains__ = __len__ = get = items = keys = values = refuse_access
 
@@ -59,7 +60,7 @@ class NotGathered(dict[int, Any]):
     """The empty ``"state"`` of an optimizer's ``state_dict`` on a rank that lacks the whole of it."""
 
 
-class Holders:
+class MemberRanks:
     """Translates between the holders of shards and the present ranks.
 
     Args:
@@ -70,10 +71,10 @@ class Holders:
         self.world, self.members = world, members
 
     @property
-    def own(self) -> int:
+    def own_member(self) -> int:
         return self.members()[self.world.rank]
 
-    def source(self, shard: Shard) -> int:
+    def sending_rank(self, shard: Shard) -> int:
         """Return the rank of the shard's owner, or of its backup if the owner is lost. Raise if both are lost."""
         members = self.members()
         for holder in shard.holders:
@@ -86,7 +87,7 @@ class Holders:
 
     def device(self, parameter: Tensor, shard: Shard) -> torch.device:
         """Return where this rank keeps a shard's state: an owner beside the parameter, and a backup on the host."""
-        return parameter.device if shard.holders[0] == self.own else torch.device("cpu")
+        return parameter.device if shard.holders[0] == self.own_member else torch.device("cpu")
 
 
 def sharded_states(optimizer: Optimizer) -> dict[Tensor, ShardedState]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_hetero.balance.ownership import Shard
-from lightning_hetero.parallel.sharding.state import Holders, Rows, ShardedState, all_rows, has_rows, rows_of
+from lightning_hetero.parallel.sharding.state import MemberRanks, Rows, ShardedState, all_rows, has_rows, rows_of
 
 _CHUNK_BYTES = 16 << 20  # At most this much of a tensor is in flight, unless one row is larger.
 _BATCH_BYTES = 64 << 20  # Old holders free their shards each time that this many bytes of parameters have moved.
@@ -23,7 +23,7 @@ Move = tuple[Tensor, ShardedState, Sequence[Shard]]
 """A parameter, its state and its new shards."""
 
 
-class _ByRows(NamedTuple):
+class _ElementwiseTensor(NamedTuple):
     """Stands for a value that has one number for each element of the parameter, and is sent in chunks of rows."""
 
     dtype: torch.dtype
@@ -34,7 +34,7 @@ class _InFile(NamedTuple):
     offset: int
 
 
-def move(holders: Holders, changes: Sequence[Move]) -> None:
+def move(ranks: MemberRanks, changes: Sequence[Move]) -> None:
     """Give each parameter's state its new shards."""
     batches: list[list[Move]] = [[]]
     size = 0
@@ -45,28 +45,28 @@ def move(holders: Holders, changes: Sequence[Move]) -> None:
             batches[-1].append((parameter, state, shards))
             size += parameter.nbytes
     for batch in filter(None, batches):
-        outlines = _outlines(holders, {parameter: state for parameter, state, _ in batch})
-        received = [_receive(holders, *change, outlines[change[0]]) for change in batch]
+        metadata = _state_metadata(ranks, {parameter: state for parameter, state, _ in batch})
+        received = [_exchange_shards(ranks, *change, metadata[change[0]]) for change in batch]
         # Only when this exchange has completed is it certain that the new holders have everything.
-        holders.world.channel.exchange("moving the optimizer's state", None)
+        ranks.world.channel.exchange("moving the optimizer's state", None)
         for (_, state, shards), held in zip(batch, received, strict=True):
             state.shards, state.held = tuple(shards), held
 
 
 def gather(
-    holders: Holders, states: Mapping[Tensor, ShardedState], target: int, folder: str | None
+    ranks: MemberRanks, states: Mapping[Tensor, ShardedState], target: int, folder: str | None
 ) -> dict[Tensor, dict[str, Any]] | None:
     """Return the whole state of each parameter on rank ``target``, and ``None`` on the others.
 
     The tensors are mapped from a temporary file in ``folder``, so the rank need not have the memory for them.
     """
-    outlines, is_target = _outlines(holders, states), holders.world.rank == target
+    metadata, is_target = _state_metadata(ranks, states), ranks.world.rank == target
     with tempfile.TemporaryFile(dir=folder if is_target else None) as file:
         for parameter, state in states.items():
-            for key, value in outlines[parameter].items():
-                if isinstance(value, _ByRows):
-                    outlines[parameter][key] = _InFile(value.dtype, file.tell())
-                    for _, chunk in _chunks(holders, parameter, state, key, value, all_rows(parameter), target):
+            for key, value in metadata[parameter].items():
+                if isinstance(value, _ElementwiseTensor):
+                    metadata[parameter][key] = _InFile(value.dtype, file.tell())
+                    for _, chunk in _chunks(ranks, parameter, state, key, value, all_rows(parameter), target):
                         file.write(chunk.cpu().reshape(-1).view(torch.uint8).numpy().data)
                     file.write(bytes(-file.tell() % _ALIGNMENT))
         if not is_target:
@@ -83,54 +83,61 @@ def gather(
         return torch.empty_like(parameter, dtype=value.dtype, device="cpu").copy_(flat.view(parameter.shape))
 
     return {
-        parameter: {key: load(each, parameter) if isinstance(each, _InFile) else each for key, each in outline.items()}
-        for parameter, outline in outlines.items()
+        parameter: {key: load(each, parameter) if isinstance(each, _InFile) else each for key, each in values.items()}
+        for parameter, values in metadata.items()
     }
 
 
-def _outlines(holders: Holders, states: Mapping[Tensor, ShardedState]) -> dict[Tensor, dict[str, Any]]:
-    """Return each state with `_ByRows` in place of its large tensors. Its other values are equal in all shards."""
+def _state_metadata(ranks: MemberRanks, states: Mapping[Tensor, ShardedState]) -> dict[Tensor, dict[str, Any]]:
+    """Return each state with `_ElementwiseTensor` for its large tensors. Its other values are equal in all shards."""
     own = {}
     for number, (parameter, state) in enumerate(states.items()):
-        first, *_ = [holders.source(each) for each in state.shards]
-        if first == holders.world.rank:
+        first, *_ = [ranks.sending_rank(each) for each in state.shards]
+        if first == ranks.world.rank:
             weights = rows_of(parameter.detach(), rows := state.shards[0].rows)
             own[number] = {
-                key: _ByRows(each.dtype) if has_rows(each, weights) else each for key, each in state.held[rows].items()
+                key: _ElementwiseTensor(each.dtype) if has_rows(each, weights) else each
+                for key, each in state.held[rows].items()
             }
-    everyone = holders.world.channel.exchange("collecting the optimizer's state", own)
-    outlines = {number: outline for each in everyone for number, outline in each.items()}
-    return {parameter: copy.deepcopy(outlines[number]) for number, parameter in enumerate(states)}
+    everyone = ranks.world.channel.exchange("collecting the optimizer's state", own)
+    metadata = {number: values for each in everyone for number, values in each.items()}
+    return {parameter: copy.deepcopy(metadata[number]) for number, parameter in enumerate(states)}
 
 
-def _receive(
-    holders: Holders, parameter: Tensor, state: ShardedState, shards: Sequence[Shard], outline: dict[str, Any]
+def _exchange_shards(
+    ranks: MemberRanks, parameter: Tensor, state: ShardedState, shards: Sequence[Shard], values: dict[str, Any]
 ) -> dict[Rows, dict[str, Any]]:
-    """Send the state of each of ``shards`` to its holders, and return the part that this rank is to hold."""
-    held, members = {}, holders.members()
+    """Pass the state of each of ``shards`` to its new holders, and return the part that this rank is to hold."""
+    held, members = {}, ranks.members()
     for shard in shards:
         for target in map(members.index, shard.holders):
-            is_own, weights = target == holders.world.rank, rows_of(parameter.detach(), shard.rows)
+            is_own, weights = target == ranks.world.rank, rows_of(parameter.detach(), shard.rows)
             if is_own:
-                held[shard.rows] = copy.deepcopy(outline)
-            for key, value in outline.items():
-                if isinstance(value, _ByRows):
+                held[shard.rows] = copy.deepcopy(values)
+            for key, value in values.items():
+                if isinstance(value, _ElementwiseTensor):
                     if is_own:
-                        device = holders.device(parameter, shard)
+                        device = ranks.device(parameter, shard)
                         held[shard.rows][key] = torch.empty_like(weights, dtype=value.dtype, device=device)
-                    for start, chunk in _chunks(holders, parameter, state, key, value, shard.rows, target):
+                    for start, chunk in _chunks(ranks, parameter, state, key, value, shard.rows, target):
                         held[shard.rows][key][start : start + len(chunk)].copy_(chunk)
     return held
 
 
 def _chunks(
-    holders: Holders, parameter: Tensor, state: ShardedState, key: str, kind: _ByRows, rows: Rows, target: int
+    ranks: MemberRanks,
+    parameter: Tensor,
+    state: ShardedState,
+    key: str,
+    kind: _ElementwiseTensor,
+    rows: Rows,
+    target: int,
 ) -> Iterator[tuple[int, Tensor]]:
     """Send those ``rows`` of one value to rank ``target``, where this yields each chunk with its offset in them."""
-    world, members = holders.world, holders.members()
+    world, members = ranks.world, ranks.members()
     count = max(1, _CHUNK_BYTES * len(parameter) // parameter.nbytes)
     for shard in state.shards:
-        source = target if members[target] in shard.holders else holders.source(shard)
+        source = target if members[target] in shard.holders else ranks.sending_rank(shard)
         value = state.held[shard.rows][key].to_dense() if world.rank == source else None
         first, last = max(rows[0], shard.rows[0]), min(rows[1], shard.rows[1])
         for start in range(first, last, count):

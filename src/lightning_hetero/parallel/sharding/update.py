@@ -5,7 +5,7 @@ usual, and then this update in place of its own arithmetic.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from lightning_hetero.parallel.sharding import optimizers
 from lightning_hetero.parallel.sharding.gradients import OwnedGradients
 from lightning_hetero.parallel.sharding.optimizers import StepInput, parameters_of
 from lightning_hetero.parallel.sharding.state import (
-    Holders,
+    MemberRanks,
     ShardedState,
     all_rows,
     cut,
@@ -50,15 +50,17 @@ class ShardedUpdate:
     """
 
     def __init__(
-        self, holders: Holders, gradients: OwnedGradients, atomically: Callable[[Callable[[], Any]], Any]
+        self, ranks: MemberRanks, gradients: OwnedGradients, atomically: Callable[[Callable[[], Any]], Any]
     ) -> None:
-        self._holders, self._world, self._gradients, self._atomically = holders, holders.world, gradients, atomically
-        self.run = 0
+        self._ranks, self._world, self._gradients, self._atomically = ranks, ranks.world, gradients, atomically
+        self.run_id = 0
+        """The `ShardedState.run_id` of this run."""
         self.default_holders: tuple[int, ...] = ()
         """The holders of a parameter that has a gradient before it has been planned for."""
         self.has_unplanned = False
         self.attached: dict[Optimizer, list[RemovableHandle]] = {}
-        self._loading: tuple[dict[Tensor, ShardedState], dict[Tensor, Any]] = ({}, {})
+        self._planned: dict[tuple[Optimizer, Tensor], tuple[Shard, ...]] = {}
+        self._loading: dict[Tensor, Any] = {}
 
     def attach(self, optimizer: Optimizer) -> None:
         if optimizer not in self.attached:
@@ -74,13 +76,34 @@ class ShardedUpdate:
             for handle in self.attached.popitem()[1]:
                 handle.remove()
 
-    def state_of(self, optimizer: Optimizer, parameter: Tensor, holders: Sequence[int] = ()) -> ShardedState:
-        """Return a parameter's state. One that is still whole on all ranks becomes a single shard of ``holders``."""
+    def remember_shards(self) -> None:
+        """Note the present shards, which a parameter gets again if a hook clears or loads its state."""
+        self._planned = {
+            (optimizer, parameter): state.shards
+            for optimizer in self.attached
+            for parameter, state in sharded_states(optimizer).items()
+        }
+
+    def ensure_sharded(self, optimizer: Optimizer, parameter: Tensor) -> ShardedState:
+        """Return a parameter's state. If it is an ordinary one, keep only this rank's shards of it. This is local."""
         if not isinstance(state := optimizer.state.get(parameter), ShardedState):
-            whole, shard = state or {}, Shard(all_rows(parameter), tuple(holders or self.default_holders))
-            optimizer.state[parameter] = state = ShardedState([shard], self.run)
-            state.held = {shard.rows: whole} if self._holders.own in shard.holders else {}
-            self.has_unplanned |= not holders
+            whole, shards = state or {}, self._planned.get((optimizer, parameter))
+            self.has_unplanned |= shards is None
+            shards = shards or (Shard(all_rows(parameter), self.default_holders),)
+            optimizer.state[parameter] = state = ShardedState(shards, self.run_id, int(bool(whole)))
+            state.held = {
+                each.rows: cut(whole, parameter, each.rows, self._ranks.device(parameter, each))
+                for each in shards
+                if self._ranks.own_member in each.holders
+            }
+        return state
+
+    def ensure_held_by_all(self, optimizer: Optimizer, parameter: Tensor) -> ShardedState:
+        """Return a parameter's state. An ordinary one becomes a single shard that every rank holds. This is local."""
+        if not isinstance(state := optimizer.state.get(parameter), ShardedState):
+            whole, shard = state or {}, Shard(all_rows(parameter), tuple(self._ranks.members()))
+            optimizer.state[parameter] = state = ShardedState([shard], self.run_id, int(bool(whole)))
+            state.held = {shard.rows: whole}
         return state
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -107,7 +130,7 @@ class ShardedUpdate:
             _ShardView(parameter, group, state, shard, rows_of(parameter.detach(), shard.rows))
             for group, parameter in parameters_of(optimizer)
             if parameter.grad is not None
-            for state in [self.state_of(optimizer, parameter)]
+            for state in [self.ensure_sharded(optimizer, parameter)]
             for shard in state.shards
         ]
         updates = {each.state: each.state.updates or 0 for each in views}
@@ -120,12 +143,12 @@ class ShardedUpdate:
     def _step_and_send(self, optimizer: Optimizer, buckets: list[list[_ShardView]], stepped: set[int]) -> None:
         """Step the buckets that this rank holds, unless an earlier attempt has ``stepped`` them, and broadcast all.
 
-        The waits count as work. Every rank then has the same fixed cost here, and the balancer evens out the rest.
+        Waiting for a broadcast is timed as work, so that the balancer sees the same optimizer time on every rank.
         """
         pending: deque[Callable[[], None]] = deque()
         for number, bucket in enumerate(buckets):
-            source = self._holders.source(bucket[0].shard)
-            is_holder = self._holders.own in bucket[0].shard.holders
+            source = self._ranks.sending_rank(bucket[0].shard)
+            is_holder = self._ranks.own_member in bucket[0].shard.holders
             if is_holder and number not in stepped:
                 self._step(optimizer, bucket)
                 stepped.add(number)
@@ -140,7 +163,7 @@ class ShardedUpdate:
     def _step(self, optimizer: Optimizer, bucket: list[_ShardView]) -> None:
         by_device = defaultdict(list)
         for each in bucket:
-            weights = each.weights.to(self._holders.device(each.parameter, each.shard))
+            weights = each.weights.to(self._ranks.device(each.parameter, each.shard))
             weights.grad = self._gradients.of(each.parameter, each.shard.rows).to(weights.device)
             by_device[weights.device].append((each, StepInput(weights, each.state.held[each.shard.rows], each.group)))
         for pairs in by_device.values():
@@ -175,23 +198,17 @@ class ShardedUpdate:
         return finish
 
     def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Keep the state of a whole ``state_dict`` from torch, which would copy all of it to the device."""
+        """Take the state out of ``state_dict`` before torch copies it all to the device. `_after_load` loads shards."""
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         pairs = zip(keys, parameters_of(optimizer), strict=False)
-        saved = {each: state_dict["state"][key] for key, (_, each) in pairs if key in state_dict["state"]}
-        self._loading = (sharded_states(optimizer), saved)
+        self._loading = {each: state_dict["state"][key] for key, (_, each) in pairs if key in state_dict["state"]}
         return state_dict | {"state": {}}
 
     def _after_load(self, optimizer: Optimizer) -> None:
-        (states, saved), self._loading = self._loading, ({}, {})
-        optimizer.state.update(states)
-        for parameter in {**states, **saved}:
-            state = self.state_of(optimizer, parameter)
-            state.held = {
-                each.rows: cut(saved.get(parameter, {}), parameter, each.rows, self._holders.device(parameter, each))
-                for each in state.shards
-                if self._holders.own in each.holders
-            }
+        loaded, self._loading = self._loading, {}
+        optimizer.state.update(loaded)
+        for parameter in loaded:
+            self.ensure_sharded(optimizer, parameter)
 
 
 def _buckets(views: list[_ShardView]) -> list[list[_ShardView]]:

@@ -17,8 +17,8 @@ _CALLBACK_HOOKS = ("on_after_backward", "on_before_optimizer_step", "on_before_z
 _MODULE_HOOKS = ("backward", "clip_gradients", "configure_gradient_clipping", "optimizer_step", "optimizer_zero_grad")
 
 
-class TrainerModel:
-    """Implements `ShardedModel` for a Trainer."""
+class TrainerShardingInputs:
+    """Implements `ShardingInputs` for a Trainer."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
