@@ -1,20 +1,23 @@
 """Optimizer sharding on the shared ranks. `test_recovery.py` and `test_failures.py` have it with lost ranks."""
 
 import copy
+import pickle
 import re
 import time
+import weakref
 from unittest import mock
 
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
+from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 
 from lightning_hetero import HeteroStrategy
 from lightning_hetero.comm.world import World
+from lightning_hetero.devices.cpu import Cpu
 from lightning_hetero.elastic import checkpoints, sharding
 from lightning_hetero.parallel.sharding import memory, optimizers, transfer
 from lightning_hetero.parallel.sharding.gradients import ShardedGradient
@@ -93,7 +96,7 @@ def test_the_planned_size_of_a_state_is_its_real_one(name):
     (optimizer := getattr(torch.optim, name)([weight], lr=0.1, **OPTIMIZERS[name])).step()
     copies = sum(each.shape == weight.shape for each in optimizer.state[weight].values())
     assert optimizers.state_copies(optimizer, 0) == copies
-    assert optimizers.measure_speed(optimizer) > 1
+    assert optimizers.measure_speed(optimizer, weight) > 1
 
 
 def test_the_state_is_divided_by_the_shares_and_the_table_says_how(two_ranks):
@@ -302,6 +305,101 @@ def test_unfreezing_and_a_hook_that_resets_the_state(ranks):
     assert len(ranks.match_reference(scenario)[1][0]) == 6
 
 
+def test_a_resume_after_unfreezing_loads_only_each_ranks_shards(two_ranks):
+    class Measured(Watched):
+        def on_train_start(self):
+            self.layers[0].requires_grad_(True)
+
+    def scenario(rig):
+        sharded(rig, [0, 1], max_epochs=1).fit(model := Measured(), loader := rig.loader(samples(16), 4))
+        model.trainer.save_checkpoint(path := rig.folder / "thawed.ckpt")
+        (model := Measured()).layers[0].requires_grad_(False)
+        unplanned = []
+
+        def replan(self, stock=sharding.OptimizerSharding.replan):
+            unplanned.append(self._update.has_unplanned)
+            stock(self)
+
+        with mock.patch.object(sharding.OptimizerSharding, "replan", replan):
+            final = fitted(sharded(rig, [0, 1]), model, loader, ckpt_path=path)
+        assert rig.reference or unplanned == [False]
+        return final
+
+    two_ranks.match_reference(scenario)
+
+
+@pytest.mark.parametrize("mode", ["none", "optimizer"])
+def test_layers_that_are_frozen_in_turn_are_planned_for_once_and_an_optimizer_may_be_listed_twice(two_ranks, mode):
+    class Alternating(Net):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers()[batch_idx % 2].step()
+            self.layers[0].requires_grad_(bool(batch_idx % 2))
+            self.layers[-1].requires_grad_(not batch_idx % 2)
+
+        def configure_optimizers(self):
+            self.layers[-1].requires_grad_(False)
+            return [super().configure_optimizers()] * 2
+
+    def scenario(rig):
+        with mock.patch.object(memory, "measure_budget", wraps=memory.measure_budget) as measure:
+            final = fitted(sharded(rig, hetero={"sharding": mode}), Alternating(), rig.loader(samples(32), 4))
+        assert rig.reference or measure.call_count == 2
+        return final
+
+    two_ranks.match_reference(scenario)
+
+
+def test_a_learning_rate_that_only_rank_0_changes_holds_for_all_shards(ranks):
+    class Decaying(Watched):
+        def on_train_batch_end(self, *_):
+            if self.trainer.is_global_zero:
+                self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+
+    ranks.match_reference(lambda rig: fitted(sharded(rig), Decaying(), rig.loader(samples(36), 4)))
+
+
+def test_weight_averaging_with_batchnorm_gives_what_it_gives_to_whole_replicas(two_ranks):
+    def fit(rig, mode):
+        torch.manual_seed(0)
+        averaging = StochasticWeightAveraging(0.05, swa_epoch_start=1, device=None)
+        trainer = sharded(rig, "equal", {"sharding": mode}, callbacks=averaging, max_epochs=3)
+        return fitted(trainer, Net(nn.BatchNorm1d(8)), rig.loader(samples(64), 16))
+
+    torch.testing.assert_close(*two_ranks.run(lambda rig: (fit(rig, "optimizer"), fit(rig, "none")))[1])
+
+
+def test_a_sharded_optimizer_may_be_replaced_by_one_that_cannot_be_sharded(two_ranks):
+    class Switching(Net):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                assert self.trainer.world_size == 1 or sharded_states(self.trainer.optimizers[0])
+                self.trainer.optimizers = [Normalised(self.parameters(), 0.1)]
+
+    def scenario(rig):
+        with with_memory(SIZE, 100 * SIZE):
+            return fitted(rig.trainer("lopsided"), Switching(), rig.loader(samples(16), 4))
+
+    two_ranks.match_reference(scenario)
+
+
+def test_a_state_dict_that_was_collected_on_another_rank_is_not_loaded_as_empty(two_ranks):
+    class Restoring(Watched):
+        def on_train_epoch_end(self):
+            (optimizer,) = self.trainer.optimizers
+            optimizer.load_state_dict(self.trainer.strategy.optimizer_state(optimizer))
+
+    def scenario(rig):
+        sharded(rig).fit(Restoring(), rig.loader(samples(8), 4))
+
+    two_ranks.refuse(scenario, "only rank 0 collects", "sharding='none'")
+
+
 def test_state_moves_in_small_chunks_when_the_owners_speeds_change(three_ranks):
     def scenario(rig):
         speeds = [(1, 1, 1), (9, 1, 0), (9, 1.1, 0), (0, 1, 9), (0, 1, 9)]
@@ -389,6 +487,31 @@ def test_after_the_fit_rank_0_has_the_whole_state_and_a_second_fit_needs_a_new_o
     torch.testing.assert_close(two_ranks.run(scenario)[0], two_ranks.reference(scenario))
 
 
+def test_the_state_is_collected_though_the_checkpoints_folder_cannot_be_made(two_ranks):
+    def scenario(rig):
+        trainer = sharded(rig, default_root_dir="/dev/null/logs")
+        return fitted(trainer, Watched(), rig.loader(samples(16), 4)), saved_state(trainer, rig)
+
+    two_ranks.match_reference(scenario)
+
+
+def test_a_fit_returns_its_weights_though_no_disk_has_room_for_the_state(two_ranks):
+    def scenario(rig):
+        with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=100)):
+            return fitted(sharded(rig), Watched(), rig.loader(samples(16), 4))
+
+    two_ranks.match_reference(scenario)
+    assert re.search("state is not kept after this fit. Rank 0 cannot write .* set TMPDIR", two_ranks.output)
+
+
+def test_a_mapped_checkpoint_may_hold_any_object_unless_lightning_says_otherwise(tmp_path):
+    torch.save({"folder": tmp_path}, path := tmp_path / "any.ckpt")
+    with mock.patch.object(checkpoints, "_LARGE", 0):
+        assert HeteroStrategy().load_checkpoint(path) == {"folder": tmp_path}
+        with pytest.raises(pickle.UnpicklingError):
+            HeteroStrategy().load_checkpoint(path, weights_only=True)
+
+
 def test_the_learning_rate_finder_leaves_the_state_as_it_was(two_ranks):
     def scenario(rig):
         finder = L.pytorch.callbacks.LearningRateFinder(num_training_steps=4, update_attr=False)
@@ -466,6 +589,26 @@ def test_a_model_that_cannot_fit_is_refused_before_the_first_update(two_ranks, m
     two_ranks.refuse(scenario, "does not fit", "rank 0 (", "rank 1 (", "MB and has", "max_memory", *remedy)
 
 
+def test_the_checkpoint_in_memory_does_not_make_a_resumed_run_shard(two_ranks):
+    class Occupying(Watched):
+        def on_load_checkpoint(self, checkpoint):
+            self.loaded = weakref.ref(checkpoint["state_dict"])
+
+    def scenario(rig):
+        rig.trainer(max_epochs=1).fit(model := Occupying(), loader := rig.loader(samples(16), 4))
+        model.trainer.save_checkpoint(path := rig.folder / "whole.ckpt")
+        resumed = Occupying()
+
+        def allocated(_):
+            return SIZE + (2 * SIZE if resumed.loaded() is None else 3 * SIZE)
+
+        with mock.patch.object(Cpu, "allocated_memory", allocated):
+            rig.trainer(hetero={"max_memory": f"{5.5 * SIZE / 1000}kB"}).fit(resumed, loader, ckpt_path=path)
+        return resumed.held
+
+    assert two_ranks.run(scenario) == [None, None]
+
+
 def test_a_teacher_that_was_never_frozen_does_not_get_a_model_refused(two_ranks):
     def scenario(rig):
         (model := Watched()).teacher = nn.Linear(100, 100)
@@ -511,6 +654,38 @@ def test_an_optimizer_that_may_couple_parameters_is_refused_by_name_or_left_whol
 
     two_ranks.refuse(lambda rig: fit(rig, "optimizer"), kind.__name__, why, "Leave `sharding` unset")
     two_ranks.match_reference(lambda rig: fit(rig, "auto"), tolerance=1e-3)
+
+
+def test_parameters_that_share_memory_are_refused_or_left_whole(two_ranks):
+    class Tied(Net):
+        def __init__(self):
+            super().__init__(nn.Linear(8, 8), nn.Linear(8, 8))
+
+        def configure_optimizers(self):
+            self.layers[2].weight.data = self.layers[1].weight.data.t()
+            return torch.optim.SGD(self.parameters(), 0.1, 0.9, foreach=False)
+
+    def fit(rig, mode):
+        with with_memory(7 * SIZE, 100 * SIZE):
+            return fitted(sharded(rig, hetero={"sharding": mode}), Tied(), rig.loader(samples(16), 4))
+
+    two_ranks.refuse(lambda rig: fit(rig, "optimizer"), "SGD has parameters that share memory")
+    two_ranks.match_reference(lambda rig: fit(rig, "auto"))
+
+
+@pytest.mark.parametrize(("start", "is_shared"), [(3, True), (4, False)])
+def test_neighbours_in_one_storage_do_not_share_memory(start, is_shared):
+    flat = torch.zeros(8)
+    optimizer = torch.optim.SGD([nn.Parameter(flat[start:]), nn.Parameter(flat[:4].view(2, 2).t())])
+    assert bool(optimizers.why_unshardable(optimizer)) == is_shared
+
+
+def test_a_frozen_integer_parameter_is_not_the_one_that_is_timed(two_ranks):
+    def scenario(rig):
+        (model := Watched()).quantised = nn.Parameter(torch.ones(50, 50, dtype=torch.int8), requires_grad=False)
+        return fitted(sharded(rig, "moving"), model, rig.loader(samples(16), 4))
+
+    two_ranks.match_reference(scenario)
 
 
 @pytest.mark.parametrize(

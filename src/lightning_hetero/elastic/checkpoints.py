@@ -4,12 +4,13 @@ import os
 import pickle
 import socket
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from lightning_hetero.devices import device_for
 
@@ -46,8 +47,19 @@ def is_large(path: str | Path) -> bool:
     return os.path.isfile(path) and os.path.getsize(path) > _LARGE * device_for(torch.device("cpu")).available_memory()
 
 
-def load(path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-    """Load a local checkpoint onto the CPU. A rank then reads only those tensors of a large one that it uses."""
+def resident_bytes(checkpoint: Mapping[str, Any]) -> int:
+    """Return the host memory that a loaded checkpoint's tensors take, which is none if `load` has mapped them."""
+    tensors = (each for each in tree_leaves(checkpoint) if isinstance(each, torch.Tensor))
+    size = sum(each.nbytes for each in set(tensors) if each.layout == torch.strided)
+    return 0 if size > _LARGE * (size + device_for(torch.device("cpu")).available_memory()) else size
+
+
+def load(path: str | Path, weights_only: bool | None = False) -> dict[str, Any]:
+    """Load a local checkpoint onto the CPU. A rank then reads only those tensors of a large one that it uses.
+
+    Args:
+        weights_only: The default is that of Lightning 2.5, whose Trainer passes no value.
+    """
     checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=weights_only, mmap=is_large(path))
     return checkpoint
 

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ _Shards = list[tuple[int | None, dict[Rows, dict[str, Any]]]]
 """For each sharded parameter, its number of updates and the shards that one rank holds."""
 
 
-def collect(optimizers: Sequence[Optimizer], folder: Callable[[], str | None], world_size: int) -> None:
+def collect(optimizers: Sequence[Optimizer], folder: str | None, world_size: int) -> None:
     """Rebuild the whole optimizer states from files that the live ranks write to ``folder``.
 
     Every live rank calls this, and waits some seconds for the others. If one of a parameter's shards is missing, or is
@@ -39,12 +39,8 @@ def collect(optimizers: Sequence[Optimizer], folder: Callable[[], str | None], w
         return
     try:
         own = [(state.updates, state.held) for _, _, state in states]
-        everyone = [
-            own,
-            *_swap(
-                own, Path(folder() or tempfile.gettempdir()).absolute(), f".shards-{states[0][2].run_id:x}-", world_size
-            ),
-        ]
+        shared = Path(folder or tempfile.gettempdir()).absolute()
+        everyone = [own, *_swap(own, shared, f".shards-{states[0][2].run_id:x}-", world_size)]
         for number, (optimizer, parameter, state) in enumerate(states):
             same = [each[number] for each in everyone if len(each) == len(own) and each[number][0] == state.updates]
             shards = {rows: values for _, held in same for rows, values in held.items()}
@@ -58,6 +54,7 @@ def collect(optimizers: Sequence[Optimizer], folder: Callable[[], str | None], w
 def _swap(own: _Shards, folder: Path, prefix: str, world_size: int) -> list[_Shards]:
     """Write ``own`` to a file, and return what the other ranks have written, mapped from their files."""
     limits, found = timeouts(), dict[Path, _Shards]()
+    folder.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(".partial", prefix, folder)
     finished = Path(name).with_suffix(".pt")
     try:

@@ -1,7 +1,7 @@
 """Decides whether a fit shards its optimizers, and plans the owners again when parameters, ranks or speeds change."""
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -26,6 +26,7 @@ from lightning_hetero.parallel.sharding.state import (
     ShardedState,
     all_rows,
     is_sharded,
+    saved_states,
     sharded_states,
     state_dict_with,
     unshard,
@@ -40,7 +41,8 @@ _MIN_SPEED = 1e-6
 class ShardingInputs(Protocol):
     """What `OptimizerSharding` needs to know from the framework."""
 
-    def optimizers(self) -> Sequence[Optimizer]: ...
+    def optimizers(self) -> Sequence[Optimizer]:
+        """Return each optimizer once."""
 
     def dense_parameters(self) -> Sequence[Tensor]:
         """Return all parameters, except those that are known to get sparse gradients."""
@@ -49,7 +51,7 @@ class ShardingInputs(Protocol):
         """Return whether the user's code may read or change gradients."""
 
     def scratch_folder(self) -> str | None:
-        """Return a folder with room for the optimizers' state, or ``None`` for the system's temporary folder."""
+        """Return the folder in which to collect the optimizers' state, or ``None`` for the system's temporary one."""
 
 
 class _MemoryReport(NamedTuple):
@@ -57,6 +59,8 @@ class _MemoryReport(NamedTuple):
     is_leaving: bool
     has_foreign_state: bool
     run_id: int
+    obstacles: list[str | None]
+    """For each optimizer, the reason why it cannot be sharded. Tied memory may be so on only some devices."""
 
 
 class OptimizerSharding(Stateful):
@@ -87,8 +91,11 @@ class OptimizerSharding(Stateful):
         self.gradients = OwnedGradients(self._ranks)
         self._update = ShardedUpdate(self._ranks, self.gradients, commits.atomically)
         self.sync: ReplicaSync | None = None
-        self._planned: dict[Optimizer, set[Tensor]] | None = None
-        """The parameters that the latest plan counted, or ``None`` if the next plan is due."""
+        self._planned: list[Optimizer] | None = None
+        """The optimizers of the latest plan, or ``None`` if the next plan is due."""
+        self._shardable: list[Optimizer] = []
+        self._trained: set[Tensor] = set()
+        """The parameters that any plan for these ranks has counted. A GAN freezes some of them in every step."""
         self._budgets: dict[int, RankBudget] = {}
         """The budget of each member at the latest plan."""
         self._plan: Ownership | None = None
@@ -111,6 +118,21 @@ class OptimizerSharding(Stateful):
             is_leaving: Whether this rank is about to leave, and so is to hold nothing.
         """
         self._commits.atomically(partial(self._replan, is_leaving))
+        if not self._has_stepped and (shortage := self._shortage(self._needs())):
+            self._may_not_fit = True
+            self._say(f"the model may not fit. {shortage}")
+
+    def plan_to_load(self, state_dicts: Sequence[Mapping[str, Any]], transient: int) -> None:
+        """Choose owners for the state that is about to be loaded. The plan is made again before the next step.
+
+        Args:
+            transient: The bytes of host memory that the checkpoint takes until then.
+        """
+        for optimizer, saved in zip(self._inputs.optimizers(), state_dicts, strict=False):
+            if type(optimizer).state_dict is Optimizer.state_dict:
+                self._trained.update(saved_states(optimizer, saved))
+        self._commits.atomically(partial(self._replan, False, transient))
+        self._planned = None
 
     def can_spare(self, ranks: Sequence[int]) -> bool:
         """Return whether the other ranks have the memory to take over the shards of ``ranks``. This is local."""
@@ -156,7 +178,13 @@ class OptimizerSharding(Stateful):
     def finish(self) -> None:
         """End a fit by giving rank 0 the whole state. Where a rank may be lost, rank 1 gets it too."""
         for optimizer in filter(is_sharded, self._inputs.optimizers()):
-            gathered = [self._gather(optimizer, rank) for rank in range(1 + self._membership.survives)]
+            gathered = []
+            for rank in range(1 + self._membership.survives):
+                try:
+                    gathered.append(self._gather(optimizer, rank))
+                except transfer.NoDiskSpace as error:
+                    # The trained weights must still reach the caller.
+                    self._say(f"the optimizer's state is not kept after this fit. {error}")
             whole = next(filter(None, gathered), None)
             for parameter, state in sharded_states(optimizer).items():
                 state.shards, state.held = (), {}
@@ -175,7 +203,8 @@ class OptimizerSharding(Stateful):
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
-        self._planned, self._has_stepped = None, self._has_stepped or bool(self._membership.quorum.newcomers)
+        self._planned, self._trained = None, set()
+        self._has_stepped |= bool(self._membership.quorum.newcomers)
         if not self._membership.quorum.newcomers:
             return
         optimizers = self._inputs.optimizers()
@@ -192,25 +221,23 @@ class OptimizerSharding(Stateful):
                     optimizer.state[parameters[number]] = ShardedState(shards, self._update.run_id, updates)
 
     def _has_changed(self) -> bool:
-        planned, optimizers = self._planned, self._inputs.optimizers()
-        if planned is None or self._update.has_unplanned or list(planned) != list(optimizers):
+        if self._update.has_unplanned or self._planned != (optimizers := list(self._inputs.optimizers())):
             return True
         return any(
-            each.requires_grad and each not in known
-            for optimizer, known in planned.items()
+            each.requires_grad and each not in self._trained
+            for optimizer in optimizers
             for group in optimizer.param_groups
             for each in group["params"]
         )
 
-    def _needs(self, is_trained: Callable[[Tensor], bool] = lambda each: each.requires_grad) -> ModelMemory:
-        return ModelMemory(self._inputs.optimizers(), self._inputs.dense_parameters(), is_trained)
+    def _needs(self, is_trained: Callable[[Tensor], bool] | None = None) -> ModelMemory:
+        is_trained = is_trained or (lambda each: each.requires_grad or each in self._trained)
+        return ModelMemory(self._shardable, self._inputs.dense_parameters(), is_trained)
 
-    def _replan(self, is_leaving: bool) -> None:
+    def _replan(self, is_leaving: bool, transient: int = 0) -> None:
         world, members, optimizers = self._world, self._ranks.members(), self._inputs.optimizers()
         settings = self._settings.for_slots([each.slot for each in self._membership.quorum.members])
-        obstacle = next(filter(None, map(why_unshardable, optimizers)), None)
-        if settings.sharding == "optimizer" and obstacle:
-            raise ValueError(f"sharding='optimizer' cannot be used, because {obstacle}. Leave `sharding` unset.")
+        self._update.detach(keep=optimizers)
         for optimizer in optimizers:
             for parameter, state in sharded_states(optimizer).items():
                 # An empty state need not move, and is no loss if its owner has gone.
@@ -220,31 +247,45 @@ class OptimizerSharding(Stateful):
         for shard in {each for state in states for each in state.shards}:
             self._ranks.sending_rank(shard)
         limit = settings.memory_limits(world.size)[world.rank]
-        budget = memory.measure_budget(world, limit, optimizers, self._inputs.dense_parameters())
+        budget = memory.measure_budget(world, limit, optimizers, self._inputs.dense_parameters(), transient)
         is_foreign = any(not state.shards or state.run_id != self._update.run_id for state in states)
-        own = _MemoryReport(budget, is_leaving, is_foreign, self._update.run_id or secrets.randbits(63))
+        run_id = self._update.run_id or secrets.randbits(63)
+        own = _MemoryReport(budget, is_leaving, is_foreign, run_id, [*map(why_unshardable, optimizers)])
         reports = world.channel.exchange("planning memory for the parameters that require gradients", own)
         if any(each.has_foreign_state for each in reports):
             raise ValueError(
                 "An earlier fit has sharded this optimizer, and not every rank has its state. Make a new one in "
                 "configure_optimizers, and pass ckpt_path to go on from the earlier state."
             )
+        self._shardable = self._without_obstacles(optimizers, reports)
         self._update.run_id, needs = reports[0].run_id, self._needs()
         self._budgets = {members[rank]: each.budget for rank, each in enumerate(reports) if not each.is_leaving}
         is_tight = not all(needs.fits_whole(each) for each in self._budgets.values())
         is_wanted = settings.sharding == "optimizer" or (settings.sharding == "auto" and is_tight)
-        if needs.parameters and (self.is_active or (is_wanted and world.size > 1)):
+        if needs.parameters and (self.is_active or states or (is_wanted and world.size > 1)):
             self._shard(needs, settings, is_tight)
-        if not self._has_stepped and (shortage := self._shortage(needs)):
-            self._may_not_fit = True
-            self._say(f"the model may not fit. {shortage}")
-        self._planned = {each: {p for _, p in parameters_of(each) if p.requires_grad} for each in optimizers}
-        self._update.has_unplanned, self._steps = False, 0
+        elif self.sync:
+            self.sync.destinations = None
+        self._trained.update(p for each in optimizers for _, p in parameters_of(each) if p.requires_grad)
+        self._planned, self._update.has_unplanned, self._steps = list(optimizers), False, 0
+
+    def _without_obstacles(self, optimizers: Sequence[Optimizer], reports: Sequence[_MemoryReport]) -> list[Optimizer]:
+        """Return the optimizers that every rank can shard. Raise for another one, if it has to be sharded."""
+        shardable = []
+        for optimizer, *obstacles in zip(optimizers, *(each.obstacles for each in reports), strict=False):
+            if not (obstacle := next(filter(None, obstacles), None)):
+                shardable.append(optimizer)
+            elif self._settings.sharding == "optimizer":
+                raise ValueError(f"sharding='optimizer' cannot be used, because {obstacle}. Leave `sharding` unset.")
+            elif is_sharded(optimizer):
+                raise ValueError(f"The optimizer is sharded, and now {obstacle}. Pass HeteroStrategy(sharding='none').")
+        return shardable
 
     def _shard(self, needs: ModelMemory, settings: Settings, is_tight: bool) -> None:
         world, members, update = self._world, self._ranks.members(), self._update
         # With pinned shares a run repeats exactly, so its owners must not depend on a timing.
-        speed = settings.shares[world.rank] if settings.shares else measure_speed(needs.parameters[0][0])
+        largest = max(needs.parameters, key=lambda each: each[1].numel())
+        speed = settings.shares[world.rank] if settings.shares else measure_speed(*largest)
         everyone = world.channel.exchange("timing the optimizer", (speed, self._inputs.reads_gradients()))
         speeds = {member: max(each, _MIN_SPEED) for member, (each, _) in zip(members, everyone, strict=True)}
         staying = list(self._budgets)
@@ -317,8 +358,7 @@ class OptimizerSharding(Stateful):
     def _gather(self, optimizer: Optimizer, rank: int) -> dict[Tensor, dict[str, Any]] | None:
         def gather() -> dict[Tensor, dict[str, Any]] | None:
             target = min(rank, self._world.size - 1)
-            folder = self._inputs.scratch_folder() if self._world.rank == target else None
-            return transfer.gather(self._ranks, sharded_states(optimizer), target, folder)
+            return transfer.gather(self._ranks, sharded_states(optimizer), target, self._inputs.scratch_folder())
 
         return self._commits.atomically(gather)
 

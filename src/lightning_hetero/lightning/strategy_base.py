@@ -311,7 +311,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """Load the optimizers' state, or this rank's shards of it. All ranks call this, and it may block."""
         if self.run and not self.is_joining and self.run.sharding.needs_replan():
-            self.run.sharding.replan()
+            self.run.sharding.plan_to_load(checkpoint["optimizer_states"], checkpoints.resident_bytes(checkpoint))
         super().load_optimizer_state_dict(checkpoint)
 
     @override

@@ -41,7 +41,8 @@ def collect_shards(trainer: Trainer) -> bool:
     Every live rank calls this, and waits some seconds for the others.
     """
     if any(map(is_sharded, trainer.optimizers)):
-        shard_files.collect(trainer.optimizers, TrainerShardingInputs(trainer).scratch_folder, trainer.world_size)
+        inputs = TrainerShardingInputs(trainer)
+        shard_files.collect(inputs.optimizers(), inputs.scratch_folder(), trainer.world_size)
     return not any(map(is_sharded, trainer.optimizers))
 
 

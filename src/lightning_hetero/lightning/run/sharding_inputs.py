@@ -1,6 +1,5 @@
 """Tells the sharding of a fit what it needs to know of the Trainer."""
 
-import os
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -24,8 +23,7 @@ class TrainerShardingInputs:
         self._trainer = trainer
 
     def optimizers(self) -> Sequence[Optimizer]:
-        optimizers: Sequence[Optimizer] = self._trainer.optimizers
-        return optimizers
+        return list(dict.fromkeys(self._trainer.optimizers))
 
     def dense_parameters(self) -> Sequence[Tensor]:
         module = self._trainer.lightning_module
@@ -35,20 +33,20 @@ class TrainerShardingInputs:
     def reads_gradients(self) -> bool:
         """Return whether the user's code may use gradients. Any use that this misses raises an error."""
         trainer, module = self._trainer, self._trainer.lightning_module
+        # In its epoch for BatchNorm statistics, this callback has Lightning step with the last step's gradients.
+        averaging = patches.module(trainer, "callbacks").StochasticWeightAveraging
         return (
             not (module.automatic_optimization and patches.is_stock(trainer.precision_plugin))
             or any(patches.user_hook_owners(trainer, hook) for hook in _CALLBACK_HOOKS)
             or not all(patches.is_stock(getattr(module, hook)) for hook in _MODULE_HOOKS)
+            or any(isinstance(each, averaging) for each in trainer.callbacks)
             or mentions([module, *trainer.callbacks], "grad", is_framework)
         )
 
     def scratch_folder(self) -> str | None:
-        """Return the checkpoints' folder if this rank can write there. The temporary folder may be held in memory."""
+        """Return the checkpoints' folder if this rank can reach it. The temporary folder may be held in memory."""
         folder = checkpoint_folder(self._trainer)
-        if self._trainer.strategy.has_driver or "://" in folder:
-            return None
-        os.makedirs(folder, exist_ok=True)
-        return folder
+        return None if self._trainer.strategy.has_driver or "://" in folder else folder
 
 
 def checkpoint_folder(trainer: Trainer) -> str:

@@ -10,14 +10,15 @@ from lightning_hetero.balance.ownership import Ownership, RankBudget, TensorCost
 from lightning_hetero.comm.world import World
 from lightning_hetero.devices import device_for
 from lightning_hetero.parallel.sharding.gradients import ShardedGradient
-from lightning_hetero.parallel.sharding.optimizers import parameters_of, splits_rows, state_copies, why_unshardable
+from lightning_hetero.parallel.sharding.optimizers import parameters_of, splits_rows, state_copies
 from lightning_hetero.parallel.sharding.state import ShardedState, all_rows
 
 
 class ModelMemory:
-    """The bytes that training needs beside the weights. An optimizer that cannot be sharded is not counted.
+    """The bytes that training needs beside the weights.
 
     Args:
+        optimizers: Those that can be sharded. The size of another's state is unknown.
         dense: The parameters whose gradients are dense.
         is_trained: Returns whether a parameter that has no state yet will get some.
     """
@@ -31,7 +32,7 @@ class ModelMemory:
         """The parameters that could be sharded, each with its optimizer."""
         self.costs: list[TensorCost] = []
         for number, optimizer in enumerate(optimizers):
-            for group, parameter in () if why_unshardable(optimizer) else parameters_of(optimizer):
+            for group, parameter in parameters_of(optimizer):
                 state = optimizer.state.get(parameter)
                 if is_trained(parameter) or (state.updates != 0 if isinstance(state, ShardedState) else state):
                     rows = all_rows(parameter)[1] if splits_rows(optimizer) else 1
@@ -48,12 +49,13 @@ class ModelMemory:
 
 
 def measure_budget(
-    world: World, limit: int | None, optimizers: Sequence[Optimizer], parameters: Sequence[Tensor]
+    world: World, limit: int | None, optimizers: Sequence[Optimizer], parameters: Sequence[Tensor], transient: int
 ) -> RankBudget:
     """Return the memory that this rank would have if it held no gradients and no optimizer state.
 
     Args:
         limit: The most bytes that the rank may use. By default, ranks that share a device divide what is free.
+        transient: Bytes of host memory that are in use, and will be free before the next step.
     """
     device, place = device_for(world.device), world.places[world.rank]
     tensors = [each.grad for each in parameters if each.grad is not None and not isinstance(each.grad, ShardedGradient)]
@@ -62,7 +64,8 @@ def measure_budget(
         tensors += [each for each in values if isinstance(each, Tensor)]
 
     def held(kind: str) -> int:
-        return sum(each.nbytes for each in tensors if each.device.type == kind and each.layout == torch.strided)
+        dense = (each for each in tensors if each.device.type == kind and each.layout == torch.strided)
+        return sum(each.nbytes for each in dense) + transient * (kind == "cpu")
 
     is_cpu, neighbours = device.kind == "cpu", [each for each in world.places if each.node == place.node]
     sharers = sum(each.device == place.device if is_cpu else each.gpu == place.gpu for each in neighbours)

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from lightning_hetero.devices import device_for
 
@@ -62,7 +64,16 @@ def why_unshardable(optimizer: Optimizer) -> str | None:
         return f"{name} is not one of torch's own optimizers, so it may combine parameters in its step"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return f"{name} has differentiable=True"
-    return f"{name} lists a parameter twice" if len(set(parameters)) < len(parameters) else None
+    if len(set(parameters)) < len(parameters):
+        return f"{name} lists a parameter twice"
+    return f"{name} has parameters that share memory" if _overlap(parameters) else None
+
+
+def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Return the settings of each group that decide the result of a step, with numbers in place of tensors."""
+    names = optimizer.defaults.keys() - {"foreach", "fused", "capturable"}
+    settings = [{name: group[name] for name in names & group.keys()} for group in optimizer.param_groups]
+    return list(tree_map_only(Tensor, Tensor.item, settings))
 
 
 def splits_rows(optimizer: Optimizer) -> bool:
@@ -99,11 +110,12 @@ def step(optimizer: Optimizer, inputs: Sequence[StepInput]) -> None:
     type(optimizer).step.__wrapped__(restricted(optimizer, inputs))  # type: ignore[attr-defined]
 
 
-def measure_speed(optimizer: Optimizer) -> float:
-    """Return the steps a second that this rank makes on a copy of a part of the largest parameter."""
-    group, largest = max(parameters_of(optimizer), key=lambda each: each[1].numel())
-    part = largest[: max(2, len(largest) * _TIMED_ELEMENTS // max(largest.numel(), 1))] if largest.ndim else largest
-    weights = part.detach().clone()
+def measure_speed(optimizer: Optimizer, parameter: Tensor) -> float:
+    """Return the steps a second that this rank makes on a copy of a part of ``parameter``."""
+    group, weights = next((number, each.detach()) for number, each in parameters_of(optimizer) if each is parameter)
+    if weights.ndim:
+        weights = weights[: max(2, len(weights) * _TIMED_ELEMENTS // max(weights.numel(), 1))]
+    weights = weights.clone()
     gradient = torch.ones_like(weights)
     weights.grad = gradient.to_sparse(1) if isinstance(optimizer, torch.optim.SparseAdam) else gradient
     device, inputs = device_for(weights.device), [StepInput(weights, {}, group)]
@@ -116,6 +128,16 @@ def measure_speed(optimizer: Optimizer) -> float:
         step(optimizer, inputs)
         steps, seconds = steps + 1, device.seconds_between(start, device.mark())
     return steps / seconds
+
+
+def _overlap(parameters: Sequence[Tensor]) -> bool:
+    """Return whether two parameters use the same bytes. One storage is no proof, since cuDNN packs an RNN into one."""
+    spans = []
+    for each in parameters:
+        if each.layout == torch.strided and each.numel() and (start := each.data_ptr()):
+            last = sum((size - 1) * stride for size, stride in zip(each.shape, each.stride(), strict=True))
+            spans.append((start, start + (last + 1) * each.element_size()))
+    return any(start < end for (_, end), (start, _) in pairwise(sorted(spans)))
 
 
 def _group(optimizer: Optimizer, number: int, weights: list[Tensor]) -> dict[str, Any]:

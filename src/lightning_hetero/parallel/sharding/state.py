@@ -142,6 +142,13 @@ def state_dict_with(optimizer: Optimizer, whole: Mapping[Tensor, dict[str, Any]]
         optimizer.state = own
 
 
+def saved_states(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> dict[Tensor, dict[str, Any]]:
+    """Return the states in an optimizer's ``state_dict`` by parameter."""
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    pairs = zip(keys, parameters_of(optimizer), strict=False)
+    return {each: state_dict["state"][key] for key, (_, each) in pairs if key in state_dict["state"]}
+
+
 def is_incomplete(state_dicts: Sequence[Mapping[str, Any]]) -> bool:
     """Return whether any of these results of `state_dict_with` lacks its state."""
     return any(isinstance(each.get("state"), NotGathered) for each in state_dicts)

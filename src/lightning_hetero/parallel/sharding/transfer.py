@@ -5,6 +5,8 @@ All ranks call each function together, and it blocks for the others. If a rank i
 
 import copy
 import mmap
+import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lightning_hetero.balance.ownership import Shard
+from lightning_hetero.base.sizes import format_bytes
 from lightning_hetero.parallel.sharding.state import MemberRanks, Rows, ShardedState, all_rows, has_rows, rows_of
 
 _CHUNK_BYTES = 16 << 20  # At most this much of a tensor is in flight, unless one row is larger.
@@ -21,6 +24,10 @@ _ALIGNMENT = 64
 
 Move = tuple[Tensor, ShardedState, Sequence[Shard]]
 """A parameter, its state and its new shards."""
+
+
+class NoDiskSpace(OSError):
+    """Raised on all ranks if the one that is to collect the state has nowhere to write it."""
 
 
 class _ElementwiseTensor(NamedTuple):
@@ -58,10 +65,24 @@ def gather(
 ) -> dict[Tensor, dict[str, Any]] | None:
     """Return the whole state of each parameter on rank ``target``, and ``None`` on the others.
 
-    The tensors are mapped from a temporary file in ``folder``, so the rank need not have the memory for them.
+    The tensors are mapped from a temporary file, so the rank need not have the memory for them. It is in ``folder``,
+    or in the system's temporary folder if that is ``None``, full or read-only.
     """
     metadata, is_target = _state_metadata(ranks, states), ranks.world.rank == target
-    with tempfile.TemporaryFile(dir=folder if is_target else None) as file:
+    size = sum(
+        parameter.numel() * each.dtype.itemsize + _ALIGNMENT
+        for parameter, values in metadata.items()
+        for each in values.values()
+        if isinstance(each, _ElementwiseTensor)
+    )
+    folders = list(filter(None, [folder, tempfile.gettempdir()]))
+    folder = next((each for each in folders if _has_room(each, size)), None) if is_target else None
+    if full := max(ranks.world.channel.exchange("finding disk space", folders if is_target and not folder else [])):
+        raise NoDiskSpace(
+            f"Rank {target} cannot write the {format_bytes(size)} of the sharded optimizer's state in "
+            f"{' or '.join(full)}. Make room there, or set TMPDIR."
+        )
+    with tempfile.TemporaryFile(dir=folder) as file:
         for parameter, state in states.items():
             for key, value in metadata[parameter].items():
                 if isinstance(value, _ElementwiseTensor):
@@ -86,6 +107,14 @@ def gather(
         parameter: {key: load(each, parameter) if isinstance(each, _InFile) else each for key, each in values.items()}
         for parameter, values in metadata.items()
     }
+
+
+def _has_room(folder: str, size: int) -> bool:
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > size
 
 
 def _state_metadata(ranks: MemberRanks, states: Mapping[Tensor, ShardedState]) -> dict[Tensor, dict[str, Any]]:

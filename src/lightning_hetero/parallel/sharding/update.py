@@ -5,7 +5,7 @@ usual, and then this update in place of its own arithmetic.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,12 +21,14 @@ from lightning_hetero.parallel.sharding.gradients import OwnedGradients
 from lightning_hetero.parallel.sharding.optimizers import StepInput, parameters_of
 from lightning_hetero.parallel.sharding.state import (
     MemberRanks,
+    NotGathered,
     ShardedState,
     all_rows,
     cut,
     is_sharded,
     refuse_access,
     rows_of,
+    saved_states,
     sharded_states,
 )
 
@@ -71,9 +73,9 @@ class ShardedUpdate:
                 optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True),
             ]
 
-    def detach(self) -> None:
-        while self.attached:
-            for handle in self.attached.popitem()[1]:
+    def detach(self, keep: Container[Optimizer] = ()) -> None:
+        for optimizer in [each for each in self.attached if each not in keep]:
+            for handle in self.attached.pop(optimizer):
                 handle.remove()
 
     def remember_shards(self) -> None:
@@ -145,6 +147,7 @@ class ShardedUpdate:
 
         Waiting for a broadcast is timed as work, so that the balancer sees the same optimizer time on every rank.
         """
+        self._adopt_settings(optimizer)
         pending: deque[Callable[[], None]] = deque()
         for number, bucket in enumerate(buckets):
             source = self._ranks.sending_rank(bucket[0].shard)
@@ -159,6 +162,13 @@ class ShardedUpdate:
         while pending:
             pending.popleft()()
         self._world.wait_for_nccl()
+
+    def _adopt_settings(self, optimizer: Optimizer) -> None:
+        """Take rank 0's learning rates and other settings. No comparison of replicas would show that they differ."""
+        own = optimizers.group_settings(optimizer)
+        first = self._world.channel.broadcast("stepping the optimizer", own)
+        for group, ours, theirs in zip(optimizer.param_groups, own, first, strict=True):
+            group.update({name: each for name, each in theirs.items() if ours.get(name) != each})
 
     def _step(self, optimizer: Optimizer, bucket: list[_ShardView]) -> None:
         by_device = defaultdict(list)
@@ -199,9 +209,12 @@ class ShardedUpdate:
 
     def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Take the state out of ``state_dict`` before torch copies it all to the device. `_after_load` loads shards."""
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        pairs = zip(keys, parameters_of(optimizer), strict=False)
-        self._loading = {each: state_dict["state"][key] for key, (_, each) in pairs if key in state_dict["state"]}
+        if isinstance(state_dict["state"], NotGathered):
+            raise ValueError(
+                "This state_dict was taken from a sharded optimizer, whose state only rank 0 collects. Save it with "
+                "trainer.save_checkpoint and load that file on every rank, or pass HeteroStrategy(sharding='none')."
+            )
+        self._loading = saved_states(optimizer, state_dict)
         return state_dict | {"state": {}}
 
     def _after_load(self, optimizer: Optimizer) -> None:
