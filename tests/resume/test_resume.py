@@ -220,7 +220,7 @@ def test_the_best_checkpoint_can_be_tested(two_ranks):
 
 
 KILLED_WHILE_SAVING = """
-import os, shutil, signal, sys
+import os, signal
 import lightning as L, lightning_hetero, torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 
@@ -228,18 +228,17 @@ trainer = L.Trainer(strategy="hetero", accelerator="cpu", devices=1, max_steps=2
 trainer.fit(BoringModel())
 trainer.save_checkpoint("last.ckpt")
 
-def die_half_way(source, target):
-    with open(source, "rb") as read, open(target, "wb") as write:
-        write.write(read.read(100))
+def die_half_way(checkpoint, file):
+    os.write(file.fileno(), b"PK")
     os.kill(os.getpid(), signal.SIGKILL)
 
-shutil.move = die_half_way  # As when Lightning's temporary folder is on another file system.
+torch.save = die_half_way
 trainer.save_checkpoint("last.ckpt")
 """
 
 
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint_whole(tmp_path):
-    with Program(sys.executable, "-c", KILLED_WHILE_SAVING, cwd=tmp_path, env={"TMPDIR": str(tmp_path)}) as program:
+    with Program(sys.executable, "-c", KILLED_WHILE_SAVING, cwd=tmp_path) as program:
         assert program.finish() == -9, program.output
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 2
 
