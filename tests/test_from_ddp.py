@@ -140,10 +140,10 @@ def test_yaml_takes_seconds_amounts_of_memory_and_the_word_none(tmp_path, monkey
     from lightning.pytorch.cli import LightningCLI
     from lightning.pytorch.demos.boring_classes import BoringModel
 
-    arguments = f"timeout: {timeout}, compression: none, sharding: none, max_memory: [6GB, null, 2000000000]"
+    arguments = f"timeout: {timeout}, compression: none, sharding: none, max_memory: [6GB, null, 2000000000, 2e9]"
     ours = f"class_path: lightning_hetero.HeteroStrategy, init_args: {{{arguments}}}"
     (path := tmp_path / "config.yaml").write_text(f"trainer:\n  accelerator: cpu\n  strategy: {{{ours}}}")
     monkeypatch.setattr("sys.argv", ["train.py", "--config", str(path)])
     settings = LightningCLI(BoringModel, run=False, seed_everything_default=False).trainer.strategy.settings
     assert (settings.timeout, settings.compression) == (timedelta(minutes=5), None)
-    assert (settings.sharding, settings.max_memory) == ("none", (6 * 10**9, None, 2 * 10**9))
+    assert (settings.sharding, settings.max_memory) == ("none", (6 * 10**9, None, 2 * 10**9, 2 * 10**9))

@@ -3,9 +3,11 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import lightning as L
 import psutil
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from support.models import Counting, Net, fitted, samples
 from support.processes import ROOT, Program
@@ -91,6 +93,22 @@ def test_the_live_ranks_put_a_sharded_state_together_or_save_the_weights(two_ran
         assert saved.keys() == {"interrupted.ckpt", "on_exception.ckpt"}, output
         torch.testing.assert_close(*(each["optimizer_states"][0]["state"] for each in saved.values()))
         two_ranks.match_reference(scenario)
+
+
+@pytest.mark.parametrize("fault", ["Ctrl-C", "Ctrl-C-in-update"])
+def test_after_ctrl_c_a_callback_saves_the_whole_of_a_sharded_state(tmp_path, fault):
+    with Program(sys.executable, FAULTY, fault, 1, cwd=tmp_path, env={"SHARES": "[1, 1]"}) as program:
+        program.wait_for("fault fired")
+        assert program.finish(PROMISE) != 0
+        assert "Detected KeyboardInterrupt" in program.output
+    saved = torch.load(tmp_path / "on_exception.ckpt")
+    # Lightning counts a step once the optimizer has returned, so a step that was finished for Ctrl-C is not counted.
+    assert saved["global_step"] == 3
+    trainer = L.Trainer(accelerator="cpu", max_steps=3 + (fault != "Ctrl-C"), barebones=True)
+    trainer.fit(model := Counting(), DataLoader(samples(800), 8))
+    torch.testing.assert_close(saved["state_dict"], model.state_dict())
+    torch.testing.assert_close(saved["optimizer_states"][0]["state"], trainer.optimizers[0].state_dict()["state"])
+    assert list(tmp_path.rglob(".shards*")) == []
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])

@@ -623,7 +623,7 @@ def test_max_memory_counts_what_a_rank_already_uses(two_ranks):
     def scenario(rig):
         rig.trainer(hetero={"max_memory": [None, "1MB"]}).fit(Watched(), rig.loader(samples(16), 4))
 
-    two_ranks.refuse(scenario, "does not fit", "needs 0.0 MB and has 0.0 MB")
+    two_ranks.refuse(scenario, "does not fit", "has 0.0 MB, as its max_memory is 1.0 MB and it uses")
 
 
 def test_max_memory_limits_a_gpu_for_the_length_of_the_fit(on_standin):

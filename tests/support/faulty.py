@@ -23,6 +23,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
 from lightning_hetero import HeteroStrategy  # noqa: E402
+from lightning_hetero.parallel.sharding import optimizers  # noqa: E402
 
 sys.path[0] = str(Path(__file__).parents[1])
 from support.models import Counting, samples  # noqa: E402
@@ -31,6 +32,12 @@ BACKEND = [*sys.argv, None][3]
 if "REAL_WAITS" not in os.environ:
     limits = {"agreement": 2, "exception_hooks": 4} | ({"silence": 2} if FAULT == "SIGSTOP" else {})
     os.environ["HETERO_TIMEOUTS"] = json.dumps(limits)
+
+
+def ctrl_c():
+    time.sleep(0.5)  # The other rank has then ended its last step.
+    os.killpg(0, signal.SIGINT)
+    time.sleep(0.5)
 
 
 class Faulty(Counting):
@@ -42,6 +49,11 @@ class Faulty(Counting):
                     raise KeyError("the original cause")
                 case "SIGKILL" | "SIGTERM" | "SIGSTOP":
                     os.kill(os.getpid(), getattr(signal, FAULT))
+                case "Ctrl-C":
+                    ctrl_c()
+                case "Ctrl-C-in-update":
+                    step = optimizers.step
+                    optimizers.step = lambda *args: (ctrl_c(), setattr(optimizers, "step", step), step(*args))
                 case "exit":
                     os._exit(0)
                 case "hang" | "wait":

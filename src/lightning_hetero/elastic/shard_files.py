@@ -73,8 +73,9 @@ def _swap(own: _Shards, folder: Path, prefix: str, world_size: int) -> list[_Sha
             time.sleep(_POLL)
         time.sleep(10 * _POLL)  # The others need that long to open this rank's file.
     finally:
-        Path(name).unlink(missing_ok=True)
-        finished.unlink(missing_ok=True)
+        # Another rank may be killed before it removes its own file.
+        for path in (Path(name), finished, *found):
+            path.unlink(missing_ok=True)
     return list(found.values())
 
 

@@ -230,13 +230,16 @@ class OptimizerSharding(Stateful):
             for each in group["params"]
         )
 
+    def _present_settings(self) -> Settings:
+        return self._settings.for_slots([each.slot for each in self._membership.quorum.members])
+
     def _needs(self, is_trained: Callable[[Tensor], bool] | None = None) -> ModelMemory:
         is_trained = is_trained or (lambda each: each.requires_grad or each in self._trained)
         return ModelMemory(self._shardable, self._inputs.dense_parameters(), is_trained)
 
     def _replan(self, is_leaving: bool, transient: int = 0) -> None:
         world, members, optimizers = self._world, self._ranks.members(), self._inputs.optimizers()
-        settings = self._settings.for_slots([each.slot for each in self._membership.quorum.members])
+        settings = self._present_settings()
         self._update.detach(keep=optimizers)
         for optimizer in optimizers:
             for parameter, state in sharded_states(optimizer).items():
@@ -341,18 +344,19 @@ class OptimizerSharding(Stateful):
         owned = needs.plan(budgets).owned if self.is_active else [ownership.state_bytes(needs.costs)] * len(budgets)
         if all(needs.gradient_bytes + own <= each.memory for own, each in zip(owned, budgets, strict=True)):
             return None
-        ranks = [
-            f"rank {rank} ({place.device}) needs {format_bytes(needs.gradient_bytes + own)} "
-            f"and has {format_bytes(each.memory)}"
-            for rank, (place, own, each) in enumerate(zip(self._world.places, owned, budgets, strict=False))
-        ]
+        ranks, limits = [], self._present_settings().memory_limits(self._world.size)
+        for rank, (place, own, each, limit) in enumerate(zip(self._world.places, owned, budgets, limits, strict=False)):
+            need, has = format_bytes(needs.gradient_bytes + own), format_bytes(each.memory)
+            if limit:
+                has += f", as its max_memory is {format_bytes(limit)} and it uses {format_bytes(limit - each.memory)}"
+            ranks.append(f"rank {rank} ({place.device}) needs {need} and has {has}")
         remedies = ["Train fewer parameters, as LoRA does", "use an optimizer with less state"]
         remedies += ["leave `sharding` unset"] * (self._settings.sharding == "none" and len(budgets) > 1)
         remedies += ["add a rank that has more memory, such as a CPU beside a GPU"]
         return (
             f"Gradients and optimizer state need more memory than the weights leave free: {'; '.join(ranks)}. "
-            f"{', '.join(remedies[:-1])}, or {remedies[-1]}. To let a rank use more than is free, such as swap space, "
-            "raise HeteroStrategy(max_memory=...)."
+            f"{', '.join(remedies[:-1])}, or {remedies[-1]}. To let a rank use more, even swap space, raise "
+            "HeteroStrategy(max_memory=...)."
         )
 
     def _gather(self, optimizer: Optimizer, rank: int) -> dict[Tensor, dict[str, Any]] | None:

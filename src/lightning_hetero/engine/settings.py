@@ -105,13 +105,13 @@ def checked_shares(shares: Sequence[float] | None) -> tuple[float, ...] | None:
     return tuple(map(float, shares))
 
 
-def checked_memory(given: int | str | Sequence[int | str | None] | None) -> int | tuple[int | None, ...] | None:
+def checked_memory(given: float | str | Sequence[float | str | None] | None) -> int | tuple[int | None, ...] | None:
     def in_bytes(amount: object) -> int | None:
         count = parse_bytes(amount) if isinstance(amount, str) else amount
         if amount is not None and not (isinstance(count, Real) and _LEAST_MEMORY <= float(count) < math.inf):
             raise ValueError(
                 'max_memory must be an amount with a unit, such as "6GB" or "512MiB", or a list with one of those or '
-                f"None for each rank, but it is {given!r}."
+                f"None (in YAML, null) for each rank, but it is {given!r}."
             )
         return int(float(count)) if isinstance(count, Real) else None
 

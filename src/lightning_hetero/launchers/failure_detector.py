@@ -101,14 +101,21 @@ class FailureDetector:
         with suppress(CancelledError, ConnectionError, TimeoutError):
             self._client.request(Frame("end"), timeouts().probe, self._failure)
 
-    def fail(self, error: BaseException) -> BaseException:
-        """Tell the others of ``error``, and return what this rank should raise. Blocks for seconds."""
+    def fail(self, error: BaseException, on_interrupt: Callable[[], None]) -> BaseException:
+        """Tell the others of ``error``, and return what this rank should raise. Blocks for seconds.
+
+        Args:
+            on_interrupt: Called after Ctrl-C, before this rank kills those that it has had started.
+        """
         self._terminate_by = None
         try:
             if isinstance(error, KeyboardInterrupt):
                 self._declare(f"rank {self._rank} was interrupted.")
-                if self._local_ranks:
-                    self._local_ranks.kill()
+                try:
+                    on_interrupt()
+                finally:
+                    if self._local_ranks:
+                        self._local_ranks.kill()
                 return error
             if self.cause is None and self._is_shared(error):
                 self.end()

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
+from lightning_hetero.base.interrupts import deferred_interrupt
 from lightning_hetero.base.log import logger
 from lightning_hetero.comm.errors import Regrouped, is_secondary
 from lightning_hetero.devices.power import staying_awake
@@ -58,7 +59,9 @@ def execute(
                     run.recovery.roll_back_after_failure()
                 raise
     except BaseException:
-        strategy.finish_run(together=advice is not None)
+        # A wrapper such as `timeout` passes on the Ctrl-C that the terminal has already sent.
+        with deferred_interrupt():
+            strategy.finish_run(together=advice is not None)
         if advice is not None and strategy.is_global_zero:
             who = "the driver" if run.reports.driver_got_sigterm else f"rank {run.reports.terminated_by}"
             logger.warning(f"{who} received SIGTERM; all ranks are stopping.{advice}")

@@ -4,13 +4,14 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from lightning_hetero.base.interrupts import deferred_interrupt
 from lightning_hetero.comm import nccl
 from lightning_hetero.comm.backends import RankLocation, choose_backend, trusted_networks
 from lightning_hetero.comm.errors import is_secondary
@@ -89,7 +90,7 @@ class RankLauncher:
             try:
                 return self._run(partial(function, *args, **kwargs), trainer, job)
             except BaseException as error:
-                if job is None or (raised := self._fail(error, job.detector)) is error:
+                if job is None or (raised := self._fail(error, trainer, job.detector)) is error:
                     raise
                 raise raised from None
             finally:
@@ -100,7 +101,7 @@ class RankLauncher:
         # A spawned loader worker may be sent the Trainer in the middle of a run.
         return vars(self) | {"_save": None, "_world": None}
 
-    def _fail(self, error: BaseException, detector: FailureDetector) -> BaseException:
+    def _fail(self, error: BaseException, trainer: Trainer, detector: FailureDetector) -> BaseException:
         """Save what this rank holds if the job is over, and return what it should raise."""
 
         def save() -> None:
@@ -108,16 +109,23 @@ class RankLauncher:
                 with detector.saving(error):
                     self._save()
 
+        def collect_shards() -> None:
+            """Make the state whole for the user's ``on_exception`` hooks, which run when the other ranks are gone."""
+            if has_shards:
+                with deferred_interrupt(), detector.saving(error), suppress(OSError):
+                    rescue.collect_shards(trainer)
+
+        has_shards = any(map(is_sharded, self._strategy.optimizers))
         # Saving comes first, since telling the others takes seconds, and a launcher may kill this rank meanwhile.
         if is_secondary(error):
             save()
-        raised = detector.fail(error)
+        raised = detector.fail(error, collect_shards)
         if self._world and not detector.cause:
             self._world.close_after_error()
         is_own = isinstance(error, Exception) and not is_secondary(error)
         # A rank ends the ranks that it has started, and so cannot leave the checkpoint to them. Nor do they have its
         # shards.
-        is_needed = self._strategy.local_rank == 0 or any(map(is_sharded, self._strategy.optimizers))
+        is_needed = self._strategy.local_rank == 0 or has_shards
         if is_own and (isinstance(error, MemoryError) or (detector.cause and is_needed)):
             save()
         return raised

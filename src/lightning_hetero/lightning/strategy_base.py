@@ -59,7 +59,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
         process_group_backend: Literal["gloo", "nccl", "bridge"] | None = None,
         compression: Literal["bf16", "powersgd", "none"] | None = None,
         sharding: Literal["auto", "optimizer", "none"] = "auto",
-        max_memory: int | str | Sequence[int | str | None] | None = None,
+        max_memory: float | str | Sequence[float | str | None] | None = None,
         cluster: RayCluster | None = None,
     ) -> None:
         """Create a data-parallel strategy that sizes each rank's batch by its measured speed.

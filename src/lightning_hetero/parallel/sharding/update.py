@@ -6,7 +6,6 @@ usual, and then this update in place of its own arithmetic.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Container
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_hetero.balance.ownership import Shard
+from lightning_hetero.base.interrupts import deferred_interrupt
 from lightning_hetero.parallel.buckets import assign_buckets, pack
 from lightning_hetero.parallel.sharding import optimizers
 from lightning_hetero.parallel.sharding.gradients import OwnedGradients
@@ -136,18 +136,25 @@ class ShardedUpdate:
             for shard in state.shards
         ]
         updates = {each.state: each.state.updates or 0 for each in views}
-        for state in updates:
-            state.updates = None
-        self._atomically(partial(self._step_and_send, optimizer, _buckets(views), set()))
-        for state, count in updates.items():
-            state.updates = count + 1
+        buckets, stepped = _buckets(views), set[int]()
+
+        def attempt() -> None:
+            # This exchange also keeps a rank from starting a step that another has failed to reach.
+            self._adopt_settings(optimizer)
+            for state in updates:
+                state.updates = None
+            self._step_and_send(optimizer, buckets, stepped)
+
+        with deferred_interrupt():
+            self._atomically(attempt)
+            for state, count in updates.items():
+                state.updates = count + 1
 
     def _step_and_send(self, optimizer: Optimizer, buckets: list[list[_ShardView]], stepped: set[int]) -> None:
         """Step the buckets that this rank holds, unless an earlier attempt has ``stepped`` them, and broadcast all.
 
         Waiting for a broadcast is timed as work, so that the balancer sees the same optimizer time on every rank.
         """
-        self._adopt_settings(optimizer)
         pending: deque[Callable[[], None]] = deque()
         for number, bucket in enumerate(buckets):
             source = self._ranks.sending_rank(bucket[0].shard)
