@@ -57,10 +57,10 @@ class ShardingInputs(Protocol):
 class _MemoryReport(NamedTuple):
     budget: RankBudget
     is_leaving: bool
-    has_foreign_state: bool
+    has_earlier_fits_state: bool
     run_id: int
     obstacles: list[str | None]
-    """For each optimizer, the reason why it cannot be sharded. Tied memory may be so on only some devices."""
+    """For each optimizer, the reason why it cannot be sharded. Ranks may differ in that."""
 
 
 class OptimizerSharding(Stateful):
@@ -91,7 +91,7 @@ class OptimizerSharding(Stateful):
         self.gradients = OwnedGradients(self._ranks)
         self._update = ShardedUpdate(self._ranks, self.gradients, commits.atomically)
         self.sync: ReplicaSync | None = None
-        self._planned: list[Optimizer] | None = None
+        self._planned_optimizers: list[Optimizer] | None = None
         """The optimizers of the latest plan, or ``None`` if the next plan is due."""
         self._shardable: list[Optimizer] = []
         self._trained: set[Tensor] = set()
@@ -122,17 +122,17 @@ class OptimizerSharding(Stateful):
             self._may_not_fit = True
             self._say(f"the model may not fit. {shortage}")
 
-    def plan_to_load(self, state_dicts: Sequence[Mapping[str, Any]], transient: int) -> None:
+    def plan_to_load(self, state_dicts: Sequence[Mapping[str, Any]], checkpoint_bytes: int) -> None:
         """Choose owners for the state that is about to be loaded. The plan is made again before the next step.
 
         Args:
-            transient: The bytes of host memory that the checkpoint takes until then.
+            checkpoint_bytes: The bytes of host memory that the checkpoint takes until then.
         """
         for optimizer, saved in zip(self._inputs.optimizers(), state_dicts, strict=False):
             if type(optimizer).state_dict is Optimizer.state_dict:
                 self._trained.update(saved_states(optimizer, saved))
-        self._commits.atomically(partial(self._replan, False, transient))
-        self._planned = None
+        self._commits.atomically(partial(self._replan, False, checkpoint_bytes))
+        self._planned_optimizers = None
 
     def can_spare(self, ranks: Sequence[int]) -> bool:
         """Return whether the other ranks have the memory to take over the shards of ``ranks``. This is local."""
@@ -203,7 +203,7 @@ class OptimizerSharding(Stateful):
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
-        self._planned, self._trained = None, set()
+        self._planned_optimizers, self._trained = None, set()
         self._has_stepped |= bool(self._membership.quorum.newcomers)
         if not self._membership.quorum.newcomers:
             return
@@ -221,7 +221,7 @@ class OptimizerSharding(Stateful):
                     optimizer.state[parameters[number]] = ShardedState(shards, self._update.run_id, updates)
 
     def _has_changed(self) -> bool:
-        if self._update.has_unplanned or self._planned != (optimizers := list(self._inputs.optimizers())):
+        if self._update.has_unplanned or self._planned_optimizers != (optimizers := list(self._inputs.optimizers())):
             return True
         return any(
             each.requires_grad and each not in self._trained
@@ -237,7 +237,7 @@ class OptimizerSharding(Stateful):
         is_trained = is_trained or (lambda each: each.requires_grad or each in self._trained)
         return ModelMemory(self._shardable, self._inputs.dense_parameters(), is_trained)
 
-    def _replan(self, is_leaving: bool, transient: int = 0) -> None:
+    def _replan(self, is_leaving: bool, checkpoint_bytes: int = 0) -> None:
         world, members, optimizers = self._world, self._ranks.members(), self._inputs.optimizers()
         settings = self._present_settings()
         self._update.detach(keep=optimizers)
@@ -250,12 +250,12 @@ class OptimizerSharding(Stateful):
         for shard in {each for state in states for each in state.shards}:
             self._ranks.sending_rank(shard)
         limit = settings.memory_limits(world.size)[world.rank]
-        budget = memory.measure_budget(world, limit, optimizers, self._inputs.dense_parameters(), transient)
+        budget = memory.measure_budget(world, limit, optimizers, self._inputs.dense_parameters(), checkpoint_bytes)
         is_foreign = any(not state.shards or state.run_id != self._update.run_id for state in states)
         run_id = self._update.run_id or secrets.randbits(63)
         own = _MemoryReport(budget, is_leaving, is_foreign, run_id, [*map(why_unshardable, optimizers)])
         reports = world.channel.exchange("planning memory for the parameters that require gradients", own)
-        if any(each.has_foreign_state for each in reports):
+        if any(each.has_earlier_fits_state for each in reports):
             raise ValueError(
                 "An earlier fit has sharded this optimizer, and not every rank has its state. Make a new one in "
                 "configure_optimizers, and pass ckpt_path to go on from the earlier state."
@@ -270,7 +270,7 @@ class OptimizerSharding(Stateful):
         elif self.sync:
             self.sync.destinations = None
         self._trained.update(p for each in optimizers for _, p in parameters_of(each) if p.requires_grad)
-        self._planned, self._update.has_unplanned, self._steps = list(optimizers), False, 0
+        self._planned_optimizers, self._update.has_unplanned, self._steps = list(optimizers), False, 0
 
     def _without_obstacles(self, optimizers: Sequence[Optimizer], reports: Sequence[_MemoryReport]) -> list[Optimizer]:
         """Return the optimizers that every rank can shard. Raise for another one, if it has to be sharded."""

@@ -49,13 +49,17 @@ class ModelMemory:
 
 
 def measure_budget(
-    world: World, limit: int | None, optimizers: Sequence[Optimizer], parameters: Sequence[Tensor], transient: int
+    world: World,
+    limit: int | None,
+    optimizers: Sequence[Optimizer],
+    parameters: Sequence[Tensor],
+    checkpoint_bytes: int,
 ) -> RankBudget:
     """Return the memory that this rank would have if it held no gradients and no optimizer state.
 
     Args:
         limit: The most bytes that the rank may use. By default, ranks that share a device divide what is free.
-        transient: Bytes of host memory that are in use, and will be free before the next step.
+        checkpoint_bytes: The host memory that a loaded checkpoint takes, which will be free before the next step.
     """
     device, place = device_for(world.device), world.places[world.rank]
     tensors = [each.grad for each in parameters if each.grad is not None and not isinstance(each.grad, ShardedGradient)]
@@ -65,7 +69,7 @@ def measure_budget(
 
     def held(kind: str) -> int:
         dense = (each for each in tensors if each.device.type == kind and each.layout == torch.strided)
-        return sum(each.nbytes for each in dense) + transient * (kind == "cpu")
+        return sum(each.nbytes for each in dense) + checkpoint_bytes * (kind == "cpu")
 
     is_cpu, neighbours = device.kind == "cpu", [each for each in world.places if each.node == place.node]
     sharers = sum(each.device == place.device if is_cpu else each.gpu == place.gpu for each in neighbours)

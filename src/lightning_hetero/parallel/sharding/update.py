@@ -1,7 +1,7 @@
 """The step of a sharded optimizer: the holders step their shards, and each owner sends its new weights to all.
 
 The user's optimizer object stays in place, with its groups, schedulers and hooks. Its ``step`` runs the closure as
-usual, and then this update in place of its own arithmetic.
+usual, and then this update in place of its own arithmetic. A shard's holders are its owner and its backup, if any.
 """
 
 from collections import defaultdict, deque
@@ -61,7 +61,7 @@ class ShardedUpdate:
         """The holders of a parameter that has a gradient before it has been planned for."""
         self.has_unplanned = False
         self.attached: dict[Optimizer, list[RemovableHandle]] = {}
-        self._planned: dict[tuple[Optimizer, Tensor], tuple[Shard, ...]] = {}
+        self._last_shards: dict[tuple[Optimizer, Tensor], tuple[Shard, ...]] = {}
         self._loading: dict[Tensor, Any] = {}
 
     def attach(self, optimizer: Optimizer) -> None:
@@ -80,7 +80,7 @@ class ShardedUpdate:
 
     def remember_shards(self) -> None:
         """Note the present shards, which a parameter gets again if a hook clears or loads its state."""
-        self._planned = {
+        self._last_shards = {
             (optimizer, parameter): state.shards
             for optimizer in self.attached
             for parameter, state in sharded_states(optimizer).items()
@@ -89,7 +89,7 @@ class ShardedUpdate:
     def ensure_sharded(self, optimizer: Optimizer, parameter: Tensor) -> ShardedState:
         """Return a parameter's state. If it is an ordinary one, keep only this rank's shards of it. This is local."""
         if not isinstance(state := optimizer.state.get(parameter), ShardedState):
-            whole, shards = state or {}, self._planned.get((optimizer, parameter))
+            whole, shards = state or {}, self._last_shards.get((optimizer, parameter))
             self.has_unplanned |= shards is None
             shards = shards or (Shard(all_rows(parameter), self.default_holders),)
             optimizer.state[parameter] = state = ShardedState(shards, self.run_id, int(bool(whole)))
@@ -121,7 +121,7 @@ class ShardedUpdate:
         return (optimizers.restricted(optimizer, []),), {"closure": closure_and_update}
 
     def _update(self, optimizer: Optimizer) -> None:
-        # A loss scaler leaves skipping and unscaling to a fused optimizer.
+        # A loss scaler expects a fused optimizer's step, which this replaces, to unscale and to skip an overflow.
         if getattr(optimizer, "found_inf", None):
             return
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
@@ -153,7 +153,7 @@ class ShardedUpdate:
     def _step_and_send(self, optimizer: Optimizer, buckets: list[list[_ShardView]], stepped: set[int]) -> None:
         """Step the buckets that this rank holds, unless an earlier attempt has ``stepped`` them, and broadcast all.
 
-        Waiting for a broadcast is timed as work, so that the balancer sees the same optimizer time on every rank.
+        The step's timer counts these waits as work, so that the balancer sees the same optimizer time on every rank.
         """
         pending: deque[Callable[[], None]] = deque()
         for number, bucket in enumerate(buckets):
@@ -171,7 +171,7 @@ class ShardedUpdate:
         self._world.wait_for_nccl()
 
     def _adopt_settings(self, optimizer: Optimizer) -> None:
-        """Take rank 0's learning rates and other settings. No comparison of replicas would show that they differ."""
+        """Take rank 0's learning rates and other settings. The replica check cannot see that those differ."""
         own = optimizers.group_settings(optimizer)
         first = self._world.channel.broadcast("stepping the optimizer", own)
         for group, ours, theirs in zip(optimizer.param_groups, own, first, strict=True):
