@@ -197,3 +197,18 @@ def test_a_rank_below_the_floor_shares_statistics_or_sits_out_whichever_is_faste
         lambda sizes: sharing * (0 < sizes[1] < 16),
     )
     assert set(plans[20:]) == {expected}
+
+
+def test_a_curve_that_two_lucky_timings_made_flat_is_timed_again():
+    simulation = Simulation([cpu(0.001), cpu(0.002)], 128).run(3)
+    simulation.costs[1] = cpu(0.004)
+    assert simulation.run(4).excess() > 0.4
+    assert simulation.run(30).excess() < 0.05
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_curve_that_is_really_flat_is_not_timed_again_and_again(seed):
+    simulation = Simulation([cpu(0.0005), gpu(0.001, 150), gpu(0.001, 150)], 192, noise=0.05, seed=seed).run(100)
+    settled = simulation.changes
+    assert simulation.run(400).changes - settled <= 1
+    assert simulation.excess() < 0.05

@@ -15,7 +15,8 @@ from lightning_hetero.balance.planner import Cost, best_split, slowest_seconds
 
 _MIN_GAIN = 0.02
 _MIN_TIMINGS = 2
-_MIN_WAIT_FRACTION = 0.15  # A rank must wait for this part of a step before it counts as limited by its cap.
+_TIMINGS_BEFORE_TRYING = 8
+_MIN_WAIT_FRACTION = 0.15  # A rank that waits for less than this part of a step counts as fully used.
 _TINY_SHARE = 1e-9  # A share that gets samples only if no other can.
 _AVERAGED_STEPS = 16  # The length of the running means of stalls and of time that micro-batches do not repeat.
 _MARGIN_Z = 1.5  # Standard errors by which the slowest rank may be faster than it looks.
@@ -355,7 +356,22 @@ class Balancer:
             for sizes in reversed(choices)
         }
         sizes = min(finishes, key=finishes.__getitem__)
-        return sizes if finishes[sizes] < to_beat else None
+        return sizes if finishes[sizes] < to_beat or self._is_worth_trying(sizes, seconds, lower_bound) else None
+
+    def _is_worth_trying(self, sizes: tuple[int, ...], seconds: dict[int, float], slowest: float) -> bool:
+        """Return whether ``sizes`` moves much of the slowest rank's share to ranks that keep waiting.
+
+        That gains nothing if the slowest rank's curve is flat. But a few noisy timings can make it look flat, and only
+        a new plan would show that they were wrong.
+        """
+        if self._timed < _TIMINGS_BEFORE_TRYING or self._shares_statistics(sizes) > self._shares_statistics(
+            self._sizes
+        ):
+            return False
+        last = max(seconds, key=seconds.__getitem__)
+        waiting = [rank for rank, own in seconds.items() if own < (1 - _MIN_WAIT_FRACTION) * slowest]
+        moved = min(self._sizes[last] - sizes[last], sum(sizes[rank] - self._sizes[rank] for rank in waiting))
+        return moved > _MIN_WAIT_FRACTION * self._sizes[last]
 
 
 def remap_state(state: dict[str, Any], ranks: Sequence[int | None]) -> dict[str, Any]:
