@@ -45,7 +45,7 @@ class MicroBatchRunner:
         self.cap = cap
         self.done: list[tuple[MicroBatch, StepCall]] = []
         self.disturbed = False
-        """Whether a step has been rerun since the last report, so that its timing is not valid."""
+        """Whether the timing since the last report is not valid, as when a step has been rerun."""
         self.recheck = Recheck.NONE
         """This is the strongest recheck that any call has asked for since it was last reset."""
         self._caller, self._inspector, self._world = caller, inspector, caller.world

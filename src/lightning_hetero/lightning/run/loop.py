@@ -10,6 +10,7 @@ from typing_extensions import override
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.link import effective_working_seconds
 from lightning_hetero.balance.plan import Plan
+from lightning_hetero.base.garbage import GarbageSchedule
 from lightning_hetero.base.state import Stateful
 from lightning_hetero.data.step import Step
 from lightning_hetero.data.steps import StepSequence
@@ -51,6 +52,7 @@ class _RankStatus(NamedTuple):
     fingerprints: list[BatchFingerprint]
     memory: tuple[int, int | None]
     """The bytes that the rank's activations take, and the bytes that are free."""
+    has_garbage: bool
 
 
 @dataclass
@@ -86,6 +88,7 @@ class Loop(Stateful):
         gauge: MemoryGauge,
         lists: OutputLists,
         reports: StepExchange,
+        garbage: GarbageSchedule,
     ) -> None:
         self.stage, self.framework, self.caller, self.timer, self.lists = stage, framework, caller, timer, lists
         self.inspector = StepInspector(caller)
@@ -98,7 +101,7 @@ class Loop(Stateful):
         """Called with whether this rank's batch is borrowed, when a step starts and whenever that changes."""
         self.loaders: Sequence[object] = ()
         self.steps: StepSequence | None = None
-        self._gauge, self._reports = gauge, reports
+        self._gauge, self._reports, self._garbage = gauge, reports, garbage
         self._pending = _PendingSteps()
         self._reported: tuple[Step, Balancer | None] | None = None
         self._unread: _UnreadTiming | None = None
@@ -142,7 +145,9 @@ class Loop(Stateful):
                 timed.pending.samples, timed.read(), timed.pending.full, used, timed.pending.steps
             )
             may_split = self.stage != "train" or not self.inspector.obstacle
-            own = _RankStatus(timing, frontier, runner.planner_cap(), may_split, pending.fingerprints, memory)
+            own = _RankStatus(
+                timing, frontier, runner.planner_cap(), may_split, pending.fingerprints, memory, self._garbage.is_due
+            )
             everyone = self._reports.exchange(purpose, (own, extra), write)
             statuses = [status for status, _ in everyone]
             check_same_samples([each.fingerprints for each in statuses], "a stream")
@@ -161,6 +166,9 @@ class Loop(Stateful):
                     [each.once for each in timings],
                     stall(step_timings) if timings else 0.0,
                 )
+        if any(each.has_garbage for each in statuses):
+            self._garbage.collect()
+            runner.disturbed = True
         return [extra for _, extra in everyone]
 
     def evaluate(self, step: Step, batch: Any) -> Any:

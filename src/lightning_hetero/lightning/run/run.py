@@ -10,6 +10,7 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_hetero.balance.plan import Plan
+from lightning_hetero.base.garbage import GarbageSchedule
 from lightning_hetero.base.state import Stateful, StateRegistry
 from lightning_hetero.comm.backends import choose_backend, teams
 from lightning_hetero.comm.world import World
@@ -73,7 +74,7 @@ class Run(Stateful):
         self.membership, self.state = membership, StateRegistry()
         self._device = device_for(trainer.strategy.root_device)
         self._device.prepare()
-        self._clock = Clock(self._device)
+        self._clock, self._garbage = Clock(self._device), GarbageSchedule()
         self.world = World(self._device, settings.timeout, self._clock.waiting, membership.aborter)
         self.world.on_sending = self._clock.sending
         self._open_world(backend)
@@ -166,6 +167,7 @@ class Run(Stateful):
         with self._patches:
             self._patches.push(self._end_record)
             self._patches.callback(self._release)
+            enter(self._garbage.active())
             enter(patches.intercept(trainer, listener))
             enter(patches.intercept_loops(trainer, self.recovery))
             enter(patches.intercept_resume(trainer, self.resume))
@@ -365,7 +367,7 @@ class Run(Stateful):
         framework = LightningFramework(trainer, stage, self.randomness, self.state, lists)
         caller, timer = StepCaller(self.world, framework, self.summed), StepTimer(self._clock)
         gauge = MemoryGauge(self._device, self._memory_limit)
-        loop = Loop(stage, framework, caller, self._cap, timer, gauge, lists, self.reports)
+        loop = Loop(stage, framework, caller, self._cap, timer, gauge, lists, self.reports, self._garbage)
 
         def on_borrowing(borrowed: bool) -> None:
             loop.lists.start_step(borrowed)
