@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import time
+from fractions import Fraction
 
 import lightning as L
 import psutil
@@ -431,16 +432,50 @@ def test_data_that_each_rank_reads_for_itself_stops_the_fit_with_a_checkpoint(tm
     torch.testing.assert_close(torch.load(path)["state_dict"], expected)
 
 
-def test_without_room_for_backups_a_loss_stops_the_run_as_its_start_said(tmp_path, capsys):
+def without_backups():
     class Cramped(Net):
         def setup(self, stage):
             measure = memory.measure_budget
             memory.measure_budget = lambda *args: measure(*args)._replace(host_memory=0)
 
-    faults = Faults(tmp_path, Fault("forward", 1, 2))
-    trainer = Rig(2, tmp_path).trainer("equal", hetero={"sharding": "optimizer"}, callbacks=faults)
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["not for weights_only"] = Fraction(1, 3)
+
+    return Cramped()
+
+
+def test_without_room_for_backups_a_loss_goes_back_to_the_last_whole_checkpoint(tmp_path, capsys):
+    def scenario(rig):
+        faults, logger = Faults(tmp_path, Fault("forward", 0, 8)), Recorder()
+        whole = ModelCheckpoint(rig.folder, every_n_train_steps=3)
+        later = ModelCheckpoint(rig.folder, "weights", every_n_train_steps=7, save_weights_only=True)
+        options = {"enable_checkpointing": True, "logger": logger, "log_every_n_steps": 1}
+        trainer = rig.trainer("equal", hetero={"sharding": "optimizer"}, callbacks=[faults, whole, later], **options)
+        trainer.fit(model := Net() if rig.reference else without_backups(), rig.loader(samples(40), 4, True))
+        assert rig.reference or faults.fired() == [True]
+        assert trainer.state.finished
+        return weights(model), trainer.global_step, logger.values
+
+    try:
+        result = Rig(2, tmp_path / "ranks").play(scenario)
+    finally:
+        session.close()
+    printed = capsys.readouterr()
+    torch.testing.assert_close(result, Rig(2, tmp_path / "reference", True).play(scenario))
+    assert "is lost, the run goes back to its last checkpoint" in printed.out
+    assert f"going back to {tmp_path / 'ranks/epoch=1-step=6.ckpt'}" in printed.err
+
+
+def test_a_second_loss_with_no_checkpoint_in_between_stops_the_run(tmp_path, capsys):
+    class Crash(L.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if (trainer.global_rank, trainer.global_step) == (1, 3):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    callbacks = [Crash(), ModelCheckpoint(tmp_path, every_n_train_steps=2)]
+    options = {"hetero": {"sharding": "optimizer"}, "callbacks": callbacks, "enable_checkpointing": True}
     with pytest.raises(RankFailure, match="only copy of a part of the optimizer's state") as caught:
-        trainer.fit(Cramped(), DataLoader(samples(96), 4))
-    assert "no backups, which do not fit" in capsys.readouterr().out
+        Rig(2, tmp_path).trainer("equal", **options).fit(without_backups(), DataLoader(samples(96), 4))
+    assert capsys.readouterr().err.count("going back to") == 1
     assert "interrupted-weights.ckpt has only the weights" in caught.value.__notes__[-1]
-    assert torch.load(tmp_path / "interrupted-weights.ckpt")["global_step"] == 2
+    assert torch.load(tmp_path / "interrupted-weights.ckpt", weights_only=False)["global_step"] == 3

@@ -48,6 +48,7 @@ from lightning_hetero.lightning.patches.remote import (
     loop_parts,
     prepare_for_worker,
     redirected_files,
+    resume_arguments,
     run_stage,
     save_cli_config,
     uncompiled,

@@ -1,6 +1,7 @@
 """These functions let a worker process run a Trainer's call, and let the driver take over what the call changed."""
 
 import enum
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -62,6 +63,19 @@ def is_progress_bar_state(owner: object, name: str, value: object) -> bool:
 
 def find_checkpoint(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     return trainer._checkpoint_connector._select_ckpt_path(*args, **kwargs)
+
+
+def resume_arguments(fit: Callable[..., Any], args: Any, kwargs: Any, path: str, is_own: bool) -> tuple[Any, Any]:
+    """Return the arguments of ``Trainer._fit_impl`` with another ``ckpt_path``.
+
+    Args:
+        is_own: Whether this fit has written the file. It is then trusted, unless the user has set ``weights_only``.
+    """
+    bound = inspect.signature(fit).bind(*args, **kwargs)
+    bound.arguments["ckpt_path"] = path
+    if is_own and bound.arguments.get("weights_only", False) is None:
+        bound.arguments["weights_only"] = False
+    return bound.args, bound.kwargs
 
 
 def prepare_for_worker(trainer: Trainer, launcher: object, find: Callable[..., Any]) -> None:

@@ -1,5 +1,6 @@
 """Lightning's launcher hook on a driver. It sends each call of the Trainer to workers, and applies the result."""
 
+import copy
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +24,7 @@ from lightning_hetero.lightning.remote.driver_loop import DriverLoop
 from lightning_hetero.lightning.remote.services import DriverServices, SavedOptimizerState
 from lightning_hetero.lightning.remote.shared_objects import candidates
 from lightning_hetero.lightning.strategy_base import StrategyBase
+from lightning_hetero.monitor import record
 from lightning_hetero.remote import process_state, sources
 from lightning_hetero.remote.driver import session
 from lightning_hetero.remote.driver.joining import JoiningWorkers
@@ -41,6 +43,7 @@ class DriverLauncher:
     def __init__(self, strategy: StrategyBase) -> None:
         self._strategy = strategy
         self._silenced: tuple[Trainer, list[Any], Any] | None = None
+        self._has_lost_state = False
         if strategy.cluster and (start.has_job() or ((launch_env := launch_env_of(strategy)) and launch_env.size != 1)):
             raise ValueError(
                 "This process is one of several ranks, and each would start its own workers on the Ray cluster. "
@@ -53,7 +56,7 @@ class DriverLauncher:
         """Run ``function`` on the workers, and wait. A failure there ends them, after a rank's state has come back."""
         try:
             with staying_awake(), DriverServices(trainer) as services:
-                return self._run(trainer, services, function, args, kwargs)
+                return self._run_from_checkpoints(trainer, services, function, args, kwargs)
         except BaseException:
             # The workers have called the exception hooks. Here they would save over the workers' checkpoint.
             self._silenced = (trainer, trainer.callbacks, trainer.datamodule)
@@ -65,6 +68,29 @@ class DriverLauncher:
         if self._silenced:
             (trainer, callbacks, datamodule), self._silenced = self._silenced, None
             trainer.callbacks, trainer.datamodule = callbacks, datamodule
+
+    def _run_from_checkpoints(
+        self, trainer: Trainer, services: DriverServices, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Run the call. If a fit loses a part of the optimizer's state, resume it from its last checkpoint."""
+        state, saves_at_resume = copy.copy(trainer.state), None
+        while True:
+            self._has_lost_state = False
+            try:
+                return self._run(trainer, services, function, args, kwargs)
+            except RankFailure:
+                # With no new checkpoint, a loss that recurs would make the same steps run for ever.
+                if (
+                    not self._has_lost_state
+                    or services.saves == saves_at_resume
+                    or not (path := services.last_checkpoint())
+                ):
+                    raise
+                logger.warning(message := f"going back to {path}, since a part of the optimizer's state is lost.")
+                services.add_to_record(record.event("ranks", message))
+            services.note_restart()
+            trainer.state, trainer.should_stop, saves_at_resume = copy.copy(state), False, services.saves
+            args, kwargs = patches.resume_arguments(function, args, kwargs, path, path in services.checkpoints)
 
     def _run(
         self, trainer: Trainer, services: DriverServices, function: Callable[..., Any], args: Any, kwargs: Any
@@ -120,6 +146,7 @@ class DriverLauncher:
                     error, rescue.TooFewRanks
                 )
                 if is_loss and outcome and outcome.is_fit and loop.has_trained:
+                    self._has_lost_state = not services.optimizers
                     error.add_note(
                         f"hetero: {rescue.save(trainer) if services.optimizers else rescue.save_weights(trainer)}"
                     )

@@ -179,6 +179,7 @@ class DriverCheckpointIO:
             upload(self._link, str(path), checkpoint)
         else:
             self._call("save_checkpoint", checkpoint, path, storage_options=storage_options)
+        self._link.ask("note_checkpoint", str(path), "optimizer_states" in checkpoint)
 
     def load_checkpoint(self, path: Any, weights_only: bool | None = None, **options: Any) -> Any:
         if not self._stock or str(path).startswith("http"):

@@ -37,6 +37,12 @@ class DriverServices:
         self.caller = 0
         """The worker whose call is being answered."""
         self.optimizers: IO[bytes] | None = None
+        self.checkpoints: list[str] = []
+        """The paths of the whole checkpoints that the workers have saved, with the latest last."""
+        self.saves = 0
+        """How often they have saved one."""
+        self.first_checkpoint: str | None = None
+        """The checkpoint that the call has resumed from."""
         self._record = RecordWriter(partial(record_folder, trainer))
         self._numbers: dict[int, int] = {}
         self._trainer = trainer
@@ -103,7 +109,19 @@ class DriverServices:
         logger.after_save_checkpoint(weakref.proxy(callback))
 
     def find_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        return patches.find_checkpoint(self._trainer, *args, **kwargs)
+        path = patches.find_checkpoint(self._trainer, *args, **kwargs)
+        self.first_checkpoint = self.first_checkpoint or (path and str(path))
+        return path
+
+    def note_checkpoint(self, path: str, is_whole: bool) -> None:
+        """Note that a checkpoint has been saved, which may have replaced an earlier one."""
+        self.checkpoints = [each for each in self.checkpoints if each != path] + [path] * is_whole
+        self.saves += is_whole
+
+    def last_checkpoint(self) -> str | None:
+        """Return the latest checkpoint that the fit can resume from, if one still exists."""
+        paths = filter(None, [*reversed(self.checkpoints), self.first_checkpoint])
+        return next((each for each in paths if fsspec.core.url_to_fs(each)[0].exists(each)), None)
 
     def file_system(self, path: str) -> ObjectHandle:
         return self.lend(fsspec.core.url_to_fs(path)[0])
