@@ -1,41 +1,18 @@
 import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from datetime import timedelta
 
 import pytest
 import torch
 
 from lightning_hetero.base.errors import PeerTimeout
-from lightning_hetero.comm import loopback
 from lightning_hetero.comm.errors import PeerLost, ProtocolError
+from support.threads import loopbacks
 
 
 @pytest.fixture
 def connect():
-    """Ranks as threads. ``meddle`` sees each round's values before they do."""
-
-    def connect(size, meddle=lambda values: values, seconds=30):
-        values, seen = [None] * size, []
-        barrier = threading.Barrier(size, lambda: seen.append(meddle(list(values))), timeout=30)
-
-        def join(rank):
-            def swap(value):
-                values[rank] = value
-                barrier.wait()
-                return seen[-1]
-
-            return loopback.connect(rank, swap, timedelta(seconds=seconds))
-
-        with ThreadPoolExecutor(size) as threads:
-            ranks = list(threads.map(join, range(size)))
-        for rank in filter(None, ranks):
-            stack.callback(rank.close)
-        return ranks
-
     with ExitStack() as stack:
-        yield connect
+        yield lambda *args, **kwargs: stack.enter_context(loopbacks(*args, **kwargs))
 
 
 def test_three_ranks_get_the_same_bits_where_the_order_of_a_sum_matters(connect):

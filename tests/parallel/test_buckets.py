@@ -2,7 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_hetero.parallel.buckets import assign_buckets, is_unshared
+from lightning_hetero.parallel.buckets import assign_buckets, is_unshared, pack, unpack
+from lightning_hetero.parallel.replicas import bit_sums, checksums
 
 KINDS = st.tuples(st.integers(0, 10_000_000), st.sampled_from([torch.float32, torch.float16]))
 
@@ -28,3 +29,22 @@ def test_a_gradient_is_unshared_only_if_nothing_else_reads_its_memory():
     assert is_unshared(gradient)
     assert not is_unshared(torch.ones(4, 3)[1:].detach())
     assert not is_unshared(torch.ones(4, 3).t().detach())
+
+
+SHAPES = st.lists(st.sampled_from([(), (0, 3), (5,), (2, 3), (3, 2), (3000,)]), min_size=1, max_size=8)
+
+
+@given(SHAPES, st.sampled_from([torch.float32, torch.complex64]))
+def test_gradients_come_out_of_a_bucket_as_they_went_in_and_it_shares_no_memory_with_them(shapes, dtype):
+    parameters = [torch.zeros(shape, dtype=dtype) for shape in shapes]
+    gradients = [torch.randn(shape[::-1], dtype=dtype).t().conj() for shape in shapes]
+    flat = pack(parameters, gradients, torch.device("cpu"))
+    flat.mul_(2)
+    assert not flat.is_conj()
+    torch.testing.assert_close(unpack(parameters, flat), [2 * each for each in gradients])
+
+
+@given(SHAPES, st.sampled_from([torch.float64, torch.bfloat16]))
+def test_a_tensors_checksum_does_not_depend_on_those_beside_it(shapes, dtype):
+    tensors = [torch.randn(shape[::-1], dtype=dtype).t() for shape in shapes]
+    assert checksums(tensors) == [tuple(bit_sums(each.contiguous()).tolist()) for each in tensors]

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import lightning as L
 import pytest
 import torch
@@ -71,6 +73,50 @@ def test_large_gradients_that_backward_leaves_in_one_block_of_memory(ranks):
         return {name: each[:FEATURES, :CLASSES] for name, each in trained.items()}
 
     ranks.match_reference(scenario)
+
+
+def test_hundreds_of_tiny_tensors_that_start_unequal_among_large_and_empty_ones(ranks):
+    class Many(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shifts = nn.ParameterList(torch.randn(8) / 100 for _ in range(200))
+            self.wide, self.empty = nn.Parameter(torch.randn(8, 40_000) / 100), nn.Parameter(torch.ones(0, 8))
+            self.register_buffer("signs", torch.rand(8) > 0.5)
+
+        def forward(self, x):
+            return (
+                x + sum(self.shifts[::2]) + self.wide[:, 0] + self.empty.sum(0) + sum(self.shifts[1:99:2]) * self.signs
+            )
+
+    def scenario(rig):
+        torch.manual_seed(rig.rank)
+        model = Net(Many())
+        return fitted(rig.trainer(max_epochs=1), model, rig.loader(samples(36), 4))
+
+    ranks.match_reference(scenario)
+
+
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True, "weight_decay": 0.1}, {"foreach": True}])
+def test_adam_is_fused_unseen_and_only_where_that_gives_the_same_result(two_ranks, options):
+    class Transposing(Net):
+        def configure_optimizers(self):
+            first, *others = self.parameters()
+            return torch.optim.Adam([{"params": [first]}, {"params": others}], lr=0.01, **options)
+
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_step % 2:
+                weight = self.layers[0].weight
+                weight.grad = weight.grad.t().contiguous().t()
+
+    def scenario(rig):
+        trainer = rig.trainer("lopsided", max_steps=4)
+        with mock.patch.object(torch, "_fused_adam_", wraps=torch._fused_adam_) as kernel:
+            final = fitted(trainer, Transposing(), rig.loader(samples(32), 4))
+        assert kernel.call_count == (0 if rig.reference or "foreach" in options else 6)
+        assert [each["fused"] for each in trainer.optimizers[0].param_groups] == [None, None]
+        return final, trainer.optimizers[0].state_dict()["state"]
+
+    two_ranks.match_reference(scenario)
 
 
 def test_tied_and_frozen_weights(ranks):

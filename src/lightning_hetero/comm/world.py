@@ -1,7 +1,7 @@
 """The process groups that connect the ranks of one run, and the sums and broadcasts that use them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
@@ -9,8 +9,9 @@ from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._nn import unflatten_dense_tensors
 
-from lightning_hetero.comm import loopback
+from lightning_hetero.comm import loopback, shared_memory
 from lightning_hetero.comm.abort import GroupAborter
 from lightning_hetero.comm.backends import RankLocation, teams
 from lightning_hetero.comm.channel import Channel
@@ -18,11 +19,13 @@ from lightning_hetero.comm.errors import PeerLost
 from lightning_hetero.comm.groups import new_group
 from lightning_hetero.comm.guard import CollectiveGuard
 from lightning_hetero.comm.loopback import Loopback
+from lightning_hetero.comm.shared_memory import SharedMemory
 from lightning_hetero.devices import Device
 
 T = TypeVar("T")
 
 _SMALL_SUM_BYTES = 4 << 20  # A sum uses loopback sockets if each rank sends at most this many bytes in all.
+_BROADCAST_BYTES = 1 << 20
 
 Wait = Callable[[], object]
 """A function that blocks until a collective has ended. Under NCCL it blocks the device's stream and not the host."""
@@ -71,6 +74,7 @@ class World:
         self._team: tuple[dist.ProcessGroup, int] | None = None
         self._loopbacks: list[Loopback] = []
         self._small_sums: Loopback | None = None
+        self._shared_memory: SharedMemory | None = None
         self._pending_sums = 0
         self._unconfirmed: dist.Work | None = None
         """This holds the latest NCCL collective until it is known to have ended."""
@@ -82,6 +86,11 @@ class World:
     @property
     def size(self) -> int:
         return self.channel.size
+
+    @property
+    def sends_in_background(self) -> bool:
+        """Whether a collective goes on after it has been started. Otherwise it runs when the ranks wait for it."""
+        return self._shared_memory is None
 
     def open(self, backend: str, places: Sequence[RankLocation]) -> None:
         """Create the groups, once the default group exists. All ranks call it, and it blocks until all have."""
@@ -97,7 +106,8 @@ class World:
         assert group is not None
         self.channel.attach(group, self._open_loopback(group, self._channel_timeout) if on_loopback else None)
         if on_loopback and self.has_only_cpus:
-            self._small_sums = self._open_loopback(group, self._timeout)
+            self._small_sums, barriers = (self._open_loopback(group, self._timeout) for _ in range(2))
+            self._shared_memory = shared_memory.connect(self.rank, barriers) if barriers else None
         self._all_ranks = self._leaders = self._open(backend, self._timeout)
         for team in self.teams:
             group = self._open(places[team[0]].kind.team_backend, self._timeout, team)
@@ -120,16 +130,24 @@ class World:
         """
         return self._counted(self._start_sum(tensor))
 
-    def start_reduce(self, tensor: torch.Tensor, target: int) -> Transfer:
+    def start_reduce(self, tensor: torch.Tensor, target: int) -> Wait:
         """Start summing ``tensor`` in place on rank ``target``. All ranks start it, in the order of their sums."""
+        if self._shared_memory:
+            return self._counted(self._shared_memory.start_reduce(tensor, target))
+        return self.reduce_in_background(tensor, target).wait
+
+    def reduce_in_background(self, tensor: torch.Tensor, target: int) -> Transfer:
+        """Do as `start_reduce` does, but so that the sum ends without any rank waiting for it."""
         if not self.is_one_node:
             self.on_sending()
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         return self._transfer(dist.reduce(real, target, group=self._all_ranks, async_op=True))
 
-    def start_broadcast(self, flat: torch.Tensor, source: int) -> Transfer:
+    def start_broadcast(self, flat: torch.Tensor, source: int) -> Callable[[], None]:
         """Start an in-place broadcast of a flat tensor. All ranks start it, in the order of their sums."""
-        return self._transfer(dist.broadcast(flat.view(torch.uint8), source, self._all_ranks, async_op=True))
+        if self._shared_memory:
+            return self._counted(self._shared_memory.start_broadcast(flat.view(torch.uint8), source))
+        return self._transfer(dist.broadcast(flat.view(torch.uint8), source, self._all_ranks, async_op=True)).wait
 
     def send(
         self, tensor: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype, source: int, target: int
@@ -162,6 +180,8 @@ class World:
             self.on_sending()
         if self._small_sums and tensor.nbytes * (self.size - 1) <= _SMALL_SUM_BYTES:
             return self._small_sums.start_sum(tensor)
+        if self._shared_memory:
+            return self._shared_memory.start_sum(tensor)
         if self._team is None:
             work: dist.Work = dist.all_reduce(tensor, group=self._leaders, async_op=True)
             self._unconfirmed = work if self.backend == "nccl" else None
@@ -190,17 +210,20 @@ class World:
         if self.size == 1:
             return
         via = self.device if self.backend == "nccl" else "cpu"
-        for tensor in tensors:
-            if tensor.numel():
-                # Tensors are sent as bytes, since the backends do not support every dtype.
-                flat = tensor.detach().to(via).reshape(-1).clone(memory_format=torch.contiguous_format)
-                work = dist.broadcast(flat.view(torch.uint8), source, self._all_ranks, async_op=True)
-                self.finish(work.wait)
-                self._unconfirmed = work if self.backend == "nccl" else self._unconfirmed
-                self.wait_for_nccl()
+        for batch in _batches(tensors):
+            # Tensors are sent as bytes, since the backends do not support every dtype.
+            flat = torch.empty(sum(each.nbytes for each in batch), dtype=torch.uint8, device=via)
+            values = unflatten_dense_tensors(flat.view(batch[0].dtype), batch)
+            for tensor, value in zip(batch, values, strict=True) if self.rank == source else ():
+                value.copy_(tensor.detach())
+            work = dist.broadcast(flat, source, self._all_ranks, async_op=True)
+            self.finish(work.wait)
+            self._unconfirmed = work if self.backend == "nccl" else self._unconfirmed
+            self.wait_for_nccl()
+            for tensor, value in zip(batch, values, strict=True) if self.rank != source else ():
                 if on_value:
-                    on_value(tensor, flat.view(tensor.shape))
-                tensor.data.copy_(flat.view(tensor.shape))
+                    on_value(tensor, value)
+                tensor.data.copy_(value)
 
     def wait_for_nccl(self) -> None:
         """Block until the latest NCCL collective has finished, and raise if it failed or was aborted.
@@ -266,9 +289,22 @@ class World:
         return opened
 
     def _close_loopbacks(self) -> None:
-        self._small_sums = None
+        self._small_sums = self._shared_memory = None
         while self._loopbacks:
             self._loopbacks.pop().close()
+
+
+def _batches(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Group the small tensors of each dtype, since every broadcast costs a round trip."""
+    filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
+    for tensor in filter(torch.Tensor.numel, tensors):
+        batch, size = filling.pop(tensor.dtype, ([], 0))
+        batch.append(tensor)
+        if size + tensor.nbytes < _BROADCAST_BYTES:
+            filling[tensor.dtype] = (batch, size + tensor.nbytes)
+        else:
+            yield batch
+    yield from (batch for batch, _ in filling.values())
 
 
 def broadcast_over_bridge(value: T, source: int) -> T:

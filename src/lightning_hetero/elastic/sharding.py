@@ -319,6 +319,7 @@ class OptimizerSharding(Stateful):
         if self.sync:
             to_owners = partial(self.gradients.destinations, needs.parameters[0][0])
             self.sync.destinations = None if needs_all_reduce or not self.sync.can_sum_to_owners else to_owners
+            self.sync.frees_early = is_tight or world.sends_in_background
         if len(staying) == world.size:
             self._announce(plan, needs, is_tight and settings.sharding == "auto")
 
@@ -332,11 +333,13 @@ class OptimizerSharding(Stateful):
                 f"of gradients and state, plus {format_bytes(needs.gradient_bytes)} for activations."
             )
         if not plan.has_backups and self._world.size > 1:
-            why = ", which do not fit in host memory" * self._membership.survives
-            self._say(
-                f"the optimizer's shards have no backups{why}. If a rank that owns some is lost, the run stops, and "
-                "can be resumed only from its last checkpoint."
-            )
+            why, then = "", "stops, and can be resumed only from its last checkpoint"
+            if self._membership.survives:
+                why, then = (
+                    ", which do not fit in host memory",
+                    "goes back to its last checkpoint, or stops if it has none",
+                )
+            self._say(f"the optimizer's shards have no backups{why}. If a rank that owns some is lost, the run {then}.")
 
     def _shortage(self, needs: ModelMemory) -> str | None:
         """Describe what each rank needs and has, with the remedies, if some rank has too little."""

@@ -91,6 +91,8 @@ class Tracer(TorchFunctionMode):
         overwritten = args[0].clone() if name in IN_PLACE and _is_scalar(args[0]) else None
         output = func(*args, **kwargs)
         if isinstance(output, Tensor):
+            if output.ndim > 1:
+                return output
             if _is_scalar(output):
                 output = self._record(name, args, kwargs, output, overwritten)
             elif name == "stack" and output.ndim == 1 and args:

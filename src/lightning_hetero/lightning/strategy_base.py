@@ -32,6 +32,7 @@ from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.recovery import rescue
 from lightning_hetero.lightning.run.run import Run
+from lightning_hetero.parallel.fused import fusing
 from lightning_hetero.parallel.sharding.state import is_incomplete, is_sharded, state_dict_with
 from lightning_hetero.remote.cluster import RayCluster
 
@@ -291,8 +292,9 @@ class StrategyBase(patches.StrategyInternals, _Base):
         if not (self.run and self.run.training):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         step = partial(super().optimizer_step, optimizer, partial(self.run.closure, closure), model, **kwargs)
+        fuses = self.root_device.type == "cpu" and self.world_size > 1 and not self.run.sharding.is_active
         try:
-            with self.run.randomness.shared_seed():
+            with self.run.randomness.shared_seed(), fusing(optimizer) if fuses else nullcontext():
                 return self.run.training.optimizer_step(optimizer, step)
         finally:
             self.run.sharding.gradients.end_step()

@@ -38,6 +38,8 @@ from lightning_hetero.parallel.protocol import Destinations, ReplicaSync
 
 # The link idles until the first bucket is full, and the last cannot overlap backward, but each bucket is a collective.
 _BUCKETS_ON_ONE_NODE, _BUCKETS_BETWEEN_NODES = 4, 16
+# A hook in Python costs as much as a tiny tensor's backward. So among such tensors, only a few look for ready buckets.
+_TINY_BYTES, _TINY_PER_CHECK = 4 << 10, 64
 _MAX_UNSENT, _MAX_PAUSE_SECONDS, _POLL_SECONDS = 4, 2.0, 0.001
 
 
@@ -59,15 +61,21 @@ class _BucketSum(NamedTuple):
 
 
 class _Layout:
-    """The trainable parameters in order, with their mask bits and buckets. Those in ``unbucketed`` get no bucket."""
+    """The trainable parameters in order, with their mask bits and buckets. Those in ``unbucketed`` get no bucket.
+
+    What is done for each parameter in each step uses its ``id`` or its position, since hashing a tensor calls Python.
+    """
 
     def __init__(self, parameters: list[Tensor], names: dict[Tensor, str], unbucketed: set[Tensor], parts: int) -> None:
         self.parameters = parameters
         self.names = [names[parameter] for parameter in parameters]
         self.digest = zlib.crc32("\n".join(self.names).encode())
-        self.bits = {parameter: 1 << index for index, parameter in enumerate(parameters)}
+        self.members = set(parameters)
+        self.bits = [1 << index for index in range(len(parameters))]
         self.buckets = assign_buckets([parameter for parameter in parameters if parameter not in unbucketed], parts)
-        self.bucket_of = {parameter: index for index, bucket in enumerate(self.buckets) for parameter in bucket}
+        self.bucket_ids = [[id(parameter) for parameter in reversed(bucket)] for bucket in self.buckets]
+        bit_of = dict(zip(parameters, self.bits, strict=True))
+        self.bucket_bits = [[bit_of[parameter] for parameter in bucket] for bucket in self.buckets]
 
 
 class AllReduce(ReplicaSync):
@@ -103,18 +111,22 @@ class AllReduce(ReplicaSync):
         self._layouts: dict[tuple[int, ...], _Layout] = {}
         self._layout = _Layout([], {}, set(), 1)
         self._unreduced: set[Tensor] = set()
-        self._directly_reached: set[Tensor] = set()
+        self._arrived: list[Tensor] = []
+        """The hooks add a parameter here whenever backward reaches it. The list is emptied in place."""
+        self._checked = 0
+        """This many of those have been taken out of `_awaited`."""
         self._in_backward = False
         self._patience = 0.0
         """This is how much longer the running backward may pause for its buckets to be sent, in seconds."""
-        self._awaited: list[set[Tensor]] | None = None
+        self._awaited: set[int] | None = None
+        """While buckets may start, this holds the ``id`` of each parameter that backward has yet to reach."""
         self._started: list[_BucketSum] = []
         self._sending: deque[tuple[Transfer, int]] = deque()
         """These are the sums that this rank needs nothing of, each with the bytes that it holds until it has ended."""
         self._bucketed = 0
         self._calls_at_last_backward: int | None = None
         """This is the guard's `public_calls` after the latest backward, or ``None`` if that backward added to them."""
-        self._reached: Counter[Tensor] = Counter()
+        self._reached: list[Tensor] = []
         self._already_reached: Counter[Tensor] = Counter()
 
     @override
@@ -127,7 +139,7 @@ class AllReduce(ReplicaSync):
     @property
     @override
     def reached(self) -> Counter[Tensor]:
-        return self._reached
+        return Counter(self._reached)
 
     @property
     @override
@@ -138,11 +150,11 @@ class AllReduce(ReplicaSync):
     def backward(
         self, run: Callable[[], None], *, overlap: bool, discard: bool, already_reached: Counter[Tensor] | None = None
     ) -> None:
-        self._reached, self._already_reached = Counter(), already_reached or Counter()
+        self._reached, self._already_reached = [], already_reached or Counter()
         self._choose_layout()
         if self._world.size > 1:
             self.check_direct_backward()
-            self._mark_unreduced(self._layout.parameters)
+            self._mark_unreduced(self._layout.members)
         kept = {parameter: parameter.grad for parameter in (self._names if discard else self._already_reached)}
         for parameter in kept:
             parameter.grad = None
@@ -150,17 +162,19 @@ class AllReduce(ReplicaSync):
         # NCCL needs one order of collectives across groups, and ranks do not all start a bucket at the same point.
         may_interleave = self._world.backend == "nccl" and calls != self._calls_at_last_backward
         if overlap and not kept and self._world.size > 1 and not may_interleave:
-            self._awaited = [set(bucket) for bucket in self._layout.buckets]
+            self._awaited = set(map(id, self._layout.parameters))
         self._device.before_backward()
-        self._in_backward, self._patience = True, _MAX_PAUSE_SECONDS
+        self._arrived.clear()
+        self._in_backward, self._patience, self._checked = True, _MAX_PAUSE_SECONDS, 0
         try:
             run()
         finally:
-            self._in_backward, self._awaited = False, None
+            self._in_backward, self._awaited, self._reached = False, None, self._take_arrived()
             self._calls_at_last_backward = calls if calls == self._world.guard.public_calls else None
             for parameter, gradient in kept.items():
                 parameter.grad = gradient
-        if twice := [each for each, times in self._already_reached.items() if self._reached[each] > times]:
+        reached = self.reached if self._already_reached else Counter()
+        if twice := [each for each, times in self._already_reached.items() if reached[each] > times]:
             raise RuntimeError(
                 f"Backward ran out of memory with only part of the gradient of {self._names[twice[0]]}, which it "
                 "reaches more than once. Pass max_batch_size, or checkpoint with use_reentrant=False."
@@ -174,7 +188,9 @@ class AllReduce(ReplicaSync):
         while self._world.size > 1 and len(self._started) < len(self._layout.buckets):
             self._start_bucket(destinations)
         late = {True: 0, False: 0}
-        for parameter, bit in self._layout.bits.items() if self._world.size > 1 else ():
+        for parameter, bit in (
+            zip(self._layout.parameters, self._layout.bits, strict=True) if self._world.size > 1 else ()
+        ):
             if parameter.grad is not None:
                 late[parameter.grad.is_sparse] |= bit
         return GradientUsage(self._layout.digest, self._bucketed, late[False], late[True])
@@ -190,24 +206,25 @@ class AllReduce(ReplicaSync):
         if any(usage.layout != self._layout.digest for usage in usages):
             self._check_same_layout(self._layout)
         bucketed, dense, sparse = (reduce(or_, masks) for masks in list(zip(*usages, strict=True))[1:])
-        bits = self._layout.bits
+        layout, is_late = self._layout, dense | sparse
+        bits = {each: bit for each, bit in zip(layout.parameters, layout.bits, strict=True) if bit & is_late}
         unsummed = {each: self._names[each] for each, bit in bits.items() if bit & dense and each in deferred}
         late = {
             parameter: self._sum_late(parameter, bool(bit & dense))
             for parameter, bit in bits.items()
-            if bit & (dense | sparse) and parameter not in unsummed
+            if parameter not in unsummed
         }
         self.summed_elsewhere = set()
         while self._sending:
             self._world.finish(self._sending.popleft()[0].wait)
-        for bucket, (flat, waits) in zip(self._layout.buckets, self._started, strict=True):
+        for bucket, own_bits, (flat, waits) in zip(layout.buckets, layout.bucket_bits, self._started, strict=True):
             for wait in waits:
                 self._world.finish(wait)
             gradients = [None] * len(bucket) if flat is None else unpack(bucket, flat)
-            for parameter, gradient in zip(bucket, gradients, strict=True):
-                parameter.grad = gradient if bits[parameter] & bucketed else None
+            for parameter, bit, gradient in zip(bucket, own_bits, gradients, strict=True):
+                parameter.grad = gradient if bit & bucketed else None
             if flat is None:
-                self.summed_elsewhere.update(each for each in bucket if bits[each] & bucketed)
+                self.summed_elsewhere.update(each for each, bit in zip(bucket, own_bits, strict=True) if bit & bucketed)
         for parameter, gradient in late.items():
             parameter.grad = (
                 parameter.grad.add_(gradient) if bits[parameter] & bucketed and parameter.grad is not None else gradient
@@ -223,8 +240,7 @@ class AllReduce(ReplicaSync):
 
     @override
     def scale(self, factor: float) -> None:
-        gradients = [parameter.grad for parameter in self._names if parameter.grad is not None]
-        if gradients and factor != 1:
+        if factor != 1 and (gradients := [each.grad for each in self._names if each.grad is not None]):
             with torch.no_grad():
                 torch._foreach_mul_(gradients, factor)
 
@@ -236,8 +252,7 @@ class AllReduce(ReplicaSync):
 
     @override
     def check_direct_backward(self) -> None:
-        reached, self._directly_reached = self._directly_reached, set()
-        for parameter in reached:
+        for parameter in () if self._in_backward else self._take_arrived():
             if parameter.grad is not None and (parameter.grad.is_sparse or parameter.grad.any()):
                 raise RuntimeError(
                     f"{self._names[parameter]} has a gradient from a direct call of `backward()`, which is not "
@@ -255,15 +270,18 @@ class AllReduce(ReplicaSync):
 
     def _choose_layout(self) -> None:
         """Select the layout for the trainable parameters. If it is new, block until all ranks have compared it."""
-        parameters = [each for each in self._names if each.requires_grad or each in self._unreduced]
+        unreduced = self._unreduced
+        parameters = [each for each in self._names if each.requires_grad or (unreduced and each in unreduced)]
         key = tuple(map(id, parameters))
         if key not in self._layouts:
             parts = _BUCKETS_ON_ONE_NODE if self._world.is_one_node else _BUCKETS_BETWEEN_NODES
             self._layouts[key] = layout = _Layout(parameters, self._names, self._sparse | self._deferred, parts)
             self._check_same_layout(layout)
-            for parameter in parameters:
+            for index, parameter in enumerate(parameters):
                 if parameter.requires_grad and parameter not in self._hooks:
-                    self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+                    is_tiny = parameter.numel() * parameter.element_size() < _TINY_BYTES
+                    hook = self._arrived.append if is_tiny and index % _TINY_PER_CHECK else self._on_gradient
+                    self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
         self._layout = self._layouts[key]
 
     def _check_same_layout(self, layout: _Layout) -> None:
@@ -275,34 +293,35 @@ class AllReduce(ReplicaSync):
                     "unfreeze the same parameters on every rank, at the same step."
                 )
 
-    def _mark_unreduced(self, parameters: list[Tensor]) -> None:
+    def _mark_unreduced(self, parameters: set[Tensor]) -> None:
         """Mark ``parameters`` as unreduced. Only rank 0 keeps an already summed gradient, so that it counts once."""
         if self._world.rank:
-            for parameter in parameters:
-                if parameter not in self._unreduced:
-                    parameter.grad = None
+            for parameter in parameters - self._unreduced:
+                parameter.grad = None
         self._unreduced.update(parameters)
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        if not self._in_backward:
-            self._directly_reached.add(parameter)
-            return
-        self._reached[parameter] += 1
-        if parameter in self._already_reached:
+        self._arrived.append(parameter)
+        if self._in_backward and parameter in self._already_reached:
             parameter.grad = None
-        elif self._awaited is not None and (index := self._layout.bucket_of.get(parameter)) is not None:
-            self._awaited[index].discard(parameter)
-            while len(self._started) < len(self._awaited) and not self._awaited[len(self._started)]:
+        elif self._awaited is not None:
+            self._awaited.difference_update(map(id, self._arrived[self._checked :]))
+            self._checked, ids = len(self._arrived), self._layout.bucket_ids
+            while len(self._started) < len(ids) and self._awaited.isdisjoint(ids[len(self._started)]):
                 self._start_bucket(self.destinations)
 
+    def _take_arrived(self) -> list[Tensor]:
+        arrived, self._arrived[:] = self._arrived[:], []
+        return arrived
+
     def _start_bucket(self, destinations: Destinations | None) -> None:
-        bucket = self._layout.buckets[len(self._started)]
-        gradients = [None if each.grad is None or each.grad.is_sparse else each.grad for each in bucket]
+        bucket, bits = self._layout.buckets[len(self._started)], self._layout.bucket_bits[len(self._started)]
+        gradients = [None if (gradient := each.grad) is None or gradient.is_sparse else gradient for each in bucket]
         flat = self._pack(bucket, gradients)
-        for parameter, gradient in zip(bucket, gradients, strict=True):
+        for parameter, bit, gradient in zip(bucket, bits, gradients, strict=True):
             if gradient is not None:
                 parameter.grad = None
-                self._bucketed |= self._layout.bits[parameter]
+                self._bucketed |= bit
         world = self._world
         if destinations is None:
             self._started.append(_BucketSum(flat, [world.start_sum(flat)]))
@@ -316,10 +335,12 @@ class AllReduce(ReplicaSync):
         for part, (_, rank) in zip(flat.split([size for size, _ in merged]), merged, strict=True):
             if rank is None:
                 waits.append(world.start_sum(part))
+            elif not self.frees_early:
+                waits.append(world.start_reduce(part, rank))
             elif is_needed:
-                waits.append(world.start_reduce(part, rank).wait)
+                waits.append(world.reduce_in_background(part, rank).wait)
             else:
-                self._sending.append((world.start_reduce(part, rank), part.nbytes))
+                self._sending.append((world.reduce_in_background(part, rank), part.nbytes))
         self._started.append(_BucketSum(flat if is_needed else None, waits))
 
     def _free_sent_buckets(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._C._nn import flatten_dense_tensors, unflatten_dense_tensors
 
 _MIN_BYTES = 1 << 20
 _MAX_BYTES = 25 << 20  # Above 32 MB, glibc maps fresh memory every time, and each page of it faults.
@@ -32,14 +33,14 @@ def assign_buckets(parameters: Sequence[Tensor], parts: int) -> list[list[Tensor
 @torch.no_grad()
 def pack(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None], device: torch.device) -> Tensor:
     """Return the gradients as one new flat tensor, with zeros for those that are missing."""
-    return torch.cat(
-        [
-            torch.zeros(parameter.numel(), dtype=parameter.dtype, device=device)
-            if gradient is None
-            else gradient.to(device).resolve_conj().reshape(-1)
-            for parameter, gradient in zip(parameters, gradients, strict=True)
-        ]
-    )
+    parts = [
+        torch.zeros(parameter.numel(), dtype=parameter.dtype, device=device)
+        if gradient is None
+        else (gradient if gradient.device == device else gradient.to(device))
+        for parameter, gradient in zip(parameters, gradients, strict=True)
+    ]
+    # torch would return a single tensor without copying it.
+    return flatten_dense_tensors(parts) if len(parts) > 1 else torch.cat([parts[0].resolve_conj().reshape(-1)])
 
 
 def is_unshared(gradient: Tensor) -> bool:
@@ -61,10 +62,10 @@ def is_wider_than_bf16(tensor: Tensor) -> bool:
 @torch.no_grad()
 def unpack(parameters: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
     """Split ``flat`` into gradients: views, or copies where fused optimizers need a parameter's layout or device."""
-    parts = flat.to(parameters[0].dtype).split([parameter.numel() for parameter in parameters])
+    parts, device = unflatten_dense_tensors(flat.to(parameters[0].dtype), list(parameters)), flat.device
     return [
-        part.view(parameter.shape)
-        if parameter.is_contiguous() and parameter.device == part.device
+        part
+        if parameter.is_contiguous() and parameter.device == device and part.numel()
         else torch.empty_like(parameter).copy_(part.view(parameter.shape))
         for parameter, part in zip(parameters, parts, strict=True)
     ]

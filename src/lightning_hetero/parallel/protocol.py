@@ -34,6 +34,8 @@ class ReplicaSync(Stateful, ABC):
         self._world, self._atomically = world, atomically
         self.destinations: Destinations | None = None
         """If this is set, `finish` leaves each gradient's sum only on the ranks that it names."""
+        self.frees_early = True
+        """Whether to free each gradient as soon as it has reached its `destinations`, and not only in `finish`."""
         self.summed_elsewhere: set[Tensor] = set()
         """The parameters that have a gradient after `finish`, but whose ``grad`` this rank has freed."""
 

@@ -1,5 +1,6 @@
 """Functions that make every rank's model the same, and reject models that differ in structure."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain, zip_longest
 from typing import Any
@@ -16,6 +17,7 @@ from lightning_hetero.base.fingerprint import is_readable
 from lightning_hetero.comm.world import OnValue, World
 
 _WORD_DTYPES = {1: torch.uint8, 2: torch.int16}
+_MAX_STACKED_BYTES = 8 << 10
 _SEEN_MODULES: WeakSet[nn.Module] = WeakSet()
 """These modules have been in a run. The set is global because a script may have several Trainers."""
 
@@ -132,14 +134,31 @@ def copy_plain_arrays(world: World, module: nn.Module) -> None:
 
 
 def checksums(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
-    """Return the `bit_sums` of each tensor as Python integers."""
-    return [tuple(each.tolist()) for each in list(map(bit_sums, tensors))]
+    """Return the `bit_sums` of each tensor as Python integers. Small tensors of one shape are summed together."""
+    given, alike = list(tensors), defaultdict(list)
+    for index, each in enumerate(given):
+        is_small = is_readable(each) and each.is_floating_point() and each.nbytes <= _MAX_STACKED_BYTES
+        alike[(each.shape, each.dtype, each.device) if is_small else index].append(index)
+    with torch.no_grad():
+        sums = [
+            _row_bit_sums(torch.stack([given[i] for i in group]), len(group))
+            if group[1:]
+            else _row_bit_sums(given[group[0]], 1)
+            for group in alike.values()
+        ]
+    found = dict(zip(chain(*alike.values()), (tuple(row) for each in sums for row in each.tolist()), strict=True))
+    return [found[index] for index in range(len(given))]
 
 
 def bit_sums(tensor: Tensor) -> Tensor:
     """Return two sums of the tensor's bits, read as integers, which come out the same on any device."""
+    return _row_bit_sums(tensor, 1)[0]
+
+
+def _row_bit_sums(tensor: Tensor, rows: int) -> Tensor:
     dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
     flat = dense.resolve_conj().contiguous().as_strided((dense.numel(),), (1,))
     words = flat.view(_WORD_DTYPES.get(tensor.dtype.itemsize, torch.int32))
+    words = words.view(rows, len(words) // rows)
     # Changes of opposite sign could cancel in one sum.
-    return torch.stack([words.sum(dtype=torch.int32), words[::3].sum(dtype=torch.int32)])
+    return torch.stack([words.sum(1, dtype=torch.int32), words[:, ::3].sum(1, dtype=torch.int32)], 1)

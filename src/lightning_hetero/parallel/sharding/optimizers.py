@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from lightning_hetero.devices import device_for
+from lightning_hetero.parallel.fused import fused_group
 
 _TIMED_ELEMENTS, _TIMED_SECONDS = 1 << 21, 0.1
 
@@ -94,8 +95,8 @@ def restricted(optimizer: Optimizer, inputs: Sequence[StepInput]) -> Optimizer:
     copy = object.__new__(type(optimizer))
     # A loss scaler sets the last two for a fused optimizer. The gradients in `inputs` are already unscaled.
     vars(copy).update(vars(optimizer), grad_scale=None, found_inf=None)
-    copy.param_groups = [_group(optimizer, number, weights) for number, weights in by_group.items()]
     copy.state = defaultdict(dict, {each.weights: each.state for each in inputs})
+    copy.param_groups = [_group(optimizer, number, weights, copy.state) for number, weights in by_group.items()]
     return copy
 
 
@@ -140,7 +141,7 @@ def _overlap(parameters: Sequence[Tensor]) -> bool:
     return any(start < end for (_, end), (start, _) in pairwise(sorted(spans)))
 
 
-def _group(optimizer: Optimizer, number: int, weights: list[Tensor]) -> dict[str, Any]:
+def _group(optimizer: Optimizer, number: int, weights: list[Tensor], states: dict[Tensor, Any]) -> dict[str, Any]:
     group, device = optimizer.param_groups[number] | {"params": weights}, weights[0].device
     if device.type != "cpu":
         return group
@@ -148,17 +149,4 @@ def _group(optimizer: Optimizer, number: int, weights: list[Tensor]) -> dict[str
     group = {key: each.cpu() if isinstance(each, Tensor) else each for key, each in group.items()}
     if group.get("capturable"):
         group["capturable"] = False
-    if _may_fuse(optimizer, group):
-        group["fused"] = True
-    return group
-
-
-def _may_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
-    """Return whether Adam's fused kernel, which is several times faster on a CPU, differs only in its rounding."""
-    if not isinstance(optimizer, torch.optim.Adam) or group["fused"] is not None or group["foreach"] is not None:
-        return False
-    tensors = [each for weights in group["params"] for each in (weights, weights.grad)]
-    is_plain = all(
-        each.dtype in (torch.float32, torch.float64) and not each.is_sparse and each.is_contiguous() for each in tensors
-    )
-    return is_plain and not any(isinstance(each, Tensor) for each in (group["lr"], *group["betas"]))
+    return fused_group(optimizer, group, states)

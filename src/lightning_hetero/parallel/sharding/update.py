@@ -155,13 +155,20 @@ class ShardedUpdate:
 
         The step's timer counts these waits as work, so that the balancer sees the same optimizer time on every rank.
         """
+
+        def step(number: int) -> bool:
+            is_holder = self._ranks.own_member in buckets[number][0].shard.holders
+            if is_holder and number not in stepped:
+                self._step(optimizer, buckets[number])
+                stepped.add(number)
+            return is_holder
+
+        # Otherwise the owners would take turns, since a broadcast would need each of them.
+        for number in () if self._world.sends_in_background else range(len(buckets)):
+            step(number)
         pending: deque[Callable[[], None]] = deque()
         for number, bucket in enumerate(buckets):
-            source = self._ranks.sending_rank(bucket[0].shard)
-            is_holder = self._ranks.own_member in bucket[0].shard.holders
-            if is_holder and number not in stepped:
-                self._step(optimizer, bucket)
-                stepped.add(number)
+            source, is_holder = self._ranks.sending_rank(bucket[0].shard), step(number)
             if self._world.size > 1:
                 pending.append(self._start_broadcast([each.weights for each in bucket], source, is_holder))
             if len(pending) > _IN_FLIGHT:
@@ -197,16 +204,14 @@ class ShardedUpdate:
         # A backup must keep its own result until all of the owner's has arrived.
         is_backup = is_holder and not is_source
         if len(weights) == 1 and first.is_contiguous() and first.device == world.device and not is_backup:
-            return world.start_broadcast(first.view(-1), source).wait
+            return world.start_broadcast(first.view(-1), source)
         if is_source:
-            return world.start_broadcast(pack(weights, weights, world.device), source).wait
+            return world.start_broadcast(pack(weights, weights, world.device), source)
         sizes = [each.numel() for each in weights]
-        transfer = world.start_broadcast(
-            flat := torch.empty(sum(sizes), dtype=first.dtype, device=world.device), source
-        )
+        wait = world.start_broadcast(flat := torch.empty(sum(sizes), dtype=first.dtype, device=world.device), source)
 
         def finish() -> None:
-            transfer.wait()
+            wait()
             if is_backup:
                 world.wait_for_nccl()
             for each, part in zip(weights, flat.split(sizes), strict=True):
