@@ -146,6 +146,13 @@ def equal(targets, stack, args):
         print(f"Times ddp with our allocator setting: {spread(ratios(rounds, 'hetero', 'tuned'), '.2f')}")
 
 
+def tensors(targets, stack, args):
+    contestants = {name: together(stack, name, CORES) for name in ("hetero", "ddp")}
+    cases = [timing(*each, "5,000 tensors", 24, 6) for each in contestants.items()]
+    rounds = interleaved(cases, args.rounds, "5,000 tensors")
+    targets.check("Equal cores, 5,000 tensors: times ddp", ratios(rounds, "hetero", "ddp"), ".2f", 1.0)
+
+
 def validation(targets, stack, args):
     hetero, alone = together(stack, "hetero", CORES), apart(stack, CORES)
     hogs(stack, CORES[1])
@@ -189,7 +196,9 @@ def pretrained(targets, stack, args):
 
 
 def main():
-    parts = {each.__name__: each for each in (unequal, others, changing, equal, validation, accuracy, pretrained)}
+    parts = {
+        each.__name__: each for each in (unequal, others, changing, equal, tensors, validation, accuracy, pretrained)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=7, help="The longer cases run half as many.")

@@ -1,5 +1,6 @@
 """What the benchmarks share: contestants that stay up between rounds, and the table of results."""
 
+import json
 import os
 import subprocess
 import sys
@@ -55,16 +56,19 @@ class Contestant:
 
     Args:
         commands: Given the address to report to, the command lines that start the ranks.
+        first: The order for the processes' first fit, whose results become `first`.
     """
 
-    def __init__(self, stack, size, commands):
+    def __init__(self, stack, size, commands, first=None):
         self.folder = stack.enter_context(tempfile.TemporaryDirectory())
         listener = stack.enter_context(Listener(f"{self.folder}/socket"))
         listener._listener._socket.settimeout(1)
-        options = {"env": os.environ | {"OMP_NUM_THREADS": "1"}, "stdout": subprocess.DEVNULL, "cwd": self.folder}
+        variables = {"OMP_NUM_THREADS": "1", "FIRST_ORDER": json.dumps(first or {"workload": "tiny MLP", "steps": 1})}
+        options = {"env": os.environ | variables, "stdout": subprocess.DEVNULL, "cwd": self.folder}
         self.processes = [start(stack, *command, **options) for command in commands(listener.address)]
         ends = [stack.enter_context(self._accept(listener)) for _ in range(size)]
-        self._ranks = [end for _, end in sorted((end.recv(), end) for end in ends)]
+        ordered = sorted(((*end.recv(), end) for end in ends), key=lambda each: each[0])
+        self.first, self._ranks = [result for _, result, _ in ordered], [end for *_, end in ordered]
         for process in self.processes:
             stack.callback(process.wait, 60)
         for rank in self._ranks:
@@ -103,9 +107,9 @@ def worker(address, strategy, cores):
     return [sys.executable, HERE / "worker.py", address, strategy, *cores]
 
 
-def together(stack, strategy, cores):
+def together(stack, strategy, cores, first=None):
     """The ranks of one run, a core each."""
-    return Contestant(stack, len(cores), lambda address: [worker(address, strategy, cores)])
+    return Contestant(stack, len(cores), lambda address: [worker(address, strategy, cores)], first)
 
 
 def apart(stack, cores):

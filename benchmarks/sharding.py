@@ -30,13 +30,14 @@ def memory(targets, args):
             results = ranks.run("100M MLP", steps=10, **order)
         return {name: speed(results[0], 3)} | {f"{name} MB {n}": e["peak bytes"] / 1e6 for n, e in enumerate(results)}
 
-    cases = [partial(case, "hetero", "hetero"), partial(case, "ddp", "ddp")]
+    cases = [partial(case, "hetero", "hetero"), partial(case, "ddp", "ddp"), partial(case, "FSDP2", "FSDP2")]
     rounds = interleaved([*cases, partial(case, "ZeRO", "ddp", optimizer="ZeRO")], args.rounds, "100M parameters")
     owns_nothing = ratios(rounds, "hetero MB 1", "ddp MB 1")
     targets.check("Peak memory of a rank that owns nothing: times ddp", owns_nothing, ".2f", most=0.5)
     print(f"That of the rank that owns everything: {spread(ratios(rounds, 'hetero MB 0', 'ddp MB 0'), '.2f')}")
-    print(f"That of a rank under ZeRO: {spread(ratios(rounds, 'ZeRO MB 1', 'ddp MB 1'), '.2f')}")
-    for name in ("hetero", "ZeRO"):
+    for name in ("ZeRO", "FSDP2"):
+        print(f"That of a rank under {name}: {spread(ratios(rounds, f'{name} MB 1', 'ddp MB 1'), '.2f')}")
+    for name in ("hetero", "ZeRO", "FSDP2"):
         print(f"The speed of {name}: {spread(ratios(rounds, name, 'ddp'), '.2f')} times ddp")
 
 
@@ -59,7 +60,7 @@ def limit(targets, args):
 def unequal(targets, args):
     with ExitStack() as stack:
         hetero, plain = together(stack, "hetero", CORES), together(stack, "tuned ddp", CORES)
-        fast = together(stack, "hetero", CORES[:1])
+        fast, fsdp = together(stack, "hetero", CORES[:1]), together(stack, "FSDP2", CORES)
         hogs(stack, CORES[1])
 
         def case(name, ranks, warm_up, **order):
@@ -69,13 +70,15 @@ def unequal(targets, args):
             partial(case, "whole", hetero, 12, optimizer="default", hetero={"sharding": "none"}),
             partial(case, "sharded", hetero, 12, optimizer="default", hetero={"sharding": "optimizer"}),
             partial(case, "ZeRO", plain, 2, optimizer="ZeRO"),
+            partial(case, "FSDP2", fsdp, 2),
             partial(case, "fast core", fast, 2, optimizer="default", batch=256),
             partial(case, "fast core, fused", fast, 2, batch=256),
         ]
         rounds = interleaved(cases, args.rounds, "33M parameters")
-    for name in ("whole", "ZeRO", "fast core, fused"):
+    for name in ("ZeRO", "FSDP2", "fast core, fused"):
         print(f"{name}: {spread(ratios(rounds, name, 'fast core'), '.2f')} times the fast core")
-    targets.check("Sharded: times the fast core", ratios(rounds, "sharded", "fast core"), ".2f", 0.98)
+    for name in ("whole", "sharded"):
+        targets.check(f"{name}: times the fast core", ratios(rounds, name, "fast core"), ".2f", 0.98)
 
 
 def main():

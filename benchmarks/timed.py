@@ -1,7 +1,9 @@
 """One timed call of a Trainer, as every contestant makes it."""
 
 import gc
+import json
 import logging
+import os
 import resource
 import time
 import warnings
@@ -9,8 +11,9 @@ from multiprocessing.connection import Client
 
 import lightning as L
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader
-from workloads import OPTIMIZERS, WORKLOADS, accuracy
+from workloads import OPTIMIZERS, WORKLOADS, FullySharded, accuracy
 
 QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
 
@@ -55,6 +58,8 @@ def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None
     batch = batch or usual
     L.seed_everything(seed, verbose=False)
     model, data, *held_out = build(samples or steps * batch * trainer.world_size)
+    if isinstance(trainer.strategy, ModelParallelStrategy):
+        model.__class__ = FullySharded
     if optimizer:
         model.make_optimizer = OPTIMIZERS[optimizer]
     loaders = [
@@ -88,9 +93,9 @@ def serve(address, number, make_trainer, measure=run, threads=1):
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     # The first fit starts the other rank.
-    run(make_trainer, "tiny MLP", 1)
+    first = run(make_trainer, **json.loads(os.environ["FIRST_ORDER"]))
     with Client(address) as driver:
-        driver.send(number)
+        driver.send((number, first))
         while order := driver.recv():
             result = measure(make_trainer, **order)
             # A Trainer is in a cycle with its model, and several contestants' old ones would fill the machine.

@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning as L
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import Dataset, TensorDataset
 
@@ -42,6 +43,14 @@ class Classifier(L.LightningModule):
             return optimizer
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_steps)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class FullySharded(Classifier):
+    """An MLP under FSDP2, in which each layer's weights are gathered only while it runs."""
+
+    def configure_model(self):
+        for layer in (*(each for each in self.net if isinstance(each, nn.Linear)), self.net):
+            fully_shard(layer, mesh=self.device_mesh["data_parallel"])
 
 
 class LanguageModel(Classifier):
@@ -93,6 +102,16 @@ class Bottleneck(nn.Module):
         return (self.path(x) + self.shortcut(x)).relu()
 
 
+class Chain(nn.ModuleList):
+    def __init__(self, depth, width):
+        super().__init__(nn.Linear(width, width) for _ in range(depth))
+
+    def forward(self, x):
+        for layer in self:
+            x = x.add(layer(x), alpha=1 / len(self))
+        return x
+
+
 class Decoder(nn.Module):
     def __init__(self, words, length, width, depth):
         super().__init__()
@@ -112,10 +131,14 @@ def accuracy(model, data):
     return (model(inputs).argmax(-1) == targets).float().mean().item()
 
 
-def conv_net(samples):
+def conv_net(samples, size=32):
     alike = {"generator": torch.Generator().manual_seed(0)}
-    data = TensorDataset(torch.randn(samples, 3, 32, 32, **alike), torch.randint(10, (samples,), **alike))
-    return Classifier(_convolutions(3)), data
+    data = TensorDataset(torch.randn(samples, 3, size, size, **alike), torch.randint(10, (samples,), **alike))
+    return Classifier(_convolutions(3, size)), data
+
+
+def many_tensors(samples):
+    return Classifier(nn.Sequential(nn.Linear(64, 16), Chain(2499, 16))), Noise(samples, 64)
 
 
 def transformer(samples):
@@ -191,11 +214,11 @@ def lora(samples):
     return model, data
 
 
-def _convolutions(channels):
+def _convolutions(channels, size=32):
     layers = []
     for inputs, outputs in [(channels, 32), (32, 64), (64, 128)]:
         layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(8, outputs), nn.ReLU(), nn.MaxPool2d(2)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * (size // 8) ** 2, 10))
 
 
 def _normed(inputs, outputs, kernel, stride=1):
@@ -219,6 +242,8 @@ def _digits(held_out):
 # Each with its batch size on one rank.
 WORKLOADS = {
     "conv net": (conv_net, 64),
+    "small conv net": (partial(conv_net, size=16), 64),
+    "5,000 tensors": (many_tensors, 8),
     "transformer": (transformer, 32),
     "tiny MLP": (mlp(64, 1), 32),
     "deep MLP": (mlp(512, 16), 1024),

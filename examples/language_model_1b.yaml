@@ -1,4 +1,5 @@
-# A billion parameters. With their gradients and AdamW's state, each rank holds 16 GB before any activations.
+# A billion parameters. With their gradients and AdamW's state, they take 16 GB before any activations.
+# If a rank lacks that much, the state is sharded, and each rank needs 8 GB plus its part of the state's 8 GB.
 seed_everything: 0
 trainer:
   accelerator: gpu
