@@ -8,7 +8,7 @@ from workloads import WORKLOADS
 
 
 def run(_, workload, steps, percent, batch=None):
-    """As `timed.run`, in the default group that an earlier fit has left. Rank 0 gets ``percent`` of the samples."""
+    """Time the loop as `timed.run` does, in an earlier fit's process group. Rank 0 gets ``percent`` of the samples."""
     build, usual = WORKLOADS[workload]
     total = 2 * (batch or usual)
     first = round(total * percent / 100)

@@ -178,7 +178,7 @@ def accuracy(targets, stack, args):
     rounds = interleaved(cases, args.rounds, "seconds to 97%")
     for name in contestants:
         print(f"| {name} | {spread((each[name] for each in rounds), '.1f')} s |")
-    print(f"Times as fast as the fast core alone: {spread(ratios(rounds, 'fast core alone', 'hetero'), '.2f')}")
+    targets.check("Times as fast as the fast core alone", ratios(rounds, "fast core alone", "hetero"), ".2f", 1.1)
 
 
 def pretrained(targets, stack, args):
@@ -188,11 +188,13 @@ def pretrained(targets, stack, args):
     model = "distilgpt2"
     cases = [timing("hetero", hetero, model, 4, WARM_UP), timing("ddp", plain, model, 2, 2), limit(alone, model, 20)]
     # A step's flat cost is large here, so one core is faster on the global batch than on its half of it.
-    cases += [timing("fast core, global batch", fast, model, 3, batch=16)]
+    cases += [timing("fast core, global batch", fast, model, 3, 2, batch=16)]
+    cases += [timing("hetero, sharded", hetero, model, 4, WARM_UP, hetero={"sharding": "optimizer"})]
     rounds = interleaved(cases, max(args.rounds // 2, 1), model)
-    show(rounds, ["ddp", "fast core alone", "fast core, global batch", "hetero"])
-    gains = ratios(rounds, "hetero", "fast core, global batch")
-    print(f"Times the fast core on the global batch: {spread(gains, '.2f')}")
+    show(rounds, ["ddp", "fast core alone", "fast core, global batch", "hetero", "hetero, sharded"])
+    for name in ("hetero", "hetero, sharded"):
+        gains = ratios(rounds, name, "fast core, global batch")
+        targets.check(f"{name}: times the fast core on the global batch", gains, ".2f", 1.1)
 
 
 def main():

@@ -56,14 +56,14 @@ class Contestant:
 
     Args:
         commands: Given the address to report to, the command lines that start the ranks.
-        first: The order for the processes' first fit, whose results become `first`.
+        first: The arguments of `timed.run` for the processes' first fit. Each rank's result is kept in `first`.
     """
 
     def __init__(self, stack, size, commands, first=None):
         self.folder = stack.enter_context(tempfile.TemporaryDirectory())
         listener = stack.enter_context(Listener(f"{self.folder}/socket"))
         listener._listener._socket.settimeout(1)
-        variables = {"OMP_NUM_THREADS": "1", "FIRST_ORDER": json.dumps(first or {"workload": "tiny MLP", "steps": 1})}
+        variables = {"OMP_NUM_THREADS": "1", "FIRST_FIT": json.dumps(first or {"workload": "tiny MLP", "steps": 1})}
         options = {"env": os.environ | variables, "stdout": subprocess.DEVNULL, "cwd": self.folder}
         self.processes = [start(stack, *command, **options) for command in commands(listener.address)]
         ends = [stack.enter_context(self._accept(listener)) for _ in range(size)]

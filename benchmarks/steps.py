@@ -1,4 +1,4 @@
-"""What a step itself costs with one slow core: in fresh scripts with short steps, and beside a bare loop.
+"""Speed with one slow core at several lengths of a step, in new processes, beside a hand-written loop.
 
 Needs Linux, two cores and an otherwise idle machine. docs/performance.md explains the method.
 """

@@ -93,7 +93,7 @@ def serve(address, number, make_trainer, measure=run, threads=1):
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     # The first fit starts the other rank.
-    first = run(make_trainer, **json.loads(os.environ["FIRST_ORDER"]))
+    first = run(make_trainer, **json.loads(os.environ["FIRST_FIT"]))
     with Client(address) as driver:
         driver.send((number, first))
         while order := driver.recv():

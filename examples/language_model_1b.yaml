@@ -1,5 +1,6 @@
 # A billion parameters. With their gradients and AdamW's state, they take 16 GB before any activations.
-# If a rank lacks that much, the state is sharded, and each rank needs 8 GB plus its part of the state's 8 GB.
+# If a rank has less than about 20 GB, the state is sharded. Each rank then needs 8 GB for weights and gradients,
+# plus its shard of the 8 GB of state.
 seed_everything: 0
 trainer:
   accelerator: gpu

@@ -65,6 +65,18 @@ def test_a_rank_that_is_out_of_step_or_gone_is_an_error():
         on_each(sockets, lambda rank, memory: sockets[1].close() if rank else memory.start_sum(torch.ones(9))())
 
 
+def test_all_ranks_do_without_if_one_is_refused_the_memory():
+    refusals = [OSError(), None]
+
+    def resize(*args, stock=shared_memory.os.ftruncate):
+        if refusal := refusals.pop():
+            raise refusal
+        stock(*args)
+
+    with loopbacks(2) as sockets, mock.patch.object(shared_memory.os, "ftruncate", resize):
+        assert on_each(sockets, lambda _, memory: memory) == [None] * 2
+
+
 def test_all_ranks_do_without_if_one_finds_another_process_under_a_ranks_id():
     answers = iter(["/etc/hostname"])
 

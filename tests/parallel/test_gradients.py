@@ -119,6 +119,48 @@ def test_adam_is_fused_unseen_and_only_where_that_gives_the_same_result(two_rank
     two_ranks.match_reference(scenario)
 
 
+def test_adam_steps_a_parameter_that_is_listed_twice_as_torch_does(two_ranks):
+    class Twice(Net):
+        def configure_optimizers(self):
+            return torch.optim.Adam([*self.parameters(), self.layers[0].weight], lr=0.01)
+
+    two_ranks.match_reference(lambda rig: fitted(rig.trainer(), Twice(), rig.loader(samples(24), 4)))
+
+
+def test_adam_still_refuses_state_of_another_shape(two_ranks):
+    class Shrinking(Net):
+        def configure_optimizers(self):
+            optimizer, bias = torch.optim.Adam(self.parameters()), self.layers[0].bias
+            moments = {name: torch.zeros(len(bias) + 1) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[bias] = {"step": torch.ones(()), **moments}
+            return optimizer
+
+    two_ranks.refuse(lambda rig: rig.trainer().fit(Shrinking(), rig.loader(samples(24), 4)), "must match the size")
+
+
+@pytest.mark.parametrize("sharding", ["none", "optimizer"])
+def test_autograd_still_refuses_a_graph_from_before_the_optimizers_step(two_ranks, sharding):
+    class Stale(Net):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+        def on_train_batch_start(self, *_):
+            self.graphs = [each.square().sum() for each in self.parameters()]
+
+        def on_train_batch_end(self, *_):
+            for graph, each in zip(self.graphs, self.parameters(), strict=True):
+                with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                    torch.autograd.grad(graph, each)
+            self.graphs = []
+
+    def scenario(rig):
+        trainer = rig.trainer("lopsided", hetero={"sharding": sharding}, max_steps=2)
+        trainer.fit(Stale(), rig.loader(samples(24), 4))
+        return trainer.global_step
+
+    assert two_ranks.run(scenario) == [2, 2]
+
+
 def test_tied_and_frozen_weights(ranks):
     def scenario(rig):
         first, second, frozen = (nn.Linear(8, 8) for _ in range(3))

@@ -434,9 +434,21 @@ def test_data_that_each_rank_reads_for_itself_stops_the_fit_with_a_checkpoint(tm
 
 def without_backups():
     class Cramped(Net):
+        scale = 1.0
+
         def setup(self, stage):
-            measure = memory.measure_budget
-            memory.measure_budget = lambda *args: measure(*args)._replace(host_memory=0)
+            self.register_buffer("noise", torch.rand(()), persistent=False)
+            if getattr(self.trainer.strategy, "has_driver", False):
+                measure = memory.measure_budget
+                memory.measure_budget = lambda *args: measure(*args)._replace(host_memory=0)
+
+        def on_train_batch_end(self, *_):
+            if self.global_step == 7:
+                self.scale /= 2
+                self.layers[0].requires_grad_(False)
+
+        def training_step(self, batch):
+            return super().training_step(batch, 0) * self.scale * (1 + self.noise)
 
         def on_save_checkpoint(self, checkpoint):
             checkpoint["not for weights_only"] = Fraction(1, 3)
@@ -444,14 +456,14 @@ def without_backups():
     return Cramped()
 
 
-def test_without_room_for_backups_a_loss_goes_back_to_the_last_whole_checkpoint(tmp_path, capsys):
+def test_without_room_for_backups_a_loss_restarts_from_the_last_whole_checkpoint(tmp_path, capsys):
     def scenario(rig):
         faults, logger = Faults(tmp_path, Fault("forward", 0, 8)), Recorder()
         whole = ModelCheckpoint(rig.folder, every_n_train_steps=3)
         later = ModelCheckpoint(rig.folder, "weights", every_n_train_steps=7, save_weights_only=True)
         options = {"enable_checkpointing": True, "logger": logger, "log_every_n_steps": 1}
         trainer = rig.trainer("equal", hetero={"sharding": "optimizer"}, callbacks=[faults, whole, later], **options)
-        trainer.fit(model := Net() if rig.reference else without_backups(), rig.loader(samples(40), 4, True))
+        trainer.fit(model := without_backups(), rig.loader(samples(40), 4, True))
         assert rig.reference or faults.fired() == [True]
         assert trainer.state.finished
         return weights(model), trainer.global_step, logger.values
@@ -462,8 +474,9 @@ def test_without_room_for_backups_a_loss_goes_back_to_the_last_whole_checkpoint(
         session.close()
     printed = capsys.readouterr()
     torch.testing.assert_close(result, Rig(2, tmp_path / "reference", True).play(scenario))
-    assert "is lost, the run goes back to its last checkpoint" in printed.out
-    assert f"going back to {tmp_path / 'ranks/epoch=1-step=6.ckpt'}" in printed.err
+    assert not list(tmp_path.glob("ranks/interrupted*"))
+    assert "is lost, the run restarts from its last checkpoint" in printed.out
+    assert f"restarting from {tmp_path / 'ranks/epoch=1-step=6.ckpt'}" in printed.err
 
 
 def test_a_second_loss_with_no_checkpoint_in_between_stops_the_run(tmp_path, capsys):
@@ -476,6 +489,7 @@ def test_a_second_loss_with_no_checkpoint_in_between_stops_the_run(tmp_path, cap
     options = {"hetero": {"sharding": "optimizer"}, "callbacks": callbacks, "enable_checkpointing": True}
     with pytest.raises(RankFailure, match="only copy of a part of the optimizer's state") as caught:
         Rig(2, tmp_path).trainer("equal", **options).fit(without_backups(), DataLoader(samples(96), 4))
-    assert capsys.readouterr().err.count("going back to") == 1
-    assert "interrupted-weights.ckpt has only the weights" in caught.value.__notes__[-1]
+    assert capsys.readouterr().err.count("restarting from") == 1
+    assert "interrupted-weights.ckpt has only the weights" in caught.value.__notes__[-2]
+    assert "step=2.ckpt" in caught.value.__notes__[-1]
     assert torch.load(tmp_path / "interrupted-weights.ckpt", weights_only=False)["global_step"] == 3

@@ -328,7 +328,7 @@ class Balancer:
         return CappedCost(Curve([(0.0, 0.0), (self.total, common)]), least, 0.0, most)
 
     def _better_sizes(self) -> tuple[int, ...] | None:
-        """Return a split that beats the current one by more than noise and `_MIN_GAIN`, or ``None``."""
+        """Return a split that beats the current one by more than noise and `_MIN_GAIN`, or that `_is_worth_trying`."""
         if self._timed < _MIN_TIMINGS or not self._has_new_timing:
             return None
         models, active, median_noise = self._models, self._active_ranks(), self._median_noise()

@@ -7,13 +7,13 @@ A collective is a series of rounds. In each, a rank writes to its own buffer, pa
 buffers. Each rank has two buffers and uses them in turn, so it can write the next round while the last is being read.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
-import sys
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import torch
@@ -23,10 +23,14 @@ from lightning_hetero.comm.errors import ProtocolError
 from lightning_hetero.comm.loopback import Loopback
 
 BUFFER_BYTES = 4 << 20
+_CLOSE_ON_EXEC = 1
 
 
 class SharedMemory:
-    """All ranks start the same collectives on flat tensors, and must wait for each before they next block for a rank.
+    """Sums and broadcasts flat CPU tensors through shared buffers.
+
+    All ranks start the same collectives in the same order. A collective runs only inside a wait function, which blocks
+    until all ranks have reached it.
 
     Args:
         memories: Each rank's two buffers.
@@ -108,15 +112,20 @@ class SharedMemory:
 def connect(rank: int, barriers: Loopback) -> SharedMemory | None:
     """Map all ranks' buffers. All ranks call this, and it blocks until all have.
 
-    Returns ``None`` on all ranks if one may not open another's memory, as in separate containers, or off Linux.
+    Returns ``None`` on all ranks if one cannot make its memory or open another's, as off Linux or in two containers.
     """
-    if sys.platform != "linux":
-        return None
-    # Unlike a file in /dev/shm, this is not limited to a container's 64 MB, and cannot outlive the ranks.
-    with open(os.memfd_create(name := f"hetero-{secrets.token_hex(16)}"), "rb+") as own:
-        own.truncate(2 * BUFFER_BYTES)
-        everyone = barriers.post(f"/proc/{os.getpid()}/fd/{own.fileno()} {name}".encode())()
-        memories = [found for each in everyone if (found := _map(*each.decode().split())) is not None]
+    with ExitStack() as stack:
+        name, path = f"hetero-{secrets.token_hex(16)}", ""
+        # Unlike a file in /dev/shm, this is not limited to a container's 64 MB, and cannot outlive the ranks.
+        # conda-forge's Python has no `os.memfd_create`.
+        create = getattr(ctypes.CDLL(None), "memfd_create", None)
+        if create and (descriptor := create(name.encode(), _CLOSE_ON_EXEC)) >= 0:
+            stack.callback(os.close, descriptor)
+            with suppress(OSError):
+                os.ftruncate(descriptor, 2 * BUFFER_BYTES)
+                path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        everyone = barriers.post(f"{path} {name}".encode())()
+        memories = [found for each in everyone if (found := _map(*each.decode().split(" "))) is not None]
         counts = barriers.post(str(len(memories)).encode())()
     return SharedMemory(rank, memories, barriers) if set(map(int, counts)) == {len(everyone)} else None
 

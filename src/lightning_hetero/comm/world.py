@@ -89,7 +89,7 @@ class World:
 
     @property
     def sends_in_background(self) -> bool:
-        """Whether a collective goes on after it has been started. Otherwise it runs when the ranks wait for it."""
+        """Whether large sums and broadcasts are asynchronous. Those in shared memory run in their wait function."""
         return self._shared_memory is None
 
     def open(self, backend: str, places: Sequence[RankLocation]) -> None:

@@ -337,7 +337,7 @@ class OptimizerSharding(Stateful):
             if self._membership.survives:
                 why, then = (
                     ", which do not fit in host memory",
-                    "goes back to its last checkpoint, or stops if it has none",
+                    "restarts from its last checkpoint, or stops if it has none",
                 )
             self._say(f"the optimizer's shards have no backups{why}. If a rank that owns some is lost, the run {then}.")
 

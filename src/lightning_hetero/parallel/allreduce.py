@@ -9,8 +9,8 @@ used, and which have *late* gradients that missed their bucket: sparse ones, and
 Late gradients are summed in a second round. So are those that a subclass has deferred, unless an optimizer step
 follows, for which that subclass sums them.
 
-Under optimizer sharding, each part of a bucket may be summed on its owner alone. The other ranks free a bucket as soon
-as they have sent it.
+Under optimizer sharding, each part of a bucket may be summed on its owner alone. If `frees_early` is set, the other
+ranks free a bucket as soon as they have sent it. Sums through shared memory do not overlap: they run in `finish`.
 
 A backward that fails half-way has left some parameters with its whole gradient, perhaps already sent. When its samples
 run again, nothing is added to those parameters.
@@ -38,7 +38,8 @@ from lightning_hetero.parallel.protocol import Destinations, ReplicaSync
 
 # The link idles until the first bucket is full, and the last cannot overlap backward, but each bucket is a collective.
 _BUCKETS_ON_ONE_NODE, _BUCKETS_BETWEEN_NODES = 4, 16
-# A hook in Python costs as much as a tiny tensor's backward. So among such tensors, only a few look for ready buckets.
+# A Python hook costs as much as a tiny parameter's backward. So only a few of those get the hook that starts buckets.
+# The others only record their arrival, and a bucket that ends in them starts a few parameters late.
 _TINY_BYTES, _TINY_PER_CHECK = 4 << 10, 64
 _MAX_UNSENT, _MAX_PAUSE_SECONDS, _POLL_SECONDS = 4, 2.0, 0.001
 
@@ -63,7 +64,7 @@ class _BucketSum(NamedTuple):
 class _Layout:
     """The trainable parameters in order, with their mask bits and buckets. Those in ``unbucketed`` get no bucket.
 
-    What is done for each parameter in each step uses its ``id`` or its position, since hashing a tensor calls Python.
+    `bucket_ids` and `bucket_bits` let each step avoid ``Tensor.__hash__``, which is a slow Python method.
     """
 
     def __init__(self, parameters: list[Tensor], names: dict[Tensor, str], unbucketed: set[Tensor], parts: int) -> None:
@@ -114,7 +115,7 @@ class AllReduce(ReplicaSync):
         self._arrived: list[Tensor] = []
         """The hooks add a parameter here whenever backward reaches it. The list is emptied in place."""
         self._checked = 0
-        """This many of those have been taken out of `_awaited`."""
+        """The number of entries of `_arrived` that have been removed from `_awaited`."""
         self._in_backward = False
         self._patience = 0.0
         """This is how much longer the running backward may pause for its buckets to be sent, in seconds."""

@@ -1,6 +1,6 @@
 """Runs Adam's fused kernel on a CPU. It is several times faster than torch's default, and differs only in rounding.
 
-The optimizer's step takes as long however small a rank's share is, so it decides whether a slow CPU is of any use.
+The optimizer's step does not shrink with a rank's share, so on a slow CPU it can cancel the gain from that rank.
 """
 
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 _CLASSES = (torch.optim.Adam, torch.optim.AdamW)
@@ -16,13 +17,15 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def fused_group(optimizer: Optimizer, group: dict[str, Any], states: Mapping[Tensor, Any]) -> dict[str, Any]:
-    """Return a copy of ``group`` with ``fused=True`` if that suits its present gradients, and otherwise ``group``."""
+    """Return ``group``, or a copy with ``fused=True`` if the kernel supports its settings and tensors."""
     is_default = type(optimizer) in _CLASSES and group["fused"] is None and group["foreach"] is None
     if not is_default or group["capturable"] or group["differentiable"]:
         return group
-    has_numbers = not any(isinstance(each, Tensor) for each in (group["lr"], *group["betas"]))
-    stepped = (each for each in group["params"] if each.grad is not None)
-    return group | {"fused": True} if has_numbers and all(_suits(e, states.get(e, {})) for e in stepped) else group
+    stepped = [each for each in group["params"] if each.grad is not None]
+    # The kernel would count both steps of a parameter that is listed twice before it made the first.
+    if len(set(stepped)) < len(stepped) or any(isinstance(each, Tensor) for each in (group["lr"], *group["betas"])):
+        return group
+    return group | {"fused": True} if all(_suits(each, states.get(each, {})) for each in stepped) else group
 
 
 def fusing(optimizer: Optimizer) -> AbstractContextManager[object]:
@@ -31,7 +34,10 @@ def fusing(optimizer: Optimizer) -> AbstractContextManager[object]:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Have torch step a copy of ``optimizer`` that shares its state. It gets its groups once the closure has run."""
+    """Replace the ``self`` of ``step`` with a shallow copy, so that the user's groups never show ``fused=True``.
+
+    The copy's groups are chosen after the closure, because the choice depends on the gradients.
+    """
     closure, copy = args[1] if len(args) > 1 else kwargs.get("closure"), object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer))
 
@@ -39,18 +45,20 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         loss = closure() if closure else None
         groups = [fused_group(optimizer, each, optimizer.state) for each in optimizer.param_groups]
         vars(copy).update(vars(optimizer), param_groups=groups)
+        # The kernel does not do this, by which autograd refuses a graph that was made before the step.
+        increment_version([each for group in groups for each in group["params"] if each.grad is not None])
         return loss
 
     return (copy,), {"closure": closure_and_choose}
 
 
 def _suits(weights: Tensor, state: Mapping[str, Any]) -> bool:
-    """Return whether the kernel can take these tensors. It ignores strides, and would pair the wrong elements."""
+    """Return whether the kernel can take these tensors. It checks neither their shapes nor their strides."""
     tensors: list[Any] = [weights, weights.grad, *(each for name, each in state.items() if name != "step")]
     return weights.dtype in (torch.float32, torch.float64) and all(
         type(each) in _PLAIN
         and each.is_cpu
-        and (each.dtype, each.layout) == (weights.dtype, torch.strided)
+        and (each.dtype, each.shape, each.layout) == (weights.dtype, weights.shape, torch.strided)
         and each.is_contiguous()
         for each in tensors
     )

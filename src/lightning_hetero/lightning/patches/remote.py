@@ -65,15 +65,17 @@ def find_checkpoint(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     return trainer._checkpoint_connector._select_ckpt_path(*args, **kwargs)
 
 
-def resume_arguments(fit: Callable[..., Any], args: Any, kwargs: Any, path: str, is_own: bool) -> tuple[Any, Any]:
+def resume_arguments(
+    fit: Callable[..., Any], args: Any, kwargs: Any, path: str, saved_by_this_fit: bool
+) -> tuple[Any, Any]:
     """Return the arguments of ``Trainer._fit_impl`` with another ``ckpt_path``.
 
     Args:
-        is_own: Whether this fit has written the file. It is then trusted, unless the user has set ``weights_only``.
+        saved_by_this_fit: If true, the file is loaded with ``weights_only=False``, unless the user has set that.
     """
     bound = inspect.signature(fit).bind(*args, **kwargs)
     bound.arguments["ckpt_path"] = path
-    if is_own and bound.arguments.get("weights_only", False) is None:
+    if saved_by_this_fit and bound.arguments.get("weights_only", False) is None:
         bound.arguments["weights_only"] = False
     return bound.args, bound.kwargs
 

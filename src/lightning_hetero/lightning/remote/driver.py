@@ -1,6 +1,5 @@
 """Lightning's launcher hook on a driver. It sends each call of the Trainer to workers, and applies the result."""
 
-import copy
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -37,13 +36,19 @@ _SETUP_AGAIN = (
 _COMPARED_AT_START = ("torch", "lightning", "pytorch_lightning", "torchmetrics", "numpy")
 
 
+class _Restart(Exception):
+    """Ends an attempt at a fit that is to resume from the checkpoint at ``path``."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+
 class DriverLauncher:
     is_interactive_compatible = True
 
     def __init__(self, strategy: StrategyBase) -> None:
         self._strategy = strategy
         self._silenced: tuple[Trainer, list[Any], Any] | None = None
-        self._has_lost_state = False
         if strategy.cluster and (start.has_job() or ((launch_env := launch_env_of(strategy)) and launch_env.size != 1)):
             raise ValueError(
                 "This process is one of several ranks, and each would start its own workers on the Ray cluster. "
@@ -73,23 +78,20 @@ class DriverLauncher:
         self, trainer: Trainer, services: DriverServices, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """Run the call. If a fit loses a part of the optimizer's state, resume it from its last checkpoint."""
-        state, saves_at_resume = copy.copy(trainer.state), None
+        random_state, path = rng.capture(), None
         while True:
-            self._has_lost_state = False
             try:
                 return self._run(trainer, services, function, args, kwargs)
-            except RankFailure:
-                # With no new checkpoint, a loss that recurs would make the same steps run for ever.
-                if (
-                    not self._has_lost_state
-                    or services.saves == saves_at_resume
-                    or not (path := services.last_checkpoint())
-                ):
-                    raise
-                logger.warning(message := f"going back to {path}, since a part of the optimizer's state is lost.")
-                services.add_to_record(record.event("ranks", message))
+            except _Restart as restart:
+                path = restart.path
+            except Exception as error:
+                if path and (latest := services.last_checkpoint()):
+                    error.add_note(f"hetero: to resume from the last checkpoint: {rescue.resume_command(latest)}")
+                raise
+            logger.warning(message := f"restarting from {path}, because a part of the optimizer's state is lost.")
+            services.add_to_record(record.event("ranks", message))
             services.note_restart()
-            trainer.state, trainer.should_stop, saves_at_resume = copy.copy(state), False, services.saves
+            rng.restore(random_state)
             args, kwargs = patches.resume_arguments(function, args, kwargs, path, path in services.checkpoints)
 
     def _run(
@@ -137,16 +139,21 @@ class DriverLauncher:
                 current, services, shared_objects, joining, send_call, partial(self._warn_once, current, packages)
             )
             outcome, error = loop.run(settings.timeout.total_seconds())
+            is_loss = isinstance(error, RankFailure | PeerTimeout | MemoryError) and not isinstance(
+                error, rescue.TooFewRanks
+            )
+            is_lost_fit = is_loss and outcome and outcome.is_fit and loop.has_trained
+            if is_lost_fit and isinstance(error, RankFailure) and not services.optimizers:
+                # The outcome is not applied, since a checkpoint does not undo what a fit has changed after it.
+                strategy.checkpoint_io.teardown()
+                if path := services.take_restart_checkpoint():
+                    raise _Restart(path)
             strategy.role = RankInfo(0, max(len(current.members), 1), 0, 0)
             if outcome:
                 self._apply(trainer, outcome, services, loop.missing)
             session.ledger.record(owners, loop.kept, current.number)
             if error:
-                is_loss = isinstance(error, RankFailure | PeerTimeout | MemoryError) and not isinstance(
-                    error, rescue.TooFewRanks
-                )
-                if is_loss and outcome and outcome.is_fit and loop.has_trained:
-                    self._has_lost_state = not services.optimizers
+                if is_lost_fit:
                     error.add_note(
                         f"hetero: {rescue.save(trainer) if services.optimizers else rescue.save_weights(trainer)}"
                     )

@@ -39,8 +39,7 @@ class DriverServices:
         self.optimizers: IO[bytes] | None = None
         self.checkpoints: list[str] = []
         """The paths of the whole checkpoints that the workers have saved, with the latest last."""
-        self.saves = 0
-        """How often they have saved one."""
+        self._may_restart = True
         self.first_checkpoint: str | None = None
         """The checkpoint that the call has resumed from."""
         self._record = RecordWriter(partial(record_folder, trainer))
@@ -116,7 +115,12 @@ class DriverServices:
     def note_checkpoint(self, path: str, is_whole: bool) -> None:
         """Note that a checkpoint has been saved, which may have replaced an earlier one."""
         self.checkpoints = [each for each in self.checkpoints if each != path] + [path] * is_whole
-        self.saves += is_whole
+        self._may_restart |= is_whole
+
+    def take_restart_checkpoint(self) -> str | None:
+        """Return `last_checkpoint` once for each save, or a failure that recurs would repeat some steps for ever."""
+        may_restart, self._may_restart = self._may_restart, False
+        return self.last_checkpoint() if may_restart else None
 
     def last_checkpoint(self) -> str | None:
         """Return the latest checkpoint that the fit can resume from, if one still exists."""

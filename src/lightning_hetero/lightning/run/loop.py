@@ -52,7 +52,7 @@ class _RankStatus(NamedTuple):
     fingerprints: list[BatchFingerprint]
     memory: tuple[int, int | None]
     """The bytes that the rank's activations take, and the bytes that are free."""
-    has_garbage: bool
+    gc_is_due: bool
 
 
 @dataclass
@@ -166,7 +166,7 @@ class Loop(Stateful):
                     [each.once for each in timings],
                     stall(step_timings) if timings else 0.0,
                 )
-        if any(each.has_garbage for each in statuses):
+        if any(each.gc_is_due for each in statuses):
             self._garbage.collect()
             runner.disturbed = True
         return [extra for _, extra in everyone]

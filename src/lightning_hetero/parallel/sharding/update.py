@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -137,6 +138,8 @@ class ShardedUpdate:
         ]
         updates = {each.state: each.state.updates or 0 for each in views}
         buckets, stepped = _buckets(views), set[int]()
+        # Neither a broadcast nor a fused kernel does this, by which autograd refuses a graph from before the step.
+        increment_version([each.parameter for each in views])
 
         def attempt() -> None:
             # This exchange also keeps a rank from starting a step that another has failed to reach.
@@ -163,7 +166,7 @@ class ShardedUpdate:
                 stepped.add(number)
             return is_holder
 
-        # Otherwise the owners would take turns, since a broadcast would need each of them.
+        # A broadcast in shared memory blocks all ranks. So every bucket is stepped first, or owners would take turns.
         for number in () if self._world.sends_in_background else range(len(buckets)):
             step(number)
         pending: deque[Callable[[], None]] = deque()
