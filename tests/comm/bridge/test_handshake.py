@@ -8,7 +8,7 @@ import struct
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
@@ -79,9 +79,11 @@ def test_strangers_at_the_port_are_not_heard_and_do_no_harm(join):
             with context.socket(zmq.DEALER) as stranger:
                 if password:
                     stranger.plain_username, stranger.plain_password = b"rank", password
-                stranger.linger = 0
+                stranger.linger = stranger.sndtimeo = 0
                 stranger.connect(endpoint)
-                stranger.send_multipart([wire.Header(wire.MessageKind.LAST, 1, 4, "test").encode(), b"evil"])
+                # If it has been turned away already, it has nowhere to send to.
+                with suppress(zmq.Again):
+                    stranger.send_multipart([wire.Header(wire.MessageKind.LAST, 1, 4, "test").encode(), b"evil"])
                 assert not stranger.poll(300)
     with socket.create_connection(("127.0.0.1", int(endpoint.rpartition(":")[2]))) as raw:
         raw.sendall(b"GET / HTTP/1.0\r\n\r\n" * 10)

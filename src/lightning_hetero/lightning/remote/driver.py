@@ -36,7 +36,7 @@ _SETUP_AGAIN = (
 _COMPARED_AT_START = ("torch", "lightning", "pytorch_lightning", "torchmetrics", "numpy")
 
 
-class _Restart(Exception):
+class _OptimizerStateLost(Exception):
     """Ends an attempt at a fit that is to resume from the checkpoint at ``path``."""
 
     def __init__(self, path: str) -> None:
@@ -82,8 +82,8 @@ class DriverLauncher:
         while True:
             try:
                 return self._run(trainer, services, function, args, kwargs)
-            except _Restart as restart:
-                path = restart.path
+            except _OptimizerStateLost as lost:
+                path = lost.path
             except Exception as error:
                 if path and (latest := services.last_checkpoint()):
                     error.add_note(f"hetero: to resume from the last checkpoint: {rescue.resume_command(latest)}")
@@ -147,7 +147,7 @@ class DriverLauncher:
                 # The outcome is not applied, since a checkpoint does not undo what a fit has changed after it.
                 strategy.checkpoint_io.teardown()
                 if path := services.take_restart_checkpoint():
-                    raise _Restart(path)
+                    raise _OptimizerStateLost(path)
             strategy.role = RankInfo(0, max(len(current.members), 1), 0, 0)
             if outcome:
                 self._apply(trainer, outcome, services, loop.missing)
