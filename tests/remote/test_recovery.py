@@ -479,6 +479,16 @@ def test_without_room_for_backups_a_loss_restarts_from_the_last_whole_checkpoint
     assert f"restarting from {tmp_path / 'ranks/epoch=1-step=6.ckpt'}" in printed.err
 
 
+def test_without_backups_or_a_checkpoint_a_loss_stops_the_run_as_its_start_said(tmp_path, capsys):
+    faults = Faults(tmp_path, Fault("forward", 1, 2))
+    trainer = Rig(2, tmp_path).trainer("equal", hetero={"sharding": "optimizer"}, callbacks=faults)
+    with pytest.raises(RankFailure, match="only copy of a part of the optimizer's state") as caught:
+        trainer.fit(without_backups(), DataLoader(samples(96), 4))
+    assert "no backups, which do not fit" in capsys.readouterr().out
+    assert "interrupted-weights.ckpt has only the weights" in caught.value.__notes__[-1]
+    assert torch.load(tmp_path / "interrupted-weights.ckpt", weights_only=False)["global_step"] == 2
+
+
 def test_a_second_loss_with_no_checkpoint_in_between_stops_the_run(tmp_path, capsys):
     class Crash(L.Callback):
         def on_train_batch_start(self, trainer, *_):
