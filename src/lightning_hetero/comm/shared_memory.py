@@ -41,7 +41,7 @@ class SharedMemory:
         self._rank, self._memories, self._barriers = rank, memories, barriers
         self._peers = [each for each in range(len(memories)) if each != rank]
         self._queue: deque[Callable[[], None]] = deque()
-        self._started = self._finished = self._rounds = 0
+        self._finished = self._rounds = 0
 
     def start_sum(self, tensor: Tensor) -> Callable[[], None]:
         """Return a function that blocks and sums ``tensor`` in place, to the same bits on all ranks."""
@@ -59,8 +59,7 @@ class SharedMemory:
                 run(f"{purpose} {tensor.numel()} elements of {tensor.dtype}", chunk)
 
         self._queue.append(run_in_chunks)
-        self._started += 1
-        return partial(self._finish, self._started)
+        return partial(self._finish, self._finished + len(self._queue))
 
     def _finish(self, count: int) -> None:
         """Run the first ``count`` collectives, so that the order is the same whichever one a rank waits for."""

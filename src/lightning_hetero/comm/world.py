@@ -25,7 +25,7 @@ from lightning_hetero.devices import Device
 T = TypeVar("T")
 
 _SMALL_SUM_BYTES = 4 << 20  # A sum uses loopback sockets if each rank sends at most this many bytes in all.
-_BROADCAST_BYTES = 1 << 20
+_BROADCAST_BYTES = 1 << 20  # Small tensors are broadcast together, until they add up to this size.
 
 Wait = Callable[[], object]
 """A function that blocks until a collective has ended. Under NCCL it blocks the device's stream and not the host."""

@@ -45,7 +45,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         loss = closure() if closure else None
         groups = [fused_group(optimizer, each, optimizer.state) for each in optimizer.param_groups]
         vars(copy).update(vars(optimizer), param_groups=groups)
-        # The kernel does not do this, by which autograd refuses a graph that was made before the step.
+        # Autograd uses version counters to refuse a graph from before the step, and the kernel leaves them alone.
         increment_version([each for group in groups for each in group["params"] if each.grad is not None])
         return loss
 

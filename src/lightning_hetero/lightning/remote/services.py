@@ -118,7 +118,7 @@ class DriverServices:
         self._may_restart |= is_whole
 
     def take_restart_checkpoint(self) -> str | None:
-        """Return `last_checkpoint` once for each save, or a failure that recurs would repeat some steps for ever."""
+        """Return `last_checkpoint`, or ``None`` if none was saved since the last restart, to avoid an endless loop."""
         may_restart, self._may_restart = self._may_restart, False
         return self.last_checkpoint() if may_restart else None
 

@@ -138,7 +138,7 @@ class ShardedUpdate:
         ]
         updates = {each.state: each.state.updates or 0 for each in views}
         buckets, stepped = _buckets(views), set[int]()
-        # Neither a broadcast nor a fused kernel does this, by which autograd refuses a graph from before the step.
+        # Autograd uses version counters to refuse an old graph. Broadcasts and fused kernels leave them alone.
         increment_version([each.parameter for each in views])
 
         def attempt() -> None:
