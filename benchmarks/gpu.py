@@ -40,7 +40,7 @@ def cases(quorum_request, workload, device, precision):
         with ExitStack() as stack:
             # Where a CPU plays the GPU, the real CPU's part must be made slower.
             result = run(start(stack, "with a CPU", device), patience=20, delay=50 * sample * (device == "cpu"))
-        return {"with a CPU": result["speed"], "seconds to retire": result["retired"]}
+        return {"with a CPU": result["speed"], "seconds until alone": result["alone_after"]}
 
     sample = 1 / run(quorum_request["alone"])["speed"]
     shared = [case(name, parts=2, warm_up=4, delay=2 * sample) for name in ("shared hetero", "shared ddp")]
@@ -58,9 +58,9 @@ def report(targets, model, rounds, judged):
             targets.check(f"{model}, {what}", ratios(rounds, over, under), ".3f", TARGET)
         else:
             print(f"| {model}, {what} | {spread(ratios(rounds, over, under), '.3f')} | |")
-    retired = [seconds for each in rounds if (seconds := each["seconds to retire"]) < float("inf")]
-    when = f", after {spread(retired, '.1f')} s" if retired else ""
-    print(f"The CPU was retired in {len(retired)} of {len(rounds)} rounds{when}.", flush=True)
+    alone_after = [seconds for each in rounds if (seconds := each["seconds until alone"]) < float("inf")]
+    when = f", after {spread(alone_after, '.1f')} s" if alone_after else ""
+    print(f"The CPU sat out in {len(alone_after)} of {len(rounds)} rounds{when}.", flush=True)
 
 
 def give_up(*_):

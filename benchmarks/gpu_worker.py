@@ -31,31 +31,39 @@ class Window(L.Callback):
     def __init__(self, warm_up, patience):
         self.warm_up, self.patience = warm_up, patience
         self.first = self.opened = self.speed = None
-        self.steps, self.samples, self.retired = 0, 0, float("inf")
+        self.steps, self.samples, self.alone_after = 0, 0, float("inf")
 
     def on_train_batch_end(self, trainer, model, outputs, batch, index):
         if RANK == 0 and self.speed is None:
             plan = getattr(trainer.strategy, "plan", None)
-            self._note(sum(plan.batch_sizes) if plan else len(batch[0]) * trainer.world_size, trainer.world_size)
-        stop = torch.tensor(int(self.speed is not None))
-        # Under "ddp", every rank must decide alike by itself.
-        if CASE == "shared ddp":
-            torch.distributed.broadcast(stop, 0)
-        trainer.should_stop |= bool(stop)
+            sizes = plan.batch_sizes if plan else [len(batch[0])] * (1 + (CASE == "shared ddp"))
+            self._note(sum(sizes), len(sizes))
+        trainer.should_stop |= self.agreed(self.speed is not None)
+
+    def agreed(self, stop):
+        return stop
 
     def _note(self, samples, ranks):
         now = time.monotonic()
         self.first = self.first or now
         self.steps, self.samples = self.steps + 1, self.samples + samples
         if ranks == 1:
-            self.retired = min(self.retired, now - self.first)
+            self.alone_after = min(self.alone_after, now - self.first)
         if self.steps < FEWEST_STEPS:
             return
         if self.opened is None:
-            if now - self.first >= max(self.warm_up, min(self.patience, self.retired + self.warm_up)):
+            if now - self.first >= max(self.warm_up, min(self.patience, self.alone_after + self.warm_up)):
                 self.opened, self.steps, self.samples = _drained(), 0, 0
         elif now - self.opened >= SECONDS:
             self.speed = self.samples / (_drained() - self.opened)
+
+
+class DdpWindow(Window):
+    """Under "ddp", every rank must decide alike by itself. In `Window`, a collective would keep a CPU in the run."""
+
+    def agreed(self, stop):
+        torch.distributed.broadcast(flag := torch.tensor(int(stop)), 0)
+        return bool(flag)
 
 
 def _drained():
@@ -91,11 +99,12 @@ def fit(window, workload, parts, delay, **options):
 
 def measure(_, workload, steps, precision, parts=1, delay=0, warm_up=2, patience=0):
     """Rank 0's figures. The loader's batch is one of ``parts``, and rank 1 sleeps for ``delay`` on each sample."""
-    fit(window := Window(warm_up, patience), workload, parts, delay, max_steps=steps, precision=precision)
+    window = (DdpWindow if CASE == "shared ddp" else Window)(warm_up, patience)
+    fit(window, workload, parts, delay, max_steps=steps, precision=precision)
     # The other contestants need the GPU's memory.
     gc.collect()
     torch.cuda.empty_cache()
-    return {"speed": window.speed, "retired": window.retired}
+    return {"speed": window.speed, "alone_after": window.alone_after}
 
 
 if __name__ == "__main__":

@@ -83,19 +83,10 @@ class Contestant:
         sys.exit("A contestant has not started in 5 minutes.")
 
     def run(self, workload, steps, **order):
-        """What `timed.run` returns on each rank. ``steps`` may have a number for each.
-
-        A rank that is retired meanwhile is left out, now and later.
-        """
+        """What `timed.run` returns on each rank. ``steps`` may have a number for each."""
         for number, rank in enumerate(self._ranks):
             rank.send({"workload": workload, "steps": steps if isinstance(steps, int) else steps[number], **order})
-        results = [self._ranks[0].recv()]
-        for rank in self._ranks[1:]:
-            try:
-                results.append(rank.recv())
-            except EOFError:
-                self._ranks.remove(rank)
-        return results
+        return [rank.recv() for rank in self._ranks]
 
 
 def _dismiss(rank):

@@ -1,4 +1,4 @@
-"""How a GPU rank and a CPU rank share samples, cores and precision. `test_retirement.py` has a CPU that leaves."""
+"""How a GPU rank and a CPU rank share samples, cores and precision. `test_sitting_out.py` has a CPU that leaves."""
 
 import os
 import time
@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_hetero.devices import threads
-from lightning_hetero.elastic.retirement import Retirement
 from lightning_hetero.parallel.buffers import BufferSync
 from support.models import Net, fitted, samples
 
@@ -51,7 +50,7 @@ def test_an_added_cpu_that_reads_its_own_data_is_named(mixed):
         trainer.fit(Net(), rig.loader(samples(8, rig.rank), 4))
 
     mixed.run(scenario)
-    assert mixed.output.count("has added cannot be dropped") == 1
+    assert mixed.output.count("has added cannot sit out") == 1
 
 
 @pytest.mark.parametrize(("accumulation", "start"), [(1, [(30, 2)] * 3 + [(32, 0)]), (2, [(64, 0)] * 4)])
@@ -76,9 +75,7 @@ def test_a_gpu_that_is_100_times_faster_is_given_nearly_everything_from_the_firs
 
     def scenario(rig):
         rig.size, model = 1, Unequal()
-        # Retiring the CPU would leave later tests one rank.
-        with mock.patch.object(Retirement, "is_due", return_value=False):
-            final = fitted(rig.trainer("measured", devices="auto", max_steps=12), model, rig.loader(samples(768), 64))
+        final = fitted(rig.trainer("measured", devices="auto", max_steps=12), model, rig.loader(samples(768), 64))
         assert rig.reference or max(each.batch_sizes[1] for each in model.plans) <= 8
         return final
 

@@ -6,8 +6,12 @@ import torch
 from lightning.pytorch.utilities import grad_norm
 
 from lightning_hetero.base.attributes import is_framework
-from lightning_hetero.base.code_search import mentions
+from lightning_hetero.base.code_search import search
 from support.faults import Stateful
+
+
+def mentions(objects, name, is_skipped):
+    return name in search(objects, is_skipped).names
 
 
 def histograms(model):
@@ -58,3 +62,19 @@ def test_ordinary_code_does_not_count():
             return torch.optim.AdamW(self.parameters()), torch.nn.functional.cross_entropy
 
     assert not mentions([Model(), L.pytorch.callbacks.ModelCheckpoint()], "grad", is_framework)
+
+
+def test_a_search_from_some_methods_follows_only_what_they_call():
+    class Model(L.LightningModule):
+        def training_step(self):
+            self.helper()
+
+        def helper(self):
+            return histograms(self)
+
+        def on_train_end(self):
+            return self.global_rank
+
+    found = search([Model()], is_framework, ["training_step"])
+    assert ("grad" in found.names, "global_rank" in found.names) == (True, False)
+    assert histograms in found.variables.values()

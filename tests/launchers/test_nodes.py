@@ -13,7 +13,7 @@ import torch
 
 from support import nccl, nodes, slurm
 from support.lan import Lan, need_namespaces
-from support.models import Net, fitted, samples
+from support.models import Counting, Net, fitted, samples
 from support.processes import ROOT
 from support.releases import since
 from support.requirements import need_program
@@ -65,6 +65,24 @@ def test_torchrun_with_another_count_on_each_node(lan):
 
     finish(*(torchrun(node, count) for node, count in enumerate([2, 1, 1])))
     assert_trained(lan, [2, 1, 1])
+
+
+def test_rank_zero_sits_out_under_torchrun_and_its_machine_still_gets_the_files(lan):
+    def torchrun(node, count):
+        options = f"--nnodes 2 --node-rank {node} --nproc-per-node {count} --master-addr alpha".split()
+        script = [ROOT / "tests/support/idling.py", "none", "0", "none"]
+        return lan.hosts[node].python("-m", "torch.distributed.run", *options, *script, env=TOKEN)
+
+    first, _ = finish(torchrun(0, 1), torchrun(1, 2))
+    assert re.search(r"of 12, over bridge\n.*\n +1 +beta.*\n +2 +beta.*\n +0 +alpha.* sits out", first), first
+    expected = Rig(1, lan.folder, reference=True).play(
+        lambda rig: fitted(rig.trainer(), Counting(), rig.loader(samples(96), 12))
+    )
+    alpha, beta = (host.files for host in lan.hosts[:2])
+    found = [torch.load(each) for each in (alpha / "rank0.pt", beta / "rank1.pt", beta / "rank2.pt")]
+    found.append(torch.load(alpha / "saved/last.ckpt", weights_only=False)["state_dict"])
+    torch.testing.assert_close(found, [expected] * 4)
+    assert not (beta / "saved").exists()
 
 
 def test_hetero_launch_in_any_order_by_the_line_that_the_first_prints(lan):

@@ -341,14 +341,14 @@ def test_a_gpu_worker_joins_other_machines_over_nccl(head, lan, tmp_path):
     assert nccl.breaches(log) == set()
 
 
-def test_a_weak_link_is_retired_and_too_few_workers_stop_with_a_checkpoint(head, lan, tmp_path):
+def test_a_weak_link_sits_out_and_too_few_workers_stop_with_a_checkpoint(head, lan, tmp_path):
     class Wide(Net):
         def __init__(self):
             super().__init__()
             self.wide = torch.nn.Parameter(torch.zeros(1 << 16))
 
         def training_step(self, batch):
-            time.sleep(0.004 * len(batch[0]) * (self.trainer.world_size > 1))
+            time.sleep(0.004 * len(batch[0]) * getattr(self.trainer.strategy, "has_driver", 0))
             return self.loss(batch) + self.wide.sum()
 
         def validation_step(self, batch):
@@ -365,7 +365,7 @@ def test_a_weak_link_is_retired_and_too_few_workers_stop_with_a_checkpoint(head,
         rig = Rig(3, Path.cwd())
         torch.manual_seed(0)
         with pytest.raises(RankFailure, match=r"Only 1 worker.* left, and min_workers is 2") as caught:
-            on_ray(rig, RayCluster(min_workers=2), "measured", max_epochs=30).fit(
+            on_ray(rig, RayCluster(min_workers=2), "measured", max_epochs=30, reviews=True).fit(
                 Wide(), rig.loader(samples(93), 4, True)
             )
         return str(caught.value)
@@ -379,8 +379,10 @@ def test_a_weak_link_is_retired_and_too_few_workers_stop_with_a_checkpoint(head,
         message = head.run(job)
     finally:
         gamma.sh("tc qdisc del dev eth0 root")
-    assert re.search(r"dropping rank 2 \(cpu on gamma\)\. Rank 2 needs .* ms .* and its link .* ms", head.output)
-    assert head.output.count("dropping") == 1
+    assert re.search(
+        r"trying a few steps without rank 2 \(cpu on gamma\)\. Rank 2 needs .* ms .* and its link .* ms", head.output
+    )
+    assert head.output.count("trying a few steps") == 1
     advice = r"bound by the link between nodes\. .* for 0\.26 MB .*compression=\"bf16\"\) would send 0\.13 MB"
     assert len(re.findall(advice, head.output)) == 1, head.output
     assert message.endswith(f"trainer.fit(..., ckpt_path='{lan.disk}/project/interrupted.ckpt')")

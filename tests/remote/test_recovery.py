@@ -21,6 +21,7 @@ from hetero_cli import record
 from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.parallel.sharding import memory
 from lightning_hetero.remote.driver import session
+from support import absences
 from support.compressed import POWERSGD, Linear, with_remainders
 from support.faults import Average, Fault, Faults, Stateful
 from support.models import Net, Recorder, Stream, fitted, mlp, samples, weights
@@ -503,3 +504,41 @@ def test_a_second_loss_with_no_checkpoint_in_between_stops_the_run(tmp_path, cap
     assert "interrupted-weights.ckpt has only the weights" in caught.value.__notes__[-2]
     assert "step=2.ckpt" in caught.value.__notes__[-1]
     assert torch.load(tmp_path / "interrupted-weights.ckpt", weights_only=False)["global_step"] == 3
+
+
+@pytest.mark.parametrize("sums", [False, True])
+def test_a_named_worker_sits_out_and_a_new_one_starts_when_it_is_called_back(match, capsys, sums):
+    class Absence(L.Callback):
+        def __init__(self):
+            self.plans = []
+
+        def on_fit_start(self, trainer, _):
+            if getattr(trainer.strategy, "has_driver", False):
+                absences.IN_WORKER.enter_context(absences.scripted(lambda step: {2} if 2 <= step < 12 else set()))
+
+        def on_train_batch_start(self, trainer, *_):
+            if run := getattr(trainer.strategy, "run", None):
+                self.plans.append(len(run.plan.batch_sizes))
+                while trainer.global_step == 13 and self.plans[-1] == 2 and not run.membership.has_arrivals:
+                    time.sleep(0.02)
+
+        def on_fit_end(self, *_):
+            absences.IN_WORKER.close()
+
+    class Summing(Net):
+        def on_train_epoch_start(self):
+            self.count = 0
+
+        def training_step(self, batch):
+            self.count += len(batch[0])
+            return self.loss(batch)
+
+    def scenario(rig, _):
+        fit = rig.trainer("measured", callbacks=(absence := Absence()), max_epochs=3)
+        final = fitted(fit, Summing() if sums else Net(), rig.loader(samples(96), 4, True))
+        first = 8 if sums else 2
+        assert rig.reference or absence.plans == [3] * first + [2] * (14 - first) + [3] * 10
+        return final
+
+    match(scenario)
+    assert "sits out" in capsys.readouterr().out

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_hetero import HeteroStrategy
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import apportion
+from lightning_hetero.elastic.review import RankReview
 
 SPLITS = {
     "lopsided": {1: [1], 2: [3, 1], 3: [1, 5, 2]},
@@ -26,7 +27,7 @@ SPLITS = {
 class Rig:
     def __init__(self, size, folder, reference=False, accelerator="cpu", backend=None, devices=None):
         self.size, self.folder, self.reference, self.accelerator = size, folder, reference, accelerator
-        self.backend, self.devices, self.ddp = backend, devices, False
+        self.backend, self.devices, self.ddp, self._stack = backend, devices, False, None
 
     @property
     def rank(self):
@@ -43,13 +44,14 @@ class Rig:
         self.ddp = True
         return self
 
-    def trainer(self, split="moving", *, hetero=None, package=L, **options):
+    def trainer(self, split="moving", *, hetero=None, package=L, reviews=False, **options):
         """A quiet Trainer.
 
         Args:
             split: A list of shares, a name in SPLITS, "measured", or "moving" for a new random plan
                 whenever one can start.
             hetero: Further arguments for the strategy.
+            reviews: Whether ranks may come to sit out. With a model this small, no second rank pays.
         """
         options = {
             "accelerator": "hetero" if self.devices else self.accelerator,
@@ -71,6 +73,8 @@ class Rig:
             options["strategy"] = HeteroStrategy(**arguments | (hetero or {}))
         if split == "moving":
             self._stack.enter_context(mock.patch.object(Balancer, "_better_sizes", _random_sizes))
+        if self._stack and not reviews:
+            self._stack.enter_context(mock.patch.object(RankReview, "is_due", return_value=False))
         if self.devices:
             return package.Trainer(**{"devices": self.devices, **options})
         if self.accelerator == "cuda":

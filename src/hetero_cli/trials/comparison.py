@@ -116,7 +116,6 @@ def main(folder: str) -> None:
         Case("synchronised BatchNorm", uneven, {"sync_batchnorm": True}),
         Case("resuming inside an epoch", uneven, {}, resumes=True),
         Case("mixed precision", uneven, {"precision": "16-mixed"}),
-        # This case comes last, since it may retire a rank.
         Case("measured shares", None, {}),
     ]
     save({"ranks": model.ranks, "results": results + [train(case, count, folder) for case in cases]}, folder)

@@ -48,7 +48,7 @@ class TrialTimer:
                 "Give the Trainer a plain DataLoader."
             )
         self._min_steps = _STEPS_BALANCING if several and not self._is_equal else _STEPS_ALONE
-        # Replacing the run's own handler keeps it from retiring a rank.
+        # Replacing the run's own handler keeps any rank from sitting out.
         run.loops["train"].on_step_timings = self._record_timings
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:

@@ -1,43 +1,61 @@
-"""A search of the user's compiled code for the use of an attribute."""
+"""A search of the user's compiled code for the names that it uses."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_hetero.base.attributes import is_library, package_of
 
 
-def mentions(objects: Sequence[object], attribute: str, is_skipped: Callable[[type], bool]) -> bool:
-    """Return whether the methods of ``objects``, or the user's code that they refer to, mention ``attribute``.
+class CodeUse(NamedTuple):
+    """What some code refers to."""
+
+    names: set[str]
+    """The names of attributes and globals, and the constant strings."""
+    variables: dict[str, Any]
+    """The globals and closure variables of the user's own functions, by qualified name."""
+
+
+def search(
+    objects: Sequence[object], is_skipped: Callable[[type], bool], methods: Collection[str] | None = None
+) -> CodeUse:
+    """Search the methods of ``objects``, and the user's code that they refer to.
 
     A library's function is searched if the user's code names it, but the functions that it calls are not.
 
     Args:
         is_skipped: Returns whether to leave out one of the objects' classes or base classes.
+        methods: The methods to start from. Another method is then searched only if searched code has its name.
     """
     classes = [each for holder in objects for each in type(holder).__mro__ if not is_skipped(each)]
     packages = set(map(package_of, classes))
-    held = [
-        each if isinstance(each, FunctionType) else type(each) for holder in objects for each in vars(holder).values()
-    ]
-    pending: list[Any] = [*classes, *held]
-    seen: set[int] = set()
-    while pending:
+    held = [(name, each) for holder in objects for name, each in vars(holder).items()]
+    members = [(name, each) for name, each in held if isinstance(each, FunctionType)]
+    pending: list[Any] = [*classes, *(type(each) for _, each in held)]
+    found, seen = CodeUse(set(), {}), set[int]()
+    while pending or (pending := _take_named(members, None if methods is None else found.names.union(methods))):
         if id(each := pending.pop()) in seen or not isinstance(each, type | FunctionType):
             continue
         seen.add(id(each))
         is_own = package_of(each) in packages or not is_library(each)
         if isinstance(each, type):
-            pending += map(_function_in, vars(each).values()) if is_own and not is_skipped(each) else ()
+            members += vars(each).items() if is_own and not is_skipped(each) else ()
             continue
-        names = set(_names(each.__code__))
-        if attribute in names:
-            return True
-        pending += [vars(each).get("__wrapped__"), *(map(_function_in, _referents(each, names)) if is_own else ())]
-    return False
+        found.names.update(names := set(_names(each.__code__)))
+        variables = dict(_variables(each, names)) if is_own else {}
+        found.variables.update(variables)
+        pending += [vars(each).get("__wrapped__"), *map(_function_in, variables.values())]
+    return found
+
+
+def _take_named(members: list[tuple[str, Any]], names: set[str] | None) -> list[Any]:
+    """Remove and return the functions of the ``members`` that have one of ``names``, or with ``None`` of all."""
+    taken = [_function_in(each) for name, each in members if names is None or name in names]
+    members[:] = [(name, each) for name, each in members if names is not None and name not in names]
+    return taken
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -49,19 +67,19 @@ def _names(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-def _referents(function: FunctionType, names: set[str]) -> Iterator[Any]:
+def _variables(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Any]]:
     """Yield the function's closure, and whatever ``names`` lead to in its globals and the modules among them."""
-    for cell in function.__closure__ or ():
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
-            yield cell.cell_contents
+            yield f"{function.__qualname__}.{name}", cell.cell_contents
     scopes, seen = [function.__globals__], set()
     while scopes:
         scope = scopes.pop()
-        for value in (scope[name] for name in names & scope.keys()):
-            if isinstance(value, ModuleType) and value not in seen:
+        for name in names & scope.keys():
+            if isinstance(value := scope[name], ModuleType) and value not in seen:
                 seen.add(value)
                 scopes.append(vars(value))
-            yield value
+            yield f"{scope.get('__name__')}.{name}", value
 
 
 def _function_in(value: Any) -> Any:

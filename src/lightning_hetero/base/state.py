@@ -62,6 +62,9 @@ class Stateful:
     def before_ranks_leave(self, is_leaving: bool) -> None:
         """Move the state of the leaving ranks to the ranks that stay. Collective, including the leaving ranks."""
 
+    def on_ranks_returned(self) -> None:
+        """Record that all ranks that sat out are back, with the state that they kept."""
+
     def on_rank_lost(self) -> None:
         """Record that a rank has gone without handing over its state."""
 
@@ -112,6 +115,9 @@ class StateRegistry:
 
     def before_ranks_leave(self, is_leaving: bool) -> None:
         self._call("before_ranks_leave", is_leaving)
+
+    def on_ranks_returned(self) -> None:
+        self._call("on_ranks_returned")
 
     def on_rank_lost(self) -> None:
         self._call("on_rank_lost")

@@ -63,6 +63,10 @@ class Channel:
             self._pending.receive = None
             self._pending = None if self._pending.uncommitted else self._pending
 
+    def abandon(self) -> None:
+        """Forget the pending exchange, so that it is not repeated in the next group."""
+        self._pending = None
+
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Act as if this were the only rank. Enter the context between two exchanges."""

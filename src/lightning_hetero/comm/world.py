@@ -92,6 +92,11 @@ class World:
         """Whether large sums and broadcasts are asynchronous. Those in shared memory run in their wait function."""
         return self._shared_memory is None
 
+    @property
+    def has_foreign_groups(self) -> bool:
+        """Whether there are groups besides the default one and this run's. A new default group would end them."""
+        return not {dist.group.WORLD, *self._groups}.issuperset(dist.distributed_c10d._world.pg_map)
+
     def open(self, backend: str, places: Sequence[RankLocation]) -> None:
         """Create the groups, once the default group exists. All ranks call it, and it blocks until all have."""
         self.backend, self.places, self.teams = backend, places, teams(backend, places)

@@ -63,14 +63,6 @@ class JobMonitor:
         state.finished = state.begun
         self._send(frame.reply())
 
-    def on_renumber(self, frame: Frame) -> None:
-        """Give the sender another ``rank``, or with ``None`` let it retire."""
-        if frame.fields["rank"] is None:
-            del self._ranks[frame.sender]
-        else:
-            self._ranks[frame.sender].rank = frame.fields["rank"]
-        self._send(frame.reply())
-
     def on_leave(self, frame: Frame) -> None:
         """Note that the sender's script has ended, and whether it has ``raised``."""
         state, how = self._ranks[frame.sender], _RAISED if frame.fields["raised"] else _LEFT

@@ -32,8 +32,14 @@ def restore(samplers: Sequence[Any], state: State) -> None:
         for name, value in saved.items():
             if isinstance(value, GeneratorState):
                 value.put_into(getattr(sampler, name))
-            else:
+            elif not _names_other_files(getattr(sampler, name, None), value):
                 setattr(sampler, name, _snapshot(value))
+
+
+def _names_other_files(own: Any, saved: Any) -> bool:
+    """Return whether two lists have no name in common, as when machines keep a stream's files in different folders."""
+    are_names = all(isinstance(each, list) and each and isinstance(each[0], str | PurePath) for each in (own, saved))
+    return are_names and own[0] not in saved
 
 
 def _may_be_data(owner: Any, value: Any) -> bool:

@@ -11,7 +11,9 @@ from torch.utils.data import BatchSampler
 
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import Plan
+from lightning_hetero.base.attributes import package_of
 from lightning_hetero.comm.channel import Channel
+from lightning_hetero.data import sampler_state
 from lightning_hetero.data.feed import Feed
 from lightning_hetero.data.fetched import Cursor, FetchedBatch
 from lightning_hetero.data.indexed import IndexedFeed
@@ -24,6 +26,7 @@ from lightning_hetero.devices import rng
 
 OnSkip = Callable[[int, int, tuple[int, ...] | None], None]
 
+_COMPARED_BATCHES = 4
 _FEEDS: dict[LoaderKind, type[Feed]] = {
     LoaderKind.INDEXED: IndexedFeed,
     LoaderKind.BATCH_SAMPLER: IndexedFeed,
@@ -95,6 +98,31 @@ class StepSequence:
         """Return the generators that the samplers carry from one epoch to the next."""
         generators = [getattr(sampler, "generator", None) for sampler in self.samplers()[: 2 * len(self._feeds)]]
         return [generator for generator in generators if isinstance(generator, torch.Generator)]
+
+    def why_not_repeatable(self, draws: bool) -> str | None:
+        """Return why an epoch's batches could not be gone through again, which a change of ranks does, or ``None``.
+
+        Args:
+            draws: Whether to test the samplers that are not torch's own, by starting each of them twice.
+        """
+        samplers = self.samplers()
+        for each in samplers:
+            if any(isinstance(value, Iterator) for value in getattr(each, "__dict__", {}).values()):
+                return f"{type(each).__name__} holds an iterator, and so cannot start an epoch again"
+        if not draws or all(
+            package_of(type(each)) in ("torch", "builtins") for each in samplers[: 2 * len(self._feeds)]
+        ):
+            return None
+        state = sampler_state.capture(samplers)
+        for feed in (each for each in self._feeds if isinstance(each, IndexedFeed)):
+            orders = []
+            for _ in range(2):
+                with rng.PrivateRandomness(0).in_use():
+                    orders.append(repr([list(batch) for batch in islice(feed.loader.batch_sampler, _COMPARED_BATCHES)]))
+                sampler_state.restore(samplers, state)
+            if orders[0] != orders[1]:
+                return "the sampler draws another order each time that an epoch is started again"
+        return None
 
     def walk(
         self, limits: list[int | float] | None, seed: int, augmentation_seed: int, skip: int, on_skip: OnSkip

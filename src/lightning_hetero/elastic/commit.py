@@ -139,6 +139,12 @@ class CommitProtocol:
         self._metric_holders -= {*retiring, *departing}
         self._regroup(is_planned=True, retiring=retiring, departing=departing, admits=admits)
 
+    def reconnect(self) -> None:
+        """Open the groups of a quorum that the membership has adopted by itself."""
+        self._disconnect()
+        self.ranks_have_changed = True
+        self._connect()
+
     def _is_recoverable(self, error: Exception, blame_newcomers: bool = False) -> bool:
         membership = self.membership
         if blame_newcomers and membership.quorum.newcomers and not membership.is_joining:

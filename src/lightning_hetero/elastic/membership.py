@@ -1,7 +1,7 @@
 """The set of ranks in a run, and the interface through which it changes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -46,6 +46,10 @@ class Quorum(NamedTuple):
         return [member.number for member in self.members]
 
     @property
+    def slots(self) -> list[int]:
+        return [member.slot for member in self.members]
+
+    @property
     def places(self) -> list[RankLocation]:
         return [member.place for member in self.members]
 
@@ -72,7 +76,9 @@ class Membership:
     def __init__(self, quorum: Quorum, starting_size: int, aborter: GroupAborter | None = None) -> None:
         self.quorum, self.starting_size, self.aborter = quorum, starting_size, aborter or GroupAborter()
         self.is_joining = False
-        """Whether this process is starting up alone, to join a fit that is under way."""
+        """Whether this process is to join a fit that is under way, and has yet to get its state."""
+        self.lacks_rank_zero = False
+        """Whether the first rank of the group is not the process that holds the loggers and the files."""
         self.has_arrivals = self.must_stop = False
         """Whether a new worker is waiting to join, and whether the run must stop. Another thread sets both."""
         self.extra_cpus = 0
@@ -112,9 +118,9 @@ class Membership:
     def finish_joining(self) -> None:
         self.is_joining = False
 
-    def may_retire(self, rank: int) -> bool:
-        """Return whether the device of ``rank`` was chosen automatically, and its process may leave."""
-        return False
+    def call_back(self, slots: Collection[int]) -> None:
+        """Have new workers started in the ``slots`` of retired ones. This does not block."""
+        raise TypeError("These ranks cannot change.")
 
     def regroup(self, request: QuorumRequest) -> Sequence[bytes] | None:
         """Block until all ranks have called this, close all groups and adopt the new `quorum`. Leaving ranks end here.

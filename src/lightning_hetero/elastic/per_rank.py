@@ -37,7 +37,7 @@ class PerRankState(Stateful):
             paths = [
                 path for path, each in values.items() if path[0] < first_data_owner and not isinstance(each, str | dict)
             ]
-            own = {path: _copied(attributes.find(owners, path)) for path in paths if not callable(values[path])}
+            own = {path: copied(attributes.find(owners, path)) for path in paths if not callable(values[path])}
             self._own_values = own or None
         self._is_due |= is_needed
         self.user_state.set(values)
@@ -64,7 +64,8 @@ class PerRankState(Stateful):
             self.idle, self._own_values, self._is_due = frozenset(), None, False
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
+    """Return a shallow copy of an attribute, in the form that `UserState.set` takes."""
     if is_generator(value):
         return GeneratorState.of(value)
     return value.detach().clone() if hasattr(value, "detach") else copy.copy(value)

@@ -10,6 +10,7 @@ import torch
 from typing_extensions import override
 
 from lightning_hetero.base.state import Rollback, Scope, Stateful
+from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data import sampler_state
 from lightning_hetero.data.step import Step
 from lightning_hetero.data.steps import StepSequence
@@ -52,8 +53,10 @@ class Progress(Stateful):
         open_window: Returns the length of the accumulation window if one is open, and otherwise 1.
     """
 
-    def __init__(self, steps: Callable[[], StepSequence | None], open_window: Callable[[], int]) -> None:
-        self._steps, self._open_window = steps, open_window
+    def __init__(
+        self, channel: Channel, steps: Callable[[], StepSequence | None], open_window: Callable[[], int]
+    ) -> None:
+        self._channel, self._steps, self._open_window = channel, steps, open_window
         self.position = Position()
         self._saved_position: Position | None = None
         self._generators: list[torch.Generator] = []
@@ -96,6 +99,13 @@ class Progress(Stateful):
         return rollback
 
     @override
+    def before_ranks_leave(self, is_leaving: bool) -> None:
+        """If rank 0 leaves, give the others its samplers' state, since only its samplers have drawn the order."""
+        own = self.transfer_state() if is_leaving and self._channel.rank == 0 else None
+        if (state := self._channel.broadcast("handing the samplers over", own)) and self._channel.rank:
+            self.finish_transfer(state)
+
+    @override
     def on_ranks_changed(self, is_new: bool) -> None:
         """Note that the epoch is iterated from its start again, if it has not ended."""
         self._is_restarting = True
@@ -107,6 +117,7 @@ class Progress(Stateful):
         return {
             "position": self.position,
             "begun": self._epoch_start,
+            "generators": self._epoch_states,
             "samplers": sampler_state.capture(steps.samplers()),
         }
 
@@ -116,6 +127,7 @@ class Progress(Stateful):
         assert steps is not None
         self.position, self._epoch_start = state["position"], state["begun"]
         sampler_state.restore(steps.samplers(), state["samplers"])
+        self._generators, self._epoch_states = steps.generators(), state["generators"]
 
     def check_order(self) -> None:
         """Warn if the batches that a resumed run has just skipped differ from those that it had trained on."""

@@ -231,7 +231,7 @@ class OptimizerSharding(Stateful):
         )
 
     def _present_settings(self) -> Settings:
-        return self._settings.for_slots([each.slot for each in self._membership.quorum.members])
+        return self._settings.for_slots(self._membership.quorum.slots)
 
     def _needs(self, is_trained: Callable[[Tensor], bool] | None = None) -> ModelMemory:
         is_trained = is_trained or (lambda each: each.requires_grad or each in self._trained)

@@ -69,7 +69,8 @@ class RngManager(Stateful):
         self.seed_shared()
         kept = self._training_seed if trains else None
         everyone = self._channel.exchange("starting a pass", (_draw() if kept is None else kept, torch.initial_seed()))
-        self._is_seeded_by_rank = _are_distinct_user_seeds([seed for _, seed in everyone])
+        if len(everyone) > 1:
+            self._is_seeded_by_rank = _are_distinct_user_seeds([seed for _, seed in everyone])
         self._training_seed = everyone[0][0] if trains else self._training_seed
         self._step, self._reseeds = (everyone[0][0], -1), 0
         self.leave_shared()

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, Protocol
@@ -85,6 +85,11 @@ class UserState:
     def changed(self, values: dict[Path, Any]) -> dict[Path, Any]:
         """Return the entries of ``values`` that have changed since `set_baseline`."""
         return {path: value for path, value in values.items() if self._has_changed(path, value)}
+
+    def watch(self) -> Callable[[], set[Path]]:
+        """Return a function that returns the paths of the values that have changed since this call."""
+        before = {path: _signature(value) for path, value in self.values().items()}
+        return lambda: {path for path, value in self.values().items() if _signature(value) != before.get(path)}
 
     def new_objects(self) -> dict[Path, Any]:
         """Return the attributes set since `set_baseline` that `values` leaves out, such as functions and files."""

@@ -84,16 +84,6 @@ class FailureDetector:
             raise RankFailure(self.cause)
         return values
 
-    def renumber(self, rank: int | None, size: int) -> None:
-        """Become ``rank`` of ``size``. With ``None``, retire, after which this process must exit. Blocks briefly."""
-        try:
-            self._client.request(Frame("renumber", {"rank": rank}), cancel=self._failure)
-        except (CancelledError, ConnectionError):
-            raise RankFailure(self.cause or GONE) from None
-        if rank is not None:
-            # The topics so far are under the old numbers.
-            self._runs, self._rank, self._size = self._runs + 1, rank, size
-
     def end(self) -> None:
         """Note that this rank has finished the run, and may exit."""
         self._running, self._terminate_by = False, None

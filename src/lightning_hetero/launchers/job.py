@@ -4,7 +4,7 @@ import atexit
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -43,9 +43,7 @@ class Job:
         view: str = "",
     ) -> None:
         self.role, self.local_ranks, self.local = role, local_ranks, local
-        self.starting_size = role.size
-        self.slots = list(range(role.size))
-        """What each rank was at the start. They differ once some have retired."""
+        self.client, self.runs = link.client, 0
         self.sites: list[topology.RankSite] = []
         self.detector = FailureDetector(link.client, role.rank, role.size, local_ranks, has_parent=not link.agent)
         self.address = network.LOOPBACK
@@ -54,7 +52,6 @@ class Job:
         self._store = CoordinatorStore(link.client, self.detector.aborter)
         self._exported: list[str] = []
         self._exit_codes: dict[int, int] = {}
-        self._groups_made = 0
         self._group: dist.ProcessGroup | None = None
         atexit.register(self._at_exit)
 
@@ -63,10 +60,15 @@ class Job:
         """Whether our agent started this machine's ranks, and not another launcher."""
         return self.local_ranks is not None or self._link.agent is None
 
+    @property
+    def owns_default_group(self) -> bool:
+        return self._group is not None and self._group is dist.group.WORLD
+
     def meet(self, value: Any, timeout: timedelta) -> list[Any]:
         """Block until every rank has reached this run, and return each one's JSON ``value``."""
         gather = partial(self.detector.all_gather, timeout=max(timeout.total_seconds(), timeouts().start_up))
         self.detector.begin()
+        self.runs += 1
         values = gather("here", value)
         if not self.sites:
             rank, _, local_rank, node = self.role
@@ -84,25 +86,22 @@ class Job:
 
     def connect(self, backend: str, timeout: timedelta) -> None:
         """Make the default group on all ranks together, unless the script has made its own. Blocks."""
-        aborter, is_ours = self.detector.aborter, self._group is not None and self._group is dist.group.WORLD
+        aborter = self.detector.aborter
         # A checkpoint after an error that all ranks shared has aborted the groups, and the script has gone on.
         if aborter.aborted.done() and self.detector.cause is None:
             aborter.destroy()
-        elif is_ours and dist.get_backend() != backend:
+        elif self.owns_default_group and dist.get_backend() != backend:
             dist.destroy_process_group()
         if not dist.is_initialized():
-            self._groups_made += 1
-            store = dist.PrefixStore(f"group{self._groups_made}", self._store)
-            open_default_group(backend, store, self.role.rank, self.role.size, timeout, aborter)
-            self._group = dist.group.WORLD
+            self.open_group(f"run{self.runs}/group", self.role, backend, timeout)
 
-    def shrink(self, staying: Sequence[int]) -> None:
-        """Go on with only these of one machine's ranks, for this run and all later ones. Called on all ranks."""
-        rank = staying.index(self.role.rank) if self.role.rank in staying else None
-        self.detector.renumber(rank, len(staying))
-        if rank is not None:
-            self.role = self.role._replace(rank=rank, size=len(staying), local_rank=rank)
-            self.slots, self.sites = [self.slots[each] for each in staying], [self.sites[each] for each in staying]
+    def open_group(self, name: str, role: RankInfo, backend: str, timeout: timedelta) -> None:
+        """Make a default group under a new ``name``, together with the other ranks of ``role``. Blocks."""
+        store, hook = dist.PrefixStore(name, self._store if role.size > 1 else dist.HashStore()), sys.excepthook
+        open_default_group(backend, store, role.rank, role.size, timeout, self.detector.aborter)
+        if self._group is not None:
+            sys.excepthook = hook  # torch wraps it once more each time.
+        self._group = dist.group.WORLD
 
     def close(self) -> str | None:
         """Wait for the ranks that this process has had started, and return the cause if the job has failed."""

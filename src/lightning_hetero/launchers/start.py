@@ -55,16 +55,11 @@ def role_for(kinds: Sequence[str], launch_env: LaunchEnv | None) -> RankInfo:
     if coordinators or (not _jobs and launch_env and launch_env.size is None):
         current_job(kinds, launch_env)
     if _jobs:
-        is_other = _jobs[0].local and _jobs[0].starting_size != len(kinds)
+        is_other = _jobs[0].local and _jobs[0].role.size != len(kinds)
         return _jobs[0].role._replace(size=len(kinds)) if is_other else _jobs[0].role
     if launch_env and launch_env.size:
         return RankInfo(launch_env.rank, launch_env.size, launch_env.local_rank, launch_env.node)
     return RankInfo(0, len(kinds), 0, 0)
-
-
-def starting_size(role: RankInfo) -> int:
-    """Return the number of ranks before any retired."""
-    return _jobs[0].starting_size if _jobs and _jobs[0].role == role else role.size
 
 
 def current_job(kinds: Sequence[str], launch_env: LaunchEnv | None) -> Job | None:
@@ -78,7 +73,7 @@ def current_job(kinds: Sequence[str], launch_env: LaunchEnv | None) -> Job | Non
     if _jobs and not _jobs[0].local:
         return _jobs[0]
     size = launch_env.size if launch_env and not _jobs else len(kinds)
-    present = _jobs[0].starting_size if _jobs else dist.get_world_size() if dist.is_initialized() else 1
+    present = _jobs[0].role.size if _jobs else dist.get_world_size() if dist.is_initialized() else 1
     if present != size:
         raise RuntimeError(
             f"This process is one of {present} ranks, so it cannot run a 'hetero' Trainer of {size}. "

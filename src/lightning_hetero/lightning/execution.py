@@ -41,7 +41,7 @@ def execute(
     _keep_garbage_in_forks()
     strategy.run, run.loading.costs = run, strategy.fit_state["costs"] if strategy.fit_state else None
     try:
-        with staying_awake(), hangup, run.active(HookDispatcher(trainer, run, on_sigterm)):
+        with staying_awake(), hangup, run.active(HookDispatcher(trainer, run, on_sigterm)), run.sharing_errors():
             try:
                 return function()
             except SystemExit as error:
@@ -52,6 +52,7 @@ def execute(
                 on_stopped()
                 has_trained = run.training and trainer.global_step and not trainer.sanity_checking
                 advice = f" {run.recovery.save_final_checkpoint()}" if has_trained else ""
+                strategy.finish_run(together=True)
                 raise
             except (Exception, Regrouped) as error:
                 # An error in the user's code is not rolled back, so that a debugger sees the state that caused it.
@@ -61,7 +62,7 @@ def execute(
     except BaseException:
         # A wrapper such as `timeout` passes on the Ctrl-C that the terminal has already sent.
         with deferred_interrupt():
-            strategy.finish_run(together=advice is not None)
+            strategy.finish_run(together=False)
         if advice is not None and strategy.is_global_zero:
             who = "the driver" if run.reports.driver_got_sigterm else f"rank {run.reports.terminated_by}"
             logger.warning(f"{who} received SIGTERM; all ranks are stopping.{advice}")

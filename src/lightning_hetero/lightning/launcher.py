@@ -23,7 +23,7 @@ from lightning_hetero.launchers.command import is_interactive
 from lightning_hetero.launchers.environment import LaunchEnv, detect
 from lightning_hetero.launchers.failure_detector import FailureDetector
 from lightning_hetero.launchers.job import Job
-from lightning_hetero.launchers.local_membership import LocalMembership
+from lightning_hetero.launchers.job_membership import JobMembership
 from lightning_hetero.launchers.topology import RankSite
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
@@ -85,7 +85,7 @@ class RankLauncher:
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         """Run ``function``. Every rank calls this and waits for the others. An error raises on all or ends the job."""
         strategy = self._strategy
-        strategy.settings.check_world(start.starting_size(strategy.role))
+        strategy.settings.check_world(strategy.role.size)
         with self._job() as job:
             try:
                 return self._run(partial(function, *args, **kwargs), trainer, job)
@@ -142,11 +142,11 @@ class RankLauncher:
         elif not dist.is_initialized():
             # Code written for "ddp" calls torch.distributed on one device too.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        slots = job.slots if job else [0]
+        slots = range(len(locations))
         quorum = Quorum(tuple(map(Member, slots, slots, locations)), strategy.global_rank)
-        membership = Membership(quorum, job.starting_size if job else 1, job.detector.aborter if job else None)
-        if job and job.local and devices_are_chosen(trainer) and settings.shares is None:
-            membership = LocalMembership(quorum, job)
+        membership = Membership(quorum, len(slots), job.detector.aborter if job else None)
+        if job and len(slots) > 1 and settings.shares is None:
+            membership = JobMembership(quorum, job)
         if job:
             membership.address, membership.extra_cpus = job.address, extra_cpus
         run = Run(trainer, settings, backend, membership)
@@ -159,8 +159,10 @@ class RankLauncher:
         try:
             result = execute(trainer, run, function, job.detector.expect_termination, job.detector.note_step_ended)
         except Exception:
-            if run.recovery.has_trained:
-                self._save = partial(rescue.save_alone, trainer, began, run.recovery.is_applying)
+            if run.standby and (step := run.standby.left_at) is not None:
+                self._save = partial(rescue.save_after_sitting_out, trainer, began, step)
+            elif run.recovery.has_trained:
+                self._save = partial(rescue.save_alone, trainer, job.role.rank, began, run.recovery.is_applying)
             raise
         finally:
             job.detector.step_seconds = lambda: 0.0
@@ -203,14 +205,11 @@ class RankLauncher:
         strategy.set_world_ranks()
         extra_cpus = len({site.node for site, offer in zip(sites, offers, strict=True) if offer.adds_cpu})
         remarks = self._describe_unused(job, assignment.idle_gpus(sites, offers))
-        if devices_are_chosen(trainer):
+        if isinstance(patches.devices_flag(trainer), choice.AutoDevices):
             remarks += [f"not using {device}: {reason}." for device, reason in choice.unusable().items()]
         return locations, extra_cpus, remarks
 
     def _describe_unused(self, job: Job | None, idle_gpus: list[str]) -> list[str]:
-        retired = [str(each) for slot, each in enumerate(self._named) if job and job.local and slot not in job.slots]
-        if retired:
-            return [f"not using {', '.join(retired)}, which an earlier fit has dropped."]
         if idle_gpus:
             return [f"not using {', '.join(idle_gpus)}. Have the launcher start a process for each GPU."]
         if isinstance(self._strategy.accelerator, HeteroAcceleratorMixin) or (job and not job.local):
@@ -223,8 +222,3 @@ class RankLauncher:
         takes_cpu = isinstance(self._strategy.accelerator, HeteroAcceleratorMixin) or self._named[0].type == "cpu"
         named = list(map(str, self._named))
         return assignment.DeviceOffer(platform.system(), nccl.release(), trusted_networks(), named, takes_cpu)
-
-
-def devices_are_chosen(trainer: Trainer) -> bool:
-    """Return whether this package chose the devices, and not the user or Lightning."""
-    return isinstance(patches.devices_flag(trainer), choice.AutoDevices)

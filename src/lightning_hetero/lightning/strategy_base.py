@@ -1,5 +1,6 @@
 """This module implements Lightning's strategy hooks by passing them to the `Run` in progress."""
 
+import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,10 +17,11 @@ from typing_extensions import override
 
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.base.errors import RankFailure
+from lightning_hetero.base.log import logger
 from lightning_hetero.comm.world import broadcast_over_bridge
 from lightning_hetero.data.batches import leaves
 from lightning_hetero.elastic import checkpoints
-from lightning_hetero.elastic.membership import Quorum, RankInfo
+from lightning_hetero.elastic.membership import Membership, RankInfo
 from lightning_hetero.engine.settings import (
     Settings,
     checked_memory,
@@ -118,6 +120,8 @@ class StrategyBase(patches.StrategyInternals, _Base):
         self.has_driver = False
         self.is_joining = False
         """This flag is set until the worker has joined the ranks. Until then, `role` is a placeholder."""
+        self.lacks_rank_zero = False
+        """This flag is set while rank 0 sits out. The first of the other ranks then does not count as global zero."""
         self.has_run_failed = False
         """This flag is set once the worker's run has failed, so that no collective waits for other ranks."""
         self.broadcast_from_any_rank = False
@@ -164,7 +168,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
     @property
     @override
     def is_global_zero(self) -> bool:
-        return self.role.rank == 0 and not self.is_joining
+        return self.role.rank == 0 and not (self.is_joining or self.lacks_rank_zero)
 
     @property
     @override
@@ -200,15 +204,17 @@ class StrategyBase(patches.StrategyInternals, _Base):
     @contextmanager
     def alone(self) -> Iterator[None]:
         """After a failure, make this rank act as rank 0 and skip barriers, so that it can save a checkpoint alone."""
-        before, self.role, self.has_run_failed = (self.role, self.has_run_failed), self.role._replace(rank=0), True
+        before = (self.role, self.has_run_failed, self.lacks_rank_zero)
+        self.role, self.has_run_failed, self.lacks_rank_zero = self.role._replace(rank=0), True, False
         try:
             yield
         finally:
-            self.role, self.has_run_failed = before
+            self.role, self.has_run_failed, self.lacks_rank_zero = before
 
-    def apply_quorum(self, quorum: Quorum, is_joining: bool = False) -> None:
-        """Take this process's rank, its node's devices and the number of nodes from ``quorum``."""
-        self.role, self.is_joining, places = quorum.role, is_joining, quorum.places
+    def apply_quorum(self, membership: Membership) -> None:
+        """Take this process's rank, its node's devices and the number of nodes from the membership's quorum."""
+        self.role, places = membership.quorum.role, membership.quorum.places
+        self.is_joining, self.lacks_rank_zero = membership.is_joining, membership.lacks_rank_zero
         self.parallel_devices = [torch.device(place.device) for place in places if place.node == self.role.node]
         self.num_nodes = len({place.node for place in places})
         self.set_world_ranks()
@@ -292,7 +298,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
         if not (self.run and self.run.training):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         step = partial(super().optimizer_step, optimizer, partial(self.run.closure, closure), model, **kwargs)
-        fuses = self.root_device.type == "cpu" and self.world_size > 1 and not self.run.sharding.is_active
+        fuses = self.root_device.type == "cpu" and self._has_peers and not self.run.sharding.is_active
         try:
             with self.run.randomness.shared_seed(), fusing(optimizer) if fuses else nullcontext():
                 return self.run.training.optimizer_step(optimizer, step)
@@ -397,6 +403,9 @@ class StrategyBase(patches.StrategyInternals, _Base):
         # The rank that gathered the state may have been lost since.
         if self.run and states and self.run.world.channel.broadcast("saving a checkpoint", is_incomplete(states)):
             states[:] = map(self.optimizer_state, self.optimizers)
+        if self.lacks_rank_zero and self.global_rank == 0:
+            logger.warning(f"rank 0 sits out, so another rank, on {socket.gethostname()}, writes {filepath}.")
+            return self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
         if not (self.is_global_zero and self._is_plain_file(filepath) and storage_options is None):
             return super().save_checkpoint(checkpoint, filepath, storage_options=storage_options)
         # Lightning's write keeps two copies of the file in memory, and is not atomic across file systems.
@@ -450,7 +459,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
         """Return a function that calls the user's ``step`` on a micro-batch, with the other arguments bound."""
 
         def run(batch: Any) -> Any:
-            if self._compiled and self.world_size > 1:
+            if self._compiled and self._has_peers:
                 # One compiled graph then serves every split.
                 for leaf in leaves(batch):
                     if isinstance(leaf, Tensor) and leaf.ndim:
@@ -459,6 +468,11 @@ class StrategyBase(patches.StrategyInternals, _Base):
                 return step(batch, *args, **kwargs)
 
         return run
+
+    @property
+    def _has_peers(self) -> bool:
+        """Return whether the run has several ranks, or had at its start."""
+        return max(self.world_size, self.run.membership.starting_size if self.run else 1) > 1
 
     @property
     def _connected(self) -> bool:

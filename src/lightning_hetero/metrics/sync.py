@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
@@ -51,6 +51,8 @@ class MetricSync(Stateful):
         self._in_progress: WeakValueDictionary[int, Metric] = WeakValueDictionary()
         self._partial: WeakValueDictionary[int, Metric] = WeakValueDictionary()
         """The metrics that lack a lost rank's samples, among those in progress (updated since their reset)."""
+        self._kept: WeakValueDictionary[int, Metric] = WeakValueDictionary()
+        """The metrics that are partial only because the ranks that left have kept their part."""
         self.on_partial: Callable[[Metric], None] = lambda _: None
         """A callback for when a metric that lacks a lost rank's samples is computed."""
         self.on_mean: Callable[[MeanMetric, Any, float], None] = lambda *_: None
@@ -77,13 +79,25 @@ class MetricSync(Stateful):
         everyone = self._channel.exchange("handing metrics over", _updated_states(movable) if is_leaving else None)
         if not (given := [theirs for theirs in everyone if theirs is not None]) or None not in everyone:
             return
-        self._mark_partial(exempt=set(map(id, movable.values())))
+        kept = {key: each for key, each in self._in_progress.items() if key not in map(id, movable.values())}
+        self._kept.update({key: each for key, each in kept.items() if key not in self._partial})
+        self._partial.update(kept)
         for name, metric in movable.items():
             if states := [theirs[name] for theirs in given if name in theirs]:
                 if self._channel.rank == everyone.index(None):
                     _load_merged(metric, [*_updated_states({name: metric}).values(), *states])
                 elif is_leaving:
                     metric.reset()
+
+    def has_unmovable(self) -> bool:
+        """Return whether a metric in progress could not be handed to another rank."""
+        movable = {id(each) for each in self.find().values() if _is_additive(each)}
+        return not movable.issuperset(self._in_progress)
+
+    @override
+    def on_ranks_returned(self) -> None:
+        while self._kept:
+            self._partial.pop(self._kept.popitem()[0], None)
 
     def states(self, metrics: dict[str, Metric]) -> dict[str, State]:
         """Return the states of the ``metrics`` that have been updated, without what borrowed samples have added."""
@@ -108,11 +122,7 @@ class MetricSync(Stateful):
 
     @override
     def on_rank_lost(self) -> None:
-        self._mark_partial(exempt=())
-
-    def _mark_partial(self, exempt: Container[int]) -> None:
-        """Record that the metrics in progress lack a rank's samples, except those whose ``id`` is in ``exempt``."""
-        self._partial.update({key: metric for key, metric in self._in_progress.items() if key not in exempt})
+        self._partial.update(self._in_progress)
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
@@ -122,7 +132,8 @@ class MetricSync(Stateful):
         """
         metrics = self.find()
         for metric in metrics.values() if is_new else ():
-            metric.reset()
+            if id(metric) not in self._kept:
+                metric.reset()
         marks = (self._in_progress, self._partial)
         own = [[name for name, metric in metrics.items() if id(metric) in marked] for marked in marks]
         for marked, names in zip(

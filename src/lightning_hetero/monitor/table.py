@@ -14,8 +14,9 @@ _MAX_ROWS = 16
 
 
 class RankLabel(NamedTuple):
-    """The host, device and precision of a rank."""
+    """The number by which a rank is shown, and its host, device and precision."""
 
+    rank: int
     host: str
     device: str
     precision: str
@@ -35,6 +36,8 @@ class RankTable:
 
     def __init__(self, labels: Sequence[RankLabel], columns: Callable[[], Mapping[str, Sequence[str]]] = dict) -> None:
         self._labels, self._columns, self._note = labels, columns, ""
+        self.absent: Sequence[RankLabel] = ()
+        """The ranks that sit out."""
         self._sizes: tuple[int, ...] = ()
         self._shown: tuple[int, ...] | None = None
         self._steps_under_plan = 0
@@ -79,8 +82,9 @@ class RankTable:
     def metrics(self) -> dict[str, float]:
         speeds = self._speeds()
         metrics = {"hetero/samples_per_second": sum(speed.samples_per_second for speed in speeds)}
-        for rank, speed in enumerate(speeds):
-            metrics[f"hetero/rank{rank}/batch_size"] = self._sizes[rank]
+        metrics |= {f"hetero/rank{each.rank}/batch_size": 0 for each in self.absent}
+        for (rank, *_), size, speed in zip(self._labels, self._sizes, speeds, strict=False):
+            metrics[f"hetero/rank{rank}/batch_size"] = size
             metrics[f"hetero/rank{rank}/samples_per_second"] = speed.samples_per_second
             metrics[f"hetero/rank{rank}/waiting_fraction"] = speed.waiting
         return metrics
@@ -100,7 +104,8 @@ class RankTable:
             measured = ["-", "-"]
             if speeds:
                 measured = [f"{speeds[rank].samples_per_second:,.1f}", f"{speeds[rank].waiting:.0%}"]
-            rows.append([str(rank), *label, str(self._sizes[rank]), *measured, *(e[rank] for e in columns.values())])
+            rows.append([*map(str, label), str(self._sizes[rank]), *measured, *(e[rank] for e in columns.values())])
+        rows += [[*map(str, each), "sits out", "-", "-", *"-" * len(columns)] for each in self.absent[:_MAX_ROWS]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"hetero: {title}"]
         for row in rows:

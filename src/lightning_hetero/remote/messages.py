@@ -36,8 +36,6 @@ class MembershipRules(NamedTuple):
     starting_size: int
     extra_cpus: int
     fewest: int
-    is_chosen: bool
-    """Whether the workers were chosen automatically, and so may be retired."""
     is_joining: bool = False
     """Whether the worker is to join a fit under way."""
     prepares: bool = False

@@ -7,6 +7,7 @@ The patches serve both `lightning` and `pytorch_lightning`. Each says why no sub
 from lightning_hetero.lightning.patches.batches import (
     call_user_hooks,
     has_hook,
+    hook_owners,
     hooks_read,
     may_swap_weights,
     transfer,
@@ -32,10 +33,12 @@ from lightning_hetero.lightning.patches.loops import (
     loop_savepoint,
     prepare_validation_again,
     restart_fetcher,
+    set_sampler_epoch,
     set_up_loaders_on_join,
     show_progress,
 )
 from lightning_hetero.lightning.patches.metrics import intercept_metrics
+from lightning_hetero.lightning.patches.output import draw_progress, intercept_output, progress
 from lightning_hetero.lightning.patches.remote import (
     abandon,
     attach,
@@ -73,6 +76,13 @@ from lightning_hetero.lightning.patches.runtime import (
     intercept_collectives,
     intercept_uniform_draws,
     save_as_cpu_tensors,
+)
+from lightning_hetero.lightning.patches.schedule import (
+    batches_until_checkpoint,
+    batches_until_end,
+    batches_until_pause,
+    has_timed_checkpoint,
+    will_set_up_loaders,
 )
 from lightning_hetero.lightning.patches.setup import (
     StrategyInternals,

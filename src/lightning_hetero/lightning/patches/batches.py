@@ -9,6 +9,12 @@ from torch.utils._pytree import tree_unflatten
 
 from lightning_hetero.lightning.patches.state import Trainer, in_hook, is_stock, module
 
+# A rank that has missed these callbacks' hooks catches up from a checkpoint, and they need rank 0 only to log or save.
+_STATE_IN_CHECKPOINT = (
+    *("ModelCheckpoint", "EarlyStopping", "Timer", "ProgressBar", "LearningRateMonitor", "DeviceStatsMonitor"),
+    *("GradientAccumulationScheduler", "WeightAveraging"),
+)
+
 
 def as_one_batch(combined: Any, batches: Sequence[Any]) -> Any:
     """Combine one batch from each of a ``CombinedLoader``'s loaders, in the structure that the user gave them."""
@@ -25,6 +31,15 @@ def transfer(trainer: Trainer, batches: Sequence[Any], loader_idx: int) -> Any:
 def user_hook_owners(trainer: Trainer, hook: str) -> list[Any]:
     """Return the callbacks, and then the module, whose ``hook`` the user has written."""
     return [each for each in (*trainer.callbacks, trainer.lightning_module) if not is_stock(getattr(each, hook))]
+
+
+def hook_owners(trainer: Trainer, hooks: Sequence[str]) -> list[Any]:
+    """Return the callbacks and the module that have one of ``hooks``, except `_STATE_IN_CHECKPOINT`'s own hooks."""
+    callbacks = module(trainer, "callbacks")
+    known = tuple(getattr(callbacks, name) for name in _STATE_IN_CHECKPOINT if hasattr(callbacks, name))
+    others = [each for each in trainer.callbacks if not isinstance(each, known)]
+    users = [each for hook in hooks for each in user_hook_owners(trainer, hook)]
+    return users + [each for each in others for hook in hooks if has_hook(each, hook)]
 
 
 def has_hook(callback: Any, hook: str) -> bool:

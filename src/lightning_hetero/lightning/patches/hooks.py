@@ -66,6 +66,10 @@ class HookListener(Protocol):
     @property
     def validation_is_due(self) -> bool: ...
 
+    @property
+    def awaits_ranks(self) -> bool:
+        """Return whether ranks sit out that must be present for a checkpoint."""
+
 
 @contextmanager
 def intercept(trainer: Trainer, listener: HookListener) -> Iterator[None]:
@@ -106,8 +110,9 @@ def intercept(trainer: Trainer, listener: HookListener) -> Iterator[None]:
                 original(*args, **kwargs)
 
         def between_windows(original: Callable[..., None], callback: Any, owner: Trainer, *args: Any) -> None:
-            is_timed = getattr(callback, "_duration", None) or getattr(callback, "_train_time_interval", None)
-            if not (is_timed and owner is trainer and listener.window_is_open):
+            saves = getattr(callback, "_train_time_interval", None)
+            must_wait = listener.window_is_open or (saves and listener.awaits_ranks)
+            if not ((saves or getattr(callback, "_duration", None)) and owner is trainer and must_wait):
                 original(callback, owner, *args)
 
         for name in ("Timer", "ModelCheckpoint"):

@@ -1,5 +1,6 @@
 """These functions intercept the steps of Lightning's fit loop, and save, restore and transfer its position."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +11,7 @@ from lightning_hetero.lightning.patches.state import Trainer, module
 from lightning_hetero.lightning.patches.wrapping import wrapped
 
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _SAVING = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation", "current_score")
 
 
@@ -24,11 +26,18 @@ class LoopWrapper(Protocol):
 
     def validation(self, run: Callable[[], Any]) -> Any: ...
 
+    def epoch_end(self, run: Callable[[], None]) -> None: ...
+
+    def train_end(self, run: Callable[[], None]) -> None: ...
+
+    def fit(self, run: Callable[[], None]) -> None:
+        """Run the whole loop. The tuner's callbacks run it again from inside a hook."""
+
 
 @contextmanager
 def intercept_loops(trainer: Trainer, wrapper: LoopWrapper) -> Iterator[None]:
     """Run the inner loop's parts through ``wrapper``. No public hook can catch a failure in one and repeat it."""
-    epoch_loop = trainer.fit_loop.epoch_loop
+    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
 
     def through(ours: Any, handle: Callable[..., Any], original: Callable[..., Any], loop: Any, *args: Any) -> Any:
         return handle(partial(original, loop, *args)) if loop is ours else original(loop, *args)
@@ -46,6 +55,10 @@ def intercept_loops(trainer: Trainer, wrapper: LoopWrapper) -> Iterator[None]:
         wrapped(type(epoch_loop), "on_advance_end", partial(through, epoch_loop, wrapper.after_step)),
         # A validation is repeated by itself, without the step before it.
         wrapped(type(epoch_loop.val_loop), "run", partial(through, epoch_loop.val_loop, wrapper.validation)),
+        # A rank that sits out comes back before these two, or skips them.
+        wrapped(type(fit_loop), "on_advance_end", partial(through, fit_loop, wrapper.epoch_end)),
+        wrapped(type(fit_loop), "on_run_end", partial(through, fit_loop, wrapper.train_end)),
+        wrapped(type(fit_loop), "run", partial(through, fit_loop, wrapper.fit)),
     ):
         yield
 
@@ -135,21 +148,43 @@ def set_up_loaders_on_join(trainer: Trainer, reuse: Callable[[Any], Any]) -> Non
     with reuse(held):
         loop.setup_data()
     current.processed = epoch
-    for loader in loop._combined_loader.flattened:
-        module(trainer, "loops.fit_loop")._set_sampler_epoch(loader, loop.epoch_progress.current.processed)
     for each in (loop, loop.epoch_loop, validation):
         each.on_iteration_done()
 
 
+def set_sampler_epoch(trainer: Trainer) -> None:
+    loop = trainer.fit_loop
+    for loader in loop._combined_loader.flattened:
+        module(trainer, "loops.fit_loop")._set_sampler_epoch(loader, loop.epoch_progress.current.processed)
+
+
 def dump(trainer: Trainer) -> dict[str, Any]:
-    """Return a checkpoint, plus the counters, callback state and logged values that a joining rank needs."""
-    checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
-    del checkpoint["loops"]
+    """Return a checkpoint, plus the counters, callback state and logged values that a joining rank needs.
+
+    The weights and the optimizers are also given as they are, since a hook may leave them out or round them.
+    """
+    connector, strategy = trainer._checkpoint_connector, trainer.strategy
+    weights = strategy.lightning_module_state_dict()
+    with wrapped(type(connector), "_get_lightning_module_state_dict", lambda *_: copy.copy(weights)):
+        checkpoint = connector.dump_checkpoint(False)
+    for key in ("loops", *_HYPERPARAMETERS):
+        checkpoint.pop(key, None)
+    unedited = {
+        "state_dict": weights,
+        "optimizer_states": [strategy.optimizer_state(each) for each in trainer.optimizers],
+        "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+    }
     saving = [
         {name: vars(each)[name] for name in _SAVING if name in vars(each)} for each in trainer.checkpoint_callbacks
     ]
     logged = [describe_results(results) for results in _results(trainer)]
-    return {"checkpoint": checkpoint, "counters": counters(trainer), "saving": saving, "logged": logged}
+    return {
+        "checkpoint": checkpoint,
+        "unedited": unedited,
+        "counters": counters(trainer),
+        "saving": saving,
+        "logged": logged,
+    }
 
 
 def load(trainer: Trainer, dumped: dict[str, Any]) -> None:
@@ -157,15 +192,24 @@ def load(trainer: Trainer, dumped: dict[str, Any]) -> None:
     connector, device = trainer._checkpoint_connector, trainer.strategy.root_device
     moved = partial(module(trainer, "utilities").move_data_to_device, device=device)
     set_counters(trainer, dumped["counters"]._replace(metrics=moved(dumped["counters"].metrics)))
-    connector._loaded_checkpoint = dumped["checkpoint"]
+    model, owners = trainer.lightning_module, (trainer.lightning_module, trainer.datamodule)
+    own = {key: dict(each.hparams) for key, each in zip(_HYPERPARAMETERS, owners, strict=True) if each is not None}
+    connector._loaded_checkpoint = dumped["checkpoint"] | own
     try:
-        connector.restore_model()
+        module(trainer, "trainer.call")._call_lightning_module_hook(
+            trainer, "on_load_checkpoint", connector._loaded_checkpoint
+        )
         connector.restore_datamodule()
         connector.restore_callbacks()
         connector.restore_precision_plugin_state()
+        connector._loaded_checkpoint = dumped["unedited"]
+        trainer.strategy.load_model_state_dict(dumped["unedited"], strict=model.strict_loading)
         connector.restore_optimizers_and_schedulers()
     finally:
         connector._loaded_checkpoint = {}
+    for timer in (each for each in trainer.callbacks if isinstance(each, module(trainer, "callbacks").Timer)):
+        # Its loaded state already counts the time until now.
+        timer.on_train_start(trainer, model)
     for callback, values in zip(trainer.checkpoint_callbacks, dumped["saving"], strict=True):
         vars(callback).update(values)
     for results, described in zip(_results(trainer), dumped["logged"], strict=True):

@@ -1,7 +1,8 @@
 """Decides when a fit takes savepoints, commits, and lets ranks join or leave. See `docs/recovery.md`.
 
 A step, or a window of accumulated steps, is uncommitted until all ranks hold its summed gradients. A validation is
-uncommitted until its metrics are computed. Ranks join and retire only at the end of a step.
+uncommitted until its metrics are computed. A driver's workers join and retire only at the end of a step. Ranks that
+each run the script are left to the `StandbyManager`.
 """
 
 import gc
@@ -14,7 +15,7 @@ from lightning_hetero.base.state import Rollback
 from lightning_hetero.comm.errors import Regrouped
 from lightning_hetero.elastic.accumulators import UserAccumulators
 from lightning_hetero.elastic.commit import CommitProtocol
-from lightning_hetero.elastic.retirement import Retirement, RetirementNotice
+from lightning_hetero.elastic.review import RankReview
 from lightning_hetero.elastic.sharding import OptimizerSharding
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
@@ -24,6 +25,8 @@ from lightning_hetero.lightning.recovery.state_transfer import StateTransfer
 from lightning_hetero.lightning.run.loading import LoaderManager
 from lightning_hetero.lightning.run.reports import StepExchange
 from lightning_hetero.lightning.run.training import TrainingStep
+from lightning_hetero.lightning.standby.limits import TrainerLimits
+from lightning_hetero.lightning.standby.manager import LoopPoint, StandbyManager
 
 
 class RecoveryManager:
@@ -35,22 +38,29 @@ class RecoveryManager:
         commits: CommitProtocol,
         savepoints: Savepoints,
         transfer: StateTransfer,
-        retirement: Retirement,
+        review: RankReview,
+        limits: TrainerLimits,
         accumulators: UserAccumulators,
         loading: LoaderManager,
         reports: StepExchange,
         sharding: OptimizerSharding,
     ) -> None:
         self._trainer, self._commits, self._savepoints, self._transfer = trainer, commits, savepoints, transfer
-        self._retirement, self._accumulators, self._loading, self._reports = retirement, accumulators, loading, reports
+        self._review, self._limits = review, limits
+        self._accumulators, self._loading, self._reports = accumulators, loading, reports
         self._membership, self._channel, self._sharding = commits.membership, commits.world.channel, sharding
         self.training: TrainingStep | None = None
+        self.standby: StandbyManager | None = None
+        self.end_epoch: Callable[[], None] = lambda: None
+        """Ends the step and the window that a hook has ended the epoch in."""
         self.has_trained = False
         self.is_applying = False
         """Whether an optimizer may have moved the weights in a step that has not ended."""
         self._failure_rollback: Rollback | None = None
         """The rollback for the checkpoint of a run that a failure stops, used while no work is uncommitted."""
-        self._early_notice: RetirementNotice | None = None
+        self._retired: frozenset[int] = frozenset()
+        """The slots whose workers have retired, and have not been called back."""
+        self._depth = 0
         self._in_fit = self._has_stepped = self._reruns_closures = False
         commits.on_commit = savepoints.on_commit
         if self._membership.survives:
@@ -62,15 +72,18 @@ class RecoveryManager:
 
     def step(self, run: Callable[[], None]) -> None:
         """Run a training step. If a rank is lost before it is committed, roll back and run it again."""
+        guard = self._commits.world.guard
 
         def attempt() -> None:
-            if not self._commits.has_uncommitted_work:
-                self._between_steps()
+            if not self._commits.has_uncommitted_work and not self._between_steps():
+                return
+            calls = guard.direct_calls
             try:
                 run()
             except StopIteration:
                 self.commit_gradients()
                 raise
+            self._limits.step_calls_distributed |= guard.direct_calls > calls
 
         if not self._in_fit:
             self._replan_sharding()
@@ -85,9 +98,28 @@ class RecoveryManager:
             if self._commits.has_uncommitted_work and patches.epoch_is_over(self._trainer):
                 self.commit_gradients()
 
+        if (standby := self._outer_standby) and standby.reach(LoopPoint.AFTER_STEP):
+            standby.after_step()
         if not self._commits.attempt(attempt):
             self._roll_back()
             self._trainer.training = True
+
+    def epoch_end(self, run: Callable[[], None]) -> None:
+        if (standby := self._outer_standby) and standby.reach(LoopPoint.EPOCH_END):
+            standby.before_epoch_end(self.end_epoch)
+        run()
+
+    def train_end(self, run: Callable[[], None]) -> None:
+        if (standby := self._outer_standby) and standby.reach(LoopPoint.TRAIN_END):
+            standby.before_train_end()
+        run()
+
+    def fit(self, run: Callable[[], None]) -> None:
+        self._depth += 1
+        try:
+            run()
+        finally:
+            self._depth -= 1
 
     def validation(self, run: Callable[[], Any]) -> Any:
         """Run a validation. If a rank is lost in a fit that can go on, roll back and run it again."""
@@ -99,7 +131,7 @@ class RecoveryManager:
         results = []
 
         def attempt() -> None:
-            self._adapt_to_ranks()
+            self.adapt_to_ranks()
             if self._channel.size > 1:
                 self._begin(self._savepoints.before_validation(survives_loss=True))
             else:
@@ -121,21 +153,24 @@ class RecoveryManager:
         if not self._updates_mid_step():
             self._commits.commit()
 
-    def retire_unneeded_cpus(self) -> None:
-        """If the added CPUs would get no batches, raise `Regrouped`, so that they retire before the first step."""
+    def exclude_unneeded_cpus(self) -> None:
+        """If the added CPUs would get no batches, raise `Regrouped`, so that they leave before the first step."""
         loading, rollback = self._loading, self._commits.rollback or self._failure_rollback
         splitter = loading.training_steps and loading.training_steps.cursors[0].splitter
         if self._membership.extra_cpus and loading.reads_own_data:
             loading.say(
-                "each rank reads its own data, so the CPU that devices='auto' has added cannot be dropped, and may "
+                "each rank reads its own data, so the CPU that devices='auto' has added cannot sit out, and may "
                 "hold the GPUs up. Leave it out, as with devices='cuda:0'."
             )
         if not (splitter and rollback) or splitter.needs_extra_cpus or self.has_trained or loading.reads_own_data:
             return
-        if loading.members_without_cpus is None and (notice := self._retirement.extra_cpus()):
-            numbers = self._membership.quorum.numbers
-            loading.members_without_cpus = [each for each in numbers if each not in notice.members]
-            self._early_notice, self._commits.rollback, self._failure_rollback = notice, rollback, None
+        members = self._membership.quorum.members
+        cpus = [rank for rank, each in enumerate(members) if each.place.device == "cpu"]
+        is_possible = self._membership.extra_cpus and cpus and not self._limits.pinned_reason()
+        if loading.members_without_cpus is None and is_possible and self._sharding.can_spare(cpus):
+            loading.members_without_cpus = sorted(each.number for each in members if each.place.device != "cpu")
+            self._review.leave_out(cpus, "the step runs on whole loader batches, and the GPUs take them all")
+            self._commits.rollback, self._failure_rollback = rollback, None
             raise Regrouped
 
     def on_validated(self) -> None:
@@ -191,8 +226,13 @@ class RecoveryManager:
         self._commits.roll_back()
         self.is_applying = False
 
-    def _between_steps(self) -> None:
-        """Make the changes of ranks that are due, and take the next step's savepoint."""
+    @property
+    def _outer_standby(self) -> StandbyManager | None:
+        """The `standby`, except in the tuner's loops."""
+        return self.standby if self._in_fit and self._depth == 1 else None
+
+    def _between_steps(self) -> bool:
+        """Make the changes of ranks that are due, and take the next step's savepoint. Return whether to run it."""
         commits, membership, training = self._commits, self._membership, self.training
         if membership.survives and not commits.is_training:
             if membership.is_joining:
@@ -200,11 +240,16 @@ class RecoveryManager:
             else:
                 self._channel.exchange("starting to train", None)
                 commits.start_training()
-        if membership.may_change and not membership.is_joining and not patches.batches_done(self._trainer):
+        if membership.survives and not membership.is_joining and not patches.batches_done(self._trainer):
             self._accumulators.start_epoch()
-        self._adapt_to_ranks()
+        self.adapt_to_ranks()
         assert training is not None
-        if self._early_notice or (self._has_stepped and not training.mid_window and training.sync.is_reduced):
+        is_between_windows = not (training.mid_window or training.is_unreported) and training.sync.is_reduced
+        if standby := self._outer_standby:
+            standby.before_step(is_between_windows)
+            if not standby.reach(LoopPoint.STEP):
+                return False
+        elif not self.standby and (self._review.excluded - self._retired or (self._has_stepped and is_between_windows)):
             self._change_if_due()
         self._replan_sharding()
         if commits.is_training and self._channel.size > 1:
@@ -214,23 +259,36 @@ class RecoveryManager:
             self._failure_rollback = (
                 self._savepoints.before_step(False) if may_go_on else self._savepoints.before_window()
             )
+        return True
 
     def _replan_sharding(self) -> None:
         while self.training and not self.training.is_unreported and self._sharding.needs_replan():
             self._sharding.replan()
-            self._adapt_to_ranks()
+            self.adapt_to_ranks()
 
     def _change_if_due(self) -> None:
         """Let ranks join, retire or leave, if any are waiting to."""
         commits, steps, fixed_reason = self._commits, self._loading.training_steps, self._loading.fixed_ranks_reason
-        notice, self._early_notice = self._early_notice, None
-        if self._retirement.is_due(self._trainer.accumulate_grad_batches) and steps:
-            notice = commits.atomically(lambda: self._retirement.review(steps.balancer, may_change=not fixed_reason))
-        arriving, departing = self._reports.arrivals_are_due, self._reports.departing
+        review, window = self._review, self._trainer.accumulate_grad_batches
+        if (
+            review.is_due(window)
+            and steps
+            and self._depth == 1
+            and review.absent.isdisjoint(self._membership.quorum.slots)
+        ):
+            commits.atomically(lambda: review.review(steps.balancer, window))
+        quorum, arriving, departing = self._membership.quorum, self._reports.arrivals_are_due, self._reports.departing
+        if (wanted := self._retired - review.absent) and quorum.rank == 0:
+            self._membership.call_back(wanted)
+        self._retired &= review.absent
+        retiring = tuple(each.number for each in quorum.members if each.slot in review.absent)
+        if retiring and self.has_trained and self._limits.waits_for_epoch_end():
+            retiring = ()
         if arriving and fixed_reason:
             self._loading.say(f"a new worker cannot join, because {fixed_reason}.")
-        elif notice or arriving or departing:
-            retiring, quorum = notice.members if notice else (), self._membership.quorum
+        elif retiring or arriving or departing:
+            if retiring:
+                review.start_change()
             self._reports.exchange("changing the ranks", None)
             if arriving:
                 self._transfer.pack()
@@ -240,14 +298,16 @@ class RecoveryManager:
             # If a rank has just been lost, the change waits for the end of the next step.
             if not commits.ranks_have_changed:
                 commits.change_ranks(retiring, departing, admits=arriving)
-                if notice and not set(retiring) & set(self._membership.quorum.numbers):
-                    self._loading.say(notice.message)
                 if (retiring or departing) and self.has_trained:
                     self._accumulators.after_ranks_left()
-        self._adapt_to_ranks()
+        self.adapt_to_ranks()
 
-    def _adapt_to_ranks(self) -> None:
-        """After a change of ranks, send state to any new ones and reopen the loaders, or stop the run."""
+    def adapt_to_ranks(self, trains: bool = True) -> None:
+        """After a change of ranks, send state to any new ones and reopen the loaders, or stop the run.
+
+        Args:
+            trains: Whether any more steps follow.
+        """
         commits, membership = self._commits, self._membership
         unrestored: list[str] = []
 
@@ -257,23 +317,22 @@ class RecoveryManager:
             if membership.quorum.newcomers:
                 self._transfer.broadcast()
             commits.state.on_ranks_changed(membership.is_joining)
-            self._loading.reopen()
+            self._loading.reopen(trains)
             commits.commit()
 
         while commits.ranks_have_changed:
             size = self._channel.size
             if size < membership.min_ranks:
                 self._stop(f"Only {size} worker(s) are left, and min_workers is {membership.min_ranks}.")
-            if (why := self._loading.cannot_continue_because) and not membership.is_joining:
+            if (why := self._loading.cannot_continue_because) and trains and not membership.is_joining:
                 self._stop(f"A worker was lost, and the others cannot go on because {why}.")
             commits.note_adapting()
             self._has_stepped = False
-            self._retirement.reset()
             try:
                 adapted = commits.attempt(attempt, blame_newcomers=True)
             except ValueError as error:
                 self._channel.uncommitted = False
-                if membership.is_joining:
+                if membership.is_joining or not membership.survives:
                     raise
                 self._stop(f"The {size} rank(s) that are left cannot go on. {error}")
             self._channel.uncommitted = False
@@ -282,8 +341,10 @@ class RecoveryManager:
                 commits.start_training()
                 if membership.is_joining:
                     membership.finish_joining()
-                    self._trainer.strategy.apply_quorum(membership.quorum)
-                gc.collect()
+                    self._trainer.strategy.apply_quorum(membership)
+                self._retired = self._review.absent.difference(membership.quorum.slots)
+                if membership.survives:
+                    gc.collect()
             if adapted and unrestored:
                 self._stop(
                     f"A worker was lost just after {unrestored[0]} had changed, and that cannot be rolled back. "

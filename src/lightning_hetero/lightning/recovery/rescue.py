@@ -4,6 +4,7 @@ import os
 import shlex
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.base.log import logger
+from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.elastic import checkpoints, shard_files
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.run.sharding_inputs import TrainerShardingInputs, checkpoint_folder
@@ -61,14 +63,15 @@ def complete_checkpoint(trainer: Trainer, checkpoint: dict[str, Any], path: str 
     return path
 
 
-def save_alone(trainer: Trainer, since: float, is_applying: bool) -> None:
+def save_alone(trainer: Trainer, rank: int, since: float, is_applying: bool) -> None:
     """Save without the other ranks, after a failure that ends the job. One survivor saves on each shared disk.
 
     Args:
+        rank: This process's rank in the job.
         since: When the run began. A later file is another survivor's.
         is_applying: Whether an optimizer may have moved the weights in the step that failed.
     """
-    path, who = _path(trainer), f"rank {trainer.global_rank}, on {socket.gethostname()},"
+    path, who = _path(trainer), f"rank {rank}, on {socket.gethostname()},"
     try:
         is_whole = collect_shards(trainer)
         with _locked(os.path.dirname(path)), trainer.strategy.alone():
@@ -85,6 +88,26 @@ def save_alone(trainer: Trainer, since: float, is_applying: bool) -> None:
         doubt = " The step that failed runs again, though a part of it may have been applied." * is_applying
         message = f"{who} has saved a checkpoint.{doubt} To resume: {resume_command(path)}"
     logger.warning(message)
+
+
+def save_after_sitting_out(trainer: Trainer, since: float, step: int) -> None:
+    """After a failure, wait while the ranks that trained save. If none has, rank 0 saves its state of ``step``.
+
+    A rank ends the ranks that it has started when it exits, so every rank that sat out waits.
+    """
+    path = _path(trainer)
+    time.sleep(timeouts().grace)
+    with _locked(os.path.dirname(path)), suppress(OSError):
+        is_saved = os.path.exists(path) and os.path.getmtime(path) > since
+        if trainer.is_global_zero and step and not (is_saved or any(map(is_sharded, trainer.optimizers))):
+            # It has a name of its own, since a slow rank may yet save a later one.
+            older = "{}-step={step}{}".format(*os.path.splitext(path), step=step)
+            with trainer.strategy.alone():
+                trainer.save_checkpoint(older)
+            logger.warning(
+                f"rank 0 has sat out since step {step}, and has saved that step's checkpoint. Unless another rank has "
+                f"saved a later one, resume with: {resume_command(older)}"
+            )
 
 
 def _path(trainer: Trainer) -> str:

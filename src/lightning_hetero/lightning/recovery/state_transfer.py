@@ -17,6 +17,7 @@ from lightning_hetero.base.fingerprint import leaves
 from lightning_hetero.base.serialization import as_tensor
 from lightning_hetero.elastic import encoding
 from lightning_hetero.elastic.commit import CommitProtocol
+from lightning_hetero.elastic.own_attributes import OwnAttributes
 from lightning_hetero.elastic.per_rank import PerRankState
 from lightning_hetero.elastic.sharding import OptimizerSharding
 from lightning_hetero.engine.user_state import type_name
@@ -46,13 +47,15 @@ class StateTransfer:
         self._trainer, self._per_rank, self._loading, self._epoch = trainer, per_rank, loading, epoch
         self._world, self._membership, self._state = commits.world, commits.membership, commits.state
         self._user, self._sharding = per_rank.user_state, sharding
+        self.own = OwnAttributes(self._user)
         self._packed: dict[str, Any] | None = None
+        self._extras: dict[str, Any] = {}
 
-    def pack(self) -> None:
+    def pack(self, **extras: Any) -> None:
         """Collect the state to send. All live ranks call this before the join, since checkpoint hooks may need all."""
         trainer, module = self._trainer, self._trainer.lightning_module
         names = replicas.named_parameters(module, trainer.optimizers)
-        changed, settings = self._attributes()
+        changed, settings, removed = self._attributes()
         with self._sharding.omitting_state():
             dumped = patches.dump(trainer)
         self._packed = {
@@ -62,10 +65,17 @@ class StateTransfer:
             "changed": {path: self._encode(each) for path, each in changed.items()},
             "settings": {path: self._encode(each) for path, each in settings.items()},
             "before loaders": self._epoch.values_before_loaders(),
+            "removed": removed,
+            "extras": extras,
             "kinds": self._kinds(),
             "layers": [path for path, each in self._user.new_objects().items() if isinstance(each, nn.Module)],
             "parts": self._state.transfer_state(),
         }
+
+    def take_extras(self) -> dict[str, Any]:
+        """On a new rank, return what rank 0 passed to `pack`."""
+        extras, self._extras = self._extras, {}
+        return extras
 
     def discard(self) -> None:
         self._packed = None
@@ -73,21 +83,47 @@ class StateTransfer:
     def broadcast(self) -> None:
         """Send the packed state from rank 0 to the new ranks. All ranks call this, and it blocks those involved."""
         world, newcomers = self._world, self._membership.quorum.newcomers
+        frozen = self._common_frozen_weights()
         group = world.new_subgroup([0, *newcomers])
         if group is None:
             return
         if world.rank == 0:
-            for chunk in serialization.pack(self._packed).chunks():
+            names = {id(tensor): name for name, tensor in frozen.items()}
+            for chunk in serialization.pack(self._packed, lambda each: names.get(id(each))).chunks():
                 dist.broadcast(torch.tensor([len(chunk)], device="cpu"), 0, group)
                 dist.broadcast(as_tensor(chunk), 0, group)
         else:
             payload = next(filter(None, map(serialization.PayloadReader().feed, _receive_chunks(group))))
-            state = serialization.unpacker(payload)()
+            state = serialization.unpacker(payload, frozen.get)()
         dist.barrier(group)
         dist.destroy_process_group(group)
         if world.rank:
-            with world.channel.alone():
+            with world.channel.alone(), self.own.preserved():
                 self._load(state)
+
+    def _common_frozen_weights(self) -> dict[str, Tensor]:
+        """Return the frozen weights that the new ranks already have, and so are not sent. Blocks for all ranks."""
+        world, newcomers = self._world, self._membership.quorum.newcomers
+        own = {
+            name: each.detach()
+            for name, each in self._trainer.lightning_module.named_parameters()
+            if not each.requires_grad
+        }
+        if world.rank == 0 and self._packed:
+            packed = self._packed["lightning"]["unedited"]["state_dict"]
+            own = {name: packed[name] for name in own if name in packed}
+        elif world.rank not in newcomers:
+            own = {}
+        sums = {
+            name: (each.shape, *sums)
+            for (name, each), sums in zip(own.items(), replicas.checksums(own.values()), strict=True)
+        }
+        everyone = world.channel.exchange("comparing models", sums)
+        return {
+            name: own[name]
+            for name in own
+            if all(everyone[rank].get(name) == everyone[0].get(name) for rank in newcomers)
+        }
 
     def _load(self, state: dict[str, Any]) -> None:
         """Load the received state on a joining rank. Raise `ValueError` if its model cannot be made to match."""
@@ -101,8 +137,14 @@ class StateTransfer:
         for optimizer, groups in zip(trainer.optimizers, state["groups"], strict=True):
             # Fine-tuning adds groups as it goes. Their settings come with the optimizer's state.
             optimizer.param_groups[:] = [{"params": [named[name] for name in group]} for group in groups]
-        changed, settings = ({path: self._decode(*each) for path, each in state[key].items()} for key in _SENT)
-        self._per_rank.adopt(changed, is_new=True, is_needed=True)
+        changed, settings = (
+            {path: self._decode(*each) for path, each in self.own.shared(state[key]).items()} for key in _SENT
+        )
+        # A rank that has sat out has its loaders, and knows which attributes are its own.
+        is_new = self._membership.survives
+        self._per_rank.adopt(changed, is_new, is_needed=is_new)
+        self.own.remove(state["removed"])
+        self._extras = state["extras"]
         self._user.set(settings)
         own = self._kinds()
         if missing := [path for path in state["layers"] if attributes.find(self._user.owners(), path) is None]:
@@ -112,19 +154,22 @@ class StateTransfer:
         for what, kind in state["kinds"].items():
             if own.get(what, kind) != kind:
                 raise ValueError(f"The fit has replaced {what} by a {kind}, which a new worker cannot take over.")
+        self._sharding.close()  # A rank that has sat out gets its shards anew, as one that joins does.
         patches.load(trainer, state["lightning"])
-        self._user.set(state["before loaders"])
+        self._user.set(self.own.shared(state["before loaders"]))
         self._state.load_transfer(state["parts"])
-        patches.set_up_loaders_on_join(trainer, self._loading.reusing)
+        if is_new:
+            patches.set_up_loaders_on_join(trainer, self._loading.reusing)
+        patches.set_sampler_epoch(trainer)
         # The loaders may have new datasets.
         self._user.set(changed | settings)
         self._state.finish_transfer(state["parts"])
 
-    def _attributes(self) -> tuple[dict[Path, Any], dict[Path, Any]]:
-        """Return the attributes that are equal on all ranks: those that the fit has changed, and the rest. Blocks."""
+    def _attributes(self) -> tuple[dict[Path, Any], dict[Path, Any], set[Path]]:
+        """Return the attributes that are equal on all ranks: the changed, the other and the removed ones. Blocks."""
         user = self._user
         owners, first_data_owner, values = user.owners(), len(user.model_and_callbacks()), user.values()
-        changed = user.changed(values)
+        changed = user.changed(values) | {path: each for path, each in values.items() if path in self.own.changed}
 
         def is_setting(path: Path, value: Any) -> bool:
             # A model's own number may have come from a broadcast, which a rank that starts alone has missed.
@@ -134,12 +179,13 @@ class StateTransfer:
             )
 
         settings = {path: each for path, each in values.items() if path not in changed and is_setting(path, each)}
-        own = user.differing(changed | settings)
+        own = user.differing(changed | settings) | self.own.evaluated
         functions = {path: each for path, each in user.new_objects().items() if callable(each)}
         return (
             {path: each for path, each in changed.items() if path not in own},
             {path: each for path, each in functions.items() if _is_self_contained(each, owners)}
             | {path: each for path, each in settings.items() if path not in own},
+            self.own.changed - values.keys() - user.new_objects().keys(),
         )
 
     def _encode(self, value: Any) -> tuple[Any, bool]:

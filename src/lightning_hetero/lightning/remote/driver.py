@@ -15,7 +15,7 @@ from lightning_hetero.elastic.membership import RankInfo
 from lightning_hetero.launchers import start
 from lightning_hetero.lightning import patches, precision
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
-from lightning_hetero.lightning.launcher import devices_are_chosen, launch_env_of
+from lightning_hetero.lightning.launcher import launch_env_of
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.recovery import rescue
 from lightning_hetero.lightning.remote import state_diff
@@ -114,11 +114,9 @@ class DriverLauncher:
             if lost:
                 logger.warning(f"the workers that held {', '.join(lost)} have ended, {_SETUP_AGAIN}")
             environment = process_state.capture_environment(same_machine=strategy.cluster is None)
-            unnamed = strategy.cluster.workers is None if strategy.cluster else devices_are_chosen(trainer)
+            unnamed = strategy.cluster is not None and strategy.cluster.workers is None
             extra_cpus = int(not strategy.cluster and choice.adds_cpu(patches.devices_flag(trainer)))
-            rules = MembershipRules(
-                current.starting_size, extra_cpus, current.fewest, unnamed and settings.shares is None
-            )
+            rules = MembershipRules(current.starting_size, extra_cpus, current.fewest)
             setup = CallSetup(current.new_sources(found), environment, packages, claim, rules)
 
             def send_call(workers: list[int], setup: CallSetup = setup) -> None:

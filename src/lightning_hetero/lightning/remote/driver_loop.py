@@ -159,6 +159,7 @@ class DriverLoop:
             "ready": self._joining.on_ready,
             "opened": self._on_opened,
             "proven": self._joining.forget,
+            "call back": lambda _, slots: self._session.vacancies.reopen_retired(slots),
             "again": lambda worker: self._send_call([worker]),
             "failed": self._early_failures.__setitem__,
             "done": self._on_done,

@@ -77,7 +77,7 @@ class _Worker:
         self._proxies: dict[Any, Any] = {}
         link.key, link.find = self._argument_key, self._find
         self._setup: WorkerSetup = link.receive()
-        self._membership = ElasticMembership(link.client, self._setup, partial(link.send, "proven"))
+        self._membership = ElasticMembership(link.client, self._setup, link.send)
         link.on_frame, self._membership.on_quorum = self._membership.on_frame, self._log_missed
 
     def report_ready(self) -> None:

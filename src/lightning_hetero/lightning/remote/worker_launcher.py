@@ -72,7 +72,7 @@ class WorkerLauncher:
         strategy, membership = self._strategy, self._membership
         if not membership.is_joining:
             membership.regroup(QuorumRequest(is_planned=True))
-            strategy.apply_quorum(membership.quorum)
+            strategy.apply_quorum(membership)
         settings = strategy.settings
         backend = choose_backend(settings.process_group_backend, membership.quorum.places)
         assert strategy.accelerator is not None

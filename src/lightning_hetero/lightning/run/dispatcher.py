@@ -61,6 +61,10 @@ class HookDispatcher:
     def window_is_open(self) -> bool:
         return bool(self._run.training and self._run.training.is_unreported)
 
+    @property
+    def awaits_ranks(self) -> bool:
+        return bool(self._run.standby and self._run.standby.awaits_ranks)
+
     def walk(self, limits: list[int | float] | None) -> Generator[Step]:
         """Yield the steps of one pass over the data. Evaluation gets one for each of this rank's loader batches."""
         run = self._run
@@ -88,6 +92,8 @@ class HookDispatcher:
             run.replica_check.compare()
             if run.outputs:
                 run.outputs.start_evaluation()
+            if run.standby and run.review.absent_labels:
+                run.own_attributes.start_evaluation()
         pass_seed = run.randomness.start_pass(loop.stage == "train")
         unreported: Step | None = None
         for number, step in enumerate(steps.walk(limits, seed, pass_seed, skip, progress.position.advance)):
@@ -100,6 +106,8 @@ class HookDispatcher:
             if unreported and unreported.loader_idx != step.loader_idx:
                 unreported.last = True
                 self._report_evaluation(loop, unreported)
+            if loop.stage == "train" and run.standby and run.standby.idle:
+                step.cursor.idle, loop.runner.disturbed = (run.standby.idle, step.position + 1), True
             step.assign()
             run.randomness.start_step(pass_seed + step.loader_idx, step.position)
             run.reports.at_own_pace = step.method is SplitMethod.WHOLE_BATCHES
@@ -166,8 +174,11 @@ class HookDispatcher:
         elif hook == "on_train_epoch_start":
             run.randomness.seed_shared()
             run.resume.before_start_hooks()
-        elif hook in _EPOCH_ENDS - {"on_train_epoch_end"} and run.outputs:
-            run.outputs.end_evaluation()
+            run.review.start_epoch()
+        elif hook in _EPOCH_ENDS - {"on_train_epoch_end"}:
+            run.own_attributes.end_evaluation()
+            if run.outputs:
+                run.outputs.end_evaluation()
         elif hook == "on_train_end":
             run.resume.plateau.step_if_due()
             run.replica_check.drift.must_resync = True
@@ -175,12 +186,7 @@ class HookDispatcher:
             run.display.end_training()
             run.recording.end_training()
         elif hook == "on_train_epoch_end":
-            if run.step is not None:
-                # `on_train_batch_start` returned -1.
-                self._end_step(run.loop, run.step)
-                run.resume.progress.position.finished = True
-            if run.training:
-                run.training.abandon_window()
+            run.end_epoch()
             self._exchange_logs(hook)
             run.resume.progress.position.end_hooks_done = True
             run.resume.plateau.due = run.resume.progress.position.finished
@@ -191,7 +197,7 @@ class HookDispatcher:
         run = self._run
         if hook in _BATCH_ENDS and (step := run.step):
             self._finish_step(run.loop, step)
-        if hook == "on_train_batch_end" and run.reports.requeue_is_due and not self._requeued:
+        if hook == "on_train_batch_end" and run.reports.requeue_is_due and not (self._requeued or self.awaits_ranks):
             self._requeued = True
             patches.requeue(self._trainer)
         if hook == "on_train_start" and run.training:
@@ -215,11 +221,17 @@ class HookDispatcher:
                     outputs[index] = self._predictions.gather(index, outputs[index])
 
     def on_sigterm(self) -> None:
-        self._run.reports.sigterm = True
-        self._on_sigterm()
+        if self._note_signal("sigterm"):
+            self._on_sigterm()
 
     def on_requeue(self) -> None:
-        self._run.reports.requeue = True
+        self._note_signal("requeue")
+
+    def _note_signal(self, name: str) -> bool:
+        """Have all ranks act on a signal at the end of a step, and return whether this rank is running that step."""
+        run = self._run
+        run.reports.note_signal(name)
+        return not (run.standby and run.standby.on_signal(name))
 
     def find_checkpoint(self, find: Callable[[], Any]) -> Any:
         return self._run.checkpoint_reader.find(find)
@@ -283,7 +295,7 @@ class HookDispatcher:
             self._report_evaluation(loop, step, self._found_in_evaluation())
         if loop.stage == "predict" and step.count:
             self._predictions.note(step.loader_idx, step.batch_idx, step.portions[0].number)
-        self._end_step(loop, step)
+        run.end_step()
 
     def _found_in_evaluation(self) -> Findings:
         """Return what the step and its hooks have just done that requires all ranks to run each step together."""
@@ -299,11 +311,6 @@ class HookDispatcher:
             loop.inspector.add_shared_findings(each or before)
         if loop.inspector.findings != before and loop.steps:
             loop.steps.review_splitters(step.position + 1)
-
-    def _end_step(self, loop: Loop, step: Step) -> None:
-        self._run.metrics.end_step()
-        loop.end_step(step)
-        self._run.step = None
 
     def _align_buffers(self) -> None:
         assert self._run.training is not None

@@ -30,11 +30,16 @@ class Display:
         self._on_message = on_message
         self._trainer, self._world, self._table = trainer, world, RankTable([])
         self.labels: list[RankLabel] = []
+        self._absent: Sequence[RankLabel] = ()
         self._columns: dict[str, list[str]] = {}
         self._said: set[str] = set()
         self._started: tuple[SplitMethod, int, bool] | None = None
         self._has_trained = False
         self._table_shown = False
+        self._earlier: dict[object, tuple[RankTable, tuple[SplitMethod, int, bool] | None]] = {}
+        """The table of each earlier set of ranks, which is not printed again when those ranks come together again."""
+        self.show: Callable[[str], None] = self.print
+        """Prints a text where the user sees it."""
         bar = trainer.progress_bar_callback
         # Lightning turns it off on the other ranks.
         self._bar_is_hidden = bar is not None and getattr(bar, "is_enabled", False) and not self._is_rank_zero
@@ -44,15 +49,26 @@ class Display:
         return bool(self._trainer.is_global_zero)
 
     @property
+    def _leads(self) -> bool:
+        return self._trainer.global_rank == 0 and not self._trainer.strategy.is_joining
+
+    @property
     def _connection(self) -> str:
         teams = (f"; ranks {', '.join(map(str, team))} sum among themselves first" for team in self._world.teams)
         return f", over {self._world.backend}{''.join(teams)}" if self._world.size > 1 else ""
 
-    def label_ranks(self, precision: str) -> None:
-        """Gather each rank's host name, device and precision. Blocks until all ranks call it."""
-        label = RankLabel(socket.gethostname(), str(self._world.device), precision)
-        self.labels = self._world.channel.exchange("starting", label)
-        self._table, self._started, self._columns = RankTable(self.labels), None, {}
+    def label_ranks(self, number: int, precision: str, absent: Sequence[RankLabel], may_repeat: bool) -> None:
+        """Gather each rank's ``number``, host name, device and precision. Blocks until all ranks call it.
+
+        Args:
+            absent: The ranks that sit out.
+            may_repeat: Whether these ranks may come together often, and so get their table only the first time.
+        """
+        if may_repeat:
+            self._earlier[tuple(self.labels)] = (self._table, self._started)
+        label = RankLabel(number, socket.gethostname(), str(self._world.device), precision)
+        self.labels, self._absent, self._columns = self._world.channel.exchange("starting", label), absent, {}
+        self._table, self._started = self._earlier.get(tuple(self.labels), (RankTable(self.labels), None))
 
     def add_columns(self, columns: dict[str, list[str]]) -> None:
         """Add ``columns`` to the tables of the present ranks."""
@@ -85,8 +101,8 @@ class Display:
         if message not in self._said:
             self._said.add(message)
             self._on_message(message)
-            if self._is_rank_zero:
-                self._print(f"hetero: {message}")
+            if self._leads:
+                self.show(f"hetero: {message}")
 
     def record(self, plan: Plan | None, step_timings: Sequence[StepTiming]) -> None:
         if self._started and plan is not None:
@@ -94,15 +110,16 @@ class Display:
                 plan.batch_sizes, [each.samples for each in step_timings], [each.timing for each in step_timings]
             )
             if table:
-                self._print(table)
+                self.show(table)
                 self._table_shown = True
 
     def start(self, splitter: BatchSplitter | None, has_loss_weight: bool) -> None:
         """Print how training is split between the ranks, unless that has been printed already."""
         if splitter is None:
             self.say(f"starting{self._connection}")
-        elif self._is_rank_zero and self._started != (shown := (splitter.method, splitter.window, has_loss_weight)):
+        elif self._leads and self._started != (shown := (splitter.method, splitter.window, has_loss_weight)):
             self._started, self._table = shown, RankTable(self.labels, lambda: self._columns)
+            self._table.absent = self._absent
             reference = (
                 "window"
                 if has_loss_weight
@@ -112,7 +129,7 @@ class Display:
             )
             note = f"reference: {reference} ({_REFERENCES[reference]})" if self._world.size > 1 else ""
             sizes = splitter.plan().batch_sizes
-            self._print(self._table.start(sizes, self._connection, self._has_trained, splitter.window, note))
+            self.show(self._table.start(sizes, self._connection, self._has_trained, splitter.window, note))
         self._has_trained = True
 
     def end_step(self) -> None:
@@ -121,7 +138,8 @@ class Display:
             for logger in self._trainer.loggers:
                 logger.log_metrics(self._table.metrics(), step=patches.logging_step(self._trainer))
 
-    def _print(self, text: str) -> None:
+    def print(self, text: str) -> None:
+        """Print ``text`` in this process."""
         bar = self._trainer.progress_bar_callback
         # A bar prints above itself, but only while it is drawn.
         (bar.print if self._has_trained and bar is not None and bar.is_enabled else print)(text)

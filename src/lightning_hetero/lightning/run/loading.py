@@ -53,7 +53,7 @@ class LoaderManager(Stateful):
         self.loader_rng_state: dict[str, Any] | None = None
         """The random state in which the training loaders were made."""
         self.members_without_cpus: list[int] | None = None
-        """The members that are left once the added CPUs have retired. The loaders stay valid for them."""
+        """The members that are left once the added CPUs sit out. The loaders stay valid for them."""
         self.on_request: Callable[[], None] = lambda: None
         """Called before the training loaders are requested."""
         self._trainer, self._settings, self._channel, self._membership = trainer, settings, channel, membership
@@ -63,6 +63,8 @@ class LoaderManager(Stateful):
             channel, self.global_batch, membership.default_loader_batches, settings.stream, uses_sampler, say
         )
         self._planned_for = membership.quorum.numbers
+        self._earlier_costs: dict[tuple[int, ...], dict[str, Any]] = {}
+        """The balancer's state for each set of members that may come together again."""
         self._training_mode = ""
         self._fixed_loaders: Any = None
         self._has_regrouped = self._validation_is_stale = False
@@ -86,7 +88,9 @@ class LoaderManager(Stateful):
     @property
     def cannot_continue_because(self) -> str | None:
         """The reason why the loaders cannot continue after a change of ranks, or ``None``."""
-        return None if self._membership.quorum.numbers == self.members_without_cpus else self.fixed_ranks_reason
+        membership, numbers = self._membership, sorted(self._membership.quorum.numbers)
+        is_whole = not membership.survives and len(numbers) == membership.starting_size
+        return None if is_whole or numbers == self.members_without_cpus else self.fixed_ranks_reason
 
     @property
     def reads_own_data(self) -> bool:
@@ -190,17 +194,33 @@ class LoaderManager(Stateful):
         self.global_batch.load_state_dict(state["global batch"])
         rng.restore(state["rng"])
 
-    def reopen(self) -> None:
-        """Open the loaders for a new set of ranks, at the batch that the training loop has reached."""
+    def suspend(self) -> None:
+        """Stop the loaders' workers, on a rank that is about to sit out. This is local."""
+        patches.restart_fetcher(self._trainer)
+        for each in self._loops.values():
+            if each.steps:
+                each.steps.close()
+        self._remember_costs()
+        self._loops["train"].seen *= bool(patches.batches_done(self._trainer))
+
+    def reopen(self, trains: bool = True) -> None:
+        """Open the loaders for a new set of ranks, at the batch that the training loop has reached.
+
+        Args:
+            trains: Whether any more steps follow. If not, the loaders stay as they are.
+        """
         self.world_size = self._channel.size
+        if not trains:
+            self._share_cores(0)
+            return
         loop, quorum = self._loops["train"], self._membership.quorum
         patches.restart_fetcher(self._trainer)
         for each in self._loops.values():
             self._close(each)
         self._has_regrouped = self._validation_is_stale = True
-        own = (self.costs, self._planned_for)
-        self.costs, self._planned_for = self._channel.broadcast("opening loaders", own)
-        if quorum.newcomers:
+        own = (self.costs, self._planned_for, self._earlier_costs)
+        self.costs, self._planned_for, self._earlier_costs = self._channel.broadcast("opening loaders", own)
+        if quorum.newcomers and self._membership.survives:
             self._adapter.subsets = []
             for loader in loop.loaders:
                 self._adapter.prepare(loader, "train", self._randomness.shuffle_seed)
@@ -221,11 +241,14 @@ class LoaderManager(Stateful):
         return RankSpeeds([max(paces) / pace for pace in paces], membership.default_loader_batches, extra_cpus)
 
     def _share_cores(self, loader_workers: int) -> None:
-        """Divide the CPU cores of a node with GPUs between its current ranks and their loader workers."""
+        """Divide a node's CPU cores between its current ranks, and the loader workers of those on GPUs."""
         places, rank = self._membership.quorum.places, self._membership.quorum.rank
+        has_allocation = self._membership.survives and all(place.device == "cpu" for place in places)
         # A joining rank opens its loaders alone at first, and again with the others.
-        if all(place.device == "cpu" for place in places) or self._channel.size != len(places):
+        if has_allocation or self._channel.size != len(places):
             return
+        if self._has_regrouped and patches.is_compiled(self._trainer.lightning_module):
+            return  # Another number of threads would have it compiled again.
         workers = self._channel.exchange("opening loaders", loader_workers)
         here = [other for other, place in enumerate(places) if place.node == places[rank].node]
         kinds = [places[other].kind.kind for other in here]
@@ -248,13 +271,21 @@ class LoaderManager(Stateful):
     def _close(self, loop: Loop) -> None:
         if loop.steps:
             loop.steps.close()
-            if loop.stage == "train" and loop.steps.balancer:
-                self.costs = loop.steps.balancer.state_dict()
+            if loop.stage == "train":
+                self._remember_costs()
         loop.steps = None
+
+    def _remember_costs(self) -> None:
+        if (steps := self.training_steps) and steps.balancer:
+            self.costs = steps.balancer.state_dict()
+            if not (self._membership.survives or self._membership.is_joining) and steps.balancer.costs():
+                self._earlier_costs[tuple(self._planned_for)] = self.costs
 
     def _costs_for(self, members: list[int]) -> dict[str, Any] | None:
         """Return the saved balancer state, rearranged for ``members`` if the ranks have changed."""
         before, self._planned_for = self._planned_for, members
-        if self.costs and before != members and len(before) == len(self.costs["sizes"]):
+        if before != members and tuple(members) in self._earlier_costs:
+            self.costs = self._earlier_costs[tuple(members)]
+        elif self.costs and before != members and len(before) == len(self.costs["sizes"]):
             self.costs = remap_state(self.costs, [before.index(each) if each in before else None for each in members])
         return self.costs

@@ -6,10 +6,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import override
+
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import Plan, apportion
 from lightning_hetero.balance.planner import slowest_seconds
 from lightning_hetero.base.log import logger
+from lightning_hetero.base.state import Stateful
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.run.loop import PlanInUse
@@ -22,7 +25,7 @@ _INTERVAL, _INTERVAL_PER_RANK = 1.0, 0.01  # Seconds. Writing an interval takes 
 _MAX_METRICS, _MAX_NAME_LENGTH = 16, 100
 
 
-class RunRecorder:
+class RunRecorder(Stateful):
     """Sums the same intervals on every rank, and writes them on whichever is rank 0. No method blocks.
 
     Args:
@@ -30,7 +33,7 @@ class RunRecorder:
     """
 
     def __init__(self, trainer: Trainer, add: Callable[[Line], None], compression: str | None) -> None:
-        self._trainer, self._add, self._compression = trainer, add, compression
+        self._trainer, self.add, self._compression = trainer, add, compression
         self._names: list[str] = []
         self._ranks_line: Line | None = None
         self._plan: Plan | None = None
@@ -44,14 +47,27 @@ class RunRecorder:
         """Start an interval with a new set of ranks. ``slots`` are numbers that stay the same when ranks change."""
         self.flush()
         names = [f"{slot} {label.host} {label.device}" for slot, label in zip(slots, labels, strict=True)]
-        if self._plan is not None:
+        if self._plan is not None and set(names) != set(self._names):
             changes = [f"without {name}" for name in self._names if name not in names]
             changes += [f"with {name}" for name in names if name not in self._names]
-            self.note(f"going on {', '.join(changes) or 'in a new group'}", "ranks")
+            self.note(f"going on {', '.join(changes)}", "ranks")
         self._names, self._slowdown = names, None
         precisions = {name: label.precision for name, label in zip(names, labels, strict=True)}
         self._ranks_line = {"kind": "ranks", "backend": backend, "precisions": precisions}
         self._start_interval()
+
+    @override
+    def before_ranks_leave(self, is_leaving: bool) -> None:
+        self.flush()
+
+    @override
+    def transfer_state(self) -> list[str]:
+        self.flush()
+        return self._names
+
+    @override
+    def finish_transfer(self, state: list[str]) -> None:
+        self._names = state
 
     def note(self, text: str, topic: str = "message") -> None:
         self._write(event(topic, text, self._trainer.global_step))
@@ -91,9 +107,13 @@ class RunRecorder:
             self._write({"kind": "result", "metrics": self._metrics()})
 
     def flush(self) -> None:
-        if self._sums and self._sums[0][0] and self._trainer.is_global_zero:
-            self._add(self._interval_line())
+        if self._sums and self._sums[0][0] and self._writes:
+            self.add(self._interval_line())
         self._start_interval()
+
+    @property
+    def _writes(self) -> bool:
+        return self._trainer.global_rank == 0 and not self._trainer.strategy.is_joining
 
     @property
     def _is_trial_fit(self) -> bool:
@@ -107,8 +127,8 @@ class RunRecorder:
         self._reports = 0
 
     def _write(self, line: Line) -> None:
-        if self._trainer.is_global_zero:
-            self._add(line)
+        if self._writes:
+            self.add(line)
 
     def _interval_line(self) -> Line:
         trainer, steps = self._trainer, self._sums[0][0]

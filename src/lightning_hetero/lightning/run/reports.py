@@ -37,6 +37,7 @@ class _RankReport(NamedTuple, Generic[T]):
     driver_sigterm: bool
     arrivals: bool
     requeue: bool
+    interrupt: bool
     validate: bool
     extra: T
 
@@ -55,8 +56,7 @@ class StepExchange(Stateful):
     ) -> None:
         self.validation_is_due = False
         self.sigterm = self.requeue = False
-        """This rank's signal handlers set these two flags."""
-        self.requeue_is_due = False
+        self.requeue_is_due = self.interrupt_is_due = self._interrupt = False
         self.terminated_by: int | None = None
         self.driver_got_sigterm = False
         """Whether it was a driver that received SIGTERM."""
@@ -80,6 +80,12 @@ class StepExchange(Stateful):
         self._stop_agreed = False
         self._stop_wanted = False
         self._closing: tuple[PendingExchange[tuple[list[LogEntry], bool, RandomDraws]], Any] | None = None
+
+    def note_signal(self, name: str) -> None:
+        """Have the next exchange carry a "sigterm", a "requeue" or an "interrupt". Any thread may call this."""
+        self.sigterm |= name == "sigterm"
+        self.requeue |= name == "requeue"
+        self._interrupt |= name == "interrupt"
 
     def log(self, hook: str, name: str, value: Any, batch_size: int | None, options: dict[str, Any]) -> None:
         """Buffer a value from ``self.log`` until the next exchange."""
@@ -173,7 +179,13 @@ class StepExchange(Stateful):
         trainer = self._trainer
         stop = trainer.should_stop or self._stop_wanted
         validate = patches.validation_interval_elapsed(trainer)
-        signals = (self.sigterm, self._membership.must_stop, self._membership.has_arrivals, self.requeue)
+        signals = (
+            self.sigterm,
+            self._membership.must_stop,
+            self._membership.has_arrivals,
+            self.requeue,
+            self._interrupt,
+        )
         own, self.losses = _RankReport(self.logs.take(), self.losses, stop, *signals, validate, extra), []
         reports = self._channel.exchange(purpose, own)
         self._unwritten = (patches.current_results(trainer), reports)
@@ -183,6 +195,7 @@ class StepExchange(Stateful):
         self._stop_wanted = False
         self.validation_is_due = reports[0].validate
         self.requeue_is_due = any(each.requeue for each in reports)
+        self.interrupt_is_due = any(each.interrupt for each in reports)
         self.arrivals_are_due = any(each.arrivals for each in reports)
         if signalled := [rank for rank, each in enumerate(reports) if each.sigterm or each.driver_sigterm]:
             self.driver_got_sigterm = any(each.driver_sigterm for each in reports)

@@ -23,7 +23,7 @@ from lightning_hetero.elastic.commit import CommitProtocol
 from lightning_hetero.elastic.membership import Membership
 from lightning_hetero.elastic.per_rank import PerRankState
 from lightning_hetero.elastic.progress import Progress
-from lightning_hetero.elastic.retirement import Retirement
+from lightning_hetero.elastic.review import RankReview
 from lightning_hetero.elastic.sharding import OptimizerSharding
 from lightning_hetero.engine.call import StepCall
 from lightning_hetero.engine.caller import StepCaller, StepFunction
@@ -32,6 +32,7 @@ from lightning_hetero.engine.logs import LogContext
 from lightning_hetero.engine.randomness import RngManager
 from lightning_hetero.engine.settings import Settings
 from lightning_hetero.engine.user_state import UserState
+from lightning_hetero.launchers.job_membership import JobMembership
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
 from lightning_hetero.lightning.patches import Trainer
@@ -54,6 +55,9 @@ from lightning_hetero.lightning.run.replica_check import ReplicaCheck
 from lightning_hetero.lightning.run.reports import StepExchange
 from lightning_hetero.lightning.run.sharding_inputs import TrainerShardingInputs
 from lightning_hetero.lightning.run.training import TrainingStep
+from lightning_hetero.lightning.standby.limits import TrainerLimits
+from lightning_hetero.lightning.standby.manager import StandbyManager
+from lightning_hetero.lightning.standby.relay import RankZeroRelay
 from lightning_hetero.metrics.output_lists import OutputLists
 from lightning_hetero.metrics.sync import MetricSync, metrics_in, name_of
 from lightning_hetero.monitor.clock import Clock, StepTimer
@@ -70,7 +74,7 @@ class Run(Stateful):
     """Holds a run's parts. All ranks construct it together once the default group exists, and that blocks."""
 
     def __init__(self, trainer: Trainer, settings: Settings, backend: str, membership: Membership) -> None:
-        self._trainer, self._settings = trainer, settings
+        self._trainer, self._settings, self._first_backend = trainer, settings, backend
         self.membership, self.state = membership, StateRegistry()
         self._device = device_for(trainer.strategy.root_device)
         self._device.prepare()
@@ -122,27 +126,43 @@ class Run(Stateful):
     def _add_resume_and_recovery(self) -> None:
         """Make the parts that save and restore the others, and register every part that has state."""
         trainer, channel, loop, display = self._trainer, self.world.channel, self.loops["train"], self.display
-        progress = Progress(lambda: loop.steps, self._open_window_length)
+        progress = Progress(channel, lambda: loop.steps, self._open_window_length)
         accumulators = UserAccumulators(channel, self.user_state.model_and_callbacks, display.warn_partial_attributes)
+        is_pinned = self._settings.shares is not None
+        limits = TrainerLimits(
+            trainer,
+            self.world,
+            self.membership,
+            loop,
+            self.loading,
+            self.user_state,
+            accumulators,
+            self.metrics,
+            self.sharding,
+            is_pinned,
+        )
+        payload = partial(SYNC_METHODS[self._settings.compression].bytes_per_step, trainer.lightning_module)
+        self.review = RankReview(self.world, self.membership, limits, lambda: display.labels, payload, display.say)
+        if self.membership.survives:
+            # A rank that only sits out keeps its lists, and brings them back.
+            self.state.register(accumulators=accumulators)
         self.state.register(
             **self.loops,
             randomness=self.randomness,
             drift=self.replica_check.drift,
             per_rank=self.per_rank,
             metrics=self.metrics,
-            accumulators=accumulators,
             reports=self.reports,
             progress=progress,
             loading=self.loading,
             sharding=self.sharding,
+            limits=limits,
+            review=self.review,
+            recording=self.recording,
             run=self,
         )
         epoch = EpochState(trainer, channel, loop, self.per_rank, self.metrics)
         self.resume = ResumeManager(trainer, self.state, progress, self.loading, self.randomness, epoch)
-        payload = partial(SYNC_METHODS[self._settings.compression].bytes_per_step, trainer.lightning_module)
-        self._retirement = Retirement(
-            self.world, self.membership, lambda: display.labels, payload, self.sharding.can_spare, display.say
-        )
         savepoints = Savepoints(trainer, self.state, loop, self.user_state, self._abandon_step)
         transfer = StateTransfer(trainer, self.commits, self.per_rank, self.loading, epoch, self.sharding)
         self.recovery = RecoveryManager(
@@ -150,12 +170,31 @@ class Run(Stateful):
             self.commits,
             savepoints,
             transfer,
-            self._retirement,
+            self.review,
+            limits,
             accumulators,
             self.loading,
             self.reports,
             self.sharding,
         )
+        self.own_attributes = transfer.own
+        self.state.register(own_attributes=transfer.own)
+        self.recovery.end_epoch = self.end_epoch
+        self.standby: StandbyManager | None = None
+        if isinstance(self.membership, JobMembership):
+            relay = RankZeroRelay(trainer, self.membership, display.show, self.recording.add)
+            display.show, self.recording.add = relay.show, relay.record
+            self.standby = self.recovery.standby = StandbyManager(
+                trainer,
+                self.commits,
+                self.review,
+                limits,
+                transfer,
+                self.loading,
+                self.reports,
+                relay,
+                self.recovery.adapt_to_ranks,
+            )
 
     @contextmanager
     def active(self, listener: HookListener) -> Iterator[None]:
@@ -198,15 +237,41 @@ class Run(Stateful):
             self.randomness.reseed_if_seeded_by_rank()
         self.world.close(destroy=not trainer.strategy.has_driver)
 
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """Have the ranks that sit out raise an error too, if all the others raise it."""
+        try:
+            yield
+        except BaseException as error:
+            if self.standby:
+                self.standby.on_error(error)
+            raise
+
+    def end_step(self) -> None:
+        assert self.step is not None
+        self.metrics.end_step()
+        self.loop.end_step(self.step)
+        self.step = None
+
+    def end_epoch(self) -> None:
+        """End a step whose ``on_train_batch_start`` has ended the epoch, and report any open window. May block."""
+        if self.step is not None:
+            self.end_step()
+            self.resume.progress.position.finished = True
+        if self.training:
+            self.training.abandon_window()
+
     def _disconnect(self) -> None:
         """Give the strategy this process's new rank and world size, once the old groups have been destroyed."""
         self.world.clear_groups()
         if self.training:
             self.training.buffers.reset()
-        self._trainer.strategy.apply_quorum(self.membership.quorum, self.membership.is_joining)
+        self._trainer.strategy.apply_quorum(self.membership)
 
     def _connect(self) -> None:
         backend = choose_backend(self._settings.process_group_backend, self.membership.quorum.places)
+        if self.standby and (backend, self._first_backend) == ("gloo", "bridge"):
+            backend = "bridge"  # Gloo would listen at the address for other nodes, and it authenticates no one.
         self.membership.connect(backend, self._settings.timeout)
         self._open_world(backend)
 
@@ -262,6 +327,8 @@ class Run(Stateful):
                 sync_batchnorm=synchronised,
             )
             self.state.register(training=self.training, sync=sync)
+            if self.standby:
+                self.standby.training = self.training
         self.randomness.reseed_if_seeded_by_rank()
 
     @property
@@ -270,7 +337,7 @@ class Run(Stateful):
         steps = self.loop.steps or self.loops["train"].steps
         if self.step is not None:
             return self.step.plan
-        return steps.plan() if steps else None
+        return (self.standby and self.standby.last_plan) or (steps.plan() if steps else None)
 
     def checkpoint(self, together: bool) -> dict[str, Any]:
         """Return the strategy's checkpoint state. If all ranks call this ``together``, it blocks and is complete."""
@@ -335,8 +402,9 @@ class Run(Stateful):
             self.training.buffers.broadcast_all()
 
     def _label_ranks(self) -> None:
-        self.display.label_ranks(self.precision.name)
-        slots = [member.slot for member in self.membership.quorum.members]
+        slots, keeps_numbers = self.membership.quorum.slots, not self.membership.survives
+        number = slots[self.world.rank] if keeps_numbers else self.world.rank
+        self.display.label_ranks(number, self.precision.name, self.review.absent_labels, may_repeat=keeps_numbers)
         self.recording.set_ranks(self.display.labels, slots, self.world.backend)
 
     def _is_borrowed(self) -> bool:
@@ -383,12 +451,12 @@ class Run(Stateful):
         self._advice.record(step_timings)
         if planned.balancer:
             self._advice.report_caps(planned.balancer, self.loops["train"].inspector.obstacle)
-        self._retirement.record(step_timings)
+        self.review.record(step_timings)
 
     def _on_split_method(self) -> None:
         loop = self.loops["train"]
         assert loop.steps is not None
-        self.recovery.retire_unneeded_cpus()
+        self.recovery.exclude_unneeded_cpus()
         self.display.start(loop.steps.cursors[0].splitter, loop.inspector.findings.has_loss_weight)
 
     def _report_partial(self, metric: Metric) -> None:
@@ -405,4 +473,6 @@ class Run(Stateful):
             loop.close()
         if self.training:
             self.training.close()
+        if self.standby:
+            self.standby.close()
         self.sharding.close()

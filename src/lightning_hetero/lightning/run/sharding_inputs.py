@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hetero.base.attributes import is_framework
-from lightning_hetero.base.code_search import mentions
+from lightning_hetero.base.code_search import search
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.parallel import replicas
@@ -40,7 +40,7 @@ class TrainerShardingInputs:
             or any(patches.user_hook_owners(trainer, hook) for hook in _CALLBACK_HOOKS)
             or not all(patches.is_stock(getattr(module, hook)) for hook in _MODULE_HOOKS)
             or any(isinstance(each, averaging) for each in trainer.callbacks)
-            or mentions([module, *trainer.callbacks], "grad", is_framework)
+            or "grad" in search([module, *trainer.callbacks], is_framework).names
         )
 
     def scratch_folder(self) -> str | None:

@@ -291,16 +291,20 @@ class TrainingStep(Stateful):
     @override
     def finish_resume(self, state: dict[str, Any]) -> None:
         if state["window"]:
-            self._load_window_state(state["window"])
+            self._track_parameters()
+            self.load_window(state["window"])
 
-    def _load_window_state(self, state: dict[str, Any]) -> None:
-        self._track_parameters()
-        for parameter, name in self._names.items():
-            if name in state["gradients"]:
-                parameter.grad = state["gradients"][name].to(parameter.device, copy=True)
-        self._weighting.window.load_state_dict(state["weights"])
-        self._mid_window = True
-        self._note_unapplied()
+    def load_window(self, state: dict[str, Any] | None) -> None:
+        """Replace this rank's gradients with those of an open window, if there is one. This is local."""
+        gradients = state["gradients"] if state else {}
+        names = replicas.named_parameters(self._module, self._trainer.optimizers)
+        for parameter, name in names.items():
+            parameter.grad = gradients[name].to(parameter.device, copy=True) if name in gradients else None
+        if state:
+            self._weighting.window.load_state_dict(state["weights"])
+        self._mid_window = state is not None
+        if not self._module.automatic_optimization:
+            self._unapplied = {each for each in names if each.grad is not None}
 
     def optimizer_step(self, optimizer: torch.optim.Optimizer, step: Callable[[], Any]) -> Any:
         """Call ``step``, which runs the closure and ``optimizer``, and return its result."""

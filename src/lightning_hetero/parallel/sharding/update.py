@@ -63,11 +63,15 @@ class ShardedUpdate:
         self.has_unplanned = False
         self.attached: dict[Optimizer, list[RemovableHandle]] = {}
         self._last_shards: dict[tuple[Optimizer, Tensor], tuple[Shard, ...]] = {}
+        self._guarded: set[Optimizer] = set()
+        """The optimizers whose ``state_dict`` refuses a partial state. That outlasts `detach`."""
         self._loading: dict[Tensor, Any] = {}
 
     def attach(self, optimizer: Optimizer) -> None:
         if optimizer not in self.attached:
-            optimizer.register_state_dict_pre_hook(_refuse_partial_state)
+            if optimizer not in self._guarded:
+                self._guarded.add(optimizer)
+                optimizer.register_state_dict_pre_hook(_refuse_partial_state)
             self.attached[optimizer] = [
                 optimizer.register_step_pre_hook(self._before_step),
                 optimizer.register_load_state_dict_pre_hook(self._before_load),

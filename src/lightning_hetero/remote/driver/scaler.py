@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 
 from lightning_hetero.base.log import logger
@@ -35,10 +35,11 @@ class VacantSlots:
     def retire(self, placement: WorkerPlacement) -> None:
         self._retired.append(placement)
 
-    def reopen_retired(self) -> None:
-        """Make the retired workers' slots vacant again, since a worker that slowed one fit may speed up the next."""
-        while self._retired:
-            self.add(self._retired.pop())
+    def reopen_retired(self, slots: Container[int] | None = None) -> None:
+        """Make these retired workers' ``slots`` vacant again, or all of them, so that new workers start there."""
+        for placement in [each for each in self._retired if slots is None or each.slot in slots]:
+            self._retired.remove(placement)
+            self.add(placement)
 
     def take(self, is_wanted: Callable[[WorkerPlacement], bool]) -> list[WorkerPlacement]:
         """Remove and return the wanted placements whose backoff has ended."""

@@ -95,7 +95,7 @@ class Session:
         self._rank_and_host = {each: (members.index(each), placements[each].host) for each in self.members}
 
     def dismiss(self, worker: int, failed_to_join: bool = False, is_retired: bool = False) -> None:
-        """End a worker and free its slot. A retired worker's slot stays empty until the next fit."""
+        """End a worker and free its slot. A retired worker's slot stays empty until it is called back."""
         placement = self.worker_group.provider.placements[worker]
         self.members = [each for each in self.members if each != worker]
         self.worker_group.dismiss(worker)

@@ -6,7 +6,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import CancelledError
 from datetime import timedelta
 from typing import Any
@@ -42,15 +42,15 @@ class ElasticMembership(Membership):
     """Asks the coordinator who the ranks are, and connects to them. It lasts as long as the worker's process.
 
     Args:
-        on_proven: Called once this worker has trained for a few steps.
+        send: Sends a message to the driver.
     """
 
     survives = may_change = True
 
-    def __init__(self, client: ControlClient, setup: WorkerSetup, on_proven: Callable[[], None]) -> None:
+    def __init__(self, client: ControlClient, setup: WorkerSetup, send: Callable[..., None]) -> None:
         super().__init__(Quorum((), 0), 1)
         self.on_quorum: Callable[[], None] = lambda: None
-        self._client, self._setup, self._on_proven = client, setup, on_proven
+        self._client, self._setup, self._send = client, setup, send
         self.address = network.candidates(setup.placement.address)[0] if setup.on_cluster else network.LOOPBACK
         self._store = CoordinatorStore(client, self.aborter)
         self._inbox: queue.Queue[Frame] = queue.Queue()
@@ -63,12 +63,11 @@ class ElasticMembership(Membership):
         """The description of rank 0."""
         self._port = network.free_port()
         self._exported: list[str] = []
-        self._is_chosen = False
         self._steps = 0
 
     def begin(self, rules: MembershipRules) -> None:
         """Prepare for a call. A worker that is to join starts as a group of its own."""
-        self.starting_size, self.min_ranks, self._is_chosen = rules.starting_size, rules.fewest, rules.is_chosen
+        self.starting_size, self.min_ranks = rules.starting_size, rules.fewest
         self.extra_cpus, self.is_joining, self.has_arrivals = rules.extra_cpus, rules.is_joining, False
         if rules.is_joining:
             self.quorum = Quorum((_member(self._setup.number, self._describe(), node=1),), 0)
@@ -112,11 +111,11 @@ class ElasticMembership(Membership):
     def note_step(self) -> None:
         self._steps += 1
         if self._steps == _STEPS_UNTIL_STABLE:
-            self._on_proven()
+            self._send("proven")
 
     @override
-    def may_retire(self, rank: int) -> bool:
-        return self._is_chosen
+    def call_back(self, slots: Collection[int]) -> None:
+        self._send("call back", list(slots))
 
     @override
     def regroup(self, request: QuorumRequest) -> Sequence[bytes] | None:

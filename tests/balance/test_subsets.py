@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from lightning_hetero.balance.balancer import remap_state
 from lightning_hetero.balance.curve import Curve
-from lightning_hetero.balance.dropping import StepCosts
 from lightning_hetero.balance.planner import best_split
+from lightning_hetero.balance.subsets import StepCosts
 
 TOTAL = 256
 
@@ -22,8 +22,8 @@ def accounts(ranks, exchanging=0.0, islands=None, links=None):
 
 
 def dropped(found, droppable=None, fewest=1):
-    verdict = found.best_drop(range(len(found.sizes)) if droppable is None else droppable, fewest)
-    return verdict and verdict.ranks
+    verdict = found.best_subset(range(len(found.sizes)) if droppable is None else droppable, fewest)
+    return verdict.ranks if verdict and verdict.is_gain else None
 
 
 GPU, OLD_GPU, CPU = (10, 0.1), (12, 0.3), (80, 20)
@@ -48,6 +48,21 @@ def test_who_is_worth_dropping(found, expected):
     assert dropped(found) == expected
 
 
+@pytest.mark.parametrize(
+    ("found", "is_tried"),
+    [
+        (accounts([(0.5, 0.001), (0.55, 0.003)], exchanging=0.03), True),
+        (accounts([(0, 0.00002)] * 2, exchanging=0.0001), True),
+        (accounts([(0, 0.001)] * 2, exchanging=0.005), False),
+        (accounts([(0, 0.001)] * 16, exchanging=0.002), False),
+    ],
+    ids=["a large fixed cost", "a tiny model", "two useful ranks", "one of many"],
+)
+def test_a_subset_is_offered_with_no_predicted_gain_only_if_the_prediction_is_close(found, is_tried):
+    estimate = found.best_subset(range(len(found.sizes)), 1)
+    assert (estimate is not None and not estimate.is_gain) if is_tried else estimate is None
+
+
 def test_only_those_who_may_leave_and_no_more_than_can_be_spared():
     found = accounts([CPU, GPU, CPU])
     assert dropped(found, droppable=[1, 2]) is None
@@ -63,7 +78,7 @@ def test_a_rank_with_no_fixed_cost_and_a_free_link_always_pays(speeds):
 @given(st.lists(st.tuples(st.floats(0, 100), st.floats(0.1, 20)), min_size=2, max_size=6), st.floats(0, 50), st.data())
 def test_a_verdict_is_a_gain_and_leaves_enough(ranks, exchanging, data):
     found, fewest = accounts(ranks, exchanging), data.draw(st.integers(1, len(ranks)))
-    if verdict := found.best_drop(range(1, len(ranks)), fewest):
+    if (verdict := found.best_subset(range(1, len(ranks)), fewest)) and verdict.is_gain:
         staying = [rank for rank in range(len(ranks)) if rank not in verdict.ranks]
         assert staying[0] == 0
         assert len(staying) >= fewest

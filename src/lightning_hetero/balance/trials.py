@@ -1,0 +1,141 @@
+"""The choice of the ranks that sit out, by trying a set of them for a few steps and keeping the faster arrangement.
+
+A trial costs time, so each one has to be earned first. While it is on offer, it earns `_BUDGET` of the training time,
+plus half of the time that it is hoped to save. A sure gain is thus tried within seconds, a brief load on a node is
+ignored, and trials that keep failing cost less than `_BUDGET` in all.
+"""
+
+import math
+from collections import deque
+from statistics import median
+from typing import NamedTuple
+
+Ranks = frozenset[int]
+
+_BUDGET = 0.01
+_MAX_HALVINGS = 3  # Each failure of a trial halves its budget, up to this many times.
+_INTERVALS = 3  # An arrangement's speed is the median of this many intervals, and a trial lasts for at most as many.
+_CLEAR_RATIO = 0.25  # As a logarithm. A trial ends after n intervals if the speeds differ by an nth of this.
+_TRIAL_STEPS = 8  # About this many optimizer steps pass before a bad trial ends.
+_NEW_GAIN = 0.1  # After a trial has failed, only a hope that is larger by this much counts.
+_LEAST_GAIN = 0.05  # A trial must pay for itself before the run ends, if it gains this much or what is hoped.
+
+
+class Proposal(NamedTuple):
+    """Ranks to try sitting out, with the predicted and the hoped-for step time as fractions of the present one."""
+
+    absent: Ranks
+    predicted: float
+    hoped: float
+
+
+class Verdict(NamedTuple):
+    """The result of a trial, with the seconds of a batch under the tried arrangement and under the one before it."""
+
+    tried: Ranks
+    before: Ranks
+    seconds: float
+    seconds_before: float
+
+    @property
+    def is_kept(self) -> bool:
+        return self.seconds < self.seconds_before
+
+
+class _Trial(NamedTuple):
+    before: Ranks
+    seconds_before: float
+    hoped_gain: float
+
+
+class TrialSchedule:
+    """Decides which ranks sit out. It reads no clock and does not communicate."""
+
+    def __init__(self) -> None:
+        self.absent: Ranks = frozenset()
+        """The ranks that are to sit out."""
+        self.seconds_with_all = 0.0
+        """The seconds of a batch when no rank last sat out."""
+        self.saving = 0.0
+        """The seconds of a batch that sitting out saves, or during a trial is hoped to."""
+        self._intervals: deque[float] = deque(maxlen=_INTERVALS)
+        self._trial: _Trial | None = None
+        self._earned: dict[Ranks, float] = {}
+        self._failures: dict[Ranks, tuple[int, float]] = {}
+        """How often each arrangement has failed, and the gain that was hoped for the last time."""
+
+    @property
+    def is_trying(self) -> bool:
+        return self._trial is not None
+
+    @property
+    def absent_before(self) -> Ranks:
+        """The ranks that sat out before the present trial."""
+        return self._trial.before if self._trial else self.absent
+
+    @property
+    def seconds(self) -> float:
+        """The seconds of a batch under the present arrangement."""
+        return median(self._intervals)
+
+    def has_failed(self, absent: Ranks) -> bool:
+        return absent in self._failures
+
+    def add_interval(self, seconds: float) -> None:
+        """Add the mean ``seconds`` of a batch over an interval of the present arrangement."""
+        self._intervals.append(seconds)
+        if not self.absent:
+            self.seconds_with_all = self.seconds
+
+    def clear_intervals(self) -> None:
+        self._intervals.clear()
+
+    def reset(self, absent: Ranks) -> None:
+        """End any trial without a verdict, and go on with these ``absent`` ranks."""
+        self.absent, self._trial, self._earned = absent, None, {}
+
+    def conclude(self) -> Verdict | None:
+        """End the trial if enough of it has been timed, and go back to the arrangement before it if that was faster."""
+        trial, count = self._trial, len(self._intervals)
+        assert trial is not None
+        verdict = Verdict(self.absent, trial.before, self.seconds, trial.seconds_before)
+        if count < _INTERVALS and abs(math.log(verdict.seconds / verdict.seconds_before)) < _CLEAR_RATIO / count:
+            return None
+        # Going back to the loser is a trial that has just failed, too.
+        loser = trial.before if verdict.is_kept else self.absent
+        hoped_gain = 0.0 if verdict.is_kept else trial.hoped_gain
+        self._failures[loser] = (self._failures.get(loser, (0, 0.0))[0] + (not verdict.is_kept), hoped_gain)
+        self.reset(self.absent if verdict.is_kept else trial.before)
+        self._failures.pop(self.absent, None)
+        self.saving = self.seconds_with_all - min(verdict.seconds, verdict.seconds_before)
+        return verdict
+
+    def consider(
+        self, proposal: Proposal | None, elapsed: float, change: float, window: int, remaining: tuple[float, float]
+    ) -> Proposal | None:
+        """Start and return a trial that has been earned: the ``proposal``, or else the return of all ranks.
+
+        Args:
+            elapsed: The seconds of training since the last call.
+            change: The seconds that it takes for ranks to leave and come back.
+            window: The batches in an optimizer step.
+            remaining: The batches until the proposed ranks would have to come back, and until the run ends.
+        """
+        seconds, offers = self.seconds, [(proposal, remaining[0])] if proposal else []
+        if self.absent:
+            ratio = self.seconds_with_all / seconds
+            offers.append((Proposal(frozenset(), ratio, ratio), remaining[1]))
+        self._earned = {offer.absent: self._earned.get(offer.absent, 0.0) for offer, _ in offers}
+        for offer, batches in offers:
+            gain = max(1 - offer.hoped, 0.0)
+            failures, failed_gain = self._failures.get(offer.absent, (0, -_NEW_GAIN))
+            rate = _BUDGET / 2 ** min(failures, _MAX_HALVINGS) + gain / 2 * (gain >= failed_gain + _NEW_GAIN)
+            self._earned[offer.absent] += rate * elapsed
+            cost = change + _TRIAL_STEPS * window * seconds * max(offer.predicted - 1, 0.0)
+            if cost <= min(self._earned[offer.absent], batches * seconds * max(gain, _LEAST_GAIN)):
+                before = self.absent
+                self.reset(offer.absent)
+                self._trial = _Trial(before, seconds, gain)
+                self.saving = self.seconds_with_all - seconds * (1 - max(gain, _LEAST_GAIN))
+                return offer
+        return None

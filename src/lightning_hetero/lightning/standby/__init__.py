@@ -1,0 +1,1 @@
+"""Lets ranks sit out of a Trainer's fit, and come back."""
