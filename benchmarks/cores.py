@@ -141,14 +141,16 @@ def equal(targets, stack, args):
     hetero, plain, tuned = (together(stack, strategy, CORES) for strategy in ("hetero", "ddp", "tuned ddp"))
     for model, steps, target in [("conv net", 30, 1.0), ("transformer", 20, 1.0), ("tiny MLP", 500, 1.3)]:
         contestants = {"hetero": hetero, "ddp": plain, "tuned": tuned}
-        rounds = interleaved([timing(*each, model, steps, 6) for each in contestants.items()], args.rounds, model)
+        rounds = interleaved(
+            [timing(*each, model, steps, 6, all_ranks=True) for each in contestants.items()], args.rounds, model
+        )
         targets.check(f"Equal cores, {model}: times ddp", ratios(rounds, "hetero", "ddp"), ".2f", target)
         print(f"Times ddp with our allocator setting: {spread(ratios(rounds, 'hetero', 'tuned'), '.2f')}")
 
 
 def tensors(targets, stack, args):
     contestants = {name: together(stack, name, CORES) for name in ("hetero", "ddp")}
-    cases = [timing(*each, "5,000 tensors", 24, 6) for each in contestants.items()]
+    cases = [timing(*each, "5,000 tensors", 24, 6, all_ranks=True) for each in contestants.items()]
     rounds = interleaved(cases, args.rounds, "5,000 tensors")
     targets.check("Equal cores, 5,000 tensors: times ddp", ratios(rounds, "hetero", "ddp"), ".2f", 1.0)
 

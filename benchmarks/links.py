@@ -39,7 +39,7 @@ def shape(lan, bits):
 
 
 def step_seconds(ranks, workload, steps, warm_up, **order):
-    result = ranks.run(workload, steps=warm_up + steps, **order)[0]
+    result = ranks.run(workload, steps=warm_up + steps, all_ranks=True, **order)[0]
     return result["batch"] / speed(result, warm_up)
 
 

@@ -27,7 +27,7 @@ KINDS = [gpu(0.5, full_at=64, fixed=5), gpu(1.5, full_at=24, fixed=8), gpu(4, fu
 def fresh(name, strategy, workload, **order):
     """In new processes, since a peak never falls."""
     with ExitStack() as stack:
-        results = together(stack, strategy, CORES).run(workload, **order)
+        results = together(stack, strategy, CORES).run(workload, all_ranks=True, **order)
     return {f"{name} MB": max(each["peak bytes"] for each in results) / 1e6, name: speed(results[0], 5)}
 
 
@@ -49,7 +49,7 @@ def samples(targets, args):
         ranks = together(stack, "hetero", CORES)
 
         def case(name):
-            return {name: speed(ranks.run("tiny MLP", samples=counts[name], steps=600)[0], 5)}
+            return {name: speed(ranks.run("tiny MLP", samples=counts[name], steps=600, all_ranks=True)[0], 5)}
 
         rounds = interleaved([partial(case, name) for name in counts], 4 * args.rounds, "samples")
     targets.check("Ten times the samples: time a step", ratios(rounds, "1M", "10M"), ".2f", most=FLAT)

@@ -64,7 +64,7 @@ def unequal(targets, args):
         hogs(stack, CORES[1])
 
         def case(name, ranks, warm_up, **order):
-            return {name: speed(ranks.run("33M MLP", steps=warm_up + 8, **order)[0], warm_up)}
+            return {name: speed(ranks.run("33M MLP", steps=warm_up + 8, all_ranks=True, **order)[0], warm_up)}
 
         cases = [
             partial(case, "whole", hetero, 12, optimizer="default", hetero={"sharding": "none"}),

@@ -8,6 +8,7 @@ import resource
 import time
 import warnings
 from multiprocessing.connection import Client
+from unittest import mock
 
 import lightning as L
 import torch
@@ -50,7 +51,13 @@ class BackwardStopwatch(Stopwatch):
 
 
 def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None, goal=None, seed=0, **options):
-    """Fit, or validate with ``stage="validate"``. Other ``options`` go to ``make_trainer``."""
+    """Fit, or validate with ``stage="validate"``. Other ``options`` go to ``make_trainer``.
+
+    With ``all_ranks=True`` no rank sits out, for a measurement of what several ranks cost.
+    """
+    if options.pop("all_ranks", False):
+        with mock.patch("lightning_hetero.elastic.review.RankReview.is_due", lambda *_: False):
+            return run(make_trainer, workload, steps, batch=batch, samples=samples, **options)
     stage, optimizer = options.pop("stage", "fit"), options.pop("optimizer", None)
     stopwatch = (BackwardStopwatch if options.pop("times_backward", False) else Stopwatch)(seconds, goal)
     trainer = make_trainer(max_steps=steps, callbacks=[stopwatch], num_sanity_val_steps=0, **QUIET, **options)

@@ -55,7 +55,7 @@ def test_a_brief_load_is_ignored():
 
 
 def test_no_trial_starts_that_cannot_pay_before_the_run_ends():
-    assert simulate(lambda _: (0.1, 0.09), exactly, exactly, duration=25)[1] == []
+    assert simulate(lambda _: (0.1, 0.09), exactly, exactly, duration=18)[1] == []
 
 
 def test_a_hope_that_has_failed_is_tried_ever_more_rarely():

@@ -13,6 +13,7 @@ from lightning_hetero.comm.link_timing import time_links
 from lightning_hetero.comm.world import World
 from lightning_hetero.remote.driver import session
 from support import nccl
+from support.absences import scripted
 from support.faults import Fault, Faults
 from support.models import Net, fitted, samples
 from support.processes import ROOT, STARTUP, Program
@@ -66,6 +67,18 @@ def test_training_matches_the_reference_and_starts_its_sums_inside_backward(thre
 
     three_ranks.match_reference(with_nccl(scenario, log))
     assert shown in three_ranks.output
+
+
+@pytest.mark.parametrize(
+    ("devices", "absent"), [(nccl.gpus(3), 0), ([*nccl.gpus(2), torch.device("cpu")], 2)], ids=["a GPU", "the CPU"]
+)
+def test_the_others_go_on_over_nccl_while_a_rank_sits_out(three_ranks, log, devices, absent):
+    def scenario(rig):
+        with scripted(lambda step: {absent} if 2 <= step < 7 else set()):
+            return fitted(on(rig, devices, None, reviews=True), Net(), rig.loader(samples(60), 4, True))
+
+    three_ranks.match_reference(with_nccl(scenario, log))
+    assert "going on with a global batch of 12, over nccl" in three_ranks.output
 
 
 @pytest.mark.parametrize("devices", [nccl.gpus(3), [torch.device("cpu"), *nccl.gpus(2)]], ids=["GPUs", "and a CPU"])

@@ -1,7 +1,7 @@
 """The choice of the ranks that sit out, by trying a set of them for a few steps and keeping the faster arrangement.
 
 A trial costs time, so each one has to be earned first. While it is on offer, it earns `_BUDGET` of the training time,
-plus half of the time that it is hoped to save. A sure gain is thus tried within seconds, a brief load on a node is
+plus the time that it is expected to save. A sure gain is thus tried within seconds, a brief load on a node is
 ignored, and trials that keep failing cost less than `_BUDGET` in all.
 """
 
@@ -128,8 +128,9 @@ class TrialSchedule:
         self._earned = {offer.absent: self._earned.get(offer.absent, 0.0) for offer, _ in offers}
         for offer, batches in offers:
             gain = max(1 - offer.hoped, 0.0)
+            expected = (gain + max(1 - offer.predicted, 0.0)) / 2
             failures, failed_gain = self._failures.get(offer.absent, (0, -_NEW_GAIN))
-            rate = _BUDGET / 2 ** min(failures, _MAX_HALVINGS) + gain / 2 * (gain >= failed_gain + _NEW_GAIN)
+            rate = _BUDGET / 2 ** min(failures, _MAX_HALVINGS) + expected * (gain >= failed_gain + _NEW_GAIN)
             self._earned[offer.absent] += rate * elapsed
             cost = change + _TRIAL_STEPS * window * seconds * max(offer.predicted - 1, 0.0)
             if cost <= min(self._earned[offer.absent], batches * seconds * max(gain, _LEAST_GAIN)):

@@ -21,7 +21,7 @@ from lightning_hetero.monitor.table import RankLabel
 
 T = TypeVar("T")
 
-_MIN_WINDOWS = 4
+_MIN_WINDOWS, _LONG_WINDOW = 4, 2.0  # Half as many windows are enough if each takes this many seconds.
 _SHORTEST, _LONGEST = 1.0, 16.0  # The seconds between reviews, which grow while there is nothing to try.
 _WARM_UP = 2  # The timings after a change of ranks that do not count.
 _REVIEWS_BEFORE_WARNING = 3
@@ -156,7 +156,8 @@ class RankReview(Stateful):
 
     def is_due(self, window: int) -> bool:
         """Return whether enough has been timed for a review, given the batches in an accumulation ``window``."""
-        is_timed = self._seconds >= self._decided.period and self._batches >= _MIN_WINDOWS * window
+        least = _MIN_WINDOWS // 2 if self._seconds >= _LONG_WINDOW * _MIN_WINDOWS / 2 else _MIN_WINDOWS
+        is_timed = self._seconds >= self._decided.period and self._batches >= least * window
         return is_timed and self._timed_slots == self._membership.quorum.slots
 
     def review(self, balancer: Balancer | None, window: int) -> None:
