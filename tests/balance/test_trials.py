@@ -72,3 +72,17 @@ def test_a_rank_comes_back_when_the_speeds_change(later, within):
     when, _ = next(each for each in changes if not each[1])
     assert 50 < when < 50 + within
     assert not changes[-1][1]
+
+
+def test_cheap_trials_that_keep_failing_do_not_put_off_the_return_for_ever():
+    schedule, further = TrialSchedule(), Proposal(frozenset({1, 2}), 1.0, 0.9)
+    schedule.add_interval(5.0)
+    schedule.reset(SLOW)
+    for _ in range(20_000):
+        schedule.clear_intervals()
+        schedule.add_interval(0.1 if schedule.absent == SLOW else 0.2)
+        if schedule.is_trying:
+            schedule.conclude()
+        elif (started := schedule.consider(further, 1.0, CHANGE, 1, (1e9, 1e9))) and not started.absent:
+            return
+    pytest.fail("The ranks were never called back.")

@@ -58,13 +58,13 @@ def paced_fit(two_ranks, pace, steps, split="measured", budget=0.01):
 
 @pytest.mark.parametrize(("slow", "plan"), [(0, "(0, 16)"), (1, "(16, 0)")])
 def test_a_rank_that_the_user_named_sits_out(two_ranks, slow, plan):
-    found, output = paced_fit(two_ranks, lambda rank, _: (0.08 if rank == slow else 0.01, 0), 80)
+    found, output = paced_fit(two_ranks, lambda rank, _: (0.15 if rank == slow else 0.02, 0), 70)
     assert found == plan, output
     assert output.count(f"going on without rank {slow} (") == 1
 
 
 def test_a_rank_comes_back_once_it_is_fast_again(two_ranks):
-    found, output = paced_fit(two_ranks, lambda rank, step: (0.15 * (rank and step < 25), 0.003), 130, budget=1)
+    found, output = paced_fit(two_ranks, lambda rank, step: (0.2 * (rank and step < 20), 0.005), 100, budget=1)
     assert "0)" not in found, output
     assert re.search(r"(?s)going on without rank 1 .*going on with rank 1 \(\S+ on \S+\) again", output)
 

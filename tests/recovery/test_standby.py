@@ -143,8 +143,8 @@ def test_rank_zero_sits_out_and_still_gets_every_log_and_checkpoint(two_ranks):
     assert sum(each["steps"] for each in lines if each["kind"] == "spell") == 20
 
 
-@pytest.mark.parametrize("absent", [0, 1])
-def test_a_rank_brings_its_own_sums_and_lists_to_the_end_of_the_epoch(two_ranks, absent):
+@pytest.mark.parametrize(("absent", "first"), [(0, 2), (1, 2), (1, 5)], ids=["rank 0", "rank 1", "at an epoch's end"])
+def test_a_rank_brings_its_own_sums_and_lists_to_the_end_of_the_epoch(two_ranks, absent, first):
     class Summing(Net):
         def __init__(self):
             super().__init__()
@@ -174,8 +174,8 @@ def test_a_rank_brings_its_own_sums_and_lists_to_the_end_of_the_epoch(two_ranks,
         trainer("measured", max_epochs=3).fit(model := Summing(), rig.loader(samples(48), 4, True))
         return model.results
 
-    steps, _ = play(two_ranks, between(2, 99, absent), scenario)
-    assert steps[absent] == [0, 1, 2, 6, 12]
+    steps, _ = play(two_ranks, between(first, 99, absent), scenario)
+    assert steps[absent] == [*range(first + 1), 6, 12]
     assert "partial" not in two_ranks.output
 
 
@@ -322,10 +322,10 @@ class CountingRanks(Net):
 
 class Grouped(Net):
     def on_train_start(self):
-        self.trainer.my_group = dist.new_group() if dist.is_initialized() else None
+        self.trainer.my_group = dist.new_group([0]) if dist.is_initialized() else None
 
     def on_fit_end(self):
-        if self.trainer.my_group:
+        if self.trainer.my_group and self.global_rank == 0:
             dist.destroy_process_group(self.trainer.my_group)
 
 

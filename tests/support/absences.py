@@ -27,7 +27,7 @@ def scripted(absent_at):
         has_stepped = self._limits._trainer.strategy.run.recovery.has_trained
         return has_stepped and absent_at(self._limits._trainer.global_step) != self.absent
 
-    replaced = {"review": review, "is_due": is_due, "is_worth_leaving": lambda _: True}
+    replaced = {"review": review, "is_due": is_due, "is_worth_leaving": lambda *_: True}
     with ExitStack() as stack:
         for name, value in replaced.items():
             stack.enter_context(mock.patch.object(RankReview, name, value))

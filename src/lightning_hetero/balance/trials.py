@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 Ranks = frozenset[int]
 
+_NONE: Ranks = frozenset()
 _BUDGET = 0.01
 _MAX_HALVINGS = 3  # Each failure of a trial halves its budget, up to this many times.
 _INTERVALS = 3  # An arrangement's speed is the median of this many intervals, and a trial lasts for at most as many.
@@ -29,7 +30,7 @@ class Proposal(NamedTuple):
     hoped: float
 
 
-class Verdict(NamedTuple):
+class TrialResult(NamedTuple):
     """The result of a trial, with the seconds of a batch under the tried arrangement and under the one before it."""
 
     tried: Ranks
@@ -52,7 +53,7 @@ class TrialSchedule:
     """Decides which ranks sit out. It reads no clock and does not communicate."""
 
     def __init__(self) -> None:
-        self.absent: Ranks = frozenset()
+        self.absent = _NONE
         """The ranks that are to sit out."""
         self.seconds_with_all = 0.0
         """The seconds of a batch when no rank last sat out."""
@@ -91,24 +92,26 @@ class TrialSchedule:
         self._intervals.clear()
 
     def reset(self, absent: Ranks) -> None:
-        """End any trial without a verdict, and go on with these ``absent`` ranks."""
-        self.absent, self._trial, self._earned = absent, None, {}
+        """End any trial without a result, and go on with these ``absent`` ranks."""
+        self.absent, self._trial = absent, None
+        # The return of all ranks keeps what it has earned, or cheaper trials could put it off for ever.
+        self._earned = {_NONE: self._earned.get(_NONE, 0.0)} if absent else {}
 
-    def conclude(self) -> Verdict | None:
+    def conclude(self) -> TrialResult | None:
         """End the trial if enough of it has been timed, and go back to the arrangement before it if that was faster."""
         trial, count = self._trial, len(self._intervals)
         assert trial is not None
-        verdict = Verdict(self.absent, trial.before, self.seconds, trial.seconds_before)
-        if count < _INTERVALS and abs(math.log(verdict.seconds / verdict.seconds_before)) < _CLEAR_RATIO / count:
+        result = TrialResult(self.absent, trial.before, self.seconds, trial.seconds_before)
+        if count < _INTERVALS and abs(math.log(result.seconds / result.seconds_before)) < _CLEAR_RATIO / count:
             return None
         # Going back to the loser is a trial that has just failed, too.
-        loser = trial.before if verdict.is_kept else self.absent
-        hoped_gain = 0.0 if verdict.is_kept else trial.hoped_gain
-        self._failures[loser] = (self._failures.get(loser, (0, 0.0))[0] + (not verdict.is_kept), hoped_gain)
-        self.reset(self.absent if verdict.is_kept else trial.before)
+        loser = trial.before if result.is_kept else self.absent
+        hoped_gain = 0.0 if result.is_kept else trial.hoped_gain
+        self._failures[loser] = (self._failures.get(loser, (0, 0.0))[0] + (not result.is_kept), hoped_gain)
+        self.reset(self.absent if result.is_kept else trial.before)
         self._failures.pop(self.absent, None)
-        self.saving = self.seconds_with_all - min(verdict.seconds, verdict.seconds_before)
-        return verdict
+        self.saving = self.seconds_with_all - min(result.seconds, result.seconds_before)
+        return result
 
     def consider(
         self, proposal: Proposal | None, elapsed: float, change: float, window: int, remaining: tuple[float, float]
@@ -124,7 +127,7 @@ class TrialSchedule:
         seconds, offers = self.seconds, [(proposal, remaining[0])] if proposal else []
         if self.absent:
             ratio = self.seconds_with_all / seconds
-            offers.append((Proposal(frozenset(), ratio, ratio), remaining[1]))
+            offers.append((Proposal(_NONE, ratio, ratio), remaining[1]))
         self._earned = {offer.absent: self._earned.get(offer.absent, 0.0) for offer, _ in offers}
         for offer, batches in offers:
             gain = max(1 - offer.hoped, 0.0)

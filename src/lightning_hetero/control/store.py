@@ -45,6 +45,12 @@ class KeyValueStore:
     def on_delete(self, frame: Frame) -> None:
         self._send(frame.reply(self._values.pop(frame.fields["key"], None) is not None))
 
+    def on_forget(self, frame: Frame) -> None:
+        """Drop the keys that start with one of ``prefixes``, and the requests that wait for such keys."""
+        prefixes = tuple(frame.fields["prefixes"])
+        self._values = {key: each for key, each in self._values.items() if not key.startswith(prefixes)}
+        self._waiting = {key: each for key, each in self._waiting.items() if not key.startswith(prefixes)}
+
     def on_count(self, frame: Frame) -> None:
         self._send(frame.reply(len(self._values)))
 

@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.subsets import StepCosts, SubsetEstimate
-from lightning_hetero.balance.trials import Proposal, Ranks, TrialSchedule, Verdict
+from lightning_hetero.balance.trials import Proposal, Ranks, TrialResult, TrialSchedule
 from lightning_hetero.base.state import Stateful
 from lightning_hetero.comm.link_timing import time_links
 from lightning_hetero.comm.world import World
@@ -33,6 +33,10 @@ _NEGLIGIBLE_SECONDS = 1e-9
 
 class Limits(Protocol):
     """Says what the training framework and the user's code allow. All ranks get the same answers."""
+
+    @property
+    def collects(self) -> bool:
+        """Whether the user's code keeps values from each rank's samples, so that a rank idles before it leaves."""
 
     def obstacles(self) -> Sequence[str | None]:
         """Return for each rank why it cannot sit out, or ``None``. All ranks call this, and it may block."""
@@ -102,8 +106,8 @@ class RankReview(Stateful):
         self._seconds = self._epoch_seconds = 0.0
         self._batches, self._warm_up = 0, _WARM_UP
         self._links: dict[int, float] | None = None
-        self._change: tuple[float, list[int]] | None = None
-        """When the change of ranks that is being timed began, and the slots before it."""
+        self._change: float | None = None
+        """When the change of ranks that is being timed began."""
 
     @property
     def absent(self) -> Ranks:
@@ -122,8 +126,8 @@ class RankReview(Stateful):
     def record(self, step_timings: Sequence[StepTiming]) -> None:
         seconds, self._warm_up = duration(step_timings), self._warm_up - 1
         self._epoch_seconds += seconds
-        if self._change and self._change[1] != self._membership.quorum.slots:
-            self._decided.leaving_seconds, self._change = time.monotonic() - self._change[0] - seconds, None
+        if self._change:
+            self._decided.leaving_seconds, self._change = time.monotonic() - self._change - seconds, None
         if self._warm_up >= 0 or not all(each.full for each in step_timings):
             return
         if (slots := self._membership.quorum.slots) != self._timed_slots:
@@ -141,17 +145,17 @@ class RankReview(Stateful):
 
     def start_change(self) -> None:
         """On a rank that stays, start timing a change of ranks. If ranks leave, that ends with the next step."""
-        self._change = (time.monotonic(), self._membership.quorum.slots)
+        self._change = time.monotonic()
 
     def end_return(self) -> None:
         """End the timing of a change in which ranks have come back. Blocks for all ranks."""
-        own, self._change = time.monotonic() - self._change[0] if self._change else 0.0, None
+        own, self._change = time.monotonic() - self._change if self._change else 0.0, None
         self._decided.returning_seconds = max(self._world.channel.exchange("reviewing the ranks", own))
 
-    def is_worth_leaving(self) -> bool:
+    def is_worth_leaving(self, window: int) -> bool:
         """Return whether the `absent` ranks would be away for long enough to pay for leaving and coming back."""
         schedule = self._decided.schedule
-        batches = self._limits.remaining_batches(schedule.absent, schedule.seconds_with_all - schedule.saving)
+        batches = self._absence(schedule.absent, schedule.seconds_with_all - schedule.saving, window)
         return schedule.saving > 0 and batches * schedule.saving >= self._change_seconds()
 
     def is_due(self, window: int) -> bool:
@@ -170,7 +174,7 @@ class RankReview(Stateful):
             return
         decided, exchanging = self._decided, fmean(each.stalled for each in timed)
         if decided.schedule.absent & set(self._timed_slots):
-            decided.schedule.reset(decided.schedule.absent - set(self._timed_slots))
+            self.keep_present()
         decided.schedule.add_interval(elapsed / batches)
         decided.exchanging = decided.exchanging if decided.schedule.absent else exchanging
         costs = self._step_costs(balancer, exchanging, overheads)
@@ -183,6 +187,11 @@ class RankReview(Stateful):
         if message:
             self._say(message)
 
+    def keep_present(self) -> None:
+        """Call off the departure of the ranks that have not left yet. All ranks call this."""
+        schedule = self._decided.schedule
+        schedule.reset(schedule.absent.difference(self._membership.quorum.slots))
+
     def leave_out(self, ranks: Sequence[int], because: str) -> None:
         """Have ``ranks`` sit out of the whole fit, and tell the user why. All ranks call this."""
         slots = self._decided.excluded = self._remember(ranks)
@@ -190,8 +199,8 @@ class RankReview(Stateful):
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
-        own = (self._decided, self._timed_slots, self._timed, self._seconds, self._batches)
-        self._decided, self._timed_slots, self._timed, self._seconds, self._batches = self._agreed(own)
+        own = (self._decided, self._links, self._timed_slots, self._timed, self._seconds, self._batches)
+        self._decided, self._links, self._timed_slots, self._timed, self._seconds, self._batches = self._agreed(own)
         self._warm_up = _WARM_UP
         self._idle_seconds.clear()
 
@@ -207,13 +216,13 @@ class RankReview(Stateful):
         decided, schedule, slots = self._decided, self._decided.schedule, self._membership.quorum.slots
         # A driver's workers take a while to come back.
         if schedule.is_trying and (schedule.absent or schedule.absent_before & set(slots)):
-            return self._describe_verdict(verdict, window) if (verdict := schedule.conclude()) else None
+            return self._describe_result(result, window) if (result := schedule.conclude()) else None
         estimate = costs and self._best_allowed(costs, obstacles)
         proposal, absence = None, 0.0
         if estimate:
             absent = schedule.absent | {slots[rank] for rank in estimate.ranks}
             proposal = Proposal(absent, estimate.without / estimate.with_them, estimate.at_best / estimate.with_them)
-            absence = self._limits.remaining_batches(absent, schedule.seconds)
+            absence = self._absence(absent, schedule.seconds, window)
             decided.longest_absence = max(decided.longest_absence, absence)
         remaining = (absence, self._limits.remaining_batches(frozenset(), schedule.seconds))
         started = schedule.consider(proposal, elapsed, self._change_seconds(), window, remaining)
@@ -269,11 +278,17 @@ class RankReview(Stateful):
             self._links = time_links(self._world, leaders, self._payload())
         return replace(found, links=[self._links[island] for island in islands]) if self._links else found
 
+    def _absence(self, absent: Ranks, batch_seconds: float, window: int) -> float:
+        """Return the batches for which these slots can sit out, or 0 if those are too few to be timed."""
+        batches = self._limits.remaining_batches(absent, batch_seconds)
+        return batches if batches > _WARM_UP * window else 0.0
+
     def _change_seconds(self) -> float:
         """Estimate the time for ranks to leave and to come back. A stream is taken to read 10 times as fast again."""
         decided = self._decided
         returning = decided.returning_seconds or _REGROUP_SECONDS + _STATE_PER_EXCHANGE * decided.exchanging
-        return decided.leaving_seconds + returning + self._limits.replays_stream() * self._epoch_seconds / 10
+        idling = self._limits.collects * decided.schedule.seconds_with_all
+        return idling + decided.leaving_seconds + returning + self._limits.replays_stream() * self._epoch_seconds / 10
 
     def _start_interval(self) -> None:
         self._timed, self._seconds, self._batches = [], 0.0, 0
@@ -300,14 +315,14 @@ class RankReview(Stateful):
             return [nodes.index(node) for node in nodes]
         return [next((team[0] for team in world.teams if rank in team), rank) for rank in range(world.size)]
 
-    def _describe_verdict(self, verdict: Verdict, window: int) -> str | None:
-        tried, before = _ms(verdict.seconds * window), _ms(verdict.seconds_before * window)
-        if verdict.tried:
-            names = self._names(verdict.tried - verdict.before)
-            outcome = f"going on without {names}" if verdict.is_kept else f"keeping {names}"
+    def _describe_result(self, result: TrialResult, window: int) -> str | None:
+        tried, before = _ms(result.seconds * window), _ms(result.seconds_before * window)
+        if result.tried:
+            names = self._names(result.tried - result.before)
+            outcome = f"going on without {names}" if result.is_kept else f"keeping {names}"
             return f"{outcome}. A step took {before} before the trial, and {tried} in it."
-        names = self._names(verdict.before)
-        return f"going on with {names} again. A step took {before}, and now takes {tried}." if verdict.is_kept else None
+        names = self._names(result.before)
+        return f"going on with {names} again. A step took {before}, and now takes {tried}." if result.is_kept else None
 
     def _figures(self, estimate: SubsetEstimate, costs: StepCosts, balancer: Balancer) -> str:
         sizes, unit, figures = costs.sizes, balancer.unit, []

@@ -100,6 +100,9 @@ class JobMembership(Membership):
         self.quorum = Quorum(tuple(members), slots.index(self.slot), tuple(map(slots.index, newcomers)))
         self.is_joining, self._signal = self.slot in newcomers, None
         update_rank_variables(self.quorum.role)
+        if self.slot == slots[0]:
+            earlier = f"run{self._job.runs}/generation{self._generation - 2}"
+            self._job.client.send(Frame("forget", {"prefixes": [f"{earlier}/group", f"{earlier}/signal"]}))
         if self.absent and self.slot == slots[0]:
             self._listening = Future()
             arguments = (self._key("signal"), self._listening)
@@ -128,7 +131,10 @@ class JobMembership(Membership):
 
     def _listen(self, key: str, stopped: Future[None]) -> None:
         with suppress(CancelledError, ConnectionError):
-            self.on_signal(self._get(key, stopped))
+            while True:
+                name = self._get(key, stopped)
+                self._job.client.send(Frame("delete", {"key": key, "id": -1}))
+                self.on_signal(name)
 
     def _get(self, key: str, cancel: Future[None]) -> Any:
         return json.loads(split(self._job.client.request(Frame("get", {"keys": [key]}), None, cancel).body)[0])

@@ -54,7 +54,8 @@ def _batches_in(trainer: Trainer, steps: int) -> float:
     """Return the batches for ``steps`` of ``global_step``, which under manual optimization counts every optimizer."""
     if trainer.lightning_module.automatic_optimization:
         return float(steps * trainer.accumulate_grad_batches)
-    return steps / max(len(trainer.optimizers), 1)
+    usual = math.ceil(trainer.global_step / max(trainer.fit_loop.epoch_loop.total_batch_idx + 1, 1))
+    return steps / max(len(trainer.optimizers), int(usual), 1)
 
 
 def _batches_before(deadline: float, batch_seconds: float) -> float:

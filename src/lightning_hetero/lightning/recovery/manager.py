@@ -166,8 +166,8 @@ class RecoveryManager:
             return
         members = self._membership.quorum.members
         cpus = [rank for rank, each in enumerate(members) if each.place.device == "cpu"]
-        is_possible = self._membership.extra_cpus and cpus and not self._limits.pinned_reason()
-        if loading.members_without_cpus is None and is_possible and self._sharding.can_spare(cpus):
+        is_possible = self._membership.extra_cpus and cpus and loading.members_without_cpus is None
+        if is_possible and not self._limits.pinned_reason() and self._sharding.can_spare(cpus):
             loading.members_without_cpus = sorted(each.number for each in members if each.place.device != "cpu")
             self._review.leave_out(cpus, "the step runs on whole loader batches, and the GPUs take them all")
             self._commits.rollback, self._failure_rollback = rollback, None
@@ -282,13 +282,18 @@ class RecoveryManager:
             self._membership.call_back(wanted)
         self._retired &= review.absent
         retiring = tuple(each.number for each in quorum.members if each.slot in review.absent)
-        if retiring and self.has_trained and self._limits.waits_for_epoch_end():
+        leaving = [rank for rank, number in enumerate(quorum.numbers) if number in retiring + departing]
+        if commits.ranks_have_changed:
+            # A rank was lost during the review, so the others may not agree on its result until they have adapted.
+            retiring = ()
+        elif retiring and self.has_trained and not self._can_spare(leaving):
+            review.keep_present()
+            retiring = ()
+        elif retiring and self.has_trained and self._limits.waits_for_epoch_end():
             retiring = ()
         if arriving and fixed_reason:
             self._loading.say(f"a new worker cannot join, because {fixed_reason}.")
         elif retiring or arriving or departing:
-            if retiring:
-                review.start_change()
             self._reports.exchange("changing the ranks", None)
             if arriving:
                 self._transfer.pack()
@@ -297,6 +302,8 @@ class RecoveryManager:
             self._channel.close()
             # If a rank has just been lost, the change waits for the end of the next step.
             if not commits.ranks_have_changed:
+                if retiring:
+                    review.start_change()
                 commits.change_ranks(retiring, departing, admits=arriving)
                 if (retiring or departing) and self.has_trained:
                     self._accumulators.after_ranks_left()

@@ -101,6 +101,12 @@ class StateTransfer:
             with world.channel.alone(), self.own.preserved():
                 self._load(state)
 
+    def broadcast_alone(self) -> None:
+        """Do as `broadcast` does, for a fit that has failed, whose other parts will not adapt to the new ranks."""
+        self.broadcast()
+        self.discard()
+        self._sharding.on_ranks_changed(self._membership.is_joining)
+
     def _common_frozen_weights(self) -> dict[str, Tensor]:
         """Return the frozen weights that the new ranks already have, and so are not sent. Blocks for all ranks."""
         world, newcomers = self._world, self._membership.quorum.newcomers

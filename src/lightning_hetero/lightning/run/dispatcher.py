@@ -260,6 +260,8 @@ class HookDispatcher:
 
     def _start_step(self, loop: Loop, step: Step) -> None:
         run = self._run
+        if run.standby:
+            run.standby.check_job()
         loop.load(step)
         run.step, guard = step, run.world.guard
         self._collectives_before = (guard.calls, guard.direct_calls)

@@ -337,7 +337,9 @@ class Run(Stateful):
         steps = self.loop.steps or self.loops["train"].steps
         if self.step is not None:
             return self.step.plan
-        return (self.standby and self.standby.last_plan) or (steps.plan() if steps else None)
+        if self.standby and self.standby.last_plan and steps is self.loops["train"].steps:
+            return self.standby.last_plan
+        return steps.plan() if steps else None
 
     def checkpoint(self, together: bool) -> dict[str, Any]:
         """Return the strategy's checkpoint state. If all ranks call this ``together``, it blocks and is complete."""

@@ -113,17 +113,18 @@ class TrainerLimits(Stateful):
         ]
 
     def fixed_reason(self) -> str | None:
-        """Return why no rank can leave whatever the user's hooks do, or ``None``. This is local."""
+        """Return why no rank can leave whatever the user's hooks do, or ``None``. Blocks for all ranks."""
         return self.pinned_reason() or self._loading.fixed_ranks_reason
 
     def pinned_reason(self) -> str | None:
-        """Return why the group cannot change even before the first step, or ``None``. This is local."""
+        """Return why the group cannot change even before the first step, or ``None``. Blocks for all ranks."""
         membership = self._membership
         if self._is_pinned:
             return "`shares` pins the ranks"
-        if isinstance(membership, JobMembership) and (
+        has_groups = isinstance(membership, JobMembership) and (
             membership.has_foreign_default_group or self._world.has_foreign_groups
-        ):
+        )
+        if any(self._world.channel.exchange("looking for process groups", has_groups)):
             return "the script has made process groups of its own"
         return None
 
@@ -157,11 +158,11 @@ class TrainerLimits(Stateful):
 
     @override
     def transfer_state(self) -> Any:
-        return self._needs, self._epoch
+        return self._needs, self._epoch, self._has_own_sums
 
     @override
     def finish_transfer(self, state: Any) -> None:
-        self._needs, self._epoch = state
+        self._needs, self._epoch, self._has_own_sums = state
 
     def _find_needs(self) -> _Needs:
         """Search every rank's code, and return what any of them needs. Blocks for all ranks."""

@@ -75,13 +75,14 @@ class StandbyManager:
         self.idle: frozenset[int] = frozenset()
         """The ranks that get no share in this window, and leave after it."""
         self.last_plan: Plan | None = None
-        """The plan that a fit with absent ranks has ended on, with a size of 0 for those."""
+        """From a return of ranks to the next training step, the plan before it, with a size of 0 for those ranks."""
         self._membership.on_signal = reports.note_signal
 
     @property
     def awaits_ranks(self) -> bool:
         """Whether ranks sit out that must come back for the epoch's end, a validation or a checkpoint."""
-        return self._limits.must_attend(self._membership.absent - self._review.excluded)
+        absent = self._membership.absent - self._review.excluded
+        return bool(absent) and (self._reports.requeue_is_due or self._limits.must_attend(absent))
 
     def reach(self, point: LoopPoint) -> bool:
         """Return whether this rank arrives at ``point`` with the others, and not because it has come back there.
@@ -97,9 +98,7 @@ class StandbyManager:
     def before_step(self, is_between_windows: bool) -> None:
         """Make the changes that are due. On a rank that leaves, return when it is back."""
         membership, review, window = self._membership, self._review, self._trainer.accumulate_grad_batches
-        # A rank that trains alone makes no exchange that would show it a failure.
-        if membership.absent and membership.is_broken:
-            raise PeerLost("A rank was lost.")
+        self.last_plan = None
         if not is_between_windows:
             return
         was_idle, self.idle = self.idle, frozenset()
@@ -114,14 +113,17 @@ class StandbyManager:
         elif absent != review.excluded and (self._loading.fixed_ranks_reason or self._must_save()):
             self._call_back(LoopPoint.STEP, review.excluded)
         elif (leaving := review.absent - absent) and not self._is_stopping:
-            if not self._agreed(lambda: review.is_worth_leaving() and not self._limits.fixed_reason()):
+            if not self._agreed(lambda: review.is_worth_leaving(window)) or self._limits.fixed_reason():
                 return
-            if membership.slot not in leaving and not was_idle:
-                review.start_change()
             if self._limits.collects and not was_idle:
                 self.idle = frozenset(map(membership.present.index, leaving))
             else:
                 self._leave(review.absent)
+
+    def check_job(self) -> None:
+        """Raise if the job has failed. A rank that runs alone makes no exchange that would show that. This is local."""
+        if self._membership.is_broken:
+            raise PeerLost("A rank was lost.")
 
     def after_step(self) -> None:
         """Call back the ranks that must attend what follows this step: a validation, the epoch's end, or a stop."""
@@ -129,13 +131,16 @@ class StandbyManager:
         trainer = self._trainer
         if self._reports.interrupt_is_due:
             raise KeyboardInterrupt
-        if self.awaits_ranks and (
-            self._is_stopping or patches.validation_follows(trainer) or patches.epoch_is_over(trainer)
-        ):
-            self._call_back(LoopPoint.AFTER_STEP, self._review.excluded)
+        if self.idle or self.awaits_ranks:
+            pauses = patches.validation_follows(trainer) or patches.epoch_is_over(trainer)
+            if pauses:
+                self._repeat_idle_window()
+            if self.awaits_ranks and (pauses or self._is_stopping):
+                self._call_back(LoopPoint.AFTER_STEP, self._review.excluded)
 
     def before_epoch_end(self, end_step: Callable[[], None]) -> None:
         """Call back the ranks that must attend, if a hook has ended the epoch inside a step."""
+        self._repeat_idle_window()
         if self.awaits_ranks:
             end_step()
             self._call_back(LoopPoint.EPOCH_END, self._review.excluded)
@@ -181,6 +186,11 @@ class StandbyManager:
     def _is_stopping(self) -> bool:
         return self._reports.terminated_by is not None or self._reports.requeue_is_due
 
+    def _repeat_idle_window(self) -> None:
+        """Have the leaving ranks idle once more, since the hooks that follow may reset what showed their own values."""
+        if self._limits.must_attend(self._review.absent - self._review.excluded):
+            self.idle = frozenset()
+
     def _must_save(self) -> bool:
         """Return whether a checkpoint that absent ranks must attend follows the next optimizer step."""
         trainer = self._trainer
@@ -196,6 +206,8 @@ class StandbyManager:
 
     def _leave(self, absent: frozenset[int]) -> None:
         membership, is_leaving = self._membership, self._membership.slot in absent
+        if not is_leaving:
+            self._review.start_change()
         self._reports.exchange("changing the ranks", None)
         self._transfer.own.compare()
         self._commits.state.before_ranks_leave(is_leaving)
@@ -209,6 +221,7 @@ class StandbyManager:
     def _call_back(self, point: LoopPoint, staying_out: frozenset[int]) -> None:
         membership, training = self._membership, self.training
         assert training is not None
+        self.idle = frozenset()
         self._review.start_change()
         if self._reports.terminated_by is not None:
             membership.note_stopping()
@@ -217,7 +230,7 @@ class StandbyManager:
         self._reports.exchange("changing the ranks", None)
         plan = self._loading.training_steps.plan() if self._loading.training_steps else None
         sizes = dict(zip(membership.present, plan.batch_sizes, strict=True)) if plan else {}
-        if point is LoopPoint.TRAIN_END or patches.batches_until_end(self._trainer) <= 0:
+        if point is not LoopPoint.STEP and not self.last_plan:
             self.last_plan = Plan(tuple(sizes.get(slot, 0) for slot in range(membership.starting_size)))
         self._transfer.pack(window=training.checkpoint_state(together=True)["window"], plan=self.last_plan)
         self._channel.close()
@@ -294,8 +307,7 @@ class StandbyManager:
         membership = self._membership
         errors = self._channel.exchange("raising an error", None if error is None else RemoteError.of(error))
         if membership.quorum.newcomers:
-            self._transfer.broadcast()
-            self._transfer.discard()
+            self._transfer.broadcast_alone()
             self.left_at = None
             self._channel.close()
             self._form(sorted(membership.present), [])
