@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from workloads import Classifier
 
 import lightning_hetero  # noqa: F401
-from lightning_hetero.elastic.review import RankReview
+from lightning_hetero.elastic.selection import SubsetSelector
 from lightning_hetero.parallel import drift
 
 TARGET = 0.01
@@ -24,7 +24,7 @@ def main():
     spent, compare = [], drift.DriftRepair.compare
     model = Classifier(nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)))
     data = TensorDataset(torch.randn(16 * STEPS, 1024), torch.randint(1024, (16 * STEPS,)))
-    RankReview.is_due = lambda *_: False  # Otherwise the second rank would sit out.
+    SubsetSelector.is_due = lambda *_: False  # Otherwise the second rank would sit out.
     trainer = L.Trainer(strategy="hetero", accelerator="cpu", devices=2, max_steps=STEPS, barebones=True)
 
     def timed(self, optimizers, step, draws):

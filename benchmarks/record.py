@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 from workloads import WORKLOADS
 
-from lightning_hetero.elastic.review import RankReview
+from lightning_hetero.elastic.selection import SubsetSelector
 from lightning_hetero.lightning.run.recording import RunRecorder
 from lightning_hetero.monitor.clock import StepTimer
 from lightning_hetero.monitor.gauge import MemoryGauge
@@ -38,7 +38,7 @@ def main():
     with ExitStack() as stack:
         logger = CSVLogger(stack.enter_context(tempfile.TemporaryDirectory()))
         quiet = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-        RankReview.is_due = lambda *_: False  # Otherwise the second rank would sit out.
+        SubsetSelector.is_due = lambda *_: False  # Otherwise the second rank would sit out.
         trainer = L.Trainer(strategy="hetero", accelerator="cpu", devices=2, max_epochs=1, logger=logger, **quiet)
         for owner, name in PARTS:
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))

@@ -56,7 +56,7 @@ def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None
     With ``all_ranks=True`` no rank sits out, for a measurement of what several ranks cost.
     """
     if options.pop("all_ranks", False):
-        with mock.patch("lightning_hetero.elastic.review.RankReview.is_due", lambda *_: False):  # noqa: PT008
+        with mock.patch("lightning_hetero.elastic.selection.SubsetSelector.is_due", lambda *_: False):  # noqa: PT008
             return run(make_trainer, workload, steps, batch=batch, samples=samples, **options)
     stage, optimizer = options.pop("stage", "fit"), options.pop("optimizer", None)
     stopwatch = (BackwardStopwatch if options.pop("times_backward", False) else Stopwatch)(seconds, goal)

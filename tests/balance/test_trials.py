@@ -10,7 +10,7 @@ SLOW, CHANGE = frozenset({1}), 1.0
 
 
 def simulate(seconds, predicted, hoped, duration=3000, noise=0.0, seed=0):
-    """Return the speed over that of the best arrangement at each moment, and the times and results of the changes.
+    """Return the speed over that of the best subset at each moment, and the times and results of the changes.
 
     Args:
         seconds: Gives a step's seconds with both ranks and without the second, by the time.

@@ -77,4 +77,4 @@ def test_a_search_from_some_methods_follows_only_what_they_call():
 
     found = search([Model()], is_framework, ["training_step"])
     assert ("grad" in found.names, "global_rank" in found.names) == (True, False)
-    assert histograms in found.variables.values()
+    assert histograms in [each.get() for each in found.variables.values()]

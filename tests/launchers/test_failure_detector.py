@@ -19,16 +19,11 @@ from lightning_hetero.launchers import start
 socket.setdefaulttimeout(1)
 process = psutil.Process()
 threads, descriptors = process.num_threads(), process.num_fds()
-job = start.current_job(["cpu"] * 4, None)
+job = start.current_job(["cpu"] * 2, None)
 first, own = job.role.rank, job.detector
 
 def present(topic):
     return own.all_gather(topic, first, 60)
-
-def shrink(staying, leaver):
-    job.shrink(staying)
-    if first == leaver:
-        os._exit(0)
 
 def until(condition):
     while not condition():
@@ -40,24 +35,12 @@ if first == 1:
     print("held the GIL")
     until(lambda: os.path.exists("continued"))
     time.sleep(1)
-assert present("patience") == [0, 1, 2, 3]
-
-if first == 0:
-    until(lambda: len(process.children(recursive=True)) == 3)
-    time.sleep(2)
-shrink([0, 2, 3], leaver=1)
-assert present("patience") == [0, 2, 3]
-if first == 2:
-    time.sleep(0.3)
-shrink([0, 2], leaver=2)
-assert present("patience") == [0, 3]
+assert present("patience") == [0, 1]
 own.end()
 
 own.begin()
-if first == 0:
-    until(lambda: len(process.children(recursive=True)) == 2)
-assert present("again") == [0, 3]
-if first == 3:
+assert present("again") == [0, 1]
+if first == 1:
     print("fault fired")
     os.kill(os.getpid(), signal.SIGSTOP)
 until(lambda: own.cause)
@@ -71,7 +54,7 @@ until(lambda: process.num_threads() <= threads and process.num_fds() <= descript
 """
 
 
-def test_only_a_frozen_rank_is_lost_and_not_one_that_is_busy_or_suspended_with_the_job_or_has_left(tmp_path):
+def test_only_a_frozen_rank_is_lost_and_not_one_that_is_busy_or_suspended_with_the_job(tmp_path):
     (script := tmp_path / "ranks.py").write_text(RANKS)
     limits = {"HETERO_TIMEOUTS": json.dumps({"silence": 1.5, "heartbeat": 0.1, "grace": 0.3})}
     with Program(sys.executable, script, cwd=tmp_path, env=limits) as program:

@@ -9,7 +9,7 @@ def tables(board, sizes, steps):
 
 
 def test_a_table_is_due_when_the_split_settles_and_when_it_has_moved_a_lot():
-    board = RankTable([RankLabel("tower", "cuda:0", "16-mixed"), RankLabel("laptop", "cpu", "32-true")])
+    board = RankTable([RankLabel(0, "tower", "cuda:0", "16-mixed"), RankLabel(1, "laptop", "cpu", "32-true")])
     assert "global batch of 100" in board.start((50, 50), "")
     assert tables(board, (50, 50), 3) == []
     assert tables(board, (75, 25), 50) == [
@@ -25,4 +25,4 @@ def test_a_table_is_due_when_the_split_settles_and_when_it_has_moved_a_lot():
 
 
 def test_a_large_world_is_cut_short():
-    assert RankTable([RankLabel("host", "cpu", "32-true")] * 100).start((1,) * 100, "").endswith("and 84 more ranks")
+    assert RankTable([RankLabel(0, "host", "cpu", "32-true")] * 100).start((1,) * 100, "").endswith("and 84 more ranks")

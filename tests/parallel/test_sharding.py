@@ -566,7 +566,7 @@ def test_a_slow_rank_is_not_called_useless_while_it_holds_the_state(two_ranks):
 
     def warns(room):
         def scenario(rig):
-            with with_memory(room, 100 * SIZE), mock.patch("lightning_hetero.elastic.review._SHORTEST", 0.05):
+            with with_memory(room, 100 * SIZE), mock.patch("lightning_hetero.elastic.selection._SHORTEST", 0.05):
                 sharded(rig, "equal", max_steps=30, reviews=True).fit(Slow(), rig.loader(samples(240), 4))
 
         two_ranks.run(scenario)

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from lightning_hetero.balance import trials
-from lightning_hetero.elastic import review
+from lightning_hetero.elastic import selection
 from support.models import Net, fitted, samples
 from support.processes import ROOT, run_python
 
@@ -45,7 +45,7 @@ class Paced(Net):
 
 def paced_fit(two_ranks, pace, steps, split="measured", budget=0.01):
     def scenario(rig):
-        with mock.patch.object(review, "_SHORTEST", 0.1), mock.patch.object(trials, "_BUDGET", budget):
+        with mock.patch.object(selection, "_SHORTEST", 0.1), mock.patch.object(trials, "_BUDGET", budget):
             trainer = rig.trainer(split, reviews=True)
             final = fitted(trainer, Paced(None if rig.reference else pace, steps), rig.loader(samples(80_000), 8))
         rig.folder.joinpath("plan").write_text("" if rig.reference else str(trainer.strategy.plan.batch_sizes))
@@ -72,4 +72,4 @@ def test_a_rank_comes_back_once_it_is_fast_again(two_ranks):
 def test_shares_pin_a_slow_rank_and_it_gets_one_warning(two_ranks):
     found, output = paced_fit(two_ranks, lambda rank, _: (0.05 * rank, 0), 30, split="equal")
     assert found == "(8, 8)"
-    assert len(re.findall(r"would be faster without rank 1 .* because `shares` pins the ranks", output)) == 1, output
+    assert len(re.findall(r"would be faster without rank 1 .* because you have set `shares`", output)) == 1, output

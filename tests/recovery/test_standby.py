@@ -20,6 +20,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from support.absences import scripted
 from support.faults import Average, Stateful
+from support.hidden_state import hidden_state
 from support.models import Net, Stream, fitted, samples, weights
 
 
@@ -93,7 +94,7 @@ def test_any_ranks_come_and_go_with_every_kind_of_state(ranks, accumulation):
         return set(rng.sample(range(ranks_size), rng.randrange(1, ranks_size)))
 
     def scenario(rig, trainer):
-        options = {"accumulate_grad_batches": accumulation, "val_check_interval": 5, "sync_batchnorm": True}
+        options = {"accumulate_grad_batches": accumulation, "val_check_interval": 10, "sync_batchnorm": True}
         fit = trainer(callbacks=[average := Average()], max_epochs=2 + accumulation, **options)
         final = fitted(fit, model := Stateful(), rig.loader(samples(45 * rig.size), 4, True), rig.loader(samples(9), 2))
         return final, average.weight, model.count, dict(fit.callback_metrics)
@@ -144,30 +145,23 @@ def test_rank_zero_sits_out_and_still_gets_every_log_and_checkpoint(two_ranks):
 
 
 @pytest.mark.parametrize(("absent", "first"), [(0, 2), (1, 2), (1, 5)], ids=["rank 0", "rank 1", "at an epoch's end"])
-def test_a_rank_brings_its_own_sums_and_lists_to_the_end_of_the_epoch(two_ranks, absent, first):
+def test_a_rank_brings_its_own_metrics_and_lists_to_the_end_of_the_epoch(two_ranks, absent, first):
     class Summing(Net):
         def __init__(self):
             super().__init__()
             self.correlation, self.indices, self.results = torchmetrics.PearsonCorrCoef(), [], []
 
-        def setup(self, stage):
-            self.ranks = self.trainer.world_size
-
         def on_train_epoch_start(self):
-            self.count, self.indices = 0, []
+            self.indices = []
 
         def training_step(self, batch):
             self.indices.append(batch[2])
             self.correlation.update(batch[0][:, 0], batch[0][:, 1])
             return self.loss(batch)
 
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.count += len(batch[0])
-
         def on_train_epoch_end(self):
-            mean_count = self.trainer.strategy.reduce(torch.tensor(float(self.count)))
             indices = self.all_gather(torch.cat(self.indices)).sum()
-            self.results.append((mean_count * self.ranks, indices, self.correlation.compute().cpu()))
+            self.results.append((indices, self.correlation.compute().cpu()))
             self.correlation.reset()
 
     def scenario(rig, trainer):
@@ -297,6 +291,18 @@ def test_hooks_that_edit_a_checkpoint_and_frozen_weights_do_not_affect_a_return(
     assert steps[0] == [0, 1, 2, 5]
 
 
+@pytest.mark.parametrize(("absent", "last"), [(0, 99), (1, 8)])
+def test_a_rank_gets_the_variables_and_objects_that_hooks_have_changed_or_made(two_ranks, absent, last):
+    def scenario(rig, trainer):
+        model, found = hidden_state()
+        fit = trainer(max_epochs=2, gradient_clip_val=5.0)
+        return fitted(fit, model, rig.loader(samples(40), 4, True)), found(), fit.global_step
+
+    steps, obstacles = play(two_ranks, between(1, last, absent), scenario)
+    assert not obstacles
+    assert 3 not in steps[absent]
+
+
 class Printing(Net):
     def on_train_batch_end(self, *_):
         self.report()
@@ -329,18 +335,85 @@ class Grouped(Net):
             dist.destroy_process_group(self.trainer.my_group)
 
 
+class Writer:
+    @L.pytorch.utilities.rank_zero_only
+    def write(self):
+        pass
+
+
+class WritingToSeveral(Net):
+    def setup(self, stage):
+        self.writers = [Writer()]
+
+    def on_train_batch_end(self, *_):
+        for each in self.writers:
+            each.write()
+
+
+class SummingLosses(Net):
+    total = 0.0
+
+    def training_step(self, batch):
+        self.total += (loss := self.loss(batch)).item()
+        return loss
+
+
+class ListingLosses(Net):
+    def setup(self, stage):
+        self.losses = []
+
+    def training_step(self, batch):
+        self.losses.append((loss := self.loss(batch)).detach())
+        return loss
+
+
+class CountingSamples(Net):
+    count = 0
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.count += len(batch[0])
+
+
+class CountingInClass(Net):
+    count = 0
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        CountingInClass.count += len(batch[0])
+
+
+class Iterating(Net):
+    def setup(self, stage):
+        self.schedule = iter(range(99))
+
+    def on_train_batch_start(self, *_):
+        self.weight = next(self.schedule)
+
+
+class Hooking(Net):
+    def on_train_batch_start(self, *_):
+        if self.global_step == 3:
+            self.layers.register_forward_hook(lambda *each: each[-1] / 2)
+
+
 @pytest.mark.parametrize(
     ("model", "absent", "phrase"),
     [
         (Printing, 0, "use `rank_zero_only`"),
         (Writing, 0, "use `writer`, which differs"),
-        (CountingRanks, 1, "uses `world_size`"),
+        (WritingToSeveral, 0, "use `rank_zero_only`"),
+        (CountingRanks, 1, "reads `world_size`"),
+        (SummingLosses, 1, "own samples in `total`"),
+        (ListingLosses, 1, "own samples in `losses`"),
+        (CountingSamples, 1, "own samples in `count`"),
+        (CountingInClass, 1, "`CountingInClass.count` a different value"),
+        (Iterating, 1, "holds an iterator"),
+        (Hooking, 1, "use `register_forward_hook`"),
         (Grouped, 1, "process groups of its own"),
     ],
 )
 def test_a_rank_that_the_code_needs_stays(two_ranks, model, absent, phrase):
     def scenario(rig, trainer):
-        return fitted(trainer(max_epochs=1), model(), rig.loader(samples(32), 4))
+        return fitted(trainer("measured", max_epochs=1), model(), rig.loader(samples(32), 4))
 
     steps, (obstacle,) = play(two_ranks, between(1, 99, absent), scenario)
     assert phrase in obstacle

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from lightning_hetero.elastic.review import RankReview
+from lightning_hetero.elastic.selection import SubsetSelector
 
 IN_WORKER = ExitStack()
 """Holds a driver's worker's `scripted` context from one hook to another."""
@@ -14,9 +14,9 @@ def scripted(absent_at):
     """Yield the obstacles that kept a rank in. ``absent_at`` maps a ``global_step`` to the ranks that sit out."""
     obstacles = set()
 
-    def review(self, *_):
-        wanted, slots = absent_at(self._limits._trainer.global_step), self._membership.quorum.slots
-        found = self._limits.obstacles()
+    def select(self, *_):
+        wanted, slots = absent_at(self._constraints._trainer.global_step), self._membership.quorum.slots
+        found = self._constraints.obstacles()
         obstacles.update(each for each, slot in zip(found, slots, strict=True) if each and slot in wanted)
         self._remember([rank for rank, slot in enumerate(slots) if slot in wanted])
         blocked = {slot for each, slot in zip(found, slots, strict=True) if each}
@@ -24,11 +24,11 @@ def scripted(absent_at):
 
     def is_due(self, _):
         # As with timings, the first step has shown what the user's code does.
-        has_stepped = self._limits._trainer.strategy.run.recovery.has_trained
-        return has_stepped and absent_at(self._limits._trainer.global_step) != self.absent
+        has_stepped = self._constraints._trainer.strategy.run.recovery.has_trained
+        return has_stepped and absent_at(self._constraints._trainer.global_step) != self.planned_absent
 
-    replaced = {"review": review, "is_due": is_due, "is_worth_leaving": lambda *_: True}
+    replaced = {"select": select, "is_due": is_due, "is_worth_leaving": lambda *_: True}
     with ExitStack() as stack:
         for name, value in replaced.items():
-            stack.enter_context(mock.patch.object(RankReview, name, value))
+            stack.enter_context(mock.patch.object(SubsetSelector, name, value))
         yield obstacles

@@ -19,7 +19,7 @@ from lightning_hetero.base.state import StateRegistry
 from lightning_hetero.comm.bridge import mesh
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.comm.world import World
-from lightning_hetero.elastic.review import RankReview
+from lightning_hetero.elastic.selection import SubsetSelector
 from lightning_hetero.lightning.recovery.manager import RecoveryManager
 from lightning_hetero.lightning.remote import proxies
 from lightning_hetero.lightning.remote.worker import _Worker
@@ -139,8 +139,8 @@ def _install():
             _TARGET[0].strike(_TARGET[1], "commit", tell_one)
 
     # With a model this small, no second rank pays.
-    RankReview.is_due = lambda *_: _TARGET[0].has(_TARGET[1], "review")
-    before(RankReview, "_agreed", at("review"))
+    SubsetSelector.is_due = lambda *_: _TARGET[0].has(_TARGET[1], "review")
+    before(SubsetSelector, "_agreed", at("review"))
     before(_Worker, "_outcome", at("outcome"))
     before(RecoveryManager, "on_validated", at("validation end"))
     before(RecoveryManager, "on_gradients", at("commit pending"))

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_hetero import HeteroStrategy
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import apportion
-from lightning_hetero.elastic.review import RankReview
+from lightning_hetero.elastic.selection import SubsetSelector
 
 SPLITS = {
     "lopsided": {1: [1], 2: [3, 1], 3: [1, 5, 2]},
@@ -74,7 +74,7 @@ class Rig:
         if split == "moving":
             self._stack.enter_context(mock.patch.object(Balancer, "_better_sizes", _random_sizes))
         if self._stack and not reviews:
-            self._stack.enter_context(mock.patch.object(RankReview, "is_due", return_value=False))
+            self._stack.enter_context(mock.patch.object(SubsetSelector, "is_due", return_value=False))
         if self.devices:
             return package.Trainer(**{"devices": self.devices, **options})
         if self.accelerator == "cuda":

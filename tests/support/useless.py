@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torchmetrics
 
 sys.path[0] = str(Path(__file__).parents[1])
-from lightning_hetero.elastic import review  # noqa: E402
+from lightning_hetero.elastic import selection  # noqa: E402
 from support import standin  # noqa: E402
 from support.models import Net, fitted, samples  # noqa: E402
 from support.rig import Rig  # noqa: E402
@@ -69,7 +69,7 @@ def scenario(rig):
 
 
 standin.install(as_a_mac=False, flavour="cuda")
-review._SHORTEST = 0.2
+selection._SHORTEST = 0.2
 expected = Rig(1, Path("reference"), reference=True).play(scenario)
 torch.testing.assert_close(Rig(2, Path.cwd(), devices="auto").play(scenario), expected, rtol=1e-4, atol=1e-4)
 print("matches the reference")

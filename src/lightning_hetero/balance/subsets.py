@@ -21,7 +21,7 @@ class SubsetEstimate(NamedTuple):
     ranks: tuple[int, ...]
     with_them: float
     without: float
-    at_best: float
+    best_case: float
     """The seconds without them, if all that the timings leave uncertain turns out well."""
 
     @property
@@ -56,7 +56,7 @@ class StepCosts:
     def seconds(self, ranks: Sequence[int]) -> float:
         """Return the time of a step with only ``ranks``. An all-reduce runs at the speed of the slowest link."""
         slowest = max(self.links[rank] for rank in ranks) / max(self.links)
-        return self._working_seconds(ranks) + self._communicate(ranks) * self.exchanging * slowest
+        return self._working_seconds(ranks) + self._needs_all_reduce(ranks) * self.exchanging * slowest
 
     def best_subset(self, optional: Collection[int], fewest: int) -> SubsetEstimate | None:
         """Return the group of ``optional`` ranks that is most worth leaving out, with at least ``fewest`` staying.
@@ -68,7 +68,7 @@ class StepCosts:
         groups = sorted(set(self._candidates(optional, len(everyone) - fewest)), key=lambda each: (len(each), each))
         with_them = self.seconds(everyone)
         estimates = [self._estimate(group, with_them) for group in groups]
-        for measure in ("without", "at_best"):
+        for measure in ("without", "best_case"):
             best, to_beat = None, with_them
             for estimate in estimates:
                 if (seconds := getattr(estimate, measure)) < to_beat * (1 - MIN_GAIN):
@@ -83,11 +83,11 @@ class StepCosts:
         now = max(self.costs[rank].seconds(max(self.sizes[rank], self.minimum)) for rank in staying)
         # Beyond the sizes that were timed, a curve takes time to be proportional to the batch, which is the worst case.
         fixed = min(_PYTHON_SECONDS / now, _MAX_FIXED_FRACTION)
-        doubtful = fixed * max(self._working_seconds(staying) - now, 0.0) if without < float("inf") else 0.0
-        if not self._communicate(staying):
+        uncertainty = fixed * max(self._working_seconds(staying) - now, 0.0) if without < float("inf") else 0.0
+        if not self._needs_all_reduce(staying):
             step = min(with_them, without)
-            doubtful += min(_HIDDEN_EXCHANGE * step + _EXCHANGE_SECONDS, step / 3)
-        return SubsetEstimate(group, with_them, without, without - doubtful)
+            uncertainty += min(_HIDDEN_EXCHANGE * step + _EXCHANGE_SECONDS, step / 3)
+        return SubsetEstimate(group, with_them, without, without - uncertainty)
 
     def _working_seconds(self, ranks: Sequence[int]) -> float:
         costs, shares = [self.costs[rank] for rank in ranks], [self.sizes[rank] for rank in ranks]
@@ -96,7 +96,7 @@ class StepCosts:
         idling = (self.overheads.get(rank, 0.0) for rank in ranks)
         return max(slowest_seconds(costs, sizes, self.minimum, self.idles), *idling)
 
-    def _communicate(self, ranks: Sequence[int]) -> bool:
+    def _needs_all_reduce(self, ranks: Sequence[int]) -> bool:
         return len({self.islands[rank] for rank in ranks}) > 1 or (len(ranks) > 1 and len(set(self.islands)) == 1)
 
     def _candidates(self, optional: Collection[int], most: int) -> Iterator[tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""The choice of the ranks that sit out, by trying a set of them for a few steps and keeping the faster arrangement.
+"""The choice of the ranks that sit out, by trying a set of them for a few steps and keeping the faster subset.
 
 A trial costs time, so each one has to be earned first. While it is on offer, it earns `_BUDGET` of the training time,
 plus the time that it is expected to save. A sure gain is thus tried within seconds, a brief load on a node is
@@ -15,7 +15,7 @@ Ranks = frozenset[int]
 _NONE: Ranks = frozenset()
 _BUDGET = 0.01
 _MAX_HALVINGS = 3  # Each failure of a trial halves its budget, up to this many times.
-_INTERVALS = 3  # An arrangement's speed is the median of this many intervals, and a trial lasts for at most as many.
+_INTERVALS = 3  # A subset's speed is the median of this many intervals, and a trial lasts for at most as many.
 _CLEAR_RATIO = 0.25  # As a logarithm. A trial ends after n intervals if the speeds differ by an nth of this.
 _TRIAL_STEPS = 8  # About this many optimizer steps pass before a bad trial ends.
 _NEW_GAIN = 0.1  # After a trial has failed, only a hope that is larger by this much counts.
@@ -27,11 +27,11 @@ class Proposal(NamedTuple):
 
     absent: Ranks
     predicted: float
-    hoped: float
+    best_case: float
 
 
 class TrialResult(NamedTuple):
-    """The result of a trial, with the seconds of a batch under the tried arrangement and under the one before it."""
+    """The result of a trial, with the seconds of a batch under the tried subset and under the one before it."""
 
     tried: Ranks
     before: Ranks
@@ -46,7 +46,7 @@ class TrialResult(NamedTuple):
 class _Trial(NamedTuple):
     before: Ranks
     seconds_before: float
-    hoped_gain: float
+    best_gain: float
 
 
 class TrialSchedule:
@@ -61,9 +61,9 @@ class TrialSchedule:
         """The seconds of a batch that sitting out saves, or during a trial is hoped to."""
         self._intervals: deque[float] = deque(maxlen=_INTERVALS)
         self._trial: _Trial | None = None
-        self._earned: dict[Ranks, float] = {}
+        self._budgets: dict[Ranks, float] = {}
         self._failures: dict[Ranks, tuple[int, float]] = {}
-        """How often each arrangement has failed, and the gain that was hoped for the last time."""
+        """How often each subset has failed, and the gain that was hoped for the last time."""
 
     @property
     def is_trying(self) -> bool:
@@ -76,14 +76,14 @@ class TrialSchedule:
 
     @property
     def seconds(self) -> float:
-        """The seconds of a batch under the present arrangement."""
+        """The seconds of a batch under the present subset."""
         return median(self._intervals)
 
     def has_failed(self, absent: Ranks) -> bool:
         return absent in self._failures
 
     def add_interval(self, seconds: float) -> None:
-        """Add the mean ``seconds`` of a batch over an interval of the present arrangement."""
+        """Add the mean ``seconds`` of a batch over an interval of the present subset."""
         self._intervals.append(seconds)
         if not self.absent:
             self.seconds_with_all = self.seconds
@@ -95,19 +95,19 @@ class TrialSchedule:
         """End any trial without a result, and go on with these ``absent`` ranks."""
         self.absent, self._trial = absent, None
         # The return of all ranks keeps what it has earned, or cheaper trials could put it off for ever.
-        self._earned = {_NONE: self._earned.get(_NONE, 0.0)} if absent else {}
+        self._budgets = {_NONE: self._budgets.get(_NONE, 0.0)} if absent else {}
 
     def conclude(self) -> TrialResult | None:
-        """End the trial if enough of it has been timed, and go back to the arrangement before it if that was faster."""
+        """End the trial if enough of it has been timed, and go back to the subset before it if that was faster."""
         trial, count = self._trial, len(self._intervals)
         assert trial is not None
         result = TrialResult(self.absent, trial.before, self.seconds, trial.seconds_before)
         if count < _INTERVALS and abs(math.log(result.seconds / result.seconds_before)) < _CLEAR_RATIO / count:
             return None
-        # Going back to the loser is a trial that has just failed, too.
-        loser = trial.before if result.is_kept else self.absent
-        hoped_gain = 0.0 if result.is_kept else trial.hoped_gain
-        self._failures[loser] = (self._failures.get(loser, (0, 0.0))[0] + (not result.is_kept), hoped_gain)
+        # Going back to the slower is a trial that has just failed, too.
+        slower = trial.before if result.is_kept else self.absent
+        best_gain = 0.0 if result.is_kept else trial.best_gain
+        self._failures[slower] = (self._failures.get(slower, (0, 0.0))[0] + (not result.is_kept), best_gain)
         self.reset(self.absent if result.is_kept else trial.before)
         self._failures.pop(self.absent, None)
         self.saving = self.seconds_with_all - min(result.seconds, result.seconds_before)
@@ -128,15 +128,15 @@ class TrialSchedule:
         if self.absent:
             ratio = self.seconds_with_all / seconds
             offers.append((Proposal(_NONE, ratio, ratio), remaining[1]))
-        self._earned = {offer.absent: self._earned.get(offer.absent, 0.0) for offer, _ in offers}
+        self._budgets = {offer.absent: self._budgets.get(offer.absent, 0.0) for offer, _ in offers}
         for offer, batches in offers:
-            gain = max(1 - offer.hoped, 0.0)
+            gain = max(1 - offer.best_case, 0.0)
             expected = (gain + max(1 - offer.predicted, 0.0)) / 2
             failures, failed_gain = self._failures.get(offer.absent, (0, -_NEW_GAIN))
             rate = _BUDGET / 2 ** min(failures, _MAX_HALVINGS) + expected * (gain >= failed_gain + _NEW_GAIN)
-            self._earned[offer.absent] += rate * elapsed
+            self._budgets[offer.absent] += rate * elapsed
             cost = change + _TRIAL_STEPS * window * seconds * max(offer.predicted - 1, 0.0)
-            if cost <= min(self._earned[offer.absent], batches * seconds * max(gain, _LEAST_GAIN)):
+            if cost <= min(self._budgets[offer.absent], batches * seconds * max(gain, _LEAST_GAIN)):
                 before = self.absent
                 self.reset(offer.absent)
                 self._trial = _Trial(before, seconds, gain)

@@ -131,6 +131,13 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(next(iter(items), None), Tensor | nn.Module)
 
 
+def own_layers(module: nn.Module) -> list[nn.Module]:
+    """Return one of each class of the layers in ``module`` that are the user's own."""
+    return list(
+        {type(each): each for each in module.modules() if each is not module and not is_library(type(each))}.values()
+    )
+
+
 def package_of(definition: Any) -> str:
     """Return the top-level package of a class or a function."""
     return str(definition.__module__).partition(".")[0]
@@ -142,5 +149,9 @@ def is_framework(kind: type) -> bool:
 
 def is_library(definition: Any) -> bool:
     """Return whether a class or a function comes from the standard library or an installed package."""
-    file = getattr(sys.modules.get(definition.__module__), "__file__", None) or ""
-    return package_of(definition) in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
+    return is_library_module(str(definition.__module__))
+
+
+def is_library_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name.partition(".")[0] in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file

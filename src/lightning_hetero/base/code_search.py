@@ -7,7 +7,24 @@ from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from lightning_hetero.base.attributes import is_library, package_of
+from lightning_hetero.base.attributes import is_library, is_library_module, package_of, walk
+
+
+class Variable(NamedTuple):
+    """A place that holds a value: an entry of a dict, or else an attribute."""
+
+    holder: Any
+    name: str
+    is_of_library: bool = False
+
+    def get(self) -> Any:
+        return self.holder[self.name] if isinstance(self.holder, dict) else getattr(self.holder, self.name)
+
+    def set(self, value: Any) -> None:
+        if isinstance(self.holder, dict):
+            self.holder[self.name] = value
+        else:
+            setattr(self.holder, self.name, value)
 
 
 class CodeUse(NamedTuple):
@@ -15,8 +32,8 @@ class CodeUse(NamedTuple):
 
     names: set[str]
     """The names of attributes and globals, and the constant strings."""
-    variables: dict[str, Any]
-    """The globals and closure variables of the user's own functions, by qualified name."""
+    variables: dict[str, Variable]
+    """The globals, closure variables and class attributes that the user's own functions name, by qualified name."""
 
 
 def search(
@@ -34,20 +51,30 @@ def search(
     packages = set(map(package_of, classes))
     held = [(name, each) for holder in objects for name, each in vars(holder).items()]
     members = [(name, each) for name, each in held if isinstance(each, FunctionType)]
-    pending: list[Any] = [*classes, *(type(each) for _, each in held)]
-    found, seen = CodeUse(set(), {}), set[int]()
+    pending: list[Any] = [*classes, *dict.fromkeys(type(each) for _, each, _ in walk(objects))]
+    found, seen, own_classes = CodeUse(set(), {}), set[int](), list[type]()
     while pending or (pending := _take_named(members, None if methods is None else found.names.union(methods))):
         if id(each := pending.pop()) in seen or not isinstance(each, type | FunctionType):
             continue
         seen.add(id(each))
         is_own = package_of(each) in packages or not is_library(each)
         if isinstance(each, type):
-            members += vars(each).items() if is_own and not is_skipped(each) else ()
+            if is_own and not is_skipped(each):
+                own_classes.append(each)
+                members += vars(each).items()
             continue
         found.names.update(names := set(_names(each.__code__)))
         variables = dict(_variables(each, names)) if is_own else {}
-        found.variables.update(variables)
-        pending += [vars(each).get("__wrapped__"), *map(_function_in, variables.values())]
+        for name, variable in variables.items():
+            # The closures of one factory have the same names.
+            while found.variables.setdefault(name, variable).holder is not variable.holder:
+                name += "'"
+        values = [variable.get() for variable in variables.values()]
+        pending += [vars(each).get("__wrapped__"), *map(_function_in, values), *map(type, values)]
+    for kind in own_classes:
+        names = {name for name in found.names & vars(kind).keys() if not name.startswith("__")}
+        data = sorted(name for name in names if not hasattr(vars(kind)[name], "__get__"))
+        found.variables.update({f"{kind.__qualname__}.{name}": Variable(kind, name) for name in data})
     return found
 
 
@@ -67,19 +94,21 @@ def _names(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-def _variables(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Any]]:
+def _variables(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Variable]]:
     """Yield the function's closure, and whatever ``names`` lead to in its globals and the modules among them."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
-            yield f"{function.__qualname__}.{name}", cell.cell_contents
+            (variable := Variable(cell, "cell_contents")).get()
+            yield f"{function.__qualname__}.{name}", variable
     scopes, seen = [function.__globals__], set()
     while scopes:
         scope = scopes.pop()
-        for name in names & scope.keys():
+        for name in sorted(names & scope.keys()):
             if isinstance(value := scope[name], ModuleType) and value not in seen:
                 seen.add(value)
                 scopes.append(vars(value))
-            yield f"{scope.get('__name__')}.{name}", value
+            module = str(scope.get("__name__"))
+            yield f"{module}.{name}", Variable(scope, name, is_library_module(module))
 
 
 def _function_in(value: Any) -> Any:

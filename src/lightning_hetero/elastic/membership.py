@@ -118,7 +118,7 @@ class Membership:
     def finish_joining(self) -> None:
         self.is_joining = False
 
-    def call_back(self, slots: Collection[int]) -> None:
+    def bring_back(self, slots: Collection[int]) -> None:
         """Have new workers started in the ``slots`` of retired ones. This does not block."""
         raise TypeError("These ranks cannot change.")
 

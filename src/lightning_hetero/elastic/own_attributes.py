@@ -23,13 +23,13 @@ class OwnAttributes(Stateful):
         self._user = user_state
         self.changed: set[Path] = set()
         """The attributes that the fit had changed when ranks left. They may be back at their first values by now."""
-        self.evaluated: set[Path] = set()
+        self.changed_in_validation: set[Path] = set()
         """The attributes that validation steps have changed while ranks sat out. Those hold each rank's own samples."""
         self._changes: Callable[[], set[Path]] = set
         self._own: set[Path] = set()
         self._known: Collection[Path] = ()
 
-    def compare(self) -> None:
+    def find_own(self) -> None:
         """Find the ranks' own attributes. All ranks call this before some leave, and it waits for all of them."""
         self._known = set(values := self._user.values())
         self._own |= self._user.differing(values)
@@ -40,15 +40,15 @@ class OwnAttributes(Stateful):
 
     def end_evaluation(self) -> None:
         changes, self._changes = self._changes, set
-        self.evaluated |= changes()
+        self.changed_in_validation |= changes()
 
     @override
     def transfer_state(self) -> tuple[set[Path], set[Path]]:
-        return self.changed, self.evaluated
+        return self.changed, self.changed_in_validation
 
     @override
     def finish_transfer(self, state: tuple[set[Path], set[Path]]) -> None:
-        self.changed, self.evaluated = state
+        self.changed, self.changed_in_validation = state
 
     def shared(self, values: dict[Path, Any]) -> dict[Path, Any]:
         """Return ``values`` without this rank's own. A new entry of a dict is its own if another entry is."""

@@ -53,7 +53,7 @@ class JobMembership(Membership):
     def has_foreign_default_group(self) -> bool:
         return not self._job.owns_default_group
 
-    def tell(self, slot: int, message: Message) -> None:
+    def send(self, slot: int, message: Message) -> None:
         """On the leader, send ``message`` to a rank that sits out. This does not block."""
         key, self._counts[slot] = self._key(f"{slot}/{self._counts[slot]}"), self._counts[slot] + 1
         self._job.client.send(Frame("set", {"key": key}, json.dumps(message, default=float).encode()))
@@ -77,7 +77,7 @@ class JobMembership(Membership):
     def announce(self, slots: Sequence[int], newcomers: Sequence[int], **more: Any) -> None:
         """Tell the absent ranks of the next group, as a message with ``slots``. The present ranks call this."""
         for slot in self.absent if self.slot == self.present[0] else ():
-            self.tell(slot, {"slots": list(slots), "newcomers": list(newcomers), **more})
+            self.send(slot, {"slots": list(slots), "newcomers": list(newcomers), **more})
 
     def form(self, slots: Sequence[int], newcomers: Sequence[int] = ()) -> None:
         """Close this rank's groups, and adopt the group of ``slots``, in that order. Every rank of the job calls this.

@@ -35,6 +35,7 @@ from lightning_hetero.lightning.patches.loops import (
     restart_fetcher,
     set_sampler_epoch,
     set_up_loaders_on_join,
+    setting_holders,
     show_progress,
 )
 from lightning_hetero.lightning.patches.metrics import intercept_metrics
@@ -78,9 +79,9 @@ from lightning_hetero.lightning.patches.runtime import (
     save_as_cpu_tensors,
 )
 from lightning_hetero.lightning.patches.schedule import (
+    batches_until_boundary,
     batches_until_checkpoint,
     batches_until_end,
-    batches_until_pause,
     has_timed_checkpoint,
     will_set_up_loaders,
 )

@@ -63,6 +63,11 @@ def intercept_loops(trainer: Trainer, wrapper: LoopWrapper) -> Iterator[None]:
         yield
 
 
+def setting_holders(trainer: Trainer) -> list[object]:
+    """Return the objects that hold settings such as ``gradient_clip_val``, ``max_epochs`` and ``max_steps``."""
+    return [trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop]
+
+
 def epoch_is_over(trainer: Trainer) -> bool:
     return bool(trainer.fit_loop.epoch_loop.done)
 

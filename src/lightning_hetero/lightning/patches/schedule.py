@@ -16,7 +16,7 @@ def batches_until_end(trainer: Trainer) -> float:
     return min(limits)
 
 
-def batches_until_pause(trainer: Trainer, batch_seconds: float) -> float:
+def batches_until_boundary(trainer: Trainer, batch_seconds: float) -> float:
     """Return the batches until the epoch's end, a validation or a checkpoint, if each takes ``batch_seconds``."""
     limits = [trainer.num_training_batches - batches_done(trainer), batches_until_checkpoint(trainer, batch_seconds)]
     loop = trainer.fit_loop.epoch_loop

@@ -15,7 +15,7 @@ from lightning_hetero.base.state import Rollback
 from lightning_hetero.comm.errors import Regrouped
 from lightning_hetero.elastic.accumulators import UserAccumulators
 from lightning_hetero.elastic.commit import CommitProtocol
-from lightning_hetero.elastic.review import RankReview
+from lightning_hetero.elastic.selection import SubsetSelector
 from lightning_hetero.elastic.sharding import OptimizerSharding
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
@@ -25,7 +25,7 @@ from lightning_hetero.lightning.recovery.state_transfer import StateTransfer
 from lightning_hetero.lightning.run.loading import LoaderManager
 from lightning_hetero.lightning.run.reports import StepExchange
 from lightning_hetero.lightning.run.training import TrainingStep
-from lightning_hetero.lightning.standby.limits import TrainerLimits
+from lightning_hetero.lightning.standby.constraints import TrainerConstraints
 from lightning_hetero.lightning.standby.manager import LoopPoint, StandbyManager
 
 
@@ -38,15 +38,15 @@ class RecoveryManager:
         commits: CommitProtocol,
         savepoints: Savepoints,
         transfer: StateTransfer,
-        review: RankReview,
-        limits: TrainerLimits,
+        selector: SubsetSelector,
+        constraints: TrainerConstraints,
         accumulators: UserAccumulators,
         loading: LoaderManager,
         reports: StepExchange,
         sharding: OptimizerSharding,
     ) -> None:
         self._trainer, self._commits, self._savepoints, self._transfer = trainer, commits, savepoints, transfer
-        self._review, self._limits = review, limits
+        self._selector, self._constraints = selector, constraints
         self._accumulators, self._loading, self._reports = accumulators, loading, reports
         self._membership, self._channel, self._sharding = commits.membership, commits.world.channel, sharding
         self.training: TrainingStep | None = None
@@ -83,7 +83,7 @@ class RecoveryManager:
             except StopIteration:
                 self.commit_gradients()
                 raise
-            self._limits.step_calls_distributed |= guard.direct_calls > calls
+            self._constraints.step_calls_distributed |= guard.direct_calls > calls
 
         if not self._in_fit:
             self._replan_sharding()
@@ -167,9 +167,9 @@ class RecoveryManager:
         members = self._membership.quorum.members
         cpus = [rank for rank, each in enumerate(members) if each.place.device == "cpu"]
         is_possible = self._membership.extra_cpus and cpus and loading.members_without_cpus is None
-        if is_possible and not self._limits.pinned_reason() and self._sharding.can_spare(cpus):
+        if is_possible and not self._constraints.why_group_cannot_change() and self._sharding.can_spare(cpus):
             loading.members_without_cpus = sorted(each.number for each in members if each.place.device != "cpu")
-            self._review.leave_out(cpus, "the step runs on whole loader batches, and the GPUs take them all")
+            self._selector.leave_out(cpus, "the step runs on whole loader batches, and the GPUs take them all")
             self._commits.rollback, self._failure_rollback = rollback, None
             raise Regrouped
 
@@ -243,13 +243,17 @@ class RecoveryManager:
         if membership.survives and not membership.is_joining and not patches.batches_done(self._trainer):
             self._accumulators.start_epoch()
         self.adapt_to_ranks()
+        if membership.survives:
+            self._transfer.before_first_step()
         assert training is not None
         is_between_windows = not (training.mid_window or training.is_unreported) and training.sync.is_reduced
         if standby := self._outer_standby:
             standby.before_step(is_between_windows)
             if not standby.reach(LoopPoint.STEP):
                 return False
-        elif not self.standby and (self._review.excluded - self._retired or (self._has_stepped and is_between_windows)):
+        elif not self.standby and (
+            self._selector.excluded - self._retired or (self._has_stepped and is_between_windows)
+        ):
             self._change_if_due()
         self._replan_sharding()
         if commits.is_training and self._channel.size > 1:
@@ -269,27 +273,25 @@ class RecoveryManager:
     def _change_if_due(self) -> None:
         """Let ranks join, retire or leave, if any are waiting to."""
         commits, steps, fixed_reason = self._commits, self._loading.training_steps, self._loading.fixed_ranks_reason
-        review, window = self._review, self._trainer.accumulate_grad_batches
+        selector, window = self._selector, self._trainer.accumulate_grad_batches
         if (
-            review.is_due(window)
+            selector.is_due(window)
             and steps
             and self._depth == 1
-            and review.absent.isdisjoint(self._membership.quorum.slots)
+            and selector.planned_absent.isdisjoint(self._membership.quorum.slots)
         ):
-            commits.atomically(lambda: review.review(steps.balancer, window))
+            commits.atomically(lambda: selector.select(steps.balancer, window))
         quorum, arriving, departing = self._membership.quorum, self._reports.arrivals_are_due, self._reports.departing
-        if (wanted := self._retired - review.absent) and quorum.rank == 0:
-            self._membership.call_back(wanted)
-        self._retired &= review.absent
-        retiring = tuple(each.number for each in quorum.members if each.slot in review.absent)
+        if (wanted := self._retired - selector.planned_absent) and quorum.rank == 0:
+            self._membership.bring_back(wanted)
+        self._retired &= selector.planned_absent
+        retiring = tuple(each.number for each in quorum.members if each.slot in selector.planned_absent)
         leaving = [rank for rank, number in enumerate(quorum.numbers) if number in retiring + departing]
         if commits.ranks_have_changed:
             # A rank was lost during the review, so the others may not agree on its result until they have adapted.
             retiring = ()
-        elif retiring and self.has_trained and not self._can_spare(leaving):
-            review.keep_present()
-            retiring = ()
-        elif retiring and self.has_trained and self._limits.waits_for_epoch_end():
+        elif retiring and self.has_trained and not commits.atomically(lambda: self._may_retire(leaving)):
+            selector.cancel_departures()
             retiring = ()
         if arriving and fixed_reason:
             self._loading.say(f"a new worker cannot join, because {fixed_reason}.")
@@ -303,11 +305,14 @@ class RecoveryManager:
             # If a rank has just been lost, the change waits for the end of the next step.
             if not commits.ranks_have_changed:
                 if retiring:
-                    review.start_change()
+                    selector.start_change()
                 commits.change_ranks(retiring, departing, admits=arriving)
                 if (retiring or departing) and self.has_trained:
                     self._accumulators.after_ranks_left()
         self.adapt_to_ranks()
+
+    def _may_retire(self, ranks: list[int]) -> bool:
+        return self._can_spare(ranks) and not self._constraints.would_lose_state(ranks)
 
     def adapt_to_ranks(self, trains: bool = True) -> None:
         """After a change of ranks, send state to any new ones and reopen the loaders, or stop the run.
@@ -349,7 +354,7 @@ class RecoveryManager:
                 if membership.is_joining:
                     membership.finish_joining()
                     self._trainer.strategy.apply_quorum(membership)
-                self._retired = self._review.absent.difference(membership.quorum.slots)
+                self._retired = self._selector.planned_absent.difference(membership.quorum.slots)
                 if membership.survives:
                     gc.collect()
             if adapted and unrestored:

@@ -17,9 +17,11 @@ from lightning_hetero.base.fingerprint import leaves
 from lightning_hetero.base.serialization import as_tensor
 from lightning_hetero.elastic import encoding
 from lightning_hetero.elastic.commit import CommitProtocol
+from lightning_hetero.elastic.late_objects import LateObjects
 from lightning_hetero.elastic.own_attributes import OwnAttributes
 from lightning_hetero.elastic.per_rank import PerRankState
 from lightning_hetero.elastic.sharding import OptimizerSharding
+from lightning_hetero.elastic.variables import Variables
 from lightning_hetero.engine.user_state import type_name
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
@@ -43,13 +45,29 @@ class StateTransfer:
         loading: LoaderManager,
         epoch: EpochState,
         sharding: OptimizerSharding,
+        variables: Variables,
     ) -> None:
         self._trainer, self._per_rank, self._loading, self._epoch = trainer, per_rank, loading, epoch
         self._world, self._membership, self._state = commits.world, commits.membership, commits.state
         self._user, self._sharding = per_rank.user_state, sharding
         self.own = OwnAttributes(self._user)
+        self._variables = variables
+        self._late = LateObjects(variables, lambda: [trainer, trainer.strategy, *trainer.optimizers, *trainer.loggers])
         self._packed: dict[str, Any] | None = None
         self._extras: dict[str, Any] = {}
+
+    def before_first_step(self) -> None:
+        """Note what every new worker makes for itself. Later calls do nothing."""
+        if not self._variables.is_watching:
+            self._variables.start_watching()
+            self._late.set_baseline()
+
+    def before_leaving(self, is_first: bool) -> None:
+        """Note what ranks that leave keep, where ``is_first`` says that none is absent yet. Blocks for all ranks."""
+        self.own.find_own()
+        self._variables.before_leaving()
+        if is_first:
+            self._late.set_baseline()
 
     def pack(self, **extras: Any) -> None:
         """Collect the state to send. All live ranks call this before the join, since checkpoint hooks may need all."""
@@ -64,6 +82,8 @@ class StateTransfer:
             "learning": {name: parameter.requires_grad for parameter, name in names.items()},
             "changed": {path: self._encode(each) for path, each in changed.items()},
             "settings": {path: self._encode(each) for path, each in settings.items()},
+            "variables": {path: self._encode(each) for path, each in self._variables.to_send().items()},
+            "objects": self._late.pack(),
             "before loaders": self._epoch.values_before_loaders(),
             "removed": removed,
             "extras": extras,
@@ -135,6 +155,7 @@ class StateTransfer:
         """Load the received state on a joining rank. Raise `ValueError` if its model cannot be made to match."""
         trainer = self._trainer
         module = trainer.lightning_module
+        self._late.load(state["objects"])
         named = {name: each for each, name in replicas.named_parameters(module, trainer.optimizers).items()}
         if mismatched := sorted(named.keys() ^ state["learning"].keys()):
             raise ValueError(f"The model has gained or lost {mismatched[0]} since the fit began.")
@@ -161,6 +182,10 @@ class StateTransfer:
             if own.get(what, kind) != kind:
                 raise ValueError(f"The fit has replaced {what} by a {kind}, which a new worker cannot take over.")
         self._sharding.close()  # A rank that has sat out gets its shards anew, as one that joins does.
+        for name, buffer in module.named_buffers():
+            sent = state["lightning"]["unedited"]["state_dict"].get(name, buffer)
+            if sent.shape != buffer.shape:
+                buffer.data = buffer.new_empty(sent.shape)
         patches.load(trainer, state["lightning"])
         self._user.set(self.own.shared(state["before loaders"]))
         self._state.load_transfer(state["parts"])
@@ -169,6 +194,7 @@ class StateTransfer:
         patches.set_sampler_epoch(trainer)
         # The loaders may have new datasets.
         self._user.set(changed | settings)
+        self._variables.receive({path: self._decode(*each) for path, each in state["variables"].items()})
         self._state.finish_transfer(state["parts"])
 
     def _attributes(self) -> tuple[dict[Path, Any], dict[Path, Any], set[Path]]:
@@ -185,7 +211,7 @@ class StateTransfer:
             )
 
         settings = {path: each for path, each in values.items() if path not in changed and is_setting(path, each)}
-        own = user.differing(changed | settings) | self.own.evaluated
+        own = user.differing(changed | settings) | self.own.changed_in_validation
         functions = {path: each for path, each in user.new_objects().items() if callable(each)}
         return (
             {path: each for path, each in changed.items() if path not in own},
@@ -205,10 +231,11 @@ class StateTransfer:
         return encoding.decode(value, self._trainer.strategy.root_device) if is_encoded else value
 
     def _kinds(self) -> dict[str, str]:
-        """Return the type names of the layers, functions and schedulers, whose state fits no other type."""
+        """Return the type names of the layers, functions, optimizers and schedulers, whose state fits no other type."""
         found = attributes.walk(self._user.model_and_callbacks())
         named = {".".join(map(str, path[1:])): value for path, value, _ in found if callable(value) and not path[0]}
         named |= {f"scheduler {n}": each.scheduler for n, each in enumerate(self._trainer.lr_scheduler_configs)}
+        named |= {f"optimizer {n}": each for n, each in enumerate(self._trainer.optimizers)}
         return {what: type_name(each) for what, each in named.items()}
 
 

@@ -92,7 +92,7 @@ class HookDispatcher:
             run.replica_check.compare()
             if run.outputs:
                 run.outputs.start_evaluation()
-            if run.standby and run.review.absent_labels:
+            if run.standby and run.selector.absent_labels:
                 run.own_attributes.start_evaluation()
         pass_seed = run.randomness.start_pass(loop.stage == "train")
         unreported: Step | None = None
@@ -174,7 +174,7 @@ class HookDispatcher:
         elif hook == "on_train_epoch_start":
             run.randomness.seed_shared()
             run.resume.before_start_hooks()
-            run.review.start_epoch()
+            run.selector.start_epoch()
         elif hook in _EPOCH_ENDS - {"on_train_epoch_end"}:
             run.own_attributes.end_evaluation()
             if run.outputs:

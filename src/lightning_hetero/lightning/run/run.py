@@ -23,8 +23,9 @@ from lightning_hetero.elastic.commit import CommitProtocol
 from lightning_hetero.elastic.membership import Membership
 from lightning_hetero.elastic.per_rank import PerRankState
 from lightning_hetero.elastic.progress import Progress
-from lightning_hetero.elastic.review import RankReview
+from lightning_hetero.elastic.selection import SubsetSelector
 from lightning_hetero.elastic.sharding import OptimizerSharding
+from lightning_hetero.elastic.variables import Variables
 from lightning_hetero.engine.call import StepCall
 from lightning_hetero.engine.caller import StepCaller, StepFunction
 from lightning_hetero.engine.findings import SYNCHRONISED, Findings, Obstacle
@@ -55,7 +56,7 @@ from lightning_hetero.lightning.run.replica_check import ReplicaCheck
 from lightning_hetero.lightning.run.reports import StepExchange
 from lightning_hetero.lightning.run.sharding_inputs import TrainerShardingInputs
 from lightning_hetero.lightning.run.training import TrainingStep
-from lightning_hetero.lightning.standby.limits import TrainerLimits
+from lightning_hetero.lightning.standby.constraints import TrainerConstraints
 from lightning_hetero.lightning.standby.manager import StandbyManager
 from lightning_hetero.lightning.standby.relay import RankZeroRelay
 from lightning_hetero.metrics.output_lists import OutputLists
@@ -128,21 +129,24 @@ class Run(Stateful):
         trainer, channel, loop, display = self._trainer, self.world.channel, self.loops["train"], self.display
         progress = Progress(channel, lambda: loop.steps, self._open_window_length)
         accumulators = UserAccumulators(channel, self.user_state.model_and_callbacks, display.warn_partial_attributes)
+        variables = Variables(self.user_state.objects, channel, patches.setting_holders(trainer))
         is_pinned = self._settings.shares is not None
-        limits = TrainerLimits(
+        constraints = TrainerConstraints(
             trainer,
             self.world,
             self.membership,
             loop,
             self.loading,
             self.user_state,
-            accumulators,
+            variables,
             self.metrics,
             self.sharding,
             is_pinned,
         )
         payload = partial(SYNC_METHODS[self._settings.compression].bytes_per_step, trainer.lightning_module)
-        self.review = RankReview(self.world, self.membership, limits, lambda: display.labels, payload, display.say)
+        self.selector = SubsetSelector(
+            self.world, self.membership, constraints, lambda: display.labels, payload, display.say
+        )
         if self.membership.survives:
             # A rank that only sits out keeps its lists, and brings them back.
             self.state.register(accumulators=accumulators)
@@ -156,22 +160,22 @@ class Run(Stateful):
             progress=progress,
             loading=self.loading,
             sharding=self.sharding,
-            limits=limits,
-            review=self.review,
+            constraints=constraints,
+            selector=self.selector,
             recording=self.recording,
             run=self,
         )
         epoch = EpochState(trainer, channel, loop, self.per_rank, self.metrics)
         self.resume = ResumeManager(trainer, self.state, progress, self.loading, self.randomness, epoch)
         savepoints = Savepoints(trainer, self.state, loop, self.user_state, self._abandon_step)
-        transfer = StateTransfer(trainer, self.commits, self.per_rank, self.loading, epoch, self.sharding)
+        transfer = StateTransfer(trainer, self.commits, self.per_rank, self.loading, epoch, self.sharding, variables)
         self.recovery = RecoveryManager(
             trainer,
             self.commits,
             savepoints,
             transfer,
-            self.review,
-            limits,
+            self.selector,
+            constraints,
             accumulators,
             self.loading,
             self.reports,
@@ -187,8 +191,8 @@ class Run(Stateful):
             self.standby = self.recovery.standby = StandbyManager(
                 trainer,
                 self.commits,
-                self.review,
-                limits,
+                self.selector,
+                constraints,
                 transfer,
                 self.loading,
                 self.reports,
@@ -406,7 +410,7 @@ class Run(Stateful):
     def _label_ranks(self) -> None:
         slots, keeps_numbers = self.membership.quorum.slots, not self.membership.survives
         number = slots[self.world.rank] if keeps_numbers else self.world.rank
-        self.display.label_ranks(number, self.precision.name, self.review.absent_labels, may_repeat=keeps_numbers)
+        self.display.label_ranks(number, self.precision.name, self.selector.absent_labels, may_repeat=keeps_numbers)
         self.recording.set_ranks(self.display.labels, slots, self.world.backend)
 
     def _is_borrowed(self) -> bool:
@@ -453,7 +457,7 @@ class Run(Stateful):
         self._advice.record(step_timings)
         if planned.balancer:
             self._advice.report_caps(planned.balancer, self.loops["train"].inspector.obstacle)
-        self.review.record(step_timings)
+        self.selector.record(step_timings)
 
     def _on_split_method(self) -> None:
         loop = self.loops["train"]

@@ -14,7 +14,7 @@ from lightning_hetero.balance.plan import Plan
 from lightning_hetero.base.interrupts import deferred_interrupt
 from lightning_hetero.comm.errors import PeerLost, is_secondary
 from lightning_hetero.elastic.commit import CommitProtocol
-from lightning_hetero.elastic.review import RankReview
+from lightning_hetero.elastic.selection import SubsetSelector
 from lightning_hetero.launchers.job_membership import JobMembership, Message
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
@@ -22,7 +22,7 @@ from lightning_hetero.lightning.recovery.state_transfer import StateTransfer
 from lightning_hetero.lightning.run.loading import LoaderManager
 from lightning_hetero.lightning.run.reports import StepExchange
 from lightning_hetero.lightning.run.training import TrainingStep
-from lightning_hetero.lightning.standby.limits import TrainerLimits
+from lightning_hetero.lightning.standby.constraints import TrainerConstraints
 from lightning_hetero.lightning.standby.relay import RankZeroRelay
 from lightning_hetero.remote.messages import RemoteError
 
@@ -39,7 +39,7 @@ class LoopPoint(IntEnum):
 
 
 class StandbyManager:
-    """Makes the changes that a `RankReview` decides. The present ranks call each method together, and it may block.
+    """Makes the changes that a `SubsetSelector` decides. The present ranks call each method together, and it may block.
 
     Args:
         adapt: Adapts the run to a new group, and opens the loaders for it if it is passed ``True``.
@@ -49,8 +49,8 @@ class StandbyManager:
         self,
         trainer: Trainer,
         commits: CommitProtocol,
-        review: RankReview,
-        limits: TrainerLimits,
+        selector: SubsetSelector,
+        constraints: TrainerConstraints,
         transfer: StateTransfer,
         loading: LoaderManager,
         reports: StepExchange,
@@ -59,7 +59,7 @@ class StandbyManager:
     ) -> None:
         assert isinstance(commits.membership, JobMembership)
         self._membership, self._channel = commits.membership, commits.world.channel
-        self._trainer, self._commits, self._review, self._limits = trainer, commits, review, limits
+        self._trainer, self._commits, self._selector, self._constraints = trainer, commits, selector, constraints
         self._transfer, self._loading, self._reports, self._relay, self._adapt = (
             transfer,
             loading,
@@ -81,8 +81,8 @@ class StandbyManager:
     @property
     def awaits_ranks(self) -> bool:
         """Whether ranks sit out that must come back for the epoch's end, a validation or a checkpoint."""
-        absent = self._membership.absent - self._review.excluded
-        return bool(absent) and (self._reports.requeue_is_due or self._limits.must_attend(absent))
+        absent = self._membership.absent - self._selector.excluded
+        return bool(absent) and (self._reports.requeue_is_due or self._constraints.must_return(absent))
 
     def reach(self, point: LoopPoint) -> bool:
         """Return whether this rank arrives at ``point`` with the others, and not because it has come back there.
@@ -97,28 +97,31 @@ class StandbyManager:
 
     def before_step(self, is_between_windows: bool) -> None:
         """Make the changes that are due. On a rank that leaves, return when it is back."""
-        membership, review, window = self._membership, self._review, self._trainer.accumulate_grad_batches
+        membership, selector, window = self._membership, self._selector, self._trainer.accumulate_grad_batches
         self.last_plan = None
         if not is_between_windows:
             return
         was_idle, self.idle = self.idle, frozenset()
         steps = self._loading.training_steps
-        if steps and not was_idle and review.is_due(window):
-            review.review(steps.balancer, window)
+        if steps and not was_idle and selector.is_due(window):
+            selector.select(steps.balancer, window)
         absent = membership.absent
-        if review.excluded - absent:
-            self._leave(review.excluded)
-        elif absent - review.absent:
-            self._call_back(LoopPoint.STEP, review.absent)
-        elif absent != review.excluded and (self._loading.fixed_ranks_reason or self._must_save()):
-            self._call_back(LoopPoint.STEP, review.excluded)
-        elif (leaving := review.absent - absent) and not self._is_stopping:
-            if not self._agreed(lambda: review.is_worth_leaving(window)) or self._limits.fixed_reason():
+        if selector.excluded - absent:
+            self._leave(selector.excluded)
+        elif absent - selector.planned_absent:
+            self._bring_back(LoopPoint.STEP, selector.planned_absent)
+        elif absent != selector.excluded and (self._loading.fixed_ranks_reason or self._must_save()):
+            self._bring_back(LoopPoint.STEP, selector.excluded)
+        elif (leaving := selector.planned_absent - absent) and not self._is_stopping:
+            if not self._agreed(lambda: selector.is_worth_leaving(window)) or self._constraints.why_no_rank_can_leave():
                 return
-            if self._limits.collects and not was_idle:
-                self.idle = frozenset(map(membership.present.index, leaving))
+            ranks = frozenset(map(membership.present.index, leaving))
+            if self._constraints.idles_first and not was_idle:
+                self.idle = ranks
+            elif self._constraints.would_lose_state(ranks):
+                selector.cancel_departures()
             else:
-                self._leave(review.absent)
+                self._leave(selector.planned_absent)
 
     def check_job(self) -> None:
         """Raise if the job has failed. A rank that runs alone makes no exchange that would show that. This is local."""
@@ -136,18 +139,18 @@ class StandbyManager:
             if pauses:
                 self._repeat_idle_window()
             if self.awaits_ranks and (pauses or self._is_stopping):
-                self._call_back(LoopPoint.AFTER_STEP, self._review.excluded)
+                self._bring_back(LoopPoint.AFTER_STEP, self._selector.excluded)
 
     def before_epoch_end(self, end_step: Callable[[], None]) -> None:
         """Call back the ranks that must attend, if a hook has ended the epoch inside a step."""
         self._repeat_idle_window()
         if self.awaits_ranks:
             end_step()
-            self._call_back(LoopPoint.EPOCH_END, self._review.excluded)
+            self._bring_back(LoopPoint.EPOCH_END, self._selector.excluded)
 
     def before_train_end(self) -> None:
         if self._membership.absent:
-            self._call_back(LoopPoint.TRAIN_END, frozenset())
+            self._bring_back(LoopPoint.TRAIN_END, frozenset())
 
     def on_signal(self, name: str) -> bool:
         """If this rank sits out, pass a signal on to the others and return True. This is safe in a signal handler."""
@@ -188,7 +191,7 @@ class StandbyManager:
 
     def _repeat_idle_window(self) -> None:
         """Have the leaving ranks idle once more, since the hooks that follow may reset what showed their own values."""
-        if self._limits.must_attend(self._review.absent - self._review.excluded):
+        if self._constraints.must_return(self._selector.planned_absent - self._selector.excluded):
             self.idle = frozenset()
 
     def _must_save(self) -> bool:
@@ -207,9 +210,9 @@ class StandbyManager:
     def _leave(self, absent: frozenset[int]) -> None:
         membership, is_leaving = self._membership, self._membership.slot in absent
         if not is_leaving:
-            self._review.start_change()
+            self._selector.start_change()
         self._reports.exchange("changing the ranks", None)
-        self._transfer.own.compare()
+        self._transfer.before_leaving(is_first=not membership.absent)
         self._commits.state.before_ranks_leave(is_leaving)
         self._channel.close()
         self._regroup([slot for slot in membership.present if slot not in absent])
@@ -218,11 +221,11 @@ class StandbyManager:
         else:
             self._adapt(True)
 
-    def _call_back(self, point: LoopPoint, staying_out: frozenset[int]) -> None:
+    def _bring_back(self, point: LoopPoint, staying_out: frozenset[int]) -> None:
         membership, training = self._membership, self.training
         assert training is not None
         self.idle = frozenset()
-        self._review.start_change()
+        self._selector.start_change()
         if self._reports.terminated_by is not None:
             membership.note_stopping()
         self._relay.send_progress(interval=0)
@@ -257,7 +260,7 @@ class StandbyManager:
             self._adapt(trains)
         if not membership.absent:
             self._commits.state.on_ranks_returned()
-        self._review.end_return()
+        self._selector.end_return()
         self._reports.exchange("changing the ranks", None)
 
     def _regroup(self, slots: list[int], newcomers: list[int] | None = None, **more: object) -> None:

@@ -42,16 +42,16 @@ class RankZeroRelay:
         self._patches.close()
 
     def show(self, text: str) -> None:
-        self._membership.tell(0, {"text": text}) if self.is_sending else self._show(text)
+        self._membership.send(0, {"text": text}) if self.is_sending else self._show(text)
 
     def record(self, line: Line) -> None:
-        self._membership.tell(0, {"line": line}) if self.is_sending else self._record(line)
+        self._membership.send(0, {"line": line}) if self.is_sending else self._record(line)
 
     def send_progress(self, interval: float = _PROGRESS_INTERVAL) -> None:
         """Move rank 0's progress bar, unless that has been done in the last ``interval`` seconds."""
         if self.is_sending and (now := time.monotonic()) >= self._progress_sent + interval:
             self._progress_sent = now
-            self._membership.tell(0, {"progress": patches.progress(self._trainer)})
+            self._membership.send(0, {"progress": patches.progress(self._trainer)})
 
     def handle(self, message: Message) -> None:
         """On rank 0, act on a message that the leader has sent."""
@@ -67,4 +67,4 @@ class RankZeroRelay:
                 self._trainer.loggers[logger].save()
 
     def _send_row(self, logger: int, metrics: dict[str, Any], step: int | None) -> None:
-        self._membership.tell(0, {"row": [logger, dict(metrics), step]})
+        self._membership.send(0, {"row": [logger, dict(metrics), step]})

@@ -114,7 +114,7 @@ class ElasticMembership(Membership):
             self._send("proven")
 
     @override
-    def call_back(self, slots: Collection[int]) -> None:
+    def bring_back(self, slots: Collection[int]) -> None:
         self._send("call back", list(slots))
 
     @override

@@ -1,6 +1,8 @@
 """Finds out which ranks the user's code can do without, and for how long. `docs/sitting-out.md` has the rules."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from io import IOBase
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -8,14 +10,16 @@ from typing_extensions import override
 
 from lightning_hetero.balance.trials import Ranks
 from lightning_hetero.base import attributes
+from lightning_hetero.base.attributes import Path
 from lightning_hetero.base.code_search import CodeUse, search
-from lightning_hetero.base.fingerprint import differing_paths, fingerprint
+from lightning_hetero.base.fingerprint import differing_paths, fingerprint, leaves
+from lightning_hetero.base.generators import GeneratorState
 from lightning_hetero.base.state import Stateful
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.loaders import LoaderKind
-from lightning_hetero.elastic.accumulators import UserAccumulators
 from lightning_hetero.elastic.membership import Membership
 from lightning_hetero.elastic.sharding import OptimizerSharding
+from lightning_hetero.elastic.variables import Variables
 from lightning_hetero.engine.user_state import UserState
 from lightning_hetero.launchers.job_membership import JobMembership
 from lightning_hetero.lightning import patches
@@ -46,6 +50,16 @@ _COLLECTIVES = {
         "all_to_all_single",
     ),
 }
+_EDITING_NAMES = {
+    *("register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook", "register_hook"),
+    *(
+        "register_post_accumulate_grad_hook",
+        "register_step_pre_hook",
+        "register_step_post_hook",
+        "prune",
+        "parametrize",
+    ),
+}
 _SIZE_NAMES = {"world_size", "get_world_size", "WORLD_SIZE", "num_devices", "num_nodes"}
 _RANK_NAMES = {
     *("is_global_zero", "global_rank", "local_rank", "node_rank", "get_rank", "RANK", "LOCAL_RANK"),
@@ -58,14 +72,18 @@ class _Needs(NamedTuple):
 
     all_ranks: str | None = None
     rank_zero: str | None = None
-    attendance: bool = False
+    needs_return: bool = False
     """Whether absent ranks must come back for each epoch's end, validation and checkpoint."""
-    collects: bool = False
+    keeps_samples: bool = False
     """Whether the step or its hooks may keep something of their rank's samples."""
+    uses_variables: bool = False
+    """Whether they name globals, closure variables or class attributes that could hold such a thing."""
+    named_ranks: str | None = None
+    """A reason that holds for all ranks but the CPUs that "auto" has added, which bring no loader batch."""
 
 
-class TrainerLimits(Stateful):
-    """Implements `Limits` for a Trainer.
+class TrainerConstraints(Stateful):
+    """Implements `Constraints` for a Trainer.
 
     Args:
         is_pinned: Whether the user has set ``shares``.
@@ -79,48 +97,42 @@ class TrainerLimits(Stateful):
         loop: Loop,
         loading: LoaderManager,
         user_state: UserState,
-        accumulators: UserAccumulators,
+        variables: Variables,
         metrics: MetricSync,
         sharding: OptimizerSharding,
         is_pinned: bool,
     ) -> None:
         self._trainer, self._world, self._membership, self._loop = trainer, world, membership, loop
         self._loading, self._user, self._metrics, self._is_pinned = loading, user_state, metrics, is_pinned
-        self.can_spare, self._accumulators = sharding.can_spare, accumulators
+        self.can_spare, self._variables = sharding.can_spare, variables
         self.step_calls_distributed = False
         """Whether a step of this rank has called ``torch.distributed``, as an optimizer or a library may."""
         self._needs: _Needs | None = None
-        self._epoch, self._has_own_sums = -1, False
+        self._epoch = -1
 
     @property
-    def collects(self) -> bool:
-        return self._needs is not None and self._needs.collects
+    def idles_first(self) -> bool:
+        needs = self._needs
+        return needs is not None and not self._membership.survives and (needs.keeps_samples or needs.uses_variables)
 
     def obstacles(self) -> list[str | None]:
-        size = self._world.size
-        if reason := self.fixed_reason():
-            return [reason] * size
+        if reason := self.why_no_rank_can_leave():
+            return [reason] * self._world.size
         if self._needs is None or self._epoch != self._trainer.current_epoch:
             self._needs, self._epoch = self._find_needs(), self._trainer.current_epoch
-        self._has_own_sums, trainer = self._find_own_sums(), self._trainer
-        left_in_epoch = trainer.num_training_batches - patches.batches_done(trainer)
-        if self._has_own_sums and patches.batches_until_end(trainer) <= left_in_epoch:
-            return ["each rank sums numbers over its own samples of this epoch, which is the last"] * size
-        first_is_zero = self._membership.survives or self._membership.quorum.slots[0] == 0
-        return [
-            self._needs.all_ranks or (self._needs.rank_zero if first_is_zero and not rank else None)
-            for rank in range(size)
-        ]
+        self._variables.start_watching()
+        self._find_per_rank_state()
+        return self._reasons()
 
-    def fixed_reason(self) -> str | None:
+    def why_no_rank_can_leave(self) -> str | None:
         """Return why no rank can leave whatever the user's hooks do, or ``None``. Blocks for all ranks."""
-        return self.pinned_reason() or self._loading.fixed_ranks_reason
+        return self.why_group_cannot_change() or self._loading.fixed_ranks_reason
 
-    def pinned_reason(self) -> str | None:
+    def why_group_cannot_change(self) -> str | None:
         """Return why the group cannot change even before the first step, or ``None``. Blocks for all ranks."""
         membership = self._membership
         if self._is_pinned:
-            return "`shares` pins the ranks"
+            return "you have set `shares`"
         has_groups = isinstance(membership, JobMembership) and (
             membership.has_foreign_default_group or self._world.has_foreign_groups
         )
@@ -128,28 +140,64 @@ class TrainerLimits(Stateful):
             return "the script has made process groups of its own"
         return None
 
-    def waits_for_epoch_end(self) -> bool:
-        """Return whether a driver's worker holds sums over this epoch's samples, which would be lost. This is local."""
-        return self._has_own_sums and patches.batches_done(self._trainer) > 0
+    def would_lose_state(self, ranks: Collection[int]) -> bool:
+        """Return whether per-rank state keeps one of ``ranks`` in. Blocks for all ranks.
 
-    def _find_own_sums(self) -> bool:
-        if not (self._membership.survives and self._needs and self._needs.collects and self._needs.attendance):
+        This is the last check before ranks leave. The step in which they had no share makes even equal counts differ.
+        """
+        if self._needs is None:
             return False
-        effects, hooks_read_batch = self._loop.inspector.effects, self._loop.framework.hooks_read_batch
-        changed = [path for path, each in self._accumulators.changed().items() if not isinstance(each, list)]
-        own = any(hooks_read_batch or (owner == 0 and effects.keeps(name)) for owner, name in changed)
-        return any(self._world.channel.exchange("comparing attributes", own))
+        self._find_per_rank_state()
+        if paths := self._variables.per_rank():
+            reason = f"training gives `{_name(min(paths, key=str)[:2])}` a different value on each rank"
+            self._needs = self._needs._replace(all_ranks=self._needs.all_ranks or reason)
+        reasons = self._reasons()
+        return any(reasons[rank] for rank in ranks)
 
-    def must_attend(self, absent: Ranks) -> bool:
+    def _reasons(self) -> list[str | None]:
+        needs, membership = self._needs, self._membership
+        assert needs is not None
+        first_is_zero = membership.survives or membership.quorum.slots[0] == 0
+        return [
+            needs.all_ranks
+            or (None if membership.extra_cpus and place.device == "cpu" else needs.named_ranks)
+            or (needs.rank_zero if first_is_zero and not rank else None)
+            for rank, place in enumerate(self._world.places)
+        ]
+
+    def _find_per_rank_state(self) -> None:
+        """Look for attributes that hold something of each rank's samples. Blocks for all ranks.
+
+        A rank without samples would divide its sums by zero. A figure for each step, such as a list of losses, changes
+        its meaning when a rank takes over another's batch. Only a list of counts or per-sample results is right anyway.
+        """
+        needs, framework, user = self._needs, self._loop.framework, self._user
+        if not (needs and needs.keeps_samples) or needs.all_ranks:
+            return
+        owners, hooks_read = len(user.model_and_callbacks()), framework.hooks_read_batch or framework.hooks_read_outputs
+        changed = user.changed({path: each for path, each in user.values().items() if path[0] < owners})
+        differing, found = user.differing(changed), _Needs()
+        for path, value in changed.items():
+            is_kept = not path[0] and self._loop.inspector.effects.keeps(path[1])
+            if not (is_kept or (hooks_read and path in differing)) or isinstance(value, dict | GeneratorState):
+                continue
+            reason = f"each rank keeps figures from its own samples in `{_name(path)}`"
+            if _is_scalar(value):
+                found = found._replace(all_ranks=reason)
+            elif not isinstance(value, list) or any(map(_is_fraction, leaves(value[-1:]))):
+                found = found._replace(named_ranks=reason)
+        self._needs = _merged(needs, *self._world.channel.exchange("comparing attributes", found))
+
+    def must_return(self, absent: Ranks) -> bool:
         """Return whether these absent ranks must come back for each epoch's end, validation and checkpoint."""
         needs = self._needs
-        return bool(absent and not self._membership.survives and needs and (0 in absent or needs.attendance))
+        return bool(absent and not self._membership.survives and needs and (0 in absent or needs.needs_return))
 
     def remaining_batches(self, absent: Ranks, batch_seconds: float) -> float:
         until_end = patches.batches_until_end(self._trainer)
-        if not self.must_attend(absent):
+        if not self.must_return(absent):
             return until_end
-        return min(until_end, patches.batches_until_pause(self._trainer, batch_seconds))
+        return min(until_end, patches.batches_until_boundary(self._trainer, batch_seconds))
 
     def replays_stream(self) -> bool:
         steps = self._loop.steps
@@ -158,22 +206,22 @@ class TrainerLimits(Stateful):
 
     @override
     def transfer_state(self) -> Any:
-        return self._needs, self._epoch, self._has_own_sums
+        return self._needs, self._epoch
 
     @override
     def finish_transfer(self, state: Any) -> None:
-        self._needs, self._epoch, self._has_own_sums = state
+        self._needs, self._epoch = state
 
     def _find_needs(self) -> _Needs:
         """Search every rank's code, and return what any of them needs. Blocks for all ranks."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        layers = [each for each in module.modules() if each is not module and not attributes.is_library(type(each))]
-        objects = [module, *trainer.callbacks, *{type(each): each for each in layers}.values()]
+        objects = [module, *trainer.callbacks, *attributes.own_layers(module)]
         anywhere = search(objects, attributes.is_framework)
         loads = patches.user_hook_owners(trainer, "on_load_checkpoint")
         in_step = search(objects, attributes.is_framework, (*_STEP_METHODS, *["on_save_checkpoint"] * bool(loads)))
         own = self._own_needs(anywhere, in_step)
-        used = {(name,): fingerprint(each) for name, each in in_step.variables.items() if _is_setting(each)}
+        values = {name: each.get() for name, each in in_step.variables.items()}
+        used = {(name,): fingerprint(each) for name, each in values.items() if _is_setting(each)}
         used |= {
             path: fingerprint(each)
             for path, each, _ in attributes.walk(self._user.model_and_callbacks())
@@ -186,9 +234,7 @@ class TrainerLimits(Stateful):
             *self._world.channel.exchange("searching the code", (own, used, kinds)), strict=True
         )
         # Earlier findings stay, since they may be those of a rank that has left.
-        found = _Needs(
-            *(next(filter(None, each), each[0]) for each in zip(self._needs or _Needs(), *needs, strict=True))
-        )
+        found = _merged(self._needs or _Needs(), *needs)
         if any(each != callbacks[0] for each in callbacks):
             return found._replace(all_ranks="the ranks have different callbacks")
         if differing := sorted(str(path[-1]).rpartition(".")[2] for path in differing_paths(settings)):
@@ -198,42 +244,66 @@ class TrainerLimits(Stateful):
 
     def _own_needs(self, anywhere: CodeUse, in_step: CodeUse) -> _Needs:
         trainer, loop, steps = self._trainer, self._loop, self._loop.steps
-        collects = loop.inspector.effects.keeps_samples or loop.framework.hooks_read_batch
-        collects = collects or loop.framework.hooks_read_outputs
+        keeps_samples = loop.inspector.effects.keeps_samples or loop.framework.hooks_read_batch
+        keeps_samples = keeps_samples or loop.framework.hooks_read_outputs
         has_epoch_hooks = bool(patches.hook_owners(trainer, _EPOCH_HOOKS))
-        reads_own = collects and bool(patches.hook_owners(trainer, _VALIDATION_HOOKS))
-        attendance = any(
+        reads_own = keeps_samples and bool(patches.hook_owners(trainer, _VALIDATION_HOOKS))
+        needs_return = any(
             (
                 _has_collectives(anywhere) or self._world.guard.direct_calls,
+                anywhere.names & _EDITING_NAMES,
                 has_epoch_hooks or reads_own or self._metrics.has_unmovable(),
                 patches.will_set_up_loaders(trainer) or (anywhere.names & _SIZE_NAMES and trainer.enable_validation),
             )
         )
         # A driver's workers cannot come back for an epoch's end, so any of the code may run without them.
         unattended = anywhere if self._membership.survives else in_step
-        held = (each for _, each, _ in attributes.walk(self._user.model_and_callbacks()))
+        values = [each.get() for each in in_step.variables.values() if not each.is_of_library]
+        held = [each for _, each, _ in attributes.walk([*self._user.model_and_callbacks(), values])]
         all_ranks = None
         if self.step_calls_distributed or any(isinstance(each, dist.ProcessGroup) for each in held):
             all_ranks = "the training step, its hooks or the optimizer use torch.distributed"
         elif names := sorted(
             (unattended if trainer.reload_dataloaders_every_n_epochs else in_step).names & _SIZE_NAMES
         ):
-            all_ranks = f"the code uses `{names[0]}` while it trains, which would then change"
-        elif _has_collectives(unattended) and unattended.names & {"all_reduce", *_SIZE_NAMES}:
-            all_ranks = (
-                "the code calls collectives, and may divide their result by a number of ranks that it has stored"
-            )
-        elif _has_collectives(in_step) and collects:
+            all_ranks = f"your code reads `{names[0]}` during training, and its value changes when a rank leaves"
+        elif _has_collectives(unattended) and (names := sorted(unattended.names & {"all_reduce", *_SIZE_NAMES})):
+            all_ranks = f"your code calls collectives and uses `{names[0]}`, so it may depend on the number of ranks"
+        elif names := sorted(in_step.names & _EDITING_NAMES):
+            all_ranks = f"the training step or its hooks use `{names[0]}`, whose effect cannot be sent to another rank"
+        elif "next" in anywhere.names and any(
+            isinstance(each, Iterator) and not isinstance(each, IOBase) for each in held
+        ):
+            all_ranks = "your code holds an iterator, whose position cannot be sent to another rank"
+        elif _has_collectives(in_step) and keeps_samples:
             all_ranks = "the training step or its hooks call collectives, and keep values from each rank's samples"
         elif steps:
             all_ranks = steps.why_not_repeatable(draws=self._world.rank == 0)
         rank_zero = None
         if names := sorted(unattended.names & _RANK_NAMES):
-            where = "the code uses" if self._membership.survives else "the training step or its hooks use"
-            rank_zero = f"{where} `{names[0]}`, and so may have work for rank 0"
+            where = "your code uses" if self._membership.survives else "the training step or its hooks use"
+            rank_zero = f"{where} `{names[0]}`, and so may run on rank 0 only"
         elif others := [each for each in patches.hook_owners(trainer, _STEP_HOOKS) if patches.is_stock(each)]:
-            rank_zero = f"{type(others[0]).__name__} may have work for rank 0 in every step"
-        return _Needs(all_ranks, rank_zero, attendance, collects)
+            rank_zero = f"{type(others[0]).__name__} may run code on rank 0 only in every step"
+        uses_variables = not all(callable(each) or isinstance(each, ModuleType | str) for each in values)
+        return _Needs(all_ranks, rank_zero, needs_return, keeps_samples, uses_variables)
+
+
+def _merged(*needs: _Needs) -> _Needs:
+    return _Needs(*(next(filter(None, each), each[0]) for each in zip(*needs, strict=True)))
+
+
+def _name(path: Path) -> str:
+    return ".".join(map(str, path[1:])).removeprefix("__main__.").rpartition("<locals>.")[2]
+
+
+def _is_fraction(value: Any) -> bool:
+    """Return whether ``value`` is one floating-point number, which unlike a count may be a mean over a batch."""
+    return _is_scalar(value) and "float" in str(getattr(value, "dtype", type(value)))
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "ndim", None) == 0
 
 
 def _has_collectives(code: CodeUse) -> bool:
@@ -241,5 +311,5 @@ def _has_collectives(code: CodeUse) -> bool:
 
 
 def _is_setting(value: Any) -> bool:
-    """Return whether ``value`` could be a flag or a handle that only rank 0 has, as opposed to a running figure."""
+    """Return whether ``value`` could be rank 0's own flag or handle. Numbers and containers change anyway."""
     return not (isinstance(value, Sequence | dict | set) or hasattr(value, "shape") or type(value) in (int, float))

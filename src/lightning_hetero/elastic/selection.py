@@ -31,12 +31,12 @@ _STATE_PER_EXCHANGE = 2  # Weights and AdamW's state take about this many times 
 _NEGLIGIBLE_SECONDS = 1e-9
 
 
-class Limits(Protocol):
+class Constraints(Protocol):
     """Says what the training framework and the user's code allow. All ranks get the same answers."""
 
     @property
-    def collects(self) -> bool:
-        """Whether the user's code keeps values from each rank's samples, so that a rank idles before it leaves."""
+    def idles_first(self) -> bool:
+        """Whether a rank gets no share of one optimizer step before it leaves, to reveal per-rank state."""
 
     def obstacles(self) -> Sequence[str | None]:
         """Return for each rank why it cannot sit out, or ``None``. All ranks call this, and it may block."""
@@ -76,8 +76,8 @@ class _Timed(NamedTuple):
     batches: int
 
 
-class RankReview(Stateful):
-    """Decides which ranks sit out. All ranks give it the same timings, and call `review` together.
+class SubsetSelector(Stateful):
+    """Decides which ranks sit out. All ranks give it the same timings, and call `select` together.
 
     Ranks are named by their slots, which stay the same when the group changes.
 
@@ -91,12 +91,12 @@ class RankReview(Stateful):
         self,
         world: World,
         membership: Membership,
-        limits: Limits,
+        constraints: Constraints,
         labels: Callable[[], Sequence[RankLabel]],
         payload: Callable[[], int],
         say: Callable[[str], None],
     ) -> None:
-        self._world, self._membership, self._limits = world, membership, limits
+        self._world, self._membership, self._constraints = world, membership, constraints
         self._labels, self._payload, self._say = labels, payload, say
         self._decided = _Decisions()
         self._timed: list[_Timed] = []
@@ -110,7 +110,7 @@ class RankReview(Stateful):
         """When the change of ranks that is being timed began."""
 
     @property
-    def absent(self) -> Ranks:
+    def planned_absent(self) -> Ranks:
         """The slots whose ranks should sit out."""
         return self._decided.schedule.absent | self.excluded
 
@@ -121,7 +121,7 @@ class RankReview(Stateful):
     @property
     def absent_labels(self) -> list[RankLabel]:
         present = self._membership.quorum.slots
-        return [self._decided.labels[slot] for slot in sorted(self.absent) if slot not in present]
+        return [self._decided.labels[slot] for slot in sorted(self.planned_absent) if slot not in present]
 
     def record(self, step_timings: Sequence[StepTiming]) -> None:
         seconds, self._warm_up = duration(step_timings), self._warm_up - 1
@@ -153,7 +153,7 @@ class RankReview(Stateful):
         self._decided.returning_seconds = max(self._world.channel.exchange("reviewing the ranks", own))
 
     def is_worth_leaving(self, window: int) -> bool:
-        """Return whether the `absent` ranks would be away for long enough to pay for leaving and coming back."""
+        """Return whether the `planned_absent` ranks would be away for long enough to repay the change."""
         schedule = self._decided.schedule
         batches = self._absence(schedule.absent, schedule.seconds_with_all - schedule.saving, window)
         return schedule.saving > 0 and batches * schedule.saving >= self._change_seconds()
@@ -164,8 +164,8 @@ class RankReview(Stateful):
         is_timed = self._seconds >= self._decided.period and self._batches >= least * window
         return is_timed and self._timed_slots == self._membership.quorum.slots
 
-    def review(self, balancer: Balancer | None, window: int) -> None:
-        """Start or end a trial, which changes `absent`, or warn of a rank that cannot sit out. Blocks for all ranks."""
+    def select(self, balancer: Balancer | None, window: int) -> None:
+        """Start or end a trial, or warn of a rank that cannot sit out. Blocks for all ranks."""
         timed, elapsed, batches = self._timed, self._seconds, self._batches
         overheads = {rank: median(seconds) for rank, seconds in self._idle_seconds.items()}
         self._start_interval()
@@ -174,12 +174,12 @@ class RankReview(Stateful):
             return
         decided, exchanging = self._decided, fmean(each.stalled for each in timed)
         if decided.schedule.absent & set(self._timed_slots):
-            self.keep_present()
+            self.cancel_departures()
         decided.schedule.add_interval(elapsed / batches)
         decided.exchanging = decided.exchanging if decided.schedule.absent else exchanging
         costs = self._step_costs(balancer, exchanging, overheads)
         has_candidate = self._agreed(bool(costs and costs.best_subset(range(self._world.size), 1)))
-        obstacles = self._limits.obstacles() if has_candidate else []
+        obstacles = self._constraints.obstacles() if has_candidate else []
         message = None
         if self._world.rank == 0:
             message = self._decide(costs if has_candidate else None, obstacles, balancer, elapsed, window)
@@ -187,7 +187,7 @@ class RankReview(Stateful):
         if message:
             self._say(message)
 
-    def keep_present(self) -> None:
+    def cancel_departures(self) -> None:
         """Call off the departure of the ranks that have not left yet. All ranks call this."""
         schedule = self._decided.schedule
         schedule.reset(schedule.absent.difference(self._membership.quorum.slots))
@@ -221,10 +221,10 @@ class RankReview(Stateful):
         proposal, absence = None, 0.0
         if estimate:
             absent = schedule.absent | {slots[rank] for rank in estimate.ranks}
-            proposal = Proposal(absent, estimate.without / estimate.with_them, estimate.at_best / estimate.with_them)
+            proposal = Proposal(absent, estimate.without / estimate.with_them, estimate.best_case / estimate.with_them)
             absence = self._absence(absent, schedule.seconds, window)
             decided.longest_absence = max(decided.longest_absence, absence)
-        remaining = (absence, self._limits.remaining_batches(frozenset(), schedule.seconds))
+        remaining = (absence, self._constraints.remaining_batches(frozenset(), schedule.seconds))
         started = schedule.consider(proposal, elapsed, self._change_seconds(), window, remaining)
         is_busy = started or (proposal and not schedule.has_failed(proposal.absent))
         decided.period = _SHORTEST if is_busy else min(2 * decided.period, _LONGEST)
@@ -238,19 +238,19 @@ class RankReview(Stateful):
         optional = [rank for rank, obstacle in enumerate(obstacles) if not obstacle]
         fewest = self._membership.min_ranks
         best, others = (costs.best_subset(each, fewest) for each in (optional, [rank for rank in optional if rank]))
-        best = others if best and others and others.at_best < best.at_best * _RANK_ZERO_MARGIN else best
-        return best if best and self._limits.can_spare(best.ranks) else None
+        best = others if best and others and others.best_case < best.best_case * _RANK_ZERO_MARGIN else best
+        return best if best and self._constraints.can_spare(best.ranks) else None
 
     def _warning(
         self, costs: StepCosts, obstacles: Sequence[str | None], balancer: Balancer, remaining: float
     ) -> str | None:
         """Return a warning, once, if several reviews in a row predict a gain from ranks that cannot sit out."""
         decided, best = self._decided, costs.best_subset(range(self._world.size), 1)
-        if decided.has_warned or not (best and best.is_gain and self._limits.can_spare(best.ranks)):
+        if decided.has_warned or not (best and best.is_gain and self._constraints.can_spare(best.ranks)):
             decided.blocked_reviews = 0
             return None
         obstacle = next(filter(None, (obstacles[rank] for rank in best.ranks)), None)
-        saving = decided.schedule.seconds * (1 - best.at_best / best.with_them)
+        saving = decided.schedule.seconds * (1 - best.best_case / best.with_them)
         if self._world.size - len(best.ranks) < self._membership.min_ranks:
             obstacle = f"min_workers is {self._membership.min_ranks}"
         elif not obstacle and decided.longest_absence * saving < self._change_seconds() < remaining * saving:
@@ -280,15 +280,17 @@ class RankReview(Stateful):
 
     def _absence(self, absent: Ranks, batch_seconds: float, window: int) -> float:
         """Return the batches for which these slots can sit out, or 0 if those are too few to be timed."""
-        batches = self._limits.remaining_batches(absent, batch_seconds)
+        batches = self._constraints.remaining_batches(absent, batch_seconds)
         return batches if batches > _WARM_UP * window else 0.0
 
     def _change_seconds(self) -> float:
         """Estimate the time for ranks to leave and to come back. A stream is taken to read 10 times as fast again."""
         decided = self._decided
         returning = decided.returning_seconds or _REGROUP_SECONDS + _STATE_PER_EXCHANGE * decided.exchanging
-        idling = self._limits.collects * decided.schedule.seconds_with_all
-        return idling + decided.leaving_seconds + returning + self._limits.replays_stream() * self._epoch_seconds / 10
+        idling = self._constraints.idles_first * decided.schedule.seconds_with_all
+        return (
+            idling + decided.leaving_seconds + returning + self._constraints.replays_stream() * self._epoch_seconds / 10
+        )
 
     def _start_interval(self) -> None:
         self._timed, self._seconds, self._batches = [], 0.0, 0
