@@ -10,7 +10,7 @@ from lightning_hetero.balance.planner import Cost, best_split, slowest_seconds
 MIN_GAIN = 0.025
 _MAX_EXHAUSTIVE_COUNT = 8  # For larger groups of ranks to leave out, only powers of two and the maximum are tried.
 _HIDDEN_EXCHANGE = 0.1  # This fraction of a step may be communication that is timed as work, such as packing.
-_EXCHANGE_SECONDS = 0.001  # And so may this much Python.
+_EXCHANGE_SECONDS = 0.001  # The seconds of Python for communication that may be timed as work.
 _PYTHON_SECONDS = 0.02  # This much of a step may be Python and kernel launches, which a larger batch does not add to.
 _MAX_FIXED_FRACTION = 0.9
 
@@ -22,7 +22,7 @@ class SubsetEstimate(NamedTuple):
     with_them: float
     without: float
     best_case: float
-    """The seconds without them, if all that the timings leave uncertain turns out well."""
+    """The seconds without them if all of the prediction's errors favour that."""
 
     @property
     def is_gain(self) -> bool:
@@ -39,7 +39,7 @@ class StepCosts:
         exchanging: The seconds of a step in which even the slowest rank waits.
         islands: For each rank, a label that it shares with the ranks that it all-reduces with at almost no cost.
         links: For each rank, how slow its link is, in any unit.
-        idles: Whether a rank with no share does nothing.
+        idles: Whether a rank with no share skips forward and backward.
         overheads: The step time of each rank that has been timed with no share, such as its optimizer's time.
     """
 

@@ -1,8 +1,8 @@
-"""The choice of the ranks that sit out, by trying a set of them for a few steps and keeping the faster subset.
+"""The choice of the ranks that sit out, by trying a set of them for a few steps and keeping whichever is faster.
 
-A trial costs time, so each one has to be earned first. While it is on offer, it earns `_BUDGET` of the training time,
-plus the time that it is expected to save. A sure gain is thus tried within seconds, a brief load on a node is
-ignored, and trials that keep failing cost less than `_BUDGET` in all.
+A trial costs time. While it is proposed, it accumulates a budget: `_BUDGET` of the elapsed time, plus the time that it
+is expected to save. It starts when that covers its cost. A sure gain is thus tried within seconds, a brief load on a
+node is ignored, and trials that keep failing cost less than `_BUDGET` in all.
 """
 
 import math
@@ -16,14 +16,14 @@ _NONE: Ranks = frozenset()
 _BUDGET = 0.01
 _MAX_HALVINGS = 3  # Each failure of a trial halves its budget, up to this many times.
 _INTERVALS = 3  # A subset's speed is the median of this many intervals, and a trial lasts for at most as many.
-_CLEAR_RATIO = 0.25  # As a logarithm. A trial ends after n intervals if the speeds differ by an nth of this.
+_CLEAR_RATIO = 0.25  # A trial ends after n intervals if |log(ratio of the step times)| is at least this / n.
 _TRIAL_STEPS = 8  # About this many optimizer steps pass before a bad trial ends.
-_NEW_GAIN = 0.1  # After a trial has failed, only a hope that is larger by this much counts.
-_LEAST_GAIN = 0.05  # A trial must pay for itself before the run ends, if it gains this much or what is hoped.
+_NEW_GAIN = 0.1  # After a trial has failed, only a best-case gain that is larger by this much counts.
+_LEAST_GAIN = 0.05  # The smallest gain that is assumed when checking that a trial can repay its cost.
 
 
 class Proposal(NamedTuple):
-    """Ranks to try sitting out, with the predicted and the hoped-for step time as fractions of the present one."""
+    """Ranks to try sitting out, with the predicted and the best-case step time as fractions of the present one."""
 
     absent: Ranks
     predicted: float
@@ -56,14 +56,14 @@ class TrialSchedule:
         self.absent = _NONE
         """The ranks that are to sit out."""
         self.seconds_with_all = 0.0
-        """The seconds of a batch when no rank last sat out."""
+        """The seconds of a batch as last measured with all ranks."""
         self.saving = 0.0
-        """The seconds of a batch that sitting out saves, or during a trial is hoped to."""
+        """The seconds of a batch that sitting out saves, or during a trial may save."""
         self._intervals: deque[float] = deque(maxlen=_INTERVALS)
         self._trial: _Trial | None = None
         self._budgets: dict[Ranks, float] = {}
         self._failures: dict[Ranks, tuple[int, float]] = {}
-        """How often each subset has failed, and the gain that was hoped for the last time."""
+        """How often each subset has failed, and the gain that was its best case the last time."""
 
     @property
     def is_trying(self) -> bool:
@@ -94,7 +94,7 @@ class TrialSchedule:
     def reset(self, absent: Ranks) -> None:
         """End any trial without a result, and go on with these ``absent`` ranks."""
         self.absent, self._trial = absent, None
-        # The return of all ranks keeps what it has earned, or cheaper trials could put it off for ever.
+        # The return of all ranks keeps its budget, or cheaper trials could put it off for ever.
         self._budgets = {_NONE: self._budgets.get(_NONE, 0.0)} if absent else {}
 
     def conclude(self) -> TrialResult | None:
@@ -104,7 +104,7 @@ class TrialSchedule:
         result = TrialResult(self.absent, trial.before, self.seconds, trial.seconds_before)
         if count < _INTERVALS and abs(math.log(result.seconds / result.seconds_before)) < _CLEAR_RATIO / count:
             return None
-        # Going back to the slower is a trial that has just failed, too.
+        # Record the slower subset, so that its predicted gain does not start another trial at once.
         slower = trial.before if result.is_kept else self.absent
         best_gain = 0.0 if result.is_kept else trial.best_gain
         self._failures[slower] = (self._failures.get(slower, (0, 0.0))[0] + (not result.is_kept), best_gain)
@@ -116,7 +116,7 @@ class TrialSchedule:
     def consider(
         self, proposal: Proposal | None, elapsed: float, change: float, window: int, remaining: tuple[float, float]
     ) -> Proposal | None:
-        """Start and return a trial that has been earned: the ``proposal``, or else the return of all ranks.
+        """Start and return a trial whose budget covers its cost: the ``proposal``, or else the return of all ranks.
 
         Args:
             elapsed: The seconds of training since the last call.

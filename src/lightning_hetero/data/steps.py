@@ -121,7 +121,7 @@ class StepSequence:
                     orders.append(repr([list(batch) for batch in islice(feed.loader.batch_sampler, _COMPARED_BATCHES)]))
                 sampler_state.restore(samplers, state)
             if orders[0] != orders[1]:
-                return "the sampler draws another order each time that an epoch is started again"
+                return "the sampler gives a different order when the same epoch is started again"
         return None
 
     def walk(

@@ -14,7 +14,7 @@ from lightning_hetero.engine.user_state import UserState
 
 
 class OwnAttributes(Stateful):
-    """Takes an attribute for a rank's own if it differs between the ranks when some of them leave.
+    """Treats an attribute as each rank's own if it differs between the ranks when some of them leave.
 
     A leaving rank has had no share in its last window, so a count of its samples differs even after an equal split.
     """
@@ -51,7 +51,7 @@ class OwnAttributes(Stateful):
         self.changed, self.changed_in_validation = state
 
     def shared(self, values: dict[Path, Any]) -> dict[Path, Any]:
-        """Return ``values`` without this rank's own. A new entry of a dict is its own if another entry is."""
+        """Return ``values`` without this rank's own, which include new keys of a dict that has an own key."""
         holders = {path[:-1] for path in self._own if len(path) > 2}
         return {
             path: value

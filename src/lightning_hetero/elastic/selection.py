@@ -1,4 +1,4 @@
-"""The review of a fit's ranks, which finds those that should sit out because training is faster without them."""
+"""Selects the ranks of a fit that should sit out, because training is faster without them."""
 
 import time
 from collections import defaultdict
@@ -25,7 +25,7 @@ _MIN_WINDOWS, _LONG_WINDOW = 4, 2.0  # Half as many windows are enough if each t
 _SHORTEST, _LONGEST = 1.0, 16.0  # The seconds between reviews, which grow while there is nothing to try.
 _WARM_UP = 2  # The timings after a change of ranks that do not count.
 _REVIEWS_BEFORE_WARNING = 3
-_RANK_ZERO_MARGIN = 1.15
+_RANK_ZERO_MARGIN = 1.15  # Rank 0 has to come back often, so it stays unless that makes steps this much slower.
 _REGROUP_SECONDS = 0.25  # A guess at the time to form a group and open the loaders, until that has been timed.
 _STATE_PER_EXCHANGE = 2  # Weights and AdamW's state take about this many times as long to send as a step's gradients.
 _NEGLIGIBLE_SECONDS = 1e-9
@@ -45,7 +45,7 @@ class Constraints(Protocol):
         """Return whether the other ranks have the memory to go on without these."""
 
     def remaining_batches(self, absent: Ranks, batch_seconds: float) -> float:
-        """Return the batches for which the ranks in these slots can sit out. With none, return all that are left."""
+        """Return the batches until the ranks in these slots must come back. If there are none, until the fit ends."""
 
     def replays_stream(self) -> bool:
         """Return whether a change of ranks reads the epoch's data again."""
@@ -64,7 +64,7 @@ class _Decisions:
     leaving_seconds: float = _REGROUP_SECONDS
     returning_seconds: float | None = None
     exchanging: float = 0.0
-    """The seconds of a step's communication when no rank last sat out."""
+    """The seconds of a step's communication, as last measured with all ranks."""
     longest_absence: float = 0.0
     blocked_reviews: int = 0
     has_warned: bool = False
@@ -234,7 +234,7 @@ class SubsetSelector(Stateful):
         return self._warning(costs, obstacles, balancer, remaining[1]) if costs else None
 
     def _best_allowed(self, costs: StepCosts, obstacles: Sequence[str | None]) -> SubsetEstimate | None:
-        """Return the best ranks to try without. Rank 0 has to come back often, so it is among them only if it must."""
+        """Return the best ranks to try without, among those with no obstacle."""
         optional = [rank for rank, obstacle in enumerate(obstacles) if not obstacle]
         fewest = self._membership.min_ranks
         best, others = (costs.best_subset(each, fewest) for each in (optional, [rank for rank in optional if rank]))
@@ -254,7 +254,7 @@ class SubsetSelector(Stateful):
         if self._world.size - len(best.ranks) < self._membership.min_ranks:
             obstacle = f"min_workers is {self._membership.min_ranks}"
         elif not obstacle and decided.longest_absence * saving < self._change_seconds() < remaining * saving:
-            obstacle = "it must take part in each epoch's end, validation and checkpoint, and those are too frequent"
+            obstacle = "epoch ends, validations and checkpoints need all ranks, and are too frequent"
         decided.blocked_reviews = decided.blocked_reviews + 1 if obstacle else 0
         decided.has_warned = decided.blocked_reviews == _REVIEWS_BEFORE_WARNING
         decided.period = _SHORTEST if obstacle else decided.period
@@ -262,8 +262,8 @@ class SubsetSelector(Stateful):
             return None
         names = _joined([self._labels()[rank] for rank in best.ranks])
         return (
-            f"training would be faster without {names}. {self._figures(best, costs, balancer)} It cannot sit out, "
-            f"because {obstacle}. Change that, or leave the device out."
+            f"training would be faster without {names}. {self._figures(best, costs, balancer)} Sitting out is not "
+            f"possible, because {obstacle}. Change that, or leave the device out."
         )
 
     def _step_costs(self, balancer: Balancer, exchanging: float, overheads: dict[int, float]) -> StepCosts | None:
@@ -284,7 +284,7 @@ class SubsetSelector(Stateful):
         return batches if batches > _WARM_UP * window else 0.0
 
     def _change_seconds(self) -> float:
-        """Estimate the time for ranks to leave and to come back. A stream is taken to read 10 times as fast again."""
+        """Estimate the time for ranks to leave and to come back. Reading a stream again is taken to cost a tenth."""
         decided = self._decided
         returning = decided.returning_seconds or _REGROUP_SECONDS + _STATE_PER_EXCHANGE * decided.exchanging
         idling = self._constraints.idles_first * decided.schedule.seconds_with_all
@@ -321,7 +321,7 @@ class SubsetSelector(Stateful):
         tried, before = _ms(result.seconds * window), _ms(result.seconds_before * window)
         if result.tried:
             names = self._names(result.tried - result.before)
-            outcome = f"going on without {names}" if result.is_kept else f"keeping {names}"
+            outcome = f"going on without {names}" if result.is_kept else f"going on with {names}"
             return f"{outcome}. A step took {before} before the trial, and {tried} in it."
         names = self._names(result.before)
         return f"going on with {names} again. A step took {before}, and now takes {tried}." if result.is_kept else None

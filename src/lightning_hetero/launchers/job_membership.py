@@ -1,4 +1,4 @@
-"""The membership of ranks that each run the script. Some of them may sit out of a fit, and wait to be called back.
+"""The membership of ranks that each run the script. Some of them may sit out of a fit, and wait to come back.
 
 A rank that sits out is in no process group, but still belongs to the job. It hears from the others through the
 coordinator's store, in JSON, so that sending never makes them wait.
@@ -41,7 +41,7 @@ class JobMembership(Membership):
         """Another thread calls this on the leader, with the name of a signal that an absent rank has received."""
         self._job, self._everyone, self._generation = job, quorum.members, 0
         self._counts = [0] * self.starting_size
-        """The messages to each slot under the present leader."""
+        """The number of messages sent to each slot since the group last changed."""
         self._signal: str | None = None
         self._listening: Future[None] = Future()
 

@@ -1,4 +1,4 @@
-"""These functions carry what a fit shows, from the rank that trains to a rank 0 that does not."""
+"""These functions read a fit's logged rows, printed text and progress, and replay them on another rank."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -43,7 +43,7 @@ def draw_progress(trainer: Trainer, batch_idx: int, metrics: dict[str, Any]) -> 
     if (bar := trainer.progress_bar_callback) is None:
         return
     connector = trainer._logger_connector
-    # With the rank's own logged values out of the way, the bar shows these.
+    # Make the bar show the sender's metrics instead of this rank's stale ones.
     with wrapped(type(connector), "progress_bar_metrics", lambda *_: metrics):
         rate = getattr(bar, "refresh_rate", 1) or 1
         shown = (batch_idx + 1) // rate * rate - 1

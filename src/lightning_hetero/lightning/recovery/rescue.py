@@ -105,8 +105,8 @@ def save_after_sitting_out(trainer: Trainer, since: float, step: int) -> None:
             with trainer.strategy.alone():
                 trainer.save_checkpoint(older)
             logger.warning(
-                f"rank 0 has sat out since step {step}, and has saved that step's checkpoint. Unless another rank has "
-                f"saved a later one, resume with: {resume_command(older)}"
+                f"rank 0 has sat out since step {step}, and has saved that step's checkpoint. If another machine has a "
+                f"newer {os.path.basename(path)}, use that. Otherwise resume with: {resume_command(older)}"
             )
 
 

@@ -176,11 +176,11 @@ class StateTransfer:
         own = self._kinds()
         if missing := [path for path in state["layers"] if attributes.find(self._user.owners(), path) is None]:
             raise ValueError(
-                f"The fit has made {'.'.join(map(str, missing[0][1:]))}, which a new worker cannot take over."
+                f"The fit has made {'.'.join(map(str, missing[0][1:]))}, which cannot be sent to another rank."
             )
         for what, kind in state["kinds"].items():
             if own.get(what, kind) != kind:
-                raise ValueError(f"The fit has replaced {what} by a {kind}, which a new worker cannot take over.")
+                raise ValueError(f"The fit has replaced {what} by a {kind}, which cannot be sent to another rank.")
         self._sharding.close()  # A rank that has sat out gets its shards anew, as one that joins does.
         for name, buffer in module.named_buffers():
             sent = state["lightning"]["unedited"]["state_dict"].get(name, buffer)

@@ -248,7 +248,7 @@ class LoaderManager(Stateful):
         if has_allocation or self._channel.size != len(places):
             return
         if self._has_regrouped and patches.is_compiled(self._trainer.lightning_module):
-            return  # Another number of threads would have it compiled again.
+            return  # Changing the number of threads would make torch.compile recompile the model.
         workers = self._channel.exchange("opening loaders", loader_workers)
         here = [other for other, place in enumerate(places) if place.node == places[rank].node]
         kinds = [places[other].kind.kind for other in here]

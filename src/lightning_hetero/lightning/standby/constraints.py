@@ -52,13 +52,8 @@ _COLLECTIVES = {
 }
 _EDITING_NAMES = {
     *("register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook", "register_hook"),
-    *(
-        "register_post_accumulate_grad_hook",
-        "register_step_pre_hook",
-        "register_step_post_hook",
-        "prune",
-        "parametrize",
-    ),
+    *("register_post_accumulate_grad_hook", "register_step_pre_hook", "register_step_post_hook"),
+    *("register_parametrization", "l1_unstructured", "global_unstructured", "random_unstructured", "ln_structured"),
 }
 _SIZE_NAMES = {"world_size", "get_world_size", "WORLD_SIZE", "num_devices", "num_nodes"}
 _RANK_NAMES = {

@@ -75,7 +75,7 @@ class StandbyManager:
         self.idle: frozenset[int] = frozenset()
         """The ranks that get no share in this window, and leave after it."""
         self.last_plan: Plan | None = None
-        """From a return of ranks to the next training step, the plan before it, with a size of 0 for those ranks."""
+        """The plan before ranks came back, with 0 for those ranks. The next training step clears it."""
         self._membership.on_signal = reports.note_signal
 
     @property
@@ -85,9 +85,10 @@ class StandbyManager:
         return bool(absent) and (self._reports.requeue_is_due or self._constraints.must_return(absent))
 
     def reach(self, point: LoopPoint) -> bool:
-        """Return whether this rank arrives at ``point`` with the others, and not because it has come back there.
+        """Return whether this rank should run the code at ``point``.
 
-        If it has come back further on, this raises `StopIteration` to leave Lightning's loop, unless it is inside it.
+        A rank that has just come back skips the code up to the point of its return. If that point is outside
+        Lightning's batch loop, this raises `StopIteration` to leave the loop.
         """
         target = self._resumes_at
         if target is not None and target > max(point, LoopPoint.AFTER_STEP):
@@ -129,7 +130,7 @@ class StandbyManager:
             raise PeerLost("A rank was lost.")
 
     def after_step(self) -> None:
-        """Call back the ranks that must attend what follows this step: a validation, the epoch's end, or a stop."""
+        """Bring back the ranks that are needed for what follows this step: a validation, the epoch's end, or a stop."""
         self._relay.send_progress()
         trainer = self._trainer
         if self._reports.interrupt_is_due:
@@ -142,7 +143,7 @@ class StandbyManager:
                 self._bring_back(LoopPoint.AFTER_STEP, self._selector.excluded)
 
     def before_epoch_end(self, end_step: Callable[[], None]) -> None:
-        """Call back the ranks that must attend, if a hook has ended the epoch inside a step."""
+        """Bring back the ranks that are needed, if a hook has ended the epoch inside a step."""
         self._repeat_idle_window()
         if self.awaits_ranks:
             end_step()
@@ -190,12 +191,12 @@ class StandbyManager:
         return self._reports.terminated_by is not None or self._reports.requeue_is_due
 
     def _repeat_idle_window(self) -> None:
-        """Have the leaving ranks idle once more, since the hooks that follow may reset what showed their own values."""
+        """Have the leaving ranks idle once more, since the next hooks may reset the values that differ by rank."""
         if self._constraints.must_return(self._selector.planned_absent - self._selector.excluded):
             self.idle = frozenset()
 
     def _must_save(self) -> bool:
-        """Return whether a checkpoint that absent ranks must attend follows the next optimizer step."""
+        """Return whether a checkpoint that needs absent ranks follows the next optimizer step."""
         trainer = self._trainer
 
         def is_due() -> bool:
@@ -238,7 +239,7 @@ class StandbyManager:
         self._transfer.pack(window=training.checkpoint_state(together=True)["window"], plan=self.last_plan)
         self._channel.close()
         newcomers = sorted(membership.absent - staying_out)
-        # The parts of a run take their state from the first rank, so the ranks that come back stand last at first.
+        # The parts of a run take their state from the first rank, so the returning ranks go last until they have it.
         first = membership.present[0] < newcomers[0]
         slots = [*membership.present, *newcomers]
         self._regroup(sorted(slots) if first else slots, newcomers, point=point)
@@ -274,7 +275,7 @@ class StandbyManager:
             self._commits.reconnect()
 
     def _sit_out(self) -> None:
-        """Wait until this rank has been called back and has the others' state."""
+        """Wait until this rank has been brought back and has the others' state."""
         self.left_at = self._trainer.global_step
         self._commits.world.clear_groups()
         self._loading.suspend()

@@ -1,4 +1,4 @@
-"""Shows a fit on rank 0 while that rank sits out. Its loggers, its terminal and the record stay where they are."""
+"""Forwards logged metrics, printed text, progress and the record to rank 0 while it sits out."""
 
 import math
 import time
