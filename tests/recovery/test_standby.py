@@ -358,6 +358,15 @@ class SummingLosses(Net):
         return loss
 
 
+class SummingInPlace(Net):
+    def setup(self, stage):
+        self.total = torch.zeros(())
+
+    def training_step(self, batch):
+        self.total.add_((loss := self.loss(batch)).item())
+        return loss
+
+
 class ListingLosses(Net):
     def setup(self, stage):
         self.losses = []
@@ -403,6 +412,7 @@ class Hooking(Net):
         (WritingToSeveral, 0, "use `rank_zero_only`"),
         (CountingRanks, 1, "reads `world_size`"),
         (SummingLosses, 1, "own samples in `total`"),
+        (SummingInPlace, 1, "own samples in `total`"),
         (ListingLosses, 1, "own samples in `losses`"),
         (CountingSamples, 1, "own samples in `count`"),
         (CountingInClass, 1, "`CountingInClass.count` a different value"),

@@ -24,6 +24,7 @@ from lightning_hetero.remote.driver import session
 from support import absences
 from support.compressed import POWERSGD, Linear, with_remainders
 from support.faults import Average, Fault, Faults, Stateful
+from support.hidden_state import Shadow
 from support.models import Net, Recorder, Stream, fitted, mlp, samples, weights
 from support.processes import STARTUP
 from support.releases import since
@@ -506,8 +507,7 @@ def test_a_second_loss_with_no_checkpoint_in_between_stops_the_run(tmp_path, cap
     assert torch.load(tmp_path / "interrupted-weights.ckpt", weights_only=False)["global_step"] == 3
 
 
-@pytest.mark.parametrize("sums", [False, True])
-def test_a_named_worker_sits_out_and_a_new_one_starts_when_it_is_called_back(match, capsys, sums):
+def test_a_named_worker_sits_out_and_a_new_one_takes_its_place_with_the_hooks_state(match, capsys):
     class Absence(L.Callback):
         def __init__(self):
             self.plans = []
@@ -525,19 +525,25 @@ def test_a_named_worker_sits_out_and_a_new_one_starts_when_it_is_called_back(mat
         def on_fit_end(self, *_):
             absences.IN_WORKER.close()
 
-    class Summing(Net):
-        def on_train_epoch_start(self):
-            self.count = 0
-
-        def training_step(self, batch):
-            self.count += len(batch[0])
-            return self.loss(batch)
-
     def scenario(rig, _):
+        history = []
+
+        class Remembering(Net):
+            shadow = None
+
+            def training_step(self, batch):
+                scale = len(history) / 20 + (float(self.shadow.average.abs().mean()) if self.shadow else 0)
+                return self.loss(batch) * (1 + scale)
+
+            def on_train_batch_end(self, *_):
+                history.append(self.global_step)
+                if self.global_step >= 4:
+                    self.shadow = self.shadow or Shadow(self)
+                    self.shadow.update()
+
         fit = rig.trainer("measured", callbacks=(absence := Absence()), max_epochs=3)
-        final = fitted(fit, Summing() if sums else Net(), rig.loader(samples(96), 4, True))
-        first = 8 if sums else 2
-        assert rig.reference or absence.plans == [3] * first + [2] * (14 - first) + [3] * 10
+        final = fitted(fit, Remembering(), rig.loader(samples(96), 4, True))
+        assert rig.reference or absence.plans == [3] * 2 + [2] * 12 + [3] * 10
         return final
 
     match(scenario)

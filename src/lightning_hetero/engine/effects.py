@@ -1,5 +1,6 @@
 """Detect and undo a step's side effects on the numbers and lists that its module holds."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -113,8 +114,9 @@ class SideEffects:
         return bool(self._dependent)
 
     def keeps(self, attribute: str) -> bool:
-        """Return whether the step stores something from its samples under this attribute of the module."""
-        return any(each.name.partition(".")[0] == attribute for each in self._dependent)
+        """Return whether the step stores something from its samples in or around the dotted ``attribute``."""
+        names = attribute.split(".")
+        return any(all(map(operator.eq, names, each.name.split("."))) for each in self._dependent)
 
     @property
     def counter_lists(self) -> set[int]:

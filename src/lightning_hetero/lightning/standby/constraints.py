@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_hetero.balance.trials import Ranks
@@ -13,7 +14,6 @@ from lightning_hetero.base import attributes
 from lightning_hetero.base.attributes import Path
 from lightning_hetero.base.code_search import CodeUse, search
 from lightning_hetero.base.fingerprint import differing_paths, fingerprint, leaves
-from lightning_hetero.base.generators import GeneratorState
 from lightning_hetero.base.state import Stateful
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.loaders import LoaderKind
@@ -164,22 +164,25 @@ class TrainerConstraints(Stateful):
         """Look for attributes that hold something of each rank's samples. Blocks for all ranks.
 
         A rank without samples would divide its sums by zero. A figure for each step, such as a list of losses, changes
-        its meaning when a rank takes over another's batch. Only a list of counts or per-sample results is right anyway.
+        its meaning when a rank takes over another's batch. Counts and per-sample results in a list stay right.
         """
         needs, framework, user = self._needs, self._loop.framework, self._user
-        if not (needs and needs.keeps_samples) or needs.all_ranks:
+        if needs is None or needs.all_ranks:
             return
         owners, hooks_read = len(user.model_and_callbacks()), framework.hooks_read_batch or framework.hooks_read_outputs
-        changed = user.changed({path: each for path, each in user.values().items() if path[0] < owners})
-        differing, found = user.differing(changed), _Needs()
-        for path, value in changed.items():
-            is_kept = not path[0] and self._loop.inspector.effects.keeps(path[1])
-            if not (is_kept or (hooks_read and path in differing)) or isinstance(value, dict | GeneratorState):
+        values = {path: each for path, each in user.values().items() if path[0] < owners}
+        values = {path: each for path, each in values.items() if _is_scalar(each) or isinstance(each, Sequence)}
+        # The step's known effects leave out a tensor that it changes in place.
+        compared = {path: each for path, each in values.items() if hooks_read or isinstance(each, Tensor)}
+        differing, found = user.differing(user.changed(compared)), _Needs()
+        for path, value in values.items():
+            is_kept = not path[0] and self._loop.inspector.effects.keeps(".".join(map(str, path[1:])))
+            if not (is_kept or path in differing):
                 continue
             reason = f"each rank keeps figures from its own samples in `{_name(path)}`"
             if _is_scalar(value):
                 found = found._replace(all_ranks=reason)
-            elif not isinstance(value, list) or any(map(_is_fraction, leaves(value[-1:]))):
+            elif value and any(map(_is_fraction, leaves(value[-1]))):
                 found = found._replace(named_ranks=reason)
         self._needs = _merged(needs, *self._world.channel.exchange("comparing attributes", found))
 
@@ -214,7 +217,9 @@ class TrainerConstraints(Stateful):
         anywhere = search(objects, attributes.is_framework)
         loads = patches.user_hook_owners(trainer, "on_load_checkpoint")
         in_step = search(objects, attributes.is_framework, (*_STEP_METHODS, *["on_save_checkpoint"] * bool(loads)))
-        own = self._own_needs(anywhere, in_step)
+        # A driver's new worker has run none of the fit's earlier hooks, but a rank of a script comes back for those.
+        missed = (*_STEP_METHODS, *_EPOCH_HOOKS, *_VALIDATION_HOOKS) if self._membership.survives else _STEP_METHODS
+        own = self._own_needs(anywhere, in_step, search(objects, attributes.is_framework, missed))
         values = {name: each.get() for name, each in in_step.variables.items()}
         used = {(name,): fingerprint(each) for name, each in values.items() if _is_setting(each)}
         used |= {
@@ -237,7 +242,7 @@ class TrainerConstraints(Stateful):
             return found._replace(rank_zero=found.rank_zero or reason)
         return found
 
-    def _own_needs(self, anywhere: CodeUse, in_step: CodeUse) -> _Needs:
+    def _own_needs(self, anywhere: CodeUse, in_step: CodeUse, missed: CodeUse) -> _Needs:
         trainer, loop, steps = self._trainer, self._loop, self._loop.steps
         keeps_samples = loop.inspector.effects.keeps_samples or loop.framework.hooks_read_batch
         keeps_samples = keeps_samples or loop.framework.hooks_read_outputs
@@ -264,8 +269,8 @@ class TrainerConstraints(Stateful):
             all_ranks = f"your code reads `{names[0]}` during training, and its value changes when a rank leaves"
         elif _has_collectives(unattended) and (names := sorted(unattended.names & {"all_reduce", *_SIZE_NAMES})):
             all_ranks = f"your code calls collectives and uses `{names[0]}`, so it may depend on the number of ranks"
-        elif names := sorted(in_step.names & _EDITING_NAMES):
-            all_ranks = f"the training step or its hooks use `{names[0]}`, whose effect cannot be sent to another rank"
+        elif names := sorted(missed.names & _EDITING_NAMES):
+            all_ranks = f"your hooks use `{names[0]}` during training, whose effect cannot be sent to another rank"
         elif "next" in anywhere.names and any(
             isinstance(each, Iterator) and not isinstance(each, IOBase) for each in held
         ):
