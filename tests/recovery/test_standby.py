@@ -8,6 +8,7 @@ import re
 import signal
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import lightning as L
 import numpy as np
@@ -189,6 +190,24 @@ def test_what_the_others_collect_in_a_validation_is_not_copied_to_a_rank_that_co
         return sorted(model.validated)
 
     assert two_ranks.run(scenario) == [[*range(8)], []]
+
+
+def test_a_list_of_objects_stays_with_the_rank_whose_samples_they_describe(two_ranks):
+    class Collecting(Net):
+        def setup(self, stage):
+            self.outputs = []
+
+        def training_step(self, batch):
+            self.outputs.append(SimpleNamespace(indices=batch[2]))
+            return self.loss(batch)
+
+    def scenario(rig):
+        with scripted(between(1, 99, 1)):
+            rig.trainer("measured", reviews=True, max_epochs=1).fit(model := Collecting(), rig.loader(samples(48), 4))
+        return [index for each in model.outputs for index in each.indices.tolist()]
+
+    first, second = two_ranks.run(scenario)
+    assert (sorted(first + second), len(second)) == ([*range(48)], 4)
 
 
 @pytest.mark.parametrize("how", ["should_stop", "-1", "early stopping", "max_steps"])

@@ -7,7 +7,7 @@ import torch
 
 from support.models import Net
 
-STEPS = 0
+STEPS, EASY, HARD = 0, [1], [5]
 
 
 @dataclass(slots=True)
@@ -26,7 +26,7 @@ class Shadow:
 
 def hidden_state():
     """Return the model, and a function that returns its state after a fit."""
-    history, sums = [], [torch.zeros(())]
+    history, sums, pending = [], [torch.zeros(())], {3: 1, 99: 1}
 
     class Hiding(Net):
         steps, shadow = 0, None
@@ -37,8 +37,9 @@ def hidden_state():
             self.register_buffer("queue", torch.zeros(0))
 
         def setup(self, stage):
-            global STEPS
-            STEPS = 0
+            global STEPS, WEIGHTS
+            STEPS, WEIGHTS = 0, EASY
+            globals().pop("LATE", None)
 
         def configure_optimizers(self):
             optimizer = torch.optim.SGD(self.parameters(), 0.1, 0.9)
@@ -50,7 +51,8 @@ def hidden_state():
             return self.loss(batch) * (1 + scale / 50)
 
         def on_train_batch_end(self, *_):
-            global STEPS
+            global STEPS, WEIGHTS, LATE
+            pending.pop(self.global_step, None)
             STEPS, Hiding.steps, self.counter.steps = STEPS + 1, Hiding.steps + 1, self.counter.steps + 1
             history.append(self.global_step)
             sums[0] += 1
@@ -58,10 +60,19 @@ def hidden_state():
             self.queue = torch.cat([self.queue, self.queue.new_ones(1)])
             if self.global_step == 4:
                 self.shadow, self.best = Shadow(self), copy.deepcopy(self.layers[0])
+                WEIGHTS, LATE = HARD, 3
                 self.copies.append(Counter(7))
                 self.trainer.gradient_clip_val, self.trainer.fit_loop.max_epochs = 0.5, 3
             if self.shadow:
                 self.shadow.update()
 
     model = Hiding()
-    return model, lambda: (history, model.shadow.average.cpu(), model.copies[-1].steps)
+    return model, lambda: (
+        history,
+        model.shadow.average.cpu(),
+        model.copies[-1].steps,
+        EASY,
+        WEIGHTS,
+        LATE,
+        list(pending),
+    )

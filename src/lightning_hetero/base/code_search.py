@@ -1,5 +1,6 @@
 """A search of the user's compiled code for the names that it uses."""
 
+import dis
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -18,7 +19,10 @@ class Variable(NamedTuple):
     is_of_library: bool = False
 
     def get(self) -> Any:
-        return self.holder[self.name] if isinstance(self.holder, dict) else getattr(self.holder, self.name)
+        """Return the value, or ``None`` if there is none yet."""
+        with suppress(KeyError, ValueError):
+            return self.holder[self.name] if isinstance(self.holder, dict) else getattr(self.holder, self.name)
+        return None
 
     def set(self, value: Any) -> None:
         if isinstance(self.holder, dict):
@@ -64,7 +68,7 @@ def search(
                 members += vars(each).items()
             continue
         found.names.update(names := set(_names(each.__code__)))
-        variables = dict(_variables(each, names)) if is_own else {}
+        variables = dict(_variables(each, names, packages)) if is_own else {}
         for name, variable in variables.items():
             # The closures of one factory have the same names.
             while found.variables.setdefault(name, variable).holder is not variable.holder:
@@ -73,7 +77,7 @@ def search(
         pending += [vars(each).get("__wrapped__"), *map(_function_in, values), *map(type, values)]
     for kind in own_classes:
         names = {name for name in found.names & vars(kind).keys() if not name.startswith("__")}
-        data = sorted(name for name in names if not hasattr(vars(kind)[name], "__get__"))
+        data = sorted(name for name in names if not hasattr(type(vars(kind)[name]), "__get__"))
         found.variables.update({f"{kind.__qualname__}.{name}": Variable(kind, name) for name in data})
     return found
 
@@ -94,12 +98,13 @@ def _names(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-def _variables(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Variable]]:
+def _variables(function: FunctionType, names: set[str], packages: set[str]) -> Iterator[tuple[str, Variable]]:
     """Yield the function's closure, and whatever ``names`` lead to in its globals and the modules among them."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            (variable := Variable(cell, "cell_contents")).get()
-            yield f"{function.__qualname__}.{name}", variable
+        yield f"{function.__qualname__}.{name}", Variable(cell, "cell_contents")
+    if dis.opmap["STORE_GLOBAL"] in function.__code__.co_code[::2]:
+        for name in (each.argval for each in dis.get_instructions(function) if each.opname == "STORE_GLOBAL"):
+            yield f"{function.__globals__.get('__name__')}.{name}", Variable(function.__globals__, name)
     scopes, seen = [function.__globals__], set()
     while scopes:
         scope = scopes.pop()
@@ -108,7 +113,10 @@ def _variables(function: FunctionType, names: set[str]) -> Iterator[tuple[str, V
                 seen.add(value)
                 scopes.append(vars(value))
             module = str(scope.get("__name__"))
-            yield f"{module}.{name}", Variable(scope, name, is_library_module(module))
+            yield (
+                f"{module}.{name}",
+                Variable(scope, name, is_library_module(module) and module.partition(".")[0] not in packages),
+            )
 
 
 def _function_in(value: Any) -> Any:

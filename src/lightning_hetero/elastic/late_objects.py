@@ -1,16 +1,20 @@
 """Copies the objects that hooks have made in a rank's absence, such as a moving average of the model, to that rank."""
 
 import pickle
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_hetero.base import attributes, serialization
 from lightning_hetero.base.attributes import Path
 from lightning_hetero.elastic.variables import Variables
+
+_DEVICE = ()  # The key that stands for the rank's device.
 
 
 class PackedObjects(NamedTuple):
@@ -28,18 +32,25 @@ class LateObjects:
 
     def __init__(self, variables: Variables, shared: Callable[[], Sequence[object]]) -> None:
         self._variables, self._shared = variables, shared
-        self._older: dict[Path, Any] | None = None
+        self._older: dict[Path, Callable[[], Any]] | None = None
         self._received: set[Path] = set()
 
     def set_baseline(self) -> None:
         """Note the objects that every rank has. On a rank that has joined, those that it was sent stay new."""
         objects = self._variables.all_objects()
-        self._older = {path: each for path, each in objects.items() if path not in self._received}
+        self._older = {path: _reference(each) for path, each in objects.items() if path not in self._received}
+        self._variables.release()
 
-    def pack(self) -> PackedObjects:
-        """Pickle the new objects. One that cannot be, such as an open file, is left for each process to make."""
+    def pack(self, per_rank: Collection[Path], sends_lists: bool) -> PackedObjects:
+        """Pickle the new objects. One that cannot be, such as an open file, is left for each process to make.
+
+        Args:
+            per_rank: The values that belong to each rank. An object that holds one is not sent.
+            sends_lists: Whether ``per_rank`` would show it if a list collected this rank's outputs.
+        """
+        holders = {path[:end] for path in per_rank for end in range(2, len(path) + 1)}
         packed, objects = PackedObjects({}, []), self._variables.all_objects()
-        older = objects if self._older is None else self._older
+        older = objects if self._older is None else {path: each() for path, each in self._older.items()}
         new = {path for path, each in objects.items() if older.get(path) is not each}
         new |= {path[:-1] for path in new if isinstance(objects.get(path[:-1]), list)}
 
@@ -54,6 +65,8 @@ class LateObjects:
         keys |= {id(each): str(number) for number, each in enumerate(self._everywhere()) if each is not None}
 
         def key(value: Any) -> Any:
+            if isinstance(value, torch.device) and value == self._variables.objects.device:
+                return _DEVICE
             if id(value) not in keys and isinstance(value, Metric):
                 raise pickle.PicklingError("A metric holds its own rank's samples.")
             if id(value) not in keys and isinstance(value, Tensor) and value.device == self._variables.objects.device:
@@ -62,7 +75,8 @@ class LateObjects:
             return keys.get(id(value))
 
         for path in objects:
-            if path in new and not is_inside_new(path):
+            may_be_own = path in holders or (isinstance(objects[path], list) and not sends_lists)
+            if path in new and not (is_inside_new(path) or may_be_own):
                 with suppress(Exception):
                     packed.pickles[path] = serialization.Pickler(key, compact=True).pack(objects[path]).pickled
         packed.tensors[:] = [
@@ -83,7 +97,7 @@ class LateObjects:
 
         def find(key: Any) -> Any:
             if isinstance(key, tuple):
-                return attributes.find(owners, key)
+                return attributes.find(owners, key) if key != _DEVICE else variables.objects.device
             return tensors[key] if isinstance(key, int) else everywhere[int(key)]
 
         payloads = {path: serialization.Payload(each, []) for path, each in packed.pickles.items()}
@@ -93,3 +107,11 @@ class LateObjects:
 
     def _everywhere(self) -> list[Any]:
         return [*self._shared(), *self._variables.owners()]
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    """Return a reference to ``value`` that is weak where possible, so that a hook can still free a model."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value

@@ -26,13 +26,13 @@ class OwnAttributes(Stateful):
         self.changed_in_validation: set[Path] = set()
         """The attributes that validation steps have changed while ranks sat out. Those hold each rank's own samples."""
         self._changes: Callable[[], set[Path]] = set
-        self._own: set[Path] = set()
+        self.paths: set[Path] = set()
         self._known: Collection[Path] = ()
 
     def find_own(self) -> None:
         """Find the ranks' own attributes. All ranks call this before some leave, and it waits for all of them."""
         self._known = set(values := self._user.values())
-        self._own |= self._user.differing(values)
+        self.paths |= self._user.differing(values)
         self.changed.update(self._user.changed(values))
 
     def start_evaluation(self) -> None:
@@ -52,11 +52,11 @@ class OwnAttributes(Stateful):
 
     def shared(self, values: dict[Path, Any]) -> dict[Path, Any]:
         """Return ``values`` without this rank's own, which include new keys of a dict that has an own key."""
-        holders = {path[:-1] for path in self._own if len(path) > 2}
+        holders = {path[:-1] for path in self.paths if len(path) > 2}
         return {
             path: value
             for path, value in values.items()
-            if path not in self._own and (path in self._known or path[:-1] not in holders)
+            if path not in self.paths and (path in self._known or path[:-1] not in holders)
         }
 
     def remove(self, paths: Collection[Path]) -> None:
@@ -68,6 +68,6 @@ class OwnAttributes(Stateful):
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Put this rank's own attributes back on exit, since a ``load_state_dict`` may overwrite them."""
-        own = {path: copied(value) for path, value in self._user.values().items() if path in self._own}
+        own = {path: copied(value) for path, value in self._user.values().items() if path in self.paths}
         yield
         self._user.set(own)

@@ -154,7 +154,11 @@ def type_name(value: Any) -> str:
 def _signature(value: Any) -> tuple[Any, ...]:
     """Return a signature that stays equal, within one process, for as long as ``value`` is unchanged."""
     parts = (
-        replicas.checksums([each]) if is_readable(each) else each.tobytes() if type(each) is np.ndarray else repr(each)
+        replicas.checksums([each])
+        if is_readable(each)
+        else hash(each.tobytes())
+        if type(each) is np.ndarray
+        else repr(each)
         for each in leaves(value)
     )
     is_collection, entries_hash = isinstance(value, (*COLLECTIONS, dict)), 0

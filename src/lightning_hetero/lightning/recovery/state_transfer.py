@@ -73,7 +73,8 @@ class StateTransfer:
         """Collect the state to send. All live ranks call this before the join, since checkpoint hooks may need all."""
         trainer, module = self._trainer, self._trainer.lightning_module
         names = replicas.named_parameters(module, trainer.optimizers)
-        changed, settings, removed = self._attributes()
+        changed, settings, removed, own = self._attributes()
+        variables = self._variables.to_send()
         with self._sharding.omitting_state():
             dumped = patches.dump(trainer)
         self._packed = {
@@ -82,8 +83,10 @@ class StateTransfer:
             "learning": {name: parameter.requires_grad for parameter, name in names.items()},
             "changed": {path: self._encode(each) for path, each in changed.items()},
             "settings": {path: self._encode(each) for path, each in settings.items()},
-            "variables": {path: self._encode(each) for path, each in self._variables.to_send().items()},
-            "objects": self._late.pack(),
+            "variables": variables._replace(
+                values={path: self._encode(each) for path, each in variables.values.items()}
+            ),
+            "objects": self._late.pack(own | self.own.paths, sends_lists=not self._membership.survives),
             "before loaders": self._epoch.values_before_loaders(),
             "removed": removed,
             "extras": extras,
@@ -194,11 +197,12 @@ class StateTransfer:
         patches.set_sampler_epoch(trainer)
         # The loaders may have new datasets.
         self._user.set(changed | settings)
-        self._variables.receive({path: self._decode(*each) for path, each in state["variables"].items()})
+        values = {path: self._decode(*each) for path, each in state["variables"].values.items()}
+        self._variables.receive(state["variables"]._replace(values=values))
         self._state.finish_transfer(state["parts"])
 
-    def _attributes(self) -> tuple[dict[Path, Any], dict[Path, Any], set[Path]]:
-        """Return the attributes that are equal on all ranks: the changed, the other and the removed ones. Blocks."""
+    def _attributes(self) -> tuple[dict[Path, Any], dict[Path, Any], set[Path], set[Path]]:
+        """Return the changed, the other and the removed attributes of all ranks, and the per-rank paths. Blocks."""
         user = self._user
         owners, first_data_owner, values = user.owners(), len(user.model_and_callbacks()), user.values()
         changed = user.changed(values) | {path: each for path, each in values.items() if path in self.own.changed}
@@ -218,6 +222,7 @@ class StateTransfer:
             {path: each for path, each in functions.items() if _is_self_contained(each, owners)}
             | {path: each for path, each in settings.items() if path not in own},
             self.own.changed - values.keys() - user.new_objects().keys(),
+            own,
         )
 
     def _encode(self, value: Any) -> tuple[Any, bool]:
