@@ -171,18 +171,18 @@ def test_ctrl_c_leaves_no_process_even_while_a_rank_is_stuck(tmp_path, send, bac
         assert "Detected KeyboardInterrupt" in program.output
 
 
-def test_an_error_on_every_rank_can_be_caught_and_the_ranks_go_on(ranks):
+@pytest.mark.parametrize("moment", ["after a step", "in a sum"])
+def test_an_error_on_every_rank_can_be_caught_and_the_ranks_go_on(ranks, moment):
     class Pruned(Net):
         def on_train_batch_end(self, *_):
+            if moment == "in a sum" and self.trainer.world_size > 1 and self.global_rank == 0:
+                self.trainer.strategy.run.world.reduce_in_background(torch.ones(3, device=self.device), 0)
             raise StopAsyncIteration
 
     def scenario(rig):
-        groups = []
-        for _ in range(2):
-            with pytest.raises(StopAsyncIteration):
-                rig.trainer().fit(Pruned(), rig.loader(samples(29), 4))
-            groups.append(len(torch.distributed.distributed_c10d._world.pg_map))
-        assert groups[0] == groups[1], "each failed run leaves its groups open"
+        with pytest.raises(StopAsyncIteration):
+            rig.trainer().fit(Pruned(), rig.loader(samples(29), 4))
+        assert len(torch.distributed.distributed_c10d._world.pg_map) <= 1, "only the default group stays open"
         torch.manual_seed(1)
         return fitted(rig.trainer(), Net(), rig.loader(samples(29), 4))
 

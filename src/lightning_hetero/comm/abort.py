@@ -5,7 +5,7 @@ import os
 import socket
 import stat
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from weakref import WeakSet
@@ -27,7 +27,8 @@ class GroupAborter:
         self.aborted: Future[None] = Future()
         """Done from `abort` until `destroy`."""
         self.loopbacks: WeakSet[Loopback] = WeakSet()
-        self._gloo: set[Socket] = set()
+        self._gloo: dict[Socket, str] = {}
+        """The name of the group that each connection belongs to."""
         self._lock = threading.Lock()
 
     def track_gloo(self, make: Callable[[], dist.ProcessGroup | None]) -> dist.ProcessGroup | None:
@@ -48,7 +49,8 @@ class GroupAborter:
         everyone = store.multi_get([f"hetero/ends/{rank}" for rank in range(group.size())])
         theirs = {end for each in everyone for end in json.loads(each)}
         with self._lock:
-            self._gloo = (self._gloo & now) | {each for each, peer in peers.items() if peer in theirs}
+            self._gloo = {each: name for each, name in self._gloo.items() if each in now}
+            self._gloo |= {each: group.group_name for each, peer in peers.items() if peer in theirs}
         return group
 
     def abort(self) -> None:
@@ -59,12 +61,16 @@ class GroupAborter:
             handshake.abort_all()
             for loopback in list(self.loopbacks):
                 loopback.abort()
-            for descriptor, inode in self._gloo & _sockets():
-                with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as end:
-                    if os.fstat(end.fileno()).st_ino == inode:
-                        end.shutdown(socket.SHUT_RDWR)
+            _shut_down(self._gloo)
             # Last, since its kernels then end with garbage, which this rank must be unable to vouch for.
-            nccl.abort_all()
+            nccl.abort(list(dist.distributed_c10d._world.pg_map))
+
+    def abort_only(self, groups: Sequence[dist.ProcessGroup]) -> None:
+        """End the collectives of ``groups``, so that destroying them does not block. Other groups stay usable."""
+        names = {each.group_name for each in groups}
+        with self._lock:
+            _shut_down(each for each, name in self._gloo.items() if name in names)
+            nccl.abort(groups)
 
     def destroy(self) -> None:
         """Close all groups, whatever state they are in, so that new ones can be made."""
@@ -74,7 +80,14 @@ class GroupAborter:
                 dist.destroy_process_group()
             # torch names groups by this count, which a group that failed to form has raised on only some ranks.
             dist.distributed_c10d._world.group_count = 0
-            self._gloo, self.aborted = set(), Future()
+            self._gloo, self.aborted = {}, Future()
+
+
+def _shut_down(connections: Iterable[Socket]) -> None:
+    for descriptor, inode in _sockets().intersection(connections):
+        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as end:
+            if os.fstat(end.fileno()).st_ino == inode:
+                end.shutdown(socket.SHUT_RDWR)
 
 
 def _sockets() -> set[Socket]:

@@ -1,6 +1,7 @@
 """Helpers that name this process's NCCL release, turn off torch's NCCL watchdog, and abort NCCL groups."""
 
 import os
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -24,13 +25,14 @@ def disable_watchdog() -> None:
     os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "25")
 
 
-def abort_all() -> None:
-    """End every queued collective of this process's NCCL groups, which leaves garbage in their tensors.
+def abort(candidates: Sequence[dist.ProcessGroup]) -> None:
+    """End every queued collective of the NCCL groups among ``candidates``, which leaves garbage in their tensors.
 
     An abort waits for the device, and so for other groups' collectives. So all are aborted in one NCCL group call,
     the latest first, as torch does. torch's own function also forgets the groups, which another thread may be using.
     """
-    groups = [group for group, (name, _) in list(dist.distributed_c10d._world.pg_map.items()) if name == "nccl"]
+    known = dict(dist.distributed_c10d._world.pg_map)
+    groups = [group for group in candidates if group in known and known[group][0] == "nccl"]
     if groups:
         backend = groups[0]._get_backend(torch.device("cuda"))
         backend._group_start()  # type: ignore[attr-defined]

@@ -255,12 +255,11 @@ class World:
                 dist.destroy_process_group(self._groups.pop())
 
     def close_after_error(self) -> None:
-        """Close the groups after an error that all ranks have raised, since the script may start many more runs.
-
-        Gloo would wait for a sum that some rank never started, so the groups stay open if a sum may be in progress.
-        """
+        """Close the groups after an error that all ranks have raised, since the script may start many more runs."""
         self._close_loopbacks()
-        while self._groups and not self._pending_sums:
+        if self._pending_sums:
+            self._aborter.abort_only(self._groups)  # Some rank may never have started that sum.
+        while self._groups:
             dist.destroy_process_group(self._groups.pop())
         self.clear_groups()
 
