@@ -17,19 +17,21 @@ CORES = two_cores()
 TARGET = 0.98
 
 
-def compare(targets, label, hetero, alone, workload, batch, steps, rounds):
-    """Time the second half of a fit with both ranks, and as many steps of the fast core alone."""
+def compare(targets, label, hetero, alone, workload, batch, steps, rounds, **order):
+    """Time the second half of a fit, with both ranks and on the fast core alone. Later steps can be slower ones."""
+
+    def later_speed(result):
+        return speed(result | {"ends": result["ends"][-(steps // 2) :]}, 1)
 
     def both():
         # A rank that has sat out lacks the times of those steps.
-        result = max(hetero.run(workload, steps), key=lambda each: len(each["ends"]))
-        second_half = result | {"ends": result["ends"][steps // 2 :]}
-        return {"hetero": speed(second_half, 1), "seconds": result["seconds"], "ranks": sum(map(bool, result["split"]))}
+        result = max(hetero.run(workload, steps, **order), key=lambda each: len(each["ends"]))
+        return {"hetero": later_speed(result), "seconds": result["seconds"], "ranks": sum(map(bool, result["split"]))}
 
     def one():
         settings = {"global_batch_size": 2 * batch}
-        result = alone.run(workload, steps // 2, samples=steps * batch, hetero=settings)[0]
-        return {"alone": 2 * speed(result, 3)}
+        result = alone.run(workload, steps, samples=2 * steps * batch, hetero=settings, **order)[0]
+        return {"alone": later_speed(result | {"batch": 2 * batch})}
 
     results = interleaved([both, one], rounds, label)
     targets.check(f"{label}: times the fast core alone", ratios(results, "hetero", "alone"), ".2f", TARGET)
@@ -38,17 +40,22 @@ def compare(targets, label, hetero, alone, workload, batch, steps, rounds):
     print(f"Starting, deciding and handing the result back take {spread(lost, '.1f')} s.")
 
 
-def large(targets, stack, alone, rounds):
+def large(targets, stack, alone, rounds, optimizer="default"):
     hetero = together(stack, "hetero", CORES)
     hogs(stack, CORES[1])
-    compare(targets, "33M MLP, one core 3 times slower", hetero, alone, "33M MLP", 128, 90, rounds)
+    label = f"33M MLP with {optimizer} AdamW, one core 3 times slower"
+    compare(targets, label, hetero, alone, "33M MLP", 128, 64, rounds, optimizer=optimizer)
+
+
+def fused(targets, stack, alone, rounds):
+    large(targets, stack, alone, rounds, "fused")
 
 
 def link(targets, stack, alone, rounds):
     lan = stack.enter_context(Lan())
     hetero = across(stack, lan, "hetero", 29500)
     shape(lan, 100e6)
-    compare(targets, "100 Mbit/s", hetero, alone, "digits MLP", 32, 400, rounds)
+    compare(targets, "100 Mbit/s", hetero, alone, "digits MLP", 32, 300, rounds)
 
 
 def slow(targets, stack, alone, rounds, slow_rank=1):
@@ -68,7 +75,7 @@ def tiny(targets, stack, alone, rounds):
 
 
 def main():
-    parts = {each.__name__: each for each in (large, link, slow, first, tiny)}
+    parts = {each.__name__: each for each in (large, fused, link, slow, first, tiny)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=5)

@@ -88,3 +88,10 @@ def test_a_verdict_is_a_gain_and_leaves_enough(ranks, exchanging, data):
 def test_what_was_learned_follows_the_ranks_that_stay():
     state = {"sizes": [10, 60, 30], "costs": ["first", "second", "third"]}
     assert remap_state(state, [2, 1, None]) == {"sizes": [30, 60, 10], "costs": ["third", "second", {"points": []}]}
+
+
+def test_the_time_that_noise_makes_ranks_wait_counts_against_the_second_rank():
+    found = accounts([(10, 1.0), (60, 3.0)])
+    planned = found.seconds(range(2))
+    assert (dropped(found), dropped(replace(found, measured=planned))) == (None, None)
+    assert dropped(replace(found, measured=1.35 * planned)) == (1,)

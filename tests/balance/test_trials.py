@@ -86,3 +86,10 @@ def test_cheap_trials_that_keep_failing_do_not_put_off_the_return_for_ever():
         elif (started := schedule.consider(further, 1.0, CHANGE, 1, (1e9, 1e9))) and not started.absent:
             return
     pytest.fail("The ranks were never called back.")
+
+
+def test_a_sure_gain_is_taken_though_noise_keeps_changing_which_of_two_equal_ranks_is_proposed():
+    schedule = TrialSchedule()
+    schedule.add_interval(4.0)
+    proposals = [Proposal(frozenset({review % 2}), 0.04, 0.03) for review in range(2)]
+    assert [schedule.consider(each, 8.0, 8.0, 1, (400, 400)) for each in proposals] == [None, proposals[1]]

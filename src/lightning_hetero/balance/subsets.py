@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from lightning_hetero.balance.plan import apportion
@@ -41,6 +42,7 @@ class StepCosts:
         links: For each rank, how slow its link is, in any unit.
         idles: Whether a rank with no share skips forward and backward.
         overheads: The step time of each rank that has been timed with no share, such as its optimizer's time.
+        measured: The seconds of a step as timed. They exceed the model's by the time that noise makes ranks wait.
     """
 
     costs: Sequence[Cost]
@@ -52,11 +54,18 @@ class StepCosts:
     links: Sequence[float]
     idles: bool = False
     overheads: Mapping[int, float] = field(default_factory=dict)
+    measured: float = 0.0
 
     def seconds(self, ranks: Sequence[int]) -> float:
         """Return the time of a step with only ``ranks``. An all-reduce runs at the speed of the slowest link."""
         slowest = max(self.links[rank] for rank in ranks) / max(self.links)
-        return self._working_seconds(ranks) + self._needs_all_reduce(ranks) * self.exchanging * slowest
+        waiting = self._noise_seconds * (len(ranks) > 1)
+        return self._working_seconds(ranks) + self._needs_all_reduce(ranks) * self.exchanging * slowest + waiting
+
+    @cached_property
+    def _noise_seconds(self) -> float:
+        planned = slowest_seconds(self.costs, self.sizes, self.minimum, self.idles)
+        return max(self.measured - self.exchanging - max([planned, *self.overheads.values()]), 0.0)
 
     def best_subset(self, optional: Collection[int], fewest: int) -> SubsetEstimate | None:
         """Return the group of ``optional`` ranks that is most worth leaving out, with at least ``fewest`` staying.

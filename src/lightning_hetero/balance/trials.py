@@ -61,7 +61,9 @@ class TrialSchedule:
         """The seconds of a batch that sitting out saves, or during a trial may save."""
         self._intervals: deque[float] = deque(maxlen=_INTERVALS)
         self._trial: _Trial | None = None
-        self._budgets: dict[Ranks, float] = {}
+        self._budgets: dict[bool, float] = {}
+        """The budgets of a departure (``True``) and of the return of all ranks. All proposals share the first, since
+        noise decides which of two equal ranks is proposed."""
         self._failures: dict[Ranks, tuple[int, float]] = {}
         """How often each subset has failed, and the gain that was its best case the last time."""
 
@@ -95,7 +97,7 @@ class TrialSchedule:
         """End any trial without a result, and go on with these ``absent`` ranks."""
         self.absent, self._trial = absent, None
         # The return of all ranks keeps its budget, or cheaper trials could put it off for ever.
-        self._budgets = {_NONE: self._budgets.get(_NONE, 0.0)} if absent else {}
+        self._budgets = {False: self._budgets.get(False, 0.0)} if absent else {}
 
     def conclude(self) -> TrialResult | None:
         """End the trial if enough of it has been timed, and go back to the subset before it if that was faster."""
@@ -128,15 +130,15 @@ class TrialSchedule:
         if self.absent:
             ratio = self.seconds_with_all / seconds
             offers.append((Proposal(_NONE, ratio, ratio), remaining[1]))
-        self._budgets = {offer.absent: self._budgets.get(offer.absent, 0.0) for offer, _ in offers}
+        self._budgets = {bool(offer.absent): self._budgets.get(bool(offer.absent), 0.0) for offer, _ in offers}
         for offer, batches in offers:
             gain = max(1 - offer.best_case, 0.0)
             expected = (gain + max(1 - offer.predicted, 0.0)) / 2
             failures, failed_gain = self._failures.get(offer.absent, (0, -_NEW_GAIN))
             rate = _BUDGET / 2 ** min(failures, _MAX_HALVINGS) + expected * (gain >= failed_gain + _NEW_GAIN)
-            self._budgets[offer.absent] += rate * elapsed
+            self._budgets[bool(offer.absent)] += rate * elapsed
             cost = change + _TRIAL_STEPS * window * seconds * max(offer.predicted - 1, 0.0)
-            if cost <= min(self._budgets[offer.absent], batches * seconds * max(gain, _LEAST_GAIN)):
+            if cost <= min(self._budgets[bool(offer.absent)], batches * seconds * max(gain, _LEAST_GAIN)):
                 before = self.absent
                 self.reset(offer.absent)
                 self._trial = _Trial(before, seconds, gain)

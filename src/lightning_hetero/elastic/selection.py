@@ -178,6 +178,7 @@ class SubsetSelector(Stateful):
         decided.schedule.add_interval(elapsed / batches)
         decided.exchanging = decided.exchanging if decided.schedule.absent else exchanging
         costs = self._step_costs(balancer, exchanging, overheads)
+        costs = costs and replace(costs, measured=median(each.seconds for each in timed))
         has_candidate = self._agreed(bool(costs and costs.best_subset(range(self._world.size), 1)))
         obstacles = self._constraints.obstacles() if has_candidate else []
         message = None
