@@ -49,7 +49,8 @@ class Placement:
     def rendezvous_options(self) -> list[str]:
         """Return the command-line options that every machine of the job needs."""
         assert self.coordinator is not None
-        options = ["--coordinator", "{}:{}".format(*self.coordinator), "--nodes", str(self.nodes)]
+        host, port = self.coordinator
+        options = ["--coordinator", f"[{host}]:{port}" if ":" in host else f"{host}:{port}", "--nodes", str(self.nodes)]
         options += [] if self.wait == _WAIT else ["--wait", str(self.wait)]
         return options + (["--global-batch-size", str(self.global_batch_size)] if self.global_batch_size else [])
 
@@ -70,10 +71,12 @@ class Placement:
 def host_and_port(context: click.Context, option: click.Parameter, value: str | None) -> tuple[str, int] | None:
     if value is None:
         return None
-    match = re.fullmatch(r"([\w.-]+):(\d+)", value.strip())
-    if not match or not 0 < int(match[2]) < 65536 or match[1] == "0.0.0.0":
-        raise click.BadParameter(f"{value!r} is not HOST:PORT. Name one of the machines, as in 192.168.1.10:29400.")
-    return match[1], int(match[2])
+    match = re.fullmatch(r"([\w.-]{1,253}|\[[\da-fA-F:.]+]):(\d+)", value.strip())
+    if not match or not 0 < int(match[2]) < 65536 or match[1] in ("0.0.0.0", "[::]"):
+        raise click.BadParameter(
+            f"{value!r} is not HOST:PORT. Name one of the machines, as in 192.168.1.10:29400 or [fd00::1]:29400."
+        )
+    return match[1].strip("[]"), int(match[2])
 
 
 def device_names(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
@@ -116,7 +119,9 @@ def placement_options(command: Callable[..., None]) -> Callable[..., None]:
         wait: int,
         **others: Any,
     ) -> None:
-        if (coordinator is None) != (nodes is None):
+        if others.get("is_shared") and address:
+            raise click.UsageError("--address is for Ray, and --share for machines without it. Pass one.")
+        if (coordinator is None) != (nodes is None) and not others.get("is_shared"):
             raise click.UsageError("Pass --coordinator and --nodes together, or neither.")
         if coordinator and address:
             raise click.UsageError("--address is for Ray, and --coordinator for machines without it. Pass one.")

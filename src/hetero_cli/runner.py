@@ -25,11 +25,10 @@ _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.tra
 class _TrainerOverride:
     """This import hook patches ``Trainer`` on import, so the script can first set variables that torch reads."""
 
-    def __init__(
-        self, script: str, placement: Placement, other_nodes: NodeCommands, trial: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, script: str, settings: dict[str, Any], other_nodes: NodeCommands) -> None:
         self.trainers = 0
-        self._script, self._placement, self._other_nodes, self._trial = script, placement, other_nodes, trial
+        self._script, self._placement, self._other_nodes = script, Placement(**settings["placement"]), other_nodes
+        self._trial, self._shared = settings.get("trial"), settings.get("shared")
         self._wants_several_ranks = False
         """Once the script has asked for several ranks, a later Trainer with one device is left as it is."""
 
@@ -88,6 +87,8 @@ class _TrainerOverride:
         if size := placement.global_batch_size:
             strategy.settings = replace(strategy.settings, global_batch_size=size)
             notices.append(f"a global batch of {size}")
+        if self._shared and not strategy.settings.global_batch_size:
+            return " The global batch is that of this machine's devices, whoever joins. --global-batch-size changes it."
         is_moved = placement.devices or placement.address or placement.nodes > 1
         if is_moved and not strategy.settings.global_batch_size:
             return " The global batch grows with the number of GPUs or CPU ranks, unless you pass --global-batch-size."
@@ -95,12 +96,14 @@ class _TrainerOverride:
 
     def _configure_launchers(self) -> None:
         """Count a Trainer. At the first, tell the launchers how to start more ranks and where the nodes meet."""
-        from lightning_hetero.launchers import command, rendezvous, start
+        from lightning_hetero.launchers import command, rendezvous, shared_run, start
 
         if not self.trainers:
             placement = self._placement
             settings = {"placement": asdict(replace(placement, coordinator=None)), "trial": self._trial}
             command.runner[:] = ["-P", "-m", "hetero_cli.runner", json.dumps(settings), self._script]
+            if self._shared:
+                shared_run.runs[:] = [shared_run.SharedRun(**self._shared)]
             if placement.coordinator:
                 start.coordinators[:] = [
                     rendezvous.NodeRendezvous(*placement.coordinator, placement.nodes, placement.wait)
@@ -153,7 +156,9 @@ def main() -> None:
     other_nodes = NodeCommands(*settings.get("helpers") or [[]])
     if other_nodes.commands:
         other_nodes.start()
-    override = _TrainerOverride(script, Placement(**settings["placement"]), other_nodes, settings.get("trial"))
+    if shared := settings.get("shared"):
+        os.set_inheritable(shared["descriptor"], False)
+    override = _TrainerOverride(script, settings, other_nodes)
     override.install()
     if trial := settings.get("trial"):
         overlay.protect(trial["folder"])

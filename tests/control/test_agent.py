@@ -49,12 +49,12 @@ def test_a_worker_that_holds_the_gil_is_alive_and_a_frozen_one_is_not(group, mon
     monkeypatch.setattr(worker_group, "_PROGRAM", "import ctypes; ctypes.PyDLL(None).sleep(600)")
     monkeypatch.setenv("HETERO_TIMEOUTS", '{"frozen_worker": 2}')
     group.start(0, RankInfo(0, 1, 0, 0))
-    assert group.are_all_alive()
+    assert not group.find_lost()
     (worker,) = psutil.Process(group.provider._agent._process.pid).children()
     worker.suspend()
     while worker.status() != psutil.STATUS_STOPPED:
         time.sleep(0.01)
-    assert not group.are_all_alive()
+    assert group.find_lost() == {0}
 
 
 def test_a_worker_that_cannot_be_started_is_reported_at_once(group, monkeypatch, capsys):

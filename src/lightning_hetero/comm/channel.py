@@ -1,7 +1,7 @@
 """An all-gather of small Python values between the ranks, which can be repeated if a rank is lost."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -46,6 +46,8 @@ class Channel:
         """This callback gets an exchange's error. If it returns, the exchange is complete or repeats in a new group."""
         self.uncommitted = False
         """This is true during work that is rolled back if a rank is lost. Its pending exchange is then dropped."""
+        self.optional_ranks: Sequence[int] = ()
+        """The others go on without one of these ranks if it raises an error."""
         self._transport: BridgeProcessGroup | Loopback | GlooTransport | None = None
         self._timeout, self._waiting = timeout, waiting
         self._pending: PendingExchange[Any] | None = None
@@ -75,6 +77,14 @@ class Channel:
             yield
         finally:
             self.rank, self.size, self._transport = saved
+
+    def blame(self, rank: int, error: Exception) -> None:
+        """Raise ``error``, for which ``rank`` is to blame. If that rank is optional, the others return instead.
+
+        Their next exchange then finds that it has gone.
+        """
+        if rank == self.rank or rank not in self.optional_ranks:
+            raise error
 
     def exchange(self, purpose: str, value: T) -> list[T]:
         """Send ``value``, block until every rank has sent one, and return them in rank order."""

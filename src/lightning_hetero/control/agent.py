@@ -32,11 +32,17 @@ class Agent:
     Args:
         send: Sends a frame to the coordinator.
         for_driver: Whether the coordinator may start and end processes here.
+        keeps_orphans: Whether workers outlive the coordinator, so that the owner can have them save a checkpoint.
     """
 
-    def __init__(self, send: Callable[[Frame], None], timeouts: Timeouts, for_driver: bool) -> None:
+    def __init__(
+        self, send: Callable[[Frame], None], timeouts: Timeouts, for_driver: bool, keeps_orphans: bool = False
+    ) -> None:
         self.owner_has_gone = False
-        self._send, self._timeouts, self._for_driver = send, timeouts, for_driver
+        self.relay: tuple[str, int, str] | None = None
+        """The address and the port at which this machine reaches the coordinator, and that port's key."""
+        self._send, self._timeouts, self._for_driver, self._keeps_orphans = send, timeouts, for_driver, keeps_orphans
+        self._prints_output = False
         self._owner = -1
         self._connections: dict[int, FrameConnection] = {}
         self._processes: dict[int, psutil.Process] = {}
@@ -80,14 +86,14 @@ class Agent:
         elif frame.op == "kill" and frame.sender in self._children:
             self._remove(frame.sender)
         elif frame.op == "signal":
-            for child in self._children.values():
-                child.process.send_signal(frame.fields["number"])
+            self._signal(frame.fields["number"])
 
     def coordinator_closed(self, why: str = "") -> None:
-        """Tell the clients that the coordinator has gone. A driver's workers are of no use without it."""
+        """Tell the clients that the coordinator has gone. A driver's workers cannot train without it."""
         if self._closed is None:
             self._closed = Frame("closed", {"why": why})
-            self.kill_workers()
+            if not self._keeps_orphans:
+                self.kill_workers()
             self._tell_all(self._closed)
 
     def kill_workers(self) -> None:
@@ -112,7 +118,7 @@ class Agent:
             self._tell_all(Frame("unreachable"))
 
     def _on_frame(self, client: int, frame: Frame) -> None:
-        """Start, await or kill the owner's ranks, which works without a coordinator. Forward any other frame."""
+        """Handle a frame about this machine's processes, which works without a coordinator. Forward any other."""
         frame = frame._replace(sender=client)
         if frame.op == "start_rank":
             self._rank_of_client[frame.fields["client"]] = frame.fields["rank"]
@@ -123,10 +129,21 @@ class Agent:
                 child.kill()
             self._exit_requests.append(frame)
             self._reap()
+        elif frame.op == "signal_workers":
+            self._signal(frame.fields["number"])
+        elif frame.op == "orphaned":
+            self._prints_output = True
+            self.receive(frame._replace(to=list(self._children)))
+        elif frame.op == "find_relay":
+            self.receive(frame.reply(self.relay))
         else:
             # What a worker has printed before a message arrives no later than it.
             self._forward_output(client)
             self._send(frame)
+
+    def _signal(self, number: int) -> None:
+        for child in self._children.values():
+            child.process.send_signal(number)
 
     def _start(self, frame: Frame) -> None:
         client = frame.fields["client"]
@@ -193,7 +210,10 @@ class Agent:
 
     def _forward_output(self, client: int) -> None:
         for stream, text in self._children[client].take_output().items() if client in self._children else ():
-            self._send(Frame("output", {"stream": stream}, text, sender=client))
+            if self._prints_output:
+                print(text.decode(errors="replace"), end="", file=getattr(sys, stream), flush=True)
+            else:
+                self._send(Frame("output", {"stream": stream}, text, sender=client))
 
     def _tell_all(self, frame: Frame) -> None:
         for connection in self._connections.values():

@@ -8,18 +8,17 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
-
 from lightning_hetero.base.timeouts import timeouts
-from lightning_hetero.control.server import AgentSettings, Pem
+from lightning_hetero.control.server import AgentSettings, Keys
 
 # The package's own __init__ would import torch and Lightning, which takes seconds.
 _PROGRAM = """
 import sys, types
 package = sys.modules["lightning_hetero"] = types.ModuleType("lightning_hetero")
-package.__path__, sys.path = [sys.argv[1]], [*sys.path, sys.argv[2]]
+package.__path__, sys.path = [sys.argv[1]], [*sys.path, *sys.argv[2:]]
 from lightning_hetero.control.server import main
 main()
 """
@@ -31,30 +30,34 @@ class AgentProcess:
     Args:
         coordinator: The address to dial. Without one, the agent runs the coordinator.
         listener: The port at which other agents dial that one. It is closed here.
-        pem: For TLS, which only connections on loopback may go without.
+        keys: Only connections on loopback may go without them.
         for_driver: Whether this process is a driver, for which the agent starts workers.
+        is_shared: As in `AgentSettings`.
     """
 
     def __init__(
         self,
         coordinator: tuple[str, int] | None = None,
         listener: socket.socket | None = None,
-        pem: Pem | None = None,
+        keys: Keys | None = None,
         for_driver: bool = False,
+        is_shared: bool = False,
     ) -> None:
         self.number = new_number()
         self.socket, theirs = socket.socketpair()
         passed = [each for each in (theirs, listener) if each]
         port = listener.fileno() if listener else None
         settings = AgentSettings(
-            self.number, timeouts(), coordinator, port, pem, theirs.fileno(), os.getpid(), for_driver
+            self.number, timeouts(), coordinator, port, keys, theirs.fileno(), os.getpid(), for_driver, is_shared
         )
-        folders = (Path(__file__).parents[1], Path(psutil.__file__).parents[1])
+        packages = (find_spec(name) for name in ("psutil", *("zeroconf", "ifaddr") * is_shared))
+        folders = [Path(__file__).parents[1], *(Path(str(each.origin)).parents[1] for each in packages if each)]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-S", "-c", _PROGRAM, *folders],
             stdin=subprocess.PIPE,
             pass_fds=[each.fileno() for each in passed],
         )
+        self.pid = self._process.pid
         assert self._process.stdin is not None
         with self._process.stdin:
             self._process.stdin.write(json.dumps(settings).encode())
@@ -80,9 +83,9 @@ def new_number() -> int:
 
 
 @cache
-def pem_for(secret: bytes) -> Pem:
+def keys_for(secret: bytes) -> Keys:
     # A run on one machine does not pay for this import.
     from lightning_hetero.control import certificates
 
     issued = certificates.issue(secret)
-    return issued.authority, issued.key + issued.certificate
+    return Keys(issued.authority, issued.key + issued.certificate, certificates.port_key(secret))

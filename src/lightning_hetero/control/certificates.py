@@ -1,9 +1,11 @@
 """Derives TLS certificates from a shared secret, so that machines need to exchange nothing else."""
 
 import hashlib
+import hmac
 import ipaddress
 from collections.abc import Iterable
 from datetime import datetime
+from functools import lru_cache
 from typing import NamedTuple
 
 from cryptography import x509
@@ -13,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 _AUTHORITY = x509.Name.from_rfc4514_string("CN=lightning-hetero authority")
 _MACHINE = x509.Name.from_rfc4514_string("CN=lightning-hetero machine")
-_ROUNDS = 100_000  # Anyone who connects sees a certificate, and can test guesses at the secret against it.
+_ROUNDS = 100_000  # An eavesdropper can test guesses at the secret offline.
 
 
 class Credentials(NamedTuple):
@@ -26,8 +28,7 @@ class Credentials(NamedTuple):
 
 def issue(secret: bytes, hosts: Iterable[str] = ("localhost",)) -> Credentials:
     """Make a certificate for ``hosts`` (names or IP addresses) that every holder of ``secret`` trusts."""
-    seed = hashlib.pbkdf2_hmac("sha256", secret, b"lightning-hetero authority", _ROUNDS, dklen=31)
-    authority_key = ec.derive_private_key(int.from_bytes(seed) + 1, ec.SECP256R1())
+    authority_key = ec.derive_private_key(int.from_bytes(_stretched(secret)) + 1, ec.SECP256R1())
     own_key = ec.generate_private_key(ec.SECP256R1())
 
     def sign(name: x509.Name, key: ec.EllipticCurvePrivateKey, extension: x509.ExtensionType) -> str:
@@ -42,6 +43,16 @@ def issue(secret: bytes, hosts: Iterable[str] = ("localhost",)) -> Credentials:
         sign(_MACHINE, own_key, x509.SubjectAlternativeName(list(map(_subject_name, hosts)))),
         own_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode(),
     )
+
+
+def port_key(secret: bytes) -> str:
+    """Return the key with which holders of ``secret`` sign their first bytes to the coordinator's port."""
+    return hmac.digest(_stretched(secret), b"port", "sha256").hex()
+
+
+@lru_cache(maxsize=1)
+def _stretched(secret: bytes) -> bytes:
+    return hashlib.pbkdf2_hmac("sha256", secret, b"lightning-hetero authority", _ROUNDS, dklen=31)
 
 
 def _subject_name(host: str) -> x509.GeneralName:

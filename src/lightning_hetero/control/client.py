@@ -14,7 +14,7 @@ from typing import Any
 from lightning_hetero.control.child import AGENT_SOCKET
 from lightning_hetero.control.wire import Frame, FrameReader, split
 
-_FOR_THE_AGENT = ("wait_for_ranks", "kill_ranks")
+_FOR_THE_AGENT = ("wait_for_ranks", "kill_ranks", "find_relay")
 
 
 class ControlClient:
@@ -43,9 +43,12 @@ class ControlClient:
 
     def send(self, frame: Frame) -> None:
         """Queue ``frame``. Frames arrive in the order in which they were sent."""
+        self.send_encoded(frame.encode())
+
+    def send_encoded(self, data: bytes) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError("A forked process, such as a loader's worker, cannot reach the other ranks.")
-        self._outbox.put(frame.encode())
+        self._outbox.put(data)
 
     def request(self, frame: Frame, timeout: float | None = None, cancel: Future[Any] | None = None) -> Frame:
         """Send ``frame``, and block for the reply.

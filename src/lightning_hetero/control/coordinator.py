@@ -3,7 +3,7 @@
 It does no input or output and reads no clock. `server` gives it frames and ticks.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,17 +12,20 @@ from lightning_hetero.control.job_monitor import JobMonitor
 from lightning_hetero.control.node_registry import NodeRegistry
 from lightning_hetero.control.processes import describe_exit
 from lightning_hetero.control.quorum_manager import QuorumManager
+from lightning_hetero.control.shared_nodes import SharedNodes
 from lightning_hetero.control.store import KeyValueStore
 from lightning_hetero.control.wire import BULK, Frame
 
 _MISSED_HEARTBEATS = 6  # After these, a node that waits for the others does not count.
+_REMEMBERED_AGENTS = 1024
 # Whoever sends these starts or ends processes on other machines.
-_FOR_HOST_ONLY = ("start", "signal", "dismiss", "begin_call", "end_call")
+_FOR_HOST_ONLY = ("start", "signal", "dismiss", "begin_call", "end_call", "share")
 
 
 @dataclass
 class _AgentState:
     send: Callable[[Frame], None] | None = None
+    hang_up: Callable[[], None] = lambda: None
     backlog: list[Frame] = field(default_factory=list)
     """The frames for an agent that has yet to connect."""
     silence: float = 0.0
@@ -40,6 +43,8 @@ class Coordinator:
     def __init__(self, host: int, timeouts: Timeouts) -> None:
         self._host, self._timeouts = host, timeouts
         self._agents: defaultdict[int, _AgentState] = defaultdict(_AgentState)
+        self._departed = deque[int](maxlen=_REMEMBERED_AGENTS)
+        """The latest agents to disconnect. The driver may ask one for a worker before it hears of that."""
         self._clients: dict[int, int] = {}
         """The agent of each."""
         self._workers: set[int] = set()
@@ -47,21 +52,24 @@ class Coordinator:
         store, self.job = KeyValueStore(self._deliver), JobMonitor(self._deliver)
         self._nodes = NodeRegistry(self._deliver, host, self._is_alive)
         self._quorum = QuorumManager(self._deliver, host, self._kill, store.clear)
+        self._shared = SharedNodes(self._deliver, host)
         self._handlers: dict[str, Callable[[Frame], None]] = {
             name.removeprefix("on_"): getattr(service, name)
-            for service in (self, store, self.job, self._nodes, self._quorum)
+            for service in (self, store, self.job, self._nodes, self._quorum, self._shared)
             for name in vars(type(service))
             if name.startswith("on_")
         }
 
-    def connect(self, agent: int, send: Callable[[Frame], None]) -> None:
+    def connect(self, agent: int, send: Callable[[Frame], None], hang_up: Callable[[], None] = lambda: None) -> None:
         state = self._agents[agent]
-        state.send, state.silence = send, 0.0
+        state.send, state.hang_up, state.silence = send, hang_up, 0.0
         while state.backlog:
             send(state.backlog.pop(0))
 
     def disconnect(self, agent: int) -> None:
         self._agents.pop(agent, None)
+        self._departed.append(agent)
+        self._shared.remove(agent)
         for client in self._clients_of(agent):
             self._note_exit(client, None)
 
@@ -89,11 +97,17 @@ class Coordinator:
         is_running = bool(self._quorum.is_active or self.job.current_run)
         for agent, state in list(self._agents.items()):
             # Between runs a machine may sleep, and each run counts afresh.
-            most = float("inf") if is_running else _MISSED_HEARTBEATS * self._timeouts.heartbeat
+            most = (
+                float("inf") if is_running or agent in self._shared else _MISSED_HEARTBEATS * self._timeouts.heartbeat
+            )
             state.silence = min(state.silence + seconds, most)
             state.frozen = {client: (so_far + seconds) * is_running for client, so_far in state.frozen.items()}
             if is_running:
                 self._check(agent, state)
+            if agent in self._shared and state.silence > self._timeouts.silence:
+                # When it wakes, it joins again as a new node.
+                self._shared.remove(agent)
+                state.hang_up()
         self._nodes.tick(seconds)
         self._quorum.tick(seconds)
 
@@ -102,7 +116,10 @@ class Coordinator:
         client, agent = frame.fields["client"], frame.fields["agent"]
         self._clients[client] = agent
         self._workers.add(client)
-        self._send(agent, frame)
+        if agent in self._departed:
+            self._note_exit(client, None)
+        else:
+            self._send(agent, frame)
 
     def on_signal(self, frame: Frame) -> None:
         """Send every worker the signal of this ``number``."""
@@ -121,8 +138,8 @@ class Coordinator:
         self._note_exit(frame.sender, frame.fields["code"])
 
     def _relay(self, frame: Frame) -> None:
-        """Pass a frame between the driver and its workers."""
-        if (frame.sender == self._host and self._workers) or (
+        """Pass a frame between the driver and its workers, or from the driver to a node."""
+        if (frame.sender == self._host and (self._workers or frame.to[0] in self._shared)) or (
             frame.sender in self._workers and frame.to == [self._host]
         ):
             self._deliver(frame)
@@ -144,15 +161,14 @@ class Coordinator:
 
     def _note_exit(self, client: int, code: int | None) -> None:
         if client in self._workers:
-            what = (
-                "was lost with its agent, which Ray or its machine has stopped."
-                if code is None
-                else describe_exit(code)
-            )
+            what = "was lost: its machine's connection has ended." if code is None else describe_exit(code)
             self._quorum.lose(client, what, has_exited=code is not None and code >= 0)
         else:
             self._clients.pop(client, None)
+            self._shared.remove(client)
             self.job.exited(client, code)
+            if client == self._host:
+                self._shared.end(is_abrupt=self._quorum.is_active)
 
     def _kill(self, worker: int) -> None:
         self._workers.discard(worker)

@@ -1,70 +1,98 @@
 """Finding the coordinator's port, with an error that says what was tried."""
 
 import socket
-import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from lightning_hetero.base.log import logger
 from lightning_hetero.base.timeouts import timeouts
-from lightning_hetero.control import network
-from lightning_hetero.control.network import Unreachable
+from lightning_hetero.control import knock, network
+from lightning_hetero.control.knock import OtherProtocol, Purpose, WrongSecret
+from lightning_hetero.control.network import Endpoint, Unreachable
 from lightning_hetero.control.secret import TOKEN
-from lightning_hetero.control.server import Pem, tls_context
 
-_REFUSED = "Connection refused"
 _REMINDER = 30.0  # Seconds after which the user is told what is awaited.
+
+Faults = dict[str, Exception]
+"""The error at each endpoint that was tried, by a name for messages."""
 
 
 def find_port(
-    hosts: Sequence[str], port: int, who: str, pem: Pem | None, *, refused_timeout: float, silent_timeout: float
+    hosts: Sequence[str], port: int, who: str, key: str | None, *, refused_timeout: float, silent_timeout: float
 ) -> str:
     """Block until ``port`` answers on one of ``hosts``, and return that address.
 
     Args:
         who: The port's holder, for messages.
-        pem: If given, the holder must have the same secret.
+        key: If given, the holder must be a coordinator with this key.
         refused_timeout: Seconds to go on while some machine answers, but has not opened the port.
         silent_timeout: Seconds to go on while none does.
     """
-    started, reminded, first_error = time.monotonic(), False, 0.0
+    started, reminded, first_odd_answer = time.monotonic(), False, 0.0
     while True:
-        resolved = {host: network.resolve(host) for host in hosts}
-        tried = {host: "the name does not resolve" for host in hosts if not resolved[host]}
-        named = {address: host for host in hosts for address in resolved[host]}
-        faults = network.probe_endpoints([(address, port, "") for address in named])
-        for (address, host), fault in zip(named.items(), faults, strict=True):
-            if fault is None:
-                if not (error := pem and _handshake_error(address, port, who, pem)):
-                    return address
-                # The coordinator of a sweep's last job may be closing.
-                if (first_error := first_error or time.monotonic()) + timeouts().probe < time.monotonic():
-                    raise Unreachable(
-                        f"What answers for {who}, at port {port} of {address}, has just stopped, or is another program "
-                        f"or another release of lightning-hetero ({error})."
-                    )
-                fault = _REFUSED
-            tried[address if host == address else f"{host} = {address}"] = fault
-        waited = time.monotonic() - started
-        report = f"port {port} of {network.list_faults(tried)}"
-        if waited > (refused_timeout if _REFUSED in tried.values() else silent_timeout):
+        found, faults = first_answer([(host, port) for host in hosts], key)
+        if found:
+            return found[0]
+        if any(isinstance(each, WrongSecret) for each in faults.values()):
+            raise ValueError(
+                f"At port {port}, {who} has another {TOKEN}. Set the same on every machine. Under `hetero launch`, "
+                "paste the line that the first machine printed."
+            )
+        waited, report = time.monotonic() - started, describe(faults)
+        is_odd = any(type(each) in (ConnectionError, ConnectionResetError) for each in faults.values())
+        # The coordinator of a sweep's last job may be closing.
+        first_odd_answer = (first_odd_answer or time.monotonic()) * is_odd
+        if is_odd and first_odd_answer + timeouts().probe < time.monotonic():
+            raise Unreachable(
+                f"What answers for {who} has just stopped, or is another program or another release of "
+                f"lightning-hetero. Tried {report}."
+            )
+        is_up = any(isinstance(each, ConnectionError) for each in faults.values())
+        if waited > (refused_timeout if is_up else silent_timeout):
             raise Unreachable(f"There was no answer within {waited:.0f} s from {who}. Tried {report}.")
         if waited > _REMINDER and not reminded:
             reminded = True
-            logger.info(f"still waiting for {who}, on {report}.")
+            logger.info(f"still waiting for {who}, at {report}.")
         time.sleep(0.2)
 
 
-def _handshake_error(address: str, port: int, who: str, pem: Pem) -> OSError | None:
-    """Try a TLS handshake, and return why it failed. Raises ``ValueError`` if the other side has another secret."""
-    try:
-        with socket.create_connection((address, port), timeouts().connect) as connection:
-            tls_context(pem, serves=False).wrap_socket(connection).close()
-    except ssl.SSLCertVerificationError:
-        raise ValueError(
-            f"At port {port}, {who} has another {TOKEN}. Set the same on every machine. Under `hetero launch`, paste "
-            "the line that the first machine printed."
-        ) from None
-    except OSError as error:
-        return error
-    return None
+def first_answer(endpoints: Iterable[Endpoint], key: str | None) -> tuple[Endpoint | None, Faults]:
+    """Try all ``endpoints`` at once, and return the numeric one that answers first, and the faults until then.
+
+    Raises `OtherProtocol` if the coordinator there has another release.
+    """
+    faults: Faults = {}
+    names: dict[Endpoint, str] = {}
+    for host, port in endpoints:
+        name = network.format_endpoint(host, port)
+        if not (addresses := network.resolve(host)):
+            faults[name] = socket.gaierror(0, "the name does not resolve")
+        names |= {(each, port): name if each == host else f"{name} = {each}" for each in addresses}
+    threads = ThreadPoolExecutor(len(names) or 1, "hetero-dial")
+    tries = {threads.submit(_probe, each, key): each for each in names}
+    threads.shutdown(wait=False)
+    for each in as_completed(tries):
+        if (error := each.exception()) is None:
+            return tries[each], faults
+        if isinstance(error, OtherProtocol) or not isinstance(error, OSError | WrongSecret):
+            raise error
+        faults[names[tries[each]]] = error
+    return None, faults
+
+
+def describe(faults: Faults) -> str:
+    def text(error: Exception) -> str:
+        if isinstance(error, WrongSecret):
+            return "a run with another secret"
+        return "no answer" if isinstance(error, TimeoutError) else getattr(error, "strerror", None) or str(error)
+
+    return network.list_faults({name: text(error) for name, error in sorted(faults.items())})
+
+
+def _probe(endpoint: Endpoint, key: str | None) -> None:
+    with socket.create_connection(endpoint, timeouts().probe) as connection:
+        if key is not None:
+            connection.sendall(knock.request(name := knock.signed_name(key, Purpose.PROBE)))
+            with connection.makefile("rb") as answer:
+                knock.check_answer(key, name, answer.read(knock.ANSWER_SIZE))

@@ -3,14 +3,14 @@
 import os
 import socket
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
 
 LOOPBACK = "127.0.0.1"
 ADDRESS = "HETERO_ADDRESS"
+Endpoint = tuple[str, int]
 
 _NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 _INTERFACE_SETTINGS = ("GLOO_SOCKET_IFNAME", _NCCL_INTERFACE)
@@ -31,19 +31,28 @@ class Unreachable(ConnectionError):
 
 
 def interfaces() -> dict[str, str]:
-    """Map the IPv4 address of each active interface to its name. Virtual bridges come late, and loopback last."""
+    """Map each address of an active interface to its name. IPv4 comes first, virtual bridges late, loopback last."""
     up = {name for name, status in psutil.net_if_stats().items() if status.isup}
     found = [
         (each.address, name)
         for name, addresses in psutil.net_if_addrs().items()
         for each in addresses
-        if each.family == socket.AF_INET and name in up
+        # An IPv6 address with a zone is link-local, and means nothing to another machine.
+        if each.family in (socket.AF_INET, socket.AF_INET6) and name in up and "%" not in each.address
     ]
-    return dict(sorted(found, key=lambda each: (is_loopback(each[0]), each[1].startswith(_VIRTUAL))))
+    return dict(sorted(found, key=lambda each: (is_loopback(each[0]), each[1].startswith(_VIRTUAL), ":" in each[0])))
+
+
+def outside_addresses() -> list[str]:
+    return [address for address in interfaces() if not is_loopback(address)]
+
+
+def format_endpoint(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def is_loopback(address: str) -> bool:
-    return address == "localhost" or address.startswith("127.")
+    return address in ("localhost", "::1") or address.startswith("127.")
 
 
 def is_here(host: str) -> bool:
@@ -76,7 +85,13 @@ def settings_for(address: str) -> dict[str, str]:
 
 def listen(interface: str, port: int = 0) -> socket.socket:
     """Open a port on one address, or with ``""`` on all."""
-    return socket.create_server((interface, port), backlog=socket.SOMAXCONN)
+    is_dual = not interface and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual else family_of(interface)
+    return socket.create_server((interface, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual)
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def free_port() -> int:
@@ -115,7 +130,7 @@ def probe_server(nonce: str) -> Iterator[int]:
             with suppress(OSError), listener.accept()[0] as caller:
                 caller.sendall(nonce.encode())
 
-    with socket.create_server(("", 0), backlog=1024) as listener:
+    with listen("") as listener:
         listener.settimeout(0.5)
         (thread := threading.Thread(target=answer, name="hetero-answer", daemon=True)).start()
         try:
@@ -126,20 +141,14 @@ def probe_server(nonce: str) -> Iterator[int]:
             thread.join()
 
 
-def probe_endpoints(endpoints: Sequence[tuple[str, int, str]]) -> list[str | None]:
-    """Connect to each ``(address, port, nonce)`` and expect that nonce. Return each one's fault, or ``None``."""
-    with ThreadPoolExecutor(32) as threads:
-        return list(threads.map(lambda endpoint: probe(*endpoint), endpoints))
-
-
 def list_faults(tried: dict[str, str]) -> str:
     return ", ".join(f"{address} ({fault})" for address, fault in tried.items())
 
 
-def probe(address: str, port: int, nonce: str = "") -> str | None:
+def probe(address: str, port: int, nonce: str = "", timeout: float = _PROBE_TIMEOUT) -> str | None:
     """Return why a TCP connection fails or does not send ``nonce``, or ``None`` if it succeeds."""
     try:
-        with socket.create_connection((address, port), _PROBE_TIMEOUT) as connection:
+        with socket.create_connection((address, port), timeout) as connection:
             # Every machine with Docker has the same bridge address, so an answer alone proves nothing.
             if nonce and connection.recv(len(nonce), socket.MSG_WAITALL) != nonce.encode():
                 return "another machine answered"
@@ -149,10 +158,12 @@ def probe(address: str, port: int, nonce: str = "") -> str | None:
 
 
 def resolve(host: str) -> list[str]:
+    """Return the addresses of ``host``, with those of IPv4 first."""
     try:
-        return [str(each[4][0]) for each in socket.getaddrinfo(host, None, socket.AF_INET, socket.SOCK_STREAM)]
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return []
+    return sorted(dict.fromkeys(str(each[4][0]) for each in found), key=family_of)
 
 
 def _selects(setting: str, interface: str) -> bool:
@@ -165,10 +176,12 @@ def _selects(setting: str, interface: str) -> bool:
 
 def route_to(host: str) -> str:
     """Return this machine's address on the route to ``host``. No packet is sent."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+    fault = "the name does not resolve"
+    for address in resolve(host):
         try:
-            probe.connect((host, 1))
+            with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+                probe.connect((address, 1))
+                return str(probe.getsockname()[0])
         except OSError as error:
-            raise ValueError(f"The bridge has no IPv4 route to {host} ({error}). Check MASTER_ADDR.") from None
-        address: str = probe.getsockname()[0]
-        return address
+            fault = str(error)
+    raise ValueError(f"The bridge has no route to {host} ({fault}). Check MASTER_ADDR.")

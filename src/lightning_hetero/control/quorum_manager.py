@@ -64,9 +64,11 @@ class QuorumManager:
             self._decide()
 
     def on_call_failed(self, frame: Frame) -> None:
-        """From a worker: stop the call for this ``cause``, or if the worker ``is_joining``, go on without it."""
+        """From a worker: stop the call for this ``cause``, unless the worker ``is_joining`` or ``is_optional``."""
         if frame.fields["is_joining"] or frame.sender not in self._tracker.members:
             self.lose(frame.sender, f"could not join.\n{frame.fields['details']}")
+        elif frame.fields["is_optional"] and len(self._tracker.members) > 1:
+            self.lose(frame.sender, f"has failed, and the others go on without it.\n{frame.fields['details']}", True)
         else:
             self._stop(frame.fields["cause"], is_given_up=False)
 
@@ -118,9 +120,10 @@ class QuorumManager:
             self._form_group(decision.newcomers)
 
     def _form_group(self, newcomers: list[int]) -> None:
-        """Number the members, with each node's together."""
+        """Number the members, with each node's together. A newcomer cannot be rank 0, which sends the state."""
         tracker, described = self._tracker, self._descriptions
-        nodes = list(dict.fromkeys(described[each]["node"] for each in tracker.members))
+        preferred = [each for each in tracker.members if described[each]["prefers_zero"] and each not in newcomers]
+        nodes = list(dict.fromkeys(described[each]["node"] for each in [*preferred, *tracker.members]))
         members = tracker.members = sorted(tracker.members, key=lambda each: nodes.index(described[each]["node"]))
         self._generation, self._is_aborted = self._generation + 1, False
         self._on_quorum()

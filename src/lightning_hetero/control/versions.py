@@ -1,8 +1,10 @@
 """Finds the packages whose versions differ between machines."""
 
+import hashlib
 import platform
 from collections.abc import Mapping
 from importlib import metadata
+from pathlib import Path
 
 from lightning_hetero.base.log import logger
 
@@ -21,6 +23,28 @@ def installed() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             found[name] = ABSENT
     return found
+
+
+def source_digest() -> str:
+    """Return a digest of this package's code. It is installed from clones, whose version number may be the same."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256("".join(each.read_text("utf-8") for each in files).encode()).hexdigest()[:12]
+
+
+def remedy(package: str, wanted: str) -> str:
+    """Return a sentence that says how to get the ``wanted`` version of one of the packages in `installed`."""
+    if package == "python":
+        return f"Use Python {wanted}."
+    if package == "lightning-hetero":
+        return "Install the same commit of lightning-hetero."
+    return f"Run `pip install {package}=={wanted}`."
+
+
+def install_command(module: str) -> str | None:
+    """Return the command that installs this machine's version of a top-level ``module``, if a package provides it."""
+    names = dict.fromkeys(metadata.packages_distributions().get(module, ()))
+    wanted = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in names]
+    return f"pip install {' '.join(wanted)}" if wanted else None
 
 
 def differences(machines: Mapping[str, Versions]) -> dict[str, str]:

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-PROTOCOL = 1
+PROTOCOL = 2
 WINDOW = 8 << 20
 """The bytes of "data" frames that may be on their way to one client, unacknowledged."""
 ACKNOWLEDGE_AFTER = 1 << 20
@@ -56,13 +56,20 @@ class FrameReader:
                 raise ValueError(f"A frame's header cannot have {header} bytes.")
             if len(buffer) < (end := start + header + body):
                 break
-            match json.loads(buffer[start : start + header]):
+            match _parse(buffer[start : start + header]):
                 case [str(op), dict(fields), int(sender), list(to)]:
                     frames.append(Frame(op, fields, bytes(memoryview(buffer)[start + header : end]), sender, to))
                 case _:
                     raise ValueError("A frame's header has the wrong form.")
             del buffer[:end]
         return frames
+
+
+def _parse(header: bytearray) -> Any:
+    try:
+        return json.loads(header)
+    except RecursionError:
+        return None
 
 
 def join(parts: Iterable[bytes]) -> bytes:

@@ -200,15 +200,20 @@ class LoaderAdapter:
             values = [getattr(summary, field) for summary in summaries]
             differing = [rank for rank, value in enumerate(values) if value != values[0]]
             if differing and field not in may_differ:
-                raise ValueError(
+                error = ValueError(
                     f"The ranks' {stage} loaders differ in {_FIELD_LABELS.get(field, field)}: rank 0 has {values[0]} "
                     f"and rank {differing[0]} has {values[differing[0]]}. {remedy}"
                 )
+                self._channel.blame(differing[0], error)
+                return self._compare(stage, summary, *may_differ)
         return summaries
 
     def _compare_datasets(self, loader: Any, stage: str) -> None:
         checksum = consistency.sync_subsets(loader.dataset, self._channel)
         self.subsets += [checksum] * (stage == "train")
-        is_indexed = self._channel.size > 1 and not isinstance(loader.dataset, IterableDataset)
-        if is_indexed and (error := consistency.compare_samples(loader, self._channel, stage)):
+        if isinstance(loader.dataset, IterableDataset):
+            return
+        if self._channel.size == 1 and self._channel.optional_ranks:
+            consistency.check_files(loader)
+        elif self._channel.size > 1 and (error := consistency.compare_samples(loader, self._channel, stage)):
             self._say(f"the ranks' {stage} data is not compared, since reading it outside the loader raises {error}.")

@@ -22,7 +22,7 @@ _ELEMENTS = 2048
 _REPEATS = 8  # A leaf that varies over this many reads of one sample is taken for a random augmentation.
 _SAMPLED_INDICES = 64
 _SURE_OVERLAP = 8  # Two random splits that are expected to share this many indices are not disjoint by chance.
-_FAILURE = " could not be read"
+_FAILURE, _MESSAGE = " could not be read", " the message of the error"
 
 
 def sync_subsets(dataset: Any, channel: Channel) -> int:
@@ -61,14 +61,26 @@ def compare_samples(loader: Any, channel: Channel, name: str) -> str | None:
     everyone = [each[: min(map(len, everyone))] for each in everyone]
     first = everyone[0]
     mismatches = [(rank, *each) for rank, theirs in enumerate(everyone) for each in sketches.differences(first, theirs)]
+    mismatches = [each for each in mismatches if each[2] != _MESSAGE]
     while mismatches:
         number = mismatches[0][1]
         own = sketches.differences([everyone[channel.rank][number]] * _REPEATS, read([indices[number]] * _REPEATS))
         noisy = set().union(*channel.exchange("checking a loader", {path for _, path in own}))
         mismatches = [each for each in mismatches if each[2] not in noisy]
         for rank, _, path in (each for each in mismatches if each[1] == number):
-            raise _mismatch_error(name, indices[number], path, rank, first[number], everyone[rank][number])
+            channel.blame(
+                rank, _mismatch_error(name, indices[number], path, rank, first[number], everyone[rank][number])
+            )
+            return compare_samples(loader, channel, name)
     return first[0][_FAILURE] if first and all(_FAILURE in each for each in first) else None
+
+
+def check_files(loader: Any) -> None:
+    """Raise if a map-style loader's files are not on this machine, so that it is not sent a fit's state in vain."""
+    indices = _spread_indices(length_of(loader.dataset) or 0)[:_MIN_SAMPLES]
+    read = peek_dataset(loader, partial(_read_sketches, indices, loader.batch_sampler is not None, math.inf))
+    if read and all(each.get(_FAILURE) == FileNotFoundError.__name__ for each in read):
+        raise FileNotFoundError(f"{read[0][_MESSAGE]}. Copy the data there, or download it in prepare_data.")
 
 
 def _summarize_subset(subset: Subset[Any]) -> tuple[int, list[int]]:
@@ -122,7 +134,7 @@ def _read_sketch(dataset: Any, index: Any, read_several: Callable[[list[Any]], A
         with PrivateRandomness(0).in_use():
             sample = read_several([index]) if read_several else dataset[index]
     except Exception as error:
-        return {_FAILURE: type(error).__name__}
+        return {_FAILURE: type(error).__name__, _MESSAGE: str(error)}
     is_single = read_several and isinstance(sample, list) and len(sample) == 1
     return sketches.sketch(sample[0] if is_single else sample, _ELEMENTS)
 
@@ -131,8 +143,10 @@ def _mismatch_error(name: str, index: Any, path: str, rank: int, first: Sketch, 
     what = f"dataset[{index!r}]{path} is {sketches.describe(first.get(path, ...))} on rank 0"
     what += f" but {sketches.describe(other.get(path, ...))} on rank {rank}"
     if _FAILURE in first or _FAILURE in other:
-        failed, fine, error = (0, rank, first[_FAILURE]) if _FAILURE in first else (rank, 0, other[_FAILURE])
-        what = f"dataset[{index!r}] raises {error} on rank {failed}, and not on rank {fine}"
+        failed, fine, error = (0, rank, first) if _FAILURE in first else (rank, 0, other)
+        what = (
+            f"dataset[{index!r}] raises {error[_FAILURE]} on rank {failed}, and not on rank {fine} ({error[_MESSAGE]})"
+        )
     return ValueError(
         f"The ranks' {name} loaders hold different data: {what}. The likely causes are files that are listed in "
         "another order (sort them), data that is drawn at random without seed_everything, and another copy of the data "

@@ -31,6 +31,8 @@ class Member(NamedTuple):
     slot: int
     """The starting rank of this process, or of the one that it replaces. Per-rank settings are indexed by slot."""
     place: RankLocation
+    is_optional: bool = False
+    """Whether the run goes on without this process if it raises an error, as it does for a machine that has joined."""
 
 
 class Quorum(NamedTuple):
@@ -81,6 +83,8 @@ class Membership:
         """Whether the first rank of the group is not the process that holds the loggers and the files."""
         self.has_arrivals = self.must_stop = False
         """Whether a new worker is waiting to join, and whether the run must stop. Another thread sets both."""
+        self.is_misordered = False
+        """Whether the next group will have another rank 0, which could not be so until it had the training state."""
         self.extra_cpus = 0
         """The number of starting ranks that are CPUs added automatically beside GPUs."""
         self.address = LOOPBACK

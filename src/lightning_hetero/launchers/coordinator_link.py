@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.control import network
-from lightning_hetero.control.agent_process import AgentProcess, pem_for
+from lightning_hetero.control.agent_process import AgentProcess, keys_for
 from lightning_hetero.control.client import ControlClient
 from lightning_hetero.control.dial import find_port
 from lightning_hetero.control.secret import token
@@ -35,7 +35,7 @@ def host_alone() -> CoordinatorLink:
 
 def host(port: int, *, encrypted: bool, interface: str = "") -> CoordinatorLink | None:
     """Start a coordinator on ``port``, or return ``None`` if that is taken. Unless ``encrypted``, it is on loopback."""
-    pem = pem_for(token()) if encrypted else None
+    keys = keys_for(token()) if encrypted else None
     try:
         listener = network.listen(interface if encrypted else network.LOOPBACK, port)
     except OSError as error:
@@ -43,7 +43,7 @@ def host(port: int, *, encrypted: bool, interface: str = "") -> CoordinatorLink 
             raise
         return None
     port = listener.getsockname()[1]
-    agent = AgentProcess(listener=listener, pem=pem)
+    agent = AgentProcess(listener=listener, keys=keys)
     return CoordinatorLink(ControlClient(agent.socket), network.LOOPBACK, port, agent)
 
 
@@ -51,7 +51,9 @@ def dial(
     hosts: Sequence[str], port: int, who: str, *, encrypted: bool, refused_timeout: float, silent_timeout: float
 ) -> CoordinatorLink:
     """Block until the coordinator answers, and start an agent that dials it. The arguments are those of `find_port`."""
-    pem = pem_for(token()) if encrypted else None
-    address = find_port(hosts, port, who, pem, refused_timeout=refused_timeout, silent_timeout=silent_timeout)
-    agent = AgentProcess((address, port), pem=pem)
+    keys = keys_for(token()) if encrypted else None
+    address = find_port(
+        hosts, port, who, keys.port if keys else None, refused_timeout=refused_timeout, silent_timeout=silent_timeout
+    )
+    agent = AgentProcess((address, port), keys=keys)
     return CoordinatorLink(ControlClient(agent.socket), address, port, agent)

@@ -23,6 +23,7 @@ from lightning_hetero.launchers import topology
 from lightning_hetero.launchers.coordinator_link import CoordinatorLink
 from lightning_hetero.launchers.failure_detector import FailureDetector
 from lightning_hetero.launchers.local_ranks import LocalRanks
+from lightning_hetero.launchers.route_finder import RouteFinder
 
 
 class Job:
@@ -48,6 +49,8 @@ class Job:
         self.detector = FailureDetector(link.client, role.rank, role.size, local_ranks, has_parent=not link.agent)
         self.address = network.LOOPBACK
         """Where the other machines reach this one, once the ranks have met."""
+        self.network_fault: network.Unreachable | None = None
+        """The reason why Gloo and NCCL cannot connect the nodes, if they cannot."""
         self._link, self._view, self._pid = link, view, os.getpid()
         self._store = CoordinatorStore(link.client, self.detector.aborter)
         self._exported: list[str] = []
@@ -72,9 +75,12 @@ class Job:
         values = gather("here", value)
         if not self.sites:
             rank, _, local_rank, node = self.role
-            self.sites, address = topology.survey(gather, rank, local_rank, node, self._view, self._link.address)
+            self.sites = topology.survey(gather, rank, local_rank, node, self._view)
             self.role = self.role._replace(local_rank=self.sites[rank].local_rank, node=self.sites[rank].node)
-            self.address = address or network.LOOPBACK
+            if len(leaders := topology.node_names(self.sites)) > 1:
+                found = RouteFinder(self.client).find(gather, rank, leaders, str(self.role.node), self._link.address)
+                self.address, self.network_fault = found.addresses[found.routes.node], found.fault
+                self.export(found.variables())
             self.export(network.settings_for(self.address))
         return values
 
@@ -87,6 +93,8 @@ class Job:
     def connect(self, backend: str, timeout: timedelta) -> None:
         """Make the default group on all ranks together, unless the script has made its own. Blocks."""
         aborter = self.detector.aborter
+        if self.network_fault and backend != "bridge":
+            raise self.network_fault
         # A checkpoint after an error that all ranks shared has aborted the groups, and the script has gone on.
         if aborter.aborted.done() and self.detector.cause is None:
             aborter.destroy()

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from lightning_hetero.control.agent_process import AgentProcess
@@ -26,6 +27,11 @@ class WorkerPlacement:
     environment: Mapping[str, str]
     defaults: Mapping[str, str]
     """Variables for the worker that count only if its agent's environment lacks them."""
+    is_local: bool = False
+    """Whether the worker runs on the driver's machine, with the driver's environment and working folder."""
+    is_on_drivers_node: bool = False
+    is_optional: bool = False
+    """Whether it is on a machine that has run `hetero join`. The run goes on without it, whatever happens to it."""
 
 
 class ResourceProvider(Protocol):
@@ -33,10 +39,9 @@ class ResourceProvider(Protocol):
 
     transport: Transport
     placements: dict[int, WorkerPlacement]
-    """By the worker's number. The first workers' numbers are their ranks."""
-    is_local: bool
+    """By the worker's number. The first workers are in the order of their slots."""
     has_folder: bool
-    """Whether workers start in a working folder that the user chose for them."""
+    """Whether workers that are not local start in a working folder that the user chose for them."""
 
     def agent_of(self, worker: int) -> int: ...
 
@@ -55,18 +60,24 @@ class ResourceProvider(Protocol):
         """End the coordinator, the agents and the workers. Blocks."""
 
 
+def local_placements(devices: Sequence[str]) -> list[WorkerPlacement]:
+    """Return a placement on the driver's machine for each of ``devices``, in the first slots."""
+    budgets = threads.budgets([device.partition(":")[0] for device in devices], threads.usable_cores())
+    path = {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
+    here = partial(WorkerPlacement, is_local=True, is_on_drivers_node=True)
+    return [
+        here(slot, "", socket.gethostname(), "", device, path, threads.variables(budget))
+        for slot, (device, budget) in enumerate(zip(devices, budgets, strict=True))
+    ]
+
+
 class LocalProvider:
     """Workers on the driver's machine, under the driver's own agent."""
 
-    is_local, has_folder = True, False
+    has_folder = False
 
     def __init__(self, devices: Sequence[str]) -> None:
-        budgets = threads.budgets([device.partition(":")[0] for device in devices], threads.usable_cores())
-        path = {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
-        self.placements = {
-            slot: WorkerPlacement(slot, "", socket.gethostname(), "", device, path, threads.variables(budget))
-            for slot, (device, budget) in enumerate(zip(devices, budgets, strict=True))
-        }
+        self.placements = dict(enumerate(local_placements(devices)))
         self._numbers, self._agent = itertools.count(len(devices)), AgentProcess(for_driver=True)
         self.transport: Transport = SocketTransport(self._agent.socket)
 

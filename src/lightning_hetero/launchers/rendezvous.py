@@ -52,7 +52,7 @@ class NodeRendezvous:
 
     def _connect(self, deadline: float) -> CoordinatorLink:
         """Run the coordinator if it is on this machine, unless another command here has come first. Or dial it."""
-        interface = network.LOOPBACK if network.is_loopback(self._host) else ""
+        interface = network.resolve(self._host)[0] if network.is_loopback(self._host) else ""
         if network.is_here(self._host) and (
             link := coordinator_link.host(self._port, encrypted=True, interface=interface)
         ):

@@ -199,6 +199,8 @@ class RankLauncher:
             offers = [assignment.DeviceOffer(*each) for each in job.meet(offers[0], strategy.settings.timeout)]
             sites, strategy.role = job.sites, job.role
         locations = assignment.assign_devices(sites, offers)
+        if job and job.network_fault:
+            locations = [each._replace(networks=()) for each in locations]  # NCCL cannot use the relay.
         node = locations[strategy.global_rank].node
         strategy.parallel_devices = [torch.device(location.device) for location in locations if location.node == node]
         strategy.num_nodes = len({location.node for location in locations})

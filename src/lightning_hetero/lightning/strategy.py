@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from typing_extensions import override
 
+from lightning_hetero.launchers import shared_run
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
 from lightning_hetero.lightning.launcher import RankLauncher, needs_workers
@@ -19,7 +20,7 @@ class HeteroStrategyMixin(StrategyBase):
     def make_launcher(self) -> RankLauncher | DriverLauncher:
         if isinstance(self.accelerator, HeteroAcceleratorMixin):
             self.accelerator.has_strategy = True
-        self.is_driver = self.cluster is not None or needs_workers(self)
+        self.is_driver = self.cluster is not None or bool(shared_run.runs) or needs_workers(self)
         return DriverLauncher(self) if self.is_driver else RankLauncher(self)
 
     @override

@@ -19,8 +19,8 @@ class WorkerSetup(NamedTuple):
 
     number: int
     placement: WorkerPlacement
-    on_cluster: bool
     has_folder: bool
+    """Whether the worker keeps the working folder in which it has started."""
 
 
 class ObjectHandle(NamedTuple):
@@ -36,6 +36,8 @@ class MembershipRules(NamedTuple):
     starting_size: int
     extra_cpus: int
     fewest: int
+    keeps_order: bool
+    """Whether the ranks keep the order of their slots. Otherwise rank 0 is on the driver's node if possible."""
     is_joining: bool = False
     """Whether the worker is to join a fit under way."""
     prepares: bool = False

@@ -1,7 +1,8 @@
 """The handshake that connects every pair of ranks, and admits only processes that hold the run's secret.
 
-A store that the script made may be open to anyone, so what ranks put there is JSON, signed with the secret. The
-lower rank of a pair listens. Each listener has credentials of its own, derived from the secret and a nonce.
+A store that the script made may be open to anyone, so what ranks put there is JSON, signed with the secret. One
+rank of a pair listens, or if neither can reach the other, both dial the coordinator's relay. Each pair has credentials
+of its own, derived from the secret and a nonce.
 """
 
 import hmac
@@ -11,7 +12,7 @@ import secrets
 import sys
 import time
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -24,7 +25,10 @@ from lightning_hetero.base.errors import PeerTimeout
 from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.comm.bridge import wire
 from lightning_hetero.comm.bridge.mesh import Link, Mesh
+from lightning_hetero.comm.bridge.routes import Routes
 from lightning_hetero.comm.errors import ProtocolError
+from lightning_hetero.control import knock
+from lightning_hetero.control.knock import Purpose
 from lightning_hetero.control.network import ADDRESS, route_to
 from lightning_hetero.control.secret import TOKEN, is_encryption_disabled, token
 
@@ -55,6 +59,15 @@ def abort_all() -> None:
     """Make every wait fail in this process's bridge groups, even one that is forming. Another thread calls this."""
     for mesh in list(_meshes):
         mesh.abort()
+
+
+class _RankAddress(NamedTuple):
+    address: str
+    is_plain: bool
+    node: str
+    """Two machines behind NAT may have one address, so the address names the node only if there are no `Routes`."""
+    direct: dict[str, str] | None
+    """As in `Routes`. Without those, the rank is taken to reach every address."""
 
 
 class _SignedStore:
@@ -110,41 +123,55 @@ class _Handshake:
         stack.callback(self._authenticator.stop)
 
     def connect(self) -> dict[int, Link]:
-        """Listen for each higher rank and dial each lower one. All ranks call it, and it blocks for their addresses."""
-        rank, size = self._store.rank, self._store.size
+        """Make a link to each other rank. All ranks call it, and it blocks for their addresses."""
+        rank, size, routes = self._store.rank, self._store.size, Routes.current()
         address = os.environ.get(ADDRESS) or route_to(os.environ.get("MASTER_ADDR", _LOOPBACK))
-        own = {"address": address, "plain": is_encryption_disabled()}
-        infos = self._store.all_gather("addresses", own)
+        own = _RankAddress(
+            address, is_encryption_disabled(), routes.node if routes else address, routes.direct if routes else None
+        )
+        infos = [_RankAddress(**each) for each in self._store.all_gather("addresses", own._asdict())]
+        # The server of a pair is the rank that listens, or on the relay the lower one.
+        servers = {peer: _choose_server(infos, *sorted((rank, peer))) for peer in range(size) if peer != rank}
 
         def encrypted(peer: int) -> bool:
-            return own["address"] != infos[peer]["address"] and not (own["plain"] and infos[peer]["plain"])
+            return own.node != infos[peer].node and not (own.is_plain and infos[peer].is_plain)
 
-        links, listeners = {}, {}
-        for peer in range(rank + 1, size):
-            nonce = secrets.token_hex(16)
-            links[peer] = self._link(nonce, encrypted(peer), listening=True)
-            listeners[str(peer)] = [links[peer].listen(_listen_address(address, infos[peer]["address"])), nonce]
-        everyone = self._store.all_gather("endpoints", listeners)
-        for peer in range(rank):
-            endpoint, nonce = everyone[peer][str(rank)]
-            links[peer] = self._link(nonce, encrypted(peer), listening=False)
-            links[peer].connect(endpoint)
+        links, served = {}, {}
+        for peer, (server, at) in servers.items():
+            if server == rank:
+                links[peer] = self._link(nonce := secrets.token_hex(16), encrypted(peer), serves=True)
+                # The first node's name often resolves to loopback there.
+                if at and at.startswith("127.") and own.node != infos[peer].node:
+                    at = route_to(infos[peer].address)
+                served[str(peer)] = [at and links[peer].listen(at), nonce]
+        everyone = self._store.all_gather("endpoints", served)
+        for peer, (server, _) in servers.items():
+            endpoint, nonce = everyone[server][str(peer if server == rank else rank)]
+            if server != rank:
+                links[peer] = self._link(nonce, encrypted(peer), serves=False)
+            if endpoint is None:
+                assert routes is not None
+                (host, port, key), ticket = routes.relay, self._store.derive("ticket", nonce).hex()
+                side = Purpose.RELAY_LOWER if server == rank else Purpose.RELAY_HIGHER
+                links[peer].connect_through(host, port, knock.signed_name(key, side, ticket[: knock.TICKET_LENGTH]))
+            elif server != rank:
+                links[peer].connect(endpoint)
         return dict(sorted(links.items()))
 
-    def _link(self, nonce: str, encrypted: bool, listening: bool) -> Link:
+    def _link(self, nonce: str, encrypted: bool, serves: bool) -> Link:
         link = Link(self._context)
         self._stack.callback(link.close)
         server, client = (z85.encode(self._store.derive(role, nonce)) for role in ("server", "client"))
         sock = link.socket
-        if listening:
+        if serves:
             sock.zap_domain = nonce.encode()
-        if encrypted and listening:
+        if encrypted and serves:
             self._authenticator.configure_curve_callback(nonce, _SingleKeyAuthenticator(zmq.curve_public(client)))
             sock.curve_secretkey, sock.curve_server = server, True
         elif encrypted:
             sock.curve_secretkey, sock.curve_publickey = client, zmq.curve_public(client)
             sock.curve_serverkey = zmq.curve_public(server)
-        elif listening:
+        elif serves:
             self._authenticator.configure_plain(nonce, {"rank": client.decode()})
             sock.plain_server = True
         else:
@@ -169,6 +196,13 @@ def _raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard), hard))
 
 
-def _listen_address(own: str, theirs: str) -> str:
-    """Return the address at which to listen for a rank. The first node's name often resolves to loopback there."""
-    return _LOOPBACK if own == theirs else route_to(theirs) if own.startswith("127.") else own
+def _choose_server(infos: list[_RankAddress], lower: int, higher: int) -> tuple[int, str | None]:
+    """Return the rank of a pair that the other can reach, and its address. That is ``None`` if they need the relay."""
+    if infos[lower].node == infos[higher].node:
+        return lower, _LOOPBACK
+    for server, client in ((lower, higher), (higher, lower)):
+        if (direct := infos[client].direct) is None:
+            return server, infos[server].address
+        if infos[server].node in direct:
+            return server, direct[infos[server].node]
+    return lower, None

@@ -21,6 +21,7 @@ from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.comm.bridge import wire
 from lightning_hetero.comm.bridge.wire import Header, MessageKind
 from lightning_hetero.comm.errors import PeerLost, ProtocolError
+from lightning_hetero.control.network import format_endpoint
 
 Bytes = NDArray[np.uint8]
 
@@ -64,13 +65,20 @@ class Link:
         self._descriptor: int | None = None
 
     def listen(self, address: str) -> str:
-        self._listening = True
-        self.endpoint = f"tcp://{address}:{self.socket.bind_to_random_port(f'tcp://{address}')}"
+        self._listening, self.socket.ipv6 = True, ":" in address
+        self.socket.bind(f"tcp://{format_endpoint(address, '*')}")
+        self.endpoint = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
         return self.endpoint
 
     def connect(self, endpoint: str) -> None:
-        self.endpoint = endpoint
+        self.endpoint, self.socket.ipv6 = endpoint, "[" in endpoint
         self.socket.connect(endpoint)
+
+    def connect_through(self, address: str, port: int, name: str) -> None:
+        """Connect through the coordinator's relay, asking it for ``name``."""
+        self.endpoint, self.socket.ipv6 = format_endpoint(address, port), ":" in address
+        self.socket.socks_proxy = self.endpoint.encode()
+        self.socket.connect(f"tcp://{name}:1")
 
     def receive(self) -> list[zmq.Frame] | None:
         """Return up to three frames of the next message, or ``None`` if none arrives within a short wait."""

@@ -37,10 +37,9 @@ class AgentActor:
         """Dial the coordinator, or return why that is impossible."""
         assert settings.coordinator is not None
         host, port = settings.coordinator
+        key = settings.keys.port if settings.keys else None
         try:
-            find_port(
-                [host], port, "the coordinator", settings.pem, refused_timeout=0, silent_timeout=settings.timeouts.probe
-            )
+            find_port([host], port, "the coordinator", key, refused_timeout=0, silent_timeout=settings.timeouts.probe)
         except ConnectionError as error:
             return f"On {socket.gethostname()}: {error} Let its firewall admit the cluster's nodes on every port."
         self._run(settings)

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.control import network
-from lightning_hetero.control.agent_process import AgentProcess, new_number, pem_for
+from lightning_hetero.control.agent_process import AgentProcess, keys_for, new_number
 from lightning_hetero.control.server import AgentSettings
 from lightning_hetero.control.transport import SocketTransport, Transport
 from lightning_hetero.launchers.ray import connection
@@ -37,7 +37,7 @@ class RayAgents:
             ray.cloudpickle.register_pickle_by_value(import_module(f"lightning_hetero.{name}"))
         self._class: Any = ray.remote(AgentActor)
         self._runtime_env, self._connection = runtime_env, connection.identity()
-        self._pem = pem_for(secrets.token_bytes(32))
+        self._keys = keys_for(secrets.token_bytes(32))
         self._actors: dict[str, tuple[int, Any]] = {}
         """Each node's agent, as its number and its actor. The coordinator's actor is under ""."""
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -47,12 +47,12 @@ class RayAgents:
             number, actor = self._actors[""] = new_number(), self._new_actor(head["NodeID"])
             self.transport = RayTransport(actor)
             cleanup.callback(self._stop_all)
-            settings = AgentSettings(number, timeouts(), pem=self._pem, for_driver=True)
+            settings = AgentSettings(number, timeouts(), keys=self._keys, for_driver=True)
             (self._address,) = deadline.get([actor.host.remote(settings)], "starting the coordinator")
         else:
             listener = network.listen(ray.util.get_node_ip_address())
-            self._address = listener.getsockname()
-            agent = AgentProcess(listener=listener, pem=self._pem, for_driver=True)
+            self._address = listener.getsockname()[:2]
+            agent = AgentProcess(listener=listener, keys=self._keys, for_driver=True)
             self.transport = SocketTransport(agent.socket)
             cleanup.callback(agent.close)
             cleanup.callback(self._stop_all)
@@ -73,7 +73,7 @@ class RayAgents:
                 if not self._is_running(node, deadline):
                     number, actor = self._actors[node] = new_number(), self._new_actor(node)
                     calls[node] = actor.join.remote(
-                        AgentSettings(number, timeouts(), self._address, pem=self._pem, for_driver=True)
+                        AgentSettings(number, timeouts(), self._address, keys=self._keys, for_driver=True)
                     )
             for node, call in calls.items():
                 if fault := deadline.get([call], "starting the actors", node)[0]:

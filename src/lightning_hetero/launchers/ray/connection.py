@@ -88,7 +88,7 @@ def _check_answers(address: str) -> None:
     """Raise if the port does not answer soon. Ray itself would keep trying for many minutes."""
     host, port = _split(address)
     deadline = time.monotonic() + timeouts().probe
-    while fault := network.probe_endpoints([(host, port, "")])[0]:
+    while fault := network.probe(host, port):
         if time.monotonic() > deadline:
             raise ConnectionError(
                 f"No Ray cluster answers at {address}. Tried port {port} of {host} ({fault}). Check the address, "

@@ -33,8 +33,6 @@ class RayProvider:
     reuses the bundle of the one before it.
     """
 
-    is_local = False
-
     def __init__(self, cluster: RayConfig) -> None:
         self.placements: dict[int, WorkerPlacement] = {}
         self._timeout, self._hosts = cluster.placement_timeout, cluster._hosts
@@ -139,8 +137,10 @@ class RayProvider:
             environment |= {_THREADS: given[_THREADS]} if _THREADS in given else {}
             alike = [each for each in unfilled if each.device.startswith(bundle.kind)]
             slot = unfilled.pop(unfilled.index(alike[0])).slot if alike else next(self._slots)
+            node = bundle.node
+            is_home = not connection.is_client() and node.id == ray.get_runtime_context().get_node_id()
             placement = WorkerPlacement(
-                slot, bundle.node.id, bundle.node.host, bundle.node.address, device, environment, defaults
+                slot, node.id, node.host, node.address, device, environment, defaults, is_on_drivers_node=is_home
             )
             self._group_of[placement] = group
             workers.append(self._add_worker(placement))

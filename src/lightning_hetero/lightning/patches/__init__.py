@@ -28,6 +28,7 @@ from lightning_hetero.lightning.patches.logs import (
 from lightning_hetero.lightning.patches.loops import (
     dump,
     epoch_is_over,
+    hide_progress,
     intercept_loops,
     load,
     loop_savepoint,

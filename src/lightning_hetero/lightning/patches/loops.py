@@ -229,6 +229,14 @@ def show_progress(trainer: Trainer) -> None:
     bar.on_train_epoch_start(trainer, trainer.lightning_module)
 
 
+def hide_progress(trainer: Trainer) -> None:
+    """Stop drawing the progress bar in the middle of an epoch. tqdm's ends with training, and Rich's at teardown."""
+    bar = trainer.progress_bar_callback
+    bar.on_train_end(trainer, trainer.lightning_module)
+    bar.teardown(trainer, trainer.lightning_module, "fit")
+    bar.disable()
+
+
 def _results(trainer: Trainer) -> list[Any]:
     return [trainer.fit_loop.epoch_loop._results, trainer.fit_loop.epoch_loop.val_loop._results]
 

@@ -295,7 +295,7 @@ class RecoveryManager:
             retiring = ()
         if arriving and fixed_reason:
             self._loading.say(f"a new worker cannot join, because {fixed_reason}.")
-        elif retiring or arriving or departing:
+        elif retiring or arriving or departing or (self._membership.is_misordered and not fixed_reason):
             self._reports.exchange("changing the ranks", None)
             if arriving:
                 self._transfer.pack()

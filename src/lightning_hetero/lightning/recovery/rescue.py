@@ -31,9 +31,9 @@ def save(trainer: Trainer) -> str:
     return f"A checkpoint is saved. To resume: {resume_command(path)}"
 
 
-def save_weights(trainer: Trainer) -> str:
+def save_weights(trainer: Trainer, beside: str | None = None) -> str:
     """Save the weights of a fit whose optimizer state is lost, and return a message for the user."""
-    trainer.save_checkpoint(path := _weights_path(_path(trainer)), weights_only=True)
+    trainer.save_checkpoint(path := _weights_path(beside or _path(trainer)), weights_only=True)
     return _weights_message(path)
 
 
@@ -63,15 +63,16 @@ def complete_checkpoint(trainer: Trainer, checkpoint: dict[str, Any], path: str 
     return path
 
 
-def save_alone(trainer: Trainer, rank: int, since: float, is_applying: bool) -> None:
+def save_alone(trainer: Trainer, rank: int, since: float, is_applying: bool, path: str | None = None) -> None:
     """Save without the other ranks, after a failure that ends the job. One survivor saves on each shared disk.
 
     Args:
         rank: This process's rank in the job.
         since: When the run began. A later file is another survivor's.
         is_applying: Whether an optimizer may have moved the weights in the step that failed.
+        path: The file to write, by default beside the other checkpoints.
     """
-    path, who = _path(trainer), f"rank {rank}, on {socket.gethostname()},"
+    path, who = path or _path(trainer), f"rank {rank}, on {socket.gethostname()},"
     try:
         is_whole = collect_shards(trainer)
         with _locked(os.path.dirname(path)), trainer.strategy.alone():
@@ -79,7 +80,7 @@ def save_alone(trainer: Trainer, rank: int, since: float, is_applying: bool) -> 
             if any(os.path.exists(each) and os.path.getmtime(each) > since for each in earlier):
                 return
             if not is_whole:
-                logger.warning(f"{who} could not save a whole checkpoint. {save_weights(trainer)}")
+                logger.warning(f"{who} could not save a whole checkpoint. {save_weights(trainer, path)}")
                 return
             trainer.save_checkpoint(path)
     except Exception as error:

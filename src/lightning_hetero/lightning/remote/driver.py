@@ -12,7 +12,7 @@ from lightning_hetero.control import versions
 from lightning_hetero.devices import choice, rng
 from lightning_hetero.devices.power import staying_awake
 from lightning_hetero.elastic.membership import RankInfo
-from lightning_hetero.launchers import start
+from lightning_hetero.launchers import shared_run, start
 from lightning_hetero.lightning import patches, precision
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
 from lightning_hetero.lightning.launcher import launch_env_of
@@ -33,7 +33,11 @@ from lightning_hetero.remote.shared_objects import SharedObjects
 _SETUP_AGAIN = (
     "so `setup` has to make that data again. A random split comes out the same only if it has a seed of its own."
 )
-_COMPARED_AT_START = ("torch", "lightning", "pytorch_lightning", "torchmetrics", "numpy")
+_FIXED_RANKS = (
+    "other machines cannot join, because `shares`, or a list for `max_batch_size` or `max_memory`, has a value for "
+    "each rank. Leave it unset, or pass one value for all ranks."
+)
+_COMPARED_AT_START = ("torch", "lightning", "torchmetrics", "numpy")
 
 
 class _OptimizerStateLost(Exception):
@@ -54,6 +58,8 @@ class DriverLauncher:
                 "This process is one of several ranks, and each would start its own workers on the Ray cluster. "
                 "Run the script once, with plain `python`, or leave `cluster` unset."
             )
+        if strategy.cluster and shared_run.runs:
+            raise ValueError("The script names a Ray cluster, which `hetero launch --share` cannot use. Choose one.")
         strategy.role = RankInfo(0, 1 if strategy.cluster else strategy.num_processes, 0, 0)
         strategy.set_world_ranks()
 
@@ -99,12 +105,13 @@ class DriverLauncher:
     ) -> Any:
         strategy = self._strategy
         datamodule = patches.attach(trainer, [*args, *kwargs.values()])
-        if strategy.cluster:
+        has_other_machines = bool(strategy.cluster or shared_run.runs)
+        if has_other_machines:
             precision.restore_float16(trainer)
         precision.reenable_scaler(trainer.precision_plugin)
         patches.save_cli_config(trainer)
         payload, shared_objects, packages = self._pack(trainer, services, function, args, kwargs, datamodule)
-        found, settings = sources.collect(with_data=strategy.cluster is not None), strategy.settings
+        found, settings = sources.collect(with_data=has_other_machines), strategy.settings
         devices = list(map(str, strategy.parallel_devices or []))
         current = session.open_for(strategy.cluster, devices, found, settings.has_per_rank_values)
         worker_group, owners = current.worker_group, [trainer.lightning_module, datamodule]
@@ -113,28 +120,37 @@ class DriverLauncher:
             claim, lost = session.ledger.claim(owners, current.number)
             if lost:
                 logger.warning(f"the workers that held {', '.join(lost)} have ended, {_SETUP_AGAIN}")
-            environment = process_state.capture_environment(same_machine=strategy.cluster is None)
-            unnamed = strategy.cluster is not None and strategy.cluster.workers is None
+            grows = strategy.cluster.workers is None if strategy.cluster else has_other_machines
+            if shared_run.runs and settings.has_per_rank_values:
+                self._warn_once(current, _FIXED_RANKS)
             extra_cpus = int(not strategy.cluster and choice.adds_cpu(patches.devices_flag(trainer)))
-            rules = MembershipRules(current.starting_size, extra_cpus, current.fewest)
-            setup = CallSetup(current.new_sources(found), environment, packages, claim, rules)
+            keeps_order = settings.has_per_rank_values and not shared_run.runs
+            rules = MembershipRules(current.starting_size, extra_cpus, current.fewest, keeps_order)
+            environment = process_state.capture_environment(same_machine=False)
+            setup, earlier = (
+                CallSetup(current.new_sources(found), environment, packages, claim, rules),
+                worker_group.workers,
+            )
+            local_environment = process_state.capture_environment(same_machine=True)
 
             def send_call(workers: list[int], setup: CallSetup = setup) -> None:
-                worker_group.send(workers, serialization.pack(setup))
+                local = [each for each in workers if worker_group.provider.placements[each].is_local]
+                worker_group.send(local, serialization.pack(setup._replace(environment=local_environment)))
+                worker_group.send([each for each in workers if each not in local], serialization.pack(setup))
                 worker_group.send(workers, payload)
 
             def send_to_newcomer(worker: int, prepares: bool) -> None:
-                if held := session.ledger.claim(owners, None)[1]:
+                if worker not in earlier and (held := session.ledger.claim(owners, None)[1]):
                     logger.warning(f"a new worker lacks {', '.join(held)} from an earlier call, {_SETUP_AGAIN}")
                 send_call(
                     [worker], setup._replace(sources=found, rules=rules._replace(is_joining=True, prepares=prepares))
                 )
 
             joining = JoiningWorkers(
-                current, trainer.state.fn == "fit", unnamed and not settings.has_per_rank_values, send_to_newcomer
+                current, trainer.state.fn == "fit", grows and not settings.has_per_rank_values, send_to_newcomer
             )
             loop = DriverLoop(
-                current, services, shared_objects, joining, send_call, partial(self._warn_once, current, packages)
+                current, services, shared_objects, joining, send_call, partial(self._check_setup, current, packages)
             )
             outcome, error = loop.run(settings.timeout.total_seconds())
             is_loss = isinstance(error, RankFailure | PeerTimeout | MemoryError) and not isinstance(
@@ -196,24 +212,32 @@ class DriverLauncher:
         packages = sorted(packer.packages.difference(_COMPARED_AT_START, sys.stdlib_module_names))
         return payload, SharedObjects([*packed, *copied]), packages
 
-    def _warn_once(self, current: session.Session, packages: list[str], theirs: dict[int, dict[str, str]]) -> None:
+    def _check_setup(self, current: session.Session, packages: list[str], worker: int, theirs: dict[str, str]) -> None:
         """Warn, once for each session, of differing package versions and of device settings that a cluster ignores."""
         strategy, placements = self._strategy, current.worker_group.provider.placements
         own = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in packages}
-        machines = {"the driver": own} | {placements[worker].host: each for worker, each in theirs.items()}
-        remarks = [f"{clause}." for clause in versions.differences(machines).values()]
+        for name, clause in versions.differences({"the driver": own, placements[worker].host: theirs}).items():
+            command = versions.install_command(name)
+            remark = f"{clause}." + (f" For the same results, run `{command}` there." if command else "")
+            if self._warn_once(current, remark):
+                current.notify(worker, remark)
         unchosen = (
             isinstance(strategy.accelerator, HeteroAcceleratorMixin) and strategy.parallel_devices == choice.usable()
         )
         if strategy.cluster and not unchosen:
-            remarks.append(
+            self._warn_once(
+                current,
                 "on a Ray cluster, RayCluster(workers=...) picks the devices, and not the Trainer's `accelerator` or "
-                "`devices`. Pass accelerator='hetero' alone."
+                "`devices`. Pass accelerator='hetero' alone.",
             )
-        for remark in remarks:
-            if remark not in current.warnings_shown:
-                current.warnings_shown.add(remark)
-                logger.warning(remark)
+
+    @staticmethod
+    def _warn_once(current: session.Session, remark: str) -> bool:
+        """Warn, and return True, unless this session already has."""
+        if is_new := remark not in current.warnings_shown:
+            current.warnings_shown.add(remark)
+            logger.warning(remark)
+        return is_new
 
     def _apply(self, trainer: Trainer, outcome: CallResult, services: DriverServices, missing: list[Exception]) -> None:
         """Apply a worker's result to the driver's objects, and warn of the attributes that did not come back."""

@@ -1,6 +1,7 @@
 """The driver during a call: it answers the workers' requests, follows the changes of ranks, and learns the result."""
 
 import math
+import re
 import signal
 import threading
 import time
@@ -12,6 +13,7 @@ from lightning_hetero.base import serialization
 from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.base.log import logger
 from lightning_hetero.base.timeouts import timeouts
+from lightning_hetero.control.versions import install_command
 from lightning_hetero.control.wire import Frame
 from lightning_hetero.launchers.hangup import hangup_as_sigterm
 from lightning_hetero.lightning.remote.services import DriverServices
@@ -23,13 +25,15 @@ from lightning_hetero.remote.ledger import Kept
 from lightning_hetero.remote.messages import CallResult, RemoteError
 from lightning_hetero.remote.shared_objects import SharedObjects
 
+_MISSING_MODULE = re.compile(r"^ModuleNotFoundError: No module named '(\w+)", re.MULTILINE)
+
 
 class DriverLoop:
     """Serves one call of the Trainer.
 
     Args:
         send_call: Sends the call to these members.
-        on_versions: Given each first member's versions of the user's packages.
+        on_versions: Given a worker and its versions of the user's packages.
     """
 
     def __init__(
@@ -39,7 +43,7 @@ class DriverLoop:
         shared_objects: SharedObjects,
         joining: JoiningWorkers,
         send_call: Callable[[list[int]], None],
-        on_versions: Callable[[dict[int, dict[str, str]]], None],
+        on_versions: Callable[[int, dict[str, str]], None],
     ) -> None:
         self.kept: list[list[Kept]] = []
         """What each worker that has ended keeps of the model and of the data module."""
@@ -124,16 +128,20 @@ class DriverLoop:
         """Follow a decision of the `QuorumManager`."""
         fields, session, self._last_news = frame.fields, self._session, time.monotonic()
         if frame.op == "lost":
-            self._lose(fields["worker"], fields["what"])
+            self._lose(fields["worker"], fields["what"], fields["has_exited"])
         elif frame.op == "dropped":
-            if not fields["is_retired"]:
-                what = f"is left out. {fields['why']}" if fields["why"] else "has received SIGTERM, and leaves."
-                self._say(f"{session.name(fields['worker'])} {what}")
-            self._dismiss(fields["worker"], bool(fields["why"]), fields["is_retired"])
+            name = session.name(worker := fields["worker"])
+            if fields["is_retired"]:
+                session.notify(worker, f"{name} sits out for now, since training may be faster without it.")
+            elif fields["why"]:
+                self._say(f"{name} is left out. {fields['why']}", worker)
+            else:
+                self._say(f"{name} {'leaves' if session.is_optional(worker) else 'has received SIGTERM, and leaves'}.")
+            self._dismiss(worker, bool(fields["why"]), fields["is_retired"])
         elif frame.op == "quorum":
             session.set_members(fields["members"])
             for worker in filter(session.members.__contains__, fields["newcomers"]):
-                self._say(f"{session.name(worker)} is joining.")
+                self._say(f"{session.name(worker)} is joining.", worker)
         elif frame.op == "restart":
             self._say(f"starting this call again, on {len(session.members)} worker(s).")
             self._services.note_restart()
@@ -180,9 +188,8 @@ class DriverLoop:
             self._group.send([worker], serialization.pack((number, None, RemoteError.of(error).error())))
 
     def _on_opened(self, worker: int, versions: dict[str, str]) -> None:
-        self._versions[worker], members = versions, self._session.members
-        if worker in members and self._versions.keys() >= set(members):
-            self._on_versions({each: self._versions[each] for each in members})
+        self._versions[worker] = versions
+        self._on_versions(worker, versions)
 
     def _on_done(self, worker: int, failure: RemoteError | None, kept: list[Kept] | None) -> None:
         if worker not in self._session.members:
@@ -199,19 +206,31 @@ class DriverLoop:
             self._early_failures.setdefault(worker, failure)
             self._versions.clear()
 
-    def _lose(self, worker: int, what: str) -> None:
-        self._last_loss = f"{self._session.name(worker)} {what}"
-        self._dismiss(worker, failed_to_join=self._joining.is_recently_added(worker))
+    def _lose(self, worker: int, what: str, has_exited: bool = False) -> None:
+        session = self._session
+        if (missing := _MISSING_MODULE.search(what)) and (command := install_command(missing[1])):
+            what += f"\nhetero: run `{command}` on that machine. It is tried again by itself."
+        self._last_loss = f"{session.name(worker)} {what}"
         if not self._is_stopping and worker not in self._endings:
-            self._say(self._last_loss)
+            self._say(self._last_loss, worker)
+        # An optional worker's own error, such as a missing file, is likely to come again.
+        self._dismiss(worker, self._joining.is_recently_added(worker) or (has_exited and session.is_optional(worker)))
 
     def _dismiss(self, worker: int, failed_to_join: bool = False, is_retired: bool = False) -> None:
         self._services.discard_files(worker)
         self._joining.forget(worker)
         self._session.dismiss(worker, failed_to_join, is_retired)
 
-    def _say(self, message: str) -> None:
+    def _say(self, message: str, about: int | None = None) -> None:
+        """Show ``message``, also on the machine of the worker that it is ``about``. A traceback is shown only once."""
+        first, _, details = message.partition("\n")
+        if details in self._session.warnings_shown:
+            message = f"{first} The error is the same as before."
+        elif details:
+            self._session.warnings_shown.add(details)
         logger.warning(message)
+        if about is not None:
+            self._session.notify(about, message)
         self._services.add_to_record(record.event("ranks", message))
 
     def _error(self) -> BaseException | None:

@@ -17,6 +17,7 @@ import cloudpickle
 import torch
 
 from lightning_hetero.base import serialization
+from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.base.log import logger
 from lightning_hetero.control.child import SCRATCH
 from lightning_hetero.control.quorum import QuorumRequest
@@ -62,8 +63,10 @@ def main() -> None:
         worker.finish(RemoteError.of(error), QuorumRequest(), None)
     # The driver ends a worker that has failed, once it has heard from the others.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    while True:
-        link.next_payload()
+    with suppress(RankFailure):
+        while True:
+            link.next_payload()
+    kill_self()
 
 
 class _Worker:
@@ -80,9 +83,13 @@ class _Worker:
         self._membership = ElasticMembership(link.client, self._setup, link.send)
         link.on_frame, self._membership.on_quorum = self._membership.on_frame, self._log_missed
 
+    @property
+    def _is_on_ray(self) -> bool:
+        return not (self._setup.placement.is_local or self._setup.placement.is_optional)
+
     def report_ready(self) -> None:
         """Tell the driver that this worker is ready, or raise if its device is missing."""
-        if self._setup.on_cluster:
+        if self._is_on_ray:
             _check_device(torch.device(self._setup.placement.device))
         self._link.send("ready")
 
@@ -155,7 +162,8 @@ class _Worker:
         try:
             call, shared_objects, copied = load(), load(), load()
         except ImportError as error:
-            error.add_note("hetero: install it on that node, or name it in RayCluster(runtime_env=...).")
+            if self._is_on_ray:
+                error.add_note("hetero: install it on that node, or name it in RayCluster(runtime_env=...).")
             raise
         for each in copied:
             # A checkpoint names the script's classes, and pickle looks them up.
@@ -181,7 +189,7 @@ class _Worker:
     def _adapt(self, call: TrainerCall, rules: MembershipRules) -> WorkerLauncher:
         """Make the driver's Trainer into this rank's, and return its launcher."""
         trainer, strategy = call.trainer, call.trainer.strategy
-        if self._setup.on_cluster:
+        if not self._setup.placement.is_local:
             strategy.accelerator = patches.our_classes(trainer).HeteroAccelerator()
             strategy.accelerator.has_strategy = True
         strategy.parallel_devices = [torch.device(self._setup.placement.device)]

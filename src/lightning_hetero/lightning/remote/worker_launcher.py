@@ -1,6 +1,7 @@
 """Lightning's launcher hook on a driver's worker."""
 
 import signal
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from lightning_hetero.control.quorum import QuorumRequest
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.execution import execute, is_termination
 from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.recovery import rescue
 from lightning_hetero.lightning.recovery.rescue import TooFewRanks
 from lightning_hetero.lightning.run.run import Run
 from lightning_hetero.lightning.strategy_base import StrategyBase
@@ -33,6 +35,7 @@ class WorkerLauncher:
         """This rank's state at the end of the call, for the coordinator."""
         self.must_start_again = False
         self._strategy, self._membership, self._send = strategy, membership, send
+        self._save: Callable[[str], None] | None = None
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         try:
@@ -44,6 +47,9 @@ class WorkerLauncher:
         except BaseException as error:
             if not patches.is_tuner_exit(error):
                 self._strategy.has_run_failed = True
+                if self._save and (path := self._membership.rescue_path):
+                    self._strategy.checkpoint_io = patches.module(trainer, "plugins").TorchCheckpointIO()
+                    self._save(path)
                 # After SIGTERM all ranks stop by themselves.
                 if not is_termination(error):
                     self._membership.report_failure(failure := failure_of(error))
@@ -85,11 +91,13 @@ class WorkerLauncher:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 signal.raise_signal(signal.SIGTERM)
 
-        run = Run(trainer, settings, backend, membership)
+        run, began = Run(trainer, settings, backend, membership), time.time()
         try:
             return execute(trainer, run, function, on_sigterm)
         finally:
             self.quorum_request = run.commits.quorum_request()
+            if run.commits.is_training and not membership.is_joining:
+                self._save = partial(rescue.save_alone, trainer, strategy.global_rank, began, run.recovery.is_applying)
 
     def __reduce__(self) -> Any:
         # A spawned loader worker may get a pickle of the whole Trainer.

@@ -74,11 +74,15 @@ class Display:
         """Add ``columns`` to the tables of the present ranks."""
         self._columns = columns
 
-    def show_progress_bar(self) -> None:
-        """Show the progress bar, if this process has become rank 0."""
+    def update_progress_bar(self) -> None:
+        """Show the progress bar if this process has become rank 0, or hide it if a driver's worker no longer is."""
+        is_drawn = getattr(self._trainer.progress_bar_callback, "is_enabled", False)
         if self._is_rank_zero and self._bar_is_hidden:
             self._bar_is_hidden = False
             patches.show_progress(self._trainer)
+        elif is_drawn and self._trainer.strategy.has_driver and not (self._is_rank_zero or self._bar_is_hidden):
+            self._bar_is_hidden = True
+            patches.hide_progress(self._trainer)
 
     def end_training(self) -> None:
         self._has_trained = False

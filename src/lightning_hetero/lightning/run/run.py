@@ -282,7 +282,7 @@ class Run(Stateful):
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
         self._label_ranks()
-        self.display.show_progress_bar()
+        self.display.update_progress_bar()
 
     def _abandon_step(self) -> None:
         self.step = None
@@ -401,6 +401,7 @@ class Run(Stateful):
             is_trusted = named == "nccl" or (named is None and places[rank].networks)
             spans_nodes = backend == "nccl" and len({place.node for place in places}) > 1
             network.bind_nccl(membership.address if is_trusted else network.LOOPBACK, spans_nodes)
+        self.world.channel.optional_ranks = [n for n, each in enumerate(membership.quorum.members) if each.is_optional]
         self.world.open(backend, places)
 
     def _align_buffers(self) -> None:

@@ -153,10 +153,12 @@ class TrainerConstraints(Stateful):
         needs, membership = self._needs, self._membership
         assert needs is not None
         first_is_zero = membership.survives or membership.quorum.slots[0] == 0
+        is_shared = any(each.is_optional for each in membership.quorum.members)
+        rank_zero = "rank 0 stays on the machine that launched the run" if is_shared else needs.rank_zero
         return [
             needs.all_ranks
             or (None if membership.extra_cpus and place.device == "cpu" else needs.named_ranks)
-            or (needs.rank_zero if first_is_zero and not rank else None)
+            or (rank_zero if first_is_zero and not rank else None)
             for rank, place in enumerate(self._world.places)
         ]
 

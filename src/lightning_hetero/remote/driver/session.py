@@ -16,9 +16,11 @@ from lightning_hetero.base.errors import PeerTimeout, RankFailure
 from lightning_hetero.base.log import logger
 from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.elastic.membership import RankInfo
+from lightning_hetero.launchers import shared_run
 from lightning_hetero.launchers.command import is_interactive
 from lightning_hetero.launchers.provider import LocalProvider, ResourceProvider
 from lightning_hetero.launchers.ray.config import RayConfig
+from lightning_hetero.launchers.shared_run import SharedProvider
 from lightning_hetero.remote import sources
 from lightning_hetero.remote.driver.scaler import VacantSlots
 from lightning_hetero.remote.driver.worker_group import WorkerGroup, WorkerMessage
@@ -41,13 +43,13 @@ class Session:
         self.number = next(_numbers)
         self.members = list(provider.placements)
         """The workers that are ranks, in rank order."""
-        self.starting_size = len(self.members)
+        self.starting_size = sum(not each.is_optional for each in provider.placements.values())
         self.fewest = wanted["min_workers"] if isinstance(wanted, dict) else 1
         self.vacancies = VacantSlots()
         self._digests: dict[tuple[str, str], bytes] = {}
         self.warnings_shown: set[str] = set()
         self.owner = os.getpid()
-        self._rank_and_host = {worker: (worker, placement.host) for worker, placement in provider.placements.items()}
+        self._rank_and_host = {worker: (each.slot, each.host) for worker, each in provider.placements.items()}
         """The rank and the host of each member of the latest group."""
 
     def start(self) -> None:
@@ -69,10 +71,32 @@ class Session:
             elif event and event.op == "lost":
                 loss = f"{self.name(worker := event.fields['worker'])} {event.fields['what']}"
                 # A worker that exits by itself, as when it cannot import a package, would do so again.
-                if event.fields["has_exited"] or len(self.members) <= self.fewest:
+                if not self.is_optional(worker) and (event.fields["has_exited"] or len(self._required) <= self.fewest):
                     raise RankFailure(loss)
                 logger.warning(loss)
+                self.notify(worker, loss)
                 self.dismiss(worker, failed_to_join=True)
+
+    def is_optional(self, worker: int) -> bool:
+        return self.worker_group.provider.placements[worker].is_optional
+
+    def notify(self, worker: int, text: str) -> None:
+        """Show ``text`` on a worker's own machine too, if someone has run `hetero join` there."""
+        if self.is_optional(worker):
+            self.worker_group.tell("notice", [self.worker_group.provider.agent_of(worker)], text=text)
+
+    def set_aside_optional(self) -> list[int]:
+        """Make the optional workers non-members, and return them.
+
+        A fit starts without them, so that nothing which the script derives from ``world_size`` depends on who is there.
+        """
+        optional = list(filter(self.is_optional, self.members))
+        self.set_members(self._required)
+        return optional
+
+    @property
+    def _required(self) -> list[int]:
+        return [each for each in self.members if not self.is_optional(each)]
 
     def begin_call(self, timeout: float) -> None:
         """Have the coordinator watch the members, each of which may keep the others waiting for ``timeout`` seconds."""
@@ -85,7 +109,7 @@ class Session:
         rank = self.members.index(worker) if worker in self.members else len(nodes) - 1
         node = list(dict.fromkeys(nodes)).index(placement.node)
         self.worker_group.start(worker, RankInfo(rank, len(nodes), nodes[:rank].count(placement.node), node))
-        setup = WorkerSetup(worker, placement, not provider.is_local, provider.has_folder)
+        setup = WorkerSetup(worker, placement, provider.has_folder and not placement.is_local)
         self.worker_group.send([worker], serialization.pack(setup))
 
     def set_members(self, members: Sequence[int]) -> None:
@@ -121,12 +145,16 @@ class Session:
     def can_reuse(self, wanted: Any, found: sources.Sources, has_per_rank_values: bool) -> bool:
         """Return whether the next call can reuse these workers, and sort them by slot. Block while they are pinged."""
         placements = self.worker_group.provider.placements
-        has_grown = any(placements[each].slot >= self.starting_size for each in self.members)
-        if self.wanted != wanted or len(self.members) < self.fewest or (has_per_rank_values and has_grown):
+        has_grown = any(placements[each].slot >= self.starting_size for each in self._required)
+        if self.wanted != wanted or len(self._required) < self.fewest or (has_per_rank_values and has_grown):
             return False
         # Losses have renumbered the ranks. A new call finds each device under the rank that it first had.
         self.members.sort(key=lambda each: placements[each].slot)
-        return not self._is_stale(found) and self.worker_group.are_all_alive()
+        if self._is_stale(found) or not all(map(self.is_optional, lost := self.worker_group.find_lost())):
+            return False
+        for worker in lost:
+            self.dismiss(worker)
+        return True
 
     def new_sources(self, found: sources.Sources) -> sources.Sources:
         """Return each package with a new file or changed data, and note it as sent. Edits to code do not count."""
@@ -165,7 +193,7 @@ def open_for(
     if _sessions and not _sessions[0].can_reuse(wanted, found, has_per_rank_values):
         close()
     if not _sessions:
-        _sessions.append(Session(copy.deepcopy(wanted), _on_ray(cluster) if cluster else LocalProvider(devices)))
+        _sessions.append(Session(copy.deepcopy(wanted), _new_provider(cluster, devices)))
         # Registering the handler again makes it run before Ray's own.
         atexit.unregister(close)
         atexit.register(close)
@@ -183,7 +211,9 @@ def close(only: RayConfig | None = None) -> None:
         _sessions.pop().worker_group.provider.release()
 
 
-def _on_ray(cluster: RayConfig) -> ResourceProvider:
+def _new_provider(cluster: RayConfig | None, devices: Sequence[str]) -> ResourceProvider:
+    if cluster is None:
+        return SharedProvider(shared_run.runs[0], devices) if shared_run.runs else LocalProvider(devices)
     from lightning_hetero.launchers.ray.provider import RayProvider
 
     return RayProvider(cluster)

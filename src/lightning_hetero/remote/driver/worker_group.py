@@ -65,7 +65,8 @@ class WorkerGroup:
 
     def start(self, worker: int, role: RankInfo) -> None:
         """Have a worker's process started. Returns at once."""
-        placement, is_local = self.provider.placements[worker], self.provider.is_local
+        placement = self.provider.placements[worker]
+        is_local = placement.is_local
         self._streams[worker] = _WorkerStream()
         self.tell(
             "start",
@@ -84,19 +85,18 @@ class WorkerGroup:
             },
         )
 
-    def are_all_alive(self) -> bool:
-        """Between calls, block until every agent has vouched for its workers, or one is found to be lost."""
+    def find_lost(self) -> set[int]:
+        """Between calls, return the workers for which no agent vouches. Blocks for some seconds if there are any."""
+        silent, lost, deadline = set(self.workers), set[int](), time.monotonic() + timeouts().frozen_worker
         if not self.provider.is_connected():
-            return False
-        silent, deadline = set(self.workers), time.monotonic() + timeouts().frozen_worker
+            return silent
         with suppress(RankFailure):
             self.tell("ping", self.workers)
-            while silent and time.monotonic() < deadline:
+            while silent - lost and time.monotonic() < deadline:
                 if isinstance(frame := self.receive(0.1), Frame):
-                    if frame.op == "lost":
-                        return False
+                    lost |= {frame.fields["worker"]} if frame.op == "lost" else set()
                     silent -= {frame.sender} if frame.op == "pong" else set()
-        return not silent
+        return silent | lost
 
     def tell(self, op: str, workers: Sequence[int] | None = None, **fields: Any) -> None:
         """Send a frame to ``workers``, or to the coordinator. It may overtake the payloads that are being sent."""

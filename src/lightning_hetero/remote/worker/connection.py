@@ -9,9 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from lightning_hetero.base import serialization
+from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.base.serialization import Payload, PayloadReader
 from lightning_hetero.control.client import ControlClient, inherited_socket
 from lightning_hetero.control.wire import ACKNOWLEDGE_AFTER, WINDOW, Frame
+
+ORPHANED = "The machine that launched the run does not answer."
 
 
 class DriverConnection:
@@ -19,6 +22,8 @@ class DriverConnection:
 
     Args:
         on_end: Called by another thread when the agent has gone.
+
+    Once the agent has said that the driver is out of reach, messages are dropped and waits raise `RankFailure`.
     """
 
     def __init__(self, on_end: Callable[[], None]) -> None:
@@ -28,7 +33,8 @@ class DriverConnection:
         self.on_frame: Callable[[Frame], None] = lambda _: None
         """Called by another thread with each frame that is not about payloads."""
         self._on_end, self._process, self._driver = on_end, os.getpid(), -1
-        self._reader, self._inbox = PayloadReader(), queue.Queue[Payload]()
+        self._reader, self._inbox = PayloadReader(), queue.Queue[Payload | None]()
+        self._is_orphaned = False
         self._unacknowledged = self._in_flight = 0
         self._window = threading.Condition()
         # A signal in the main thread could otherwise cut a payload in two.
@@ -40,7 +46,9 @@ class DriverConnection:
         self._is_ready.set()
 
     def next_payload(self) -> Payload:
-        return self._inbox.get()
+        if self._is_orphaned or (payload := self._inbox.get()) is None:
+            raise RankFailure(ORPHANED)
+        return payload
 
     def receive(self) -> Any:
         return serialization.unpacker(self.next_payload(), self.find)()
@@ -83,7 +91,9 @@ class DriverConnection:
     def _send(self, payload: Payload) -> None:
         for piece in payload.chunks():
             with self._window:
-                self._window.wait_for(lambda: self._in_flight < WINDOW)
+                self._window.wait_for(lambda: self._in_flight < WINDOW or self._is_orphaned)
+                if self._is_orphaned:
+                    return
                 self._in_flight += len(piece)
             self.client.send(Frame("data", body=piece, to=[self._driver]))
 
@@ -102,5 +112,11 @@ class DriverConnection:
                 self._window.notify()
         elif frame.op == "agent_lost":
             self._on_end()
+        elif frame.op == "orphaned":
+            with self._window:
+                self._is_orphaned = True
+                self._window.notify()
+            self.on_frame(frame)
+            self._inbox.put(None)
         else:
             self.on_frame(frame)

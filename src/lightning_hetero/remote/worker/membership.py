@@ -26,8 +26,9 @@ from lightning_hetero.control.quorum import QuorumRequest
 from lightning_hetero.control.quorum_manager import request_frame
 from lightning_hetero.control.wire import Frame, split
 from lightning_hetero.elastic.membership import Member, Membership, Quorum, update_rank_variables
-from lightning_hetero.launchers import topology
+from lightning_hetero.launchers.route_finder import NodeName, RouteFinder
 from lightning_hetero.remote.messages import MembershipRules, RemoteError, WorkerSetup
+from lightning_hetero.remote.worker.connection import ORPHANED
 
 _STEPS_UNTIL_STABLE = 3  # Steps, after which a new worker's loss is not put down to its machine being unfit.
 _ABORT_AGAIN = 0.2  # Seconds.
@@ -51,7 +52,12 @@ class ElasticMembership(Membership):
         super().__init__(Quorum((), 0), 1)
         self.on_quorum: Callable[[], None] = lambda: None
         self._client, self._setup, self._send = client, setup, send
-        self.address = network.candidates(setup.placement.address)[0] if setup.on_cluster else network.LOOPBACK
+        self.address = network.LOOPBACK if setup.placement.is_local else network.candidates(setup.placement.address)[0]
+        self.rescue_path: str | None = None
+        """Where to save a checkpoint, once the driver is out of reach. Another thread sets it."""
+        self._routes, self._keeps_order = RouteFinder(client), True
+        self._nodes: dict[int, NodeName] = {}
+        """The first rank of each node, and that node's name."""
         self._store = CoordinatorStore(client, self.aborter)
         self._inbox: queue.Queue[Frame] = queue.Queue()
         self._lock = threading.Lock()
@@ -69,6 +75,7 @@ class ElasticMembership(Membership):
         """Prepare for a call. A worker that is to join starts as a group of its own."""
         self.starting_size, self.min_ranks = rules.starting_size, rules.fewest
         self.extra_cpus, self.is_joining, self.has_arrivals = rules.extra_cpus, rules.is_joining, False
+        self._keeps_order, self._steps, self._routes.is_stale = rules.keeps_order, 0, not rules.is_joining
         if rules.is_joining:
             self.quorum = Quorum((_member(self._setup.number, self._describe(), node=1),), 0)
 
@@ -76,6 +83,10 @@ class ElasticMembership(Membership):
         """Act on a frame from the coordinator or the driver. Called by the client's thread."""
         if frame.op == "terminate":
             self.must_stop = True
+        elif frame.op == "orphaned":
+            self.rescue_path = frame.fields["path"]
+            self.on_frame(Frame("stop", {"cause": ORPHANED}))
+            self._inbox.put(Frame("release"))
         elif frame.op in ("worker_waiting", "quorum"):
             self.has_arrivals = frame.op == "worker_waiting"
         elif frame.op in ("abort_group", "stop"):
@@ -92,10 +103,12 @@ class ElasticMembership(Membership):
         return frame
 
     def report_failure(self, failure: RemoteError) -> None:
-        """Have the coordinator stop the call, or go on without this worker if it is only joining."""
+        """Have the coordinator stop the call, or go on without this worker if it is joining or optional."""
         name = f"rank {self.quorum.rank} on {self._setup.placement.host}"
         fields = {"cause": f"{name} failed: {failure.summary}", "details": failure.traceback.rstrip()}
-        self._client.send(Frame("call_failed", fields | {"is_joining": self.is_joining}))
+        is_own = not failure.is_secondary and isinstance(failure.error(), Exception)
+        kinds = {"is_joining": self.is_joining, "is_optional": is_own and self._setup.placement.is_optional}
+        self._client.send(Frame("call_failed", fields | kinds))
 
     def report_end(self, request: QuorumRequest) -> None:
         """Tell the coordinator that this worker's call has ended, having come as far as ``request`` says."""
@@ -109,6 +122,8 @@ class ElasticMembership(Membership):
 
     @override
     def note_step(self) -> None:
+        if self.rescue_path:
+            raise RankFailure(ORPHANED)  # A rank that trains alone makes no exchange that would fail.
         self._steps += 1
         if self._steps == _STEPS_UNTIL_STABLE:
             self._send("proven")
@@ -134,6 +149,11 @@ class ElasticMembership(Membership):
         nodes = list(dict.fromkeys(each["node"] for each in descriptions))
         members = (_member(n, each, nodes.index(each["node"])) for n, each in zip(numbers, descriptions, strict=True))
         newcomers = tuple(map(numbers.index, answer.fields["newcomers"]))
+        # If a fault has cost no member, a link between two of them has failed.
+        self._routes.is_stale |= bool(request.fault) and numbers == self.quorum.numbers
+        self.is_misordered = not descriptions[0]["prefers_zero"] and any(each["prefers_zero"] for each in descriptions)
+        on_node = [each["node"] for each in descriptions]
+        self._nodes = {on_node.index(each["node"]): NodeName(each["node"], each["host"]) for each in descriptions}
         self.quorum, self._first = Quorum(tuple(members), numbers.index(self._setup.number), newcomers), descriptions[0]
         with self._lock:
             self._generation = answer.fields["generation"]
@@ -147,7 +167,7 @@ class ElasticMembership(Membership):
         for name in self._exported:
             os.environ.pop(name, None)
         role, hook = self.quorum.role, sys.excepthook
-        variables = self._choose_addresses() if role.size > 1 else network.settings_for(network.LOOPBACK)
+        variables = self._choose_addresses(backend) if role.size > 1 else network.settings_for(network.LOOPBACK)
         self._exported = [name for name in variables if name not in os.environ]
         os.environ.update({name: variables[name] for name in self._exported})
         store = dist.PrefixStore(f"group{self._generation}", self._store if role.size > 1 else dist.HashStore())
@@ -164,19 +184,27 @@ class ElasticMembership(Membership):
     def _describe(self) -> dict[str, Any]:
         """Return what the other workers need to know of this one. The networks may change with each call."""
         placement = self._setup.placement
-        location = [platform.system(), placement.device, nccl.release(), trusted_networks()]
+        location = [
+            platform.system(),
+            placement.device,
+            nccl.release(),
+            () if placement.is_optional else trusted_networks(),
+        ]
         own = {"node": placement.node, "slot": placement.slot, "address": placement.address, "port": self._port}
-        return own | {"location": location}
+        prefers_zero = placement.is_on_drivers_node and not self._keeps_order
+        flags = {"is_optional": placement.is_optional, "prefers_zero": prefers_zero}
+        return own | flags | {"host": placement.host, "location": location}
 
-    def _choose_addresses(self) -> dict[str, str]:
-        """Block until each node has an address that the others reach, and return the variables that name them."""
-        nodes, rank = [place.node for place in self.quorum.places], self.quorum.rank
-        leaders = {nodes.index(node): f"rank {nodes.index(node)}'s node" for node in nodes}
-        chosen = {0: network.LOOPBACK}
-        if len(leaders) > 1:
-            chosen = topology.addresses(self._all_gather, rank, leaders, self._first["address"])
-        first = {"MASTER_ADDR": chosen[0], "MASTER_PORT": str(self._first["port"])}
-        return network.settings_for(chosen[nodes.index(nodes[rank])]) | first
+    def _choose_addresses(self, backend: str) -> dict[str, str]:
+        """Block until the nodes know how to reach each other, and return the variables that say so."""
+        variables, first = network.settings_for(network.LOOPBACK), network.LOOPBACK
+        if len(self._nodes) > 1:
+            own, towards = self._setup.placement.node, self._first["address"]
+            found = self._routes.find(self._all_gather, self.quorum.rank, self._nodes, own, towards)
+            if found.fault and backend != "bridge":
+                raise found.fault
+            variables, first = found.variables(), found.addresses[self._first["node"]]
+        return variables | {"MASTER_ADDR": first, "MASTER_PORT": str(self._first["port"])}
 
     def _all_gather(self, topic: str, value: Any) -> list[Any]:
         rank, size, *_ = self.quorum.role
@@ -203,4 +231,5 @@ class ElasticMembership(Membership):
 
 def _member(number: int, description: dict[str, Any], node: int) -> Member:
     system, device, release, networks = description["location"]
-    return Member(number, description["slot"], RankLocation(node, system, device, release, networks=tuple(networks)))
+    place = RankLocation(node, system, device, release, networks=tuple(networks))
+    return Member(number, description["slot"], place, description["is_optional"])
