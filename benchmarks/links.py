@@ -19,6 +19,13 @@ CORES = two_cores()
 COMPRESSIONS = ("bf16", "powersgd")
 DEEP_MLP_BITS = 32 * (16 * 513 * 512 + 65 * 512 + 513 * 10)
 ON_THE_WIRE = 1.05  # For the headers of Ethernet, IP and TCP.
+IDLE_CALLERS = """
+import resource, socket, time
+resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+idle = [socket.create_connection(("alpha", 29500)) for _ in range(1000)]
+print("holding")
+time.sleep(600)
+"""
 
 
 def across(stack, lan, strategy, port):
@@ -82,6 +89,30 @@ def compression(targets, stack, args):
         targets.check(f"100 Mbit/s, {name}: times ddp", ratios(rounds, "ddp", name), ".2f", target)
 
 
+def relay(targets, stack, args):
+    """Firewalls on the second network admit only the coordinator's port, at which a stranger also holds connections."""
+    contestants, lans = {}, {name: stack.enter_context(Lan()) for name in ("direct", "relayed")}
+    lans["relayed"].hosts[0].admit_only(29500)
+    lans["relayed"].hosts[1].admit_only()
+    for name, lan in lans.items():
+        contestants[name] = across(stack, lan, "hetero", 29500)
+        shape(lan, 1e9)
+
+    def case(name, workload):
+        return {name: step_seconds(contestants[name], workload, 15, 3)}
+
+    def with_idle_callers(workload):
+        with lans["relayed"].hosts[3].python("-c", IDLE_CALLERS) as stranger:
+            stranger.wait_for("holding")
+            return {"with idle callers": case("relayed", workload)["relayed"]}
+
+    for workload in ("deep MLP", "small conv net"):
+        cases = [*(partial(case, name, workload) for name in lans), partial(with_idle_callers, workload)]
+        rounds = interleaved(cases, args.rounds, "seconds a step")
+        targets.check(f"{workload}, relayed: times direct", ratios(rounds, "direct", "relayed"), ".2f", 0.9)
+        targets.check(f"{workload}, with idle callers", ratios(rounds, "relayed", "with idle callers"), ".2f", 0.95)
+
+
 def accuracy(targets, stack, args):
     """On one machine, since the link's speed has no bearing on it."""
     hetero = together(stack, "hetero", CORES)
@@ -98,7 +129,7 @@ def accuracy(targets, stack, args):
 
 
 def main():
-    parts = {each.__name__: each for each in (overlap, compression, accuracy)}
+    parts = {each.__name__: each for each in (overlap, compression, relay, accuracy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=7, help="The longer cases run half as many.")

@@ -1,4 +1,4 @@
-"""One fit on Ray through 50 random kills, freezes and arrivals, and the time that each loss costs.
+"""One fit on four nodes through 300 random kills, freezes and arrivals, and the time that each loss costs.
 
 Needs Linux and the right to make namespaces. docs/performance.md explains the method.
 """
@@ -8,12 +8,14 @@ import ctypes
 import json
 import os
 import random
+import re
 import signal
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -28,11 +30,12 @@ from lightning_hetero import HeteroStrategy, RayCluster
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support import rays
+from support.command import HETERO
 from support.console import Console
 from support.lan import Lan, can_make_namespaces
 
 SAMPLES, BATCH, HANG = 1000, 48, 120
-AFTER_KILL, TOLERANCE = 5, 1e-9
+AFTER_KILL, TOLERANCE = 2, 1e-9
 # A leak grows in every stretch of events, and a library's cache or the allocator's reserve only until it is full.
 STRETCHES = 3
 LEEWAY = {"MB resident": 10, "MB in use": 0.5, "Python objects": 2000, "open files": 0, "threads": 0}
@@ -83,11 +86,12 @@ class Model(L.LightningModule):
         return torch.optim.SGD(groups, lr=0.05, momentum=0.9)
 
 
-def train(folder=None, epochs=-1):
-    """On Ray until told to stop, or with no ``folder`` as the reference."""
+def train(folder=None, epochs=-1, on_ray=False, sharding="none"):
+    """On the nodes until told to stop, or with no ``folder`` as the reference."""
     L.seed_everything(0, verbose=False)
     data = TensorDataset(torch.randn(SAMPLES, 256), torch.randint(256, (SAMPLES,)), torch.arange(SAMPLES).double())
-    options = {"strategy": HeteroStrategy(global_batch_size=BATCH, cluster=RayCluster()), "accelerator": "hetero"}
+    strategy = HeteroStrategy(global_batch_size=BATCH, sharding=sharding, cluster=RayCluster() if on_ray else None)
+    options = {"strategy": strategy, "accelerator": "hetero"}
     trainer = L.Trainer(
         precision="64-true",
         max_epochs=epochs,
@@ -104,12 +108,17 @@ def train(folder=None, epochs=-1):
 
 
 class Chaos:
-    """It strikes from outside, so at any point of a step, a validation, a save or a recovery."""
+    """It strikes from outside, so at any point of a step, a validation, a save or a recovery.
 
-    def __init__(self, lan, environment, fit, seed):
+    Args:
+        node: Given a host, returns a context in which that host is a node.
+        hurries: Whether a loss may come before the run has recovered from the last, which a sharded one cannot survive.
+    """
+
+    def __init__(self, lan, node, fit, seed, hurries):
         self.counts, self.delays = Counter(), {"kill": [], "freeze": []}
         self.spared = None
-        self._lan, self._environment, self._fit, self._random = lan, environment, fit, random.Random(seed)
+        self._lan, self._node, self._fit, self._random, self._hurries = lan, node, fit, random.Random(seed), hurries
         self._struck = set()
         self.extra_node = ExitStack()
         self._has_extra_node = False
@@ -155,7 +164,7 @@ class Chaos:
             kind, victim = "freeze" if kind == "freeze" else "kill", targets[int(pick**2 * len(targets))]
             self.counts["of which on rank 0"] += self.ranks()[victim]["rank"] == 0
             self._signal(victim, signal.SIGSTOP if kind == "freeze" else signal.SIGKILL)
-            if not hurry:
+            if not (hurry and self._hurries):
                 self.delays[kind].append(self._until_training(time.time()))
         self.counts[kind] += 1
 
@@ -180,7 +189,7 @@ class Chaos:
 
     def _add_node(self):
         if not self._has_extra_node:
-            self.extra_node.enter_context(rays.node(self._lan.hosts[3], self._environment))
+            self.extra_node.enter_context(self._node(self._lan.hosts[3]))
             self._has_extra_node = True
 
 
@@ -208,18 +217,41 @@ def usage(pid, chaos):
     return Usage({what: min(each[what] for each in seen) for what in seen[0]}, min(threads, key=Counter.total))
 
 
+@contextmanager
+def joined(code, host):
+    with host.start(HETERO, "join", code) as program:
+        program.wait_for("connected to")
+        yield
+        program.process.terminate()
+        program.finish(60)
+
+
+def start_nodes(stack, lan, on_ray):
+    """Return the driver on the first of three nodes, and a function that makes one more."""
+    if on_ray:
+        environment = stack.enter_context(rays.running(lan, cpus=(1, 1, 1)))
+        return Console(stack, lan, lan.hosts[0], environment), partial(rays.node, environment=environment)
+    driver = Console(stack, lan, lan.hosts[0], runner=(HETERO, "launch", "--share"))
+    node = partial(joined, re.search(r"hetero join (\w+)", driver.program.output)[1])
+    for host in lan.hosts[1:3]:
+        stack.enter_context(node(host))
+    return driver, node
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--events", type=int, default=50)
+    parser.add_argument("--events", type=int, default=300)
+    parser.add_argument("--ray", action="store_true", help="Use Ray, and not `hetero launch --share`.")
+    parser.add_argument("--sharding", choices=["none", "optimizer"], default="optimizer")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if not can_make_namespaces():
         sys.exit("This benchmark needs iproute2 and the right to make network and mount namespaces.")
-    with Lan() as lan, rays.running(lan, cpus=(1, 1, 1)) as environment, ExitStack() as stack:
-        driver, folder = Console(stack, lan, lan.hosts[0], environment), str(lan.folder)
+    with Lan() as lan, ExitStack() as stack:
+        (driver, node), folder = start_nodes(stack, lan, args.ray), str(lan.folder)
         stack.callback(lambda: Path("soak.log").write_text(driver.program.output) if sys.exception() else None)
-        fit = ThreadPoolExecutor(1).submit(driver.run, lambda: train(folder), 3600)
-        chaos = Chaos(lan, environment, fit, args.seed)
+        fit = ThreadPoolExecutor(1).submit(driver.run, lambda: train(folder, -1, args.ray, args.sharding), 4 * 3600)
+        chaos = Chaos(lan, node, fit, args.seed, hurries=args.sharding == "none")
         stack.push(chaos.extra_node)
         stretch, readings = args.events // (STRETCHES + 2), []
         for count in [args.events - STRETCHES * stretch] + [stretch] * STRETCHES:
@@ -231,10 +263,10 @@ def main():
             readings.append({"driver": usage(driver.program.process.pid, chaos), "worker": usage(chaos.spared, chaos)})
         Path(folder, "stop").touch()
         weights, epochs, steps = fit.result(HANG)
-        joined = driver.output.count("is joining")
+        joins = driver.output.count("is joining")
     expected, _, expected_steps = train(epochs=epochs)
     error = max((weights[name] - expected[name]).abs().max().item() for name in expected)
-    print(f"{steps} steps through {dict(chaos.counts)}; {joined} workers joined.")
+    print(f"{steps} steps through {dict(chaos.counts)}; {joins} workers joined.")
     for kind, delays in chaos.delays.items():
         print(f"From a {kind} to the end of the next step: {median(delays):.1f} s, at most {max(delays):.1f}.")
     print(f"The weights differ from the reference's by {error:.1e}.")

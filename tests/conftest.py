@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from support.home import Home
+from support.lan import Lan, need_namespaces
 from support.pool import Pool, Ranks
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
@@ -43,6 +45,13 @@ def _no_leaks():
     with mock.patch.dict(os.environ):
         yield
     assert not torch.distributed.is_initialized(), "a process group was left open"
+
+
+@pytest.fixture
+def home():
+    need_namespaces()
+    with Lan() as lan, Home(lan) as home:
+        yield home
 
 
 @pytest.fixture(scope="session")

@@ -72,8 +72,8 @@ class Slurm(Allocation):
         srun = ["env", *(word for name in os.environ if _RESOURCE_VARIABLES.fullmatch(name) for word in ("-u", name))]
         # One task has the whole of each node, and starts the ranks there.
         srun += [_program("srun"), "--ntasks-per-node=1", "--overlap", "--cpu-bind=none", "--export=ALL"]
-        # A site's defaults may kill the other tasks once one has ended, while rank 0 is still saving.
-        srun += ["--wait=0", "--kill-on-bad-exit=0", f"--job-name={self._name}"]
+        # A site's defaults may kill the other tasks once one has ended, while rank 0 goes on or saves.
+        srun += ["--wait=0", "--kill-on-bad-exit=0", "--no-kill", f"--job-name={self._name}"]
         commands, started = [], {self.here}
         for number, group in enumerate(self._groups):
             waiting = [host for host in group if host not in started]

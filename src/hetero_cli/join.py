@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -13,20 +14,29 @@ import click
 from hetero_cli.placement import device_names, host_and_port
 from hetero_cli.without_torch import skip_package_init
 
+_CODE = "HETERO_JOIN_CODE"
 _REPEATED_SIGNAL = 1.0  # Seconds. A wrapper such as `timeout` passes on the Ctrl-C that the terminal has sent.
 
 
 @click.command()
 @click.option("--devices", callback=device_names, help="Such as cuda:0,cpu. Default: the GPUs, or else the CPU.")
 @click.option(
-    "--coordinator", metavar="HOST:PORT", callback=host_and_port, help="Another way to the run, such as a tunnel."
+    "--coordinator",
+    metavar="HOST:PORT",
+    callback=host_and_port,
+    help="Another address of the run, such as an ssh tunnel's.",
 )
-@click.argument("code", nargs=-1, required=True)
+@click.argument("code", nargs=-1, required=True, envvar=_CODE)
 def join(devices: str | None, coordinator: tuple[str, int] | None, code: tuple[str, ...]) -> None:
-    """Lend this machine to the run that has printed CODE, until that run ends or you press Ctrl-C.
+    """Add this machine to the run that printed CODE, until that run ends or you press Ctrl-C.
 
-    This runs the other machine's code, with your permissions. Data files are looked for from the working folder.
+    This runs the other machine's code, with your permissions. Relative paths start from the working folder.
     """
+    if set(code) <= set(sys.argv):
+        # Any user of this machine can read a command line, so the command starts again without the secret in it.
+        command = [sys.executable, "-P", "-m", "hetero_cli", *(each for each in sys.argv[1:] if each not in code)]
+        os.execve(command[0], command, os.environ | {_CODE: " ".join(code)})
+    os.environ.pop(_CODE, None)
     click.echo("hetero: this will run code that the other machine sends, with your permissions.", err=True)
     skip_package_init()
     from lightning_hetero.control.join_code import JoinCode

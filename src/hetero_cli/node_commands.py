@@ -28,6 +28,8 @@ class NodeCommands:
     def __init__(self, commands: list[list[str]], file: str | None = None) -> None:
         self.commands, self.file = commands, file
         self._connected = self.has_failed = False
+        self.survivors_code: int | None = None
+        """After a node was lost, the exit code of the others. The lost node's command has failed, or never ends."""
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def start(self) -> None:
@@ -59,6 +61,9 @@ class NodeCommands:
         try:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, handle)
+            # The first command runs rank 0, which goes on if another node is lost, and ends if one never starts.
+            while self._processes[0].poll() is None:
+                time.sleep(0.1)
             return self._wait(float("inf"))
         finally:
             self._stop()
@@ -94,8 +99,10 @@ class NodeCommands:
         return self._failure_code()
 
     def _at_exit(self) -> None:
-        code = self._wait(0 if not self._connected else _GRACE_SECONDS if self.has_failed else float("inf"))
+        is_known = self.has_failed or self.survivors_code is not None
+        code = self._wait(0 if not self._connected else _GRACE_SECONDS if is_known else float("inf"))
         self._stop()
+        code = code if self.survivors_code is None else self.survivors_code
         if code and not self.has_failed:
             print(f"hetero: the script ended with code {code} on another node.", file=sys.stderr, flush=True)
             sys.stdout.flush()

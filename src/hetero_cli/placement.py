@@ -103,7 +103,10 @@ def placement_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--address", callback=ray_address, help="A Ray cluster: auto, local, HOST:PORT or ray://HOST:PORT.")
     @click.option("--hosts", help="With --address: the only nodes to use, as in box,laptop.")
     @click.option(
-        "--coordinator", metavar="HOST:PORT", callback=host_and_port, help="Without Ray: a machine, and a free port."
+        "--coordinator",
+        metavar="HOST:PORT",
+        callback=host_and_port,
+        help="Rank 0's machine and a free port. With --share, they go in the join code.",
     )
     @click.option("--nodes", type=click.IntRange(min=1), help="How many machines take part, the coordinator included.")
     @click.option(

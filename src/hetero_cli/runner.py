@@ -88,7 +88,7 @@ class _TrainerOverride:
             strategy.settings = replace(strategy.settings, global_batch_size=size)
             notices.append(f"a global batch of {size}")
         if self._shared and not strategy.settings.global_batch_size:
-            return " The global batch is that of this machine's devices, whoever joins. --global-batch-size changes it."
+            return " The global batch does not grow when machines join. To set it, pass --global-batch-size."
         is_moved = placement.devices or placement.address or placement.nodes > 1
         if is_moved and not strategy.settings.global_batch_size:
             return " The global batch grows with the number of GPUs or CPU ranks, unless you pass --global-batch-size."
@@ -167,6 +167,11 @@ def main() -> None:
     except BaseException as error:
         other_nodes.has_failed = not isinstance(error, SystemExit) or bool(error.code)
         raise
+    finally:
+        if other_nodes.commands and override.trainers and not other_nodes.has_failed:
+            from lightning_hetero.launchers import start
+
+            other_nodes.survivors_code = start.wait_for_survivors()
     if not override.trainers:
         sys.exit("hetero: the script made no Lightning Trainer, so it ran on its own, as it does without this command.")
 

@@ -113,7 +113,8 @@ def _slurm_directives(request: JobRequest) -> list[str]:
         "account": request.account,
     }
     own = [f"--{name}={shlex.quote(str(value))}" for name, value in options.items() if value]
-    return [f"#SBATCH {each}" for each in (*own, *request.directives)]
+    # With --no-kill, the job goes on when a node fails.
+    return [f"#SBATCH {each}" for each in (*own, "--no-kill", *request.directives)]
 
 
 def _pbs_directives(request: JobRequest) -> list[str]:

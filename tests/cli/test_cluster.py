@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import sys
+import time
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch
 from hetero_cli.record import latest, read
 from support import nodes, rays
 from support.command import HETERO, LEGACY_APP, STOCK_SCRIPT, finished, json_in
+from support.home import Home
 from support.lan import Lan, need_namespaces
 from support.processes import ROOT
 from support.traffic import Capture
@@ -225,7 +227,7 @@ def test_plain_pytorch_on_a_cluster_without_gpus(lan):
 def test_down_clears_up_after_a_node_that_was_killed(lan):
     gamma = lan.hosts[2]
     hetero(gamma, "cluster", "join", "alpha:6379", "--cpus", "0", env=lan.token)
-    (leader,) = [pid for pid, line in gamma.processes().items() if "ray.scripts.scripts" in line]
+    (leader,) = [pid for pid, line in gamma.processes().items() if "supervisor.py" in line]
     os.kill(leader, signal.SIGKILL)
     assert "has stopped" in hetero(gamma, "cluster", "status", code=1)
     assert "had already stopped" in hetero(gamma, "cluster", "down")
@@ -246,3 +248,32 @@ def test_down_stops_only_what_was_started(lan):
     assert "has started no node" in hetero(alpha, "cluster", "down")
     assert not list(alpha.files.rglob("ray_current_cluster"))
     assert [each.name for host in (alpha, beta) for each in host.files.glob(".hetero/*/*")] == ["ray.log"] * 2
+
+
+def test_a_node_that_the_head_has_dropped_comes_back_to_the_fit_and_rank_zero_is_with_the_driver():
+    # Ray would take a minute to drop the node.
+    quick = {"RAY_health_check_period_ms": "500", "RAY_health_check_timeout_ms": "1500"}
+    with Lan() as lan, Home(lan) as home:
+        alpha, _, _, laptop = lan.hosts
+        token, _, *join = shlex.split(
+            re.search(r"RAY_AUTH_TOKEN=.*", hetero(laptop, "cluster", "up", "--cpus", "1", env=quick))[0]
+        )
+        token = dict([token.split("=")])
+        for host in lan.hosts[:2]:
+            hetero(host, *join, "--cpus", "1", env=token)
+        run = home.launch(lan.hosts[1], "--address", "auto", "--global-batch-size", "12", batch_size=12)
+        home.wait_for_ranks(3, laptop)
+        alpha.sh("ip link set eth0 down")
+        home.wait_for_ranks(2, laptop)
+        while "alpha" in hetero(laptop, "cluster", "status"):
+            time.sleep(0.5)
+        alpha.sh("ip link set eth0 up")
+        home.wait_for_ranks(3, laptop, timeout=180)
+        home.stop()
+        home.finish(run)
+        home.assert_same_as_one_process(lan.hosts[1])
+        assert {rank for _, _, rank, _ in home.steps(lan.hosts[1])} == {0}, "rank 0 is on the driver's machine"
+        assert "raylet" not in run.output
+        for host in (*lan.hosts[:2], laptop):
+            hetero(host, "cluster", "down")
+        lan.wait_until_quiet("ray")

@@ -204,4 +204,4 @@ for command in ([], *([name] for name in main.commands), *(["cluster", n] for n 
     assert main([*command, "--help"], standalone_mode=False) == 0
 assert not {"torch", "ray", "plotly", "lightning"} & sys.modules.keys()
 """
-    assert run(sys.executable, "-c", code, cwd=tmp_path).count("Usage:") == 13
+    assert run(sys.executable, "-c", code, cwd=tmp_path).count("Usage:") == 14

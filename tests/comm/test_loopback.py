@@ -23,13 +23,13 @@ def test_three_ranks_get_the_same_bits_where_the_order_of_a_sum_matters(connect)
 
 
 def test_a_caller_without_the_secret_is_turned_away(connect):
-    def knock(cards):
+    def preauth(cards):
         if cards[0]:
             with socket.create_connection(("127.0.0.1", cards[0].port)) as stranger:
                 stranger.sendall(bytes(16) + (1).to_bytes(8, "little"))
         return cards
 
-    placements = [rank.post(message) for rank, message in zip(connect(2, knock), [b"a", b"b"], strict=True)]
+    placements = [rank.post(message) for rank, message in zip(connect(2, preauth), [b"a", b"b"], strict=True)]
     assert [collect() for collect in placements] == [[b"a", b"b"]] * 2
 
 

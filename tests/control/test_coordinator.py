@@ -46,11 +46,11 @@ class Cluster:
 class Job(Cluster):
     ranks = (HOST, 101, 102)
 
-    def __init__(self):
+    def __init__(self, survives=False):
         super().__init__()
         for rank, client in enumerate(self.ranks):
             self.connect(client)
-            self.send(client, "register", rank=rank, id=0)
+            self.send(client, "register", rank=rank, survives=survives, id=0)
 
     def everyone(self, op):
         for client in self.ranks:
@@ -109,6 +109,28 @@ def test_the_first_cause_is_everyones():
     assert job.take(HOST, "reply")[-1].fields["result"].startswith("rank 2 was killed by SIGKILL")
 
 
+def test_the_survivors_of_a_launched_job_catch_up_and_form_a_group_and_the_lost_rank_is_ignored():
+    def ask(client, **request):
+        fields = {"group": [1, 0], "members": [0, 1, 2], "has_ended": False, "id": 0}
+        frame = request_frame("regroup", QuorumRequest(is_training=True, fault="lost contact", **request), **fields)
+        job.coordinator.receive(client, frame._replace(sender=client))
+        return job.take(client, "reply")
+
+    job = Job(survives=True)
+    job.everyone("begin")
+    job.frozen.add(101)
+    job.wait(16)
+    assert [each.op for each in job.take(101, "failed", "kill")] == ["failed", "kill"]
+    assert [job.take(each, "lost")[0].fields["ranks"] for each in (HOST, 102)] == [[1], [1]]
+    job.send(101, "fail", cause="it has woken up")
+    assert not ask(HOST, completed=5, last=[b"x"])
+    assert split(ask(102, completed=4)[0].body) == [b"x"]
+    assert ask(102, completed=5)[0].fields["result"] == {"slots": [0, 2], "lost": [1]}
+    assert job.cause is None
+    job.send(HOST, "exited", code=None)
+    assert job.cause.startswith("rank 0 has gone")
+
+
 def test_a_rank_can_be_registered_once():
     job = Job()
     job.connect(103)
@@ -151,7 +173,11 @@ class Workers(Cluster):
 
     def ask(self, *workers, **request):
         for worker in workers:
-            frame = request_frame("quorum_request", QuorumRequest(**request), description={"node": self.nodes[worker]})
+            frame = request_frame(
+                "quorum_request",
+                QuorumRequest(**request),
+                description={"node": self.nodes[worker], "prefers_zero": False},
+            )
             self.coordinator.receive(worker, frame._replace(sender=worker))
 
     def members(self):
@@ -189,9 +215,9 @@ def test_a_worker_that_keeps_the_others_waiting_is_dropped_unless_its_data_is_mo
 
 def test_a_joining_workers_failure_drops_it_and_a_members_stops_the_call():
     workers = Workers("abac")
-    workers.send(3, "call_failed", cause="no data", details="Traceback", is_joining=True)
+    workers.send(3, "call_failed", cause="no data", details="Traceback", is_joining=True, is_optional=False)
     assert [each.op for each in workers.take(HOST, "lost", "stop")] == ["lost"]
-    workers.send(1, "call_failed", cause="a KeyError", details="", is_joining=False)
+    workers.send(1, "call_failed", cause="a KeyError", details="", is_joining=False, is_optional=False)
     workers.coordinator.receive(1, request_frame("call_ended", QuorumRequest())._replace(sender=1))
     workers.ask(0, 2, fault="lost contact")
     assert [(each.op, each.fields["cause"]) for each in workers.take(0, "stop", "kill")] == [("stop", "a KeyError")]

@@ -100,7 +100,7 @@ def test_hetero_launch_in_any_order_by_the_line_that_the_first_prints(lan):
         assert "paste the line that the first machine printed" in stranger.output
     outputs = finish(first, coordinator, beta.start(HETERO, *line, env=environment))
     assert "HETERO_TOKEN=" not in outputs[1]
-    assert "from 10.9.0.4. If that machine is yours, give it the same HETERO_TOKEN" in outputs[1]
+    assert "from 10.9.0.4. If that machine is yours, paste the line" in outputs[1]
     assert "with accelerator='hetero', devices='cpu,cpu'" in outputs[1]
     assert_trained(lan, [2, 1, 1])
 
@@ -283,7 +283,7 @@ tls = ssl.create_default_context()
 tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
 try:
     tls.wrap_socket(socket.create_connection(("alpha", 29500), 10)).recv(1) or print("no entry")
-except ssl.SSLError:
+except (ssl.SSLError, ConnectionError):
     print("no entry")
 """
     script = "fit(1)\nwhile not os.path.exists('go on'): time.sleep(0.05)\nfit(1)"

@@ -11,6 +11,7 @@ import pytest
 
 from lightning_hetero.control import network
 from lightning_hetero.launchers import rendezvous, topology
+from lightning_hetero.launchers.route_finder import NodeName, RouteFinder
 from support.processes import Program
 
 
@@ -52,14 +53,14 @@ def test_a_token_may_end_in_a_line_break_and_another_token_is_named_by_the_coord
     arrive(1, 3, wait=30)
     host = socket.gethostname()
     assert f"node 1 ({host}). Run the same line, with the same secret" in str(first.exception(10))
-    assert "from 127.0.0.1. If that machine is yours, give it the same HETERO_TOKEN" in capfd.readouterr().err
+    assert "from 127.0.0.1. If that machine is yours, paste the line" in capfd.readouterr().err
 
 
 def test_a_coordinator_that_never_arrives_is_named(arrive, port):
     with mock.patch.object(network, "is_here", return_value=False):
         message = str(arrive(1, 2, wait=1).exception(10))
     assert "no answer within 1 s from the coordinator, node 0 at localhost" in message
-    assert f"Tried port {port} of localhost = 127.0.0.1 (Connection refused)" in message
+    assert f"localhost:{port} = 127.0.0.1 (Connection refused)" in message
 
 
 def test_nodes_that_give_up_disagree_or_come_late_are_not_counted(arrive):
@@ -71,18 +72,21 @@ def test_nodes_that_give_up_disagree_or_come_late_are_not_counted(arrive):
     assert "already has its 3 nodes" in str(arrive(1, 3, wait=30).exception(10))
 
 
-def test_a_node_that_cannot_be_reached_is_named_with_each_address_tried(port):
-    """The second node offers a closed port, and then one on which another machine answers."""
-    with network.probe_server("not the word") as other:
-        endpoints = [["127.0.0.2", port, "the word"], ["127.0.0.3", other, "the word"]]
-
-        def swap(topic, own):
-            return [own, endpoints if topic == "endpoints" else [None] * len(own)]
-
-        with pytest.raises(network.Unreachable) as caught:
-            topology.addresses(swap, 0, {0: "node 0 (a)", 1: "node 1 (b)"}, "127.0.0.1")
-    tried = "127.0.0.2 (from node 0 (a): Connection refused), 127.0.0.3 (from node 0 (a): another machine answered)"
-    assert f"No address of node 1 (b) can be reached by all other nodes. Tried {tried}." in str(caught.value)
+def test_a_node_that_cannot_be_reached_is_relayed_and_for_gloo_named_with_each_address_tried():
+    """The second node offers addresses at which another machine answers."""
+    client = mock.Mock(**{"request.return_value.fields": {"result": ["127.0.0.1", 1, "a key"]}})
+    nodes = {0: NodeName("a", "node 0 (a)"), 1: NodeName("b", "node 1 (b)")}
+    with network.probe_server("not the word") as port:
+        theirs = {
+            "endpoints": [[["127.0.0.2", "127.0.0.3"], port, "the word"], {}, False],
+            "probes": {"a": {"x": None}},
+        }
+        found = RouteFinder(client).find(lambda topic, own: [own, theirs[topic]], 0, nodes, "a", "127.0.0.1")
+    tried = ", ".join(f"127.0.0.{n} (from node 0 (a): another machine answered)" for n in (2, 3))
+    assert found.routes.direct == {}
+    assert f"No address of node 1 (b) can be reached by all other nodes, as Gloo and NCCL need. Tried {tried}." in str(
+        found.fault
+    )
 
 
 INTERFACES = {"10.0.0.5": "eth0", "10.1.0.5": "ib0", "172.17.0.1": "docker0", "127.0.0.1": "lo"}

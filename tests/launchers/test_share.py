@@ -1,28 +1,20 @@
 """`hetero launch --share` and `hetero join`, on machines with real firewalls."""
 
 import os
+import re
+import shutil
 import signal
+import sys
+import time
 
 import pytest
 
-from support.home import Home
-from support.lan import Lan, need_namespaces
+from lightning_hetero.control.join_code import JoinCode
+from support.home import signal_all
+from support.processes import ROOT, Program
+from support.requirements import need_program
 
 pytestmark = pytest.mark.external
-
-
-@pytest.fixture
-def home():
-    need_namespaces()
-    with Lan() as lan, Home(lan) as home:
-        yield home
-
-
-def signal_all(host, number, phrase=""):
-    pids = [pid for pid, line in host.processes().items() if phrase in line]
-    assert pids
-    for pid in pids:
-        os.kill(pid, number)
 
 
 def test_a_machine_joins_with_one_line_leaves_politely_and_stays_for_later_fits(home):
@@ -31,6 +23,7 @@ def test_a_machine_joins_with_one_line_leaves_politely_and_stays_for_later_fits(
     home.wait_for_ranks(1)
     first, second = home.join(beta), home.join(gamma)
     home.wait_for_ranks(3)
+    assert not any(home.code in line for line in beta.processes().values())
     second.process.send_signal(signal.SIGINT)
     home.finish(second)
     home.wait_for_ranks(2)
@@ -39,7 +32,6 @@ def test_a_machine_joins_with_one_line_leaves_politely_and_stays_for_later_fits(
     home.wait_for_ranks(2)
     home.stop(1)
     home.finish(run, first)
-    print(home.outputs)
     assert "will run code that the other machine sends" in first.output.splitlines()[0]
     assert "global batch of 12" in run.output
     for number in range(2):
@@ -50,3 +42,184 @@ def test_a_machine_joins_with_one_line_leaves_politely_and_stays_for_later_fits(
     assert {"written by rank 0", "lightning_logs"} <= set(os.listdir(alpha.files / "project"))
     assert os.listdir(beta.files / "lent") == []
     home.lan.wait_until_quiet()
+
+
+def test_one_port_is_enough_behind_nat_with_latency_and_packet_loss(home):
+    alpha, beta, router, laptop = home.lan.hosts
+    alpha.admit_only(29400)
+    beta.admit_only()
+    # The laptop reaches the others only through the router, over a slow cable that loses packets.
+    cable = [sys.executable, ROOT / "benchmarks/delay.py", "0.01", router.pid, laptop.pid]
+    home.enter_context(Program(*cable, cwd=ROOT)).wait_for("ready")
+    laptop.sh("ip link del eth0; ip addr add 192.168.7.2/24 dev slow; ip link set slow up")
+    router.sh("""
+        ip addr add 192.168.7.1/24 dev slow; ip link set slow up; echo 1 > /proc/sys/net/ipv4/ip_forward
+        nft 'table ip nat { chain out { type nat hook postrouting priority 100; oif eth0 masquerade; }; }'
+        nft 'table ip loss { chain on { type filter hook forward priority 0; numgen random mod 200 0 drop; }; }'
+    """)
+    laptop.sh("ip route add 10.9.0.0/24 via 192.168.7.1")
+    run = home.share("--nodes", "3", env={"HETERO_TIMEOUTS": "{}"})
+    run.wait_for("waiting for 3 machines")
+    joiners = [home.join(host, env={"HETERO_TIMEOUTS": "{}"}) for host in (beta, laptop)]
+    home.wait_for_ranks(3)
+    home.stop()
+    home.finish(run, *joiners)
+    assert run.output.count("are connected through the coordinator's port") == 3, run.output
+    assert "was lost" not in run.output
+    home.assert_same_as_one_process()
+
+
+def test_a_machine_that_reaches_the_port_only_through_ssh(home):
+    alpha, beta, *_ = home.lan.hosts
+    alpha.admit_only(22)
+    beta.admit_only()
+    key, sshd = home.lan.folder / "key", need_program("sshd", "/usr/sbin/sshd")
+    alpha.sh(f"ssh-keygen -q -t ed25519 -N '' -f {key}; mount -t tmpfs none /run; mkdir /run/sshd")
+    settings = [f"-oAuthorizedKeysFile={key}.pub", "-oStrictModes=no", "-oPidFile=none", "-oPermitRootLogin=yes"]
+    home.start(alpha, sshd, "-D", "-e", "-f", "/dev/null", "-h", key, *settings).wait_for("listening")
+    settings = ["-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "-F", "/dev/null", "-i", key]
+    home.start(beta, "ssh", "-v", "-N", *settings, "-L", "29400:localhost:29400", "alpha").wait_for(
+        "forwarding listening"
+    )
+    run, joiner = home.share(), home.join(beta)
+    home.wait_for_ranks(2)
+    home.stop()
+    home.finish(run, joiner)
+    assert "through the coordinator's port" in run.output
+    home.assert_same_as_one_process()
+
+
+def test_ipv6_alone_with_pytorch_lightning_the_rich_bar_and_a_batch_of_one(home):
+    alpha, beta, gamma, _ = hosts = home.lan.hosts
+    for number, host in enumerate(hosts, 1):
+        host.sh(f"ip addr flush dev eth0 to {host.address}; ip addr add fd00::{number}/64 dev eth0 nodad")
+    options = {"package": "pytorch_lightning", "rich": True, "batch_size": 1, "trainer": {"accumulate_grad_batches": 6}}
+    run, first, second = home.share(**options), home.join(beta), home.join(gamma)
+    home.wait_for_ranks(3)
+    signal_all(gamma, signal.SIGKILL)
+    home.wait_for_ranks(2)
+    # A guest is rank 0 only until the launching machine has a worker again.
+    signal_all(alpha, signal.SIGKILL, "remote.worker")
+    home.wait_for_ranks(1, beta)
+    home.wait_for_ranks(2)
+    home.stop()
+    home.finish(run, first)
+    assert second.finish() == -9
+    assert "[fd00::1]:29400" in first.output
+    assert "through the coordinator's port" not in run.output
+    assert (home.steps(alpha)[-1][2], os.listdir(beta.files / "lent")) == (0, [])
+    home.assert_same_as_one_process()
+
+
+def test_a_laptop_that_has_slept_finds_the_run_at_its_new_address(home):
+    alpha, _, _, laptop = home.lan.hosts
+    run, joiner = home.share(), home.join(laptop)
+    home.wait_for_ranks(2)
+    laptop.sh("ip link set eth0 down")
+    signal_all(laptop, signal.SIGSTOP)
+    home.wait_for_ranks(1)
+    alpha.sh("ip addr del 10.9.0.1/24 dev eth0; ip addr add 10.9.0.77/24 dev eth0")
+    laptop.sh("ip link set eth0 up")
+    signal_all(laptop, signal.SIGCONT)
+    home.wait_for_ranks(2)
+    home.stop()
+    home.finish(run, joiner)
+    assert "at 10.9.0.77:29400" in joiner.output
+    assert os.listdir(laptop.files / "lent") == []
+    home.assert_same_as_one_process()
+
+
+def test_a_survivor_saves_a_checkpoint_when_the_launching_machine_dies(home):
+    alpha, beta, *_ = home.lan.hosts
+    run, joiner = home.share(), home.join(beta)
+    home.wait_for_ranks(2)
+    signal_all(alpha, signal.SIGKILL)
+    home.finish(joiner, code=1)
+    assert run.finish() == -9
+    (checkpoint,) = (beta.files / "lent").iterdir()
+    assert re.search(rf"copy \S+/{checkpoint.name} to a machine that has the script", joiner.output), joiner.output
+    shutil.copy(checkpoint, alpha.files / "project/saved.ckpt")
+    before = len(home.steps(alpha))
+    resumed = home.launch(alpha, ckpt_path="saved.ckpt")
+    home.wait_for_ranks(1)
+    home.stop()
+    home.finish(resumed)
+    assert home.steps(alpha)[before - 1][1] - home.steps(alpha)[before][1] in (-1, 0, 1), "at most one step is lost"
+    home.assert_same_as_one_process()
+    home.lan.wait_until_quiet()
+
+
+def test_a_machine_that_lacks_a_file_or_freezes_as_it_starts_does_not_disturb_the_run(home):
+    alpha, beta, gamma, _ = home.lan.hosts
+    (alpha.files / "project").mkdir()
+    (alpha.files / "project/data.txt").touch()
+    run, joiner, _ = home.share(files=["data.txt"]), home.join(beta), home.join(gamma)
+    while not any("remote.worker" in line for line in gamma.processes().values()):
+        time.sleep(0.02)
+    signal_all(gamma, signal.SIGSTOP, "remote.worker")
+    run.wait_for("a new worker on gamma has been frozen")
+    for program in (run, joiner):
+        program.wait_for("No such file or directory: 'data.txt'")
+    (beta.files / "lent/data.txt").touch()
+    home.wait_for_ranks(2)
+    home.stop()
+    home.finish(run, joiner)
+    begun = [step for _, step, *_ in home.steps(alpha)]
+    assert begun == list(range(len(begun)))
+    home.assert_same_as_one_process()
+
+
+STRANGER = """
+import os, resource, socket, struct, sys, time
+resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+for data in (os.urandom(1 << 16), struct.pack("<IQ", 1 << 23, 1 << 60), b"GET / HTTP/1.0\\r\\n\\r\\n"):
+    with socket.create_connection(("alpha", 29400), 10) as end:
+        try:
+            end.sendall(data)
+            assert end.recv(100) == b""
+        except ConnectionError:
+            pass
+idle = [socket.create_connection(("alpha", 29400), 30) for _ in range(1000)]
+print("holding")
+time.sleep(600)
+"""
+
+
+def test_strangers_and_other_versions_are_refused_and_a_machine_joins_beside_them(home):
+    alpha, beta, gamma, laptop = home.lan.hosts
+    run, code = home.share(), home.code
+    home.start(laptop, sys.executable, "-c", STRANGER).wait_for("holding")
+    (agent,) = [pid for pid, line in alpha.processes().items() if "control.server" in line]
+    assert len(os.listdir(f"/proc/{agent}/fd")) < 200
+
+    home.code = JoinCode.decode(code)._replace(secret=bytes(16)).encode()
+    home.finish(wrong := home.join(gamma), code=1)
+    assert "has a different join code" in wrong.output
+    home.code = code[:-3]
+    home.finish(cut := home.join(gamma), code=2)
+    assert "incomplete or mistyped" in cut.output
+
+    home.code = code
+    (old := home.lan.folder / "old/torch-2.8.0.dist-info").mkdir(parents=True)
+    (old / "METADATA").write_text("Name: torch\nVersion: 2.8.0\n")
+    home.finish(other := home.join(gamma, env={"PYTHONPATH": str(old.parent)}), code=1)
+    assert re.search(r"torch is \S+ on alpha but 2.8.0 on this machine. Run `pip install torch==", other.output)
+
+    joiner = home.join(beta)
+    home.wait_for_ranks(2)
+    home.stop()
+    home.finish(run, joiner)
+    assert "gamma" not in run.output
+    home.assert_same_as_one_process()
+
+
+def test_a_loss_under_16_mixed_gives_the_result_of_one_process(home):
+    beta = home.lan.hosts[1]
+    run, joiner = home.share(trainer={"precision": "16-mixed"}), home.join(beta)
+    home.wait_for_ranks(2)
+    signal_all(beta, signal.SIGKILL, "remote.worker")
+    home.wait_for_ranks(1)
+    home.wait_for_ranks(2)
+    home.stop()
+    home.finish(run, joiner)
+    home.assert_same_as_one_process(tolerance=0.05)

@@ -1,12 +1,13 @@
 """Runs `support.paced` on the machines of a `Lan`, as people do at home, and compares it with one process."""
 
 import json
+import os
 import re
 import runpy
 import shutil
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,15 @@ from support.command import HETERO
 
 SCRIPT = Path(__file__).with_name("paced.py")
 SHORT_WAITS = {"HETERO_TIMEOUTS": json.dumps({"silence": 4, "frozen_worker": 2})}
+
+
+def signal_all(host, number, phrase=""):
+    """Signal each process on ``host`` that has ``phrase`` in its command line."""
+    pids = [pid for pid, line in host.processes().items() if phrase in line]
+    assert pids
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 class Home(ExitStack):

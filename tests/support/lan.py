@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from support.processes import ROOT, Program
-from support.requirements import need
+from support.requirements import need, need_program
 
 NAMES = ("alpha", "beta", "gamma", "laptop")
 
@@ -41,6 +41,12 @@ class Host:
 
     def sh(self, script):
         subprocess.run([*self.enter, "sh", "-ec", script], check=True, timeout=60)
+
+    def admit_only(self, *ports):
+        """Drop all inbound traffic, except answers and that to these TCP ports."""
+        rules = ["iif lo", "ct state established", *(f"tcp dport {port}" for port in ports)]
+        chain = "type filter hook input priority 0; policy drop; " + "".join(f"{each} accept; " for each in rules)
+        self.sh(f"{need_program('nft')} 'table inet wall {{ chain input {{ {chain} }}; }}'")
 
     def start(self, *command, cwd=".", env=None):
         """A `Program`, in a folder of this host's disk."""

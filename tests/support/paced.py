@@ -1,6 +1,6 @@
 """A user's script, whose fits go on until the test stops them:  train.py FOLDER [OPTIONS AS JSON]
 
-It never imports this package. Its module `net` is a copy of `support.models`, which only its own machine has.
+Only `strategy` makes it import this package. Its module `net` is a copy of `support.models` on its own machine.
 """
 
 import json
@@ -17,6 +17,14 @@ FOLDER, OPTIONS = Path(sys.argv[1]), json.loads([*sys.argv, "{}"][2])
 L = import_module(OPTIONS.get("package", "lightning.pytorch"))
 
 
+class StepLog(L.Callback):
+    """Writes a line for each step. Since it reads `world_size`, no rank sits out."""
+
+    def on_train_batch_start(self, trainer, model, *_):
+        with open(FOLDER / f"{socket.gethostname()}.steps", "a") as file:
+            print(model.stop, trainer.global_step, trainer.global_rank, trainer.world_size, file=file)
+
+
 class Paced(L.LightningModule):
     """Training forgets an early mistake, so `witness` does not: it adds up every step's samples, by step."""
 
@@ -25,18 +33,11 @@ class Paced(L.LightningModule):
         self.layers, self.witness, self.stop = Net().layers, torch.nn.Parameter(torch.zeros(())), stop
 
     def setup(self, stage):
-        for name in OPTIONS.get("files", ()):
+        for name in OPTIONS.get("files", ()) if self.stop else ():
             Path(name).read_text()
-        for name in OPTIONS.get("imports", ()):
-            import_module(name)
-
-    def on_train_batch_start(self, *_):
-        if self.stop:
-            with open(FOLDER / f"{socket.gethostname()}.steps", "a") as file:
-                print(self.stop, self.global_step, self.global_rank, self.trainer.world_size, file=file)
 
     def training_step(self, batch):
-        time.sleep(0.005 * len(batch[0]) * bool(self.stop))
+        time.sleep(bool(self.stop) * (0.005 * len(batch[0]) + 0.3 * (OPTIONS.get("slow") == socket.gethostname())))
         loss = torch.nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
         return loss + self.witness * (batch[2] * (1 + self.global_step % 7)).to(self.witness).sin().mean()
 
@@ -58,10 +59,13 @@ def train(stop, ckpt_path=None, **options):
     """With no ``stop`` file, this is the reference."""
     torch.manual_seed(0)
     bar = [L.callbacks.RichProgressBar()] if OPTIONS.get("rich") and stop else []
-    options = {"max_epochs": -1, "precision": "64-true", "callbacks": bar} | OPTIONS.get("trainer", {}) | options
+    if stop and "strategy" in OPTIONS:
+        options["strategy"] = import_module("lightning_hetero").HeteroStrategy(**OPTIONS["strategy"])
+    options["callbacks"] = bar + [StepLog()] * bool(stop and "slow" not in OPTIONS)
+    options = {"max_epochs": -1, "precision": "64-true"} | OPTIONS.get("trainer", {}) | options
     trainer = L.Trainer(accelerator="cpu", enable_progress_bar=bool(bar), enable_model_summary=False, **options)
     size = OPTIONS.get("batch_size") or 12 // trainer.world_size
-    loaders = [torch.utils.data.DataLoader(samples(count), size) for count in (60, 12)]
+    loaders = [torch.utils.data.DataLoader(samples(count), size) for count in (OPTIONS.get("samples", 60), 12)]
     trainer.fit(model := Paced(stop), *loaders, ckpt_path=ckpt_path)
     return trainer, model.state_dict()
 

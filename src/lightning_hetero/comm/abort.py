@@ -5,6 +5,7 @@ import os
 import socket
 import stat
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -15,6 +16,8 @@ import torch.distributed as dist
 from lightning_hetero.comm import nccl
 from lightning_hetero.comm.bridge import handshake
 from lightning_hetero.comm.loopback import Loopback
+
+_ABORT_AGAIN = 0.2  # Seconds.
 
 Socket = tuple[int, int]
 """A socket's descriptor, and its inode, which tells it from a later one with that descriptor."""
@@ -29,7 +32,7 @@ class GroupAborter:
         self.loopbacks: WeakSet[Loopback] = WeakSet()
         self._gloo: dict[Socket, str] = {}
         """The name of the group that each connection belongs to."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def track_gloo(self, make: Callable[[], dist.ProcessGroup | None]) -> dist.ProcessGroup | None:
         """Return the Gloo group that ``make`` makes, or ``None`` on a rank outside it. Blocks for the group's ranks.
@@ -64,6 +67,25 @@ class GroupAborter:
             _shut_down(self._gloo)
             # Last, since its kernels then end with garbage, which this rank must be unable to vouch for.
             nccl.abort(list(dist.distributed_c10d._world.pg_map))
+
+    def abort_while(self, is_broken: Callable[[], bool]) -> None:
+        """Have a thread abort the groups until ``is_broken`` is false, since the main thread may still be making more.
+
+        Make it false before calling `destroy`.
+        """
+
+        def abort_once() -> bool:
+            with self._lock:
+                if is_needed := is_broken():
+                    self.abort()
+                return is_needed
+
+        def keep_aborting() -> None:
+            while abort_once():
+                time.sleep(_ABORT_AGAIN)
+
+        if is_broken():
+            threading.Thread(target=keep_aborting, name="hetero-abort", daemon=True).start()
 
     def abort_only(self, groups: Sequence[dist.ProcessGroup]) -> None:
         """End the collectives of ``groups``, so that destroying them does not block. Other groups stay usable."""

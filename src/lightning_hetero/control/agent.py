@@ -31,7 +31,7 @@ class Agent:
 
     Args:
         send: Sends a frame to the coordinator.
-        for_driver: Whether the coordinator may start and end processes here.
+        for_driver: Whether the coordinator may start and signal processes here.
         keeps_orphans: Whether workers outlive the coordinator, so that the owner can have them save a checkpoint.
     """
 
@@ -79,13 +79,16 @@ class Agent:
                     self._send(Frame("pong", sender=client, to=[frame.sender]))
             elif client in self._connections:
                 self._connections[client].send(frame)
-        if frame.to or not self._for_driver:
+        if frame.to:
             return
-        if frame.op == "start":
-            self._start(frame)
-        elif frame.op == "kill" and frame.sender in self._children:
+        if frame.op == "kill" and frame.sender in self._children:
             self._remove(frame.sender)
-        elif frame.op == "signal":
+        elif frame.op == "kill" and frame.sender in self._processes:
+            with suppress(psutil.NoSuchProcess):
+                self._processes[frame.sender].kill()
+        elif frame.op == "start" and self._for_driver:
+            self._start(frame)
+        elif frame.op == "signal" and self._for_driver:
             self._signal(frame.fields["number"])
 
     def coordinator_closed(self, why: str = "") -> None:

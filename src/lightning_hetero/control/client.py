@@ -74,21 +74,27 @@ class ControlClient:
         raise TimeoutError(f"The coordinator has not answered within {timeout:.0f} s.")
 
     def all_gather(
-        self, topic: str, rank: int, size: int, value: Any, timeout: float | None, cancel: Future[Any] | None = None
+        self,
+        topic: str,
+        rank: int,
+        ranks: Sequence[int],
+        value: Any,
+        timeout: float | None,
+        cancel: Future[Any] | None = None,
     ) -> list[Any]:
-        """Store a JSON ``value`` under ``topic``, and block for those of all ``size`` ranks. Raises as `request`."""
+        """Store a JSON ``value`` under ``topic``, and block for those of all ``ranks``. Raises as `request`."""
         self.contribute(topic, rank, value)
-        reply = self.request(Frame("get", {"keys": _keys(topic, size)}), timeout, cancel)
+        reply = self.request(Frame("get", {"keys": _keys(topic, ranks)}), timeout, cancel)
         return [json.loads(each) for each in split(reply.body)]
 
     def contribute(self, topic: str, rank: int, value: Any) -> None:
         """Give this rank's value to an `all_gather`, without waiting for the others'."""
         self.send(Frame("set", {"key": f"{topic}/{rank}"}, json.dumps(value).encode()))
 
-    def absent(self, topic: str, size: int, timeout: float) -> list[int]:
-        """Return the ranks that have given no value to `all_gather` under ``topic``."""
-        found = self.request(Frame("check", {"keys": _keys(topic, size)}), timeout).fields["result"]
-        return [rank for rank in range(size) if not found[rank]]
+    def absent(self, topic: str, ranks: Sequence[int], timeout: float) -> list[int]:
+        """Return those of ``ranks`` that have given no value to `all_gather` under ``topic``."""
+        found = self.request(Frame("check", {"keys": _keys(topic, ranks)}), timeout).fields["result"]
+        return [rank for rank, is_set in zip(ranks, found, strict=True) if not is_set]
 
     def flush(self, timeout: float) -> None:
         """Block until all frames so far are with the agent. No more can be sent."""
@@ -128,5 +134,5 @@ def inherited_socket() -> socket.socket:
     return connection
 
 
-def _keys(topic: str, size: int) -> list[str]:
-    return [f"{topic}/{rank}" for rank in range(size)]
+def _keys(topic: str, ranks: Sequence[int]) -> list[str]:
+    return [f"{topic}/{rank}" for rank in ranks]

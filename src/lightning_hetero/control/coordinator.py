@@ -49,7 +49,7 @@ class Coordinator:
         """The agent of each."""
         self._workers: set[int] = set()
         """The clients that the driver has had started."""
-        store, self.job = KeyValueStore(self._deliver), JobMonitor(self._deliver)
+        store, self.job = KeyValueStore(self._deliver), JobMonitor(self._deliver, self._dismiss_rank)
         self._nodes = NodeRegistry(self._deliver, host, self._is_alive)
         self._quorum = QuorumManager(self._deliver, host, self._kill, store.clear)
         self._shared = SharedNodes(self._deliver, host)
@@ -174,6 +174,11 @@ class Coordinator:
         self._workers.discard(worker)
         if (agent := self._clients.pop(worker, -1)) in self._agents:
             self._send(agent, Frame("kill", sender=worker))
+
+    def _dismiss_rank(self, client: int) -> None:
+        """Ignore a script's rank from now on. Unless it is frozen, it ends by itself, and says why."""
+        if (agent := self._clients.pop(client, -1)) in self._agents and client in self._agents[agent].frozen:
+            self._send(agent, Frame("kill", sender=client))
 
     def _is_alive(self, client: int) -> bool:
         limit = _MISSED_HEARTBEATS * self._timeouts.heartbeat

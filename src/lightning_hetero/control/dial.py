@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from lightning_hetero.base.log import logger
 from lightning_hetero.base.timeouts import timeouts
-from lightning_hetero.control import knock, network
-from lightning_hetero.control.knock import OtherProtocol, Purpose, WrongSecret
+from lightning_hetero.control import network, preauth
 from lightning_hetero.control.network import Endpoint, Unreachable
+from lightning_hetero.control.preauth import ProtocolMismatch, Purpose, WrongSecret
 from lightning_hetero.control.secret import TOKEN
 
 _REMINDER = 30.0  # Seconds after which the user is told what is awaited.
@@ -60,7 +60,7 @@ def find_port(
 def first_answer(endpoints: Iterable[Endpoint], key: str | None) -> tuple[Endpoint | None, Faults]:
     """Try all ``endpoints`` at once, and return the numeric one that answers first, and the faults until then.
 
-    Raises `OtherProtocol` if the coordinator there has another release.
+    Raises `ProtocolMismatch` if the coordinator there has another release.
     """
     faults: Faults = {}
     names: dict[Endpoint, str] = {}
@@ -75,7 +75,7 @@ def first_answer(endpoints: Iterable[Endpoint], key: str | None) -> tuple[Endpoi
     for each in as_completed(tries):
         if (error := each.exception()) is None:
             return tries[each], faults
-        if isinstance(error, OtherProtocol) or not isinstance(error, OSError | WrongSecret):
+        if isinstance(error, ProtocolMismatch) or not isinstance(error, OSError | WrongSecret):
             raise error
         faults[names[tries[each]]] = error
     return None, faults
@@ -93,6 +93,6 @@ def describe(faults: Faults) -> str:
 def _probe(endpoint: Endpoint, key: str | None) -> None:
     with socket.create_connection(endpoint, timeouts().probe) as connection:
         if key is not None:
-            connection.sendall(knock.request(name := knock.signed_name(key, Purpose.PROBE)))
+            connection.sendall(preauth.request(name := preauth.signed_name(key, Purpose.PROBE)))
             with connection.makefile("rb") as answer:
-                knock.check_answer(key, name, answer.read(knock.ANSWER_SIZE))
+                preauth.check_answer(key, name, answer.read(preauth.ANSWER_SIZE))

@@ -50,7 +50,7 @@ class QuorumManager:
 
     def on_quorum_request(self, frame: Frame) -> None:
         """From a worker that needs a new group. Its ``description`` names its node, and goes to the others."""
-        request, self._descriptions[frame.sender] = _request_in(frame), frame.fields["description"]
+        request, self._descriptions[frame.sender] = request_in(frame), frame.fields["description"]
         self._tracker.check_in(frame.sender, request)
         if frame.sender in self._tracker.waiting:
             self._tell([*self._tracker.members, self._driver], "worker_waiting", worker=frame.sender)
@@ -60,7 +60,7 @@ class QuorumManager:
 
     def on_call_ended(self, frame: Frame) -> None:
         if frame.sender in self._tracker.members:
-            self._tracker.end(frame.sender, _request_in(frame))
+            self._tracker.end(frame.sender, request_in(frame))
             self._decide()
 
     def on_call_failed(self, frame: Frame) -> None:
@@ -146,5 +146,5 @@ class QuorumManager:
         self._send(Frame(op, fields, to=list(clients)))
 
 
-def _request_in(frame: Frame) -> QuorumRequest:
+def request_in(frame: Frame) -> QuorumRequest:
     return QuorumRequest(**frame.fields["request"])._replace(last=split(frame.body))

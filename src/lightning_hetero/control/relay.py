@@ -12,11 +12,11 @@ class Relay:
     """Joins pairs of connections.
 
     Args:
-        patience: Seconds for which a connection waits for its partner, or for a partner that has stopped reading.
+        timeout: Seconds for which a connection waits for its partner, or for a partner that has stopped reading.
     """
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._unpaired: dict[str, tuple[socket.socket, asyncio.TimerHandle]] = {}
         self._ends: set[_RelayEnd] = set()
         self._tasks: set[asyncio.Task[object]] = set()
@@ -24,7 +24,7 @@ class Relay:
     def add(self, connection: socket.socket, ticket: str) -> None:
         loop = asyncio.get_running_loop()
         if ticket not in self._unpaired:
-            self._unpaired[ticket] = connection, loop.call_later(self._patience, lambda: self._take(ticket).close())
+            self._unpaired[ticket] = connection, loop.call_later(self._timeout, lambda: self._take(ticket).close())
             return
         self._tasks.add(task := loop.create_task(self._join(self._take(ticket), connection)))
         task.add_done_callback(self._tasks.discard)
@@ -37,7 +37,7 @@ class Relay:
         """End the links to ranks that have stopped reading. TCP would retry for a quarter of an hour."""
         for end in list(self._ends):
             end.blocked_seconds = (end.blocked_seconds + seconds) * end.is_blocked
-            if end.blocked_seconds > self._patience:
+            if end.blocked_seconds > self._timeout:
                 end.transport.abort()
 
     def _take(self, ticket: str) -> socket.socket:

@@ -1,7 +1,7 @@
 """The event loop that runs an agent, and on one machine the coordinator beside it.
 
-Between machines, a connection passes the `Gate`, and frames then travel over mutual TLS. The keys of both follow from
-the run's secret.
+Between machines, a connection passes the `PreauthListener`, and frames then travel over mutual TLS. The keys of both
+follow from the run's secret.
 """
 
 import asyncio
@@ -18,12 +18,12 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from lightning_hetero.base.timeouts import Timeouts
-from lightning_hetero.control import knock, network
+from lightning_hetero.control import network, preauth
 from lightning_hetero.control.agent import Agent
 from lightning_hetero.control.connection import FrameConnection
 from lightning_hetero.control.coordinator import Coordinator
-from lightning_hetero.control.gate import Gate
-from lightning_hetero.control.knock import OtherProtocol, Purpose, WrongSecret
+from lightning_hetero.control.listener import PreauthListener
+from lightning_hetero.control.preauth import ProtocolMismatch, Purpose, WrongSecret
 from lightning_hetero.control.relay import Relay
 from lightning_hetero.control.wire import Frame
 
@@ -34,7 +34,7 @@ class Keys(NamedTuple):
     authority: str
     identity: str
     """The authority's certificate, and this machine's key with its certificate, as PEM text."""
-    port: str
+    request_key: str
     """The key with which a caller signs its first bytes."""
 
 
@@ -78,7 +78,7 @@ class AgentServer:
         self._coordinator = None if settings.coordinator else Coordinator(settings.number, settings.timeouts)
         self._connections: set[FrameConnection] = set()
         """To other agents, or to the coordinator."""
-        self._port_key = settings.keys.port if settings.keys else ""
+        self._port_key = settings.keys.request_key if settings.keys else ""
         self._relay = Relay(settings.timeouts.no_route)
 
     async def run(self) -> None:
@@ -141,7 +141,7 @@ class AgentServer:
     async def _dial(self, uplink: FrameConnection) -> None:
         try:
             await asyncio.wait_for(self._connect(uplink), self._timeouts.connect)
-        except OtherProtocol as error:
+        except ProtocolMismatch as error:
             self._on_coordinator_closed(str(error))
         except (OSError, WrongSecret):
             self._on_coordinator_closed()
@@ -156,11 +156,11 @@ class AgentServer:
             end.setblocking(False)
             await loop.sock_connect(end, tuple(address))
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            name, answer = knock.signed_name(self._port_key, Purpose.AGENT), b""
-            await loop.sock_sendall(end, knock.request(name))
-            while (missing := knock.ANSWER_SIZE - len(answer)) and (data := await loop.sock_recv(end, missing)):
+            name, answer = preauth.signed_name(self._port_key, Purpose.AGENT), b""
+            await loop.sock_sendall(end, preauth.request(name))
+            while (missing := preauth.ANSWER_SIZE - len(answer)) and (data := await loop.sock_recv(end, missing)):
                 answer += data
-            knock.check_answer(self._port_key, name, answer)
+            preauth.check_answer(self._port_key, name, answer)
             undo.pop_all()
         tls: dict[str, Any] = {"ssl": tls_context(keys, serves=False), "server_hostname": ""} if keys else {}
         await loop.create_connection(lambda: uplink, sock=end, **tls)
@@ -186,7 +186,7 @@ class AgentServer:
                 self._relay.add(end, ticket)
 
         with listener:
-            await Gate(self._port_key, admit, self._timeouts.connect).serve(listener)
+            await PreauthListener(self._port_key, admit, self._timeouts.connect).serve(listener)
 
     async def _admit(self, coordinator: Coordinator, end: socket.socket, tls: ssl.SSLContext | None) -> None:
         def on_hello(frame: Frame) -> None:

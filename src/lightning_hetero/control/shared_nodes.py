@@ -39,7 +39,7 @@ class SharedNodes:
         self._send(frame.reply(self._run))
 
     def on_offer(self, frame: Frame) -> None:
-        """From a node: make the `NodeOffer` in ``node``, or with ``None`` ask for no more workers."""
+        """From a node: record the `NodeOffer` in ``node``. ``None`` withdraws the offer."""
         self._nodes[frame.sender] = frame.fields["node"]
         self._tell_driver()
         self._send(frame.reply())

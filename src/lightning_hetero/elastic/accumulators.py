@@ -21,12 +21,17 @@ class UserAccumulators(Stateful):
 
     Args:
         on_partial: Called with the attributes that may lack the samples of a rank that has gone.
+        hands_over: Whether a rank that leaves gives its lists to another. A rank of a script brings them back.
     """
 
     def __init__(
-        self, channel: Channel, owners: Callable[[], Sequence[Any]], on_partial: Callable[[Iterable[Path]], None]
+        self,
+        channel: Channel,
+        owners: Callable[[], Sequence[Any]],
+        on_partial: Callable[[Iterable[Path]], None],
+        hands_over: bool,
     ) -> None:
-        self._channel, self._owners, self._on_partial = channel, owners, on_partial
+        self._channel, self._owners, self._on_partial, self._hands_over = channel, owners, on_partial, hands_over
         self._at_start: dict[Path, Any] = {}
 
     def start_epoch(self) -> None:
@@ -59,6 +64,8 @@ class UserAccumulators(Stateful):
     @override
     def before_ranks_leave(self, is_leaving: bool) -> None:
         """Move the leaving ranks' new list entries to the first rank that stays. It waits for all ranks to call it."""
+        if not self._hands_over:
+            return
         lists = {path: value for path, value in self.changed().items() if isinstance(value, list)}
         added = {path: value[self._at_start.get(path) or 0 :] for path, value in lists.items()}
         everyone = self._channel.exchange("handing lists over", added if is_leaving else None)

@@ -60,7 +60,8 @@ class CommitProtocol:
 
     def start_training(self) -> None:
         """Note that the present ranks all hold the fit's state."""
-        self.is_training, self._metric_holders = self.membership.survives, set(self.membership.quorum.numbers)
+        self.is_training, self._metric_holders = self.membership.survives, set(self.membership.numbers)
+        self.membership.start_training()
 
     def note_adapting(self) -> None:
         """Note that the run is being adapted to the present ranks."""
@@ -147,7 +148,7 @@ class CommitProtocol:
 
     def _is_recoverable(self, error: Exception, blame_newcomers: bool = False) -> bool:
         membership = self.membership
-        if blame_newcomers and membership.quorum.newcomers and not membership.is_joining:
+        if blame_newcomers and membership.has_driver and membership.quorum.newcomers and not membership.is_joining:
             return not isinstance(error, RankFailure)
         return membership.is_recoverable(error)
 
@@ -169,8 +170,8 @@ class CommitProtocol:
                 continue
             self._disconnect()
             self.ranks_have_changed = True
-            if self._metric_holders - set(membership.quorum.numbers):
-                self._metric_holders &= set(membership.quorum.numbers)
+            if self._metric_holders - set(membership.numbers):
+                self._metric_holders &= set(membership.numbers)
                 self._has_lost_metrics = True
                 if self.rollback is None:
                     self.state.on_rank_lost()

@@ -72,6 +72,8 @@ class Membership:
 
     survives = False
     """Whether the other ranks go on when one is lost."""
+    has_driver = False
+    """Whether ranks that leave end, and those that join are new processes. Otherwise each rank runs the script."""
     may_change = False
     min_ranks = 1
 
@@ -83,6 +85,8 @@ class Membership:
         """Whether the first rank of the group is not the process that holds the loggers and the files."""
         self.has_arrivals = self.must_stop = False
         """Whether a new worker is waiting to join, and whether the run must stop. Another thread sets both."""
+        self.lost_slots: frozenset[int] = frozenset()
+        """The slots of the ranks that the others go on without, where nothing can replace them."""
         self.is_misordered = False
         """Whether the next group will have another rank 0, which could not be so until it had the training state."""
         self.extra_cpus = 0
@@ -96,13 +100,23 @@ class Membership:
         return self.starting_size - self.extra_cpus
 
     @property
+    def numbers(self) -> list[int]:
+        """The numbers of all live members, including those that wait while they sit out."""
+        return self.quorum.numbers
+
+    @property
+    def can_recover(self) -> bool:
+        """Whether the others would go on if a rank were lost now."""
+        return self.survives
+
+    @property
     def is_broken(self) -> bool:
         """Whether the process groups have been aborted, because a rank was lost."""
         return self.aborter.aborted.done()
 
     def is_recoverable(self, error: BaseException) -> bool:
         """Return whether forming a new group cures ``error``. It does not cure a live rank that is too slow."""
-        if not self.survives or isinstance(error, RankFailure):
+        if not self.can_recover or isinstance(error, RankFailure):
             return False
         if self.is_broken:
             return isinstance(error, RuntimeError | PeerTimeout | Unreachable)
@@ -115,6 +129,13 @@ class Membership:
             "fault": str(error) or repr(error),
             "suspect": None if suspect is None else self.quorum.numbers[suspect],
         }
+
+    def start_training(self) -> None:
+        """Record that all ranks hold a fit's state."""
+
+    def take_losses(self) -> list[str]:
+        """Return a message for each loss since the last call, unless a driver reports those."""
+        return []
 
     def note_step(self) -> None:
         """Record that a training step has ended. Each rank calls this after every step."""

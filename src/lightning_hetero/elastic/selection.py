@@ -25,7 +25,7 @@ _MIN_WINDOWS, _LONG_WINDOW = 4, 2.0  # Half as many windows are enough if each t
 _SHORTEST, _LONGEST = 1.0, 16.0  # The seconds between reviews, which grow while there is nothing to try.
 _WARM_UP = 2  # The timings after a change of ranks that do not count.
 _REVIEWS_BEFORE_WARNING = 3
-_RANK_ZERO_MARGIN = 1.15  # Rank 0 has to come back often, so it stays unless that makes steps this much slower.
+_RANK_ZERO_MARGIN = 1.15  # Rank 0 holds the loggers, so it stays unless that makes steps this much slower.
 _REGROUP_SECONDS = 0.25  # A guess at the time to form a group and open the loaders, until that has been timed.
 _STATE_PER_EXCHANGE = 2  # Weights and AdamW's state take about this many times as long to send as a step's gradients.
 _NEGLIGIBLE_SECONDS = 1e-9
@@ -58,6 +58,7 @@ class _Decisions:
     schedule: TrialSchedule = field(default_factory=TrialSchedule)
     excluded: Ranks = frozenset()
     """The slots that sit out of the whole fit."""
+    lost: Ranks = frozenset()
     period: float = _SHORTEST
     labels: dict[int, RankLabel] = field(default_factory=dict)
     """The label of each slot that has sat out."""
@@ -202,8 +203,11 @@ class SubsetSelector(Stateful):
     def on_ranks_changed(self, is_new: bool) -> None:
         own = (self._decided, self._links, self._timed_slots, self._timed, self._seconds, self._batches)
         self._decided, self._links, self._timed_slots, self._timed, self._seconds, self._batches = self._agreed(own)
-        self._warm_up = _WARM_UP
+        self._warm_up, decided = _WARM_UP, self._decided
         self._idle_seconds.clear()
+        if decided.lost != (lost := self._membership.lost_slots):
+            decided.lost, decided.excluded = lost, decided.excluded - lost
+            decided.schedule.reset(decided.schedule.absent.difference(lost, self._membership.quorum.slots))
 
     def _decide(
         self,
@@ -218,7 +222,7 @@ class SubsetSelector(Stateful):
         # A driver's workers take a while to come back.
         if schedule.is_trying and (schedule.absent or schedule.absent_before & set(slots)):
             return self._describe_result(result, window) if (result := schedule.conclude()) else None
-        estimate = costs and self._best_allowed(costs, obstacles)
+        estimate = costs and self._best_allowed(costs, obstacles, window)
         proposal, absence = None, 0.0
         if estimate:
             absent = schedule.absent | {slots[rank] for rank in estimate.ranks}
@@ -234,12 +238,19 @@ class SubsetSelector(Stateful):
             return f"trying a few steps without {names}. {self._figures(estimate, costs, balancer)}"
         return self._warning(costs, obstacles, balancer, remaining[1]) if costs else None
 
-    def _best_allowed(self, costs: StepCosts, obstacles: Sequence[str | None]) -> SubsetEstimate | None:
+    def _best_allowed(self, costs: StepCosts, obstacles: Sequence[str | None], window: int) -> SubsetEstimate | None:
         """Return the best ranks to try without, among those with no obstacle."""
         optional = [rank for rank, obstacle in enumerate(obstacles) if not obstacle]
         fewest = self._membership.min_ranks
         best, others = (costs.best_subset(each, fewest) for each in (optional, [rank for rank in optional if rank]))
-        best = others if best and others and others.best_case < best.best_case * _RANK_ZERO_MARGIN else best
+
+        def seconds_with_returns(estimate: SubsetEstimate) -> float:
+            schedule, slots = self._decided.schedule, self._membership.quorum.slots
+            absence = self._absence(schedule.absent | {slots[rank] for rank in estimate.ranks}, schedule.seconds, window)
+            return estimate.best_case + self._change_seconds() * window / max(absence, 1)
+
+        if best and others and seconds_with_returns(others) < seconds_with_returns(best) * _RANK_ZERO_MARGIN:
+            best = others
         return best if best and self._constraints.can_spare(best.ranks) else None
 
     def _warning(

@@ -176,10 +176,10 @@ class OptimizerSharding(Stateful):
             self._omits_state = False
 
     def finish(self) -> None:
-        """End a fit by giving rank 0 the whole state. Where a rank may be lost, rank 1 gets it too."""
+        """End a fit by giving rank 0 the whole state. Where rank 0 may be lost, rank 1 gets it too."""
         for optimizer in filter(is_sharded, self._inputs.optimizers()):
             gathered = []
-            for rank in range(1 + self._membership.survives):
+            for rank in range(1 + self._membership.has_driver):
                 try:
                     gathered.append(self._gather(optimizer, rank))
                 except transfer.NoDiskSpace as error:
@@ -333,12 +333,10 @@ class OptimizerSharding(Stateful):
                 f"of gradients and state, plus {format_bytes(needs.gradient_bytes)} for activations."
             )
         if not plan.has_backups and self._world.size > 1:
-            why, then = "", "stops, and can be resumed only from its last checkpoint"
-            if self._membership.survives:
-                why, then = (
-                    ", which do not fit in host memory",
-                    "restarts from its last checkpoint, or stops if it has none",
-                )
+            why = ", which do not fit in host memory" * self._membership.survives
+            then = "stops, and can be resumed only from its last checkpoint"
+            if self._membership.has_driver:
+                then = "restarts from its last checkpoint, or stops if it has none"
             self._say(f"the optimizer's shards have no backups{why}. If a rank that owns some is lost, the run {then}.")
 
     def _shortage(self, needs: ModelMemory) -> str | None:

@@ -53,7 +53,12 @@ def dial(
     """Block until the coordinator answers, and start an agent that dials it. The arguments are those of `find_port`."""
     keys = keys_for(token()) if encrypted else None
     address = find_port(
-        hosts, port, who, keys.port if keys else None, refused_timeout=refused_timeout, silent_timeout=silent_timeout
+        hosts,
+        port,
+        who,
+        keys.request_key if keys else None,
+        refused_timeout=refused_timeout,
+        silent_timeout=silent_timeout,
     )
     agent = AgentProcess((address, port), keys=keys)
     return CoordinatorLink(ControlClient(agent.socket), address, port, agent)

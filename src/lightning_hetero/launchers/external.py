@@ -62,7 +62,7 @@ def count_ranks(link: CoordinatorLink, launch_env: LaunchEnv) -> int:
     assert launch_env.nodes is not None
     try:
         node, timeout = launch_env.node or 0, timeouts().start_up / 6
-        return sum(link.client.all_gather("ranks", node, launch_env.nodes, launch_env.local_size, timeout))
+        return sum(link.client.all_gather("ranks", node, range(launch_env.nodes), launch_env.local_size, timeout))
     except (TimeoutError, ConnectionError):
         raise TimeoutError(
             f"Not all {launch_env.nodes} nodes of PBS_NODEFILE have come. To run on a part of them, set WORLD_SIZE."

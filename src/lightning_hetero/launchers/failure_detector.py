@@ -4,6 +4,8 @@ A rank that fails tells the coordinator and waits a moment. If every rank fails 
 exception that the script means to catch), each raises its own error and the ranks can go on to another run. Anything
 else ends the job: the coordinator publishes the first cause, and a thread on each rank aborts its groups, leaves it
 time to save a checkpoint, and ends its process if the main thread does not get there first.
+
+The exception is a lost rank that a `SurvivingMembership` can do without.
 """
 
 import os
@@ -20,7 +22,7 @@ from lightning_hetero.base.errors import PeerTimeout, RankFailure
 from lightning_hetero.base.log import logger
 from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.comm.abort import GroupAborter
-from lightning_hetero.comm.errors import PeerLost, lost_contact
+from lightning_hetero.comm.errors import PeerLost, is_secondary, lost_contact
 from lightning_hetero.control.client import ControlClient
 from lightning_hetero.control.job_monitor import GONE, SILENT
 from lightning_hetero.control.processes import kill_descendants
@@ -50,10 +52,19 @@ class FailureDetector:
         """Whether the failure has reached the user's code as an exception."""
         self.was_terminated = False
         """Whether SIGTERM has stopped all ranks at the end of a step."""
+        self.losses: dict[int, str] = {}
+        """What has happened to each rank that the job has gone on without. Another thread replaces this."""
+        self.is_lost = False
+        """Whether the others have gone on without this rank."""
+        self.has_adapted = True
+        """Whether the last run has dealt with every loss."""
+        self.on_change: Callable[[Frame], bool] = lambda _: False
+        """Called by another thread with each frame about a loss. The job ends unless it returns True."""
         self._client, self._rank, self._size = client, rank, size
         self._local_ranks, self._has_parent = local_ranks, has_parent
         self._runs, self._running = 0, False
-        self._failure: Future[str] = Future()
+        self.failure: Future[str] = Future()
+        """Done once `cause` is known."""
         self._terminate_by: float | None = None
         self._saving_until = 0.0
         self._stop = threading.Event()
@@ -65,7 +76,15 @@ class FailureDetector:
     @property
     def cause(self) -> str | None:
         """Why the job has failed, once this rank knows."""
-        return self._failure.result() if self._failure.done() else None
+        return self.failure.result() if self.failure.done() else None
+
+    @property
+    def lost(self) -> frozenset[int]:
+        return frozenset(self.losses)
+
+    @property
+    def live_ranks(self) -> list[int]:
+        return [rank for rank in range(self._size) if rank not in self.losses]
 
     def begin(self) -> None:
         """Note that this rank has started a run, which from now on needs every rank."""
@@ -73,7 +92,7 @@ class FailureDetector:
         self._client.send(Frame("begin"))
 
     def all_gather(self, topic: str, value: Any, timeout: float) -> list[Any]:
-        """Block for every rank's JSON ``value`` on ``topic``, which comes up once a run."""
+        """Block for every live rank's JSON ``value`` on ``topic``, which comes up once a run."""
         try:
             values = self._gather(topic, value, timeout)
         except TimeoutError:
@@ -89,7 +108,7 @@ class FailureDetector:
         self._running, self._terminate_by = False, None
         # The reply is awaited, since the script may end at once with `os._exit`.
         with suppress(CancelledError, ConnectionError, TimeoutError):
-            self._client.request(Frame("end"), timeouts().probe, self._failure)
+            self._client.request(Frame("end"), timeouts().probe, self.failure)
 
     def fail(self, error: BaseException, on_interrupt: Callable[[], None]) -> BaseException:
         """Tell the others of ``error``, and return what this rank should raise. Blocks for seconds.
@@ -107,6 +126,8 @@ class FailureDetector:
                     if self._local_ranks:
                         self._local_ranks.kill()
                 return error
+            if self.cause is None and not self.has_adapted and is_secondary(error):
+                self._declare(" ".join([*list(self.losses.values())[-1:], str(error)]))
             if self.cause is None and self._is_shared(error):
                 self.end()
                 return error
@@ -150,7 +171,15 @@ class FailureDetector:
 
     def _on_frame(self, frame: Frame) -> None:
         if frame.op == "failed":
+            self.is_lost = frame.fields.get("is_lost", False)
             self._set_cause(frame.fields["cause"])
+        elif frame.op == "lost":
+            self.losses = self.losses | dict.fromkeys(frame.fields["ranks"], cause := frame.fields["cause"])
+            if not self.on_change(frame):
+                self._client.send(Frame("fail", {"cause": cause, "id": -1}))
+                self._set_cause(cause)
+        elif frame.op in ("abort_group", "regrouped"):
+            self.on_change(frame)
         elif frame.op == "agent_lost" and (self._running or self._has_parent):
             self._set_cause(_AGENT_LOST)
         elif frame.op == "closed" and self._running:
@@ -160,7 +189,7 @@ class FailureDetector:
 
     def _set_cause(self, cause: str) -> None:
         with suppress(InvalidStateError):
-            self._failure.set_result(cause)
+            self.failure.set_result(cause)
         self._wake.put(None)
 
     def _topic(self, name: str) -> str:
@@ -169,7 +198,9 @@ class FailureDetector:
     def _gather(self, topic: str, value: Any, timeout: float) -> list[Any] | None:
         """Return every rank's value, or ``None`` if the job fails first."""
         try:
-            return self._client.all_gather(self._topic(topic), self._rank, self._size, value, timeout, self._failure)
+            return self._client.all_gather(
+                self._topic(topic), self._rank, self.live_ranks, value, timeout, self.failure
+            )
         except ConnectionError:
             self._set_cause(self._client.closed.result() or GONE)
         except CancelledError:
@@ -178,7 +209,7 @@ class FailureDetector:
 
     def _absent(self, topic: str) -> list[int]:
         try:
-            return self._client.absent(self._topic(topic), self._size, timeouts().probe)
+            return self._client.absent(self._topic(topic), self.live_ranks, timeouts().probe)
         except (ConnectionError, TimeoutError):
             return [0]  # The coordinator is on that rank's machine.
 
@@ -200,7 +231,7 @@ class FailureDetector:
     def _declare(self, cause: str) -> bool:
         """Publish ``cause`` unless another came first, and return whether it was the first."""
         with suppress(CancelledError, ConnectionError, TimeoutError):
-            self._client.request(Frame("fail", {"cause": cause}), timeouts().probe, self._failure)
+            self._client.request(Frame("fail", {"cause": cause}), timeouts().probe, self.failure)
         self._set_cause(cause)
         return self.cause == cause
 

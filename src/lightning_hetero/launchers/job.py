@@ -43,6 +43,9 @@ class Job:
         local: bool = False,
         view: str = "",
     ) -> None:
+        self.survives = False
+        """Whether a fit goes on when a rank is lost."""
+        self._values: dict[int, Any] = {}
         self.role, self.local_ranks, self.local = role, local_ranks, local
         self.client, self.runs = link.client, 0
         self.sites: list[topology.RankSite] = []
@@ -68,11 +71,11 @@ class Job:
         return self._group is not None and self._group is dist.group.WORLD
 
     def meet(self, value: Any, timeout: timedelta) -> list[Any]:
-        """Block until every rank has reached this run, and return each one's JSON ``value``."""
+        """Block until every rank has reached this run, and return each one's JSON ``value``, or a lost one's last."""
         gather = partial(self.detector.all_gather, timeout=max(timeout.total_seconds(), timeouts().start_up))
         self.detector.begin()
         self.runs += 1
-        values = gather("here", value)
+        self._values |= zip(self.detector.live_ranks, gather("here", value), strict=True)
         if not self.sites:
             rank, _, local_rank, node = self.role
             self.sites = topology.survey(gather, rank, local_rank, node, self._view)
@@ -82,7 +85,7 @@ class Job:
                 self.address, self.network_fault = found.addresses[found.routes.node], found.fault
                 self.export(found.variables())
             self.export(network.settings_for(self.address))
-        return values
+        return list(self._values.values())
 
     def export(self, variables: Mapping[str, str]) -> None:
         """Set those of ``variables`` that the user has not, until the job ends."""
@@ -90,18 +93,19 @@ class Job:
         os.environ.update(unset)
         self._exported += unset
 
-    def connect(self, backend: str, timeout: timedelta) -> None:
+    def connect(self, role: RankInfo, backend: str, timeout: timedelta) -> None:
         """Make the default group on all ranks together, unless the script has made its own. Blocks."""
         aborter = self.detector.aborter
         if self.network_fault and backend != "bridge":
             raise self.network_fault
-        # A checkpoint after an error that all ranks shared has aborted the groups, and the script has gone on.
-        if aborter.aborted.done() and self.detector.cause is None:
+        # The script has gone on after an error that all ranks shared, or after a loss at the very end of a run.
+        if (aborter.aborted.done() or not self.detector.has_adapted) and self.detector.cause is None:
+            self.detector.has_adapted = True
             aborter.destroy()
         elif self.owns_default_group and dist.get_backend() != backend:
             dist.destroy_process_group()
         if not dist.is_initialized():
-            self.open_group(f"run{self.runs}/group", self.role, backend, timeout)
+            self.open_group(f"run{self.runs}/group", role, backend, timeout)
 
     def open_group(self, name: str, role: RankInfo, backend: str, timeout: timedelta) -> None:
         """Make a default group under a new ``name``, together with the other ranks of ``role``. Blocks."""
@@ -126,7 +130,8 @@ class Job:
                 self.local_ranks.wait(timeouts().grace if failed else None)
         finally:
             self.detector.close()
-            self._exit_codes = self.local_ranks.kill() if self.local_ranks else {}
+            codes = self.local_ranks.kill() if self.local_ranks else {}
+            self._exit_codes = {rank: code for rank, code in codes.items() if rank not in self.detector.losses}
             self._link.close()
             for name in self._exported:
                 os.environ.pop(name, None)

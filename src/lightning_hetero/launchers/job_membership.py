@@ -8,7 +8,7 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -39,6 +39,8 @@ class JobMembership(Membership):
         """The slots of the ranks that train. While this rank sits out, `quorum` is the last one that it was in."""
         self.on_signal: Callable[[str], None] = lambda _: None
         """Another thread calls this on the leader, with the name of a signal that an absent rank has received."""
+        self.on_regroup: Callable[[], None] = lambda: None
+        """Called when the ranks that train have a new `quorum` after a loss."""
         self._job, self._everyone, self._generation = job, quorum.members, 0
         self._counts = [0] * self.starting_size
         """The number of messages sent to each slot since the group last changed."""
@@ -47,7 +49,25 @@ class JobMembership(Membership):
 
     @property
     def absent(self) -> frozenset[int]:
-        return frozenset(range(self.starting_size)).difference(self.present)
+        return frozenset(self.numbers).difference(self.present)
+
+    @property
+    @override
+    def numbers(self) -> list[int]:
+        return [slot for slot in range(self.starting_size) if slot not in self.lost_slots]
+
+    @property
+    def has_failed(self) -> bool:
+        return self._job.detector.cause is not None
+
+    @property
+    def needs_new_group(self) -> bool:
+        """Whether a rank has been lost, or a link has failed, since the group was formed."""
+        return False
+
+    def changing(self) -> AbstractContextManager[None]:
+        """Return the context for a planned change of ranks, during which a lost rank ends the job."""
+        return nullcontext()
 
     @property
     def has_foreign_default_group(self) -> bool:
@@ -60,7 +80,7 @@ class JobMembership(Membership):
 
     def receive(self) -> Message:
         """On a rank that sits out, block for the leader's next message. Raise `PeerLost` if the job fails."""
-        key = self._key(f"{self.slot}/{self._counts[self.slot]}")
+        key = self._next_key()
         try:
             message: Message = self._get(key, self.aborter.aborted)
         except (CancelledError, ConnectionError):
@@ -94,12 +114,7 @@ class JobMembership(Membership):
             if self._signal:
                 self.pass_on_signal(self._signal)
             return
-        members = [self._everyone[slot] for slot in slots]
-        nodes = list(dict.fromkeys(each.place.node for each in members))
-        members = [each._replace(place=each.place._replace(node=nodes.index(each.place.node))) for each in members]
-        self.quorum = Quorum(tuple(members), slots.index(self.slot), tuple(map(slots.index, newcomers)))
-        self.is_joining, self._signal = self.slot in newcomers, None
-        update_rank_variables(self.quorum.role)
+        self._adopt(slots, newcomers)
         if self.slot == slots[0]:
             earlier = f"run{self._job.runs}/generation{self._generation - 2}"
             self._job.client.send(Frame("forget", {"prefixes": [f"{earlier}/group", f"{earlier}/signal"]}))
@@ -117,7 +132,7 @@ class JobMembership(Membership):
         rank, size, *_ = self.quorum.role
         with suppress(CancelledError, ConnectionError, TimeoutError):
             kinds = self._job.client.all_gather(
-                self._key("raised"), rank, size, type(error).__name__, timeouts().agreement, self.aborter.aborted
+                self._key("raised"), rank, range(size), type(error).__name__, timeouts().agreement, self.aborter.aborted
             )
             return len(set(kinds)) == 1
         return False
@@ -128,6 +143,17 @@ class JobMembership(Membership):
 
     def close(self) -> None:
         self._listening.cancel()
+
+    def _adopt(self, slots: Sequence[int], newcomers: Sequence[int] = ()) -> None:
+        members = [self._everyone[slot] for slot in slots]
+        nodes = list(dict.fromkeys(each.place.node for each in members))
+        members = [each._replace(place=each.place._replace(node=nodes.index(each.place.node))) for each in members]
+        self.quorum = Quorum(tuple(members), slots.index(self.slot), tuple(map(slots.index, newcomers)))
+        self.is_joining, self._signal = self.slot in newcomers, None
+        update_rank_variables(self.quorum.role)
+
+    def _next_key(self) -> str:
+        return self._key(f"{self.slot}/{self._counts[self.slot]}")
 
     def _listen(self, key: str, stopped: Future[None]) -> None:
         with suppress(CancelledError, ConnectionError):

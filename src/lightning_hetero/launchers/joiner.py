@@ -20,8 +20,8 @@ from lightning_hetero.control.agent_process import AgentProcess, keys_for
 from lightning_hetero.control.client import ControlClient
 from lightning_hetero.control.dial import Faults
 from lightning_hetero.control.join_code import JoinCode
-from lightning_hetero.control.knock import WrongSecret
 from lightning_hetero.control.network import Endpoint, Unreachable
+from lightning_hetero.control.preauth import WrongSecret
 from lightning_hetero.control.server import Keys
 from lightning_hetero.control.shared_nodes import NodeOffer
 from lightning_hetero.control.wire import Frame
@@ -40,21 +40,21 @@ class Joiner:
     """Serves one shared run until it ends.
 
     Args:
-        first_tried: Endpoints to try besides those in the code, such as the near end of a tunnel.
+        extra_endpoints: Endpoints to try besides those in the code, such as the near end of a tunnel.
     """
 
-    def __init__(self, code: JoinCode, offer: NodeOffer, first_tried: Sequence[Endpoint]) -> None:
+    def __init__(self, code: JoinCode, offer: NodeOffer, extra_endpoints: Sequence[Endpoint]) -> None:
         self._offer, self._keys = offer, keys_for(code.secret)
         # `ssh -L` usually forwards a port to the same number.
-        self._endpoints = [*first_tried, *((host, code.port) for host in (*code.hosts, "localhost"))]
+        self._endpoints = [*extra_endpoints, *((host, code.port) for host in (*code.hosts, "localhost"))]
         self._is_same_machine = not code.hosts or code.hosts[0] in network.interfaces()
-        name = hashlib.sha256(self._keys.port.encode()).hexdigest()[:8]
+        name = hashlib.sha256(self._keys.request_key.encode()).hexdigest()[:8]
         self._checkpoint = Path(f"interrupted-{name}.ckpt").absolute()
         self._link: _NodeLink | None = None
         self._has_checked_versions = False
 
     def serve(self) -> bool:
-        """Block until the run has ended, and return whether its script did so in order.
+        """Block until the run has ended, and return whether it ended normally.
 
         Raises ``Unreachable`` if the run is never found, and ``ValueError`` if this machine cannot work with it.
         """
@@ -63,7 +63,7 @@ class Joiner:
             assert self._link is not None
             if ending is _Ending.DIED or not (found := self._find_again(endpoint, ending)):
                 logger.error("the run has ended unexpectedly on the machine that launched it.")
-                self._link.orphan(self._checkpoint)
+                self._link.save_and_stop_workers(self._checkpoint)
                 self._link.wait_for_workers(timeouts().saving)
                 self._say_how_to_resume()
                 return False
@@ -97,7 +97,7 @@ class Joiner:
         self._checkpoint.unlink(missing_ok=True)
         devices, where = ", ".join(self._offer.devices), network.format_endpoint(*endpoint)
         logger.info(f"connected to {run['script']} on {run['host']}, at {where}. Offering {devices}.")
-        return link.follow()
+        return link.wait_until_closed()
 
     def _check_versions(self, run: dict[str, Any]) -> None:
         if self._has_checked_versions:
@@ -118,9 +118,9 @@ class Joiner:
         self._has_checked_versions = True
 
     def _search(self) -> tuple[Endpoint | None, Faults]:
-        found, faults = dial.first_answer(self._endpoints, self._keys.port)
-        if not found and (announced := discovery.find(self._keys.port, _MDNS_TIMEOUT)):
-            found, more = dial.first_answer(announced, self._keys.port)
+        found, faults = dial.first_answer(self._endpoints, self._keys.request_key)
+        if not found and (announced := discovery.find(self._keys.request_key, _MDNS_TIMEOUT)):
+            found, more = dial.first_answer(announced, self._keys.request_key)
             faults |= more
         if found and found not in self._endpoints:
             self._endpoints.append(found)
@@ -131,11 +131,11 @@ class Joiner:
         while not (found := self._search())[0]:
             tried = f"Tried {dial.describe(found[1])}, and mDNS."
             if any(isinstance(each, WrongSecret) for each in found[1].values()):
-                raise Unreachable(f"This code is not that of the run which answers. Copy its latest line. {tried}")
+                raise Unreachable(f"The run that answers has a different join code. Copy its latest line. {tried}")
             if time.monotonic() > deadline:
                 raise Unreachable(
                     f"The run does not answer. {tried} Check that it is still running, and that its machine's firewall "
-                    "admits that port. To reach it at another address, pass --coordinator HOST:PORT."
+                    "allows that port. To reach it at another address, pass --coordinator HOST:PORT."
                 )
             time.sleep(_PAUSE)
         return found[0]
@@ -143,7 +143,7 @@ class Joiner:
     def _find_again(self, last: Endpoint, ending: _Ending) -> Endpoint | None:
         """Block until the run answers again, or return ``None`` once it is known to be over."""
         assert self._link is not None
-        # A tunnel that has closed refuses connections too, and a firewall that has cut this machine off may.
+        # A tunnel that has closed refuses connections too, and so may a firewall, so the run may not be over.
         was_closed = ending is _Ending.CLOSED and (self._is_same_machine or not network.is_loopback(last[0]))
         is_first = True
         while not (found := self._search())[0]:
@@ -154,7 +154,7 @@ class Joiner:
                 return None
             if is_first:
                 logger.warning("the run does not answer. Waiting to join it again; press Ctrl-C to stop.")
-                self._link.orphan(self._checkpoint)
+                self._link.save_and_stop_workers(self._checkpoint)
             is_first = False
             time.sleep(_PAUSE)
         return found[0]
@@ -179,13 +179,13 @@ class _NodeLink:
     def request(self, op: str, **fields: Any) -> Any:
         return self._client.request(Frame(op, fields), timeouts().connect).fields["result"]
 
-    def follow(self) -> _Ending:
+    def wait_until_closed(self) -> _Ending:
         """Print what the driver says of this machine, and block until the connection ends."""
         while True:
             if ending := self._handle(self._frames.get()):
                 return ending
 
-    def orphan(self, checkpoint: Path) -> None:
+    def save_and_stop_workers(self, checkpoint: Path) -> None:
         """Have the workers end, after those that hold a fit's state have saved it."""
         if not self._is_orphaned:
             self._is_orphaned = True

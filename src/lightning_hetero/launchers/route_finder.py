@@ -20,7 +20,7 @@ AllGather = Callable[[str, Any], list[Any]]
 _PROBE_TIMEOUT = 1.5  # Seconds. TCP sends a lost first packet again after 1 s, and all ranks wait for the probes.
 
 _Probes = dict[str, dict[str, dict[str, str | None]]]
-"""By calling node, called node and address, the fault of a connection, or ``None`` if it succeeded."""
+"""``probes[source][target][address]`` is a connection's error, or ``None`` if it succeeded."""
 
 
 class NodeName(NamedTuple):
@@ -30,7 +30,7 @@ class NodeName(NamedTuple):
 
 
 class Connectivity(NamedTuple):
-    """What one rank has learned. Gloo and NCCL need an address of each node that all the others reach."""
+    """How this rank's node reaches the others. Gloo and NCCL need an address of each node that all others reach."""
 
     routes: Routes
     addresses: dict[str, str]
@@ -58,7 +58,7 @@ class RouteFinder:
 
         Args:
             leaders: The first rank of each node, and that node's name.
-            towards: An address of rank 0's node, by default the coordinator's. The route to it is tried first.
+            towards: This node first offers the address from which it reaches this one, or else the coordinator.
         """
         nonce, nodes = secrets.token_hex(8), [each.key for each in leaders.values()]
         relay = self._client.request(Frame("find_relay")).fields["result"]
@@ -130,6 +130,6 @@ def _fault(probes: _Probes, leaders: Mapping[int, NodeName], unreached: list[str
     return network.Unreachable(
         f"No address of {labels[suspect]} can be reached by all other nodes, as Gloo and NCCL need. Tried "
         f"{network.list_faults(tried)}. Pass process_group_backend='bridge', which needs only the coordinator's port. "
-        "Or let that node's firewall admit the others on every port, or set HETERO_ADDRESS there.",
+        "Or let that node's firewall allow the others on every port, or set HETERO_ADDRESS there.",
         next(leader for leader, name in leaders.items() if name.key == suspect),
     )

@@ -31,14 +31,14 @@ class SharedRun:
     This is also their `Transport`.
 
     Args:
-        descriptor: Of that connection.
+        descriptor: The file descriptor of the socket to the agent.
         nodes: The machines to wait for before the first call, including this one, for at most ``wait`` seconds.
     """
 
     def __init__(self, descriptor: int, agent: int, agent_pid: int, nodes: int, wait: float) -> None:
         self.agent = agent
         self.offers: dict[int, NodeOffer] = {}
-        """The machines that take workers now, by the numbers of their agents. Another thread replaces this."""
+        """Each connected machine's offer, by agent number. The client's thread replaces the whole dict."""
         self.worker_numbers = itertools.count()
         self._agent_process, self._pid = psutil.Process(agent_pid), os.getpid()
         self._nodes, self._wait = nodes, wait

@@ -9,6 +9,7 @@ import os
 import secrets
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -41,6 +42,14 @@ def has_job() -> bool:
 
 def is_rank() -> bool:
     return has_job() or dist.is_initialized()
+
+
+def wait_for_survivors() -> int | None:
+    """If the job has lost ranks, block until the script has ended on the other live nodes, and return an exit code."""
+    if _jobs and _jobs[0].detector.losses:
+        with suppress(ConnectionError):
+            return int(_jobs[0].client.request(Frame("wait_for_nodes")).fields["result"])
+    return None
 
 
 def role_for(kinds: Sequence[str], launch_env: LaunchEnv | None) -> RankInfo:
@@ -87,7 +96,9 @@ def _new_job(kinds: Sequence[str], launch_env: LaunchEnv | None) -> Job | None:
         # The variable is removed, so that programs which this rank starts do not try to join.
         from_parent = json.loads(os.environ.pop(_PARENT))
         link = CoordinatorLink(ControlClient(inherited_socket()), from_parent["address"], from_parent["port"])
-        return Job(link, RankInfo(*from_parent["role"]), local=from_parent["local"])
+        job = Job(link, RankInfo(*from_parent["role"]), local=from_parent["local"])
+        job.survives = from_parent["survives"]
+        return job
     if coordinators:
         link, node, counts = coordinators[0].meet(len(kinds))
         if node:
@@ -127,12 +138,13 @@ def _start_local_ranks(link: CoordinatorLink, role: RankInfo, kinds: Sequence[st
         TOKEN: secrets.token_hex(32),
     }
     unset = {name: value for name, value in wanted.items() if name not in os.environ}
-    sets_threads = "OMP_NUM_THREADS" not in os.environ
+    sets_threads, survives = "OMP_NUM_THREADS" not in os.environ, role.size > len(kinds)
+    common = {"address": link.address, "port": link.port, "local": local, "survives": survives}
     environments = {}
     for local_rank in range(1, len(kinds)):
         theirs = role._replace(rank=role.rank + local_rank, local_rank=local_rank)
         own = environments[theirs.rank] = unset | {"LOCAL_RANK": str(local_rank), "WORLD_SIZE": str(role.size)}
-        own[_PARENT] = json.dumps({"role": theirs, "address": link.address, "port": link.port, "local": local})
+        own[_PARENT] = json.dumps({"role": theirs, **common})
         if sets_threads:
             own |= threads.variables(budgets[local_rank])
     if sets_threads:
@@ -140,7 +152,8 @@ def _start_local_ranks(link: CoordinatorLink, role: RankInfo, kinds: Sequence[st
         torch.set_num_threads(budgets[0])
     assert link.agent is not None
     # The reply is not awaited, since the rendezvous has given each rank to one process.
-    link.client.send(Frame("register", {"rank": role.rank, "id": -1}))
+    link.client.send(Frame("register", {"rank": role.rank, "survives": survives, "id": -1}))
     job = Job(link, role, LocalRanks(link.client, link.agent.number, current_command(), environments), local=local)
+    job.survives = survives
     job.export(unset)
     return job

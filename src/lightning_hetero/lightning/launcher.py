@@ -2,7 +2,6 @@
 
 import os
 import platform
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -14,7 +13,7 @@ import torch.distributed as dist
 from lightning_hetero.base.interrupts import deferred_interrupt
 from lightning_hetero.comm import nccl
 from lightning_hetero.comm.backends import RankLocation, choose_backend, trusted_networks
-from lightning_hetero.comm.errors import is_secondary
+from lightning_hetero.comm.errors import Regrouped, is_secondary
 from lightning_hetero.comm.world import World
 from lightning_hetero.devices import choice
 from lightning_hetero.elastic.membership import Member, Membership, Quorum
@@ -24,6 +23,7 @@ from lightning_hetero.launchers.environment import LaunchEnv, detect
 from lightning_hetero.launchers.failure_detector import FailureDetector
 from lightning_hetero.launchers.job import Job
 from lightning_hetero.launchers.job_membership import JobMembership
+from lightning_hetero.launchers.surviving_membership import SurvivingMembership
 from lightning_hetero.launchers.topology import RankSite
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
@@ -36,6 +36,10 @@ from lightning_hetero.monitor.step_timing import duration
 from lightning_hetero.parallel.sharding.state import is_sharded
 
 _STOCK_ENVIRONMENTS = ("LightningEnvironment", "TorchElasticEnvironment", "SLURMEnvironment", "MPIEnvironment")
+_AFTER_LOSS = (
+    "{size} of the job's {starting} ranks are left, and the default global batch still counts all {starting}. If your "
+    "code computes `batch_size` from `world_size`, the global batch has grown. Pass global_batch_size to prevent that."
+)
 
 
 def needs_workers(strategy: StrategyBase) -> bool:
@@ -81,11 +85,12 @@ class RankLauncher:
         self._world: World | None = None
         strategy.role = start.role_for([device.type for device in self._named], self._launch_env)
         strategy.set_world_ranks()
+        self._size = strategy.role.size
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         """Run ``function``. Every rank calls this and waits for the others. An error raises on all or ends the job."""
         strategy = self._strategy
-        strategy.settings.check_world(strategy.role.size)
+        strategy.settings.check_world(self._size)
         with self._job() as job:
             try:
                 return self._run(partial(function, *args, **kwargs), trainer, job)
@@ -105,7 +110,8 @@ class RankLauncher:
         """Save what this rank holds if the job is over, and return what it should raise."""
 
         def save() -> None:
-            if self._save:
+            # While rank 0 sits out, the ranks of a node that has been dropped may have the only trained weights.
+            if self._save and (not detector.is_lost or self._strategy.lacks_rank_zero):
                 with detector.saving(error):
                     self._save()
 
@@ -137,16 +143,15 @@ class RankLauncher:
         backend = choose_backend(settings.process_group_backend, locations)
         assert strategy.accelerator is not None
         strategy.accelerator.setup_device(strategy.root_device)
+        membership = self._membership(job, locations)
         if job:
-            job.connect(backend, settings.timeout)
+            job.connect(membership.quorum.role, backend, settings.timeout)
         elif not dist.is_initialized():
             # Code written for "ddp" calls torch.distributed on one device too.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        slots = range(len(locations))
-        quorum = Quorum(tuple(map(Member, slots, slots, locations)), strategy.global_rank)
-        membership = Membership(quorum, len(slots), job.detector.aborter if job else None)
-        if job and len(slots) > 1 and settings.shares is None:
-            membership = JobMembership(quorum, job)
+        if membership.lost_slots:
+            strategy.apply_quorum(membership)
+            remarks.append(_AFTER_LOSS.format(size=strategy.world_size, starting=membership.starting_size))
         if job:
             membership.address, membership.extra_cpus = job.address, extra_cpus
         run = Run(trainer, settings, backend, membership)
@@ -155,19 +160,33 @@ class RankLauncher:
             run.display.say(remark)
         if not job:
             return execute(trainer, run, function)
-        began, job.detector.step_seconds = time.time(), lambda: duration(run.step_timings) if run.step_timings else 0.0
+        job.detector.step_seconds = lambda: duration(run.step_timings) if run.step_timings else 0.0
         try:
             result = execute(trainer, run, function, job.detector.expect_termination, job.detector.note_step_ended)
-        except Exception:
+        except (Exception, Regrouped):
+            since = run.recovery.stepped_at
             if run.standby and (step := run.standby.left_at) is not None:
-                self._save = partial(rescue.save_after_sitting_out, trainer, began, step)
+                self._save = partial(rescue.save_after_sitting_out, trainer, since, step)
             elif run.recovery.has_trained:
-                self._save = partial(rescue.save_alone, trainer, job.role.rank, began, run.recovery.is_applying)
+                self._save = partial(rescue.save_alone, trainer, job.role.rank, since, run.recovery.is_applying)
             raise
         finally:
             job.detector.step_seconds = lambda: 0.0
+            if isinstance(membership, SurvivingMembership):
+                membership.stop_recovering()
+        if isinstance(membership, SurvivingMembership):
+            membership.report_end(run.commits.quorum_request())
         job.detector.end()
         return result
+
+    def _membership(self, job: Job | None, locations: list[RankLocation]) -> Membership:
+        settings, slots = self._strategy.settings, range(len(locations))
+        quorum = Quorum(tuple(map(Member, slots, slots, locations)), self._strategy.global_rank)
+        if job and job.survives and (job.owns_default_group or not dist.is_initialized()):
+            return SurvivingMembership(quorum, job, settings.timeout)
+        if job and len(slots) > 1 and settings.shares is None:
+            return JobMembership(quorum, job)
+        return Membership(quorum, len(slots), job.detector.aborter if job else None)
 
     @contextmanager
     def _job(self) -> Iterator[Job | None]:

@@ -123,6 +123,7 @@ class MetricSync(Stateful):
     @override
     def on_rank_lost(self) -> None:
         self._partial.update(self._in_progress)
+        self._kept.clear()
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
@@ -134,7 +135,9 @@ class MetricSync(Stateful):
         for metric in metrics.values() if is_new else ():
             if id(metric) not in self._kept:
                 metric.reset()
-        marks = (self._in_progress, self._partial)
+        if is_new:
+            self._kept.clear()  # A rank may have been lost while this one sat out.
+        marks = (self._in_progress, self._partial, self._kept)
         own = [[name for name, metric in metrics.items() if id(metric) in marked] for marked in marks]
         for marked, names in zip(
             marks, self._channel.broadcast("synchronising metrics after a change of ranks", own), strict=True

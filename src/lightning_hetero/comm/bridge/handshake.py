@@ -27,9 +27,9 @@ from lightning_hetero.comm.bridge import wire
 from lightning_hetero.comm.bridge.mesh import Link, Mesh
 from lightning_hetero.comm.bridge.routes import Routes
 from lightning_hetero.comm.errors import ProtocolError
-from lightning_hetero.control import knock
-from lightning_hetero.control.knock import Purpose
+from lightning_hetero.control import preauth
 from lightning_hetero.control.network import ADDRESS, route_to
+from lightning_hetero.control.preauth import Purpose
 from lightning_hetero.control.secret import TOKEN, is_encryption_disabled, token
 
 _LOOPBACK = "127.0.0.1"
@@ -153,7 +153,7 @@ class _Handshake:
                 assert routes is not None
                 (host, port, key), ticket = routes.relay, self._store.derive("ticket", nonce).hex()
                 side = Purpose.RELAY_LOWER if server == rank else Purpose.RELAY_HIGHER
-                links[peer].connect_through(host, port, knock.signed_name(key, side, ticket[: knock.TICKET_LENGTH]))
+                links[peer].connect_through(host, port, preauth.signed_name(key, side, ticket[: preauth.TICKET_LENGTH]))
             elif server != rank:
                 links[peer].connect(endpoint)
         return dict(sorted(links.items()))

@@ -15,7 +15,7 @@ class Routes(NamedTuple):
     direct: dict[str, str]
     """The address of each other node that this one can connect to."""
     relay: tuple[str, int, str]
-    """The address and the port at which this node reaches the coordinator, and that port's key."""
+    """The address and the port at which this node reaches the coordinator, and the key that signs requests."""
 
     def variables(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(self)}

@@ -37,7 +37,7 @@ class AgentActor:
         """Dial the coordinator, or return why that is impossible."""
         assert settings.coordinator is not None
         host, port = settings.coordinator
-        key = settings.keys.port if settings.keys else None
+        key = settings.keys.request_key if settings.keys else None
         try:
             find_port([host], port, "the coordinator", key, refused_timeout=0, silent_timeout=settings.timeouts.probe)
         except ConnectionError as error:

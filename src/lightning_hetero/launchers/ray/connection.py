@@ -1,6 +1,7 @@
 """Connects to Ray. This module is imported only when a cluster is used."""
 
 import os
+import re
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import ray
 from ray._private import services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.ray_logging import stdout_deduplicator
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.exceptions import RpcError
 
@@ -17,6 +19,8 @@ from lightning_hetero.launchers.ray import tls
 
 _CLIENT = "ray://"
 _CLIENT_PORT = 10001
+# Ray prints pages of its logs when a node is lost. The driver reports such a loss in one line.
+_LOSS_REPORTS = re.compile("has been marked dead|Raylet is terminated|A worker died or was killed")
 
 
 def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack) -> dict[str, Any] | None:
@@ -30,6 +34,8 @@ def connect(address: str, runtime_env: dict[str, Any] | None, cleanup: ExitStack
         return runtime_env
     # The last connection's TLS settings remain if the script has called ray.shutdown() itself.
     tls.ray_overrides.close()
+    cleanup.callback(setattr, stdout_deduplicator, "skip_re", stdout_deduplicator.skip_re)
+    stdout_deduplicator.skip_re = stdout_deduplicator.skip_re or _LOSS_REPORTS
     options: dict[str, Any] = {"runtime_env": runtime_env, "log_to_driver": False}
     if address == "local":
         cleanup.callback(ray.shutdown)

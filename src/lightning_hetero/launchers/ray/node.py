@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import psutil
 
+from lightning_hetero.launchers.ray import supervisor
+
 TOKEN, TOKEN_PATH = "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"
 TOKEN_PREFIX = "hetero-"
 """A new token starts with this, so that a machine outside the cluster knows to send it only under TLS."""
@@ -41,7 +43,7 @@ _START_TIMEOUT, _STOP_TIMEOUT = 120.0, 20.0
 
 
 class RayNode(NamedTuple):
-    """The saved record of this machine's ``ray start`` process."""
+    """The saved record of this machine's ``ray start`` process, or except on the head of its `supervisor`."""
 
     address: str
     """The address of the cluster's head."""
@@ -140,9 +142,12 @@ def start(address: str, options: list[str]) -> None:
     """Start Ray, and wait until it is up. With --block, its processes have one parent, by which `stop` finds them."""
     _write_private(log_file(), "")
     environment = {name: value for name, value in os.environ.items() if name not in (TOKEN, "RAY_ADDRESS")}
+    command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block", *options]
+    if "--head" not in options:
+        command = [sys.executable, "-P", supervisor.__file__, address, *command]
     with log_file().open("a") as log:
         process = psutil.Popen(
-            [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block", *options],
+            command,
             env=environment | _SETTINGS | variables(),
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -154,7 +159,7 @@ def start(address: str, options: list[str]) -> None:
     deadline = time.monotonic() + _START_TIMEOUT
     try:
         while "--block" not in (output := log_file().read_text(errors="replace")):
-            if process.poll() is not None or time.monotonic() > deadline:
+            if process.poll() is not None or supervisor.STOPPED in output or time.monotonic() > deadline:
                 ending = "\n".join(output.splitlines()[-8:])
                 raise RuntimeError(
                     f"Ray did not start:\n\n{ending}\n\nAll machines need the same Python and Ray. See {log_file()}."

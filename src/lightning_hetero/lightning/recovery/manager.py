@@ -6,6 +6,7 @@ each run the script are left to the `StandbyManager`.
 """
 
 import gc
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -54,6 +55,8 @@ class RecoveryManager:
         self.end_epoch: Callable[[], None] = lambda: None
         """Ends the step and the window that a hook has ended the epoch in."""
         self.has_trained = False
+        self.stepped_at = time.time()
+        """When this rank last ended a step. A checkpoint from before then is out of date."""
         self.is_applying = False
         """Whether an optimizer may have moved the weights in a step that has not ended."""
         self._failure_rollback: Rollback | None = None
@@ -63,7 +66,7 @@ class RecoveryManager:
         self._depth = 0
         self._in_fit = self._has_stepped = self._reruns_closures = False
         commits.on_commit = savepoints.on_commit
-        if self._membership.survives:
+        if self._membership.has_driver:
             reports.can_spare = self._can_spare
 
     def start_fit(self) -> None:
@@ -81,6 +84,8 @@ class RecoveryManager:
             try:
                 run()
             except StopIteration:
+                if self._commits.has_uncommitted_work and self.training and self.training.in_step:
+                    self.end_epoch()
                 self.commit_gradients()
                 raise
             self._constraints.step_calls_distributed |= guard.direct_calls > calls
@@ -185,6 +190,7 @@ class RecoveryManager:
 
     def on_step_end(self) -> None:
         self._has_stepped, self.has_trained, self.is_applying = True, self._in_fit, False
+        self.stepped_at = time.time()
         self._membership.note_step()
         if self.training and self.training.sync.is_reduced:
             self._commits.commit()
@@ -243,7 +249,7 @@ class RecoveryManager:
         if membership.survives and not membership.is_joining and not patches.batches_done(self._trainer):
             self._accumulators.start_epoch()
         self.adapt_to_ranks()
-        if membership.survives:
+        if membership.has_driver:
             self._transfer.before_first_step()
         assert training is not None
         is_between_windows = not (training.mid_window or training.is_unreported) and training.sync.is_reduced
@@ -324,7 +330,7 @@ class RecoveryManager:
         unrestored: list[str] = []
 
         def attempt() -> None:
-            self._channel.uncommitted = membership.survives
+            self._channel.uncommitted = membership.can_recover
             unrestored[:] = filter(None, self._channel.exchange("regrouping", self._savepoints.unrestored))
             if membership.quorum.newcomers:
                 self._transfer.broadcast()
@@ -337,14 +343,14 @@ class RecoveryManager:
             if size < membership.min_ranks:
                 self._stop(f"Only {size} worker(s) are left, and min_workers is {membership.min_ranks}.")
             if (why := self._loading.cannot_continue_because) and trains and not membership.is_joining:
-                self._stop(f"A worker was lost, and the others cannot go on because {why}.")
+                self._stop(f"A rank was lost, and the others cannot go on because {why}.")
             commits.note_adapting()
             self._has_stepped = False
             try:
                 adapted = commits.attempt(attempt, blame_newcomers=True)
             except ValueError as error:
                 self._channel.uncommitted = False
-                if membership.is_joining or not membership.survives:
+                if membership.is_joining or not membership.can_recover:
                     raise
                 self._stop(f"The {size} rank(s) that are left cannot go on. {error}")
             self._channel.uncommitted = False
@@ -359,7 +365,7 @@ class RecoveryManager:
                     gc.collect()
             if adapted and unrestored:
                 self._stop(
-                    f"A worker was lost just after {unrestored[0]} had changed, and that cannot be rolled back. "
+                    f"A rank was lost just after {unrestored[0]} had changed, and that cannot be rolled back. "
                     "A resumed run repeats that change."
                 )
 

@@ -68,7 +68,7 @@ def save_alone(trainer: Trainer, rank: int, since: float, is_applying: bool, pat
 
     Args:
         rank: This process's rank in the job.
-        since: When the run began. A later file is another survivor's.
+        since: When this rank last ended a step. A later file is another survivor's.
         is_applying: Whether an optimizer may have moved the weights in the step that failed.
         path: The file to write, by default beside the other checkpoints.
     """

@@ -86,7 +86,7 @@ class StateTransfer:
             "variables": variables._replace(
                 values={path: self._encode(each) for path, each in variables.values.items()}
             ),
-            "objects": self._late.pack(own | self.own.paths, sends_lists=not self._membership.survives),
+            "objects": self._late.pack(own | self.own.paths, sends_lists=not self._membership.has_driver),
             "before loaders": self._epoch.values_before_loaders(),
             "removed": removed,
             "extras": extras,
@@ -171,7 +171,7 @@ class StateTransfer:
             {path: self._decode(*each) for path, each in self.own.shared(state[key]).items()} for key in _SENT
         )
         # A rank that has sat out has its loaders, and knows which attributes are its own.
-        is_new = self._membership.survives
+        is_new = self._membership.has_driver
         self._per_rank.adopt(changed, is_new, is_needed=is_new)
         self.own.remove(state["removed"])
         self._extras = state["extras"]

@@ -209,7 +209,7 @@ class DriverLoop:
     def _lose(self, worker: int, what: str, has_exited: bool = False) -> None:
         session = self._session
         if (missing := _MISSING_MODULE.search(what)) and (command := install_command(missing[1])):
-            what += f"\nhetero: run `{command}` on that machine. It is tried again by itself."
+            what += f"\nhetero: run `{command}` on that machine. The run retries it automatically."
         self._last_loss = f"{session.name(worker)} {what}"
         if not self._is_stopping and worker not in self._endings:
             self._say(self._last_loss, worker)

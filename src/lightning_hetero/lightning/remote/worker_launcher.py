@@ -1,7 +1,6 @@
 """Lightning's launcher hook on a driver's worker."""
 
 import signal
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -91,13 +90,15 @@ class WorkerLauncher:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 signal.raise_signal(signal.SIGTERM)
 
-        run, began = Run(trainer, settings, backend, membership), time.time()
+        run = Run(trainer, settings, backend, membership)
         try:
             return execute(trainer, run, function, on_sigterm)
         finally:
             self.quorum_request = run.commits.quorum_request()
             if run.commits.is_training and not membership.is_joining:
-                self._save = partial(rescue.save_alone, trainer, strategy.global_rank, began, run.recovery.is_applying)
+                self._save = partial(
+                    rescue.save_alone, trainer, strategy.global_rank, run.recovery.stepped_at, run.recovery.is_applying
+                )
 
     def __reduce__(self) -> Any:
         # A spawned loader worker may get a pickle of the whole Trainer.

@@ -253,7 +253,7 @@ class HookDispatcher:
     def _check_settings(self) -> None:
         """Compare the ranks' settings, except among a driver's workers, which are copies of one Trainer."""
         run = self._run
-        if not run.membership.survives:
+        if not run.membership.has_driver:
             agreement.check_accumulation(self._trainer, run.world.channel)
             if not run.recovery.has_trained:
                 agreement.check_optimizers(self._trainer, run.world.channel)

@@ -89,7 +89,7 @@ class LoaderManager(Stateful):
     def cannot_continue_because(self) -> str | None:
         """The reason why the loaders cannot continue after a change of ranks, or ``None``."""
         membership, numbers = self._membership, sorted(self._membership.quorum.numbers)
-        is_whole = not membership.survives and len(numbers) == membership.starting_size
+        is_whole = not membership.has_driver and len(numbers) == membership.starting_size
         return None if is_whole or numbers == self.members_without_cpus else self.fixed_ranks_reason
 
     @property
@@ -126,9 +126,9 @@ class LoaderManager(Stateful):
 
     def prepare(self, stage: str, loader: Any) -> Any:
         prepared = self._adapter.prepare(loader, stage, self._randomness.shuffle_seed)
-        if self._has_regrouped and self.cannot_continue_because:
+        if (self._has_regrouped or self._membership.lost_slots) and self.cannot_continue_because:
             raise RankFailure(
-                f"The ranks have changed, and the fit cannot go on because {self.cannot_continue_because}."
+                f"The ranks have changed, and the run cannot go on because {self.cannot_continue_because}."
             )
         return prepared
 
@@ -220,7 +220,7 @@ class LoaderManager(Stateful):
         self._has_regrouped = self._validation_is_stale = True
         own = (self.costs, self._planned_for, self._earlier_costs)
         self.costs, self._planned_for, self._earlier_costs = self._channel.broadcast("opening loaders", own)
-        if quorum.newcomers and self._membership.survives:
+        if quorum.newcomers and self._membership.has_driver:
             self._adapter.subsets = []
             for loader in loop.loaders:
                 self._adapter.prepare(loader, "train", self._randomness.shuffle_seed)
@@ -243,7 +243,7 @@ class LoaderManager(Stateful):
     def _share_cores(self, loader_workers: int) -> None:
         """Divide a node's CPU cores between its current ranks, and the loader workers of those on GPUs."""
         places, rank = self._membership.quorum.places, self._membership.quorum.rank
-        has_allocation = self._membership.survives and all(place.device == "cpu" for place in places)
+        has_allocation = self._membership.has_driver and all(place.device == "cpu" for place in places)
         # A joining rank opens its loaders alone at first, and again with the others.
         if has_allocation or self._channel.size != len(places):
             return
@@ -278,7 +278,7 @@ class LoaderManager(Stateful):
     def _remember_costs(self) -> None:
         if (steps := self.training_steps) and steps.balancer:
             self.costs = steps.balancer.state_dict()
-            if not (self._membership.survives or self._membership.is_joining) and steps.balancer.costs():
+            if not (self._membership.has_driver or self._membership.is_joining) and steps.balancer.costs():
                 self._earlier_costs[tuple(self._planned_for)] = self.costs
 
     def _costs_for(self, members: list[int]) -> dict[str, Any] | None:

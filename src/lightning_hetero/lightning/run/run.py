@@ -128,7 +128,9 @@ class Run(Stateful):
         """Make the parts that save and restore the others, and register every part that has state."""
         trainer, channel, loop, display = self._trainer, self.world.channel, self.loops["train"], self.display
         progress = Progress(channel, lambda: loop.steps, self._open_window_length)
-        accumulators = UserAccumulators(channel, self.user_state.model_and_callbacks, display.warn_partial_attributes)
+        accumulators = UserAccumulators(
+            channel, self.user_state.model_and_callbacks, display.warn_partial_attributes, self.membership.has_driver
+        )
         variables = Variables(self.user_state.objects, channel, patches.setting_holders(trainer))
         is_pinned = self._settings.shares is not None
         constraints = TrainerConstraints(
@@ -148,7 +150,6 @@ class Run(Stateful):
             self.world, self.membership, constraints, lambda: display.labels, payload, display.say
         )
         if self.membership.survives:
-            # A rank that only sits out keeps its lists, and brings them back.
             self.state.register(accumulators=accumulators)
         self.state.register(
             **self.loops,
@@ -283,6 +284,8 @@ class Run(Stateful):
     def on_ranks_changed(self, is_new: bool) -> None:
         self._label_ranks()
         self.display.update_progress_bar()
+        for loss in self.membership.take_losses():
+            self.display.say(loss)
 
     def _abandon_step(self) -> None:
         self.step = None
@@ -409,7 +412,7 @@ class Run(Stateful):
             self.training.buffers.broadcast_all()
 
     def _label_ranks(self) -> None:
-        slots, keeps_numbers = self.membership.quorum.slots, not self.membership.survives
+        slots, keeps_numbers = self.membership.quorum.slots, not self.membership.has_driver
         number = slots[self.world.rank] if keeps_numbers else self.world.rank
         self.display.label_ranks(number, self.precision.name, self.selector.absent_labels, may_repeat=keeps_numbers)
         self.recording.set_ranks(self.display.labels, slots, self.world.backend)

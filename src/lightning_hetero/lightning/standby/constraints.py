@@ -108,7 +108,7 @@ class TrainerConstraints(Stateful):
     @property
     def idles_first(self) -> bool:
         needs = self._needs
-        return needs is not None and not self._membership.survives and (needs.keeps_samples or needs.uses_variables)
+        return needs is not None and not self._membership.has_driver and (needs.keeps_samples or needs.uses_variables)
 
     def obstacles(self) -> list[str | None]:
         if reason := self.why_no_rank_can_leave():
@@ -152,7 +152,7 @@ class TrainerConstraints(Stateful):
     def _reasons(self) -> list[str | None]:
         needs, membership = self._needs, self._membership
         assert needs is not None
-        first_is_zero = membership.survives or membership.quorum.slots[0] == 0
+        first_is_zero = membership.has_driver or membership.quorum.slots[0] == 0
         is_shared = any(each.is_optional for each in membership.quorum.members)
         rank_zero = "rank 0 stays on the machine that launched the run" if is_shared else needs.rank_zero
         return [
@@ -191,7 +191,7 @@ class TrainerConstraints(Stateful):
     def must_return(self, absent: Ranks) -> bool:
         """Return whether these absent ranks must come back for each epoch's end, validation and checkpoint."""
         needs = self._needs
-        return bool(absent and not self._membership.survives and needs and (0 in absent or needs.needs_return))
+        return bool(absent and not self._membership.has_driver and needs and (0 in absent or needs.needs_return))
 
     def remaining_batches(self, absent: Ranks, batch_seconds: float) -> float:
         until_end = patches.batches_until_end(self._trainer)
@@ -220,7 +220,7 @@ class TrainerConstraints(Stateful):
         loads = patches.user_hook_owners(trainer, "on_load_checkpoint")
         in_step = search(objects, attributes.is_framework, (*_STEP_METHODS, *["on_save_checkpoint"] * bool(loads)))
         # A driver's new worker has run none of the fit's earlier hooks, but a rank of a script comes back for those.
-        missed = (*_STEP_METHODS, *_EPOCH_HOOKS, *_VALIDATION_HOOKS) if self._membership.survives else _STEP_METHODS
+        missed = (*_STEP_METHODS, *_EPOCH_HOOKS, *_VALIDATION_HOOKS) if self._membership.has_driver else _STEP_METHODS
         own = self._own_needs(anywhere, in_step, search(objects, attributes.is_framework, missed))
         values = {name: each.get() for name, each in in_step.variables.items()}
         used = {(name,): fingerprint(each) for name, each in values.items() if _is_setting(each)}
@@ -259,7 +259,7 @@ class TrainerConstraints(Stateful):
             )
         )
         # A driver's workers cannot come back for an epoch's end, so any of the code may run without them.
-        unattended = anywhere if self._membership.survives else in_step
+        unattended = anywhere if self._membership.has_driver else in_step
         values = [each.get() for each in in_step.variables.values() if not each.is_of_library]
         held = [each for _, each, _ in attributes.walk([*self._user.model_and_callbacks(), values])]
         all_ranks = None
@@ -283,7 +283,7 @@ class TrainerConstraints(Stateful):
             all_ranks = steps.why_not_repeatable(draws=self._world.rank == 0)
         rank_zero = None
         if names := sorted(unattended.names & _RANK_NAMES):
-            where = "your code uses" if self._membership.survives else "the training step or its hooks use"
+            where = "your code uses" if self._membership.has_driver else "the training step or its hooks use"
             rank_zero = f"{where} `{names[0]}`, and so may run on rank 0 only"
         elif others := [each for each in patches.hook_owners(trainer, _STEP_HOOKS) if patches.is_stock(each)]:
             rank_zero = f"{type(others[0]).__name__} may run code on rank 0 only in every step"

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
+from functools import partial
 from typing import NoReturn
 
 from lightning_hetero.balance.plan import Plan
@@ -76,7 +77,7 @@ class StandbyManager:
         """The ranks that get no share in this window, and leave after it."""
         self.last_plan: Plan | None = None
         """The plan before ranks came back, with 0 for those ranks. The next training step clears it."""
-        self._membership.on_signal = reports.note_signal
+        self._membership.on_signal, self._membership.on_regroup = reports.note_signal, self._on_regroup
 
     @property
     def awaits_ranks(self) -> bool:
@@ -102,31 +103,21 @@ class StandbyManager:
         self.last_plan = None
         if not is_between_windows:
             return
-        was_idle, self.idle = self.idle, frozenset()
-        steps = self._loading.training_steps
+        self._adapt_to_losses()
+        was_idle, self.idle = bool(self.idle), frozenset()
+        steps, commits = self._loading.training_steps, self._commits
         if steps and not was_idle and selector.is_due(window):
-            selector.select(steps.balancer, window)
-        absent = membership.absent
-        if selector.excluded - absent:
-            self._leave(selector.excluded)
-        elif absent - selector.planned_absent:
-            self._bring_back(LoopPoint.STEP, selector.planned_absent)
-        elif absent != selector.excluded and (self._loading.fixed_ranks_reason or self._must_save()):
-            self._bring_back(LoopPoint.STEP, selector.excluded)
-        elif (leaving := selector.planned_absent - absent) and not self._is_stopping:
-            if not self._agreed(lambda: selector.is_worth_leaving(window)) or self._constraints.why_no_rank_can_leave():
-                return
-            ranks = frozenset(map(membership.present.index, leaving))
-            if self._constraints.idles_first and not was_idle:
-                self.idle = ranks
-            elif self._constraints.would_lose_state(ranks):
-                selector.cancel_departures()
-            else:
-                self._leave(selector.planned_absent)
+            commits.atomically(lambda: selector.select(steps.balancer, window))
+            self._adapt_to_losses()
+        if (membership.absent or selector.planned_absent) and (
+            change := commits.atomically(lambda: None if commits.ranks_have_changed else self._due_change(was_idle))
+        ):
+            change()
+        self._adapt_to_losses()
 
     def check_job(self) -> None:
         """Raise if the job has failed. A rank that runs alone makes no exchange that would show that. This is local."""
-        if self._membership.is_broken:
+        if self._membership.has_failed:
             raise PeerLost("A rank was lost.")
 
     def after_step(self) -> None:
@@ -169,7 +160,7 @@ class StandbyManager:
         if self.left_at is not None or not (membership.absent and is_needed) or is_secondary(error):
             return
         # If this fails, the ranks do not all raise the same, and the job ends with the original error as its cause.
-        with deferred_interrupt(), suppress(Exception):
+        with deferred_interrupt(), suppress(Exception), membership.changing():
             if not membership.all_raise(error):
                 return
             self._channel.abandon()
@@ -178,13 +169,44 @@ class StandbyManager:
             if newcomers:
                 self._regroup(membership.present)
                 self._transfer.pack()
-            slots = [*membership.present, *newcomers] if newcomers else range(membership.starting_size)
-            self._regroup(list(slots), newcomers, raises=True)
+            slots = [*membership.present, *newcomers] if newcomers else membership.numbers
+            self._regroup(slots, newcomers, raises=True)
             self._share_error(error)
 
     def close(self) -> None:
         self._relay.close()
         self._membership.close()
+
+    def _due_change(self, was_idle: bool) -> Callable[[], None] | None:
+        """Return the change of ranks to make before this step, if any. Blocks for the present ranks."""
+        selector, window, absent = self._selector, self._trainer.accumulate_grad_batches, self._membership.absent
+        if selector.excluded - absent:
+            return partial(self._leave, selector.excluded)
+        if absent - selector.planned_absent:
+            return partial(self._bring_back, LoopPoint.STEP, selector.planned_absent)
+        if absent != selector.excluded and (self._loading.fixed_ranks_reason or self._must_save()):
+            return partial(self._bring_back, LoopPoint.STEP, selector.excluded)
+        if not (leaving := selector.planned_absent - absent) or self._is_stopping:
+            return None
+        if not self._agreed(lambda: selector.is_worth_leaving(window)) or self._constraints.why_no_rank_can_leave():
+            return None
+        ranks = frozenset(map(self._membership.present.index, leaving))
+        if self._constraints.idles_first and not was_idle:
+            self.idle = ranks
+            return None
+        if self._constraints.would_lose_state(ranks):
+            return selector.cancel_departures
+        return partial(self._leave, selector.planned_absent)
+
+    def _on_regroup(self) -> None:
+        self.idle = frozenset()
+        self._relay.update()
+
+    def _adapt_to_losses(self, trains: bool = True) -> None:
+        """Adapt to a new group. A rank that trains alone forms it here, since no exchange shows it a loss."""
+        if self._channel.size == 1 and self._membership.needs_new_group:
+            self._commits.change_ranks()
+        self._adapt(trains)
 
     @property
     def _is_stopping(self) -> bool:
@@ -212,17 +234,24 @@ class StandbyManager:
         membership, is_leaving = self._membership, self._membership.slot in absent
         if not is_leaving:
             self._selector.start_change()
-        self._reports.exchange("changing the ranks", None)
-        self._transfer.before_leaving(is_first=not membership.absent)
-        self._commits.state.before_ranks_leave(is_leaving)
-        self._channel.close()
-        self._regroup([slot for slot in membership.present if slot not in absent])
-        if is_leaving:
-            self._sit_out()
-        else:
-            self._adapt(True)
+        with membership.changing():
+            self._reports.exchange("changing the ranks", None)
+            self._transfer.before_leaving(is_first=not membership.absent)
+            self._commits.state.before_ranks_leave(is_leaving)
+            self._channel.close()
+            self._regroup([slot for slot in membership.present if slot not in absent])
+            if is_leaving:
+                self._sit_out()
+            else:
+                self._adapt(True)
 
     def _bring_back(self, point: LoopPoint, staying_out: frozenset[int]) -> None:
+        self._adapt_to_losses(point is not LoopPoint.TRAIN_END)
+        if self._membership.absent - staying_out:
+            with self._membership.changing():
+                self._send_state(point, staying_out)
+
+    def _send_state(self, point: LoopPoint, staying_out: frozenset[int]) -> None:
         membership, training = self._membership, self.training
         assert training is not None
         self.idle = frozenset()
@@ -235,7 +264,7 @@ class StandbyManager:
         plan = self._loading.training_steps.plan() if self._loading.training_steps else None
         sizes = dict(zip(membership.present, plan.batch_sizes, strict=True)) if plan else {}
         if point is not LoopPoint.STEP and not self.last_plan:
-            self.last_plan = Plan(tuple(sizes.get(slot, 0) for slot in range(membership.starting_size)))
+            self.last_plan = Plan(tuple(sizes.get(slot, 0) for slot in membership.numbers))
         self._transfer.pack(window=training.checkpoint_state(together=True)["window"], plan=self.last_plan)
         self._channel.close()
         newcomers = sorted(membership.absent - staying_out)

@@ -4,8 +4,6 @@ import os
 import platform
 import queue
 import sys
-import threading
-import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import CancelledError
 from datetime import timedelta
@@ -31,7 +29,6 @@ from lightning_hetero.remote.messages import MembershipRules, RemoteError, Worke
 from lightning_hetero.remote.worker.connection import ORPHANED
 
 _STEPS_UNTIL_STABLE = 3  # Steps, after which a new worker's loss is not put down to its machine being unfit.
-_ABORT_AGAIN = 0.2  # Seconds.
 _ANSWERS = ("replay", "quorum", "restart", "stop")
 
 
@@ -46,7 +43,7 @@ class ElasticMembership(Membership):
         send: Sends a message to the driver.
     """
 
-    survives = may_change = True
+    survives = may_change = has_driver = True
 
     def __init__(self, client: ControlClient, setup: WorkerSetup, send: Callable[..., None]) -> None:
         super().__init__(Quorum((), 0), 1)
@@ -60,7 +57,6 @@ class ElasticMembership(Membership):
         """The first rank of each node, and that node's name."""
         self._store = CoordinatorStore(client, self.aborter)
         self._inbox: queue.Queue[Frame] = queue.Queue()
-        self._lock = threading.Lock()
         self._generation: int | None = None
         """The number of the group that this worker is in."""
         self._aborted_generation = -1
@@ -155,8 +151,7 @@ class ElasticMembership(Membership):
         on_node = [each["node"] for each in descriptions]
         self._nodes = {on_node.index(each["node"]): NodeName(each["node"], each["host"]) for each in descriptions}
         self.quorum, self._first = Quorum(tuple(members), numbers.index(self._setup.number), newcomers), descriptions[0]
-        with self._lock:
-            self._generation = answer.fields["generation"]
+        self._generation = answer.fields["generation"]
         self._start_aborting()
         update_rank_variables(self.quorum.role)
         self.on_quorum()
@@ -177,8 +172,7 @@ class ElasticMembership(Membership):
             sys.excepthook = hook  # torch wraps it once more each time.
 
     def leave_group(self) -> None:
-        with self._lock:
-            self._generation = None
+        self._generation = None
         self.aborter.destroy()
 
     def _describe(self) -> dict[str, Any]:
@@ -210,23 +204,13 @@ class ElasticMembership(Membership):
         rank, size, *_ = self.quorum.role
         try:
             return self._client.all_gather(
-                f"group{self._generation}/{topic}", rank, size, value, None, self.aborter.aborted
+                f"group{self._generation}/{topic}", rank, range(size), value, None, self.aborter.aborted
             )
         except CancelledError:
             raise PeerLost("A rank was lost while the group was forming.") from None
 
     def _start_aborting(self) -> None:
-        if self.is_broken:
-            threading.Thread(target=self._keep_aborting, name="hetero-abort", daemon=True).start()
-
-    def _keep_aborting(self) -> None:
-        """Abort the groups until the main thread has left them, since it may still be making more."""
-        while True:
-            with self._lock:
-                if not self.is_broken:
-                    return
-                self.aborter.abort()
-            time.sleep(_ABORT_AGAIN)
+        self.aborter.abort_while(lambda: self.is_broken)
 
 
 def _member(number: int, description: dict[str, Any], node: int) -> Member:

@@ -1,7 +1,10 @@
 """The first bytes on a connection to the coordinator's port, which show that the caller holds the run's secret.
 
-They are a SOCKS5 request whose "host name" is a signed ticket, because ZeroMQ can send that by itself. A rank's link
+They are a SOCKS5 request whose "host name" is signed, because ZeroMQ can send that by itself. A rank's link
 therefore goes through the relay with no other process in between. Every message has a fixed size.
+
+That *name* is a purpose, the protocol's number, a *ticket* and an HMAC. The ticket is a nonce, which the two ends of a
+relayed link share.
 """
 
 import hmac
@@ -32,10 +35,10 @@ class Purpose(StrEnum):
 
 
 class WrongSecret(ValueError):
-    """The coordinator has another secret."""
+    """The coordinator has a different secret."""
 
 
-class OtherProtocol(ValueError):
+class ProtocolMismatch(ValueError):
     """The coordinator has this secret, but another release of this package."""
 
 
@@ -50,14 +53,14 @@ def request(name: str) -> bytes:
 
 
 def verified_name(key: str, received: bytes) -> str | None:
-    """Return the name in a request of `REQUEST_SIZE` bytes, if its signature is right. Nothing else is read first."""
+    """Return the name in a request of `REQUEST_SIZE` bytes, if its signature is right. Nothing is parsed before."""
     name = received[len(REQUEST_START) : -2]
     is_genuine = hmac.compare_digest(_sign(key, name[:_SIGNED_LENGTH]), name[_SIGNED_LENGTH:])
     return name.decode("ascii", "replace") if is_genuine else None
 
 
 def purpose_of(name: str) -> Purpose | None:
-    """Return why the caller has come, or ``None`` if it speaks another protocol."""
+    """Return the connection's purpose, or ``None`` if the caller speaks another protocol."""
     return next((each for each in Purpose if name.startswith(f"{each}{PROTOCOL:02x}")), None)
 
 
@@ -71,14 +74,14 @@ def reply(key: str, name: str) -> bytes:
 
 
 def check_answer(key: str, name: str, answer: bytes) -> None:
-    """Raise `WrongSecret`, `OtherProtocol` or ``ConnectionError`` unless ``answer`` admits the caller."""
+    """Raise `WrongSecret`, `ProtocolMismatch` or ``ConnectionError`` unless ``answer`` admits the caller."""
     given = answer.removeprefix(GREETING_REPLY)
     if given == REFUSAL:
         raise WrongSecret
     if len(answer) != ANSWER_SIZE or not hmac.compare_digest(given[5:], _proof(key, name)):
         raise ConnectionError("no coordinator of this release of lightning-hetero answers there")
     if given[1] != _ADMITTED:
-        raise OtherProtocol(
+        raise ProtocolMismatch(
             f"The coordinator speaks protocol {given[4]}, and this machine protocol {PROTOCOL}. Install the same "
             "release of lightning-hetero on both."
         )
