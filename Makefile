@@ -46,8 +46,10 @@ $(READY): EXTRA := dev
 $(BENCH)/.ready: EXTRA := dev,bench
 
 # The pin holds for these environments only: the package itself takes torch 2.8 and later.
+# Rich is kept off the import path, since Lightning would then draw every test's progress bar with it.
 $(READY) $(BENCH)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet torch==2.13.0
 	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRA)]"
+	$(@D)/bin/python -m pip install --quiet --upgrade --target $(@D)/rich rich
 	touch $@

@@ -215,9 +215,9 @@ def test_a_worker_that_keeps_the_others_waiting_is_dropped_unless_its_data_is_mo
 
 def test_a_joining_workers_failure_drops_it_and_a_members_stops_the_call():
     workers = Workers("abac")
-    workers.send(3, "call_failed", cause="no data", details="Traceback", is_joining=True, is_optional=False)
+    workers.send(3, "call_failed", cause="no data", details="Traceback", summary="", is_joining=True, is_optional=False)
     assert [each.op for each in workers.take(HOST, "lost", "stop")] == ["lost"]
-    workers.send(1, "call_failed", cause="a KeyError", details="", is_joining=False, is_optional=False)
+    workers.send(1, "call_failed", cause="a KeyError", details="", summary="", is_joining=False, is_optional=False)
     workers.coordinator.receive(1, request_frame("call_ended", QuorumRequest())._replace(sender=1))
     workers.ask(0, 2, fault="lost contact")
     assert [(each.op, each.fields["cause"]) for each in workers.take(0, "stop", "kill")] == [("stop", "a KeyError")]

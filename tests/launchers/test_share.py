@@ -6,13 +6,14 @@ import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from lightning_hetero.control.join_code import JoinCode
 from support.home import signal_all
 from support.processes import ROOT, Program
-from support.requirements import need_program
+from support.requirements import need, need_program
 
 pytestmark = pytest.mark.external
 
@@ -94,7 +95,9 @@ def test_ipv6_alone_with_pytorch_lightning_the_rich_bar_and_a_batch_of_one(home)
     for number, host in enumerate(hosts, 1):
         host.sh(f"ip addr flush dev eth0 to {host.address}; ip addr add fd00::{number}/64 dev eth0 nodad")
     options = {"package": "pytorch_lightning", "rich": True, "batch_size": 1, "trainer": {"accumulate_grad_batches": 6}}
-    run, first, second = home.share(**options), home.join(beta), home.join(gamma)
+    need((rich := Path(sys.prefix, "rich")).exists(), "the copy of Rich that `make` installs")
+    env = {"PYTHONPATH": str(rich)}
+    run, first, second = home.share(env=env, **options), home.join(beta, env=env), home.join(gamma, env=env)
     home.wait_for_ranks(3)
     signal_all(gamma, signal.SIGKILL)
     home.wait_for_ranks(2)
@@ -105,7 +108,7 @@ def test_ipv6_alone_with_pytorch_lightning_the_rich_bar_and_a_batch_of_one(home)
     home.stop()
     home.finish(run, first)
     assert second.finish() == -9
-    assert "[fd00::1]:29400" in first.output
+    assert ("[fd00::1]:29400" in first.output, "━" in run.output) == (True, True)
     assert "through the coordinator's port" not in run.output
     assert (home.steps(alpha)[-1][2], os.listdir(beta.files / "lent")) == (0, [])
     home.assert_same_as_one_process()
@@ -145,7 +148,7 @@ def test_a_survivor_saves_a_checkpoint_when_the_launching_machine_dies(home):
     home.stop()
     home.finish(resumed)
     assert home.steps(alpha)[before - 1][1] - home.steps(alpha)[before][1] in (-1, 0, 1), "at most one step is lost"
-    home.assert_same_as_one_process()
+    home.assert_same_as_one_process(tolerance=1e-6)  # Lightning loads the weights before it converts them to float64.
     home.lan.wait_until_quiet()
 
 

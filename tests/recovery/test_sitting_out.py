@@ -8,6 +8,8 @@ from unittest import mock
 import pytest
 
 from lightning_hetero.balance import trials
+from lightning_hetero.balance.curve import Curve
+from lightning_hetero.balance.subsets import StepCosts
 from lightning_hetero.elastic import selection
 from support.models import Net, fitted, samples
 from support.processes import ROOT, run_python
@@ -73,3 +75,20 @@ def test_shares_pin_a_slow_rank_and_it_gets_one_warning(two_ranks):
     found, output = paced_fit(two_ranks, lambda rank, _: (0.05 * rank, 0), 30, split="equal")
     assert found == "(8, 8)"
     assert len(re.findall(r"would be faster without rank 1 .* because you have set `shares`", output)) == 1, output
+
+
+def test_rank_zero_stays_if_it_would_have_to_come_back_for_each_short_epoch():
+    """Over a slow link either of two ranks could leave, and rank 0 is the slower by a third."""
+    costs = [Curve([(0, 0), (1, each)]) for each in (0.002, 0.0015)]
+    found = StepCosts(costs, [27, 37], 1, False, 3.8, [0, 1], [1, 1])
+
+    def choice(epoch):
+        constraints = mock.Mock(remaining_batches=lambda absent, _: epoch if 0 in absent else 10_000)
+        constraints.idles_first, constraints.replays_stream.return_value = False, False
+        membership = mock.Mock(min_ranks=1, **{"quorum.slots": [0, 1]})
+        selector = selection.SubsetSelector(mock.Mock(), membership, constraints, list, int, print)
+        selector._decided.schedule.add_interval(3.9)
+        selector._decided.exchanging = 3.8
+        return selector._best_allowed(found, [None, None], 1).ranks
+
+    assert (choice(epoch=10_000), choice(epoch=16)) == ((0,), (1,))

@@ -68,6 +68,8 @@ class Home(ExitStack):
         host, deadline = host or self.lan.hosts[0], time.monotonic() + timeout
         earlier = len(self.steps(host))
         while [each[3] for each in self.steps(host)[earlier:][-8:]] != [count] * 8:
+            is_running = any(each.process.poll() is None for each in self._programs)
+            assert is_running, self.outputs
             assert time.monotonic() < deadline, f"{self.steps(host)[-3:]}\n{self.outputs}"
             time.sleep(0.1)
 

@@ -65,10 +65,11 @@ class QuorumManager:
 
     def on_call_failed(self, frame: Frame) -> None:
         """From a worker: stop the call for this ``cause``, unless the worker ``is_joining`` or ``is_optional``."""
+        error = f"{frame.fields['summary']}\n{frame.fields['details']}"
         if frame.fields["is_joining"] or frame.sender not in self._tracker.members:
-            self.lose(frame.sender, f"could not join.\n{frame.fields['details']}")
+            self.lose(frame.sender, f"could not join. {error}")
         elif frame.fields["is_optional"] and len(self._tracker.members) > 1:
-            self.lose(frame.sender, f"has failed, and the others go on without it.\n{frame.fields['details']}", True)
+            self.lose(frame.sender, f"has failed, and the others go on without it. {error}", True)
         else:
             self._stop(frame.fields["cause"], is_given_up=False)
 

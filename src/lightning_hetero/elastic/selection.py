@@ -246,7 +246,9 @@ class SubsetSelector(Stateful):
 
         def seconds_with_returns(estimate: SubsetEstimate) -> float:
             schedule, slots = self._decided.schedule, self._membership.quorum.slots
-            absence = self._absence(schedule.absent | {slots[rank] for rank in estimate.ranks}, schedule.seconds, window)
+            absence = self._absence(
+                schedule.absent | {slots[rank] for rank in estimate.ranks}, schedule.seconds, window
+            )
             return estimate.best_case + self._change_seconds() * window / max(absence, 1)
 
         if best and others and seconds_with_returns(others) < seconds_with_returns(best) * _RANK_ZERO_MARGIN:

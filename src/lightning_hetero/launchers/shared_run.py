@@ -58,8 +58,8 @@ class SharedRun:
             self._check_connected()
             return b""
 
-    def wait_for_nodes(self) -> None:
-        """Block until as many machines have connected as ``--nodes`` asks for. Only the first call waits."""
+    def wait_for_nodes(self) -> bool:
+        """Block until ``--nodes`` machines have connected, and return whether that is several. Only one call waits."""
         deadline = time.monotonic() + self._wait
         if len(self.offers) + 1 < self._nodes:
             logger.info(f"waiting for {self._nodes} machines, including this one.")
@@ -72,7 +72,8 @@ class SharedRun:
                     "line on the others, or pass a smaller --nodes or a longer --wait."
                 )
             time.sleep(0.1)
-        self._nodes = 1
+        wanted, self._nodes = self._nodes, 1
+        return wanted > 1
 
     def end_workers(self, workers: Sequence[int]) -> None:
         """End ``workers``, and block until nothing more can arrive that concerns them or their last call."""
@@ -118,8 +119,8 @@ class SharedProvider:
         self.placements = {next(run.worker_numbers): each for each in local_placements(devices)}
         self._slots = itertools.count(len(devices))
         self._used: set[str] = set()
-        run.wait_for_nodes()
-        for node in self.nodes()[1]:
+        # Training does not wait for a machine that happens to be there. It joins the fit when it has started up.
+        for node in self.nodes()[1] if run.wait_for_nodes() else ():
             self.add_node(node, [], True, threading.Event())
 
     def agent_of(self, worker: int) -> int:

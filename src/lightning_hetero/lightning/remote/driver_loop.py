@@ -225,7 +225,7 @@ class DriverLoop:
         """Show ``message``, also on the machine of the worker that it is ``about``. A traceback is shown only once."""
         first, _, details = message.partition("\n")
         if details in self._session.warnings_shown:
-            message = f"{first} The error is the same as before."
+            message = first
         elif details:
             self._session.warnings_shown.add(details)
         logger.warning(message)

@@ -101,7 +101,11 @@ class ElasticMembership(Membership):
     def report_failure(self, failure: RemoteError) -> None:
         """Have the coordinator stop the call, or go on without this worker if it is joining or optional."""
         name = f"rank {self.quorum.rank} on {self._setup.placement.host}"
-        fields = {"cause": f"{name} failed: {failure.summary}", "details": failure.traceback.rstrip()}
+        fields = {
+            "cause": f"{name} failed: {failure.summary}",
+            "details": failure.traceback.rstrip(),
+            "summary": failure.summary,
+        }
         is_own = not failure.is_secondary and isinstance(failure.error(), Exception)
         kinds = {"is_joining": self.is_joining, "is_optional": is_own and self._setup.placement.is_optional}
         self._client.send(Frame("call_failed", fields | kinds))
