@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,12 +64,14 @@ def test_a_machine_is_cut_off_from_a_sharded_run_that_has_only_one_port(home):
 
 def test_a_survivor_saves_a_checkpoint_when_the_coordinators_machine_dies(home):
     alpha, beta, *_ = home.lan.hosts
-    _, second = launch(home, [1, 1])
+    _, second = launch(home, [1, 1], trainer={"enable_checkpointing": False})
+    home.wait_for_ranks(2)
+    assert ":14E9 " not in Path(f"/proc/{alpha.pid}/net/udp").read_text(), "only --share uses mDNS"
+    (checkpoint := beta.files / "project/interrupted.ckpt").write_text("from a node that was cut off earlier")
     home.wait_for_ranks(2)
     signal_all(alpha, signal.SIGKILL)
     home.finish(second, code=1)
     assert "on beta, has saved a checkpoint" in second.output
-    (checkpoint,) = beta.files.rglob("interrupted.ckpt")
     assert home.steps(beta)[-1][1] - torch.load(checkpoint, weights_only=False)["global_step"] in (-1, 0)
 
 
@@ -84,6 +87,17 @@ def test_a_loss_while_another_rank_sits_out(home, lost):
     home.finish(*programs.values())
     for name in programs:
         home.assert_same_as_one_process(hosts[name])
+
+
+def test_a_later_fit_is_refused_if_the_lost_rank_would_have_read_its_own_data(home):
+    first, _ = launch(home, [1, 1], fits=2, own_data_until="stop1")
+    home.wait_for_ranks(2)
+    signal_all(home.lan.hosts[1], signal.SIGKILL)
+    home.wait_for_ranks(1)
+    home.stop()
+    home.finish(first, code=1)
+    assert "The ranks have changed, and the run cannot go on because" in first.output
+    home.assert_same_as_one_process()
 
 
 def test_a_slurm_job_goes_on_without_a_killed_node_and_succeeds(home):

@@ -45,16 +45,23 @@ def test_a_machine_joins_with_one_line_leaves_politely_and_stays_for_later_fits(
     home.lan.wait_until_quiet()
 
 
+def connect_by_cable(home, *hosts):
+    """Give two hosts a device "slow", with 10 ms of latency each way."""
+    cable = [sys.executable, ROOT / "benchmarks/delay.py", "0.01", *(each.pid for each in hosts)]
+    home.enter_context(Program(*cable, cwd=ROOT)).wait_for("ready")
+    for host in hosts:
+        host.sh("ip link set slow up")
+
+
 def test_one_port_is_enough_behind_nat_with_latency_and_packet_loss(home):
     alpha, beta, router, laptop = home.lan.hosts
     alpha.admit_only(29400)
     beta.admit_only()
     # The laptop reaches the others only through the router, over a slow cable that loses packets.
-    cable = [sys.executable, ROOT / "benchmarks/delay.py", "0.01", router.pid, laptop.pid]
-    home.enter_context(Program(*cable, cwd=ROOT)).wait_for("ready")
-    laptop.sh("ip link del eth0; ip addr add 192.168.7.2/24 dev slow; ip link set slow up")
+    connect_by_cable(home, router, laptop)
+    laptop.sh("ip link del eth0; ip addr add 192.168.7.2/24 dev slow")
     router.sh("""
-        ip addr add 192.168.7.1/24 dev slow; ip link set slow up; echo 1 > /proc/sys/net/ipv4/ip_forward
+        ip addr add 192.168.7.1/24 dev slow; echo 1 > /proc/sys/net/ipv4/ip_forward
         nft 'table ip nat { chain out { type nat hook postrouting priority 100; oif eth0 masquerade; }; }'
         nft 'table ip loss { chain on { type filter hook forward priority 0; numgen random mod 200 0 drop; }; }'
     """)
@@ -134,7 +141,8 @@ def test_a_laptop_that_has_slept_finds_the_run_at_its_new_address(home):
 
 def test_a_survivor_saves_a_checkpoint_when_the_launching_machine_dies(home):
     alpha, beta, *_ = home.lan.hosts
-    run, joiner = home.share(), home.join(beta)
+    run, joiner = home.share("--coordinator", "alpha:29555"), home.join(beta)
+    assert JoinCode.decode(home.code)[1:] == (29555, ("alpha", alpha.address, "172.17.0.1"))
     home.wait_for_ranks(2)
     signal_all(alpha, signal.SIGKILL)
     home.finish(joiner, code=1)
@@ -152,17 +160,26 @@ def test_a_survivor_saves_a_checkpoint_when_the_launching_machine_dies(home):
     home.lan.wait_until_quiet()
 
 
-def test_a_machine_that_lacks_a_file_or_freezes_as_it_starts_does_not_disturb_the_run(home):
+def test_a_machine_that_lacks_a_file_or_a_package_or_freezes_as_it_starts_does_not_disturb_the_run(home):
     alpha, beta, gamma, _ = home.lan.hosts
     (alpha.files / "project").mkdir()
     (alpha.files / "project/data.txt").touch()
-    run, joiner, _ = home.share(files=["data.txt"]), home.join(beta), home.join(gamma)
+    (package := home.lan.folder / "site-packages/my_tools-1.2.dist-info").mkdir(parents=True)
+    (package / "METADATA").write_text("Name: my-tools\nVersion: 1.2\n")
+    (package / "top_level.txt").write_text("tools\n")
+    (package.parent / "tools.py").touch()
+    (gamma.files / "lent").mkdir()
+    (gamma.files / "lent/data.txt").touch()
+    env = {"PYTHONPATH": str(package.parent)}
+    run = home.share(files=["data.txt"], imports=["tools"], env=env)
+    joiner, lacking = home.join(beta, env=env), home.join(gamma)
     while not any("remote.worker" in line for line in gamma.processes().values()):
         time.sleep(0.02)
     signal_all(gamma, signal.SIGSTOP, "remote.worker")
     run.wait_for("a new worker on gamma has been frozen")
     for program in (run, joiner):
         program.wait_for("No such file or directory: 'data.txt'")
+    lacking.wait_for("pip install my-tools==1.2")
     (beta.files / "lent/data.txt").touch()
     home.wait_for_ranks(2)
     home.stop()
@@ -216,8 +233,11 @@ def test_strangers_and_other_versions_are_refused_and_a_machine_joins_beside_the
     home.assert_same_as_one_process()
 
 
-def test_a_loss_under_16_mixed_gives_the_result_of_one_process(home):
-    beta = home.lan.hosts[1]
+def test_a_loss_under_16_mixed_over_a_vpn(home):
+    alpha, beta, *_ = home.lan.hosts
+    connect_by_cable(home, alpha, beta)
+    alpha.sh("ip addr add 100.64.0.1/32 dev slow; ip route add 100.64.0.0/10 dev slow")
+    beta.sh("ip link del eth0; ip addr add 100.70.0.2/32 dev slow; ip route add 100.64.0.0/10 dev slow")
     run, joiner = home.share(trainer={"precision": "16-mixed"}), home.join(beta)
     home.wait_for_ranks(2)
     signal_all(beta, signal.SIGKILL, "remote.worker")

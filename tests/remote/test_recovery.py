@@ -548,3 +548,17 @@ def test_a_named_worker_sits_out_and_a_new_one_takes_its_place_with_the_hooks_st
 
     match(scenario)
     assert "sits out" in capsys.readouterr().out
+
+
+def test_losses_after_a_hook_has_ended_an_epoch_inside_a_step(match):
+    class Brief(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 3 else None
+
+        def on_train_epoch_end(self):
+            self.optimizers().param_groups[0]["lr"] *= 0.7
+
+    def scenario(rig, faults):
+        return fitted(rig.trainer("measured", callbacks=[faults], max_epochs=5), Brief(), rig.loader(samples(93), 4))
+
+    match(scenario, Fault("epoch end", 1, 3), Fault("forward", 0, 9), whole_again={4: 3, 10: 3})

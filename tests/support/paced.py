@@ -35,6 +35,8 @@ class Paced(L.LightningModule):
     def setup(self, stage):
         for name in OPTIONS.get("files", ()) if self.stop else ():
             Path(name).read_text()
+        for name in OPTIONS.get("imports", ()) if self.stop else ():
+            import_module(name)
 
     def training_step(self, batch):
         time.sleep(bool(self.stop) * (0.005 * len(batch[0]) + 0.3 * (OPTIONS.get("slow") == socket.gethostname())))
@@ -66,6 +68,8 @@ def train(stop, ckpt_path=None, **options):
     trainer = L.Trainer(accelerator="cpu", enable_progress_bar=bool(bar), enable_model_summary=False, **options)
     size = OPTIONS.get("batch_size") or 12 // trainer.world_size
     loaders = [torch.utils.data.DataLoader(samples(count), size) for count in (OPTIONS.get("samples", 60), 12)]
+    if stop and stop == OPTIONS.get("own_data_until"):
+        loaders[0] = list(loaders[0])
     trainer.fit(model := Paced(stop), *loaders, ckpt_path=ckpt_path)
     return trainer, model.state_dict()
 
