@@ -164,7 +164,7 @@ class RankLauncher:
         try:
             result = execute(trainer, run, function, job.detector.expect_termination, job.detector.note_step_ended)
         except (Exception, Regrouped):
-            since = run.recovery.stepped_at
+            since = run.recovery.all_ranks_seen_at
             if run.standby and (step := run.standby.left_at) is not None:
                 self._save = partial(rescue.save_after_sitting_out, trainer, since, step)
             elif run.recovery.has_trained:

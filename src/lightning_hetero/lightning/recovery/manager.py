@@ -7,6 +7,7 @@ each run the script are left to the `StandbyManager`.
 
 import gc
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -55,8 +56,7 @@ class RecoveryManager:
         self.end_epoch: Callable[[], None] = lambda: None
         """Ends the step and the window that a hook has ended the epoch in."""
         self.has_trained = False
-        self.stepped_at = time.time()
-        """When this rank last ended a step. A checkpoint from before then is out of date."""
+        self._window_ends = deque([time.time()], maxlen=2)
         self.is_applying = False
         """Whether an optimizer may have moved the weights in a step that has not ended."""
         self._failure_rollback: Rollback | None = None
@@ -68,6 +68,11 @@ class RecoveryManager:
         commits.on_commit = savepoints.on_commit
         if self._membership.has_driver:
             reports.can_spare = self._can_spare
+
+    @property
+    def all_ranks_seen_at(self) -> float:
+        """A recent time at which all ranks still trained. A rank can end one more window after the others fail."""
+        return self._window_ends[0]
 
     def start_fit(self) -> None:
         """Note that the fit itself has started. Loops that run before this are the tuner's."""
@@ -190,11 +195,11 @@ class RecoveryManager:
 
     def on_step_end(self) -> None:
         self._has_stepped, self.has_trained, self.is_applying = True, self._in_fit, False
-        self.stepped_at = time.time()
         self._membership.note_step()
         if self.training and self.training.sync.is_reduced:
             self._commits.commit()
         if self.training and not self.training.mid_window:
+            self._window_ends.append(time.time())
             self._release_savepoint()
 
     def commit_gradients(self) -> None:

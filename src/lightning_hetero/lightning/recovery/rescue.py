@@ -68,7 +68,7 @@ def save_alone(trainer: Trainer, rank: int, since: float, is_applying: bool, pat
 
     Args:
         rank: This process's rank in the job.
-        since: When this rank last ended a step. A later file is another survivor's.
+        since: A time shortly before the failure. A later file is another survivor's, and an earlier one is stale.
         is_applying: Whether an optimizer may have moved the weights in the step that failed.
         path: The file to write, by default beside the other checkpoints.
     """

@@ -97,7 +97,11 @@ class WorkerLauncher:
             self.quorum_request = run.commits.quorum_request()
             if run.commits.is_training and not membership.is_joining:
                 self._save = partial(
-                    rescue.save_alone, trainer, strategy.global_rank, run.recovery.stepped_at, run.recovery.is_applying
+                    rescue.save_alone,
+                    trainer,
+                    strategy.global_rank,
+                    run.recovery.all_ranks_seen_at,
+                    run.recovery.is_applying,
                 )
 
     def __reduce__(self) -> Any:
