@@ -44,8 +44,9 @@ def test_a_fit_is_right_with_each_wait_and_wrong_without_it(on_standin, wait):
 
     expected = on_standin.reference(fit)
     torch.testing.assert_close(on_standin.run(partial(scenario, removed=False))[0], expected)
-    found = on_standin.run(partial(scenario, removed=True))[0]
-    assert not all(torch.allclose(found[name], expected[name], atol=1e-3) for name in expected)
+    # Without the wait there is a race with the bridge's thread, which a busy machine may now and then win.
+    fits = (on_standin.run(partial(scenario, removed=True))[0] for _ in range(5))
+    assert not all(torch.allclose(found[name], expected[name], atol=1e-3) for found in fits for name in expected)
 
 
 @pytest.mark.parametrize(("blocks", "expected"), [(True, [1, 2]), (False, [2, 2])])

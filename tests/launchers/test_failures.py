@@ -171,6 +171,15 @@ def test_ctrl_c_leaves_no_process_even_while_a_rank_is_stuck(tmp_path, send, bac
         assert "Detected KeyboardInterrupt" in program.output
 
 
+def test_a_run_that_is_refused_at_its_start_leaves_no_group_open(two_ranks):
+    def scenario(rig):
+        with pytest.raises(ValueError, match="global_batch_size"):
+            rig.trainer(hetero={"global_batch_size": 8 + rig.rank}).fit(Net(), rig.loader(samples(29), 4))
+        return len(torch.distributed.distributed_c10d._world.pg_map)
+
+    assert two_ranks.run(scenario) == [1, 1]
+
+
 @pytest.mark.parametrize("moment", ["after a step", "in a sum"])
 def test_an_error_on_every_rank_can_be_caught_and_the_ranks_go_on(ranks, moment):
     class Pruned(Net):

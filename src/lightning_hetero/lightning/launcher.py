@@ -154,8 +154,7 @@ class RankLauncher:
             remarks.append(_AFTER_LOSS.format(size=strategy.world_size, starting=membership.starting_size))
         if job:
             membership.address, membership.extra_cpus = job.address, extra_cpus
-        run = Run(trainer, settings, backend, membership)
-        self._world = run.world
+        run = Run(trainer, settings, backend, membership, partial(setattr, self, "_world"))
         for remark in remarks:
             run.display.say(remark)
         if not job:

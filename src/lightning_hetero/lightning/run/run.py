@@ -72,9 +72,20 @@ from lightning_hetero.remote.outputs import OutputGatherer
 
 
 class Run(Stateful):
-    """Holds a run's parts. All ranks construct it together once the default group exists, and that blocks."""
+    """Holds a run's parts. All ranks construct it together once the default group exists, and that blocks.
 
-    def __init__(self, trainer: Trainer, settings: Settings, backend: str, membership: Membership) -> None:
+    Args:
+        on_world: Gets the run's groups before anything can fail, so that the caller can close them after an error.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        backend: str,
+        membership: Membership,
+        on_world: Callable[[World], None] = lambda _: None,
+    ) -> None:
         self._trainer, self._settings, self._first_backend = trainer, settings, backend
         self.membership, self.state = membership, StateRegistry()
         self._device = device_for(trainer.strategy.root_device)
@@ -82,6 +93,7 @@ class Run(Stateful):
         self._clock, self._garbage = Clock(self._device), GarbageSchedule()
         self.world = World(self._device, settings.timeout, self._clock.waiting, membership.aborter)
         self.world.on_sending = self._clock.sending
+        on_world(self.world)
         self._open_world(backend)
         channel = self.world.channel
         settings.check_agreement(channel.exchange("starting", settings))
