@@ -177,7 +177,8 @@ def test_launch_runs_a_stock_script_from_a_node_that_is_not_the_head(lan):
     result = torch.load(folder / "result.pt")
     assert (result["ranks"], result["arguments"]) == (2, ["--fail", "a b"])
     torch.testing.assert_close(result["weights"], nodes.reference(lan.folder, 2))
-    assert read(latest(folder)).names == ["0 alpha cpu", "1 beta cpu"]
+    assert read(latest(folder)).names == ["1 beta cpu", "0 alpha cpu"]
+    assert re.search(r"\n +0 +beta", output), "rank 0 is on the driver's node"
 
 
 def test_the_benchmark_times_each_node_alone(lan):
@@ -204,7 +205,7 @@ def test_the_self_test_passes_across_the_nodes(lan):
 def test_the_notebook(lan):
     code = "import sys, nbclient, nbformat; print(nbclient.execute(nbformat.read(sys.argv[1], 4), timeout=300))"
     output = finished(lan.hosts[0].python("-c", code, ROOT / "examples/cluster.ipynb", cwd="notebook"))
-    assert re.search(r"The last split: \(\d+, \d+\)", output)
+    assert re.search(r"The last split: \(\d+,( \d+)?\)", output), "one rank may sit out"
     assert float(re.search(r"Accuracy: ([\d.]+)%", output)[1]) > 90
 
 

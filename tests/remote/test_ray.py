@@ -300,7 +300,8 @@ def test_rank_0_killed_the_next_cut_off_as_it_saves_and_a_node_that_joins(head, 
     def scenario(rig):
         callback, best = Faults(folder, *faults, whole_again={3: 3, 9: 4}), ModelCheckpoint(rig.folder / "kept")
         options = {"callbacks": [callback, best], "enable_checkpointing": True, "sync_batchnorm": not rig.reference}
-        trainer = on_ray(rig, cluster := RayCluster(), "measured", max_epochs=3, **options)
+        # A driver on a node would have rank 0 come back to that node.
+        trainer = on_ray(rig, cluster := RayCluster(CLIENT), "measured", max_epochs=3, **options)
         found = fitted(trainer, Stateful(), rig.loader(samples(93), 4, True), rig.loader(samples(29, 1), 2))
         assert rig.reference or (callback.fired(), callback.sizes[8], trainer.world_size) == ([True, True], 2, 4)
         cluster.close()
@@ -423,7 +424,8 @@ def test_a_cluster_that_cannot_be_used_is_an_error_and_never_a_local_run(lan, cr
         console.end()
     assert "Tried port 10001 of beta (Connection refused)" in absent
     assert all("ray get-auth-token" in each for each in wrong_token)
-    check = "from lightning_hetero.launchers.ray.connection import connect; connect('alpha:6379', None, None)"
+    check = "from contextlib import ExitStack; from lightning_hetero.launchers.ray.connection import connect\n"
+    check += "connect('alpha:6379', None, ExitStack())"
     with lan.hosts[3].python("-c", check, env=credentials) as program:
         assert program.finish(60) == 1
         assert (

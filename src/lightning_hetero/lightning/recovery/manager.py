@@ -15,6 +15,7 @@ import torch
 
 from lightning_hetero.base.state import Rollback
 from lightning_hetero.comm.errors import Regrouped
+from lightning_hetero.devices import device_for
 from lightning_hetero.elastic.accumulators import UserAccumulators
 from lightning_hetero.elastic.commit import CommitProtocol
 from lightning_hetero.elastic.selection import SubsetSelector
@@ -368,6 +369,8 @@ class RecoveryManager:
                 self._retired = self._selector.planned_absent.difference(membership.quorum.slots)
                 if membership.survives:
                     gc.collect()
+                    # Each group's threads get other arenas of glibc, and every arena would keep what they have freed.
+                    device_for(commits.world.device).release()
             if adapted and unrestored:
                 self._stop(
                     f"A rank was lost just after {unrestored[0]} had changed, and that cannot be rolled back. "
