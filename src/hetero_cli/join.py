@@ -32,19 +32,23 @@ def join(devices: str | None, coordinator: tuple[str, int] | None, code: tuple[s
 
     This runs the other machine's code, with your permissions. Relative paths start from the working folder.
     """
+    skip_package_init()
+    from lightning_hetero.control.network import format_endpoint
+
     if set(code) <= set(sys.argv):
         # Any user of this machine can read a command line, so the command starts again without the secret in it.
-        command = [sys.executable, "-P", "-m", "hetero_cli", *(each for each in sys.argv[1:] if each not in code)]
+        options = {"devices": devices, "coordinator": coordinator and format_endpoint(*coordinator)}
+        command = [sys.executable, "-P", "-m", "hetero_cli", "join"]
+        command += [f"--{name}={value}" for name, value in options.items() if value]
         os.execve(command[0], command, os.environ | {_CODE: " ".join(code)})
     os.environ.pop(_CODE, None)
     click.echo("hetero: this will run code that the other machine sends, with your permissions.", err=True)
-    skip_package_init()
     from lightning_hetero.control.join_code import JoinCode
     from lightning_hetero.control.shared_nodes import NodeOffer
     from lightning_hetero.launchers.joiner import Joiner
 
     try:
-        decoded = JoinCode.decode("".join(code))
+        decoded = JoinCode.decode("".join(code).removeprefix("heterojoin"))
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     asking = [sys.executable, "-P", "-m", "hetero_cli.node_offer", *filter(None, [devices])]

@@ -20,9 +20,9 @@ pytestmark = pytest.mark.external
 
 def test_a_machine_joins_with_one_line_leaves_politely_and_stays_for_later_fits(home):
     alpha, beta, gamma, _ = home.lan.hosts
-    run = home.share(fits=2)
+    run = home.share(fits=2, validates=True)
     home.wait_for_ranks(1)
-    first, second = home.join(beta), home.join(gamma)
+    first, second = home.join(beta), home.join(gamma, "--devices", "cpu", "hetero", "join")
     home.wait_for_ranks(3)
     assert not any(home.code in line for line in beta.processes().values())
     second.process.send_signal(signal.SIGINT)
@@ -40,7 +40,7 @@ def test_a_machine_joins_with_one_line_leaves_politely_and_stays_for_later_fits(
         assert begun == list(range(len(begun))), "a step was run again"
         home.assert_same_as_one_process(number=number)
     assert {rank for _, _, rank, _ in home.steps(alpha)} == {0}
-    assert {"written by rank 0", "lightning_logs"} <= set(os.listdir(alpha.files / "project"))
+    assert {"written by rank 0", "validated by rank 0", "lightning_logs"} <= set(os.listdir(alpha.files / "project"))
     assert os.listdir(beta.files / "lent") == []
     home.lan.wait_until_quiet()
 
@@ -179,6 +179,7 @@ def test_a_machine_that_lacks_a_file_or_a_package_or_freezes_as_it_starts_does_n
     run.wait_for("a new worker on gamma has been frozen")
     for program in (run, joiner):
         program.wait_for("No such file or directory: 'data.txt'")
+    joiner.wait_for("data files are not sent")
     lacking.wait_for("pip install my-tools==1.2")
     (beta.files / "lent/data.txt").touch()
     home.wait_for_ranks(2)

@@ -46,6 +46,10 @@ class Paced(L.LightningModule):
     def validation_step(self, batch):
         self.log("held_out", torch.nn.functional.cross_entropy(self.layers(batch[0]), batch[1]))
 
+    def on_validation_end(self):
+        if self.trainer.state.fn == "validate":
+            Path(f"validated by rank {self.global_rank}").touch()
+
     def on_train_epoch_end(self):
         self.trainer.should_stop = bool(self.stop) and (FOLDER / self.stop).exists()
 
@@ -77,6 +81,8 @@ def train(stop, ckpt_path=None, **options):
 if __name__ == "__main__":
     for number in range(OPTIONS.get("fits", 1)):
         trainer, weights = train(f"stop{number}", OPTIONS.get("ckpt_path"))
+        if OPTIONS.get("validates"):
+            trainer.validate(trainer.lightning_module, torch.utils.data.DataLoader(samples(24), 4))
         if trainer.local_rank == 0:
             torch.save({"weights": weights, "epochs": trainer.current_epoch}, f"result{number}.pt")
         print("fit", number, "has ended on", socket.gethostname())

@@ -68,7 +68,7 @@ class Joiner:
                 self._say_how_to_resume()
                 return False
             endpoint = found
-        logger.info("the run has ended.")
+        logger.info("the script has ended. The launching machine shows whether it succeeded.")
         return True
 
     def leave(self) -> None:
@@ -128,6 +128,7 @@ class Joiner:
 
     def _find_first(self) -> Endpoint:
         deadline = time.monotonic() + timeouts().silence
+        logger.info("looking for the run.")
         while not (found := self._search())[0]:
             tried = f"Tried {dial.describe(found[1])}, and mDNS."
             if any(isinstance(each, WrongSecret) for each in found[1].values()):

@@ -162,7 +162,7 @@ class DriverLauncher:
                 strategy.checkpoint_io.teardown()
                 if path := services.take_restart_checkpoint():
                     raise _OptimizerStateLost(path)
-            strategy.role = RankInfo(0, max(len(current.members), 1), 0, 0)
+            strategy.role = RankInfo(0, max(len(current.required), 1), 0, 0)
             if outcome:
                 self._apply(trainer, outcome, services, loop.missing)
             session.ledger.record(owners, loop.kept, current.number)

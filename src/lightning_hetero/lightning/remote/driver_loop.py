@@ -26,6 +26,11 @@ from lightning_hetero.remote.messages import CallResult, RemoteError
 from lightning_hetero.remote.shared_objects import SharedObjects
 
 _MISSING_MODULE = re.compile(r"^ModuleNotFoundError: No module named '(\w+)", re.MULTILINE)
+_NO_STEPS = "Its fit ended before the first step, as it does if its dataset is empty."
+_OTHER_DATA = re.compile(f"FileNotFoundError|loaders (differ in|hold different)|{_NO_STEPS}")
+_COPY_DATA = (
+    "data files are not sent. Copy them to that machine, and run `hetero join` where their relative paths start."
+)
 
 
 class DriverLoop:
@@ -193,7 +198,7 @@ class DriverLoop:
 
     def _on_done(self, worker: int, failure: RemoteError | None, kept: list[Kept] | None) -> None:
         if worker not in self._session.members:
-            self._lose(worker, "could not join.\nIts fit ended before the first step.")
+            self._lose(worker, f"could not join. {_NO_STEPS}")
             return
         self._endings[worker] = failure
         self.kept += [kept] if kept else []
@@ -210,6 +215,8 @@ class DriverLoop:
         session = self._session
         if (missing := _MISSING_MODULE.search(what)) and (command := install_command(missing[1])):
             what += f"\nhetero: run `{command}` on that machine. The run retries it automatically."
+        elif session.is_optional(worker) and _OTHER_DATA.search(first := what.partition("\n")[0]):
+            what = f"{first.partition(' Give every rank')[0]}\nhetero: {_COPY_DATA}"
         self._last_loss = f"{session.name(worker)} {what}"
         if not self._is_stopping and worker not in self._endings:
             self._say(self._last_loss, worker)

@@ -15,14 +15,15 @@ class JoiningWorkers:
         grows: Whether more workers are wanted than there were at first.
         send_call: Sends the call to a new worker, given whether it prepares the data.
 
-    Creating it takes the optional workers out of a fit's first group. They join it as new workers do.
+    Creating it takes the optional workers out of the call's first group. They join a fit as new workers do. They skip
+    other calls, whose results would depend on their copies of the data, and whose writers would write on their disks.
     """
 
     def __init__(self, session: Session, is_fit: bool, grows: bool, send_call: Callable[[int, bool], None]) -> None:
         self._session, self._send_call = session, send_call
         self._is_fit, self._slots = is_fit, None if grows else session.starting_size
         self._scaler: WorkerScaler | None = None
-        self._idle = session.set_aside_optional() if is_fit or not grows else []
+        session.set_aside_optional()
         self._prepared = {self._node(each) for each in session.members}
         """The nodes on which ``prepare_data`` has already run, or runs on a starting rank."""
         self._queues: dict[str, list[int]] = {}
@@ -34,8 +35,8 @@ class JoiningWorkers:
 
     def __enter__(self) -> None:
         session = self._session
-        while self._slots is not None and self._idle:
-            session.dismiss(self._idle.pop())
+        while self._slots is not None and session.idle:
+            session.dismiss(session.idle[0])
         if self._is_fit:
             session.vacancies.reopen_retired()
             self._scaler = WorkerScaler(session.worker_group.provider, session.vacancies, self._slots)
@@ -48,8 +49,8 @@ class JoiningWorkers:
 
     def start_new_workers(self) -> None:
         """Start the process of each worker that the scaler has placed since the last call."""
-        while self._idle:
-            self._recently_added.add(worker := self._idle.pop(0))
+        while self._is_fit and self._session.idle:
+            self._recently_added.add(worker := self._session.idle.pop(0))
             self._starting[worker] = time.monotonic()
             self.on_ready(worker)
         for worker in self._scaler.take_new_workers() if self._scaler else ():

@@ -43,6 +43,8 @@ class Session:
         self.number = next(_numbers)
         self.members = list(provider.placements)
         """The workers that are ranks, in rank order."""
+        self.idle: list[int] = []
+        """The optional workers that have started up, and wait for a fit."""
         self.starting_size = sum(not each.is_optional for each in provider.placements.values())
         self.fewest = wanted["min_workers"] if isinstance(wanted, dict) else 1
         self.vacancies = VacantSlots()
@@ -71,7 +73,7 @@ class Session:
             elif event and event.op == "lost":
                 loss = f"{self.name(worker := event.fields['worker'])} {event.fields['what']}"
                 # A worker that exits by itself, as when it cannot import a package, would do so again.
-                if not self.is_optional(worker) and (event.fields["has_exited"] or len(self._required) <= self.fewest):
+                if not self.is_optional(worker) and (event.fields["has_exited"] or len(self.required) <= self.fewest):
                     raise RankFailure(loss)
                 logger.warning(loss)
                 self.notify(worker, loss)
@@ -85,17 +87,14 @@ class Session:
         if self.is_optional(worker):
             self.worker_group.tell("notice", [self.worker_group.provider.agent_of(worker)], text=text)
 
-    def set_aside_optional(self) -> list[int]:
-        """Make the optional workers non-members, and return them.
-
-        A fit starts without them, so that nothing which the script derives from ``world_size`` depends on who is there.
-        """
-        optional = list(filter(self.is_optional, self.members))
-        self.set_members(self._required)
-        return optional
+    def set_aside_optional(self) -> None:
+        """Move the optional members to `idle`, so that a call's ``world_size`` does not depend on who is there."""
+        self.idle += filter(self.is_optional, self.members)
+        self.set_members(self.required)
 
     @property
-    def _required(self) -> list[int]:
+    def required(self) -> list[int]:
+        """The members that are not optional."""
         return [each for each in self.members if not self.is_optional(each)]
 
     def begin_call(self, timeout: float) -> None:
@@ -122,6 +121,7 @@ class Session:
         """End a worker and free its slot. A retired worker's slot stays empty until it is called back."""
         placement = self.worker_group.provider.placements[worker]
         self.members = [each for each in self.members if each != worker]
+        self.idle = [each for each in self.idle if each != worker]
         self.worker_group.dismiss(worker)
         if is_retired:
             self.vacancies.retire(placement)
@@ -145,8 +145,8 @@ class Session:
     def can_reuse(self, wanted: Any, found: sources.Sources, has_per_rank_values: bool) -> bool:
         """Return whether the next call can reuse these workers, and sort them by slot. Block while they are pinged."""
         placements = self.worker_group.provider.placements
-        has_grown = any(placements[each].slot >= self.starting_size for each in self._required)
-        if self.wanted != wanted or len(self._required) < self.fewest or (has_per_rank_values and has_grown):
+        has_grown = any(placements[each].slot >= self.starting_size for each in self.required)
+        if self.wanted != wanted or len(self.required) < self.fewest or (has_per_rank_values and has_grown):
             return False
         # Losses have renumbered the ranks. A new call finds each device under the rank that it first had.
         self.members.sort(key=lambda each: placements[each].slot)
