@@ -166,6 +166,8 @@ class Chaos:
             self._signal(victim, signal.SIGSTOP if kind == "freeze" else signal.SIGKILL)
             if not (hurry and self._hurries):
                 self.delays[kind].append(self._until_training(time.time()))
+        if not self._hurries:
+            self._until_training(time.time())
         self.counts[kind] += 1
 
     def _until_training(self, struck):
@@ -258,6 +260,9 @@ def main():
             for _ in range(count):
                 chaos.strike()
             chaos.settle()
+            if chaos.spared and chaos.spared not in chaos.ranks():
+                print("The fit has restarted from a checkpoint, so the readings of growth start again.")
+                chaos.spared, readings = None, []
             # From here one worker is spared, to see whether it grows. Rank 0 keeps its number, and so its work.
             chaos.spared = chaos.spared or next(pid for pid, status in chaos.ranks().items() if status["rank"] == 0)
             readings.append({"driver": usage(driver.program.process.pid, chaos), "worker": usage(chaos.spared, chaos)})
@@ -270,8 +275,8 @@ def main():
     for kind, delays in chaos.delays.items():
         print(f"From a {kind} to the end of the next step: {median(delays):.1f} s, at most {max(delays):.1f}.")
     print(f"The weights differ from the reference's by {error:.1e}.")
-    is_flat = True
-    for name, first in readings[0].items():
+    is_flat = len(readings) > STRETCHES
+    for name, first in readings[0].items() if readings[1:] else ():
         for what in first.amounts:
             growth = [new[name].amounts[what] - old[name].amounts[what] for old, new in pairwise(readings)]
             print(f"The {name}'s {what} grew by", ", ".join(f"{amount:.4g}" for amount in growth))

@@ -369,7 +369,7 @@ class RecoveryManager:
                 self._retired = self._selector.planned_absent.difference(membership.quorum.slots)
                 if membership.survives:
                     gc.collect()
-                    # Each group's threads get other arenas of glibc, and every arena would keep what they have freed.
+                    # The allocator would keep the old groups' buffers, which the new ones may not fit into.
                     device_for(commits.world.device).release()
             if adapted and unrestored:
                 self._stop(
