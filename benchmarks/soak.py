@@ -126,7 +126,12 @@ class Chaos:
     def ranks(self):
         """The latest status of each live process that has ended a step, by its id."""
         found = {int(each.stem): json.loads(each.read_text()) for each in self._lan.folder.glob("*.status")}
-        return {pid: status for pid, status in found.items() if pid not in self._struck and psutil.pid_exists(pid)}
+        # A long run sees process ids used again, so those that have ended are forgotten.
+        for pid in [each for each in found.keys() | self._struck if not psutil.pid_exists(each)]:
+            (self._lan.folder / f"{pid}.status").unlink(missing_ok=True)
+            self._struck.discard(pid)
+            found.pop(pid, None)
+        return {pid: status for pid, status in found.items() if pid not in self._struck}
 
     def wait_for(self, condition, what):
         deadline = time.monotonic() + HANG
