@@ -1,7 +1,7 @@
 """The coordinator's decision that a job has failed, for ranks that each run the script.
 
 Between two calls of the Trainer, a rank may exit or be suspended. In a call, a lost rank ends the job, unless
-`hetero launch` has started it. The other ranks are then told of the loss, and end the job if they cannot go on.
+`hetero launch` has started it on several nodes. The others are then told, and end the job if they cannot go on.
 """
 
 from collections.abc import Callable, Iterable

@@ -88,7 +88,7 @@ class Membership:
         self.lost_slots: frozenset[int] = frozenset()
         """The slots of the ranks that the others go on without, where nothing can replace them."""
         self.is_misordered = False
-        """Whether the next group will have another rank 0, which could not be so until it had the training state."""
+        """Whether a worker on the driver's node has just joined, and should be rank 0 now that it has the state."""
         self.extra_cpus = 0
         """The number of starting ranks that are CPUs added automatically beside GPUs."""
         self.address = LOOPBACK

@@ -59,6 +59,7 @@ class _Decisions:
     excluded: Ranks = frozenset()
     """The slots that sit out of the whole fit."""
     lost: Ranks = frozenset()
+    """The lost slots that these decisions already allow for."""
     period: float = _SHORTEST
     labels: dict[int, RankLabel] = field(default_factory=dict)
     """The label of each slot that has sat out."""
