@@ -8,8 +8,7 @@ from unittest import mock
 import pytest
 
 from lightning_hetero.balance import trials
-from lightning_hetero.balance.curve import Curve
-from lightning_hetero.balance.subsets import StepCosts
+from lightning_hetero.comm.world import World
 from lightning_hetero.elastic import selection
 from support.models import Net, fitted, samples
 from support.processes import ROOT, run_python
@@ -77,18 +76,19 @@ def test_shares_pin_a_slow_rank_and_it_gets_one_warning(two_ranks):
     assert len(re.findall(r"would be faster without rank 1 .* because you have set `shares`", output)) == 1, output
 
 
-def test_rank_zero_stays_if_it_would_have_to_come_back_for_each_short_epoch():
-    """Over a slow link either of two ranks could leave, and rank 0 is the slower by a third."""
-    costs = [Curve([(0, 0), (1, each)]) for each in (0.002, 0.0015)]
-    found = StepCosts(costs, [27, 37], 1, False, 3.8, [0, 1], [1, 1])
+@pytest.mark.parametrize(("epoch", "absent"), [(4, 1), (5000, 0)])
+def test_on_a_slow_link_the_slower_rank_zero_leaves_only_if_epochs_are_long(two_ranks, epoch, absent):
+    """Either rank could leave, but rank 0 would have to come back for each epoch's checkpoint."""
+    finish = World.finish
 
-    def choice(epoch):
-        constraints = mock.Mock(remaining_batches=lambda absent, _: epoch if 0 in absent else 10_000)
-        constraints.idles_first, constraints.replays_stream.return_value = False, False
-        membership = mock.Mock(min_ranks=1, **{"quorum.slots": [0, 1]})
-        selector = selection.SubsetSelector(mock.Mock(), membership, constraints, list, int, print)
-        selector._decided.schedule.add_interval(3.9)
-        selector._decided.exchanging = 3.8
-        return selector._best_allowed(found, [None, None], 1).ranks
+    def slowly(world, wait):
+        finish(world, lambda: (time.sleep(0.3), wait()))
 
-    assert (choice(epoch=10_000), choice(epoch=16)) == ((0,), (1,))
+    def scenario(rig):
+        with mock.patch.object(selection, "_SHORTEST", 0.1), mock.patch.object(World, "finish", slowly):
+            trainer = rig.trainer("measured", reviews=True, enable_checkpointing=True, max_epochs=1000)
+            model = Paced(None if rig.reference else lambda rank, _: (0.01 if rank else 0.09, 0), 24)
+            return fitted(trainer, model, rig.loader(samples(16 * epoch), 8))
+
+    two_ranks.match_reference(scenario, 1e-3)
+    assert set(re.findall(r"trying a few steps without rank (\d)", two_ranks.output)) == {str(absent)}

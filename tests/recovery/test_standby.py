@@ -243,7 +243,8 @@ def test_the_clock_of_max_time_and_of_timed_checkpoints_goes_on(two_ranks):
 
     def scenario(rig):
         saving = ModelCheckpoint(rig.folder, save_top_k=-1, train_time_interval=timedelta(seconds=0.5))
-        options = {"max_time": timedelta(seconds=2), "max_epochs": -1, "enable_checkpointing": True}
+        # These steps span two intervals, even if a pause of the machine uses up `max_time`.
+        options = {"max_time": timedelta(seconds=2), "min_steps": 60, "max_epochs": -1, "enable_checkpointing": True}
         started = time.monotonic()
         with scripted(between(1, 999, 0)):
             rig.trainer("measured", reviews=True, callbacks=saving, **options).fit(Slow(), rig.loader(samples(80), 4))
