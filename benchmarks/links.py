@@ -74,6 +74,19 @@ def overlap(targets, stack, args):
     print(f"hetero is {spread(ratios(rounds, 'ddp', 'hetero'), '.2f')} times ddp.")
 
 
+def weights(targets, stack, args):
+    lan = stack.enter_context(Lan())
+    hetero = across(stack, lan, "hetero", 29500)
+    shape(lan, 1e9)
+
+    def case(name, overlaps):
+        order = {"hetero": {"sharding": "optimizer"}, "overlaps_weights": overlaps}
+        return {name: step_seconds(hetero, "deep MLP", 6, 9, **order)}
+
+    rounds = interleaved([partial(case, "overlapped", True), partial(case, "awaited", False)], args.rounds, "seconds")
+    targets.check("New weights during forward: times without", ratios(rounds, "awaited", "overlapped"), ".2f", 1)
+
+
 def compression(targets, stack, args):
     lan = stack.enter_context(Lan())
     hetero, plain = across(stack, lan, "hetero", 29500), across(stack, lan, "ddp", 29600)
@@ -129,7 +142,7 @@ def accuracy(targets, stack, args):
 
 
 def main():
-    parts = {each.__name__: each for each in (overlap, compression, relay, accuracy)}
+    parts = {each.__name__: each for each in (overlap, weights, compression, relay, accuracy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=7, help="The longer cases run half as many.")

@@ -53,10 +53,14 @@ class BackwardStopwatch(Stopwatch):
 def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None, goal=None, seed=0, **options):
     """Fit, or validate with ``stage="validate"``. Other ``options`` go to ``make_trainer``.
 
-    With ``all_ranks=True`` no rank sits out, for a measurement of what several ranks cost.
+    With ``all_ranks=True`` no rank sits out, for a measurement of what several ranks cost. With
+    ``overlaps_weights=False`` a sharded optimizer's step waits for all of the new weights.
     """
     if options.pop("all_ranks", False):
         with mock.patch("lightning_hetero.elastic.selection.SubsetSelector.is_due", lambda *_: False):  # noqa: PT008
+            return run(make_trainer, workload, steps, batch=batch, samples=samples, **options)
+    if not options.pop("overlaps_weights", True):
+        with mock.patch("lightning_hetero.parallel.sharding.broadcasts._OVERLAPPED_BYTES", 0):
             return run(make_trainer, workload, steps, batch=batch, samples=samples, **options)
     stage, optimizer = options.pop("stage", "fit"), options.pop("optimizer", None)
     stopwatch = (BackwardStopwatch if options.pop("times_backward", False) else Stopwatch)(seconds, goal)

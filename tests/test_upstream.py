@@ -60,6 +60,7 @@ def patched_code(folder):
             patches.intercept_autocast(MixedPrecision("bf16-mixed", "cpu"), None, None),
             patches.intercept_gradients(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")), None),
             patches.hide_cuda(),
+            patches.intercept_parameter_reads(None),
             patches.save_as_cpu_tensors(),
         ):
             with patch:

@@ -134,6 +134,18 @@ def test_sharded_state_outlives_losses_in_the_update_in_a_move_and_in_a_checkpoi
     assert "no backups" not in printed
 
 
+def test_weights_that_a_lost_rank_was_sending_reach_the_next_step_and_a_checkpoint(match):
+    def scenario(rig, faults):
+        saving = ModelCheckpoint(rig.folder, "{step}", every_n_train_steps=7, save_top_k=-1)
+        options = {"enable_checkpointing": True, "sync_batchnorm": not rig.reference, "max_epochs": 1}
+        trainer = rig.trainer("equal", hetero={"sharding": "optimizer"}, callbacks=[faults, saving], **options)
+        final = fitted(trainer, Stateful(), rig.loader(samples(156), 4, True))
+        return final, torch.load(rig.folder / "step=7.ckpt")["state_dict"]
+
+    faults = (Fault("weights in flight", 0, 1), Fault("weights in flight", 1, 6))
+    assert match(scenario, *faults, whole_again={3: 3, 8: 3})[-1] == 3
+
+
 def test_sharded_state_is_rolled_back_inside_a_manual_step_and_handed_over_on_sigterm(match):
     class Twice(Net):
         def __init__(self):

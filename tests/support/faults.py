@@ -4,6 +4,7 @@ import copy
 import os
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,8 @@ from lightning_hetero.lightning.recovery.manager import RecoveryManager
 from lightning_hetero.lightning.remote import proxies
 from lightning_hetero.lightning.remote.worker import _Worker
 from lightning_hetero.lightning.run.run import Run
+from lightning_hetero.parallel.sharding.broadcasts import WeightBroadcasts
+from lightning_hetero.parallel.sharding.in_flight import WeightsInFlight
 from support.models import CLASSES, Net
 
 
@@ -138,6 +141,16 @@ def _install():
         if purpose == "agreeing that the work counts":
             _TARGET[0].strike(_TARGET[1], "commit", tell_one)
 
+    def hold_back_weights(broadcasts, *_):
+        faults, trainer = _TARGET
+        if Fault("weights in flight", trainer.global_rank, trainer.global_step) in faults.faults:
+            broadcasts._world._all_ranks._queue.submit(lambda: time.sleep(5), True)
+
+    def check_recoverable(in_flight):
+        run = _TARGET[1].strategy.run
+        is_abandoning = sys._getframe(2).f_code.co_name == "abandon"
+        assert is_abandoning or run.commits.has_uncommitted_work, "a loss during this wait could not be survived"
+
     # With a model this small, no second rank pays.
     SubsetSelector.is_due = lambda *_: _TARGET[0].has(_TARGET[1], "review")
     before(SubsetSelector, "_agreed", at("review"))
@@ -146,6 +159,9 @@ def _install():
     before(RecoveryManager, "on_gradients", at("commit pending"))
     before(World, "finish", at("reduction"))
     before(World, "start_broadcast", at("sending weights"))
+    before(WeightBroadcasts, "send", hold_back_weights)
+    before(WeightsInFlight, "guard", lambda _, unfinished: unfinished and at("weights in flight")())
+    before(WeightsInFlight, "_finish_first", check_recoverable)
     before(World, "send", at("sending state"))
     before(Channel, "exchange", half_a_commit)
     before(proxies._Upload, "close", lambda upload: (upload.flush(), at("checkpoint")()))

@@ -39,6 +39,9 @@ class Stateful:
     def release_savepoint(self) -> None:
         """Free what was kept for the latest savepoint that spans steps."""
 
+    def synchronize(self) -> None:
+        """Give all ranks the same complete weights, before those are validated, saved or sent. Collective."""
+
     def checkpoint_state(self, together: bool) -> dict[str, Any]:
         """Return this part's entries in the checkpoint. Collective if the ranks save ``together``."""
         return {}
@@ -91,6 +94,9 @@ class StateRegistry:
 
     def release_savepoint(self) -> None:
         self._call("release_savepoint")
+
+    def synchronize(self) -> None:
+        self._call("synchronize")
 
     def checkpoint_state(self, together: bool) -> dict[str, Any]:
         parts = self._call("checkpoint_state", together).values()

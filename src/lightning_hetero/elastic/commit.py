@@ -43,6 +43,8 @@ class CommitProtocol:
         self.rollback: Rollback | None = None
         """The function that restores the savepoint of the uncommitted work."""
         self.on_commit: Callable[[], None] = lambda: None
+        self.complete_weights: Callable[[], None] = lambda: None
+        """Blocks for the weights that are still on their way. All ranks call it before any atomic work."""
         self._metric_holders: set[int] = set()
         """The numbers of the members that hold a part of the epoch's metrics."""
         self._has_lost_metrics = False
@@ -98,11 +100,13 @@ class CommitProtocol:
     def atomically(self, work: Callable[[], T]) -> T:
         """Run ``work``, which needs all ranks and must be safe to repeat, until it has ended with no rank lost."""
         if not self.is_training or self.has_uncommitted_work:
+            self.complete_weights()
             return work()
         results = []
 
         def attempt() -> None:
             self.begin()
+            self.complete_weights()
             results.append(work())
             self.commit()
 

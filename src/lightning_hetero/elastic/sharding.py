@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +18,7 @@ from lightning_hetero.elastic.commit import CommitProtocol
 from lightning_hetero.engine.settings import Settings
 from lightning_hetero.parallel.protocol import ReplicaSync
 from lightning_hetero.parallel.sharding import memory, transfer
+from lightning_hetero.parallel.sharding.broadcasts import WeightBroadcasts
 from lightning_hetero.parallel.sharding.gradients import OwnedGradients
 from lightning_hetero.parallel.sharding.memory import ModelMemory
 from lightning_hetero.parallel.sharding.optimizers import measure_speed, parameters_of, why_unshardable
@@ -49,6 +50,12 @@ class ShardingInputs(Protocol):
 
     def reads_gradients(self) -> bool:
         """Return whether the user's code may read or change gradients."""
+
+    def may_overlap(self, survives: bool) -> bool:
+        """Return whether the next step may start before the new weights arrive, in a run that ``survives`` losses."""
+
+    def watch_reads(self, on_read: Callable[[Any], None]) -> AbstractContextManager[None]:
+        """Return a context in which ``on_read`` sees every parameter that is taken from a module."""
 
     def scratch_folder(self) -> str | None:
         """Return the folder in which to collect the optimizers' state, or ``None`` for the system's temporary one."""
@@ -89,7 +96,10 @@ class OptimizerSharding(Stateful):
         self._world, self._membership = commits.world, commits.membership
         self._ranks = MemberRanks(self._world, lambda: self._membership.quorum.numbers)
         self.gradients = OwnedGradients(self._ranks)
-        self._update = ShardedUpdate(self._ranks, self.gradients, commits.atomically)
+        self.broadcasts = WeightBroadcasts(self._ranks, inputs.watch_reads)
+        commits.complete_weights = self.broadcasts.complete
+        self._update = ShardedUpdate(self._ranks, self.gradients, self.broadcasts, commits.atomically)
+        self._update.may_overlap = lambda: inputs.may_overlap(self._membership.survives)
         self.sync: ReplicaSync | None = None
         self._planned_optimizers: list[Optimizer] | None = None
         """The optimizers of the latest plan, or ``None`` if the next plan is due."""
@@ -145,6 +155,7 @@ class OptimizerSharding(Stateful):
 
     def on_gradients(self) -> None:
         """Take the owned rows of the gradients that have just been summed, if they went to owners. This is local."""
+        self.broadcasts.in_flight.wait()
         if self.sync and self.sync.destinations and not self.gradients.is_sharded:
             (optimizer,) = self._inputs.optimizers()
             for _, parameter in parameters_of(optimizer):
@@ -195,6 +206,17 @@ class OptimizerSharding(Stateful):
         """Remove the hooks and the gradients' placeholders. This is local."""
         self._update.detach()
         self.gradients.clear()
+        self.broadcasts.forget_update()
+
+    def on_error(self) -> None:
+        """Collect the weights in flight. If some never arrive, keep the state from being saved whole. This is local."""
+        for each in self.broadcasts.abandon():
+            each.state.updates = None
+
+    @override
+    def synchronize(self) -> None:
+        if self.is_active:
+            self._commits.atomically(lambda: None)
 
     @override
     def before_ranks_leave(self, is_leaving: bool) -> None:

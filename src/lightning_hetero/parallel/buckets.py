@@ -47,11 +47,14 @@ def is_unshared(gradient: Tensor) -> bool:
     """Return whether ``gradient`` may be overwritten. Backward can make several gradients views of one storage."""
     if type(gradient) is not Tensor or gradient.requires_grad or not gradient.is_contiguous():
         return False
-    if gradient.is_conj() or gradient.is_neg():
-        return False
-    storage = gradient.untyped_storage()
+    return not (gradient.is_conj() or gradient.is_neg()) and owns_storage(gradient)
+
+
+def owns_storage(tensor: Tensor) -> bool:
+    """Return whether ``tensor`` fills its storage, and no other tensor or array uses that."""
+    storage = tensor.untyped_storage()
     # The tensor and `storage` hold one reference each.
-    return storage.nbytes() == gradient.nbytes and torch._C._storage_Use_Count(storage._cdata) == 2
+    return storage.nbytes() == tensor.nbytes and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
 def is_wider_than_bf16(tensor: Tensor) -> bool:

@@ -33,9 +33,14 @@ def named_parameters(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict
     return names
 
 
+def parameters(module: nn.Module) -> list[Tensor]:
+    """Return the module's parameters, perhaps with repeats. Unlike torch's method, this waits for none to arrive."""
+    return [each for layer in _layers(module) for each in layer._parameters.values() if each is not None]
+
+
 def parameter_ids(module: nn.Module, optimizers: Iterable[Optimizer]) -> list[int]:
     """Return a list that changes whenever `named_parameters` would, in a fraction of the time."""
-    ids = [id(each) for layer in _layers(module) for each in layer._parameters.values()]
+    ids = list(map(id, parameters(module)))
     return ids + [id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
 
 

@@ -9,6 +9,7 @@ from lightning_hetero.lightning.patches.batches import (
     has_hook,
     hook_owners,
     hooks_read,
+    may_read_weights,
     may_swap_weights,
     transfer,
     user_hook_owners,
@@ -73,9 +74,12 @@ from lightning_hetero.lightning.patches.resuming import (
 )
 from lightning_hetero.lightning.patches.runtime import (
     add_no_sync,
+    has_compiled_code,
+    has_step_post_hooks,
     hide_cuda,
     intercept_autocast,
     intercept_collectives,
+    intercept_parameter_reads,
     intercept_uniform_draws,
     save_as_cpu_tensors,
 )

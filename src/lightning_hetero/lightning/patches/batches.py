@@ -14,6 +14,7 @@ _STATE_IN_CHECKPOINT = (
     *("ModelCheckpoint", "EarlyStopping", "Timer", "ProgressBar", "LearningRateMonitor", "DeviceStatsMonitor"),
     *("GradientAccumulationScheduler", "WeightAveraging"),
 )
+_READ_NO_WEIGHTS = ("ModelCheckpoint", "Timer", "ProgressBar", "DeviceStatsMonitor", "ThroughputMonitor")
 
 
 def as_one_batch(combined: Any, batches: Sequence[Any]) -> Any:
@@ -47,6 +48,14 @@ def has_hook(callback: Any, hook: str) -> bool:
     return getattr(getattr(callback, hook), "__func__", None) is not getattr(
         module(callback, "callbacks").Callback, hook
     )
+
+
+def may_read_weights(trainer: Trainer, hook: str) -> bool:
+    """Return whether anything but Lightning's checkpointing, timers and displays has this batch ``hook``."""
+    callbacks = module(trainer, "callbacks")
+    known = tuple(getattr(callbacks, name) for name in _READ_NO_WEIGHTS)
+    others = (each for each in trainer.callbacks if not isinstance(each, known))
+    return bool(user_hook_owners(trainer, hook)) or any(has_hook(each, hook) for each in others)
 
 
 def may_swap_weights(trainer: Trainer, hook: str) -> bool:

@@ -54,6 +54,9 @@ class HookListener(Protocol):
 
     def restore_checkpoint(self, restore: Callable[[], None]) -> None: ...
 
+    def before_checkpoint(self) -> None:
+        """Prepare the weights that are about to be put in a checkpoint."""
+
     def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any: ...
 
     @property
@@ -247,7 +250,13 @@ def _intercept_checkpoints(wrap: _Wrap, listener: HookListener) -> None:
     def through(handle: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return handle(partial(original, *args, **kwargs))
 
+    def dump(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        listener.before_checkpoint()
+        return original(*args, **kwargs)
+
     connector = "trainer.connectors.checkpoint_connector:_CheckpointConnector"
+    # The strategy's `save_checkpoint` comes after the weights have been read, and after the user's hooks.
+    wrap(connector, "dump_checkpoint", dump)
     # Each rank would resolve "last" or "best" on its own disk, which may lack the file or hold an older one.
     wrap(connector, "_select_ckpt_path", partial(through, listener.find_checkpoint))
     # `load_checkpoint` cannot tell this read, which all ranks make together, from a read by one rank alone.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from lightning_hetero.comm.bridge import BridgeProcessGroup
 from lightning_hetero.comm.guard import CollectiveGuard
@@ -32,6 +33,36 @@ def intercept_uniform_draws(handle: Callable[..., Any]) -> Iterator[None]:
     """Turn Python's and NumPy's uniform draws into ``handle(draw, ...)``. No seed would make them constant."""
     with wrapped(random, "random", handle), wrapped(np.random, "rand", handle), wrapped(np.random, "random", handle):
         yield
+
+
+@contextmanager
+def intercept_parameter_reads(on_read: Callable[[Any], None]) -> Iterator[None]:
+    """Show ``on_read`` what is taken from any module. A forward hook would miss a parent's use of a child's weight."""
+
+    def attribute(original: Callable[..., Any], module: torch.nn.Module, name: str) -> Any:
+        on_read(value := original(module, name))
+        return value
+
+    def named_parameters(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+        for name, parameter in original(*args, **kwargs):
+            on_read(parameter)
+            yield name, parameter
+
+    with (
+        wrapped(torch.nn.Module, "__getattr__", attribute),
+        wrapped(torch.nn.Module, "named_parameters", named_parameters),
+    ):
+        yield
+
+
+def has_compiled_code(model: torch.nn.Module) -> bool:
+    """Return whether the model has TorchScript modules, or ``torch.compile`` has run in this process."""
+    is_scripted = any(isinstance(each, torch.jit.ScriptModule) for each in model.modules())
+    return is_scripted or torch._dynamo.convert_frame.FRAME_COUNTER > 0
+
+
+def has_step_post_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_post_hooks or _global_optimizer_post_hooks)
 
 
 def hide_cuda() -> AbstractContextManager[None]:

@@ -123,6 +123,7 @@ class RecoveryManager:
     def train_end(self, run: Callable[[], None]) -> None:
         if (standby := self._outer_standby) and standby.reach(LoopPoint.TRAIN_END):
             standby.before_train_end()
+        self._commits.state.synchronize()
         run()
 
     def fit(self, run: Callable[[], None]) -> None:
@@ -135,6 +136,7 @@ class RecoveryManager:
     def validation(self, run: Callable[[], Any]) -> Any:
         """Run a validation. If a rank is lost in a fit that can go on, roll back and run it again."""
         if not self._commits.is_training:
+            self._commits.state.synchronize()
             self._loading.before_validation()
             if self._in_fit and not self._trainer.sanity_checking:
                 self._failure_rollback = self._savepoints.before_validation(survives_loss=False)
@@ -152,6 +154,7 @@ class RecoveryManager:
             self._commits.commit()
 
         self._sum_and_commit()
+        self._commits.state.synchronize()
         while not self._commits.attempt(attempt):
             self._roll_back()
         return results[0]
@@ -338,6 +341,7 @@ class RecoveryManager:
         def attempt() -> None:
             self._channel.uncommitted = membership.can_recover
             unrestored[:] = filter(None, self._channel.exchange("regrouping", self._savepoints.unrestored))
+            commits.complete_weights()
             if membership.quorum.newcomers:
                 self._transfer.broadcast()
             commits.state.on_ranks_changed(membership.is_joining)

@@ -15,7 +15,8 @@ from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.run.loop import Loop
 from lightning_hetero.lightning.run.optimizer_state import optimizer_settings_savepoint, optimizer_states_savepoint
 from lightning_hetero.metrics.output_lists import OutputLists
-from lightning_hetero.parallel.replicas import bit_sums
+from lightning_hetero.parallel import replicas
+from lightning_hetero.parallel.sharding.in_flight import WeightsInFlight
 
 _FIRST_STEPS = 3  # One is too few: a moving average may not move in the first step, when both copies are equal.
 _AVERAGES = 2  # The copies of its trained weights that a model may keep as moving averages.
@@ -32,10 +33,16 @@ class Savepoints:
     """
 
     def __init__(
-        self, trainer: Trainer, state: StateRegistry, loop: Loop, user_state: UserState, abandon_step: Rollback
+        self,
+        trainer: Trainer,
+        state: StateRegistry,
+        loop: Loop,
+        user_state: UserState,
+        abandon_step: Rollback,
+        in_flight: WeightsInFlight,
     ) -> None:
         self._trainer, self._state, self._loop, self._user = trainer, state, loop, user_state
-        self._abandon_step = abandon_step
+        self._abandon_step, self._in_flight = abandon_step, in_flight
         self.unrestored: str | None = None
         """The name of a tensor that the latest rollback could not put back."""
         self._reachable: ReachableState | None = None
@@ -55,14 +62,21 @@ class Savepoints:
         kept = self._seen_changing | {
             id(each): each for each in (*_within_budget(found.large, trained), *trained * updates_mid_step)
         }
-        others = [each for each in found.large if id(each) not in kept]
-        self._uncopied = (others, _norms(others))
-        parts = [
-            save_tensors(kept.values(), on_host=False),
-            *([optimizer_states_savepoint(self._trainer)] if updates_mid_step else []),
-        ]
-        if self._taken <= _FIRST_STEPS:
-            parts.append(save_tensors(self._changeable(others), on_host=True))
+        is_changeable = set(map(id, self._changeable(found.large) if self._taken <= _FIRST_STEPS else ()))
+        uncopied, norms = self._uncopied = ([], [])
+        copies: list[Rollback] = []
+
+        def save(tensors: list[Tensor]) -> None:
+            others = [each for each in tensors if id(each) not in kept]
+            uncopied.extend(others)
+            norms.extend(_norms(others))
+            copies.append(save_tensors((each for each in tensors if id(each) in kept), on_host=False))
+            copies.append(save_tensors((each for each in others if id(each) in is_changeable), on_host=True))
+
+        self._in_flight.when_arrived([*kept.values(), *(each for each in found.large if id(each) not in kept)], save)
+        parts: list[Rollback] = [lambda: chain_rollbacks(*copies)()]
+        if updates_mid_step:
+            parts.append(optimizer_states_savepoint(self._trainer))
         return self._full_rollback(found, parts)
 
     def before_validation(self, survives_loss: bool) -> Rollback:
@@ -125,7 +139,7 @@ class Savepoints:
     def _changeable(self, tensors: list[Tensor]) -> list[Tensor]:
         """Return ``tensors`` without the parameters of a frozen backbone."""
         trained = set(_trained_parameters(self._trainer))
-        frozen = set(self._trainer.lightning_module.parameters()) - trained
+        frozen = set(replicas.parameters(self._trainer.lightning_module)) - trained
         is_backbone = sum(each.numel() for each in frozen) > _AVERAGES * sum(each.numel() for each in trained)
         return [each for each in tensors if not (is_backbone and each in frozen)]
 
@@ -146,7 +160,7 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
     """Return each tensor's norm, on its device. A 16-bit norm would round changes away, so such bits are summed."""
     wide = [each for each in tensors if each.dtype in (torch.float32, torch.float64)]
     norms = dict(zip(map(id, wide), torch._foreach_norm(wide, 1) if wide else (), strict=True))
-    return [norms[id(each)] if id(each) in norms else bit_sums(each) for each in tensors]
+    return [norms[id(each)] if id(each) in norms else replicas.bit_sums(each) for each in tensors]
 
 
 def _trained_parameters(trainer: Trainer) -> list[Tensor]:

@@ -72,6 +72,7 @@ class StateTransfer:
     def pack(self, **extras: Any) -> None:
         """Collect the state to send. All live ranks call this before the join, since checkpoint hooks may need all."""
         trainer, module = self._trainer, self._trainer.lightning_module
+        self._state.synchronize()
         names = replicas.named_parameters(module, trainer.optimizers)
         changed, settings, removed, own = self._attributes()
         variables = self._variables.to_send()

@@ -241,6 +241,9 @@ class HookDispatcher:
             restore()
         agreement.check_hyperparameters(self._trainer, self._run.world.channel, bool(self._trainer.ckpt_path))
 
+    def before_checkpoint(self) -> None:
+        self._run.state.synchronize()
+
     def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any:
         return self._run.commits.atomically(lambda: self._run.collectives.gather_collection(data, gather, sync_grads))
 

@@ -40,7 +40,7 @@ class RunRecorder(Stateful):
         self._balancer: Balancer | None = None
         self._slowdown: float | None = None
         self._has_trained = self._has_diverged = False
-        self._reports = 0
+        self._reports = self._payload = 0
         self._start_interval()
 
     def set_ranks(self, labels: Sequence[RankLabel], slots: Sequence[int], backend: str) -> None:
@@ -82,6 +82,9 @@ class RunRecorder(Stateful):
             self.note(f"the plan is {list(planned.plan.batch_sizes)}", "plan")
         self._plan, self._balancer, self._has_trained = planned.plan, planned.balancer, True
         stalled, self._reports = stall(step_timings), self._reports + 1
+        if self._reports == 1 and self._writes:
+            # Between steps, reading the parameters could wait for weights that are in flight.
+            self._payload = SYNC_METHODS[self._compression].bytes_per_step(self._trainer.lightning_module)
         for sums, (samples, timing, _, memory, steps) in zip(self._sums, step_timings, strict=True):
             sums[0] += steps
             sums[1] += samples
@@ -140,7 +143,7 @@ class RunRecorder(Stateful):
             "seconds": round(sum(sum(each[2:6]) for each in self._sums) / len(self._sums), 5),
             "loss": _json_number(sum(self._losses) / len(self._losses)) if self._losses else None,
             "equal": self._equal_split_slowdown(self._sums[0][4] / self._reports),
-            "bytes": round(reductions * SYNC_METHODS[self._compression].bytes_per_step(trainer.lightning_module)),
+            "bytes": round(reductions * self._payload),
             "metrics": self._metrics(),
             "ranks": {name: [round(x, 5) for x in each] for name, each in zip(self._names, self._sums, strict=True)},
         }

@@ -180,7 +180,8 @@ class Run(Stateful):
         )
         epoch = EpochState(trainer, channel, loop, self.per_rank, self.metrics)
         self.resume = ResumeManager(trainer, self.state, progress, self.loading, self.randomness, epoch)
-        savepoints = Savepoints(trainer, self.state, loop, self.user_state, self._abandon_step)
+        in_flight = self.sharding.broadcasts.in_flight
+        savepoints = Savepoints(trainer, self.state, loop, self.user_state, self._abandon_step, in_flight)
         transfer = StateTransfer(trainer, self.commits, self.per_rank, self.loading, epoch, self.sharding, variables)
         self.recovery = RecoveryManager(
             trainer,
@@ -260,6 +261,7 @@ class Run(Stateful):
         try:
             yield
         except BaseException as error:
+            self.sharding.on_error()
             if self.standby:
                 self.standby.on_error(error)
             raise
@@ -280,6 +282,7 @@ class Run(Stateful):
 
     def _disconnect(self) -> None:
         """Give the strategy this process's new rank and world size, once the old groups have been destroyed."""
+        self.sharding.broadcasts.abandon()
         self.world.clear_groups()
         if self.training:
             self.training.buffers.reset()

@@ -1,6 +1,8 @@
 """Tells the sharding of a fit what it needs to know of the Trainer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,6 +16,7 @@ from lightning_hetero.parallel import replicas
 # These hooks exist to handle gradients.
 _CALLBACK_HOOKS = ("on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
 _MODULE_HOOKS = ("backward", "clip_gradients", "configure_gradient_clipping", "optimizer_step", "optimizer_zero_grad")
+_AFTER_UPDATE_HOOKS = ("optimizer_step", "lr_scheduler_step")
 
 
 class TrainerShardingInputs:
@@ -42,6 +45,25 @@ class TrainerShardingInputs:
             or any(isinstance(each, averaging) for each in trainer.callbacks)
             or "grad" in search([module, *trainer.callbacks], is_framework).names
         )
+
+    def may_overlap(self, survives: bool) -> bool:
+        """Return whether reads of the weights can be guarded and, if the run ``survives``, come only inside steps.
+
+        Only there can a rank that waits for weights recover from the loss of their sender.
+        """
+        trainer, module = self._trainer, self._trainer.lightning_module
+        if patches.has_compiled_code(module):
+            return False
+        return not survives or (
+            module.automatic_optimization
+            and patches.is_stock(trainer.precision_plugin)
+            and all(patches.is_stock(getattr(module, hook)) for hook in _AFTER_UPDATE_HOOKS)
+            and not patches.may_read_weights(trainer, "on_train_batch_end")
+            and not any(map(patches.has_step_post_hooks, self.optimizers()))
+        )
+
+    def watch_reads(self, on_read: Callable[[Any], None]) -> AbstractContextManager[None]:
+        return patches.intercept_parameter_reads(on_read)
 
     def scratch_folder(self) -> str | None:
         """Return the checkpoints' folder if this rank can reach it. The temporary folder may be held in memory."""

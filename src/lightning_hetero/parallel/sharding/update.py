@@ -4,9 +4,9 @@ The user's optimizer object stays in place, with its groups, schedulers and hook
 usual, and then this update in place of its own arithmetic. A shard's holders are its owner and its backup, if any.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_hetero.balance.ownership import Shard
 from lightning_hetero.base.interrupts import deferred_interrupt
-from lightning_hetero.parallel.buckets import assign_buckets, pack
 from lightning_hetero.parallel.sharding import optimizers
+from lightning_hetero.parallel.sharding.broadcasts import Bucket, ShardView, WeightBroadcasts, make_buckets
 from lightning_hetero.parallel.sharding.gradients import OwnedGradients
+from lightning_hetero.parallel.sharding.in_flight import Broadcast, can_guard
 from lightning_hetero.parallel.sharding.optimizers import StepInput, parameters_of
 from lightning_hetero.parallel.sharding.state import (
     MemberRanks,
@@ -33,17 +34,6 @@ from lightning_hetero.parallel.sharding.state import (
     sharded_states,
 )
 
-_BUCKETS = 4  # For each owner, so that it sends one bucket while it steps the next.
-_IN_FLIGHT = 4
-
-
-class _ShardView(NamedTuple):
-    parameter: Tensor
-    group: int
-    state: ShardedState
-    shard: Shard
-    weights: Tensor
-
 
 class ShardedUpdate:
     """Replaces the step of each optimizer that is attached. All ranks step it together, and block for each other.
@@ -53,8 +43,15 @@ class ShardedUpdate:
     """
 
     def __init__(
-        self, ranks: MemberRanks, gradients: OwnedGradients, atomically: Callable[[Callable[[], Any]], Any]
+        self,
+        ranks: MemberRanks,
+        gradients: OwnedGradients,
+        broadcasts: WeightBroadcasts,
+        atomically: Callable[[Callable[[], Any]], Any],
     ) -> None:
+        self._broadcasts = broadcasts
+        self.may_overlap: Callable[[], bool] = lambda: False
+        """Returns whether this rank can run the next forward pass while weights arrive."""
         self._ranks, self._world, self._gradients, self._atomically = ranks, ranks.world, gradients, atomically
         self.run_id = 0
         """The `ShardedState.run_id` of this run."""
@@ -133,56 +130,38 @@ class ShardedUpdate:
             for _, each in parameters_of(self._gradients.local(optimizer)):
                 if each.grad is not None:
                     each.grad.div_(scale.to(each.device))
+        self._broadcasts.forget_update()
+        # On one node the broadcasts are short, and NCCL's would have to be confirmed before the step is committed.
+        overlaps = self._world.backend == "bridge" and self._world.size > 1
+        trained = [(group, each) for group, each in parameters_of(optimizer) if each.grad is not None]
+        guardable = {each for _, each in trained if can_guard(each)} if overlaps and self.may_overlap() else set()
         views = [
-            _ShardView(parameter, group, state, shard, rows_of(parameter.detach(), shard.rows))
-            for group, parameter in parameters_of(optimizer)
-            if parameter.grad is not None
+            ShardView(parameter, group, state, shard, rows_of(parameter.detach(), shard.rows))
+            for group, parameter in trained
             for state in [self.ensure_sharded(optimizer, parameter)]
             for shard in state.shards
         ]
         updates = {each.state: each.state.updates or 0 for each in views}
-        buckets, stepped = _buckets(views), set[int]()
+        buckets, stepped = make_buckets(views, overlaps), set[int]()
         # Autograd uses version counters to refuse an old graph. Broadcasts and fused kernels leave them alone.
         increment_version([each.parameter for each in views])
 
-        def attempt() -> None:
+        def step(bucket: Bucket) -> None:
+            if id(bucket) not in stepped:
+                self._step(optimizer, bucket)
+                stepped.add(id(bucket))
+
+        def attempt() -> list[Broadcast]:
             # This exchange also keeps a rank from starting a step that another has failed to reach.
             self._adopt_settings(optimizer)
             for state in updates:
                 state.updates = None
-            self._step_and_send(optimizer, buckets, stepped)
+            return self._broadcasts.send(buckets, step, guardable)
 
         with deferred_interrupt():
-            self._atomically(attempt)
+            self._broadcasts.in_flight.guard(self._atomically(attempt))
             for state, count in updates.items():
                 state.updates = count + 1
-
-    def _step_and_send(self, optimizer: Optimizer, buckets: list[list[_ShardView]], stepped: set[int]) -> None:
-        """Step the buckets that this rank holds, unless an earlier attempt has ``stepped`` them, and broadcast all.
-
-        The step's timer counts these waits as work, so that the balancer sees the same optimizer time on every rank.
-        """
-
-        def step(number: int) -> bool:
-            is_holder = self._ranks.own_member in buckets[number][0].shard.holders
-            if is_holder and number not in stepped:
-                self._step(optimizer, buckets[number])
-                stepped.add(number)
-            return is_holder
-
-        # A broadcast in shared memory blocks all ranks. So every bucket is stepped first, or owners would take turns.
-        for number in () if self._world.sends_in_background else range(len(buckets)):
-            step(number)
-        pending: deque[Callable[[], None]] = deque()
-        for number, bucket in enumerate(buckets):
-            source, is_holder = self._ranks.sending_rank(bucket[0].shard), step(number)
-            if self._world.size > 1:
-                pending.append(self._start_broadcast([each.weights for each in bucket], source, is_holder))
-            if len(pending) > _IN_FLIGHT:
-                pending.popleft()()
-        while pending:
-            pending.popleft()()
-        self._world.wait_for_nccl()
 
     def _adopt_settings(self, optimizer: Optimizer) -> None:
         """Take rank 0's learning rates and other settings. The replica check cannot see that those differ."""
@@ -191,7 +170,7 @@ class ShardedUpdate:
         for group, ours, theirs in zip(optimizer.param_groups, own, first, strict=True):
             group.update({name: each for name, each in theirs.items() if ours.get(name) != each})
 
-    def _step(self, optimizer: Optimizer, bucket: list[_ShardView]) -> None:
+    def _step(self, optimizer: Optimizer, bucket: Bucket) -> None:
         by_device = defaultdict(list)
         for each in bucket:
             weights = each.weights.to(self._ranks.device(each.parameter, each.shard))
@@ -203,28 +182,6 @@ class ShardedUpdate:
                 weights.grad = None
                 if weights is not each.weights:
                     each.weights.copy_(weights)
-
-    def _start_broadcast(self, weights: list[Tensor], source: int, is_holder: bool) -> Callable[[], None]:
-        """Start sending ``weights`` from rank ``source``, and return a function that blocks until they are in place."""
-        world, first = self._world, weights[0]
-        is_source = source == world.rank
-        # A backup must keep its own result until all of the owner's has arrived.
-        is_backup = is_holder and not is_source
-        if len(weights) == 1 and first.is_contiguous() and first.device == world.device and not is_backup:
-            return world.start_broadcast(first.view(-1), source)
-        if is_source:
-            return world.start_broadcast(pack(weights, weights, world.device), source)
-        sizes = [each.numel() for each in weights]
-        wait = world.start_broadcast(flat := torch.empty(sum(sizes), dtype=first.dtype, device=world.device), source)
-
-        def finish() -> None:
-            wait()
-            if is_backup:
-                world.wait_for_nccl()
-            for each, part in zip(weights, flat.split(sizes), strict=True):
-                each.copy_(part.view(each.shape))
-
-        return finish
 
     def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Take the state out of ``state_dict`` before torch copies it all to the device. `_after_load` loads shards."""
@@ -241,18 +198,6 @@ class ShardedUpdate:
         optimizer.state.update(loaded)
         for parameter in loaded:
             self.ensure_sharded(optimizer, parameter)
-
-
-def _buckets(views: list[_ShardView]) -> list[list[_ShardView]]:
-    """Group shards that have the same holders, in an order in which all owners advance together."""
-    by_holders: defaultdict[tuple[int, ...], dict[Tensor, _ShardView]] = defaultdict(dict)
-    for each in views:
-        by_holders[each.shard.holders][each.weights] = each
-    placed = []
-    for own in by_holders.values():
-        buckets = assign_buckets(list(own), _BUCKETS)
-        placed += [(number / len(buckets), [own[each] for each in bucket]) for number, bucket in enumerate(buckets)]
-    return [bucket for _, bucket in sorted(placed, key=lambda each: each[0])]
 
 
 def _refuse_partial_state(optimizer: Optimizer) -> None:
