@@ -5,12 +5,13 @@ the method.
 """
 
 import argparse
+import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
 from statistics import fmean, median
 
-from harness import HERE, Contestant, Targets, interleaved, ratios, speed, spread, together, two_cores, worker
+from harness import HERE, Contestant, Targets, interleaved, ratios, speed, spread, start, together, two_cores, worker
 
 sys.path.append(str(HERE.parent / "tests"))
 from support.lan import Lan, can_make_namespaces
@@ -37,6 +38,18 @@ def across(stack, lan, strategy, port):
         return [*lan.hosts[node].enter, "env", *settings.split(), *worker(address, strategy, [CORES[node]])]
 
     return Contestant(stack, 2, lambda address: [command(address, node) for node in range(2)])
+
+
+def delayed(stack, seconds):
+    """Two hosts whose link takes so many ``seconds`` each way."""
+    lan = stack.enter_context(Lan())
+    pids = [host.pid for host in lan.hosts[:2]]
+    cable = start(stack, *lan.hosts[3].enter, sys.executable, HERE / "delay.py", seconds, *pids, stdout=subprocess.PIPE)
+    cable.stdout.readline()
+    for host in lan.hosts[:2]:
+        host.sh(f"ip link del eth0; ip link set slow name eth0; ip addr add {host.address}/24 dev eth0")
+        host.sh("ip link set eth0 txqueuelen 10000 up")
+    return lan
 
 
 def shape(lan, bits):

@@ -6,38 +6,25 @@ the method.
 
 import argparse
 import os
-import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
 
 import torch
-from harness import HERE, Targets, hogs, interleaved, ratios, speed, spread, start, together
-from links import CORES, Lan, across, can_make_namespaces
+from harness import Targets, hogs, interleaved, ratios, speed, spread, together
+from links import CORES, across, can_make_namespaces, delayed
 from workloads import lora
 
 WINDOW, WARM_UP, TIMED = 32, 4, 3
 LATENCY = 0.02
 
 
-def delayed(stack):
-    """Two hosts whose link takes `LATENCY` each way."""
-    # The hosts have no route out, so the model is fetched for them.
-    lora(1)
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    lan = stack.enter_context(Lan())
-    pids = [host.pid for host in lan.hosts[:2]]
-    cable = start(stack, *lan.hosts[3].enter, sys.executable, HERE / "delay.py", LATENCY, *pids, stdout=subprocess.PIPE)
-    cable.stdout.readline()
-    for host in lan.hosts[:2]:
-        host.sh(f"ip link del eth0; ip link set slow name eth0; ip addr add {host.address}/24 dev eth0")
-        host.sh("ip link set eth0 txqueuelen 10000 up")
-    return lan
-
-
 def measure(targets, stack, rounds, latency):
     if latency:
-        lan = delayed(stack)
+        # The hosts have no route out, so the model is fetched for them.
+        lora(1)
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        lan = delayed(stack, LATENCY)
         hetero, plain = across(stack, lan, "hetero", 29500), across(stack, lan, "ddp", 29600)
     else:
         hetero, plain = together(stack, "hetero", CORES), together(stack, "tuned ddp", CORES)

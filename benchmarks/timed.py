@@ -76,7 +76,7 @@ def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None
     loaders = [
         DataLoader(data, batch, shuffle=stage == "fit", drop_last=True, collate_fn=getattr(data, "collate", None))
     ]
-    loaders += [DataLoader(held_out[0], batch)] if goal else []
+    loaders += [DataLoader(held_out[0], batch)] if goal or "val_check_interval" in options else []
     before = _trained(model) if workload == "LoRA" else None
     started = time.monotonic()
     getattr(trainer, stage)(model, *loaders, **({} if stage == "fit" else {"verbose": False}))
@@ -88,7 +88,8 @@ def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None
         "backwards": stopwatch.backwards,
         "seconds": time.monotonic() - started,
         "split": plan and plan.batch_sizes,
-        "accuracy": accuracy(model, held_out[0]) if held_out and not goal else None,
+        "accuracy": accuracy(model, held_out[0]) if held_out and len(loaders) == 1 else None,
+        "scores": [(moment - started, loss) for moment, loss in getattr(model, "scores", ())],
         "moved": None if before is None else (_trained(model) - before).tolist(),
         "peak bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
     }

@@ -1,6 +1,7 @@
 """The models that the benchmarks train. Each function takes a number of samples, and returns a model and its data."""
 
 import runpy
+import time
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +44,23 @@ class Classifier(L.LightningModule):
             return optimizer
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_steps)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Scored(Classifier):
+    """It is validated by its loss, and keeps each score with its time."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.scores = []
+
+    def loss(self, batch):
+        return nn.functional.cross_entropy(self(batch[0]).flatten(0, -2), batch[1].flatten())
+
+    def validation_step(self, batch):
+        self.log("held_out", self.loss(batch))
+
+    def on_validation_end(self):
+        self.scores.append((time.monotonic(), self.trainer.callback_metrics["held_out"].item()))
 
 
 class FullySharded(Classifier):
@@ -179,6 +197,31 @@ def digits_mlp(_):
     return Classifier(_layers(2304, 2), anneals=True), *(TensorDataset(*each) for each in _digits(held_out=773))
 
 
+def noisy_digits(samples):
+    """Each sample is a digit with noise of its own, so that the loss stays well above zero."""
+
+    def noisy(inputs, targets, count, **alike):
+        chosen = torch.randint(len(inputs), (count,), **alike)
+        return TensorDataset(
+            (inputs[chosen] + 0.4 * torch.randn(count, 64, **alike)).view(-1, 1, 8, 8), targets[chosen]
+        )
+
+    (training, held_out), model = _digits(held_out=360), Scored(_convolutions(1, 8), rate=2e-3, anneals=True)
+    return model, noisy(*training, samples), noisy(*held_out, 8192, generator=torch.Generator().manual_seed(0))
+
+
+def text_decoder(samples, length, width, depth, anneals=True, held_out=1024):
+    """On the characters of the language reference that comes with Python. Its last twentieth is held out."""
+    from pydoc_data.topics import topics
+
+    paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
+    text = torch.tensor(list("\n\n".join(paragraphs).encode("ascii", "ignore")))
+    training, last = (each.unfold(0, length + 1, 1) for each in text.tensor_split([len(text) * 19 // 20]))
+    model = Scored(Decoder(128, length, width, depth), rate=5e-3, anneals=anneals)
+    parts = training[torch.randint(len(training), (samples,))], last[:: len(last) // held_out][:held_out]
+    return model, *(TensorDataset(each[:, :-1], each[:, 1:]) for each in parts)
+
+
 def distilgpt2(samples):
     """On the language reference that comes with Python."""
     from pydoc_data.topics import topics
@@ -251,6 +294,10 @@ WORKLOADS = {
     "100M MLP": (mlp(2048, 24), 16),
     "digits conv net": (digits_conv_net, 64),
     "digits MLP": (digits_mlp, 32),
+    "noisy digits": (noisy_digits, 32),
+    "text decoder": (partial(text_decoder, length=64, width=128, depth=2, anneals=False, held_out=64), 16),
+    "small text decoder": (partial(text_decoder, length=32, width=64, depth=2), 16),
+    "tiny text decoder": (partial(text_decoder, length=16, width=32, depth=1), 16),
     "distilgpt2": (distilgpt2, 8),
     "LoRA": (lora, 1),
     "ResNet-50": (resnet50, 128),

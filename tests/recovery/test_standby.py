@@ -9,6 +9,7 @@ import signal
 import time
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import lightning as L
 import numpy as np
@@ -19,6 +20,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
+from lightning_hetero.parallel.local import outer
 from support.absences import scripted
 from support.faults import Average, Stateful
 from support.hidden_state import hidden_state
@@ -233,6 +235,40 @@ def test_rank_zero_is_back_however_an_epoch_ends(two_ranks, how):
 
     steps, _ = play(two_ranks, between(1, 99, 0), scenario)
     assert 2 not in steps[0]
+
+
+@pytest.mark.parametrize(("absent", "accumulation"), [(0, 1), (1, 1), (0, 3)])
+def test_with_local_steps_a_rank_that_sits_out_leaves_its_progress_and_gets_the_others(
+    three_ranks, absent, accumulation
+):
+    class Climbing(Net):
+        def __init__(self):
+            super().__init__()
+            self.height = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            return self.loss(batch) - self.height * batch[0].new_ones(len(batch[0])).mean()
+
+        def validation_step(self, batch):
+            self.log("held_out", self.loss(batch))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def scenario(rig):
+        options = {"accumulate_grad_batches": accumulation, "val_check_interval": 11, "callbacks": Attendance(rig)}
+        with scripted(between(5, 18, absent)), mock.patch.multiple(outer, RATE=1.0, MOMENTUM=0.0):
+            trainer = rig.trainer("measured", reviews=True, hetero={"local_steps": 4}, **options)
+            loaders = rig.loader(samples(12 * 15 * accumulation), 4), rig.loader(samples(12), 4)
+            return fitted(trainer, Climbing(), *loaders), steps_run(rig)
+
+    finals, steps = zip(*three_ranks.run(scenario), strict=True)
+    for each in finals[1:]:
+        torch.testing.assert_close(each, finals[0], rtol=0, atol=0)
+    # A rank that comes back inside a window may have no batch left in it, and so miss that step.
+    assert finals[0]["height"] == pytest.approx(3.0, abs=1e-5 if accumulation == 1 else 0.05)
+    assert (9 in steps[absent], 29 in steps[absent]) == (False, True)
+    assert "differed between ranks" not in three_ranks.output
 
 
 def test_the_clock_of_max_time_and_of_timed_checkpoints_goes_on(two_ranks):

@@ -1,11 +1,13 @@
 """Workers of this process are lost and replaced. Each test leaves three, so that the next need not start any."""
 
 import ctypes
+import json
 import os
 import random
 import signal
 import sys
 import time
+from collections import defaultdict
 from fractions import Fraction
 
 import lightning as L
@@ -19,12 +21,14 @@ from torch.utils.data import DataLoader
 
 from hetero_cli import record
 from lightning_hetero.base.errors import RankFailure
+from lightning_hetero.parallel.local import outer
 from lightning_hetero.parallel.sharding import memory
 from lightning_hetero.remote.driver import session
 from support import absences
 from support.compressed import POWERSGD, Linear, with_remainders
 from support.faults import Average, Fault, Faults, Stateful
 from support.hidden_state import Shadow
+from support.local import Simulation
 from support.models import Net, Recorder, Stream, fitted, mlp, samples, weights
 from support.processes import STARTUP
 from support.releases import since
@@ -164,6 +168,76 @@ def test_sharded_state_is_rolled_back_inside_a_manual_step_and_handed_over_on_si
 
     faults = (Fault("sending weights", 1, 3), Fault("optimizer", 0, 16, "SIGTERM"))
     assert match(scenario, *faults, backend="gloo", whole_again={6: 3, 20: 3})[-1] == 3
+
+
+class Witness(L.LightningModule):
+    """Its gradient does not depend on its weights, which so show every sample that has counted, and by how much."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(8, 6, dtype=torch.float64))
+
+    def training_step(self, batch):
+        return (self.weight * batch[0].mean(0)).sum()
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        with open(f"{self.trainer.default_root_dir}/steps", "a") as file:
+            indices = [] if self.trainer.strategy.batch_is_borrowed else batch[2].tolist()
+            print(json.dumps([self.global_step, os.getpid(), indices]), file=file)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def test_with_local_steps_a_loss_costs_only_that_ranks_part_of_a_round_and_a_worker_joins_later(tmp_path, capsys):
+    session.close()
+    data, faults = samples(12 * 40), Faults(tmp_path, Fault("fragment", 0, 12), whole_again={20: 3})
+
+    def scenario(rig):
+        options = {"max_epochs": 1, "precision": "64-true", "callbacks": faults}
+        return fitted(rig.trainer("lopsided", hetero={"local_steps": 8}, **options), Witness(), rig.loader(data, 4))
+
+    final, steps = Rig(3, tmp_path, backend="bridge").play(scenario), defaultdict(dict)
+    for step, process, indices in map(json.loads, (tmp_path / "steps").read_text().splitlines()):
+        assert process not in steps[step], "no step is run again"
+        steps[step][process] = indices
+    processes = list(steps[1])
+    simulation = Simulation(Witness(), lambda own: [own.configure_optimizers()], 3, 8, outer.RATE, outer.MOMENTUM)
+    for step in range(1, 41):
+        for lost in set(processes) - steps[step].keys():
+            simulation.lose(processes.index(lost))
+            processes.remove(lost)
+        for new in steps[step].keys() - set(processes):
+            assert step % 8 == 1
+            simulation.add()
+            processes.append(new)
+        batches = [data[steps[step][each]] for each in processes]
+        simulation.step(
+            [(lambda own, b=b: (own.training_step([b[0].double()]), len(b[0]))) if len(b[0]) else None for b in batches]
+        )
+        if step == 16:
+            simulation.average()
+    torch.testing.assert_close(final, weights(simulation.average()))
+    assert [step for step, own in steps.items() if sum(map(len, own.values())) < 12] == [12, 13, 14, 15, 16]
+    assert (faults.fired(), len(processes)) == ([True], 3)
+    assert "differed between ranks" not in capsys.readouterr().out
+
+
+def test_local_steps_outlive_losses_in_an_average_a_validation_and_a_window(tmp_path, capsys):
+    def scenario(rig, *faults):
+        callback = Faults(tmp_path, *faults, whole_again={6: 3, 11: 3})
+        options = {"hetero": {"local_steps": 3}, "accumulate_grad_batches": 2, "max_epochs": 5, "sync_batchnorm": False}
+        trainer, model = rig.trainer("equal", callbacks=callback, **options), Stateful()
+        trainer.fit(model, rig.loader(samples(480), 20, True), rig.loader(samples(29, 1), 2))
+        assert callback.fired() == [True] * len(faults)
+        return trainer.global_step, model.count, trainer.callback_metrics["validated"], weights(model)
+
+    session.close()
+    faults = (Fault("reduction", 0, 4), Fault("validation", 1, 8), Fault("accumulation", 2, 13))
+    found = Rig(3, tmp_path, backend="bridge").play(lambda rig: scenario(rig, *faults))
+    assert found[:3] == (20, 40, sum(range(30)))
+    assert all(each.isfinite().all() for each in found[3].values())
+    assert "differed between ranks" not in capsys.readouterr().out
 
 
 class Terms(Net):

@@ -19,12 +19,14 @@ from lightning_hetero.base.errors import PeerTimeout
 from lightning_hetero.base.state import StateRegistry
 from lightning_hetero.comm.bridge import mesh
 from lightning_hetero.comm.channel import Channel
+from lightning_hetero.comm.errors import PeerLost
 from lightning_hetero.comm.world import World
 from lightning_hetero.elastic.selection import SubsetSelector
 from lightning_hetero.lightning.recovery.manager import RecoveryManager
 from lightning_hetero.lightning.remote import proxies
 from lightning_hetero.lightning.remote.worker import _Worker
 from lightning_hetero.lightning.run.run import Run
+from lightning_hetero.parallel.local.sync import LocalSteps
 from lightning_hetero.parallel.sharding.broadcasts import WeightBroadcasts
 from lightning_hetero.parallel.sharding.in_flight import WeightsInFlight
 from support.models import CLASSES, Net
@@ -151,6 +153,16 @@ def _install():
         is_abandoning = sys._getframe(2).f_code.co_name == "abandon"
         assert is_abandoning or run.commits.has_uncommitted_work, "a loss during this wait could not be survived"
 
+    def half_a_fragment(sync):
+        # Of two survivors, one then applies the sum, and the other does not.
+        faults, trainer = _TARGET
+        if faults.has(trainer, "fragment") and trainer.world_size == 3 and sync._pending.is_outer_step:
+            sync._pending.wait()
+            faults.strike(trainer, "fragment", lambda: time.sleep(0.5))
+            if trainer.global_rank == 2:
+                sync._pending.flat.fill_(torch.nan)
+                raise PeerLost("The connection has ended.")
+
     # With a model this small, no second rank pays.
     SubsetSelector.is_due = lambda *_: _TARGET[0].has(_TARGET[1], "review")
     before(SubsetSelector, "_agreed", at("review"))
@@ -162,6 +174,7 @@ def _install():
     before(WeightBroadcasts, "send", hold_back_weights)
     before(WeightsInFlight, "guard", lambda _, unfinished: unfinished and at("weights in flight")())
     before(WeightsInFlight, "_finish_first", check_recoverable)
+    before(LocalSteps, "_finish_sum", half_a_fragment)
     before(World, "send", at("sending state"))
     before(Channel, "exchange", half_a_commit)
     before(proxies._Upload, "close", lambda upload: (upload.flush(), at("checkpoint")()))

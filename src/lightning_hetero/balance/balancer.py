@@ -167,7 +167,12 @@ class Balancer:
             yield self._frontier
 
     def advance(
-        self, seconds: Sequence[float] | None, frontier: int, once: Sequence[float] = (), stall: float = 0.0
+        self,
+        seconds: Sequence[float] | None,
+        frontier: int,
+        once: Sequence[float] = (),
+        stall: float = 0.0,
+        replans: bool = True,
     ) -> None:
         """End a step: update the cost models, and schedule or adopt a better plan. All ranks pass the same values.
 
@@ -176,6 +181,7 @@ class Balancer:
             frontier: The largest `frontier` of any rank. No plan can start before it.
             once: The part of each working time that micro-batches do not repeat.
             stall: The seconds for which every rank waited, even the last to finish.
+            replans: Whether to look for a better plan. If the timings of later steps are at hand, that can wait.
         """
         self.step += 1
         if seconds is not None:
@@ -187,7 +193,12 @@ class Balancer:
                 before = self._stalls.get(shared := self._shares_statistics(self._sizes), stall)
                 self._stalls[shared] = before + (stall - before) / min(self._timed + 1, _AVERAGED_STEPS)
             self._pool(seconds, once or [0.0] * len(seconds))
-            if not (self._pinned or self._pending) and (sizes := self._better_sizes()) and sizes != self._sizes:
+            if (
+                replans
+                and not (self._pinned or self._pending)
+                and (sizes := self._better_sizes())
+                and sizes != self._sizes
+            ):
                 self._pending = (max(frontier, self.step), sizes)
         if self._pending and self._pending[0] <= self.step:
             self._adopt(self._pending[1])

@@ -62,6 +62,8 @@ class World:
         self.guard = CollectiveGuard(lambda group: any(group is each for each in self._groups))
         self.channel.before_post = self.guard.check
         self.backend = ""
+        self.generation = 0
+        """This counts how often the groups have been destroyed."""
         self.teams: list[list[int]] = []
         self.places: Sequence[RankLocation] = ()
         self.is_one_node = self.has_only_cpus = True
@@ -266,7 +268,7 @@ class World:
     def clear_groups(self) -> None:
         """Drop the references to the groups, which have been destroyed along with the default group."""
         self._groups, self._all_ranks, self._leaders, self._team = [], None, None, None
-        self._unconfirmed, self._pending_sums = None, 0
+        self._unconfirmed, self._pending_sums, self.generation = None, 0, self.generation + 1
         self._close_loopbacks()
         self.channel.attach(None)
 

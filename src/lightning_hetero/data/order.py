@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from lightning_hetero.comm.channel import Channel
+from lightning_hetero.comm.channel import Channel, PendingExchange
 from lightning_hetero.devices.rng import PrivateRandomness
 
 _CHUNK = 256
+_PURPOSE = "drawing the order of samples"
 
 
 class GlobalOrder:
@@ -28,12 +29,21 @@ class GlobalOrder:
         self._batches: dict[int, list[Any]] = {}
         self._drawn = 0
         self._ended = False
+        self._posted: tuple[list[list[Any]], PendingExchange[list[list[list[Any]]]]] | None = None
 
     def advance_to(self, position: int) -> None:
         """Advance to the batch at ``position``. All ranks call this together, and it may block for the next chunk."""
         self._batches.pop(position - 1, None)
-        while not self._ended and self._drawn < position + self._lookahead:
-            chunk = self._channel.broadcast("drawing the order of samples", self._draw())
+        while not self._ended and self._drawn < position + 2 * self._lookahead:
+            if self._posted is None:
+                own = self._draw()
+                self._posted = (own, self._channel.post(_PURPOSE, [] if self._channel.rank else [own]))
+            # A chunk is sent long before it is needed, so that a local step does not wait for it.
+            if self._drawn >= position + self._lookahead:
+                return
+            (own, pending), self._posted = self._posted, None
+            sent = [each for chunks in pending.result() for each in chunks]
+            chunk = sent[0] if sent else self._channel.broadcast(_PURPOSE, own)
             self._batches.update(enumerate(chunk, self._drawn))
             self._drawn += len(chunk)
             self._ended = len(chunk) < _CHUNK

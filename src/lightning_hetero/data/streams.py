@@ -37,7 +37,7 @@ class StreamFeed(Feed):
         is_first = True
         while True:
             fetched, splitter = next(stream, None), self.cursor.splitter
-            if is_first or not splitter or splitter.window == 1:
+            if is_first or not (splitter and splitter.defers_checks):
                 own = [fingerprint_of(fetched, False)] if fetched else []
                 check_same_samples(
                     self.cursor.channel.exchange("reading a stream", own), type(self.loader.dataset).__name__

@@ -50,11 +50,12 @@ class Progress(Stateful):
 
     Args:
         steps: Returns the training steps, once the loaders are open.
-        open_window: Returns the length of the accumulation window if one is open, and otherwise 1.
+        open_window: Returns the length of an open accumulation window whose gradients a checkpoint will lack, or
+            else 1. Its argument says whether all ranks save together.
     """
 
     def __init__(
-        self, channel: Channel, steps: Callable[[], StepSequence | None], open_window: Callable[[], int]
+        self, channel: Channel, steps: Callable[[], StepSequence | None], open_window: Callable[[bool], int]
     ) -> None:
         self._channel, self._steps, self._open_window = channel, steps, open_window
         self.position = Position()
@@ -148,10 +149,10 @@ class Progress(Stateful):
     def checkpoint_state(self, together: bool) -> dict[str, Any]:
         """Return the position, and the generator states that lead to the right order from there.
 
-        A rank that saves alone lacks the other ranks' gradients, so an open window is set to run again.
+        An open window whose gradients are not saved is set to run again.
         """
         position = self.position
-        unsaved_batches = 0 if together else position.batches % self._open_window()
+        unsaved_batches = position.batches % self._open_window(together)
         if unsaved_batches and not position.finished:
             batches = position.batches - unsaved_batches
             samples = position.samples * batches // position.batches

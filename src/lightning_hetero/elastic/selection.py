@@ -145,6 +145,10 @@ class SubsetSelector(Stateful):
     def start_epoch(self) -> None:
         self._epoch_seconds = 0.0
 
+    def restart_timing(self) -> None:
+        """Discard the timings so far, since the ranks have changed how they communicate."""
+        self._timed_slots, self._warm_up = [], _WARM_UP
+
     def start_change(self) -> None:
         """On a rank that stays, start timing a change of ranks. If ranks leave, that ends with the next step."""
         self._change = time.monotonic()

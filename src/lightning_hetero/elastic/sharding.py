@@ -286,7 +286,9 @@ class OptimizerSharding(Stateful):
         self._update.run_id, needs = reports[0].run_id, self._needs()
         self._budgets = {members[rank]: each.budget for rank, each in enumerate(reports) if not each.is_leaving}
         is_tight = not all(needs.fits_whole(each) for each in self._budgets.values())
-        is_wanted = settings.sharding == "optimizer" or (settings.sharding == "auto" and is_tight)
+        is_wanted = settings.sharding == "optimizer" or (
+            settings.sharding == "auto" and is_tight and not settings.may_be_local
+        )
         if needs.parameters and (self.is_active or states or (is_wanted and world.size > 1)):
             self._shard(needs, settings, is_tight)
         elif self.sync:
@@ -375,7 +377,8 @@ class OptimizerSharding(Stateful):
             ranks.append(f"rank {rank} ({place.device}) needs {need} and has {has}")
         remedies = ["Train fewer parameters, as LoRA does", "use an optimizer with less state"]
         remedies += ["leave `sharding` unset"] * (self._settings.sharding == "none" and len(budgets) > 1)
-        remedies += ["add a rank that has more memory, such as a CPU beside a GPU"]
+        remedies += ["leave `local_steps` unset, so that the state can be sharded"] * self._settings.may_be_local
+        remedies += ["add a rank that has more memory, such as a CPU beside a GPU"] * (not self._settings.may_be_local)
         return (
             f"Gradients and optimizer state need more memory than the weights leave free: {'; '.join(ranks)}. "
             f"{', '.join(remedies[:-1])}, or {remedies[-1]}. To let a rank use more, even swap space, raise "

@@ -14,6 +14,7 @@ from lightning_hetero.engine.findings import Findings, Obstacle
 from lightning_hetero.engine.settings import Settings
 
 _BATCHNORM_SAMPLES = 16
+_LOCAL_SHARES = 32  # A local step on a smaller fraction of the global batch than one in this many is mostly noise.
 _EVALUATION_WINDOW = 8  # An average rank runs this many loader batches between two exchanges.
 _PRE_COLLATED = Obstacle("the loader yields ready-made batches, as with batch_size=None")
 _SINGLE_SAMPLES = Obstacle("batch_size is 1, and such code may be unable to collate two samples")
@@ -27,6 +28,8 @@ class PlanConditions(NamedTuple):
     has_local_batchnorm: bool = False
     """Whether BatchNorm takes its statistics from each rank's batch."""
     is_compiled: bool = False
+    is_local: bool = False
+    """Whether the ranks take local steps."""
 
 
 class RankSpeeds(NamedTuple):
@@ -76,6 +79,7 @@ class SplitterFactory:
         )
         obstacle = conditions.findings.against_micro_batches
         whole.allows_micro_batches = not (obstacle and (self._is_mixed or any(self._settings.caps(self._size))))
+        whole.is_local = conditions.is_local
         whole.borrows_whole = self._stage != "train" or conditions.findings.indivisible is not None
         choose = self._for_training if self._stage == "train" else self._for_evaluation
         if (splitter := choose(whole, sources, conditions)) == before:
@@ -105,7 +109,7 @@ class SplitterFactory:
         self, whole: BatchSplitter, sources: Sequence[LoaderSpec], conditions: PlanConditions
     ) -> BatchSplitter:
         """Adapt the default splitter ``whole``, which assigns whole loader batches, to the training step."""
-        (findings, accumulation, has_local_batchnorm, _), first, settings = conditions, sources[0], self._settings
+        (findings, accumulation, has_local_batchnorm, *_), first, settings = conditions, sources[0], self._settings
         is_chosen = settings.shares is not None or settings.global_batch_size is not None
         has_single = any(source.batch_size == 1 for source in sources) and not is_chosen
         by_loader = (
@@ -151,14 +155,20 @@ class SplitterFactory:
         asked_for_one = any(source.total < 2 or 1 in apportion(source.total, shares) for source in sources)
         minimum = 1 if self._size == 1 or 1 in caps or (asked_for_one and not conditions.has_local_batchnorm) else 2
         # Sharing statistics takes a single call on each rank, and would have a compiled model compiled again.
-        if any(caps) or conditions.is_compiled:
+        if any(caps) or conditions.is_compiled or conditions.is_local:
             minimum = max(minimum, whole.floor)
+        if conditions.is_local and self._settings.shares is None:
+            minimum = max(minimum, min(whole.totals) // _LOCAL_SHARES)
         if len(sources) > 1 and (units := math.gcd(*whole.totals)) < 4 * self._size:
             self._say_if_distributed(
                 f"global batches of {' and '.join(map(str, whole.totals))} divide into only {units} equal parts, so "
                 "the split is coarse. Batch sizes with a larger common factor allow a finer one"
             )
-        idles = whole.idles and (whole.floor > 2 or self._is_mixed) and sources[0].kind is not LoaderKind.SHARDED
+        idles = (
+            whole.idles
+            and (whole.floor > 2 or self._is_mixed or conditions.is_local)
+            and sources[0].kind is not LoaderKind.SHARDED
+        )
         return replace(whole, method=SplitMethod.SLICED, minimum=minimum, idles=idles)
 
     def _for_evaluation(

@@ -162,7 +162,7 @@ class BatchTotals:
         loader_batches: The batch's number of loader batches. A summed term is averaged over them, as under "ddp".
     """
 
-    def __init__(self, slices: Sequence[SliceTerms], loader_batches: int) -> None:
+    def __init__(self, slices: Sequence[SliceTerms], loader_batches: float) -> None:
         self._slices, self._loader_batches = slices, loader_batches
         self.samples = sum(each.samples for each in slices)
         self._terms: defaultdict[TermKey, list[tuple[int, TermValue]]] = defaultdict(list)
@@ -188,7 +188,7 @@ class BatchTotals:
             if pooling is Pooling.SUM or (pooling is not Pooling.SAMPLES and len(found) < len(self._slices)):
                 return False
             if pooling is Pooling.MEAN and (
-                any(each.is_clamped for _, each in found)
+                any(each.is_clamped or not each.weight for _, each in found)
                 or not agree([each.weight / samples for samples, each in found], _SAME_COUNT)
             ):
                 return False

@@ -12,7 +12,8 @@ from typing import ParamSpec
 
 from lightning_hetero.base.sizes import parse_bytes
 from lightning_hetero.comm.backends import BACKENDS
-from lightning_hetero.parallel.methods import SYNC_METHODS
+from lightning_hetero.parallel.local.sync import refusal
+from lightning_hetero.parallel.methods import LOCAL_METHODS, SYNC_METHODS
 
 P = ParamSpec("P")
 
@@ -32,6 +33,7 @@ class Settings:
     compression: str | None
     sharding: str
     max_memory: int | tuple[int | None, ...] | None
+    local_steps: int | str
 
     def __post_init__(self) -> None:
         size = self.global_batch_size
@@ -47,6 +49,21 @@ class Settings:
         _check_choice("process_group_backend", self.process_group_backend, (None, *BACKENDS))
         _check_choice("compression", self.compression, tuple(SYNC_METHODS))
         _check_choice("sharding", self.sharding, ("auto", "optimizer", "none"))
+        if self.local_steps != "auto" and (self.local_steps is None or not _is_size(self.local_steps)):
+            raise ValueError(
+                f"local_steps must be a whole number, 1 or more, or 'auto', but it is {self.local_steps!r}."
+            )
+        if self.may_be_local and self.sharding == "optimizer":
+            why = "sharding='optimizer' leaves no rank the whole state that it needs to step alone"
+            raise ValueError(refusal(why, "Leave one of the two unset"))
+        if self.may_be_local and self.compression not in LOCAL_METHODS:
+            why = f"compression={self.compression!r} works on gradients, and local steps send weights"
+            raise ValueError(refusal(why, "Pass compression='bf16', or leave one of the two unset"))
+
+    @property
+    def may_be_local(self) -> bool:
+        """Whether the ranks may take local steps."""
+        return self.local_steps != 1
 
     def caps(self, size: int) -> tuple[int | None, ...]:
         """Return the most samples that each of ``size`` ranks may hold at once."""

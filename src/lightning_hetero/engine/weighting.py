@@ -35,6 +35,9 @@ class LossWeighting:
         self._totals: dict[int, BatchTotals] = {}
         """The totals are keyed by the number of the loader batch."""
 
+    def open_window(self) -> None:
+        self.window.open()
+
     def start(self, step: Step, accumulation: int) -> bool:
         """Start a step, and return whether a portion's micro-batches must be counted before its first backward."""
         findings = self._inspector.findings
@@ -42,8 +45,7 @@ class LossWeighting:
         # Gradients cannot be rolled back once they are added to earlier ones, and neither can changed parameters.
         is_final = accumulation > 1 or (findings.single_call is not None and not findings.has_collective)
         self._exchanges_totals = step.loss_spans_slices and (findings.needs_totals or is_final)
-        is_declared = self._summed or WHOLE in self._inspector.rules.get(LOSS, ())
-        return (self._exchanges_totals or not step.loss_spans_slices) and not is_declared
+        return (self._exchanges_totals or not step.loss_spans_slices) and not self._is_declared
 
     def before_backward(self) -> bool:
         """Exchange terms or weights, if needed, after the first forward. Return False if the step must run again."""
@@ -88,7 +90,11 @@ class LossWeighting:
                 )
         if (totals := self._totals.get(portion.number)) is None:
             return loss * (self._sample_count(micro_batch, call.samples) / step.total)
-        share = 1.0 if step.loss_spans_slices else self._sample_count(micro_batch, totals.samples) / step.total
+        share = (
+            self._slice_weight(step)
+            if step.loss_spans_slices
+            else self._sample_count(micro_batch, totals.samples) / step.total
+        )
         if totals.is_sample_weighted() or scalar.terms is None:
             return loss * (share * call.samples / totals.samples)
         root = scalar.terms.reweighted(totals.divisors(*call.slices()))
@@ -143,6 +149,15 @@ class LossWeighting:
         """Close the window, and return the factor for its summed gradients."""
         assert self._step is not None
         return self.window.close(self._step.total if self._accumulation == 1 and not self._exchanges_totals else None)
+
+    @property
+    def _is_declared(self) -> bool:
+        """Whether the user has said what the loss is a mean or a sum of."""
+        return self._summed or WHOLE in self._inspector.rules.get(LOSS, ())
+
+    def _slice_weight(self, step: Step) -> float:
+        """Return the fraction of a sliced step's global batch that its totals cover."""
+        return 1.0
 
     def _accept_totals(self, totals: BatchTotals, recheck: Recheck) -> bool:
         """Return whether the step's result can be kept. If not, make a probe due or mark the step as indivisible."""

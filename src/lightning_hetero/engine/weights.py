@@ -21,7 +21,7 @@ class LossWeight(NamedTuple):
     """Whether the weight is a ``loss_weight``."""
     loss: float
     term_values: Sequence[TermValue] = ()
-    loader_batches: int = 1
+    loader_batches: float = 1
 
 
 def pooled_loss(losses: Sequence[LossWeight], summed: bool) -> float | None:
@@ -33,7 +33,7 @@ def pooled_loss(losses: Sequence[LossWeight], summed: bool) -> float | None:
         batches[each.batch].append(each)
     values, weights = [], []
     for own in batches.values():
-        is_sliced = len(own) > 1 or own[0].loader_batches > 1
+        is_sliced = len(own) > 1 or own[0].loader_batches != 1
         if is_sliced and any(each.term_values for each in own) and not is_plain_mean(own):
             values.append(
                 BatchTotals([SliceTerms(each.samples, each.term_values) for each in own], own[0].loader_batches).value()
@@ -82,6 +82,11 @@ class WindowWeight:
     def empty(self) -> bool:
         """Whether nothing in this window has had any weight."""
         return not self._total
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether the window's losses have a ``loss_weight``."""
+        return bool(self._explicit)
 
     @property
     def needs_guess(self) -> bool:

@@ -32,7 +32,6 @@ from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.recovery import rescue
 from lightning_hetero.lightning.run.run import Run
 from lightning_hetero.lightning.strategy_base import StrategyBase
-from lightning_hetero.monitor.step_timing import duration
 from lightning_hetero.parallel.sharding.state import is_sharded
 
 _STOCK_ENVIRONMENTS = ("LightningEnvironment", "TorchElasticEnvironment", "SLURMEnvironment", "MPIEnvironment")
@@ -159,7 +158,7 @@ class RankLauncher:
             run.display.say(remark)
         if not job:
             return execute(trainer, run, function)
-        job.detector.step_seconds = lambda: duration(run.step_timings) if run.step_timings else 0.0
+        job.detector.step_seconds = lambda: run.seconds_between_exchanges
         try:
             result = execute(trainer, run, function, job.detector.expect_termination, job.detector.note_step_ended)
         except (Exception, Regrouped):

@@ -63,6 +63,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
         compression: Literal["bf16", "powersgd", "none"] | None = None,
         sharding: Literal["auto", "optimizer", "none"] = "auto",
         max_memory: float | str | Sequence[float | str | None] | None = None,
+        local_steps: int | Literal["auto"] = 1,
         cluster: RayCluster | None = None,
     ) -> None:
         """Create a data-parallel strategy that sizes each rank's batch by its measured speed.
@@ -88,6 +89,9 @@ class StrategyBase(patches.StrategyInternals, _Base):
                 speed. "none" keeps whole replicas. "auto" shards if some rank lacks the memory for a whole one.
             max_memory: The most memory that a rank may use on its device, such as "6GB": one value, or a value or
                 ``None`` for each rank. By default, what the device has free.
+            local_steps: The optimizer steps that each rank takes alone between two exchanges of weights, for a slow
+                link. "auto" takes the fewest that hide the link. Any number above 1 departs from a single process's
+                result.
             cluster: The Ray cluster to train on. By default this machine, or the ranks that a launcher started.
         """
         if sys.platform == "win32":
@@ -111,6 +115,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
             compression,
             sharding,
             checked_memory(max_memory),
+            local_steps,
         )
         super().__init__(timeout=timeout, process_group_backend=process_group_backend)
         self.cluster = cluster
@@ -485,7 +490,7 @@ class StrategyBase(patches.StrategyInternals, _Base):
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        # PowerSGD's error feedback is as large as the model and, like optimizer state, is needed only for a save.
-        fit_state = self.fit_state and self.fit_state | {"powersgd": None}
+        # These two entries are as large as the model and, like optimizer state, are needed only for a save.
+        fit_state = self.fit_state and self.fit_state | {"powersgd": None, "local_steps": None}
         unsent = dict.fromkeys(["run", "detector", "fit_optimizers", "drivers_record"])
         return {**super().__getstate__(), **unsent, "fit_state": fit_state}

@@ -85,6 +85,14 @@ class StepTimer:
             self._spans.append(self._open._replace(end=self._clock.device.mark()))
         self._open = self._clock.waits = None
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_running = self._open is not None
+        self.stop()
+        yield
+        if was_running:
+            self.start()
+
     def next_timing(self) -> Callable[[], Timing]:
         """End a timing and start the next. The returned function waits for the device and reads the ended one."""
         self.stop()

@@ -98,7 +98,7 @@ class AllReduce(ReplicaSync):
 
     @override
     def checkpoint_state(self, together: bool) -> dict[str, Any]:
-        return {"powersgd": None}
+        return {"powersgd": None, "local_steps": None}
 
     @override
     def reset(self) -> None:
@@ -155,6 +155,7 @@ class AllReduce(ReplicaSync):
         self._choose_layout()
         if self._world.size > 1:
             self.check_direct_backward()
+        if self._has_peers:
             self._mark_unreduced(self._layout.members)
         kept = {parameter: parameter.grad for parameter in (self._names if discard else self._already_reached)}
         for parameter in kept:
@@ -162,7 +163,7 @@ class AllReduce(ReplicaSync):
         calls = self._world.guard.public_calls
         # NCCL needs one order of collectives across groups, and ranks do not all start a bucket at the same point.
         may_interleave = self._world.backend == "nccl" and calls != self._calls_at_last_backward
-        if overlap and not kept and self._world.size > 1 and not may_interleave:
+        if overlap and not kept and self._has_peers and not may_interleave:
             self._awaited = set(map(id, self._layout.parameters))
         self._device.before_backward()
         self._arrived.clear()
@@ -260,6 +261,11 @@ class AllReduce(ReplicaSync):
                     "shared between ranks. Call `self.manual_backward(loss)` instead, or use "
                     "`torch.autograd.grad` for a gradient that the optimizer should not see."
                 )
+
+    @property
+    def _has_peers(self) -> bool:
+        """Whether the gradients are summed with other ranks'."""
+        return self._world.size > 1
 
     @staticmethod
     def _bytes_sent(parameter: Tensor) -> int:

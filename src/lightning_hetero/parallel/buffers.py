@@ -111,7 +111,7 @@ class BufferSync:
         """Sort the module's buffers into running statistics and others, and record the versions of the others."""
         self._statistics, self._versions = [], {}
         for owner, name, buffer in persistent_buffers(self._module):
-            if not (isinstance(owner, _NormBase) and name.rpartition(".")[2] in _STATISTICS):
+            if not is_running_statistic(owner, name):
                 self._versions[name] = (buffer, _version(buffer))
             elif not (self._synchronised and isinstance(owner, nn.modules.batchnorm._BatchNorm)):
                 self._statistics.append(buffer)
@@ -162,6 +162,10 @@ class BufferSync:
         for buffer in self._statistics:
             groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.data)
         return list(groups.values())
+
+
+def is_running_statistic(owner: nn.Module, name: str) -> bool:
+    return isinstance(owner, _NormBase) and name.rpartition(".")[2] in _STATISTICS
 
 
 def _version(buffer: Tensor) -> int:

@@ -86,7 +86,8 @@ class PowerSgd(AllReduce):
 
     @override
     def checkpoint_state(self, together: bool) -> dict[str, Any]:
-        return {"powersgd": self._rebalance_residuals(stays=True) if together and not self._omits_state else None}
+        own = self._rebalance_residuals(stays=True) if together and not self._omits_state else None
+        return super().checkpoint_state(together) | {"powersgd": own}
 
     @override
     def finish_resume(self, state: dict[str, Any]) -> None:

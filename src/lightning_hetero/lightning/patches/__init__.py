@@ -24,6 +24,7 @@ from lightning_hetero.lightning.patches.logs import (
     forget_log,
     intercept_logging,
     known_metrics,
+    log_step,
     write_log,
 )
 from lightning_hetero.lightning.patches.loops import (
@@ -88,6 +89,7 @@ from lightning_hetero.lightning.patches.schedule import (
     batches_until_checkpoint,
     batches_until_end,
     has_timed_checkpoint,
+    saves_after_step,
     will_set_up_loaders,
 )
 from lightning_hetero.lightning.patches.setup import (

@@ -54,6 +54,9 @@ class HookListener(Protocol):
 
     def restore_checkpoint(self, restore: Callable[[], None]) -> None: ...
 
+    def log_step(self, log: Callable[[], None]) -> None:
+        """Call ``log``, which sends the loggers a training step's values, unless those are not known yet."""
+
     def before_checkpoint(self) -> None:
         """Prepare the weights that are about to be put in a checkpoint."""
 
@@ -238,6 +241,9 @@ def _intercept_loop_and_signals(wrap: _Wrap, listener: HookListener) -> None:
     wrap(epoch_loop, "_should_check_val_fx", should_validate)
     # No hook follows the plateau schedulers, and a checkpoint must record whether they have stepped.
     wrap(epoch_loop, "update_lr_schedulers", update_schedulers)
+    # The loggers would get the values of an earlier step, if the ranks have not exchanged this one's.
+    connector = "trainer.connectors.logger_connector.logger_connector:_LoggerConnector"
+    wrap(connector, "update_train_step_metrics", lambda original, own: listener.log_step(partial(original, own)))
     # Lightning broadcasts on the default group before every batch, which ranks reach at different moments.
     wrap(epoch_loop, "_broadcast_sigterm_tensor", lambda *_: None)
     # Lightning's handler broadcasts on the default group, at a moment that differs between ranks.

@@ -91,6 +91,16 @@ def write_log(results: Any, hook: str, name: str, value: Any, batch_size: int, o
     results.log(hook, name, value, batch_size=batch_size, **arguments)
 
 
+def log_step(trainer: Trainer, results: Any, step: int) -> None:
+    """Send the loggers the latest per-step values in ``results``, as those of an earlier ``step``."""
+    loop = trainer.fit_loop.epoch_loop
+    now, loop._batches_that_stepped = loop._batches_that_stepped, step
+    try:
+        trainer._logger_connector.log_metrics(results.metrics(True)["log"])
+    finally:
+        loop._batches_that_stepped = now
+
+
 def forget_log(results: Any, hook: str, name: str) -> None:
     results.pop(f"{hook}.{name}", None)
 

@@ -40,6 +40,12 @@ def batches_until_checkpoint(trainer: Trainer, batch_seconds: float) -> float:
     return min(limits)
 
 
+def saves_after_step(trainer: Trainer) -> bool:
+    """Return whether the latest optimizer step is the last, or one after which a ``ModelCheckpoint`` saves."""
+    intervals = filter(None, (getattr(each, "_every_n_train_steps", 0) for each in trainer.checkpoint_callbacks))
+    return trainer.global_step == trainer.max_steps or any(trainer.global_step % each == 0 for each in intervals)
+
+
 def will_set_up_loaders(trainer: Trainer) -> bool:
     """Return whether the fit will call a dataloader hook again, or for the first time."""
     lacks_validation = trainer.enable_validation and trainer.fit_loop.epoch_loop.val_loop._combined_loader is None

@@ -271,7 +271,9 @@ class RecoveryManager:
         ):
             self._change_if_due()
         self._replan_sharding()
-        if commits.is_training and self._channel.size > 1:
+        training.before_window(may_be_local=self._depth == 1)
+        self.adapt_to_ranks()
+        if commits.is_training and self._channel.size > 1 and not training.is_local:
             self._begin(self._savepoints.before_step(self._updates_mid_step()))
         elif self._failure_rollback is None and self._channel.size > 1:
             may_go_on = membership.extra_cpus and not self.has_trained

@@ -22,4 +22,5 @@ def read_strategy_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
         "rng": generators,
         "rng_before_hooks": None,
         "user_state": None,
+        "local_steps": None,
     }

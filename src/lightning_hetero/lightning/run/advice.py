@@ -1,15 +1,17 @@
 """Tells the user, once, that the network or a rank's memory limits a run, and what would help."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.comm.backends import can_use_nccl
 from lightning_hetero.comm.world import World
 from lightning_hetero.control.network import link_speed
 from lightning_hetero.engine.findings import Obstacle
+from lightning_hetero.engine.settings import Settings
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.run.display import Display
 from lightning_hetero.monitor.step_timing import StepTiming, duration, stall
+from lightning_hetero.parallel.local.sync import LocalSteps
 from lightning_hetero.parallel.methods import SYNC_METHODS
 
 _MIN_STEPS, _MIN_SECONDS = 3, 1.0  # The minimum length of an interval.
@@ -23,8 +25,9 @@ _LATENCY_BOUND = 1 << 18  # Bytes. Sending fewer would save next to nothing.
 class BottleneckAdvisor:
     """Finds a run's bottleneck. All ranks give it the same timings, so it needs no communication."""
 
-    def __init__(self, trainer: Trainer, world: World, display: Display, compression: str | None) -> None:
-        self._trainer, self._world, self._display, self._compression = trainer, world, display, compression
+    def __init__(self, trainer: Trainer, world: World, display: Display, settings: Settings) -> None:
+        self._trainer, self._world, self._display, self._settings = trainer, world, display, settings
+        self.steps_per_exchange: Callable[[], int] = lambda: 1
         self._batches = self._bound_intervals = 0
         self._seconds = self._waiting = 0.0
         self._held_back: set[int] = set()
@@ -47,25 +50,34 @@ class BottleneckAdvisor:
     def record(self, step_timings: Sequence[StepTiming]) -> None:
         if self._bound_intervals == _INTERVALS or len(step_timings) == 1 or self._world.is_one_node:
             return
+        if self._settings.local_steps == "auto":
+            return
         self._batches += step_timings[0].steps
         self._seconds += duration(step_timings)
         self._waiting += stall(step_timings)
         steps, remainder = divmod(self._batches, self._trainer.accumulate_grad_batches)
-        if steps >= _MIN_STEPS and not remainder and self._seconds >= _MIN_SECONDS:
+        if steps >= max(_MIN_STEPS, self.steps_per_exchange()) and not remainder and self._seconds >= _MIN_SECONDS:
             self._bound_intervals = self._bound_intervals + 1 if self._waiting >= _BOUND_FRACTION * self._seconds else 0
             if self._bound_intervals == _INTERVALS:
                 self._display.say(self._message(self._seconds / steps, self._waiting / steps))
             self._batches, self._seconds, self._waiting = 0, 0.0, 0.0
 
     def _message(self, step: float, waiting: float) -> str:
-        return (
+        found = (
             f"training is bound by the link between nodes. Of a step's {1000 * step:,.0f} ms, all ranks wait "
-            f"{1000 * waiting:,.0f} ms ({waiting / step:.0%}) for {self._payload(self._compression) / 1e6:,.2f} MB of "
-            f"gradients. {self._remedy(waiting / step)}."
+            f"{1000 * waiting:,.0f} ms ({waiting / step:.0%})"
         )
+        local = f'HeteroStrategy(local_steps="auto") could make steps up to {step / (step - waiting):.1f} times as fast'
+        if self._settings.may_be_local:
+            return f"{found} for their weights. {local}, with longer rounds."
+        is_manual = not self._trainer.lightning_module.automatic_optimization
+        is_possible = not LocalSteps.obstacle(self._trainer.optimizers, is_manual)
+        also = f" {local}, by exchanging weights less often, which changes the result." * is_possible
+        size = self._payload(self._settings.compression)
+        return f"{found} for {size / 1e6:,.2f} MB of gradients. {self._remedy(waiting / step)}.{also}"
 
     def _remedy(self, bound: float) -> str:
-        now, world = self._payload(self._compression), self._world
+        now, world = self._payload(self._settings.compression), self._world
         if world.backend == "bridge" and can_use_nccl(world.places) and not 0 < link_speed() <= _SLOW_LINK:
             return (
                 "NCCL would be much faster than the bridge here, but it neither authenticates nor encrypts. If you "

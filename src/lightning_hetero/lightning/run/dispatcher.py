@@ -45,7 +45,7 @@ class HookDispatcher:
         self.request_loaders, self.prepare_loader = run.loading.request, run.loading.prepare
         self.open_loaders = run.loading.open
         self._predictions = PredictionGatherer(run.world.channel)
-        self._requeued = False
+        self._requeued, self._position = False, 0
         self._counter_guard: CounterGuard | None = None
         self._collectives_before = (0, 0)
 
@@ -190,7 +190,9 @@ class HookDispatcher:
             self._exchange_logs(hook)
             run.resume.progress.position.end_hooks_done = True
             run.resume.plateau.due = run.resume.progress.position.finished
-        if hook in ("on_train_epoch_end", "on_validation_start") and run.training:
+            if run.training:
+                run.training.end_epoch()
+        if hook in ("on_train_epoch_end", "on_validation_start") and run.training and run.training.is_one_model:
             run.commits.atomically(self._align_buffers)
 
     def _after_module(self, hook: str) -> None:
@@ -241,6 +243,12 @@ class HookDispatcher:
             restore()
         agreement.check_hyperparameters(self._trainer, self._run.world.channel, bool(self._trainer.ckpt_path))
 
+    def log_step(self, log: Callable[[], None]) -> None:
+        if self.window_is_open:
+            self._run.reports.defer_logging(self._position)
+        else:
+            log()
+
     def before_checkpoint(self) -> None:
         self._run.state.synchronize()
 
@@ -266,7 +274,7 @@ class HookDispatcher:
         if run.standby:
             run.standby.check_job()
         loop.load(step)
-        run.step, guard = step, run.world.guard
+        run.step, guard, self._position = step, run.world.guard, step.position
         self._collectives_before = (guard.calls, guard.direct_calls)
         loop.timer.loaded()
         loop.on_borrowing(not step.count)

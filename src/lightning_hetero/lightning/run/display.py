@@ -16,6 +16,7 @@ _REFERENCES = {
     "global batch": "the loss is that of one process on each global batch",
     "loader batch": 'the loss is averaged over the loader\'s batches, as under "ddp"',
     "window": "the loss is weighted by loss_weight over all samples of an update",
+    "none": "with local steps, the result differs from that of one process",
 }
 
 
@@ -33,11 +34,13 @@ class Display:
         self._absent: Sequence[RankLabel] = ()
         self._columns: dict[str, list[str]] = {}
         self._said: set[str] = set()
-        self._started: tuple[SplitMethod, int, bool] | None = None
+        self._started: tuple[object, ...] | None = None
         self._has_trained = False
         self._table_shown = False
-        self._earlier: dict[object, tuple[RankTable, tuple[SplitMethod, int, bool] | None]] = {}
+        self._earlier: dict[object, tuple[RankTable, tuple[object, ...] | None]] = {}
         """The table of each earlier set of ranks, which is not printed again when those ranks come together again."""
+        self.is_local: Callable[[], bool] = lambda: False
+        """Returns whether the ranks take local steps."""
         self.show: Callable[[str], None] = self.print
         """Prints a text where the user sees it."""
         bar = trainer.progress_bar_callback
@@ -108,6 +111,17 @@ class Display:
             if self._leads:
                 self.show(f"hetero: {message}")
 
+    def say_local_steps(self, steps: int, is_fixed: bool) -> None:
+        if steps == 1:
+            self.say("the link is fast enough now, so the ranks sum their gradients at every step again.")
+        elif is_fixed:
+            self.say(f"the ranks take local steps, and exchange their weights once in {steps} steps.")
+        else:
+            self.say(
+                f"the link holds training back, so from step {self._trainer.global_step} the ranks take local steps. "
+                f"They exchange their weights once in {steps} steps at first, and adjust that to hide the link."
+            )
+
     def record(self, plan: Plan | None, step_timings: Sequence[StepTiming]) -> None:
         if self._started and plan is not None:
             table = self._table.record(
@@ -121,11 +135,15 @@ class Display:
         """Print how training is split between the ranks, unless that has been printed already."""
         if splitter is None:
             self.say(f"starting{self._connection}")
-        elif self._leads and self._started != (shown := (splitter.method, splitter.window, has_loss_weight)):
+        elif self._leads and self._started != (
+            shown := (splitter.method, splitter.window, has_loss_weight, self.is_local())
+        ):
             self._started, self._table = shown, RankTable(self.labels, lambda: self._columns)
             self._table.absent = self._absent
             reference = (
-                "window"
+                "none"
+                if self.is_local()
+                else "window"
                 if has_loss_weight
                 else "global batch"
                 if splitter.method is SplitMethod.SLICED

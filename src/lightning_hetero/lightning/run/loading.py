@@ -50,6 +50,8 @@ class LoaderManager(Stateful):
         """The balancer's state from before the current training loaders, measured in this fit or an earlier one."""
         self.syncs_batchnorm = False
         """Whether BatchNorm takes its statistics from the global batch at every step."""
+        self.is_local: Callable[[], bool] = lambda: False
+        """Returns whether the ranks take local steps."""
         self.loader_rng_state: dict[str, Any] | None = None
         """The random state in which the training loaders were made."""
         self.members_without_cpus: list[int] | None = None
@@ -265,7 +267,11 @@ class LoaderManager(Stateful):
             )
         has_local_batchnorm = not self.syncs_batchnorm and has_training_batchnorm(module)
         return PlanConditions(
-            trained, self._trainer.accumulate_grad_batches, has_local_batchnorm, patches.is_compiled(module)
+            trained,
+            self._trainer.accumulate_grad_batches,
+            has_local_batchnorm,
+            patches.is_compiled(module),
+            self.is_local(),
         )
 
     def _close(self, loop: Loop) -> None:

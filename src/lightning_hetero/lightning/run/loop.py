@@ -44,7 +44,7 @@ class PlanInUse(NamedTuple):
 class _RankStatus(NamedTuple):
     """One rank's input to the planner, which the ranks exchange at the end of each window."""
 
-    step_timing: StepTiming | None
+    step_timings: list[StepTiming]
     frontier: int
     """The first step whose split this rank's loaders have not asked for yet."""
     cap: int | None
@@ -104,7 +104,10 @@ class Loop(Stateful):
         self._gauge, self._reports, self._garbage = gauge, reports, garbage
         self._pending = _PendingSteps()
         self._reported: tuple[Step, Balancer | None] | None = None
-        self._unread: _UnreadTiming | None = None
+        self._unread: list[_UnreadTiming] = []
+        self._windows = 0
+        """The windows that have ended since the last report. Only local steps make that more than one."""
+        self._fingerprints: list[BatchFingerprint] = []
 
     def load(self, step: Step) -> None:
         """Load this rank's assigned batches, split into micro-batches if they exceed its cap."""
@@ -121,10 +124,18 @@ class Loop(Stateful):
         pending = self._pending
         pending.steps, pending.full = pending.steps + 1, pending.full and step.full
         pending.samples += step.count or sum(len(step.rows_of(each.rows)) for each in step.portions)
-        if step.window > 1:
+        if step.cursor.splitter and step.cursor.splitter.defers_checks:
             pending.fingerprints += [
                 fingerprint_of(each, step.last) for each in step.fetched_batches if each and each.sketches
             ]
+
+    def end_window(self, step: Step) -> None:
+        """End the timing of a window, which the next `report` carries. This is local."""
+        pending, self._pending, runner = self._pending, _PendingSteps(), self.runner
+        pending.full &= pending.steps == step.window and not runner.disturbed
+        runner.disturbed, self._windows = False, self._windows + 1
+        self._unread.append(_UnreadTiming(PlanInUse(step.plan, step.balancer), pending, self.timer.next_timing()))
+        self._fingerprints += pending.fingerprints
 
     def report(self, step: Step, extra: T, write: bool = True) -> list[T]:
         """All-gather ``extra``, which blocks. A window's first report also carries timings, and may change the plan."""
@@ -132,44 +143,51 @@ class Loop(Stateful):
         is_repeat = self._reported is not None and self._reported[0] is step and self._reported[1] is balancer
         if is_repeat or not (step.ends_window or step.last):
             return self._reports.exchange(purpose, extra, write)
-        self._reported, pending, self._pending = (step, balancer), self._pending, _PendingSteps()
-        pending.full &= pending.steps == step.window and not runner.disturbed
-        runner.disturbed, planned = False, PlanInUse(step.plan, balancer)
-        timed: _UnreadTiming | None = _UnreadTiming(planned, pending, self.timer.next_timing())
-        if self.caller.world.backend in LAGGING_BACKENDS:
-            timed, self._unread = self._unread, timed
+        self._reported, size = (step, balancer), self.caller.world.size
+        self.end_window(step)
+        readable = len(self._unread) - (self.caller.world.backend in LAGGING_BACKENDS)
+        timed, self._unread, windows, self._windows = self._unread[:readable], self._unread[readable:], self._windows, 0
+        fingerprints, self._fingerprints = self._fingerprints, []
         with balancer.frontier() if balancer else nullcontext(0) as frontier:
             used, activations, free = self._gauge.read()
-            memory = (activations, free)
-            timing = timed and StepTiming(
-                timed.pending.samples, timed.read(), timed.pending.full, used, timed.pending.steps
-            )
-            may_split = self.stage != "train" or not self.inspector.obstacle
+            timings = [StepTiming(e.pending.samples, e.read(), e.pending.full, used, e.pending.steps) for e in timed]
+            may_split, cap = self.stage != "train" or not self.inspector.obstacle, runner.planner_cap()
             own = _RankStatus(
-                timing, frontier, runner.planner_cap(), may_split, pending.fingerprints, memory, self._garbage.is_due
+                timings, frontier, cap, may_split, fingerprints, (activations, free), self._garbage.is_due
             )
             everyone = self._reports.exchange(purpose, (own, extra), write)
             statuses = [status for status, _ in everyone]
             check_same_samples([each.fingerprints for each in statuses], "a stream")
-            step_timings = [each.step_timing for each in statuses if each.step_timing]
+            # Under local steps, a report can end in a new group, which has no use for the old one's timings.
+            if len(statuses) == size == len(step.sizes):
+                self._learn(step, statuses, [None] * (windows - len(timed)) + timed)
+        if any(each.gc_is_due for each in statuses):
+            self._garbage.collect()
+            runner.disturbed = True
+        return [extra for _, extra in everyone]
+
+    def _learn(self, step: Step, statuses: list[_RankStatus], windows: Sequence[_UnreadTiming | None]) -> None:
+        """Pass on the timings of the ``windows`` since the last report, and advance the balancer over them."""
+        balancer, splitter = step.balancer, step.cursor.splitter
+        if balancer and splitter:
+            splitter.set_caps(caps := [each.cap for each in statuses], [each.may_split for each in statuses])
+            if balancer.slow and self.stage == "train":
+                splitter.limit_by_memory([e.memory[0] for e in statuses], [e.memory[1] for e in statuses], caps)
+        for index, timed in enumerate(windows, -len(windows)):
+            step_timings = [each.step_timings[index] for each in statuses] if timed else []
+            planned = PlanInUse(splitter.plan(), balancer) if splitter and len(windows) > 1 else None
             if timed and timed.pending.steps:
-                self.on_step_timings(timed.planned, step_timings)
-            if balancer and (splitter := step.cursor.splitter):
-                timing_is_valid = timed and timed.planned == planned and all(each.full for each in step_timings)
-                timings = [each.timing for each in step_timings] if timing_is_valid else []
-                splitter.set_caps(caps := [each.cap for each in statuses], [each.may_split for each in statuses])
-                if balancer.slow and self.stage == "train":
-                    splitter.limit_by_memory([e.memory[0] for e in statuses], [e.memory[1] for e in statuses], caps)
+                self.on_step_timings(planned or timed.planned, step_timings)
+            if balancer and splitter:
+                is_valid = timed and timed.planned == (step.plan, balancer) and all(e.full for e in step_timings)
+                timings = [each.timing for each in step_timings] if is_valid else []
                 balancer.advance(
                     _effective_seconds(timings) if timings else None,
                     max(each.frontier for each in statuses),
                     [each.once for each in timings],
                     stall(step_timings) if timings else 0.0,
+                    replans=index == -1,
                 )
-        if any(each.gc_is_due for each in statuses):
-            self._garbage.collect()
-            runner.disturbed = True
-        return [extra for _, extra in everyone]
 
     def evaluate(self, step: Step, batch: Any) -> Any:
         """Run a validation, test or predict step."""
@@ -194,7 +212,7 @@ class Loop(Stateful):
         """Discard the current step, and any timings that were not reported."""
         self.timer.next_timing()
         self._end_calls()
-        self._pending, self._unread = _PendingSteps(), None
+        self._pending, self._unread, self._windows, self._fingerprints = _PendingSteps(), [], 0, []
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:

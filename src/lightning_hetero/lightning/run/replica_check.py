@@ -29,15 +29,17 @@ class ReplicaCheck:
         self.drift = DriftRepair(world, trainer.lightning_module, say)
         self.align_buffers: Callable[[], None] = lambda: None
         """Called when buffers may hold random numbers that differ between ranks."""
+        self.shares_optimizer_state: Callable[[], bool] = lambda: True
         self._trainer, self._world, self._randomness, self._reports = trainer, world, randomness, reports
         self._draws = RandomDraws.NONE
 
     def compare(self) -> None:
         trainer = self._trainer
         draws, self._draws = max(self._draws, self._randomness.take_draws()), RandomDraws.NONE
+        optimizers = trainer.optimizers if self.shares_optimizer_state() else []
 
         def compare() -> None:
-            if self._world.size > 1 and self.drift.compare(trainer.optimizers, trainer.global_step, draws):
+            if self._world.size > 1 and self.drift.compare(optimizers, trainer.global_step, draws):
                 replicas.copy_non_persistent_buffers(self._world, trainer.lightning_module)
                 self.align_buffers()
 

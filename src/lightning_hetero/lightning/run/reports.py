@@ -1,5 +1,6 @@
 """The exchange between ranks that carries logged values and stop requests, along with a step's own data."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -69,6 +70,10 @@ class StepExchange(Stateful):
         """The loss weights of this rank's micro-batches whose logged values are buffered."""
         self.at_own_pace = False
         """Whether the ranks are running different numbers of batches, so that a step can make no exchange."""
+        self.is_local = False
+        """Whether the ranks take local steps."""
+        self._late_logs: dict[int, int] = {}
+        """For the position of each unreported step whose values the loggers are to get, its number there."""
         self._unwritten: tuple[Any, list[_RankReport[Any]]] | None = None
         self._trainer, self._channel, self._metrics = trainer, channel, metrics
         self._log_context, self._membership = log_context, membership
@@ -138,14 +143,16 @@ class StepExchange(Stateful):
         training = self._trainer.training
         shown = [each for each in self.logs.held if not each.where.in_step or (training and each.options["on_step"])]
         synced = [each for each in shown if each.options["sync_dist"] and not each.options["metric_attribute"]]
-        if any(not (each.where.in_step and self.at_own_pace) for each in synced):
+        if any(not (each.where.in_step and (self.at_own_pace or self.is_local)) for each in synced):
             self.exchange("reading callback_metrics after a value was logged with sync_dist", None)
             return read()
         metrics = read()
         for entry in shown:
             if entry.where.in_step and isinstance(entry.value, TracedScalar):
                 names = [entry.name, f"{entry.name}_step"] if entry.options["on_epoch"] else [entry.name]
-                metrics.update(dict.fromkeys(names, self._as_tensor(entry.value.read(), entry)))
+                # Under local steps, a decision that rests on a rank's own value would differ between the ranks.
+                for name in [each for each in names if not (self.is_local and each in metrics)]:
+                    metrics[name] = self._as_tensor(entry.value.read(), entry)
         return metrics
 
     @override
@@ -212,6 +219,12 @@ class StepExchange(Stateful):
             (results, reports), self._unwritten = self._unwritten, None
             entries = [[one for one in each.entries if include_step or not one.where.part] for each in reports]
             self._write(results, entries, [each.losses for each in reports])
+            self._log_late(results, math.inf)
+
+    def defer_logging(self, position: int) -> None:
+        """Have the loggers get this local step's values once the ranks have exchanged them."""
+        if patches.writes_logs_now(self._trainer):
+            self._late_logs[position] = patches.logging_step(self._trainer)
 
     def defer_stop(self) -> None:
         """Hold back this rank's ``should_stop`` inside a window, until all ranks act on it at the next exchange."""
@@ -273,6 +286,7 @@ class StepExchange(Stateful):
                 patches.forget_log(results, entry.hook, entry.name)
         for each in merged:
             entry, value, batch_size, _ = each
+            self._log_late(results, entry.where.position)
             if entry.hook == _MEAN:
                 self._correct_means(each)
                 continue
@@ -282,6 +296,11 @@ class StepExchange(Stateful):
                 metric = self._find_metric(attribute)
                 metric._forward_cache, value = value, metric
             patches.write_log(results, entry.hook, entry.name, value, batch_size, entry.options)
+
+    def _log_late(self, results: Any, before: float) -> None:
+        """Send the loggers the values of the deferred steps ``before`` this position, which have all been written."""
+        for position in [each for each in self._late_logs if each < before]:
+            patches.log_step(self._trainer, results, self._late_logs.pop(position))
 
     def _as_tensor(self, value: float, entry: LogEntry) -> torch.Tensor:
         device = self._trainer.strategy.root_device

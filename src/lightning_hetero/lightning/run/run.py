@@ -10,6 +10,7 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_hetero.balance.plan import Plan
+from lightning_hetero.balance.rounds import RoundLength
 from lightning_hetero.base.garbage import GarbageSchedule
 from lightning_hetero.base.state import Stateful, StateRegistry
 from lightning_hetero.comm.backends import choose_backend, teams
@@ -49,6 +50,7 @@ from lightning_hetero.lightning.run.advice import BottleneckAdvisor
 from lightning_hetero.lightning.run.display import Display
 from lightning_hetero.lightning.run.framework import LightningFramework, TrainerObjects
 from lightning_hetero.lightning.run.loading import LoaderManager
+from lightning_hetero.lightning.run.local_training import LocalTrainingStep
 from lightning_hetero.lightning.run.loop import STAGES, Loop, PlanInUse
 from lightning_hetero.lightning.run.recording import RunRecorder, record_folder
 from lightning_hetero.lightning.run.redistribution import StepRedistribution
@@ -64,10 +66,10 @@ from lightning_hetero.metrics.sync import MetricSync, metrics_in, name_of
 from lightning_hetero.monitor.clock import Clock, StepTimer
 from lightning_hetero.monitor.gauge import MemoryGauge
 from lightning_hetero.monitor.record import RecordWriter
-from lightning_hetero.monitor.step_timing import StepTiming
+from lightning_hetero.monitor.step_timing import StepTiming, duration
 from lightning_hetero.parallel import batchnorm, replicas
 from lightning_hetero.parallel.collectives import StepCollectives
-from lightning_hetero.parallel.methods import SYNC_METHODS
+from lightning_hetero.parallel.methods import LOCAL_METHODS, SYNC_METHODS
 from lightning_hetero.remote.outputs import OutputGatherer
 
 
@@ -114,7 +116,7 @@ class Run(Stateful):
         self._record = RecordWriter(partial(record_folder, trainer))
         self.recording = RunRecorder(trainer, trainer.strategy.drivers_record or self._record.add, settings.compression)
         self.display = Display(trainer, self.world, self.recording.note)
-        self._advice = BottleneckAdvisor(trainer, self.world, self.display, settings.compression)
+        self._advice = BottleneckAdvisor(trainer, self.world, self.display, settings)
         self.randomness = RngManager(self.world, self._device)
         self.replica_check = ReplicaCheck(trainer, self.world, self.randomness, self.reports, self.display.say)
         self.replica_check.align_buffers = self._align_buffers
@@ -311,9 +313,10 @@ class Run(Stateful):
     def _own_metrics(self) -> dict[str, Metric]:
         return metrics_in([self._trainer.lightning_module, *self._trainer.callbacks])
 
-    def _open_window_length(self) -> int:
-        """Return the length of the accumulation window if one is open, and otherwise 1."""
-        return int(self._trainer.accumulate_grad_batches) if self.training and self.training.mid_window else 1
+    def _open_window_length(self, together: bool) -> int:
+        """Return the length of the accumulation window if one is open whose gradients cannot be saved, or else 1."""
+        is_unsaved = self.training and self.training.mid_window and (self.training.is_local or not together)
+        return int(self._trainer.accumulate_grad_batches) if is_unsaved else 1
 
     def setup_model(self, sync_batchnorm: bool, fitting: bool) -> None:
         """Copy rank 0's model, once it is on its device, and set up training. All ranks call this, and it blocks."""
@@ -336,8 +339,11 @@ class Run(Stateful):
             loop.inspector.add_shared_findings(Findings(single_call=SYNCHRONISED))
         if fitting:
             cap = min(filter(None, self._settings.caps(1)), default=None)
-            sync = self.sharding.sync = SYNC_METHODS[self._settings.compression](self.world, self.commits.atomically)
-            self.training = self.recovery.training = TrainingStep(
+            methods, kind = (
+                (LOCAL_METHODS, LocalTrainingStep) if self._settings.may_be_local else (SYNC_METHODS, TrainingStep)
+            )
+            sync = self.sharding.sync = methods[self._settings.compression](self.world, self.commits.atomically)
+            training = self.training = self.recovery.training = kind(
                 self._trainer,
                 sync,
                 self.collectives,
@@ -348,10 +354,27 @@ class Run(Stateful):
                 on_closure_again=self.recovery.on_closure_again,
                 sync_batchnorm=synchronised,
             )
-            self.state.register(training=self.training, sync=sync)
+            if isinstance(training, LocalTrainingStep):
+                self._connect_local_steps(training)
+            self.state.register(training=training, sync=sync)
             if self.standby:
                 self.standby.training = self.training
         self.randomness.reseed_if_seeded_by_rank()
+
+    def _connect_local_steps(self, training: LocalTrainingStep) -> None:
+        fixed = None if self._settings.local_steps == "auto" else int(self._settings.local_steps)
+
+        def on_new_length(steps: int, before: int) -> None:
+            self.recording.note(f"a round has {steps} step(s)", "plan")
+            if 1 in (steps, before):
+                self.replica_check.drift.must_resync = True
+                self.selector.restart_timing()
+                self.display.say_local_steps(steps, is_fixed=bool(fixed))
+
+        training.set_up(RoundLength(fixed), on_new_length)
+        self.loading.is_local = self.display.is_local = lambda: training.is_local
+        self.replica_check.shares_optimizer_state = lambda: not training.is_local
+        self.recording.steps_per_exchange = self._advice.steps_per_exchange = lambda: training.steps_per_exchange
 
     @property
     def plan(self) -> Plan | None:
@@ -383,7 +406,7 @@ class Run(Stateful):
         hooks_are_new = loop.framework.after_start_hooks(batch)
         if loop.stage != "train" or not self.training:
             return loop.evaluate(step, batch)
-        if self.training.starts_window:
+        if self.training.starts_window and self.training.is_one_model:
             self.replica_check.before_forward(loop)
         self.randomness.leave_shared()
         return self.training.training_step(batch, hooks_are_new)
@@ -398,6 +421,12 @@ class Run(Stateful):
         self.recovery.is_applying = True
         self.randomness.seed_shared()
         return loss
+
+    @property
+    def seconds_between_exchanges(self) -> float:
+        """The time for which this rank may train without noticing that another has failed."""
+        steps = self.training.steps_per_exchange if self.training else 1
+        return steps * duration(self.step_timings) if self.step_timings else 0.0
 
     @property
     def call(self) -> StepCall | None:
@@ -477,6 +506,8 @@ class Run(Stateful):
         if planned.balancer:
             self._advice.report_caps(planned.balancer, self.loops["train"].inspector.obstacle)
         self.selector.record(step_timings)
+        if self.training:
+            self.training.record(step_timings)
 
     def _on_split_method(self) -> None:
         loop = self.loops["train"]

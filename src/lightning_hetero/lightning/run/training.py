@@ -1,6 +1,6 @@
 """The training step, which weights the loss, runs backward, sums the gradients and keeps the replicas equal."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
@@ -22,8 +22,9 @@ from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.run.loop import Loop
 from lightning_hetero.lightning.run.redistribution import StepRedistribution
 from lightning_hetero.lightning.run.reports import StepExchange
+from lightning_hetero.monitor.step_timing import StepTiming
 from lightning_hetero.parallel import replicas
-from lightning_hetero.parallel.buffers import BufferChanges, BufferSync
+from lightning_hetero.parallel.buffers import BufferSync
 from lightning_hetero.parallel.collectives import StepCollectives
 from lightning_hetero.parallel.protocol import ReplicaSync
 
@@ -34,7 +35,8 @@ class StepOutcome(NamedTuple):
     losses: list[LossWeight]
     gradients: Any
     """The result of `ReplicaSync.start`, if the gradients are being summed."""
-    buffers: BufferChanges
+    buffers: Any
+    """The buffers that have changed."""
     samples: int
     recheck: Recheck
 
@@ -67,7 +69,7 @@ class TrainingStep(Stateful):
         self._redistribution, self._summed = redistribution, loop.caller.summed
         self._weighting = LossWeighting(world.channel, loop.runner, loop.inspector, self._summed)
         self._backward = BackwardRunner(loop.runner, self._weighting, collectives)
-        self.buffers = BufferSync(world, self._module, sync_batchnorm)
+        self.buffers, self._syncs_batchnorm = BufferSync(world, self._module, sync_batchnorm), sync_batchnorm
         self.replaced_batch: list[Any] = []
         """The batch for ``on_train_batch_end`` as a one-item list, if it is not the one that Lightning fetched."""
         self.is_unreported = False
@@ -100,6 +102,29 @@ class TrainingStep(Stateful):
     def starts_window(self) -> bool:
         """Whether the current step has yet to run, and the ranks have reported all earlier steps."""
         return not (self._has_run or self.is_unreported)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether each rank steps its optimizer with its own gradients."""
+        return False
+
+    @property
+    def is_one_model(self) -> bool:
+        """Whether all ranks should have the same weights."""
+        return True
+
+    @property
+    def steps_per_exchange(self) -> int:
+        return 1
+
+    def before_window(self, may_be_local: bool) -> None:
+        """Choose between exact and local steps, if no window is open."""
+
+    def record(self, step_timings: Sequence[StepTiming]) -> None:
+        """Take note of all ranks' timings. This is local."""
+
+    def end_epoch(self) -> None:
+        """Prepare the weights for the hooks between two epochs."""
 
     def take_losses(self) -> list[float]:
         """Return the losses of the global batches that have been reported since the last call."""
@@ -159,6 +184,9 @@ class TrainingStep(Stateful):
     def start(self, step: Step) -> None:
         self._step, self._has_run, self.replaced_batch = step, False, []
         self._track_parameters()
+        self._before_step()
+
+    def _before_step(self) -> None:
         if not self.is_unreported:
             self._loop.inspector.start_step()
             self.buffers.before_step()
@@ -181,7 +209,7 @@ class TrainingStep(Stateful):
                 self._reassign(step, reload=False)
             self._loop.count(step)
         if manual or self._trainer.fit_loop.batch_idx % self._trainer.accumulate_grad_batches == 0:
-            self._weighting.window.open()
+            self._weighting.open_window()
         first = self._first_forward(step)
         output = first and first.output
         if manual and isinstance(output, Mapping) and "loss_weight" in output:
@@ -238,9 +266,7 @@ class TrainingStep(Stateful):
         """End the step before any callback sees it, and put the global loss in its ``outputs``."""
         step = self._step
         assert step is not None
-        if not (self._has_run and self._module.automatic_optimization):
-            self._buffer_losses(step)
-            self._accept(self._exchange(partial(self._loop.report, step), reduce=False))
+        self._end_step(step)
         self._batchnorm_sync.close()
         if isinstance(outputs, dict) and (self._runner.is_split or self.replaced_batch):
             whole = self._runner.output()
@@ -316,6 +342,11 @@ class TrainingStep(Stateful):
     def close(self) -> None:
         self._batchnorm_sync.close()
         self.sync.reset()
+
+    def _end_step(self, step: Step) -> None:
+        if not (self._has_run and self._module.automatic_optimization):
+            self._buffer_losses(step)
+            self._accept(self._exchange(partial(self._loop.report, step), reduce=False))
 
     def _note_unapplied(self) -> None:
         if not self._module.automatic_optimization:
@@ -394,15 +425,21 @@ class TrainingStep(Stateful):
     def _exchange(self, report: Callable[[StepOutcome, bool], list[StepOutcome]], reduce: bool) -> list[StepOutcome]:
         """Return all ranks' outcomes, and sum gradients if ``reduce``. `_accept` must follow unless the step reruns."""
         usage = self.sync.start() if reduce else None
-        own = StepOutcome(
-            self._unreported, usage, self.buffers.start(self._samples), self._samples, self._runner.recheck
-        )
-        self._unreported, self._samples, self.is_unreported, self._runner.recheck = [], 0, False, Recheck.NONE
-        outcomes = report(own, False)
+        outcomes = report(self._take_outcome(usage, self.buffers.start(self._samples)), False)
         if reduce:
             self.sync.finish([each.gradients for each in outcomes])
         self.buffers.finish([each.buffers for each in outcomes], [each.samples for each in outcomes])
         return outcomes
+
+    def _take_outcome(self, gradients: Any, buffers: Any) -> StepOutcome:
+        own = StepOutcome(self._unreported, gradients, buffers, self._samples, self._runner.recheck)
+        self._unreported, self._samples, self.is_unreported, self._runner.recheck = [], 0, False, Recheck.NONE
+        return own
+
+    def _add_to_window(self, losses: list[LossWeight]) -> bool:
+        """Add all ranks' ``losses`` to the window's total weight, and return whether there is any."""
+        self._weighting.window.add(losses)
+        return not self._weighting.window.empty
 
     def _accept(self, outcomes: list[StepOutcome]) -> None:
         """Write the logs of an exchange, and compute each global batch's loss from the ranks' ``outcomes``."""
@@ -410,9 +447,9 @@ class TrainingStep(Stateful):
         if any(each.recheck for each in outcomes):
             self._loop.inspector.expire()
         losses = sorted((one for each in outcomes for one in each.losses), key=lambda each: each.position)
-        self._weighting.window.add(losses)
+        has_weight = self._add_to_window(losses)
         pooled = [pooled_loss(list(own), self._summed) for _, own in groupby(losses, lambda each: each.position)]
-        known = [] if self._weighting.window.empty else [each for each in pooled if each is not None]
+        known = [each for each in pooled if each is not None and has_weight]
         self._losses += known
         self._loss = known[-1] if known else None
 

@@ -1,0 +1,83 @@
+"""The length of a round of local steps, and the steps after which its fragments are sent."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from statistics import median
+
+FRAGMENTS = 4
+"""The weights are sent in this many parts, each at its own step of the round."""
+LONGEST = 500
+
+_MIN_STEPS, _MIN_SECONDS = 3, 1.0  # Exact steps are timed for this long before "auto" gives them up.
+_BOUND = 0.2  # Exact training ends if all ranks wait for this fraction of the time that they compute.
+_EXPOSED, _HIDDEN = 0.05, 0.02  # A round grows if they wait for more than the first, and shrinks below the second.
+_MARGIN, _SHRINK = 1.15, 0.98
+_KEPT_STEPS = 1000
+
+
+def fragments_due(step: int, length: int) -> list[int]:
+    """Return the fragments that are sent after the ``step``-th step, counted from 1, of a round of this ``length``."""
+    return [number for number in range(FRAGMENTS) if -(-(number + 1) * length // FRAGMENTS) == step]
+
+
+class RoundLength:
+    """Chooses the number of optimizer steps in a round. All ranks give it the same timings, and so agree.
+
+    Args:
+        fixed: The user's number, or ``None`` to take the fewest steps that hide the link.
+    """
+
+    def __init__(self, fixed: int | None) -> None:
+        self.steps, self.is_fixed = fixed or 1, fixed is not None
+        self.may_try_exact = False
+        """Whether exact training may have become fast enough, since the ranks have changed."""
+        self._link_seconds = 0.0
+        """The estimated time of one exchange of all weights."""
+        self._working: deque[float] = deque(maxlen=_KEPT_STEPS)
+        self._waiting: deque[Sequence[float]] = deque(maxlen=_KEPT_STEPS)
+        self._sending: deque[float] = deque(maxlen=_KEPT_STEPS)
+
+    @property
+    def is_local(self) -> bool:
+        return self.steps > 1
+
+    def add_step(self, working: Sequence[float], waiting: Sequence[float], sending: Sequence[float]) -> None:
+        """Add each rank's seconds for one optimizer step. ``sending`` is the time in which it overlapped its sum."""
+        self._working.append(max(working))
+        self._waiting.append(waiting)
+        self._sending.append(min(sending))
+
+    def clear(self) -> None:
+        for each in (self._working, self._waiting, self._sending):
+            each.clear()
+
+    def review(self) -> None:
+        """Update `steps` from the timings so far. Call this at the end of a round."""
+        if self.is_fixed or not self._working:
+            return self.clear()
+        compute = median(self._working)
+        if not self.is_local:
+            stalls = [min(each) for each in self._waiting]
+            if len(stalls) < _MIN_STEPS or sum(stalls) + sum(self._working) < _MIN_SECONDS:
+                return None
+            if median(stalls) >= _BOUND * compute:
+                self._link_seconds = _MARGIN * (median(stalls) + median(self._sending))
+                self.steps = _length_for(self._link_seconds / compute)
+            return self.clear()
+        # The ranks wait for each other at different steps, so only a whole round shows what the link has cost.
+        stalled = min(map(sum, zip(*self._waiting, strict=True))) / sum(self._working)
+        if stalled > _EXPOSED:
+            self._link_seconds = _MARGIN * self.steps * compute * (1 + stalled)
+        elif stalled < _HIDDEN:
+            self._link_seconds *= _SHRINK
+        if self.may_try_exact and stalled < _HIDDEN and self._link_seconds < compute:
+            self.steps, self.may_try_exact = 1, False
+        else:
+            self.steps = _length_for(self._link_seconds / compute)
+        return self.clear()
+
+
+def _length_for(steps: float) -> int:
+    """Round up to a length that gives each fragment as much time as the others."""
+    return 2 if steps <= 2 else min(FRAGMENTS * math.ceil(steps / FRAGMENTS), LONGEST)
