@@ -119,7 +119,7 @@ class Chaos:
         self.counts, self.delays = Counter(), {"kill": [], "freeze": []}
         self.spared = None
         self._lan, self._node, self._fit, self._random, self._hurries = lan, node, fit, random.Random(seed), hurries
-        self._struck = set()
+        self._struck, self._frozen = set(), set()
         self.extra_node = ExitStack()
         self._has_extra_node = False
 
@@ -169,8 +169,12 @@ class Chaos:
             kind, victim = "freeze" if kind == "freeze" else "kill", targets[int(pick**2 * len(targets))]
             self.counts["of which on rank 0"] += self.ranks()[victim]["rank"] == 0
             self._signal(victim, signal.SIGSTOP if kind == "freeze" else signal.SIGKILL)
+            self._frozen |= {victim} if kind == "freeze" else set()
             if not (hurry and self._hurries):
-                self.delays[kind].append(self._until_training(time.time()))
+                # After a kill, the ranks may still be waiting to notice an earlier freeze.
+                cause = "freeze" if any(map(psutil.pid_exists, self._frozen)) else "kill"
+                self.delays[cause].append(self._until_training(time.time()))
+                self._frozen.clear()
         if not self._hurries:
             self._until_training(time.time())
         self.counts[kind] += 1
