@@ -34,6 +34,17 @@ def test_training_matches_the_reference(mixed, split):
     assert f"over {mixed.backend}" in mixed.output
 
 
+@pytest.mark.parametrize("compression", [None, "bf16"])
+def test_local_steps_give_what_they_give_on_cpus(mixed, two_ranks, compression):
+    def scenario(rig):
+        trainer = rig.trainer("lopsided", hetero={"local_steps": 5, "compression": compression})
+        return fitted(trainer, Net(nn.BatchNorm1d(8)), rig.loader(samples(64 * 6), 32))
+
+    first, second = mixed.run(scenario)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, two_ranks.run(scenario)[0], rtol=0, atol=5e-3 if compression else 1e-4)
+
+
 @pytest.mark.parametrize("synchronised", [True, False])
 def test_batch_normalisation(mixed, synchronised):
     def scenario(rig):

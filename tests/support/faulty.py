@@ -1,6 +1,7 @@
 """A training script in which one rank suffers a fault at step 3:  faulty.py FAULT RANK [BACKEND]
 
 The waits that follow a fault are cut short, unless REAL_WAITS is set. With SHARES, the optimizer is sharded by them.
+LOCAL_STEPS sets that argument.
 """
 
 import json
@@ -66,6 +67,7 @@ trainer = L.Trainer(
     strategy=HeteroStrategy(
         timeout=timedelta(seconds=5 if FAULT == "hang" else 600),
         process_group_backend=BACKEND,
+        local_steps=int(os.environ.get("LOCAL_STEPS", 1)),
         **{"sharding": "optimizer", "shares": json.loads(os.environ["SHARES"])} if "SHARES" in os.environ else {},
     ),
     accelerator="cpu",
