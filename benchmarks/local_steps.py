@@ -23,7 +23,7 @@ from support.local import Simulation
 LATENCY, BITS = 0.02, 20e6
 GOAL, STEPS, VALIDATE_EVERY = 2.0, 400, 100
 AUTO = {"local_steps": "auto"}
-LENGTH, ROUNDS = 32, 20
+STEPS_PER_ROUND, TRAINING_ROUNDS = 32, 20
 
 
 def seconds_until(scores, goal):
@@ -72,10 +72,10 @@ def quality(targets, stack, args):
 
     def final_loss(workload, seed, length):
         order = {"hetero": {"shares": [3, 1], "local_steps": length}, "val_check_interval": 1.0, "seed": seed}
-        return ranks.run(workload, LENGTH * ROUNDS, **order)[0]["scores"][-1][1]
+        return ranks.run(workload, STEPS_PER_ROUND * TRAINING_ROUNDS, **order)[0]["scores"][-1][1]
 
     for workload in ("noisy digits", "small text decoder"):
-        losses = [[final_loss(workload, seed, length) for length in (1, LENGTH)] for seed in range(3)]
+        losses = [[final_loss(workload, seed, length) for length in (1, STEPS_PER_ROUND)] for seed in range(3)]
         print(f"{workload}, exact and local:", losses)
         excess = [local / exact - 1 for exact, local in losses]
         targets.check(f"{workload}: final loss above exact training's", excess, ".2%", most=0.01)
@@ -103,7 +103,10 @@ def simulate(workload, length, rounds, seed, settings):
 def outer(targets, stack, args):
     grid = [(1.0, 0.0, True), (1.0, 0.3, True), (1.0, 0.5, True), (0.7, 0.7, True), (0.7, 0.9, True)]
     grid.append((RATE, MOMENTUM, False))
-    runs = [("noisy digits", LENGTH, ROUNDS, 3), ("small text decoder", LENGTH, ROUNDS, 3)]
+    runs = [
+        ("noisy digits", STEPS_PER_ROUND, TRAINING_ROUNDS, 3),
+        ("small text decoder", STEPS_PER_ROUND, TRAINING_ROUNDS, 3),
+    ]
     runs.append(("tiny text decoder", 12, 1000, 1))
     pool = stack.enter_context(multiprocessing.get_context("spawn").Pool(2))
     for workload, length, rounds, seeds in runs:

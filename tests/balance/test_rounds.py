@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_hetero.balance.rounds import FRAGMENTS, LONGEST, RoundLength, fragments_due
+from lightning_hetero.balance.rounds import FRAGMENTS, MAX_ROUND_STEPS, RoundLength, fragments_due
 
 
 @given(st.integers(1, 600))
@@ -21,7 +21,7 @@ def run_rounds(length, compute, link, rounds):
     lost = []
     for _ in range(rounds):
         steps = length.steps
-        waiting = max(link - steps * compute, 0) if length.is_local else max(link - compute / 2, 0)
+        waiting = max(link - steps * compute, 0) if length.takes_local_steps else max(link - compute / 2, 0)
         for step in range(steps):
             own = waiting * (step == 0)
             length.add_step([compute, compute], [own, own], [min(link, compute / 2)] * 2)
@@ -53,7 +53,7 @@ def test_auto_follows_the_link_and_goes_back_to_exact_steps_only_with_other_rank
     run_rounds(length, 0.1, 6, 10)
     assert 56 <= length.steps <= 76
     run_rounds(length, 0.1, 1000, 10)
-    assert length.steps == LONGEST
+    assert length.steps == MAX_ROUND_STEPS
     length.may_try_exact = ranks_changed
     run_rounds(length, 0.1, 0.001, 600)
     assert length.steps == steps

@@ -196,3 +196,18 @@ def test_an_error_on_every_rank_can_be_caught_and_the_ranks_go_on(ranks, moment)
         return fitted(rig.trainer(), Net(), rig.loader(samples(29), 4))
 
     ranks.match_reference(scenario)
+
+
+def test_with_local_steps_the_survivor_of_a_kill_saves_a_checkpoint_that_resumes(tmp_path, two_ranks):
+    os.environ["LOCAL_STEPS"] = "8"
+    with Program(sys.executable, FAULTY, "SIGKILL", 1, cwd=tmp_path) as program:
+        assert program.finish(PROMISE + 30) != 0
+        assert program.output.count("has saved a checkpoint") == 1, program.output
+    assert torch.load(tmp_path / "interrupted.ckpt")["global_step"] in (3, 4)
+
+    def scenario(rig):
+        trainer, model = rig.trainer(max_steps=12, hetero={"local_steps": 8}), Counting()
+        trainer.fit(model, rig.loader(samples(800), 4), ckpt_path=tmp_path / "interrupted.ckpt")
+        return model.count
+
+    assert two_ranks.run(scenario) == [12, 12]

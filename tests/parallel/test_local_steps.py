@@ -136,6 +136,7 @@ class Plain(Net):
         *((form, {}) for form in ("mean", "tokens", "loss_weight", "mean and sum", "sum")),
         *((form, {"max_batch_size": 2}) for form in ("tokens", "mean and sum")),
         ("mean", {"accumulate_grad_batches": 3}),
+        ("mean", {"accumulate_grad_batches": 2, "max_batch_size": [None, 2, None]}),
     ],
 )
 def test_one_step_a_round_with_plain_sgd_and_plain_averaging_is_the_reference(ranks, form, options):
@@ -145,11 +146,13 @@ def test_one_step_a_round_with_plain_sgd_and_plain_averaging_is_the_reference(ra
             options.get("max_batch_size"),
             options.get("accumulate_grad_batches", 1),
         )
+        if isinstance(hetero["max_batch_size"], list):
+            hetero["max_batch_size"] = hetero["max_batch_size"][: rig.size]
         trainer = rig.trainer("lopsided", hetero=hetero, accumulate_grad_batches=accumulation, **DOUBLE)
         model = Plain(form)
         model.summed_over = rig.size if rig.reference else 1
         with (
-            mock.patch.multiple(rounds.RoundLength, is_local=True, review=rounds.RoundLength.clear),
+            mock.patch.multiple(rounds.RoundLength, takes_local_steps=True, review=rounds.RoundLength.clear),
             mock.patch.multiple(outer, RATE=1.0, MOMENTUM=0.0),
         ):
             return fitted(trainer, model, rig.loader(samples(48 * rig.size), 8, True))
@@ -172,7 +175,7 @@ def test_weighting_by_share_meets_a_bound_at_15_to_1_that_a_plain_mean_and_no_ex
 
     bound = 1.1 * two_ranks.reference(scenario)
     assert two_ranks.run(scenario)[0] < bound
-    assert two_ranks.run(lambda rig: scenario(rig, _weight=lambda *_: 1.0))[0] > bound
+    assert two_ranks.run(lambda rig: scenario(rig, _coefficient=lambda *_: 1.0))[0] > bound
     assert two_ranks.run(lambda rig: scenario(rig, _start_sum=lambda *_, **__: None))[0] > bound
 
 
@@ -292,6 +295,27 @@ def test_a_checkpoint_is_one_model_and_resumes_with_or_without_local_steps_on_an
     alone = L.Trainer(accelerator="cpu", max_steps=10, logger=False, enable_checkpointing=False, **DOUBLE)
     alone.fit(Stateless(), DataLoader(samples(480), 24), ckpt_path=path)
     assert alone.global_step == 10
+
+
+def test_a_checkpoint_has_an_optimizer_state_even_if_rank_0_has_had_no_share(two_ranks):
+    def scenario(rig):
+        trainer = local(rig, 4, "idle first", max_epochs=1)
+        trainer.fit(Adaptive(), rig.loader(samples(80), 4))
+        trainer.save_checkpoint(rig.folder / "after.ckpt")
+
+    two_ranks.run(scenario)
+    (saved,) = torch.load(two_ranks.folder / "after.ckpt")["optimizer_states"]
+    assert [each["step"] for each in saved["state"].values()] == [10] * 4
+
+
+@pytest.mark.skipif(not hasattr(L.pytorch.callbacks, "WeightAveraging"), reason="needs Lightning 2.6")
+def test_a_callbacks_moving_average_is_that_of_all_ranks(two_ranks):
+    def scenario(rig):
+        trainer = local(rig, 4, [1, 7], callbacks=L.pytorch.callbacks.WeightAveraging())
+        return fitted(trainer, Adaptive(), rig.loader(samples(80), 8), rig.loader(samples(8), 4))
+
+    assert_same(two_ranks.run(scenario))
+    assert "differed between ranks" not in two_ranks.output
 
 
 def test_a_checkpoint_inside_a_window_runs_that_window_again(two_ranks):

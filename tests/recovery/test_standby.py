@@ -271,6 +271,19 @@ def test_with_local_steps_a_rank_that_sits_out_leaves_its_progress_and_gets_the_
     assert "differed between ranks" not in three_ranks.output
 
 
+def test_with_local_steps_rank_0_comes_back_for_a_checkpoint_inside_a_round(three_ranks):
+    def scenario(rig):
+        saving = ModelCheckpoint(rig.folder, "{step}", save_top_k=-1, every_n_train_steps=21)
+        options = {"hetero": {"local_steps": 8}, "callbacks": [saving, Attendance(rig)], "enable_checkpointing": True}
+        with scripted(between(1, 999, 0)):
+            rig.trainer("measured", reviews=True, max_steps=30, **options).fit(Net(), rig.loader(samples(600), 4))
+        return steps_run(rig)
+
+    assert 10 not in three_ranks.run(scenario)[0]
+    assert (three_ranks.folder / "step=21.ckpt").exists()
+    assert "another rank" not in three_ranks.output
+
+
 def test_the_clock_of_max_time_and_of_timed_checkpoints_goes_on(two_ranks):
     class Slow(Net):
         def training_step(self, batch):

@@ -49,13 +49,17 @@ def _interactive():
     ]
 
 
+def close_unless_whole():
+    if session._sessions and len(session._sessions[0].members) < 3:
+        session.close()
+
+
 @pytest.fixture
 def match(tmp_path):
     """Runs ``scenario(rig, faults)`` through the faults and as the reference. Returns the world size of each batch."""
 
     def match(scenario, *faults, backend="bridge", whole_again=None):
-        if session._sessions and len(session._sessions[0].members) < 3:
-            session.close()
+        close_unless_whole()
 
         def play(rig):
             callback = Faults(tmp_path, *faults, whole_again=whole_again)
@@ -138,16 +142,17 @@ def test_sharded_state_outlives_losses_in_the_update_in_a_move_and_in_a_checkpoi
     assert "no backups" not in printed
 
 
-def test_weights_that_a_lost_rank_was_sending_reach_the_next_step_and_a_checkpoint(match):
+def test_weights_that_a_lost_rank_was_sending_reach_the_next_step_a_checkpoint_and_a_validation(match):
     def scenario(rig, faults):
         saving = ModelCheckpoint(rig.folder, "{step}", every_n_train_steps=7, save_top_k=-1)
         options = {"enable_checkpointing": True, "sync_batchnorm": not rig.reference, "max_epochs": 1}
+        options["val_check_interval"] = 11
         trainer = rig.trainer("equal", hetero={"sharding": "optimizer"}, callbacks=[faults, saving], **options)
-        final = fitted(trainer, Stateful(), rig.loader(samples(156), 4, True))
+        final = fitted(trainer, Stateful(), rig.loader(samples(204), 4, True), rig.loader(samples(6), 2))
         return final, torch.load(rig.folder / "step=7.ckpt")["state_dict"]
 
-    faults = (Fault("weights in flight", 0, 1), Fault("weights in flight", 1, 6))
-    assert match(scenario, *faults, whole_again={3: 3, 8: 3})[-1] == 3
+    faults = (Fault("weights in flight", 0, 1), Fault("weights in flight", 1, 6), Fault("weights in flight", 2, 10))
+    assert match(scenario, *faults, whole_again={3: 3, 8: 3, 13: 3})[-1] == 3
 
 
 def test_sharded_state_is_rolled_back_inside_a_manual_step_and_handed_over_on_sigterm(match):
@@ -178,7 +183,7 @@ class Witness(L.LightningModule):
         self.weight = nn.Parameter(torch.zeros(8, 6, dtype=torch.float64))
 
     def training_step(self, batch):
-        return (self.weight * batch[0].mean(0)).sum()
+        return (batch[0] @ self.weight.T).mean()
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         with open(f"{self.trainer.default_root_dir}/steps", "a") as file:
@@ -189,9 +194,10 @@ class Witness(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def test_with_local_steps_a_loss_costs_only_that_ranks_part_of_a_round_and_a_worker_joins_later(tmp_path, capsys):
-    session.close()
-    data, faults = samples(12 * 40), Faults(tmp_path, Fault("fragment", 0, 12), whole_again={20: 3})
+@pytest.mark.parametrize("at", [12, 16], ids=["inside a round", "at its end"])
+def test_with_local_steps_a_loss_costs_only_that_ranks_part_of_a_round_and_a_worker_joins(tmp_path, capsys, at):
+    close_unless_whole()
+    data, faults = samples(12 * 40), Faults(tmp_path, Fault("fragment", 0, at), whole_again={20: 3})
 
     def scenario(rig):
         options = {"max_epochs": 1, "precision": "64-true", "callbacks": faults}
@@ -218,21 +224,21 @@ def test_with_local_steps_a_loss_costs_only_that_ranks_part_of_a_round_and_a_wor
         if step == 16:
             simulation.average()
     torch.testing.assert_close(final, weights(simulation.average()))
-    assert [step for step, own in steps.items() if sum(map(len, own.values())) < 12] == [12, 13, 14, 15, 16]
+    assert [step for step, own in steps.items() if sum(map(len, own.values())) < 12] == [*range(at, 17)]
     assert (faults.fired(), len(processes)) == ([True], 3)
     assert "differed between ranks" not in capsys.readouterr().out
 
 
 def test_local_steps_outlive_losses_in_an_average_a_validation_and_a_window(tmp_path, capsys):
     def scenario(rig, *faults):
-        callback = Faults(tmp_path, *faults, whole_again={6: 3, 11: 3})
+        callback = Faults(tmp_path, *faults, whole_again={6: 3, 11: 3, 15: 3})
         options = {"hetero": {"local_steps": 3}, "accumulate_grad_batches": 2, "max_epochs": 5, "sync_batchnorm": False}
         trainer, model = rig.trainer("equal", callbacks=callback, **options), Stateful()
         trainer.fit(model, rig.loader(samples(480), 20, True), rig.loader(samples(29, 1), 2))
         assert callback.fired() == [True] * len(faults)
         return trainer.global_step, model.count, trainer.callback_metrics["validated"], weights(model)
 
-    session.close()
+    close_unless_whole()
     faults = (Fault("reduction", 0, 4), Fault("validation", 1, 8), Fault("accumulation", 2, 13))
     found = Rig(3, tmp_path, backend="bridge").play(lambda rig: scenario(rig, *faults))
     assert found[:3] == (20, 40, sum(range(30)))

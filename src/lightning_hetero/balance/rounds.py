@@ -7,11 +7,11 @@ from statistics import median
 
 FRAGMENTS = 4
 """The weights are sent in this many parts, each at its own step of the round."""
-LONGEST = 500
+MAX_ROUND_STEPS = 500
 
 _MIN_STEPS, _MIN_SECONDS = 3, 1.0  # Exact steps are timed for this long before "auto" gives them up.
-_BOUND = 0.2  # Exact training ends if all ranks wait for this fraction of the time that they compute.
-_EXPOSED, _HIDDEN = 0.05, 0.02  # A round grows if they wait for more than the first, and shrinks below the second.
+_START_WAIT_RATIO = 0.2  # Local steps start at this ratio of waiting for the link to computing.
+_GROW_WAIT_RATIO, _SHRINK_WAIT_RATIO = 0.05, 0.02  # The ratios beyond which a round grows and shrinks.
 _MARGIN, _SHRINK = 1.15, 0.98
 _KEPT_STEPS = 1000
 
@@ -25,7 +25,7 @@ class RoundLength:
     """Chooses the number of optimizer steps in a round. All ranks give it the same timings, and so agree.
 
     Args:
-        fixed: The user's number, or ``None`` to take the fewest steps that hide the link.
+        fixed: The user's number, or ``None`` to take the fewest steps in which the weights can be sent.
     """
 
     def __init__(self, fixed: int | None) -> None:
@@ -39,11 +39,11 @@ class RoundLength:
         self._sending: deque[float] = deque(maxlen=_KEPT_STEPS)
 
     @property
-    def is_local(self) -> bool:
+    def takes_local_steps(self) -> bool:
         return self.steps > 1
 
     def add_step(self, working: Sequence[float], waiting: Sequence[float], sending: Sequence[float]) -> None:
-        """Add each rank's seconds for one optimizer step. ``sending`` is the time in which it overlapped its sum."""
+        """Add each rank's seconds for one optimizer step. ``sending`` is that of its `Timing`."""
         self._working.append(max(working))
         self._waiting.append(waiting)
         self._sending.append(min(sending))
@@ -57,21 +57,21 @@ class RoundLength:
         if self.is_fixed or not self._working:
             return self.clear()
         compute = median(self._working)
-        if not self.is_local:
+        if not self.takes_local_steps:
             stalls = [min(each) for each in self._waiting]
             if len(stalls) < _MIN_STEPS or sum(stalls) + sum(self._working) < _MIN_SECONDS:
                 return None
-            if median(stalls) >= _BOUND * compute:
+            if median(stalls) >= _START_WAIT_RATIO * compute:
                 self._link_seconds = _MARGIN * (median(stalls) + median(self._sending))
                 self.steps = _length_for(self._link_seconds / compute)
             return self.clear()
         # The ranks wait for each other at different steps, so only a whole round shows what the link has cost.
         stalled = min(map(sum, zip(*self._waiting, strict=True))) / sum(self._working)
-        if stalled > _EXPOSED:
+        if stalled > _GROW_WAIT_RATIO:
             self._link_seconds = _MARGIN * self.steps * compute * (1 + stalled)
-        elif stalled < _HIDDEN:
+        elif stalled < _SHRINK_WAIT_RATIO:
             self._link_seconds *= _SHRINK
-        if self.may_try_exact and stalled < _HIDDEN and self._link_seconds < compute:
+        if self.may_try_exact and stalled < _SHRINK_WAIT_RATIO and self._link_seconds < compute:
             self.steps, self.may_try_exact = 1, False
         else:
             self.steps = _length_for(self._link_seconds / compute)
@@ -80,4 +80,4 @@ class RoundLength:
 
 def _length_for(steps: float) -> int:
     """Round up to a length that gives each fragment as much time as the others."""
-    return 2 if steps <= 2 else min(FRAGMENTS * math.ceil(steps / FRAGMENTS), LONGEST)
+    return 2 if steps <= 2 else min(FRAGMENTS * math.ceil(steps / FRAGMENTS), MAX_ROUND_STEPS)

@@ -64,7 +64,7 @@ class BatchSplitter:
     """Whether a loader batch holds consecutive samples. Otherwise it holds every nth sample, as under "ddp"."""
     needs_extra_cpus: bool = True
     """False if the CPUs that were added beside GPUs are useless, because the GPUs take one loader batch each."""
-    is_local: bool = False
+    takes_local_steps: bool = False
     """Whether the ranks take local steps, and so make no exchange in most windows."""
     first_window: int = field(default=0, compare=False)
     """The balancer's step number for the epoch's first window."""
@@ -72,7 +72,7 @@ class BatchSplitter:
     @property
     def defers_checks(self) -> bool:
         """Whether the ranks compare what they have read from a stream in their reports, and not at each step."""
-        return self.window > 1 or self.is_local
+        return self.window > 1 or self.takes_local_steps
 
     def plan(self) -> Plan:
         """Return the samples that each rank gets of a window, or in evaluation of an average global batch."""

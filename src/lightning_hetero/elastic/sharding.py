@@ -52,7 +52,7 @@ class ShardingInputs(Protocol):
         """Return whether the user's code may read or change gradients."""
 
     def may_overlap(self, survives: bool) -> bool:
-        """Return whether the next step may start before the new weights arrive, in a run that ``survives`` losses."""
+        """Return whether the next step may start before the new weights arrive. ``survives`` is `Membership`'s."""
 
     def watch_reads(self, on_read: Callable[[Any], None]) -> AbstractContextManager[None]:
         """Return a context in which ``on_read`` sees every parameter that is taken from a module."""
@@ -209,7 +209,7 @@ class OptimizerSharding(Stateful):
         self.broadcasts.forget_update()
 
     def on_error(self) -> None:
-        """Collect the weights in flight. If some never arrive, keep the state from being saved whole. This is local."""
+        """Await the weights in flight, and mark the state of any that never arrive as unfit to save. This is local."""
         for each in self.broadcasts.abandon():
             each.state.updates = None
 
@@ -287,7 +287,7 @@ class OptimizerSharding(Stateful):
         self._budgets = {members[rank]: each.budget for rank, each in enumerate(reports) if not each.is_leaving}
         is_tight = not all(needs.fits_whole(each) for each in self._budgets.values())
         is_wanted = settings.sharding == "optimizer" or (
-            settings.sharding == "auto" and is_tight and not settings.may_be_local
+            settings.sharding == "auto" and is_tight and not settings.has_local_steps
         )
         if needs.parameters and (self.is_active or states or (is_wanted and world.size > 1)):
             self._shard(needs, settings, is_tight)
@@ -377,8 +377,10 @@ class OptimizerSharding(Stateful):
             ranks.append(f"rank {rank} ({place.device}) needs {need} and has {has}")
         remedies = ["Train fewer parameters, as LoRA does", "use an optimizer with less state"]
         remedies += ["leave `sharding` unset"] * (self._settings.sharding == "none" and len(budgets) > 1)
-        remedies += ["leave `local_steps` unset, so that the state can be sharded"] * self._settings.may_be_local
-        remedies += ["add a rank that has more memory, such as a CPU beside a GPU"] * (not self._settings.may_be_local)
+        remedies += ["leave `local_steps` unset, so that the state can be sharded"] * self._settings.has_local_steps
+        remedies += ["add a rank that has more memory, such as a CPU beside a GPU"] * (
+            not self._settings.has_local_steps
+        )
         return (
             f"Gradients and optimizer state need more memory than the weights leave free: {'; '.join(ranks)}. "
             f"{', '.join(remedies[:-1])}, or {remedies[-1]}. To let a rank use more, even swap space, raise "

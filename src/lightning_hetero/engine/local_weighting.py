@@ -11,18 +11,18 @@ from lightning_hetero.engine.weights import LossWeight, pooled_loss
 
 
 class LocalLossWeighting(LossWeighting):
-    """Gives each slice the weight that it would have in the global batch, and scales the window's gradient back up.
+    """Weights a loss as in exact training, and then divides the gradient by this rank's fraction of the samples.
 
     No method waits for other ranks, and no step is run again.
     """
 
-    _batches, _shares = 0, 0.0
+    _batches, _fractions = 0, 0.0
     """The global batches of the open window, and the sum of this rank's fractions of them."""
 
     @override
     def open_window(self) -> None:
         super().open_window()
-        self._batches, self._shares = 0, 0.0
+        self._batches, self._fractions = 0, 0.0
 
     @override
     def start(self, step: Step, accumulation: int) -> bool:
@@ -36,7 +36,7 @@ class LocalLossWeighting(LossWeighting):
         if self.window.needs_guess and (losses := self._runner.losses()):
             self.window.guess(self._accumulation * step.count * losses[0].weight / losses[0].samples or 1.0)
         if step.loss_spans_slices and step.count:
-            totals = BatchTotals(self._runner.slices(), step.loader_batches * self._slice_weight(step))
+            totals = BatchTotals(self._runner.slices(), step.loader_batches * self._batch_fraction(step))
             self._totals = {0: totals} if totals.is_consistent() else {}
         return True
 
@@ -45,18 +45,18 @@ class LocalLossWeighting(LossWeighting):
         step = self._step
         assert step is not None
         self.window.add(losses)
-        share = self._slice_weight(step)
-        self._batches, self._shares = self._batches + 1, self._shares + share
-        scale = share if step.loss_spans_slices else 1
+        fraction = self._batch_fraction(step)
+        self._batches, self._fractions = self._batches + 1, self._fractions + fraction
+        scale = fraction if step.loss_spans_slices else 1
         loss = pooled_loss([each._replace(loader_batches=each.loader_batches * scale) for each in losses], self._summed)
-        return loss / share if loss is not None and self._summed else loss
+        return loss / fraction if loss is not None and self._summed else loss
 
     @override
     def correction(self) -> float:
-        return self.window.close(None) if self.window.is_explicit else self._batches / self._shares
+        return self.window.close(None) if self.window.is_explicit else self._batches / self._fractions
 
     @override
-    def _slice_weight(self, step: Step) -> float:
+    def _batch_fraction(self, step: Step) -> float:
         return step.count / step.total
 
 

@@ -14,7 +14,7 @@ from lightning_hetero.engine.findings import Findings, Obstacle
 from lightning_hetero.engine.settings import Settings
 
 _BATCHNORM_SAMPLES = 16
-_LOCAL_SHARES = 32  # A local step on a smaller fraction of the global batch than one in this many is mostly noise.
+_MIN_SHARE_DIVISOR = 32  # A local step on less than 1/32 of the global batch is mostly noise.
 _EVALUATION_WINDOW = 8  # An average rank runs this many loader batches between two exchanges.
 _PRE_COLLATED = Obstacle("the loader yields ready-made batches, as with batch_size=None")
 _SINGLE_SAMPLES = Obstacle("batch_size is 1, and such code may be unable to collate two samples")
@@ -28,8 +28,9 @@ class PlanConditions(NamedTuple):
     has_local_batchnorm: bool = False
     """Whether BatchNorm takes its statistics from each rank's batch."""
     is_compiled: bool = False
-    is_local: bool = False
+    takes_local_steps: bool = False
     """Whether the ranks take local steps."""
+    hooks_read_batch: bool = False
 
 
 class RankSpeeds(NamedTuple):
@@ -79,7 +80,7 @@ class SplitterFactory:
         )
         obstacle = conditions.findings.against_micro_batches
         whole.allows_micro_batches = not (obstacle and (self._is_mixed or any(self._settings.caps(self._size))))
-        whole.is_local = conditions.is_local
+        whole.takes_local_steps = conditions.takes_local_steps
         whole.borrows_whole = self._stage != "train" or conditions.findings.indivisible is not None
         choose = self._for_training if self._stage == "train" else self._for_evaluation
         if (splitter := choose(whole, sources, conditions)) == before:
@@ -125,6 +126,8 @@ class SplitterFactory:
         if has_local_batchnorm:
             whole.floor = min(first.batch_size or first.total // self._ranks.default_loader_batches, _BATCHNORM_SAMPLES)
         whole.idles = not (findings.has_counters or findings.single_call or findings.hooks_need_each_step)
+        # The ranks compare what hooks have counted after each step in which one of them is idle.
+        whole.idles &= not (conditions.takes_local_steps and conditions.hooks_read_batch)
         # A batch sampler's batch is the global batch, so slicing it gives the same update with finer balancing.
         if can_assign and accumulation > 1 and (against_slices or first.kind is not LoaderKind.BATCH_SAMPLER):
             return replace(whole, window=accumulation)
@@ -155,20 +158,16 @@ class SplitterFactory:
         asked_for_one = any(source.total < 2 or 1 in apportion(source.total, shares) for source in sources)
         minimum = 1 if self._size == 1 or 1 in caps or (asked_for_one and not conditions.has_local_batchnorm) else 2
         # Sharing statistics takes a single call on each rank, and would have a compiled model compiled again.
-        if any(caps) or conditions.is_compiled or conditions.is_local:
+        if any(caps) or conditions.is_compiled or conditions.takes_local_steps:
             minimum = max(minimum, whole.floor)
-        if conditions.is_local and self._settings.shares is None:
-            minimum = max(minimum, min(whole.totals) // _LOCAL_SHARES)
+        if conditions.takes_local_steps and self._settings.shares is None:
+            minimum = max(minimum, min(whole.totals) // _MIN_SHARE_DIVISOR)
         if len(sources) > 1 and (units := math.gcd(*whole.totals)) < 4 * self._size:
             self._say_if_distributed(
                 f"global batches of {' and '.join(map(str, whole.totals))} divide into only {units} equal parts, so "
                 "the split is coarse. Batch sizes with a larger common factor allow a finer one"
             )
-        idles = (
-            whole.idles
-            and (whole.floor > 2 or self._is_mixed or conditions.is_local)
-            and sources[0].kind is not LoaderKind.SHARDED
-        )
+        idles = whole.idles and (whole.floor > 2 or self._is_mixed) and sources[0].kind is not LoaderKind.SHARDED
         return replace(whole, method=SplitMethod.SLICED, minimum=minimum, idles=idles)
 
     def _for_evaluation(

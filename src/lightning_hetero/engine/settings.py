@@ -53,15 +53,15 @@ class Settings:
             raise ValueError(
                 f"local_steps must be a whole number, 1 or more, or 'auto', but it is {self.local_steps!r}."
             )
-        if self.may_be_local and self.sharding == "optimizer":
+        if self.has_local_steps and self.sharding == "optimizer":
             why = "sharding='optimizer' leaves no rank the whole state that it needs to step alone"
             raise ValueError(refusal(why, "Leave one of the two unset"))
-        if self.may_be_local and self.compression not in LOCAL_METHODS:
+        if self.has_local_steps and self.compression not in LOCAL_METHODS:
             why = f"compression={self.compression!r} works on gradients, and local steps send weights"
             raise ValueError(refusal(why, "Pass compression='bf16', or leave one of the two unset"))
 
     @property
-    def may_be_local(self) -> bool:
+    def has_local_steps(self) -> bool:
         """Whether the ranks may take local steps."""
         return self.local_steps != 1
 

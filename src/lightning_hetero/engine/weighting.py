@@ -91,7 +91,7 @@ class LossWeighting:
         if (totals := self._totals.get(portion.number)) is None:
             return loss * (self._sample_count(micro_batch, call.samples) / step.total)
         share = (
-            self._slice_weight(step)
+            self._batch_fraction(step)
             if step.loss_spans_slices
             else self._sample_count(micro_batch, totals.samples) / step.total
         )
@@ -155,7 +155,7 @@ class LossWeighting:
         """Whether the user has said what the loss is a mean or a sum of."""
         return self._summed or WHOLE in self._inspector.rules.get(LOSS, ())
 
-    def _slice_weight(self, step: Step) -> float:
+    def _batch_fraction(self, step: Step) -> float:
         """Return the fraction of a sliced step's global batch that its totals cover."""
         return 1.0
 

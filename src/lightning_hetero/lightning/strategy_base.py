@@ -89,9 +89,9 @@ class StrategyBase(patches.StrategyInternals, _Base):
                 speed. "none" keeps whole replicas. "auto" shards if some rank lacks the memory for a whole one.
             max_memory: The most memory that a rank may use on its device, such as "6GB": one value, or a value or
                 ``None`` for each rank. By default, what the device has free.
-            local_steps: The optimizer steps that each rank takes alone between two exchanges of weights, for a slow
-                link. "auto" takes the fewest that hide the link. Any number above 1 departs from a single process's
-                result.
+            local_steps: The optimizer steps in a round, for a very slow link. Each rank steps its own optimizer, and
+                each weight is sent once in a round. "auto" picks the fewest steps during which they can all be sent.
+                Any number above 1 departs from a single process's result.
             cluster: The Ray cluster to train on. By default this machine, or the ranks that a launcher started.
         """
         if sys.platform == "win32":

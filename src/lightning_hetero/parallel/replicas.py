@@ -34,7 +34,7 @@ def named_parameters(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict
 
 
 def parameters(module: nn.Module) -> list[Tensor]:
-    """Return the module's parameters, perhaps with repeats. Unlike torch's method, this waits for none to arrive."""
+    """Return the module's parameters, perhaps with repeats. Unlike torch's, this awaits no weights in flight."""
     return [each for layer in _layers(module) for each in layer._parameters.values() if each is not None]
 
 

@@ -124,6 +124,8 @@ class RecoveryManager:
         if (standby := self._outer_standby) and standby.reach(LoopPoint.TRAIN_END):
             standby.before_train_end()
         self._commits.state.synchronize()
+        if self.training:
+            self.training.before_checkpoint()  # The script may save one after the fit.
         run()
 
     def fit(self, run: Callable[[], None]) -> None:
@@ -271,9 +273,9 @@ class RecoveryManager:
         ):
             self._change_if_due()
         self._replan_sharding()
-        training.before_window(may_be_local=self._depth == 1)
+        training.before_window(is_outermost_fit=self._depth == 1)
         self.adapt_to_ranks()
-        if commits.is_training and self._channel.size > 1 and not training.is_local:
+        if commits.is_training and self._channel.size > 1 and not training.takes_local_steps:
             self._begin(self._savepoints.before_step(self._updates_mid_step()))
         elif self._failure_rollback is None and self._channel.size > 1:
             may_go_on = membership.extra_cpus and not self.has_trained

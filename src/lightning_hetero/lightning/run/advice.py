@@ -27,7 +27,7 @@ class BottleneckAdvisor:
 
     def __init__(self, trainer: Trainer, world: World, display: Display, settings: Settings) -> None:
         self._trainer, self._world, self._display, self._settings = trainer, world, display, settings
-        self.steps_per_exchange: Callable[[], int] = lambda: 1
+        self.steps_per_round: Callable[[], int] = lambda: 1
         self._batches = self._bound_intervals = 0
         self._seconds = self._waiting = 0.0
         self._held_back: set[int] = set()
@@ -56,7 +56,7 @@ class BottleneckAdvisor:
         self._seconds += duration(step_timings)
         self._waiting += stall(step_timings)
         steps, remainder = divmod(self._batches, self._trainer.accumulate_grad_batches)
-        if steps >= max(_MIN_STEPS, self.steps_per_exchange()) and not remainder and self._seconds >= _MIN_SECONDS:
+        if steps >= max(_MIN_STEPS, self.steps_per_round()) and not remainder and self._seconds >= _MIN_SECONDS:
             self._bound_intervals = self._bound_intervals + 1 if self._waiting >= _BOUND_FRACTION * self._seconds else 0
             if self._bound_intervals == _INTERVALS:
                 self._display.say(self._message(self._seconds / steps, self._waiting / steps))
@@ -68,7 +68,7 @@ class BottleneckAdvisor:
             f"{1000 * waiting:,.0f} ms ({waiting / step:.0%})"
         )
         local = f'HeteroStrategy(local_steps="auto") could make steps up to {step / (step - waiting):.1f} times as fast'
-        if self._settings.may_be_local:
+        if self._settings.has_local_steps:
             return f"{found} for their weights. {local}, with longer rounds."
         is_manual = not self._trainer.lightning_module.automatic_optimization
         is_possible = not LocalSteps.obstacle(self._trainer.optimizers, is_manual)

@@ -135,6 +135,8 @@ class HookDispatcher:
     def call_module(
         self, hook: str, args: tuple[Any, ...], call: Callable[..., Any] | None, then: Callable[..., None] | None
     ) -> Any:
+        if hook == "on_validation_model_zero_grad":
+            self._run.state.synchronize()  # This hook comes before the validation loop, and takes the parameters.
         output = self._call(hook, args, call) if call else None
         if then:
             then(*args)
@@ -192,7 +194,7 @@ class HookDispatcher:
             run.resume.plateau.due = run.resume.progress.position.finished
             if run.training:
                 run.training.end_epoch()
-        if hook in ("on_train_epoch_end", "on_validation_start") and run.training and run.training.is_one_model:
+        if hook in ("on_train_epoch_end", "on_validation_start") and run.training and run.training.weights_in_sync:
             run.commits.atomically(self._align_buffers)
 
     def _after_module(self, hook: str) -> None:
@@ -251,6 +253,8 @@ class HookDispatcher:
 
     def before_checkpoint(self) -> None:
         self._run.state.synchronize()
+        if self._run.training:
+            self._run.training.before_checkpoint()
 
     def gather_collection(self, data: Any, gather: Callable[[Any], Any], sync_grads: bool) -> Any:
         return self._run.commits.atomically(lambda: self._run.collectives.gather_collection(data, gather, sync_grads))

@@ -39,7 +39,7 @@ class Display:
         self._table_shown = False
         self._earlier: dict[object, tuple[RankTable, tuple[object, ...] | None]] = {}
         """The table of each earlier set of ranks, which is not printed again when those ranks come together again."""
-        self.is_local: Callable[[], bool] = lambda: False
+        self.takes_local_steps: Callable[[], bool] = lambda: False
         """Returns whether the ranks take local steps."""
         self.show: Callable[[str], None] = self.print
         """Prints a text where the user sees it."""
@@ -119,7 +119,7 @@ class Display:
         else:
             self.say(
                 f"the link holds training back, so from step {self._trainer.global_step} the ranks take local steps. "
-                f"They exchange their weights once in {steps} steps at first, and adjust that to hide the link."
+                f"They exchange their weights once in {steps} steps at first, and adjust that to the link's speed."
             )
 
     def record(self, plan: Plan | None, step_timings: Sequence[StepTiming]) -> None:
@@ -136,13 +136,13 @@ class Display:
         if splitter is None:
             self.say(f"starting{self._connection}")
         elif self._leads and self._started != (
-            shown := (splitter.method, splitter.window, has_loss_weight, self.is_local())
+            shown := (splitter.method, splitter.window, has_loss_weight, self.takes_local_steps())
         ):
             self._started, self._table = shown, RankTable(self.labels, lambda: self._columns)
             self._table.absent = self._absent
             reference = (
                 "none"
-                if self.is_local()
+                if self.takes_local_steps()
                 else "window"
                 if has_loss_weight
                 else "global batch"

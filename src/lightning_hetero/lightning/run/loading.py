@@ -50,7 +50,7 @@ class LoaderManager(Stateful):
         """The balancer's state from before the current training loaders, measured in this fit or an earlier one."""
         self.syncs_batchnorm = False
         """Whether BatchNorm takes its statistics from the global batch at every step."""
-        self.is_local: Callable[[], bool] = lambda: False
+        self.takes_local_steps: Callable[[], bool] = lambda: False
         """Returns whether the ranks take local steps."""
         self.loader_rng_state: dict[str, Any] | None = None
         """The random state in which the training loaders were made."""
@@ -271,7 +271,8 @@ class LoaderManager(Stateful):
             self._trainer.accumulate_grad_batches,
             has_local_batchnorm,
             patches.is_compiled(module),
-            self.is_local(),
+            self.takes_local_steps(),
+            loop.framework.hooks_read_batch,
         )
 
     def _close(self, loop: Loop) -> None:

@@ -7,9 +7,10 @@ and more often while a new set of ranks is being timed.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_hetero.balance.rounds import RoundLength
@@ -47,41 +48,46 @@ class LocalTrainingStep(TrainingStep):
         )
         self._steps = 0
         """The local steps that the present ranks have taken."""
+        self._idle_steps = 0
+        """The local steps since this rank's optimizer last had gradients."""
         self._window_timings: list[Sequence[StepTiming]] = []
 
     @property
     @override
-    def is_local(self) -> bool:
-        return self.sync.is_local
+    def takes_local_steps(self) -> bool:
+        return self.sync.takes_local_steps
 
     @property
     @override
-    def is_one_model(self) -> bool:
-        return self.sync.is_merged
+    def weights_in_sync(self) -> bool:
+        return self.sync.weights_in_sync
 
     @property
     @override
-    def steps_per_exchange(self) -> int:
-        return self._length.steps if self.is_local else 1
+    def steps_per_round(self) -> int:
+        return self._length.steps if self.takes_local_steps else 1
 
     @override
-    def before_window(self, may_be_local: bool) -> None:
+    def before_window(self, is_outermost_fit: bool) -> None:
         if self.mid_window or self.is_unreported:
             return
         sync, length = self.sync, self._length
-        if not (self.is_local and sync.position):
+        if not (self.takes_local_steps and sync.position):
             length.review()
-        is_local = may_be_local and self._world.size > 1 and length.is_local
-        if self.is_local and not (is_local and (sync.is_merged or sync.covers(self._trained()))):
+        takes_local_steps = is_outermost_fit and self._world.size > 1 and length.takes_local_steps
+        if self.takes_local_steps and not (
+            takes_local_steps and (sync.weights_in_sync or sync.covers(self._trained()))
+        ):
             self.synchronize()
-        if is_local != self.is_local:
-            if not is_local:
-                sync.forget()
+        if self._world.size == 1 or (self.takes_local_steps and not takes_local_steps):
+            sync.forget()
+        if takes_local_steps != self.takes_local_steps:
+            if not takes_local_steps:
                 plugin = self._trainer.precision_plugin
                 plugin.load_state_dict(self._world.channel.broadcast("ending local steps", plugin.state_dict()))
-            self._set_mode(is_local)
-        if self._world.size > 1 and may_be_local and self.steps_per_exchange != self._announced:
-            before, self._announced = self._announced, self.steps_per_exchange
+            self._set_mode(takes_local_steps)
+        if self._world.size > 1 and is_outermost_fit and self.steps_per_round != self._announced:
+            before, self._announced = self._announced, self.steps_per_round
             self._on_new_length(self._announced, before)
 
     @override
@@ -89,7 +95,7 @@ class LocalTrainingStep(TrainingStep):
         self._window_timings.append(step_timings)
         if sum(each[0].steps for each in self._window_timings) >= self._trainer.accumulate_grad_batches:
             by_rank, self._window_timings = list(zip(*self._window_timings, strict=True)), []
-            if len(by_rank) > 1 and (self.is_local or all(one.full for each in by_rank for one in each)):
+            if len(by_rank) > 1 and (self.takes_local_steps or all(one.full for each in by_rank for one in each)):
                 self._length.add_step(
                     [sum(one.timing.working for one in each) for each in by_rank],
                     [sum(one.timing.waiting for one in each) for each in by_rank],
@@ -98,21 +104,39 @@ class LocalTrainingStep(TrainingStep):
 
     @override
     def synchronize(self) -> None:
-        if not self.is_local:
+        if not self.takes_local_steps:
             return
         if not self.in_step:
             self.report_pending()
         # This wait is not a step's, and longer rounds would not shorten it.
         with self._loop.timer.paused():
             self._trainer.strategy.atomically(self._average)
-        self.sync.mark_merged()
+        self.sync.mark_in_sync()
         if self.in_step and self._has_run:
-            self.sync.diverge(self._trained())
+            self.sync.start_tracking(self._trained())
+
+    @override
+    def before_checkpoint(self) -> None:
+        """If rank 0 has been idle, give it another rank's optimizer state, since its own is the one that is saved."""
+
+        def share() -> None:
+            channel, optimizers = self._world.channel, self._trainer.optimizers
+            idle = channel.exchange("saving a checkpoint", self._idle_steps)
+            if idle[0] > min(idle) and idle[0] >= min(self._steps, self._length.steps):
+                states = channel.broadcast(
+                    "saving a checkpoint", [e.state_dict() for e in optimizers], idle.index(min(idle))
+                )
+                for optimizer, state in zip(optimizers, states, strict=True) if channel.rank == 0 else ():
+                    optimizer.load_state_dict(state)
+                self._idle_steps *= channel.rank != 0
+
+        if self.takes_local_steps:
+            self._trainer.strategy.atomically(share)
 
     @override
     def end_epoch(self) -> None:
-        has_hooks = self.is_local and bool(patches.hook_owners(self._trainer, _EPOCH_HOOKS))
-        if self.is_local and any(self._world.channel.exchange("ending an epoch", has_hooks)):
+        has_hooks = self.takes_local_steps and bool(patches.hook_owners(self._trainer, _EPOCH_HOOKS))
+        if self.takes_local_steps and any(self._world.channel.exchange("ending an epoch", has_hooks)):
             self.synchronize()
 
     @override
@@ -122,7 +146,7 @@ class LocalTrainingStep(TrainingStep):
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
         self._window_timings, self._steps = [], 0
-        self._set_mode(self.is_local)
+        self._set_mode(self.takes_local_steps)
         self.synchronize()
         self._length.clear()
         self._length.may_try_exact = True
@@ -139,7 +163,7 @@ class LocalTrainingStep(TrainingStep):
     @override
     def load_window(self, state: dict[str, Any] | None) -> None:
         super().load_window(state)
-        if self.is_local:
+        if self.takes_local_steps:
             self._mid_window = patches.batches_done(self._trainer) % self._trainer.accumulate_grad_batches > 0
             self._mid_window &= not patches.epoch_is_over(self._trainer)
             self._weighting.open_window()
@@ -147,11 +171,11 @@ class LocalTrainingStep(TrainingStep):
     @override
     def _window_state(self) -> dict[str, Any] | None:
         """Return nothing for a local window, since each rank's gradients belong to its own weights."""
-        return None if self.is_local else super()._window_state()
+        return None if self.takes_local_steps else super()._window_state()
 
     @override
     def _before_step(self) -> None:
-        if not self.is_local:
+        if not self.takes_local_steps:
             super()._before_step()
         elif not self.is_unreported:
             self._loop.inspector.start_step()
@@ -160,35 +184,37 @@ class LocalTrainingStep(TrainingStep):
     def _first_forward(self, step: Step) -> Any:
         if self._world.size > 1 and (obstacle := self._obstacle(step)):
             raise ValueError(obstacle)
-        if self.is_local and self.sync.is_merged:
-            self.sync.diverge(self._trained())
+        if self.takes_local_steps and self.sync.weights_in_sync:
+            self.sync.start_tracking(self._trained())
         return super()._first_forward(step)
 
     @override
     def _run_backward(self, step: Step, function: BackwardFunction, given: tuple[Tensor, ...]) -> bool:
-        if not self.is_local:
+        if not self.takes_local_steps:
             return super()._run_backward(step, function, given)
         self._backward.run(step, self.sync, function, given)
         losses = self._buffer_losses(step)
-        self.sync.count(step.count, sum(tokens_of(each) or 0.0 for each in losses))
+        for each in losses:
+            self.sync.count(each.samples, tokens_of(each))
         loss = self._local_weighting.add(losses)
         self._loss = self._loss if loss is None else loss
         if self._reducing:
             self.sync.note_edits()
             # Lightning skips the loss scaler's step for a closure without a loss.
-            self._loss = self._loss if any(each.grad is not None for each in self._names) else None
+            has_gradients = any(each.grad is not None for each in self._names)
+            self._loss, self._idle_steps = (self._loss, 0) if has_gradients else (None, self._idle_steps + 1)
         return True
 
     @override
     def _end_step(self, step: Step) -> None:
-        if not self.is_local:
+        if not self.takes_local_steps:
             return super()._end_step(step)
         sync, length, has_stepped = self.sync, self._length.steps, not self.mid_window
         if not self._has_run:
             self._buffer_losses(step)
         if has_stepped:
-            if sync.is_merged:
-                sync.diverge(self._trained())
+            if sync.weights_in_sync:
+                sync.start_tracking(self._trained())
             self._steps += 1
             sync.end_step(length)
         self._reports.defer_stop()
@@ -205,37 +231,39 @@ class LocalTrainingStep(TrainingStep):
 
     @override
     def _exchange(self, report: Callable[[StepOutcome, bool], list[StepOutcome]], reduce: bool) -> list[StepOutcome]:
-        if not self.is_local:
+        if not self.takes_local_steps:
             return super()._exchange(report, reduce)
         self.sync.recover()
-        # Running statistics have no effect on training, and so can wait until the model is used.
+        # Running statistics have no effect on training, and so can wait for the next full average.
         buffers = {
             name: each
             for owner, name, each in replicas.persistent_buffers(self._module)
             if not is_running_statistic(owner, name) and self.sync.position == self._length.steps
         }
-        outcomes = report(self._take_outcome(None, averaging.summarize(buffers)), False)
+        outcomes = report(own := self._take_outcome(None, averaging.summarize(buffers)), False)
         if names := averaging.differing([each.buffers for each in outcomes]):
             self._trainer.strategy.atomically(
-                partial(averaging.average, self._world, [buffers[each] for each in names], self.sync.samples)
+                partial(averaging.average, self._world, [buffers[each] for each in names], own.samples)
             )
         return outcomes
 
     @override
     def _add_to_window(self, losses: list[LossWeight]) -> bool:
-        if not self.is_local:
+        if not self.takes_local_steps:
             return super()._add_to_window(losses)
-        if traced := [each for each in losses if each.explicit or each.term_values]:
-            self.sync.weighs_by_tokens = all(tokens_of(each) is not None for each in traced)
+        if losses:
+            tokens = [count for each in losses if (count := tokens_of(each)) is not None]
+            samples = sum(each.samples for each in losses)
+            self.sync.tokens_per_sample = sum(tokens) / samples if len(tokens) == len(losses) else None
         return any(each.weight for each in losses)
 
-    def _set_mode(self, is_local: bool) -> None:
-        if is_local != self.is_local:
+    def _set_mode(self, takes_local_steps: bool) -> None:
+        if takes_local_steps != self.takes_local_steps:
             self._loop.inspector.expire()
             self._length.clear()
             self._steps = 0
-        self.sync.is_local = self._reports.is_local = is_local
-        self._weighting, self._backward = self._local_parts if is_local else self._exact_parts
+        self.sync.takes_local_steps = self._reports.takes_local_steps = takes_local_steps
+        self._weighting, self._backward = self._local_parts if takes_local_steps else self._exact_parts
 
     def _average(self) -> None:
         trained = self._trained()
@@ -247,6 +275,12 @@ class LocalTrainingStep(TrainingStep):
             if not self.sync.covers([each])
         }
         others |= {name: each for _, name, each in replicas.persistent_buffers(self._module)}
+        for number, callback in enumerate(self._trainer.callbacks):
+            # Such a module is a moving average of the model, as in `WeightAveraging`.
+            for key, held in vars(callback).items():
+                if isinstance(held, nn.Module) and held is not self._module:
+                    tensors = chain(held.named_parameters(), held.named_buffers())
+                    others |= {f"{number} {key} {name}": e for name, e in tensors if not self.sync.covers([e])}
         names = averaging.differing(self._world.channel.exchange("averaging buffers", averaging.summarize(others)))
         averaging.average(self._world, [others[each] for each in names], self.sync.samples)
         self.buffers.broadcast_all()

@@ -34,7 +34,7 @@ class RunRecorder(Stateful):
 
     def __init__(self, trainer: Trainer, add: Callable[[Line], None], compression: str | None) -> None:
         self._trainer, self.add, self._compression = trainer, add, compression
-        self.steps_per_exchange: Callable[[], int] = lambda: 1
+        self.steps_per_round: Callable[[], int] = lambda: 1
         self._names: list[str] = []
         self._ranks_line: Line | None = None
         self._plan: Plan | None = None
@@ -144,7 +144,7 @@ class RunRecorder(Stateful):
             "seconds": round(sum(sum(each[2:6]) for each in self._sums) / len(self._sums), 5),
             "loss": _json_number(sum(self._losses) / len(self._losses)) if self._losses else None,
             "equal": self._equal_split_slowdown(self._sums[0][4] / self._reports),
-            "bytes": round(reductions * self._payload / self.steps_per_exchange()),
+            "bytes": round(reductions * self._payload / self.steps_per_round()),
             "metrics": self._metrics(),
             "ranks": {name: [round(x, 5) for x in each] for name, each in zip(self._names, self._sums, strict=True)},
         }

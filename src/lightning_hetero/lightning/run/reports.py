@@ -70,10 +70,10 @@ class StepExchange(Stateful):
         """The loss weights of this rank's micro-batches whose logged values are buffered."""
         self.at_own_pace = False
         """Whether the ranks are running different numbers of batches, so that a step can make no exchange."""
-        self.is_local = False
+        self.takes_local_steps = False
         """Whether the ranks take local steps."""
         self._late_logs: dict[int, int] = {}
-        """For the position of each unreported step whose values the loggers are to get, its number there."""
+        """Maps the position of each step whose logging is deferred to its step number for the loggers."""
         self._unwritten: tuple[Any, list[_RankReport[Any]]] | None = None
         self._trainer, self._channel, self._metrics = trainer, channel, metrics
         self._log_context, self._membership = log_context, membership
@@ -143,7 +143,7 @@ class StepExchange(Stateful):
         training = self._trainer.training
         shown = [each for each in self.logs.held if not each.where.in_step or (training and each.options["on_step"])]
         synced = [each for each in shown if each.options["sync_dist"] and not each.options["metric_attribute"]]
-        if any(not (each.where.in_step and (self.at_own_pace or self.is_local)) for each in synced):
+        if any(not (each.where.in_step and (self.at_own_pace or self.takes_local_steps)) for each in synced):
             self.exchange("reading callback_metrics after a value was logged with sync_dist", None)
             return read()
         metrics = read()
@@ -151,7 +151,7 @@ class StepExchange(Stateful):
             if entry.where.in_step and isinstance(entry.value, TracedScalar):
                 names = [entry.name, f"{entry.name}_step"] if entry.options["on_epoch"] else [entry.name]
                 # Under local steps, a decision that rests on a rank's own value would differ between the ranks.
-                for name in [each for each in names if not (self.is_local and each in metrics)]:
+                for name in [each for each in names if not (self.takes_local_steps and each in metrics)]:
                     metrics[name] = self._as_tensor(entry.value.read(), entry)
         return metrics
 

@@ -315,7 +315,7 @@ class Run(Stateful):
 
     def _open_window_length(self, together: bool) -> int:
         """Return the length of the accumulation window if one is open whose gradients cannot be saved, or else 1."""
-        is_unsaved = self.training and self.training.mid_window and (self.training.is_local or not together)
+        is_unsaved = self.training and self.training.mid_window and (self.training.takes_local_steps or not together)
         return int(self._trainer.accumulate_grad_batches) if is_unsaved else 1
 
     def setup_model(self, sync_batchnorm: bool, fitting: bool) -> None:
@@ -340,7 +340,7 @@ class Run(Stateful):
         if fitting:
             cap = min(filter(None, self._settings.caps(1)), default=None)
             methods, kind = (
-                (LOCAL_METHODS, LocalTrainingStep) if self._settings.may_be_local else (SYNC_METHODS, TrainingStep)
+                (LOCAL_METHODS, LocalTrainingStep) if self._settings.has_local_steps else (SYNC_METHODS, TrainingStep)
             )
             sync = self.sharding.sync = methods[self._settings.compression](self.world, self.commits.atomically)
             training = self.training = self.recovery.training = kind(
@@ -372,9 +372,9 @@ class Run(Stateful):
                 self.display.say_local_steps(steps, is_fixed=bool(fixed))
 
         training.set_up(RoundLength(fixed), on_new_length)
-        self.loading.is_local = self.display.is_local = lambda: training.is_local
-        self.replica_check.shares_optimizer_state = lambda: not training.is_local
-        self.recording.steps_per_exchange = self._advice.steps_per_exchange = lambda: training.steps_per_exchange
+        self.loading.takes_local_steps = self.display.takes_local_steps = lambda: training.takes_local_steps
+        self.replica_check.shares_optimizer_state = lambda: not training.takes_local_steps
+        self.recording.steps_per_round = self._advice.steps_per_round = lambda: training.steps_per_round
 
     @property
     def plan(self) -> Plan | None:
@@ -406,7 +406,7 @@ class Run(Stateful):
         hooks_are_new = loop.framework.after_start_hooks(batch)
         if loop.stage != "train" or not self.training:
             return loop.evaluate(step, batch)
-        if self.training.starts_window and self.training.is_one_model:
+        if self.training.starts_window and self.training.weights_in_sync:
             self.replica_check.before_forward(loop)
         self.randomness.leave_shared()
         return self.training.training_step(batch, hooks_are_new)
@@ -425,7 +425,7 @@ class Run(Stateful):
     @property
     def seconds_between_exchanges(self) -> float:
         """The time for which this rank may train without noticing that another has failed."""
-        steps = self.training.steps_per_exchange if self.training else 1
+        steps = self.training.steps_per_round if self.training else 1
         return steps * duration(self.step_timings) if self.step_timings else 0.0
 
     @property

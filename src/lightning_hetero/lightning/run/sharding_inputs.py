@@ -47,9 +47,10 @@ class TrainerShardingInputs:
         )
 
     def may_overlap(self, survives: bool) -> bool:
-        """Return whether reads of the weights can be guarded and, if the run ``survives``, come only inside steps.
+        """Return whether the next forward pass may start before the new weights arrive.
 
-        Only there can a rank that waits for weights recover from the loss of their sender.
+        Every read must be guarded, which rules out compiled code. A run that ``survives`` a lost rank must also not
+        read weights between steps, where it could not recover if their sender were lost.
         """
         trainer, module = self._trainer, self._trainer.lightning_module
         if patches.has_compiled_code(module):

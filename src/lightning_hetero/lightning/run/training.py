@@ -104,24 +104,27 @@ class TrainingStep(Stateful):
         return not (self._has_run or self.is_unreported)
 
     @property
-    def is_local(self) -> bool:
+    def takes_local_steps(self) -> bool:
         """Whether each rank steps its optimizer with its own gradients."""
         return False
 
     @property
-    def is_one_model(self) -> bool:
+    def weights_in_sync(self) -> bool:
         """Whether all ranks should have the same weights."""
         return True
 
     @property
-    def steps_per_exchange(self) -> int:
+    def steps_per_round(self) -> int:
         return 1
 
-    def before_window(self, may_be_local: bool) -> None:
+    def before_window(self, is_outermost_fit: bool) -> None:
         """Choose between exact and local steps, if no window is open."""
 
     def record(self, step_timings: Sequence[StepTiming]) -> None:
-        """Take note of all ranks' timings. This is local."""
+        """Take note of all ranks' timings, without communicating."""
+
+    def before_checkpoint(self) -> None:
+        """Prepare the optimizers' state on rank 0 for a checkpoint, or for a rank that joins."""
 
     def end_epoch(self) -> None:
         """Prepare the weights for the hooks between two epochs."""

@@ -218,11 +218,12 @@ class StandbyManager:
             self.idle = frozenset()
 
     def _must_save(self) -> bool:
-        """Return whether a checkpoint that needs absent ranks follows the next optimizer step."""
+        """Return whether a checkpoint that needs absent ranks comes before the next chance to bring them back."""
         trainer = self._trainer
 
         def is_due() -> bool:
-            return patches.batches_until_checkpoint(trainer, 0.0) <= int(trainer.accumulate_grad_batches)
+            steps = self.training.steps_per_round if self.training else 1
+            return patches.batches_until_checkpoint(trainer, 0.0) <= steps * int(trainer.accumulate_grad_batches)
 
         return self.awaits_ranks and (self._agreed(is_due) if patches.has_timed_checkpoint(trainer) else is_due())
 

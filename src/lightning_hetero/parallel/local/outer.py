@@ -1,7 +1,8 @@
 """The outer optimizer of local steps, which turns the ranks' mean change into the next shared weights.
 
 A parameter's *anchor* is its value after the latest outer step, and is the same on all ranks. A rank's *change* is its
-own weights minus the anchor. Both the anchor and the momentum are kept in host memory, in float32 or wider.
+own weights minus the anchor, which DiLoCo negates and calls the outer gradient.
+Both the anchor and the momentum are kept in host memory, in float32 or wider.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,7 +18,7 @@ RATE, MOMENTUM = 1.0, 0.5
 """The settings of SGD with Nesterov momentum. docs/performance.md has the measurements behind them."""
 
 OuterState = dict[str, dict[str, Tensor]]
-"""Under "progress" and "momentum", a tensor for each parameter's name. Progress is the weights minus the anchor."""
+"""Under "change" and "momentum", a tensor for each parameter's name."""
 
 
 class Part(NamedTuple):
@@ -52,13 +53,13 @@ def split_into_fragments(names: Mapping[Tensor, str]) -> list[Part]:
 class OuterOptimizer:
     """Holds the anchors and the momentum. It does not communicate.
 
-    While all ranks hold one model it is *released*, and keeps the progress in place of the anchor. Whatever hooks or a
-    checkpoint then do to the weights moves the anchor too, and does not count as a change to accelerate.
+    While all ranks have the same weights, it stores their change in place of the anchor. An edit by a hook, or a
+    loaded checkpoint, then moves the anchor too, so momentum is not applied to it.
     """
 
     def __init__(self) -> None:
         self._anchors: dict[str, Tensor] = {}
-        self._progress: dict[str, Tensor] = {}
+        self._changes: dict[str, Tensor] = {}
         self._momentum: dict[str, Tensor] = {}
         self._parameters: dict[str, Tensor] = {}
 
@@ -68,25 +69,25 @@ class OuterOptimizer:
         saved, self._momentum = self._momentum, {}
         for name, parameter in self._parameters.items():
             anchor = self._anchors[name] = _on_host(parameter.data)
-            progress, momentum = self._progress.pop(name, None), saved.pop(name, None)
-            if progress is not None and momentum is not None and progress.shape == anchor.shape:
-                anchor -= progress
+            change, momentum = self._changes.pop(name, None), saved.pop(name, None)
+            if change is not None and momentum is not None and change.shape == anchor.shape:
+                anchor -= change
                 self._momentum[name] = momentum.to("cpu", anchor.dtype, copy=True)
             else:
                 self._momentum[name] = torch.zeros_like(anchor)
-        self._progress = {}
+        self._changes = {}
 
     def release(self) -> None:
         """Note that all ranks now hold the same weights."""
         for name, parameter in self._parameters.items():
-            self._progress[name] = _on_host(parameter.data).sub_(self._anchors.pop(name))
+            self._changes[name] = _on_host(parameter.data).sub_(self._anchors.pop(name))
         self._parameters = {}
 
     def change(self, part: Part) -> Tensor:
         return _on_host(part.weights).sub_(rows_of(self._anchors[part.name], part.rows))
 
     def step(self, part: Part, mean: Tensor, own: Tensor, accelerates: bool) -> None:
-        """Move the anchor by the ranks' ``mean`` change, and keep this rank's progress since it sent its ``own``."""
+        """Move the anchor by the ranks' ``mean`` change, and keep this rank's steps since it sent its ``own``."""
         momentum, update = rows_of(self._momentum[part.name], part.rows), mean
         if accelerates:
             # A fused multiply-add would round differently on different processors.
@@ -104,17 +105,15 @@ class OuterOptimizer:
     def state_dict(self) -> OuterState:
         """Return the state, in tensors that later steps leave alone. All ranks must hold the same weights."""
         if not self._parameters:
-            return {"progress": dict(self._progress), "momentum": dict(self._momentum)}
+            return {"change": dict(self._changes), "momentum": dict(self._momentum)}
         return {
-            "progress": {
-                name: _on_host(each.data).sub_(self._anchors[name]) for name, each in self._parameters.items()
-            },
+            "change": {name: _on_host(each.data).sub_(self._anchors[name]) for name, each in self._parameters.items()},
             "momentum": {name: each.clone() for name, each in self._momentum.items()},
         }
 
     def load_state_dict(self, state: OuterState) -> None:
         self._anchors, self._parameters = {}, {}
-        self._progress = {name: each.cpu() for name, each in state["progress"].items()}
+        self._changes = {name: each.cpu() for name, each in state["change"].items()}
         self._momentum = dict(state["momentum"])
 
 

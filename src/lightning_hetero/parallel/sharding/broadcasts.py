@@ -94,17 +94,17 @@ class WeightBroadcasts:
             Broadcast(number, [each.parameter for each in bucket], self._step_and_start(bucket, step))
             for number, bucket in enumerate(buckets.overlapped)
         ]
-        can_wait = [all(each in guardable for each in one.parameters) for one in overlapped]
-        started += [one.wait for one, waits in zip(overlapped, can_wait, strict=True) if not waits]
+        unfinished = {one.number: one for one in overlapped if all(each in guardable for each in one.parameters)}
+        started += [one.wait for one in overlapped if one.number not in unfinished]
         while started:
             started.popleft()()
         self._world.wait_for_nccl()
         self._overlapped = buckets.overlapped
         self._held = {number for number, bucket in enumerate(buckets.overlapped) if self._holds(bucket)}
-        return [one for one, waits in zip(overlapped, can_wait, strict=True) if waits]
+        return list(unfinished.values())
 
     def complete(self) -> None:
-        """Block until this rank has all weights. In a new group, the holders send what the old one has not."""
+        """Block until this rank has all weights. In a new group, a holder resends any that did not arrive."""
         self.in_flight.wait()
         if not self._has_regrouped:
             return
