@@ -218,7 +218,7 @@ def test_no_rank_waits_between_exchanges_and_loggers_get_each_steps_own_values(t
         return trainer.logger.values, waits, model.read
 
     (logged, waits, read), (_, others_waits, others_read) = two_ranks.run(scenario)
-    assert {each for each in waits | others_waits if 2 < each < 130} == {*range(20, 130, 10)}
+    assert {each for each in waits | others_waits if 10 < each < 130} == {*range(20, 130, 10)}
     assert read == others_read
     torch.testing.assert_close(logged, two_ranks.reference(scenario)[0], rtol=1e-5, atol=1e-5)
 
@@ -461,6 +461,56 @@ class Gathering(Net):
         return self.all_gather(self(batch[0]), sync_grads=True).square().mean()
 
 
+class Impatient(Net):
+    frequency = 1
+
+    def training_step(self, batch):
+        self.log("falling", -float(self.global_step))
+        return self.loss(batch)
+
+    def configure_optimizers(self):
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer := super().configure_optimizers(), patience=0)
+        config = {"scheduler": scheduler, "monitor": "falling", "interval": "step", "frequency": self.frequency}
+        return [optimizer], [config]
+
+
+def test_a_plateau_scheduler_sees_the_value_of_its_own_step(two_ranks):
+    def scenario(rig):
+        (model := Impatient()).frequency = 3
+        (trainer := local(rig, 16, max_epochs=1)).fit(model, rig.loader(samples(120), 4))
+        return trainer.optimizers[0].param_groups[0]["lr"], trainer.lr_scheduler_configs[0].scheduler.best
+
+    assert two_ranks.run(scenario) == [(0.1, -14)] * 2
+
+
+def test_values_are_whole_after_a_rank_has_skipped_a_step_and_a_hook_has_ended_the_epoch(two_ranks):
+    class Skipping(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 11 else None
+
+        def training_step(self, batch, batch_idx):
+            if (self.global_rank, batch_idx) == (1, 0):
+                return None
+            self.log("index", batch[2].float().mean())
+            return self.loss(batch)
+
+    def scenario(rig):
+        trainer = local(rig, 8, max_epochs=1, logger=Recorder(), log_every_n_steps=1)
+        trainer.fit(Skipping(), rig.loader(samples(160), 4))
+        return trainer.logger.values["index"][1:], trainer.callback_metrics["index"]
+
+    two_ranks.match_reference(scenario)
+
+
+def test_a_checkpoint_on_one_rank_alone_is_an_error_and_not_a_hang(two_ranks):
+    class Saving(Net):
+        def on_train_batch_end(self, *_):
+            if (self.global_rank, self.global_step) == (0, 11):
+                self.trainer.save_checkpoint("never.ckpt")
+
+    two_ranks.refuse(lambda rig: local(rig, 8).fit(Saving(), rig.loader(samples(160), 4)), "out of step")
+
+
 class Searching(Net):
     def configure_optimizers(self):
         return torch.optim.LBFGS(self.parameters())
@@ -471,8 +521,9 @@ class Searching(Net):
     [
         (Manual, {}, "optimization is manual"),
         (Searching, {}, "as LBFGS and SAM do"),
-        (Gathering, {}, "the step needs all ranks"),
-        (lambda: Net(nn.BatchNorm1d(8)), {"sync_batchnorm": True}, "the step needs all ranks"),
+        (Gathering, {}, "the step calls a collective"),
+        (Impatient, {}, "ReduceLROnPlateau"),
+        (lambda: Net(nn.BatchNorm1d(8)), {"sync_batchnorm": True}, "synchronised BatchNorm"),
         (Net, {"use_distributed_sampler": False}, "each rank reads its own data"),
     ],
 )

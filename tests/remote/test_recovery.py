@@ -194,8 +194,10 @@ class Witness(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-@pytest.mark.parametrize("at", [12, 16], ids=["inside a round", "at its end"])
-def test_with_local_steps_a_loss_costs_only_that_ranks_part_of_a_round_and_a_worker_joins(tmp_path, capsys, at):
+@pytest.mark.parametrize(("at", "noticed"), [(12, 14), (16, 16)], ids=["inside a round", "at its end"])
+def test_with_local_steps_a_loss_costs_only_that_ranks_part_of_a_round_and_a_worker_joins(
+    tmp_path, capsys, at, noticed
+):
     close_unless_whole()
     data, faults = samples(12 * 40), Faults(tmp_path, Fault("fragment", 0, at), whole_again={20: 3})
 
@@ -214,17 +216,16 @@ def test_with_local_steps_a_loss_costs_only_that_ranks_part_of_a_round_and_a_wor
             simulation.lose(processes.index(lost))
             processes.remove(lost)
         for new in steps[step].keys() - set(processes):
-            assert step % 8 == 1
             simulation.add()
             processes.append(new)
         batches = [data[steps[step][each]] for each in processes]
         simulation.step(
             [(lambda own, b=b: (own.training_step([b[0].double()]), len(b[0]))) if len(b[0]) else None for b in batches]
         )
-        if step == 16:
+        if step == noticed:
             simulation.average()
     torch.testing.assert_close(final, weights(simulation.average()))
-    assert [step for step, own in steps.items() if sum(map(len, own.values())) < 12] == [*range(at, 17)]
+    assert [step for step, own in steps.items() if sum(map(len, own.values())) < 12] == [*range(at, noticed + 1)]
     assert (faults.fired(), len(processes)) == ([True], 3)
     assert "differed between ranks" not in capsys.readouterr().out
 

@@ -53,7 +53,9 @@ class Simulation:
         self.steps += 1
         position = (self.steps - 1) % self.length + 1
         due = [
-            n for n in range(FRAGMENTS) if position - 1 < (n + 1 if self.overlaps else 4) * self.length / 4 <= position
+            n
+            for n in range(FRAGMENTS)
+            if position - 1 < (n + 1 if self.overlaps else FRAGMENTS) * self.length / FRAGMENTS <= position
         ]
         if due:
             self._arrive()

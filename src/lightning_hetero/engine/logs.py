@@ -189,7 +189,8 @@ def _pooled(entries: Sequence[LogEntry], sizes: Sequence[int]) -> float:
         batches[entry.where.batch].append((entry, size))
     weighted = []
     for own in batches.values():
-        if any(entry.term_values for entry, _ in own):
+        # A value of 0 may just lack the terms. Any other lacks them because no dry run on its rank has seen it yet.
+        if any(entry.term_values for entry, _ in own) and all(entry.term_values or not entry.value for entry, _ in own):
             slices = [SliceTerms(entry.where.samples, entry.term_values) for entry, _ in own]
             weighted.append((BatchTotals(slices, own[0][0].where.loader_batches).value(), sum(size for _, size in own)))
         else:

@@ -25,6 +25,7 @@ from lightning_hetero.lightning.patches.logs import (
     intercept_logging,
     known_metrics,
     log_step,
+    show_step_values,
     write_log,
 )
 from lightning_hetero.lightning.patches.loops import (
@@ -89,7 +90,8 @@ from lightning_hetero.lightning.patches.schedule import (
     batches_until_checkpoint,
     batches_until_end,
     has_timed_checkpoint,
-    saves_after_step,
+    needs_logged_values,
+    plateau_intervals,
     will_set_up_loaders,
 )
 from lightning_hetero.lightning.patches.setup import (

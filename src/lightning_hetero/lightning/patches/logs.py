@@ -101,6 +101,11 @@ def log_step(trainer: Trainer, results: Any, step: int) -> None:
         loop._batches_that_stepped = now
 
 
+def show_step_values(trainer: Trainer, results: Any) -> None:
+    """Put the latest per-step values in ``callback_metrics``, as Lightning does at the end of a batch."""
+    trainer._logger_connector._callback_metrics.update(results.metrics(True)["callback"])
+
+
 def forget_log(results: Any, hook: str, name: str) -> None:
     results.pop(f"{hook}.{name}", None)
 

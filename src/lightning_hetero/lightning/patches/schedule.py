@@ -40,8 +40,15 @@ def batches_until_checkpoint(trainer: Trainer, batch_seconds: float) -> float:
     return min(limits)
 
 
-def saves_after_step(trainer: Trainer) -> bool:
-    """Return whether the latest optimizer step is the last, or one after which a ``ModelCheckpoint`` saves."""
+def plateau_intervals(trainer: Trainer) -> list[int]:
+    """Return the batches between two steps of each ``ReduceLROnPlateau`` that steps inside an epoch."""
+    return [e.frequency for e in trainer.lr_scheduler_configs if e.reduce_on_plateau and e.interval == "step"]
+
+
+def needs_logged_values(trainer: Trainer) -> bool:
+    """Return whether the latest optimizer step is the last, or one after which a checkpoint or a plateau is judged."""
+    if any(batches_done(trainer) % each == 0 for each in plateau_intervals(trainer)):
+        return True
     intervals = filter(None, (getattr(each, "_every_n_train_steps", 0) for each in trainer.checkpoint_callbacks))
     return trainer.global_step == trainer.max_steps or any(trainer.global_step % each == 0 for each in intervals)
 

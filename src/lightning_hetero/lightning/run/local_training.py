@@ -134,6 +134,13 @@ class LocalTrainingStep(TrainingStep):
             self._trainer.strategy.atomically(share)
 
     @override
+    def abandon_window(self) -> None:
+        is_late = self.takes_local_steps and self.is_unreported
+        super().abandon_window()
+        if is_late:
+            patches.show_step_values(self._trainer, patches.current_results(self._trainer))
+
+    @override
     def end_epoch(self) -> None:
         has_hooks = self.takes_local_steps and bool(patches.hook_owners(self._trainer, _EPOCH_HOOKS))
         if self.takes_local_steps and any(self._world.channel.exchange("ending an epoch", has_hooks)):
@@ -220,7 +227,7 @@ class LocalTrainingStep(TrainingStep):
         self._reports.defer_stop()
         is_timed = self._steps <= _TIMED_STEPS or (self._steps < length and self._steps.bit_count() == 1)
         is_timed = self._steps == 1 or (is_timed and not (step.balancer and step.balancer.is_pinned))
-        is_due = has_stepped and (sync.position == length or is_timed or patches.saves_after_step(self._trainer))
+        is_due = has_stepped and (sync.position == length or is_timed or patches.needs_logged_values(self._trainer))
         if is_due or step.last or patches.validation_follows(self._trainer):
             self._accept(self._exchange(partial(self._loop.report, step), reduce=False))
         elif step.ends_window:
@@ -294,7 +301,13 @@ class LocalTrainingStep(TrainingStep):
         """Return an error message if every step needs the other ranks."""
         if step.first.sizes is not None:
             why = "each rank reads its own data, and the ranks compare their batches at every step"
-            return refusal(why, "Give all ranks the same dataset or stream, or leave local_steps unset")
-        if self._loop.inspector.findings.has_collective or self._syncs_batchnorm:
-            return refusal("the step needs all ranks, as it does with `all_gather` or synchronised BatchNorm")
+            remedy = "Give all ranks one whole dataset, without use_distributed_sampler=False or stream='sharded'"
+            return refusal(why, f"{remedy}, or leave local_steps unset")
+        if self._syncs_batchnorm:
+            return refusal("synchronised BatchNorm needs all ranks in every step", "Turn one of the two off")
+        if self._loop.inspector.findings.has_collective:
+            return refusal("the step calls a collective, such as `all_gather`, and so needs all ranks")
+        if 1 in patches.plateau_intervals(self._trainer):
+            why = "ReduceLROnPlateau would judge every step by values that the ranks exchange once in a round"
+            return refusal(why, "Give the scheduler interval='epoch' or a larger frequency")
         return None

@@ -4,9 +4,9 @@ The trained weights form fragments, each of which is sent once in a round, at it
 changes in the background. The sum is applied when the next fragment is due, so the link is always busy, and a rank
 waits only if that sum has not arrived by then.
 
-No step is rolled back if a rank is lost. A rank whose sum fails trains on alone until the next report, where the
-survivors form a new group. Only one all-reduce is in flight at a time, so a survivor is at most one result behind. It
-copies that result from a rank that has applied it.
+No step is rolled back if a rank is lost. A rank whose sum fails trains on alone until the next fragment or report,
+where the survivors form a new group. Only one all-reduce is in flight at a time, so a survivor is at most one result
+behind. It copies that result from a rank that has applied it.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hetero.balance.rounds import FRAGMENTS, fragments_due
+from lightning_hetero.comm.channel import PendingExchange
 from lightning_hetero.comm.world import Wait, World
 from lightning_hetero.parallel.allreduce import AllReduce, Bf16AllReduce
 from lightning_hetero.parallel.local.outer import OuterOptimizer, Part, flatten, split_into_fragments, unflatten
@@ -65,6 +66,7 @@ class LocalSteps(AllReduce):
         self._sent_counts: list[tuple[float, float]] = []
         """For each fragment, the value of `_counts` when its latest applied all-reduce started."""
         self._pending: _PendingSum | None = None
+        self._announcement: PendingExchange[None] | None = None
         self._failure: Exception | None = None
         self._generation = 0
         """The group to which `_pending` and `_failure` belong. In a later one, no sum starts before `average`."""
@@ -118,11 +120,16 @@ class LocalSteps(AllReduce):
         self.position = min(self.position + 1, length)
         self._versions = [each._version for each in self._trained]
         if fragments_due(self.position, length):
+            if announcement := self._announcement:
+                self._announcement = None
+                announcement.result()
             self._while_connected(self._finish_sum)
 
     def send_due_fragments(self, length: int) -> None:
         """Start the sum that is due after `end_step`, without blocking."""
         if (due := fragments_due(self.position, length)) and self._world.size > 1:
+            # A rank that has taken another path would never start this sum. Only an exchange can show that.
+            self._announcement = self._world.channel.post("sending a fragment of the weights", None)
             self._while_connected(partial(self._start_sum, due, is_outer_step=True))
         self.position %= length
 
