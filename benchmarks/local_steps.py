@@ -5,11 +5,12 @@ the method.
 """
 
 import argparse
+import math
 import multiprocessing
 import sys
 from contextlib import ExitStack
 from functools import partial
-from itertools import pairwise, product
+from itertools import count, pairwise, product
 from statistics import fmean
 
 import torch
@@ -17,13 +18,12 @@ from harness import Targets, apart, hogs, interleaved, ratios, speed, spread, to
 from links import CORES, across, can_make_namespaces, delayed, shape
 from workloads import WORKLOADS
 
-from lightning_hetero.parallel.local.outer import MOMENTUM, RATE
 from support.local import Simulation
 
 LATENCY, BITS = 0.02, 20e6
-GOAL, STEPS, VALIDATE_EVERY = 2.0, 400, 100
+GOAL_STEP, VALIDATE_EVERY = 900, 300
 AUTO = {"local_steps": "auto"}
-STEPS_PER_ROUND, TRAINING_ROUNDS = 32, 20
+SHORT_RUN, MEDIUM_RUN, LONG_RUN = (32, 20), (12, 100), (12, 1000)  # The steps in a round of training, and the rounds.
 
 
 def seconds_until(scores, goal):
@@ -31,7 +31,7 @@ def seconds_until(scores, goal):
     for (before, above), (after, below) in pairwise(scores):
         if above > goal >= below:
             return before + (after - before) * (above - goal) / (above - below)
-    sys.exit(f"No two validations lie around a loss of {goal}: {scores}")
+    return scores[0][0] if scores[0][1] <= goal else math.inf
 
 
 def link(targets, stack, args):
@@ -52,19 +52,25 @@ def link(targets, stack, args):
         result = hetero.run("text decoder", 200, hetero=AUTO)[0]
         return {"local steps": speed(result, 56)}
 
-    def to_goal(name, ranks, **order):
-        scores = ranks.run("text decoder", STEPS, val_check_interval=VALIDATE_EVERY, **order)[0]["scores"]
-        return {f"seconds, {name}": seconds_until(scores, GOAL)}
+    def to_goal():
+        order = {
+            "val_check_interval": VALIDATE_EVERY,
+            "seed": next(seeds),
+            "samples": 32 * (GOAL_STEP + VALIDATE_EVERY),
+        }
+        seconds, goal = fast.run("text decoder", GOAL_STEP, batch=32, **order)[0]["scores"][-1]
+        scores = hetero.run("text decoder", GOAL_STEP + VALIDATE_EVERY, hetero=AUTO, **order)[0]["scores"]
+        print("Seconds and losses with local steps:", [(round(each, 1), round(loss, 4)) for each, loss in scores])
+        return {"goal": goal, "seconds, alone": seconds, "seconds, local steps": seconds_until(scores, goal)}
 
-    cases = [limit, local, partial(timing, "ddp", plain, 2, 5)]
+    seeds, cases = count(), [limit, local, to_goal, partial(timing, "ddp", plain, 2, 5)]
     cases += [partial(timing, "powersgd", hetero, 10, 15, hetero={"compression": "powersgd"})]
-    cases += [partial(to_goal, "local steps", hetero, hetero=AUTO), partial(to_goal, "alone", fast, batch=32)]
     rounds = interleaved(cases, args.rounds, "samples a second")
     targets.check("Local steps: of the limit", ratios(rounds, "local steps", "limit"), ".0%", 0.85)
     for other in ("fast core alone", "powersgd", "ddp"):
         print(f"{other}: {spread(ratios(rounds, other, 'limit'), '.0%')} of the limit.")
     gains = ratios(rounds, "seconds, alone", "seconds, local steps")
-    targets.check(f"Time to a loss of {GOAL}: times as fast as the fast core alone", gains, ".2f", 1)
+    targets.check("Time to a validation loss: times as fast as the fast core alone", gains, ".2f", 1)
 
 
 def quality(targets, stack, args):
@@ -72,10 +78,10 @@ def quality(targets, stack, args):
 
     def final_loss(workload, seed, length):
         order = {"hetero": {"shares": [3, 1], "local_steps": length}, "val_check_interval": 1.0, "seed": seed}
-        return ranks.run(workload, STEPS_PER_ROUND * TRAINING_ROUNDS, **order)[0]["scores"][-1][1]
+        return ranks.run(workload, math.prod(MEDIUM_RUN), **order)[0]["scores"][-1][1]
 
     for workload in ("noisy digits", "small text decoder"):
-        losses = [[final_loss(workload, seed, length) for length in (1, STEPS_PER_ROUND)] for seed in range(3)]
+        losses = [[final_loss(workload, seed, length) for length in (1, MEDIUM_RUN[0])] for seed in range(3)]
         print(f"{workload}, exact and local:", losses)
         excess = [local / exact - 1 for exact, local in losses]
         targets.check(f"{workload}: final loss above exact training's", excess, ".2%", most=0.01)
@@ -102,12 +108,12 @@ def simulate(workload, length, rounds, seed, settings):
 
 def outer(targets, stack, args):
     grid = [(1.0, 0.0, True), (1.0, 0.3, True), (1.0, 0.5, True), (0.7, 0.7, True), (0.7, 0.9, True)]
-    grid.append((RATE, MOMENTUM, False))
+    grid.append((1.0, 0.5, False))
     runs = [
-        ("noisy digits", STEPS_PER_ROUND, TRAINING_ROUNDS, 3),
-        ("small text decoder", STEPS_PER_ROUND, TRAINING_ROUNDS, 3),
+        ("noisy digits", *SHORT_RUN, 3),
+        ("small text decoder", *SHORT_RUN, 3),
     ]
-    runs.append(("tiny text decoder", 12, 1000, 1))
+    runs.append(("tiny text decoder", *LONG_RUN, 1))
     pool = stack.enter_context(multiprocessing.get_context("spawn").Pool(2))
     for workload, length, rounds, seeds in runs:
         cases = list(product([None, *grid], range(seeds)))

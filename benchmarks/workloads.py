@@ -295,7 +295,7 @@ WORKLOADS = {
     "digits conv net": (digits_conv_net, 64),
     "digits MLP": (digits_mlp, 32),
     "noisy digits": (noisy_digits, 32),
-    "text decoder": (partial(text_decoder, length=64, width=128, depth=2, anneals=False, held_out=64), 16),
+    "text decoder": (partial(text_decoder, length=64, width=128, depth=2, anneals=False, held_out=256), 16),
     "small text decoder": (partial(text_decoder, length=32, width=64, depth=2), 16),
     "tiny text decoder": (partial(text_decoder, length=16, width=32, depth=1), 16),
     "distilgpt2": (distilgpt2, 8),

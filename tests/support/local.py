@@ -30,7 +30,7 @@ class Simulation:
         overlaps: Whether fragments take turns and arrive late. Otherwise all are exchanged at the end of a round.
     """
 
-    def __init__(self, model, configure, size, length, rate=1.0, momentum=0.5, overlaps=True):
+    def __init__(self, model, configure, size, length, rate, momentum, overlaps=True):
         self.replicas = [copy.deepcopy(model) for _ in range(size)]
         self.configure, self.optimizers = configure, [configure(each) for each in self.replicas]
         self.length, self.rate, self.momentum, self.overlaps = length, rate, momentum, overlaps

@@ -12,6 +12,7 @@ MAX_ROUND_STEPS = 500
 _MIN_STEPS, _MIN_SECONDS = 3, 1.0  # Exact steps are timed for this long before "auto" gives them up.
 _START_WAIT_RATIO = 0.2  # Local steps start at this ratio of waiting for the link to computing.
 _GROW_WAIT_RATIO, _SHRINK_WAIT_RATIO = 0.05, 0.02  # The ratios beyond which a round grows and shrinks.
+_CLEAR_WAIT_RATIO = 2  # From this ratio on, two steps are enough.
 _MARGIN, _SHRINK = 1.15, 0.98
 _KEPT_STEPS = 1000
 
@@ -59,7 +60,9 @@ class RoundLength:
         compute = median(self._working)
         if not self.takes_local_steps:
             stalls = [min(each) for each in self._waiting]
-            if len(stalls) < _MIN_STEPS or sum(stalls) + sum(self._working) < _MIN_SECONDS:
+            # On a very slow link, each of these steps takes as long as a round would.
+            is_clear = len(stalls) > 1 and min(stalls) >= _CLEAR_WAIT_RATIO * compute
+            if (len(stalls) < _MIN_STEPS and not is_clear) or sum(stalls) + sum(self._working) < _MIN_SECONDS:
                 return None
             if median(stalls) >= _START_WAIT_RATIO * compute:
                 self._link_seconds = _MARGIN * (median(stalls) + median(self._sending))

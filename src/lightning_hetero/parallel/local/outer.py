@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_hetero.balance.rounds import FRAGMENTS
 from lightning_hetero.parallel.sharding.state import Rows, all_rows, rows_of
 
-RATE, MOMENTUM = 1.0, 0.5
+RATE, MOMENTUM = 1.0, 0.3
 """The settings of SGD with Nesterov momentum. docs/performance.md has the measurements behind them."""
 
 OuterState = dict[str, dict[str, Tensor]]
