@@ -233,7 +233,7 @@ class LocalTrainingStep(TrainingStep):
         elif step.ends_window:
             self._loop.end_window(step)
         if has_stepped:
-            sync.send_due_fragments(length)
+            sync.send_due_fragments(length, has_reported=not self.is_unreported)
         return None
 
     @override

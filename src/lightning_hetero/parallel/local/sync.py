@@ -125,11 +125,12 @@ class LocalSteps(AllReduce):
                 announcement.result()
             self._while_connected(self._finish_sum)
 
-    def send_due_fragments(self, length: int) -> None:
+    def send_due_fragments(self, length: int, has_reported: bool) -> None:
         """Start the sum that is due after `end_step`, without blocking."""
         if (due := fragments_due(self.position, length)) and self._world.size > 1:
             # A rank that has taken another path would never start this sum. Only an exchange can show that.
-            self._announcement = self._world.channel.post("sending a fragment of the weights", None)
+            if not has_reported:
+                self._announcement = self._world.channel.post("sending a fragment of the weights", None)
             self._while_connected(partial(self._start_sum, due, is_outer_step=True))
         self.position %= length
 
