@@ -21,7 +21,7 @@ from workloads import WORKLOADS
 from support.local import Simulation
 
 LATENCY, BITS = 0.02, 20e6
-GOAL_STEP, VALIDATE_EVERY = 900, 300
+VALIDATE_EVERY = 300
 AUTO = {"local_steps": "auto"}
 SHORT_RUN, MEDIUM_RUN, LONG_RUN = (32, 20), (12, 100), (12, 1000)  # The steps in a round of training, and the rounds.
 
@@ -38,28 +38,33 @@ def link(targets, stack, args):
     lan = delayed(stack, LATENCY)
     hetero, plain, alone = across(stack, lan, "hetero", 29500), across(stack, lan, "ddp", 29600), apart(stack, CORES)
     fast = together(stack, "hetero", CORES[:1])
+    half = args.batch // 2
     shape(lan, BITS)
     hogs(stack, CORES[1])
 
     def limit():
-        results = alone.run("text decoder", steps=400, seconds=6, batch=32)
+        results = alone.run("text decoder", steps=400, seconds=6, batch=args.batch)
         return {"fast core alone": speed(results[0], 2), "limit": sum(speed(each, 2) for each in results)}
 
     def timing(name, ranks, warm_up, steps, **order):
-        return {name: speed(ranks.run("text decoder", warm_up + steps, all_ranks=True, **order)[0], warm_up)}
+        return {
+            name: speed(ranks.run("text decoder", warm_up + steps, all_ranks=True, batch=half, **order)[0], warm_up)
+        }
 
     def local():
-        result = hetero.run("text decoder", 200, hetero=AUTO)[0]
-        return {"local steps": speed(result, 56)}
+        result = hetero.run("text decoder", 140, batch=half, hetero=AUTO)[0]
+        return {"local steps": speed(result, 44)}
 
     def to_goal():
         order = {
             "val_check_interval": VALIDATE_EVERY,
             "seed": next(seeds),
-            "samples": 32 * (GOAL_STEP + VALIDATE_EVERY),
+            "samples": args.batch * (args.goal_step + VALIDATE_EVERY),
         }
-        seconds, goal = fast.run("text decoder", GOAL_STEP, batch=32, **order)[0]["scores"][-1]
-        scores = hetero.run("text decoder", GOAL_STEP + VALIDATE_EVERY, hetero=AUTO, **order)[0]["scores"]
+        seconds, goal = fast.run("text decoder", args.goal_step, batch=args.batch, **order)[0]["scores"][-1]
+        scores = hetero.run("text decoder", args.goal_step + VALIDATE_EVERY, batch=half, hetero=AUTO, **order)[0][
+            "scores"
+        ]
         print("Seconds and losses with local steps:", [(round(each, 1), round(loss, 4)) for each, loss in scores])
         return {"goal": goal, "seconds, alone": seconds, "seconds, local steps": seconds_until(scores, goal)}
 
@@ -130,6 +135,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch", type=int, default=64, help="The global batch on the slow link.")
+    parser.add_argument("--goal-step", type=int, default=600, help="The fast core's loss at this step is the goal.")
     args = parser.parse_args()
     if not can_make_namespaces():
         sys.exit("This benchmark needs iproute2 and the right to make network and mount namespaces.")
