@@ -34,6 +34,7 @@ from support.processes import STARTUP
 from support.releases import since
 from support.rig import Rig
 
+pytestmark = pytest.mark.external
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
 
 
