@@ -202,10 +202,18 @@ def test_the_self_test_passes_across_the_nodes(lan):
     assert re.search(r"ok +resuming inside an epoch", output)
 
 
+# The kernel may send one printed line as several outputs.
+RUN_NOTEBOOK = """
+import sys, nbclient, nbformat
+cells = nbclient.execute(nbformat.read(sys.argv[1], 4), timeout=300).cells
+print("".join(each.text for cell in cells for each in cell.get("outputs", ()) if each.get("name") == "stdout"))
+"""
+
+
 def test_the_notebook(lan):
-    code = "import sys, nbclient, nbformat; print(nbclient.execute(nbformat.read(sys.argv[1], 4), timeout=300))"
-    output = finished(lan.hosts[0].python("-c", code, ROOT / "examples/cluster.ipynb", cwd="notebook"))
-    assert re.search(r"The last split: \(\d+,( \d+)?\)", output), "one rank may sit out"
+    output = finished(lan.hosts[0].python("-c", RUN_NOTEBOOK, ROOT / "examples/cluster.ipynb", cwd="notebook"))
+    # One rank may sit out.
+    assert re.search(r"The last split: \(\d+,( \d+)?\)", output), output
     assert float(re.search(r"Accuracy: ([\d.]+)%", output)[1]) > 90
 
 

@@ -18,8 +18,8 @@ TIMEOUT = 150
 
 
 class Pool:
-    def __init__(self, size, backend, devices=None):
-        self.size, self.backend, self.devices = size, backend, devices
+    def __init__(self, size, backend, devices=None, keeps_groups=False):
+        self.size, self.backend, self.devices, self._keeps_groups = size, backend, devices, keeps_groups
         self._stack = None
 
     def ask(self, scenario, rig):
@@ -41,7 +41,8 @@ class Pool:
             raise
         self.output = self._program.output[before:]
         print(self.output)
-        if len({error and error[0] for _, error in replies}) > 1:
+        replies, have_groups = zip(*replies, strict=True)
+        if (any(have_groups) and not self._keeps_groups) or len({error and error[0] for _, error in replies}) > 1:
             self.close(gracefully=False)
         return replies
 

@@ -13,12 +13,21 @@ import torch
 TESTS = Path(__file__).resolve().parents[1]
 sys.path[:1] = [str(TESTS), str(TESTS.parent)]
 
+from lightning_hetero.launchers import start  # noqa: E402
 from support.models import Net, samples  # noqa: E402
 from support.rig import Rig  # noqa: E402
 
 
 def no_gloo(*args, **kwargs):
     raise AssertionError("A run on the bridge opened a Gloo group.")
+
+
+def has_foreign_groups():
+    """Groups that a scenario has left would keep later runs' ranks from sitting out."""
+    job = start._jobs[0]
+    return len(torch.distributed.distributed_c10d._world.pg_map) > 1 or (
+        torch.distributed.is_initialized() and not job.owns_default_group
+    )
 
 
 def main(address, size, backend, devices):
@@ -41,7 +50,7 @@ def main(address, size, backend, devices):
                 reply = (None, (type(error).__name__, str(error), traceback.format_exc()))
             os.environ.clear()
             os.environ.update(environment)
-            test.send_bytes(cloudpickle.dumps(reply))
+            test.send_bytes(cloudpickle.dumps((reply, has_foreign_groups())))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ LENGTHS = st.sampled_from([0, 1, 2, 1000, 16_383, 16_384, 65_536, 262_145, 700_0
 
 @pytest.fixture(scope="module")
 def five(tmp_path_factory):
-    pool = Pool(5, "gloo")
+    pool = Pool(5, "gloo", keeps_groups=True)
     yield Ranks(pool, tmp_path_factory.mktemp("five"))
     pool.close()
 

@@ -170,9 +170,13 @@ class HookDispatcher:
         if hook in _BATCH_STARTS:
             run.loop.framework.before_start_hooks(*args)
         elif hook == "on_train_batch_end" and run.training and run.step:
-            run.training.finish(args[0])
+            # A local step is complete without the other ranks, and so counts even if the exchange after it fails.
+            if not (is_complete := run.training.takes_local_steps):
+                run.training.finish(args[0])
             run.recovery.on_step_end()
             run.resume.progress.finish_step(run.step)
+            if is_complete:
+                run.training.finish(args[0])
         elif hook == "on_train_epoch_start":
             run.randomness.seed_shared()
             run.resume.before_start_hooks()
