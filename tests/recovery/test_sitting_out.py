@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from contextlib import closing
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from lightning_hetero.balance import trials
 from lightning_hetero.comm.world import World
 from lightning_hetero.elastic import selection
 from support.models import Net, fitted, samples
+from support.pool import Pool
 from support.processes import ROOT, run_python
 
 
@@ -28,6 +30,13 @@ def test_a_cpu_that_whole_loader_batches_leave_nothing_for_sits_out_from_the_fir
     output = run_python(ROOT / "tests/support/useless.py", model, cwd=tmp_path)
     assert output.count("will sit out, because the step runs on whole loader batches") == 2, "once in each fit"
     assert output.count("matches the reference") == 2
+
+
+@pytest.fixture(scope="module")
+def pools(request):
+    """These tests have few steps in which to decide, and so get ranks that no other file has used."""
+    with closing(Pool(2, request.config.getoption("--backend") or "gloo")) as pool:
+        yield {2: pool}
 
 
 class Paced(Net):
