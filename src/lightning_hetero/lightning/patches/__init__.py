@@ -5,6 +5,7 @@ The patches serve both `lightning` and `pytorch_lightning`. Each says why no sub
 """
 
 from lightning_hetero.lightning.patches.batches import (
+    EPOCH_HOOKS,
     call_user_hooks,
     has_hook,
     hook_owners,

@@ -14,6 +14,7 @@ _STATE_IN_CHECKPOINT = (
     *("ModelCheckpoint", "EarlyStopping", "Timer", "ProgressBar", "LearningRateMonitor", "DeviceStatsMonitor"),
     *("GradientAccumulationScheduler", "WeightAveraging"),
 )
+EPOCH_HOOKS = ("on_train_epoch_start", "on_train_epoch_end")
 _READ_NO_WEIGHTS = ("ModelCheckpoint", "Timer", "ProgressBar", "DeviceStatsMonitor", "ThroughputMonitor")
 
 

@@ -27,7 +27,6 @@ from lightning_hetero.parallel.local import averaging
 from lightning_hetero.parallel.local.sync import LocalSteps, refusal
 
 _TIMED_STEPS = 6  # New ranks report after each of this many steps, and then after 8, 16..., until the first round ends.
-_EPOCH_HOOKS = ("on_train_epoch_start", "on_train_epoch_end")
 
 
 class LocalTrainingStep(TrainingStep):
@@ -142,7 +141,7 @@ class LocalTrainingStep(TrainingStep):
 
     @override
     def end_epoch(self) -> None:
-        has_hooks = self.takes_local_steps and bool(patches.hook_owners(self._trainer, _EPOCH_HOOKS))
+        has_hooks = self.takes_local_steps and bool(patches.hook_owners(self._trainer, patches.EPOCH_HOOKS))
         if self.takes_local_steps and any(self._world.channel.exchange("ending an epoch", has_hooks)):
             self.synchronize()
 

@@ -37,7 +37,6 @@ _STEP_METHODS = (
     *("configure_gradient_clipping", "lr_scheduler_step"),
     *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
 )
-_EPOCH_HOOKS = ("on_train_epoch_start", "on_train_epoch_end")
 _VALIDATION_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end")
 _COLLECTIVES = {
     *("all_reduce", "all_gather", "all_gather_object", "all_gather_into_tensor", "gather_object", "barrier"),
@@ -220,7 +219,9 @@ class TrainerConstraints(Stateful):
         loads = patches.user_hook_owners(trainer, "on_load_checkpoint")
         in_step = search(objects, attributes.is_framework, (*_STEP_METHODS, *["on_save_checkpoint"] * bool(loads)))
         # A driver's new worker has run none of the fit's earlier hooks, but a rank of a script comes back for those.
-        missed = (*_STEP_METHODS, *_EPOCH_HOOKS, *_VALIDATION_HOOKS) if self._membership.has_driver else _STEP_METHODS
+        missed = (
+            (*_STEP_METHODS, *patches.EPOCH_HOOKS, *_VALIDATION_HOOKS) if self._membership.has_driver else _STEP_METHODS
+        )
         own = self._own_needs(anywhere, in_step, search(objects, attributes.is_framework, missed))
         values = {name: each.get() for name, each in in_step.variables.items()}
         used = {(name,): fingerprint(each) for name, each in values.items() if _is_setting(each)}
@@ -248,7 +249,7 @@ class TrainerConstraints(Stateful):
         trainer, loop, steps = self._trainer, self._loop, self._loop.steps
         keeps_samples = loop.inspector.effects.keeps_samples or loop.framework.hooks_read_batch
         keeps_samples = keeps_samples or loop.framework.hooks_read_outputs
-        has_epoch_hooks = bool(patches.hook_owners(trainer, _EPOCH_HOOKS))
+        has_epoch_hooks = bool(patches.hook_owners(trainer, patches.EPOCH_HOOKS))
         reads_own = keeps_samples and bool(patches.hook_owners(trainer, _VALIDATION_HOOKS))
         needs_return = any(
             (
