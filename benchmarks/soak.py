@@ -19,6 +19,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from threading import Thread
 from typing import NamedTuple
 
 import lightning as L
@@ -52,6 +53,17 @@ def heap():
     return {"MB in use": (info.mapped + info.rest[2]) / 2**20, "Python objects": sys.getallocatedblocks()}
 
 
+def publish(value, path):
+    (draft := path.with_name(f".{os.getpid()}")).write_text(json.dumps(value))
+    draft.replace(path)
+
+
+def publish_heap(folder):
+    while True:
+        publish(heap(), Path(folder, f"{os.getpid()}.heap"))
+        time.sleep(0.2)
+
+
 class Model(L.LightningModule):
     """Training forgets an early mistake, so `witness` does not: it adds up every step's samples, by step."""
 
@@ -74,9 +86,8 @@ class Model(L.LightningModule):
     def on_train_batch_end(self, *_):
         if self.folder:
             status = {"time": time.time(), "ranks": self.trainer.world_size, "rank": self.global_rank}
-            status["heap"] = heap()
-            (draft := Path(self.folder, f".{os.getpid()}")).write_text(json.dumps(status))
-            draft.replace(Path(self.folder, f"{os.getpid()}.status"))
+            publish(status, Path(self.folder, f"{os.getpid()}.status"))
+            publish(heap(), Path(self.folder, f"{os.getpid()}.heap"))
 
     def on_train_epoch_end(self):
         self.trainer.should_stop = bool(self.folder) and Path(self.folder, "stop").exists()
@@ -88,6 +99,8 @@ class Model(L.LightningModule):
 
 def train(folder=None, epochs=-1, on_ray=False, sharding="none"):
     """On the nodes until told to stop, or with no ``folder`` as the reference."""
+    if folder:
+        Thread(target=publish_heap, args=[folder], daemon=True).start()
     L.seed_everything(0, verbose=False)
     data = TensorDataset(torch.randn(SAMPLES, 256), torch.randint(256, (SAMPLES,)), torch.arange(SAMPLES).double())
     strategy = HeteroStrategy(global_batch_size=BATCH, sharding=sharding, cluster=RayCluster() if on_ray else None)
@@ -217,13 +230,13 @@ def thread_names(pid):
     return names
 
 
-def usage(pid, chaos):
+def usage(pid, folder):
     """The least over a few seconds, since a checkpoint or a call of Ray takes more for a moment."""
     process, seen, threads = psutil.Process(pid), [], []
     for _ in range(15):
         now = {"MB resident": process.memory_info().rss / 2**20, "open files": process.num_fds()}
         threads.append(thread_names(pid))
-        seen.append(now | {"threads": threads[-1].total()} | chaos.ranks().get(pid, {}).get("heap", {}))
+        seen.append(now | {"threads": threads[-1].total()} | json.loads(Path(folder, f"{pid}.heap").read_text()))
         time.sleep(0.2)
     return Usage({what: min(each[what] for each in seen) for what in seen[0]}, min(threads, key=Counter.total))
 
@@ -274,7 +287,7 @@ def main():
                 chaos.spared, readings = None, []
             # From here one worker is spared, to see whether it grows. Rank 0 keeps its number, and so its work.
             chaos.spared = chaos.spared or next(pid for pid, status in chaos.ranks().items() if status["rank"] == 0)
-            readings.append({"driver": usage(driver.program.process.pid, chaos), "worker": usage(chaos.spared, chaos)})
+            readings.append({"driver": usage(driver.program.process.pid, folder), "worker": usage(chaos.spared, folder)})
         Path(folder, "stop").touch()
         weights, epochs, steps = fit.result(HANG)
         joins = driver.output.count("is joining")

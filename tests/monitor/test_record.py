@@ -1,5 +1,6 @@
 import math
 import time
+import tracemalloc
 from unittest import mock
 
 import pytest
@@ -44,6 +45,16 @@ def test_a_long_record_stays_small_and_loses_no_sample(tmp_path_factory, ranks, 
     assert [found.events[0]["text"], found.events[-1]["text"]] == ["number 1", f"number {spells}"]
     mean = sum(10 / number for number in range(1, spells + 1)) / spells
     assert sum(each.loss * each.steps for each in found.intervals) / (10 * spells) == pytest.approx(mean, rel=1e-4)
+
+
+def test_the_writer_keeps_no_line_in_memory(tmp_path):
+    record = started(tmp_path)
+    tracemalloc.start()
+    for number in range(1, 2001):
+        record.add(spell(number))
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < reader.latest(tmp_path).stat().st_size / 10
 
 
 def test_a_record_that_is_cut_off_anywhere_opens_with_its_whole_lines(tmp_path):

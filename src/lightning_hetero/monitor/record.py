@@ -37,19 +37,20 @@ class RecordWriter:
         self._find_folder: Callable[[], Path | None] | None = find_folder
         self._path: Path | None = None
         self._started, self._bytes, self._limit = time.monotonic(), 0, LARGEST
-        self._lines: list[Line] = [{"kind": "run", "format": FORMAT, "started": round(time.time(), 3)}]
+        self._unwritten: list[Line] = [{"kind": "run", "format": FORMAT, "started": round(time.time(), 3)}]
 
     def add(self, line: Line) -> None:
         """Add a line. Events and the end do not create the file, so a call that trains nothing leaves none."""
         if self._path is None and self._find_folder is None:
             return
-        self._lines.append(line := line | {"time": round(time.monotonic() - self._started, 3)})
+        line = line | {"time": round(time.monotonic() - self._started, 3)}
         try:
             if self._path:
-                self._append(self._path, line)
-            elif line["kind"] not in ("event", "end"):
+                return self._append(self._path, line)
+            self._unwritten.append(line)
+            if line["kind"] not in ("event", "end"):
                 self._open()
-        except OSError as error:
+        except (OSError, json.JSONDecodeError) as error:
             self._path = None
             logger.warning(f"the run's record cannot be written, so it ends here: {error}")
 
@@ -63,19 +64,19 @@ class RecordWriter:
         if folder := find():
             folder.mkdir(parents=True, exist_ok=True)
             self._path = folder / f"hetero-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.jsonl"
-            self._rewrite(self._path)
+            self._rewrite(self._path, self._unwritten)
 
     def _append(self, path: Path, line: Line) -> None:
         text = _encode(line)
         if self._bytes + len(text) > self._limit:
-            self._lines = _compacted(self._lines)
-            self._rewrite(path)
+            # The lines are read back, since as objects they would take seven times the memory for the whole run.
+            self._rewrite(path, _compacted([*map(json.loads, path.read_text().splitlines()), line]))
         else:
             with path.open("a") as file:
                 self._bytes += file.write(text)
 
-    def _rewrite(self, path: Path) -> None:
-        self._bytes = (unfinished := path.with_suffix(".part")).write_text("".join(map(_encode, self._lines)))
+    def _rewrite(self, path: Path, lines: list[Line]) -> None:
+        self._bytes = (unfinished := path.with_suffix(".part")).write_text("".join(map(_encode, lines)))
         os.replace(unfinished, path)
         # With thousands of ranks, even a compacted record is large.
         self._limit = max(LARGEST, 3 * self._bytes // 2)
