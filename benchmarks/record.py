@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 from workloads import WORKLOADS
 
 from lightning_hetero.elastic.selection import SubsetSelector
-from lightning_hetero.lightning.run.recording import RunRecorder
 from lightning_hetero.monitor.clock import StepTimer
 from lightning_hetero.monitor.gauge import MemoryGauge
+from lightning_hetero.monitor.recorder import RunRecorder
 
 TARGET = 0.01
 STEPS = 3000

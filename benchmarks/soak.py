@@ -287,7 +287,9 @@ def main():
                 chaos.spared, readings = None, []
             # From here one worker is spared, to see whether it grows. Rank 0 keeps its number, and so its work.
             chaos.spared = chaos.spared or next(pid for pid, status in chaos.ranks().items() if status["rank"] == 0)
-            readings.append({"driver": usage(driver.program.process.pid, folder), "worker": usage(chaos.spared, folder)})
+            readings.append(
+                {"driver": usage(driver.program.process.pid, folder), "worker": usage(chaos.spared, folder)}
+            )
         Path(folder, "stop").touch()
         weights, epochs, steps = fit.result(HANG)
         joins = driver.output.count("is joining")

@@ -10,7 +10,8 @@ import torch
 import yaml
 from PIL import Image
 
-from hetero_cli.record import latest, read
+from hetero_cli.record import read
+from hetero_cli.runs import latest
 from support.processes import ROOT, run_python
 
 pytestmark = pytest.mark.external

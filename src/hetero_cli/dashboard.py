@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from hetero_cli import page, record
-from hetero_cli.page.view import view_of
+from hetero_cli import page, record, runs
+from hetero_cli.page.view import View, describe, view_of, waiting_view
 
 
 @click.command()
@@ -17,7 +17,7 @@ from hetero_cli.page.view import view_of
 @click.option("--port", type=click.IntRange(0, 65535), default=8050, show_default=True, help="0 takes a free one.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Whoever reaches it can see the run.")
 def dashboard(logdir: Path, port: int, host: str) -> None:
-    """Follow the latest run in LOGDIR in a browser, until Ctrl-C. The run need not have started."""
+    """Follow the runs in LOGDIR in a browser, until Ctrl-C. None need have started."""
     page.require("plotly", "starlette", "uvicorn")
     import uvicorn
 
@@ -42,22 +42,23 @@ def _application(logdir: Path, names: list[str]) -> Any:
     from starlette.routing import Route
 
     html = page.html(None)
-    routes = [
-        Route("/", lambda _: HTMLResponse(html)),
-        Route("/view.json", lambda _: JSONResponse(_view(logdir), headers={"Cache-Control": "no-store"})),
-    ]
+
+    def view(request: Any) -> JSONResponse:
+        return JSONResponse(_view(logdir, request.query_params.get("run", "")), headers={"Cache-Control": "no-store"})
+
+    routes = [Route("/", lambda _: HTMLResponse(html)), Route("/view.json", view)]
     return Starlette(routes=routes, middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=names)])
 
 
-def _view(logdir: Path) -> dict[str, Any]:
+def _view(logdir: Path, chosen: str) -> View:
+    """Return the list of runs, and the view of the ``chosen`` one among them, by default the latest."""
+    found: list[record.RunRecord] = []
     try:
-        return view_of(record.read(record.latest(logdir)))
+        found = runs.find(logdir)
+        if paths := [each.path for each in found if chosen in ("", str(each.path))]:
+            view = view_of(record.read(paths[0]), is_live=True)
+        else:
+            view = waiting_view(f"{chosen} is not among the records in {logdir}. Pick another run.")
     except record.UnreadableRecord as error:
-        return {
-            "state": "Waiting for a run",
-            "about": str(error),
-            "tiles": [],
-            "figures": [],
-            "events": [],
-            "logged": [],
-        }
+        view = waiting_view(str(error))
+    return view | {"runs": [[str(each.path), describe(each)] for each in found]}

@@ -11,7 +11,8 @@ import time
 import pytest
 import torch
 
-from hetero_cli.record import latest, read
+from hetero_cli.record import read
+from hetero_cli.runs import latest
 from support import nodes, rays
 from support.command import HETERO, LEGACY_APP, STOCK_SCRIPT, finished, json_in
 from support.home import Home

@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import lightning as L
 import psutil
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from support.models import Counting, Net, fitted, samples
 from support.processes import ROOT, Program
+from support.records import read
 
 FAULTY = ROOT / "tests/support/faulty.py"
 PROMISE = 30
@@ -57,6 +59,15 @@ def test_a_fault_on_one_rank_ends_the_job_and_is_named(endings, fault):
     code, output, _ = endings[fault].result()
     assert code != 0
     assert all(phrase in output for phrase in FAULTS[fault]), output
+
+
+def test_the_record_names_another_ranks_error_and_shows_that_rank_0_has_died(endings):
+    found = read(endings["exception 1"].result()[2])
+    assert found.error == "rank 1 failed: KeyError: 'the original cause'"
+    assert (found.events[-1]["topic"], found.events[-1]["text"]) == ("error", found.error)
+    assert "rank 1 was killed by SIGKILL" in read(endings["SIGKILL 1 bridge"].result()[2]).error
+    with mock.patch("hetero_cli.record.SILENCE", 0):
+        assert read(endings["SIGKILL 0"].result()[2]).state == "died"
 
 
 @pytest.mark.parametrize("fault", [each for each in FAULTS if each.split()[0] not in ("import", "afterwards", "alone")])

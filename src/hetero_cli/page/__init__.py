@@ -21,5 +21,7 @@ def html(view: dict[str, Any] | None) -> str:
     # Inside a script element, only "<" can begin markup.
     data = json.dumps(view).replace("<", "\\u003c")
     scripts = [get_plotlyjs(), f"const fixedView = {data};", files.joinpath("page.js").read_text("utf-8")]
-    head, _, tail = files.joinpath("page.html").read_text("utf-8").partition("<!-- scripts -->")
+    style = f"<style>{files.joinpath('page.css').read_text('utf-8')}</style>"
+    template = files.joinpath("page.html").read_text("utf-8").replace("<!-- style -->", style)
+    head, _, tail = template.partition("<!-- scripts -->")
     return head + "".join(f"<script>{each}</script>\n" for each in scripts) + tail

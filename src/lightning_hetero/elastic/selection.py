@@ -62,7 +62,8 @@ class _Decisions:
     """The lost slots that these decisions already allow for."""
     period: float = _SHORTEST
     labels: dict[int, RankLabel] = field(default_factory=dict)
-    """The label of each slot that has sat out."""
+    reasons: dict[int, str] = field(default_factory=dict)
+    """These two hold the label of each slot that has sat out, and why it did."""
     leaving_seconds: float = _REGROUP_SECONDS
     returning_seconds: float | None = None
     exchanging: float = 0.0
@@ -124,6 +125,12 @@ class SubsetSelector(Stateful):
     def absent_labels(self) -> list[RankLabel]:
         present = self._membership.quorum.slots
         return [self._decided.labels[slot] for slot in sorted(self.planned_absent) if slot not in present]
+
+    @property
+    def absences(self) -> dict[RankLabel, str]:
+        """The reason why each absent rank sits out. The labels are numbered by slot."""
+        decided, slots = self._decided, self.planned_absent.difference(self._membership.quorum.slots)
+        return {decided.labels[slot]._replace(rank=slot): decided.reasons[slot] for slot in sorted(slots)}
 
     def record(self, step_timings: Sequence[StepTiming]) -> None:
         seconds, self._warm_up = duration(step_timings), self._warm_up - 1
@@ -201,7 +208,7 @@ class SubsetSelector(Stateful):
 
     def leave_out(self, ranks: Sequence[int], because: str) -> None:
         """Have ``ranks`` sit out of the whole fit, and tell the user why. All ranks call this."""
-        slots = self._decided.excluded = self._remember(ranks)
+        slots = self._decided.excluded = self._remember(ranks, f"{because[0].upper()}{because[1:]}.")
         self._say(f"{self._names(slots)} will sit out, because {because}.")
 
     @override
@@ -239,8 +246,9 @@ class SubsetSelector(Stateful):
         is_busy = started or (proposal and not schedule.has_failed(proposal.absent))
         decided.period = _SHORTEST if is_busy else min(2 * decided.period, _LONGEST)
         if started and costs and estimate and started.absent:
-            names = self._names(self._remember(estimate.ranks))
-            return f"trying a few steps without {names}. {self._figures(estimate, costs, balancer)}"
+            figures = self._figures(estimate, costs, balancer)
+            names = self._names(self._remember(estimate.ranks, f"It slowed training down. {figures}"))
+            return f"trying a few steps without {names}. {figures}"
         return self._warning(costs, obstacles, balancer, remaining[1]) if costs else None
 
     def _best_allowed(self, costs: StepCosts, obstacles: Sequence[str | None], window: int) -> SubsetEstimate | None:
@@ -315,10 +323,11 @@ class SubsetSelector(Stateful):
         self._timed, self._seconds, self._batches = [], 0.0, 0
         self._idle_seconds.clear()
 
-    def _remember(self, ranks: Sequence[int]) -> Ranks:
+    def _remember(self, ranks: Sequence[int], reason: str) -> Ranks:
         """Keep the labels of ``ranks``, which are about to leave, and return their slots."""
         slots, labels = self._membership.quorum.slots, self._labels()
         self._decided.labels |= {slots[rank]: labels[rank] for rank in ranks}
+        self._decided.reasons |= {slots[rank]: reason for rank in ranks}
         return frozenset(slots[rank] for rank in ranks)
 
     def _names(self, slots: Collection[int]) -> str:

@@ -75,7 +75,7 @@ class OptimizerSharding(Stateful):
 
     Args:
         say: Shows a message to the user, once.
-        add_columns: Adds columns to the printed table of ranks.
+        on_owners: Gets each rank's available bytes, and the bytes of state that it owns, whenever those are planned.
     """
 
     def __init__(
@@ -84,15 +84,10 @@ class OptimizerSharding(Stateful):
         settings: Settings,
         commits: CommitProtocol,
         say: Callable[[str], None],
-        add_columns: Callable[[dict[str, list[str]]], None],
+        on_owners: Callable[[Sequence[int], Sequence[int]], None],
     ) -> None:
-        self._inputs, self._settings, self._commits, self._say, self._add_columns = (
-            inputs,
-            settings,
-            commits,
-            say,
-            add_columns,
-        )
+        self._inputs, self._settings, self._commits = inputs, settings, commits
+        self._say, self._on_owners = say, on_owners
         self._world, self._membership = commits.world, commits.membership
         self._ranks = MemberRanks(self._world, lambda: self._membership.quorum.numbers)
         self.gradients = OwnedGradients(self._ranks)
@@ -348,9 +343,8 @@ class OptimizerSharding(Stateful):
             self._announce(plan, needs, is_tight and settings.sharding == "auto")
 
     def _announce(self, plan: Ownership, needs: ModelMemory, is_forced: bool) -> None:
-        total, budgets = sum(plan.owned), self._budgets.values()
-        owned = [f"{format_bytes(each)} ({each / (total or 1):.0%})" for each in plan.owned]
-        self._add_columns({"memory": [format_bytes(each.memory) for each in budgets], "optimizer state": owned})
+        total = sum(plan.owned)
+        self._on_owners([each.memory for each in self._budgets.values()], plan.owned)
         if is_forced:
             self._say(
                 f"sharding the optimizer, because a rank lacks room for {format_bytes(needs.gradient_bytes + total)} "

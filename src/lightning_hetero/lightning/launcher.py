@@ -30,8 +30,10 @@ from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
 from lightning_hetero.lightning.execution import execute
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.recovery import rescue
+from lightning_hetero.lightning.run.recording import record_folder
 from lightning_hetero.lightning.run.run import Run
 from lightning_hetero.lightning.strategy_base import StrategyBase
+from lightning_hetero.monitor.record import RecordWriter
 from lightning_hetero.parallel.sharding.state import is_sharded
 
 _STOCK_ENVIRONMENTS = ("LightningEnvironment", "TorchElasticEnvironment", "SLURMEnvironment", "MPIEnvironment")
@@ -90,7 +92,7 @@ class RankLauncher:
         """Run ``function``. Every rank calls this and waits for the others. An error raises on all or ends the job."""
         strategy = self._strategy
         strategy.settings.check_world(self._size)
-        with self._job() as job:
+        with self._recording(trainer), self._job() as job:
             try:
                 return self._run(partial(function, *args, **kwargs), trainer, job)
             except BaseException as error:
@@ -185,6 +187,22 @@ class RankLauncher:
         if job and len(slots) > 1 and settings.shares is None:
             return JobMembership(quorum, job)
         return Membership(quorum, len(slots), job.detector.aborter if job else None)
+
+    @contextmanager
+    def _recording(self, trainer: Trainer) -> Iterator[None]:
+        """Keep the run's record, and end it with the error that the caller gets, which names the first cause."""
+        strategy, is_fit = self._strategy, trainer.state.fn == "fit"
+        record = RecordWriter(partial(record_folder, trainer))
+        strategy.add_to_record = record.add
+        try:
+            yield
+        except BaseException as error:
+            record.end(None if patches.is_tuner_exit(error) else error, is_fit and strategy.is_global_zero)
+            raise
+        else:
+            record.end(None)
+        finally:
+            strategy.add_to_record = None
 
     @contextmanager
     def _job(self) -> Iterator[Job | None]:

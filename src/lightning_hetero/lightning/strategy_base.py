@@ -133,8 +133,8 @@ class StrategyBase(patches.StrategyInternals, _Base):
         """This flag is set if every rank has the value of the next `broadcast`, which then survives a lost source."""
         self.fit_optimizers: Callable[[], dict[str, Any]] | None = None
         """On a driver, this function returns the checkpoint entries of the last fit's optimizers and schedulers."""
-        self.drivers_record: Callable[[dict[str, Any]], None] | None = None
-        """On a worker, this function sends one line of the run's record to the driver."""
+        self.add_to_record: Callable[[dict[str, Any]], None] | None = None
+        """During a run, this function appends a line to its record, which is on the driver if there is one."""
         self.run: Run | None = None
         self.detector: FailureDetector | None = None
         self.fit_state: dict[str, Any] | None = None
@@ -492,5 +492,5 @@ class StrategyBase(patches.StrategyInternals, _Base):
     def __getstate__(self) -> dict[str, Any]:
         # These two entries are as large as the model and, like optimizer state, are needed only for a save.
         fit_state = self.fit_state and self.fit_state | {"powersgd": None, "local_steps": None}
-        unsent = dict.fromkeys(["run", "detector", "fit_optimizers", "drivers_record"])
+        unsent = dict.fromkeys(["run", "detector", "fit_optimizers", "add_to_record"])
         return {**super().__getstate__(), **unsent, "fit_state": fit_state}

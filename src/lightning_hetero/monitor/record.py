@@ -5,7 +5,11 @@ A line of the kind "spell" describes an interval of training.
 
 import json
 import os
+import re
+import socket
+import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import reduce
@@ -16,47 +20,62 @@ from lightning_hetero.base.log import logger
 
 FORMAT = 1
 LARGEST = 2_000_000  # Bytes.
+HEARTBEAT = 4.0  # The most seconds between two lines.
 
 Line = dict[str, Any]
 
 _MAX_TEXT_LENGTH = 400
 _KEPT_EVENTS = 100  # For each topic. A fifth of these are the oldest events, and the others the latest.
 _MIN_INTERVALS = 2
+_TRACEBACK = re.compile(r"\nTraceback \(most recent call last\):\n(?:.*\n)?  File [^\n]*(?:\n  [^\n]*)*\n", re.DOTALL)
 
 
 class RecordWriter:
     """Appends lines to the record, and merges old intervals whenever the file has grown to `LARGEST`.
 
-    A failure to write is reported once, and does not stop training.
+    Until `end`, a thread adds a heartbeat to a record that is otherwise silent, so that readers can tell a long
+    validation from a process that has died. A failure to write is reported once, and does not stop training.
 
     Args:
-        find_folder: Returns the record's folder, or ``None`` to keep no record. It is called when training starts.
+        find_folder: Returns the record's folder, or ``None`` to keep no record. It is called when the file is created.
     """
 
     def __init__(self, find_folder: Callable[[], Path | None]) -> None:
         self._find_folder: Callable[[], Path | None] | None = find_folder
         self._path: Path | None = None
-        self._started, self._bytes, self._limit = time.monotonic(), 0, LARGEST
-        self._unwritten: list[Line] = [{"kind": "run", "format": FORMAT, "started": round(time.time(), 3)}]
+        self._started, self._time, self._bytes, self._limit = time.time(), 0.0, 0, LARGEST
+        process = {"host": socket.gethostname(), "pid": os.getpid()}
+        self._unwritten: list[Line] = [{"kind": "run", "format": FORMAT, "started": round(self._started, 3), **process}]
+        self._lock, self._has_ended = threading.RLock(), threading.Event()
 
     def add(self, line: Line) -> None:
         """Add a line. Events and the end do not create the file, so a call that trains nothing leaves none."""
-        if self._path is None and self._find_folder is None:
-            return
-        line = line | {"time": round(time.monotonic() - self._started, 3)}
-        try:
-            if self._path:
-                return self._append(self._path, line)
-            self._unwritten.append(line)
-            if line["kind"] not in ("event", "end"):
-                self._open()
-        except (OSError, json.JSONDecodeError) as error:
-            self._path = None
-            logger.warning(f"the run's record cannot be written, so it ends here: {error}")
+        with self._lock:
+            if self._path is None and self._find_folder is None:
+                return None
+            # The monotonic clock would stop while the machine sleeps.
+            self._time = max(self._time, round(time.time() - self._started, 3))
+            line = line | {"time": self._time}
+            try:
+                if self._path:
+                    return self._append(self._path, line)
+                self._unwritten.append(line)
+                if line["kind"] not in ("event", "end"):
+                    self._open()
+            except (OSError, json.JSONDecodeError) as error:
+                self._path = None
+                logger.warning(f"the run's record cannot be written, so it ends here: {error}")
 
-    def end(self, error: BaseException | None) -> None:
-        cause = error and f"{type(error).__name__}: {error}".removesuffix(": ")[:_MAX_TEXT_LENGTH]
-        self.add({"kind": "end", "error": cause})
+    def end(self, error: BaseException | None, is_fit: bool = True) -> None:
+        """Write the last line. A fit that has failed gets a record even if it never started training."""
+        with self._lock:
+            cause = None if error is None else _describe(error)
+            if cause and is_fit:
+                self.add(heartbeat())
+                self.add(event("error", cause))
+            self.add({"kind": "end", "error": cause})
+            self._path = self._find_folder = None
+            self._has_ended.set()
 
     def _open(self) -> None:
         assert self._find_folder is not None
@@ -65,6 +84,12 @@ class RecordWriter:
             folder.mkdir(parents=True, exist_ok=True)
             self._path = folder / f"hetero-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.jsonl"
             self._rewrite(self._path, self._unwritten)
+            threading.Thread(target=self._beat, name="hetero-record", daemon=True).start()
+
+    def _beat(self) -> None:
+        while not self._has_ended.wait(HEARTBEAT / 2):
+            if time.time() - self._started - self._time >= HEARTBEAT / 2:
+                self.add(heartbeat())
 
     def _append(self, path: Path, line: Line) -> None:
         text = _encode(line)
@@ -86,6 +111,16 @@ def event(topic: str, text: str, step: int | None = None) -> Line:
     return {"kind": "event", "topic": topic, "text": text[:_MAX_TEXT_LENGTH], "step": step}
 
 
+def heartbeat() -> Line:
+    return {"kind": "heartbeat"}
+
+
+def _describe(error: BaseException) -> str:
+    """Return the error's type and message. Of another rank's traceback in that message, only the error is kept."""
+    text, tracebacks = _TRACEBACK.subn(" ", str(error))
+    return (text if tracebacks else f"{type(error).__name__}: {text}".removesuffix(": "))[:_MAX_TEXT_LENGTH]
+
+
 def merged(earlier: Line, later: Line) -> Line:
     """Return one line that covers two consecutive intervals."""
     ranks = dict(earlier["ranks"])
@@ -94,8 +129,10 @@ def merged(earlier: Line, later: Line) -> Line:
         ranks[name] = [*(round(a + b, 5) for a, b in zip(before, sums, strict=True)), max(most, memory)]
     both = (earlier, later)
     totals = {key: round(earlier[key] + later[key], 5) for key in ("steps", "seconds", "bytes")}
-    means = {"loss": _mean(both, "loss", "steps"), "equal": _mean(both, "equal", "seconds")}
-    return later | totals | means | {"ranks": ranks, "metrics": later["metrics"] or earlier["metrics"]}
+    means = {key: _mean(both, key, "steps" if key == "loss" else "seconds") for key in ("loss", "equal", "alone")}
+    not_finite: Counter[str] = Counter(earlier["not_finite"]) + Counter(later["not_finite"])
+    metrics = later["metrics"] or earlier["metrics"]
+    return later | totals | means | {"ranks": ranks, "metrics": metrics, "not_finite": not_finite}
 
 
 def _mean(intervals: tuple[Line, Line], key: str, weight: str) -> float | None:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from lightning_hetero.base.sizes import format_bytes
 from lightning_hetero.monitor.clock import Timing
 
 _SETTLED_AFTER = 12  # Steps under one plan.
@@ -25,6 +26,12 @@ class RankLabel(NamedTuple):
 class _Speed(NamedTuple):
     samples_per_second: float
     waiting: float
+
+
+def sharding_columns(available: Sequence[int], owned: Sequence[int]) -> dict[str, list[str]]:
+    """Return the table's columns for each rank's available memory, and for its part of the optimizer's state."""
+    state = [f"{format_bytes(each)} ({each / (sum(owned) or 1):.0%})" for each in owned]
+    return {"memory": list(map(format_bytes, available)), "optimizer state": state}
 
 
 class RankTable:

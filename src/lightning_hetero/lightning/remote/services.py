@@ -54,7 +54,7 @@ class DriverServices:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._record.end(error)
+        self._record.end(error, self._trainer.state.fn == "fit")
         for worker in {owner for *_, owner in self._files.values()}:
             self.discard_files(worker)
 

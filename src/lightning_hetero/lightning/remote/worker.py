@@ -197,7 +197,7 @@ class _Worker:
         # Until it has joined, a worker acts as the last starting rank, on a node that is not rank 0's.
         strategy.role = RankInfo(rules.starting_size - 1, rules.starting_size, int(not rules.prepares), 1)
         strategy.is_joining, launcher = True, WorkerLauncher(strategy, self._membership, self._link.send)
-        strategy.drivers_record = partial(self._link.tell, "add_to_record")
+        strategy.add_to_record = partial(self._link.tell, "add_to_record")
         # The state of a worker that joins comes from a live rank.
         patches.prepare_for_worker(
             trainer, launcher, _no_checkpoint if rules.is_joining else partial(self._link.ask, "find_checkpoint")

@@ -211,6 +211,7 @@ class HookDispatcher:
         if hook == "on_train_start" and run.training:
             run.resume.start_training()
         if hook == "on_fit_start":
+            run.recording.start()
             run.recovery.start_fit()
         if hook == "on_train_epoch_start":
             run.resume.after_start_hooks()

@@ -52,7 +52,7 @@ from lightning_hetero.lightning.run.framework import LightningFramework, Trainer
 from lightning_hetero.lightning.run.loading import LoaderManager
 from lightning_hetero.lightning.run.local_training import LocalTrainingStep
 from lightning_hetero.lightning.run.loop import STAGES, Loop, PlanInUse
-from lightning_hetero.lightning.run.recording import RunRecorder, record_folder
+from lightning_hetero.lightning.run.recording import TrainerRecordSource
 from lightning_hetero.lightning.run.redistribution import StepRedistribution
 from lightning_hetero.lightning.run.replica_check import ReplicaCheck
 from lightning_hetero.lightning.run.reports import StepExchange
@@ -65,8 +65,9 @@ from lightning_hetero.metrics.output_lists import OutputLists
 from lightning_hetero.metrics.sync import MetricSync, metrics_in, name_of
 from lightning_hetero.monitor.clock import Clock, StepTimer
 from lightning_hetero.monitor.gauge import MemoryGauge
-from lightning_hetero.monitor.record import RecordWriter
+from lightning_hetero.monitor.recorder import RunRecorder
 from lightning_hetero.monitor.step_timing import StepTiming, duration
+from lightning_hetero.monitor.table import sharding_columns
 from lightning_hetero.parallel import batchnorm, replicas
 from lightning_hetero.parallel.collectives import StepCollectives
 from lightning_hetero.parallel.methods import LOCAL_METHODS, SYNC_METHODS
@@ -113,8 +114,7 @@ class Run(Stateful):
         self.summed = settings.loss_reduction == "sum"
         self.reports = StepExchange(trainer, channel, self.metrics, self.summed, self._log_context, membership)
         self.precision = RankPrecision(trainer, self._device, channel)
-        self._record = RecordWriter(partial(record_folder, trainer))
-        self.recording = RunRecorder(trainer, trainer.strategy.drivers_record or self._record.add, settings.compression)
+        self.recording = RunRecorder(TrainerRecordSource(trainer, settings.compression), trainer.strategy.add_to_record)
         self.display = Display(trainer, self.world, self.recording.note)
         self._advice = BottleneckAdvisor(trainer, self.world, self.display, settings)
         self.randomness = RngManager(self.world, self._device)
@@ -133,7 +133,7 @@ class Run(Stateful):
         )
         self.commits = CommitProtocol(self.world, membership, self.state, self._disconnect, self._connect)
         self.sharding = OptimizerSharding(
-            TrainerShardingInputs(trainer), settings, self.commits, self.display.say, self.display.add_columns
+            TrainerShardingInputs(trainer), settings, self.commits, self.display.say, self._on_owners
         )
         self._add_resume_and_recovery()
         self._patches = ExitStack()
@@ -224,7 +224,7 @@ class Run(Stateful):
         """
         trainer, enter = self._trainer, self._patches.enter_context
         with self._patches:
-            self._patches.push(self._end_record)
+            self._patches.callback(self._flush_record)
             self._patches.callback(self._release)
             enter(self._garbage.active())
             enter(patches.intercept(trainer, listener))
@@ -459,7 +459,7 @@ class Run(Stateful):
         slots, keeps_numbers = self.membership.quorum.slots, not self.membership.has_driver
         number = slots[self.world.rank] if keeps_numbers else self.world.rank
         self.display.label_ranks(number, self.precision.name, self.selector.absent_labels, may_repeat=keeps_numbers)
-        self.recording.set_ranks(self.display.labels, slots, self.world.backend)
+        self.recording.set_ranks(self.display.labels, slots, self.world.backend, self.selector.absences)
 
     def _is_borrowed(self) -> bool:
         """Return whether the current batch, or outside a step an entry in the user's output lists, is borrowed."""
@@ -501,7 +501,7 @@ class Run(Stateful):
     def _record_step_timings(self, planned: PlanInUse, step_timings: Sequence[StepTiming]) -> None:
         self.step_timings = step_timings
         self.display.record(planned.plan, step_timings)
-        self.recording.record(planned, step_timings)
+        self.recording.record(planned.plan, planned.balancer, step_timings)
         self._advice.record(step_timings)
         if planned.balancer:
             self._advice.report_caps(planned.balancer, self.loops["train"].inspector.obstacle)
@@ -518,11 +518,14 @@ class Run(Stateful):
     def _report_partial(self, metric: Metric) -> None:
         self.display.warn_partial_metric(name_of(metric, self._own_metrics()))
 
-    def _end_record(self, _: object, error: BaseException | None, __: object) -> None:
-        # A worker leaves this to its driver, since the failure may be that the driver is gone.
+    def _on_owners(self, available: Sequence[int], owned: Sequence[int]) -> None:
+        self.display.add_columns(sharding_columns(available, owned))
+        self.recording.set_owners(owned)
+
+    def _flush_record(self) -> None:
+        # A worker's failure may be that its driver, which holds the record, is gone.
         if not self._trainer.strategy.has_driver:
             self.recording.flush()
-            self._record.end(None if error is None or patches.is_tuner_exit(error) else error)
 
     def _release(self) -> None:
         for loop in self.loops.values():
