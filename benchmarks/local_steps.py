@@ -18,6 +18,7 @@ from harness import Targets, apart, hogs, interleaved, ratios, speed, spread, to
 from links import CORES, across, can_make_namespaces, delayed, shape
 from workloads import WORKLOADS
 
+from lightning_hetero.parallel.local.outer import DECAY, GAIN
 from support.local import Simulation
 
 LATENCY, BITS = 0.02, 20e6
@@ -104,7 +105,7 @@ def simulate(workload, length, rounds, seed, settings):
         return optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
     sizes = [3 * batch // 2, batch // 2] if settings else [2 * batch]
-    simulation = Simulation(model, configure, len(sizes), length, *settings or (1.0, 0.0))
+    simulation = Simulation(model, configure, len(sizes), length, *settings or (0.0, 0.0))
     for rows in torch.arange(len(data)).view(steps, -1):
         simulation.step([lambda own, each=each: (own.loss(data[each]), len(each)) for each in rows.split(sizes)])
     with torch.no_grad():
@@ -112,13 +113,14 @@ def simulate(workload, length, rounds, seed, settings):
 
 
 def outer(targets, stack, args):
-    grid = [(1.0, 0.0, True), (1.0, 0.3, True), (1.0, 0.5, True), (0.7, 0.7, True), (0.7, 0.9, True)]
-    grid.append((1.0, 0.5, False))
-    runs = [
-        ("noisy digits", *SHORT_RUN, 3),
-        ("small text decoder", *SHORT_RUN, 3),
+    grid = [
+        (0.0, 0.0, True, 1),
+        (DECAY, GAIN, True, 1),
+        (0.3, 0.3, True, 1),
+        (0.9, 0.9, True, 0.7),
+        (DECAY, GAIN, False, 1),
     ]
-    runs.append(("tiny text decoder", *LONG_RUN, 1))
+    runs = [("noisy digits", *SHORT_RUN, 3), ("small text decoder", *SHORT_RUN, 3), ("tiny text decoder", *LONG_RUN, 1)]
     pool = stack.enter_context(multiprocessing.get_context("spawn").Pool(2))
     for workload, length, rounds, seeds in runs:
         cases = list(product([None, *grid], range(seeds)))
@@ -127,7 +129,7 @@ def outer(targets, stack, args):
         print(f"{workload}, {rounds} rounds of {length} steps: exact {fmean(found[:seeds]):.4f}")
         for each in grid:
             excess = [losses[each, seed] / losses[None, seed] - 1 for seed in range(seeds)]
-            print("  rate {}, momentum {}, overlapped {}:".format(*each), spread(excess, "+.2%"), flush=True)
+            print("  decay {}, gain {}, overlapped {}, rate {}:".format(*each), spread(excess, "+.2%"), flush=True)
 
 
 def main():

@@ -62,7 +62,7 @@ def simulated(seen_by_rank, data, length, averages_after):
     def loss_on(indices):
         return indices and (lambda own: (own.loss((data[indices][0].double(), data[indices][1])), len(indices)))
 
-    simulation = Simulation(model, configure, len(seen_by_rank), length, outer.RATE, outer.MOMENTUM)
+    simulation = Simulation(model, configure, len(seen_by_rank), length, outer.DECAY, outer.GAIN)
     own = [{(epoch, number): indices for epoch, number, indices in seen} for seen in seen_by_rank]
     for step, key in enumerate(global_batches(seen_by_rank), 1):
         simulation.step([loss_on(each.get(key)) for each in own])
@@ -153,7 +153,7 @@ def test_one_step_a_round_with_plain_sgd_and_plain_averaging_is_the_reference(ra
         model.summed_over = rig.size if rig.reference else 1
         with (
             mock.patch.multiple(rounds.RoundLength, takes_local_steps=True, review=rounds.RoundLength.clear),
-            mock.patch.multiple(outer, RATE=1.0, MOMENTUM=0.0),
+            mock.patch.object(outer, "GAIN", 0.0),
         ):
             return fitted(trainer, model, rig.loader(samples(48 * rig.size), 8, True))
 
@@ -357,7 +357,7 @@ def test_other_settings_stay_near_the_result_without_them(three_ranks, case):
             model = Whole() if case == "whole batches" else Net()
             model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), lr=0.1)
             start = nn.utils.parameters_to_vector(model.parameters()).detach()
-            with mock.patch.multiple(outer, RATE=1.0, MOMENTUM=0.0):
+            with mock.patch.object(outer, "GAIN", 0.0):
                 local(rig, length, "idle first", **options).fit(model, rig.loader(same_class(384), 16))
             return nn.utils.parameters_to_vector(model.parameters()).detach().cpu() - start
 

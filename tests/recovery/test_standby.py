@@ -257,7 +257,7 @@ def test_with_local_steps_a_rank_that_sits_out_leaves_its_progress_and_gets_the_
 
     def scenario(rig):
         options = {"accumulate_grad_batches": accumulation, "val_check_interval": 11, "callbacks": Attendance(rig)}
-        with scripted(between(5, 18, absent)), mock.patch.multiple(outer, RATE=1.0, MOMENTUM=0.0):
+        with scripted(between(5, 18, absent)), mock.patch.object(outer, "GAIN", 0.0):
             trainer = rig.trainer("measured", reviews=True, hetero={"local_steps": 4}, **options)
             loaders = rig.loader(samples(12 * 15 * accumulation), 4), rig.loader(samples(12), 4)
             return fitted(trainer, Climbing(), *loaders), steps_run(rig)

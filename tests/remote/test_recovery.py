@@ -211,7 +211,7 @@ def test_with_local_steps_a_loss_costs_only_that_ranks_part_of_a_round_and_a_wor
         assert process not in steps[step], "no step is run again"
         steps[step][process] = indices
     processes = list(steps[1])
-    simulation = Simulation(Witness(), lambda own: [own.configure_optimizers()], 3, 8, outer.RATE, outer.MOMENTUM)
+    simulation = Simulation(Witness(), lambda own: [own.configure_optimizers()], 3, 8, outer.DECAY, outer.GAIN)
     for step in range(1, 41):
         for lost in set(processes) - steps[step].keys():
             simulation.lose(processes.index(lost))

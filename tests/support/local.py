@@ -30,10 +30,10 @@ class Simulation:
         overlaps: Whether fragments take turns and arrive late. Otherwise all are exchanged at the end of a round.
     """
 
-    def __init__(self, model, configure, size, length, rate, momentum, overlaps=True):
+    def __init__(self, model, configure, size, length, decay, gain, overlaps=True, rate=1.0):
         self.replicas = [copy.deepcopy(model) for _ in range(size)]
         self.configure, self.optimizers = configure, [configure(each) for each in self.replicas]
-        self.length, self.rate, self.momentum, self.overlaps = length, rate, momentum, overlaps
+        self.length, self.decay, self.gain, self.overlaps, self.rate = length, decay, gain, overlaps, rate
         self.fragments, self.anchor = fragment_numbers(model), self._vector(model)
         self.velocity, self.counts = torch.zeros_like(self.anchor), torch.zeros(size, FRAGMENTS, dtype=torch.float64)
         self.steps, self.pending, self.is_connected = 0, None, True
@@ -95,8 +95,8 @@ class Simulation:
     def _arrive(self):
         if self.pending:
             (mask, changes, mean), self.pending = self.pending, None
-            self.velocity = torch.where(mask, self.momentum * self.velocity + mean, self.velocity)
-            update = self.rate * (mean + self.momentum * self.velocity)
+            self.velocity = torch.where(mask, self.decay * self.velocity + mean, self.velocity)
+            update = self.rate * (mean + self.gain * self.velocity)
             self.anchor = self.anchor + mask * update
             for replica, own in zip(self.replicas, changes, strict=True):
                 self._set(replica, self._vector(replica) + mask * (update - own))

@@ -14,8 +14,11 @@ from torch import Tensor
 from lightning_hetero.balance.rounds import FRAGMENTS
 from lightning_hetero.parallel.sharding.state import Rows, all_rows, rows_of
 
-RATE, MOMENTUM = 1.0, 0.3
-"""The settings of SGD with Nesterov momentum. docs/performance.md has the measurements behind them."""
+DECAY, GAIN = 0.8, 0.14
+"""An update is the mean change plus `GAIN` times the momentum, which decays by `DECAY` in each round.
+
+This is quasi-hyperbolic momentum (Ma and Yarats, 2019). Nesterov's has both numbers equal, so it either forgets at once
+or amplifies the noise of a single round. docs/performance.md has the measurements."""
 
 OuterState = dict[str, dict[str, Tensor]]
 """Under "change" and "momentum", a tensor for each parameter's name."""
@@ -91,7 +94,7 @@ class OuterOptimizer:
         momentum, update = rows_of(self._momentum[part.name], part.rows), mean
         if accelerates:
             # A fused multiply-add would round differently on different processors.
-            update = (momentum.mul_(MOMENTUM).add_(mean) * MOMENTUM).add_(mean).mul_(RATE)
+            update = (momentum.mul_(DECAY).add_(mean) * GAIN).add_(mean)
         else:
             momentum.zero_()
         rows_of(self._anchors[part.name], part.rows).add_(update)
