@@ -1,6 +1,6 @@
 """This module runs a script under the "hetero" strategy:  python -m hetero_cli.runner SETTINGS SCRIPT [ARGUMENTS]
 
-The Trainer's arguments are overridden, because under another strategy each machine would train alone.
+The arguments of its Trainer or Fabric are overridden, because under another strategy each machine would train alone.
 """
 
 import json
@@ -19,11 +19,20 @@ from hetero_cli.placement import Placement
 from hetero_cli.trials import overlay
 from hetero_cli.trials.running import exit_after_trial
 
-_TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+_CLASSES = {
+    "lightning.pytorch.trainer.trainer": "Trainer",
+    "pytorch_lightning.trainer.trainer": "Trainer",
+    "lightning.fabric.fabric": "Fabric",
+    "lightning_fabric.fabric": "Fabric",
+}
+_NO_DRIVER = (
+    "A script that uses Fabric runs on every rank, so it cannot be sent to workers with --share or --address. Copy it "
+    "to each machine, and run `hetero launch --coordinator HOST:PORT --nodes N` there."
+)
 
 
 class _TrainerOverride:
-    """This import hook patches ``Trainer`` on import, so the script can first set variables that torch reads."""
+    """This import hook patches `_CLASSES` on import, so the script can first set variables that torch reads."""
 
     def __init__(self, script: str, settings: dict[str, Any], other_nodes: NodeCommands) -> None:
         self.trainers = 0
@@ -35,32 +44,37 @@ class _TrainerOverride:
     def install(self) -> None:
         sys.meta_path.insert(0, self)
         # Some environments import Lightning as Python starts.
-        for name in sys.modules.keys() & _TRAINERS:
-            self._patch_trainer(sys.modules[name])
+        for name in sys.modules.keys() & _CLASSES:
+            self._patch(sys.modules[name])
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _TRAINERS else None
+        spec = PathFinder.find_spec(name, path) if name in _CLASSES else None
         if spec is not None:
             loader: Any = spec.loader
             load = loader.exec_module
 
             def load_and_wrap(module: ModuleType) -> None:
                 load(module)
-                self._patch_trainer(module)
+                self._patch(module)
 
             loader.exec_module = load_and_wrap
         return spec
 
-    def _patch_trainer(self, module: ModuleType) -> None:
+    def _patch(self, module: ModuleType) -> None:
+        kind = getattr(module, name := _CLASSES[module.__name__])
+        kind.__init__ = self._wrap(kind.__init__, name)
         if self._trial:
             overlay.protect(self._trial["folder"])
-        module.Trainer.__init__ = self._wrap(module.Trainer.__init__)
-        if self._trial:
-            module.Trainer.fit = exit_after_trial(module.Trainer.fit, self._trial["folder"])
+        if self._trial and name == "Trainer":
+            kind.fit = exit_after_trial(kind.fit, self._trial["folder"])
 
-    def _wrap(self, original: Callable[..., None]) -> Callable[..., None]:
+    def _wrap(self, original: Callable[..., None], name: str) -> Callable[..., None]:
         @wraps(original)
         def make(trainer: Any, *args: Any, **given: Any) -> None:
+            if name == "Fabric" and (self._shared or self._placement.address):
+                sys.exit(f"hetero: {_NO_DRIVER}")
+            if original.__module__.startswith("lightning_fabric"):
+                sys.exit("hetero: the script imports Fabric from `lightning_fabric`. Import it from `lightning`.")
             self._configure_launchers()
             changes = self._changes(given)
             notices = [f"{key}={value!r}" for key, value in changes.items() if given.get(key) != value]
@@ -75,9 +89,13 @@ class _TrainerOverride:
                 changes |= timer.arguments(given | changes, trainer, self._trial)
             original(trainer, *args, **given | changes)
             self._other_nodes.mark_connected()
+            if name == "Fabric" and changes:
+                from lightning_hetero.lightning import patches
+
+                patches.launch_on_first_use(trainer)
             hint = self._set_global_batch(trainer.strategy, notices) if self._is_ours(trainer.strategy) else ""
             if notices and trainer.local_rank == 0:
-                print(f"hetero: running the script's Trainer with {', '.join(notices)}.{hint}", file=sys.stderr)
+                print(f"hetero: running the script's {name} with {', '.join(notices)}.{hint}", file=sys.stderr)
 
         return make
 
@@ -173,7 +191,7 @@ def main() -> None:
 
             other_nodes.survivors_code = start.wait_for_survivors()
     if not override.trainers:
-        sys.exit("hetero: the script made no Lightning Trainer, so it ran on its own, as it does without this command.")
+        sys.exit("hetero: the script made no Lightning Trainer or Fabric, so it ran as it does without this command.")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Train on unequal devices with ``Trainer(strategy="hetero")``. Importing this package registers the name."""
+"""Train on unequal devices with ``strategy="hetero"``. Importing this package registers that name."""
 
 from importlib import import_module
 from importlib.util import find_spec
 
+from lightning_hetero import fabric as fabric
 from lightning_hetero.lightning.accelerator import HeteroAccelerator
 from lightning_hetero.lightning.strategy import HeteroStrategy
 from lightning_hetero.remote.cluster import RayCluster

@@ -3,7 +3,7 @@
 import os
 import random
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from datetime import timedelta
 from unittest import mock
 
@@ -27,14 +27,14 @@ SPLITS = {
 class Rig:
     def __init__(self, size, folder, reference=False, accelerator="cpu", backend=None, devices=None):
         self.size, self.folder, self.reference, self.accelerator = size, folder, reference, accelerator
-        self.backend, self.devices, self.ddp, self._stack = backend, devices, False, None
+        self.backend, self.devices, self.ddp, self.stack = backend, devices, False, None
 
     @property
     def rank(self):
         return 0 if self.reference else int(os.environ.get("LOCAL_RANK", 0))
 
     def play(self, scenario):
-        with ExitStack() as self._stack, warnings.catch_warnings():
+        with ExitStack() as self.stack, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             warnings.filterwarnings("always", message="hetero")
             torch.manual_seed(0)
@@ -43,6 +43,13 @@ class Rig:
     def under_ddp(self):
         self.ddp = True
         return self
+
+    def move_plans(self):
+        self.stack.enter_context(mock.patch.object(Balancer, "_better_sizes", _random_sizes))
+
+    def enter_folder(self):
+        self.folder.mkdir(exist_ok=True)
+        self.stack.enter_context(chdir(self.folder))
 
     def trainer(self, split="moving", *, hetero=None, package=L, reviews=False, **options):
         """A quiet Trainer.
@@ -72,9 +79,9 @@ class Rig:
             arguments = {"shares": shares, "timeout": timedelta(seconds=60), "process_group_backend": self.backend}
             options["strategy"] = HeteroStrategy(**arguments | (hetero or {}))
         if split == "moving":
-            self._stack.enter_context(mock.patch.object(Balancer, "_better_sizes", _random_sizes))
-        if self._stack and not reviews:
-            self._stack.enter_context(mock.patch.object(SubsetSelector, "is_due", return_value=False))
+            self.move_plans()
+        if self.stack and not reviews:
+            self.stack.enter_context(mock.patch.object(SubsetSelector, "is_due", return_value=False))
         if self.devices:
             return package.Trainer(**{"devices": self.devices, **options})
         if self.accelerator == "cuda":

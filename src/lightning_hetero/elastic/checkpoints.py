@@ -5,7 +5,7 @@ import pickle
 import socket
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,20 @@ def atomic_write(path: str | Path) -> Iterator[Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: str) -> Iterator[None]:
+    """Lock ``folder`` to pick who saves after a failure, when the ranks' store may be gone. If that fails, all save."""
+    import fcntl  # It is imported here so that Windows reaches the strategy's own error.
+
+    with ExitStack() as stack:
+        if "://" not in folder:
+            os.makedirs(folder, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def save(checkpoint: dict[str, Any], path: Path) -> None:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from lightning_hetero.base.errors import PeerTimeout, RankFailure
 from lightning_hetero.comm.abort import GroupAborter
-from lightning_hetero.comm.backends import RankLocation
+from lightning_hetero.comm.backends import RankLocation, teams
 from lightning_hetero.comm.errors import lost_contact
-from lightning_hetero.control.network import LOOPBACK, Unreachable
+from lightning_hetero.comm.world import World
+from lightning_hetero.control.network import LOOPBACK, Unreachable, bind_nccl
 from lightning_hetero.control.quorum import QuorumRequest
 
 
@@ -129,6 +130,16 @@ class Membership:
             "fault": str(error) or repr(error),
             "suspect": None if suspect is None else self.quorum.numbers[suspect],
         }
+
+    def open_world(self, world: World, backend: str, named_backend: str | None) -> None:
+        """Open the run's groups for the `quorum`, given the backend that the user has named. Blocks for all ranks."""
+        places, rank = self.quorum.places, self.quorum.rank
+        if backend == "nccl" or any(rank in team for team in teams(backend, places)):
+            is_trusted = named_backend == "nccl" or (named_backend is None and places[rank].networks)
+            spans_nodes = backend == "nccl" and len({place.node for place in places}) > 1
+            bind_nccl(self.address if is_trusted else LOOPBACK, spans_nodes)
+        world.channel.optional_ranks = [number for number, each in enumerate(self.quorum.members) if each.is_optional]
+        world.open(backend, places)
 
     def start_training(self) -> None:
         """Record that all ranks hold a fit's state."""

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -34,6 +35,41 @@ class Settings:
     sharding: str
     max_memory: int | tuple[int | None, ...] | None
     local_steps: int | str
+
+    @classmethod
+    def of(
+        cls,
+        global_batch_size: int | None,
+        shares: Sequence[float] | None,
+        max_batch_size: int | Sequence[int | None] | None,
+        loss_reduction: str,
+        stream: str,
+        timeout: timedelta | float,
+        backend: str | None,
+        compression: str | None,
+        sharding: str,
+        max_memory: float | str | Sequence[float | str | None] | None,
+        local_steps: int | str = 1,
+    ) -> "Settings":
+        """Return the settings for a strategy's arguments, as the user has written them."""
+        if sys.platform == "win32":
+            raise RuntimeError(
+                "strategy='hetero' does not run on Windows, whose torch lacks parts of torch.distributed. "
+                "Run it in WSL 2, which can use an NVIDIA GPU."
+            )
+        return cls(
+            global_batch_size,
+            checked_shares(shares),
+            tuple(max_batch_size) if isinstance(max_batch_size, Sequence) else max_batch_size,
+            loss_reduction,
+            stream,
+            checked_timeout(timeout),
+            backend,
+            None if compression == "none" else compression,
+            sharding,
+            checked_memory(max_memory),
+            local_steps,
+        )
 
     def __post_init__(self) -> None:
         size = self.global_batch_size

@@ -155,6 +155,9 @@ class Terms:
         self._terms = terms
         self._readers = [_readers(term) for term in terms]
 
+    def __iter__(self) -> Iterator[Term]:
+        return iter(self._terms)
+
     def read(self) -> list[TermValue]:
         """Return the terms' values. Block until the device has computed them."""
         seen: Counter[Site] = Counter()

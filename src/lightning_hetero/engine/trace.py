@@ -19,7 +19,7 @@ Site = tuple[object, ...]
 
 IN_PLACE = frozenset({"add_", "sub_", "mul_", "div_", "neg_", "iadd", "isub", "imul", "itruediv"})
 DIVISIONS = frozenset({"div", "divide", "true_divide", "truediv", "div_", "itruediv"})
-_EXPORTS = frozenset({"item", "__float__", "__int__", "tolist", "numpy", "__array__"})
+EXPORTS = frozenset({"item", "__float__", "__int__", "tolist", "numpy", "__array__"})
 
 _LOSSES = {
     name: {each.name: each.default for each in parameters.values()}
@@ -86,7 +86,7 @@ class Tracer(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if self._entry is not None:
+        if self._entry is not None and not torch.compiler.is_compiling():
             self._calls += 1
         overwritten = args[0].clone() if name in IN_PLACE and _is_scalar(args[0]) else None
         output = func(*args, **kwargs)
@@ -97,7 +97,7 @@ class Tracer(TorchFunctionMode):
                 output = self._record(name, args, kwargs, output, overwritten)
             elif name == "stack" and output.ndim == 1 and args:
                 self.operations.append(Operation(name, tuple(args[0]), output, output.requires_grad))
-        elif name in _EXPORTS:
+        elif name in EXPORTS:
             self.has_exported = True
             if type(output) is float:
                 self.operations.append(Operation("item", (args[0],), output))
@@ -111,7 +111,8 @@ class Tracer(TorchFunctionMode):
         if kwargs.get("alpha", 1) != 1 or kwargs.get("rounding_mode"):
             name = "other"
         site: Site = (name,)
-        if self._entry is not None and args and isinstance(args[0], Tensor) and args[0].ndim:
+        has_frames = self._entry is not None and not torch.compiler.is_compiling()
+        if has_frames and args and isinstance(args[0], Tensor) and args[0].ndim:
             site = self._site(name)
         if torch.compiler.is_compiling() and name in DIVISIONS and overwritten is None and output.requires_grad:
             output = _with_finite_gradient(output, *args)

@@ -25,7 +25,7 @@ class HeteroAcceleratorMixin(_Base):
     @override
     def setup_device(self, device: torch.device) -> None:
         if not self.has_strategy:
-            raise ValueError("accelerator='hetero' works only with its strategy. Pass Trainer(strategy='hetero') too.")
+            raise ValueError("accelerator='hetero' works only with its strategy. Pass strategy='hetero' too.")
         self._device = device_for(device)
         self._device.prepare()
 

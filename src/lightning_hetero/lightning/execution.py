@@ -18,7 +18,7 @@ from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.run.dispatcher import HookDispatcher
 from lightning_hetero.lightning.run.run import Run
 
-_TERMINATED = 128 + signal.SIGTERM
+TERMINATED = 128 + signal.SIGTERM
 
 
 def execute(
@@ -38,7 +38,7 @@ def execute(
     # Lightning does not requeue a SLURM job on a signal that has a handler.
     is_requeue_signal = getattr(strategy.cluster_environment, "requeue_signal", None) == signal.SIGHUP
     hangup = nullcontext() if is_requeue_signal else hangup_as_sigterm()
-    _keep_garbage_in_forks()
+    keep_garbage_in_forks()
     strategy.run, run.loading.costs = run, strategy.fit_state["costs"] if strategy.fit_state else None
     try:
         with staying_awake(), hangup, run.active(HookDispatcher(trainer, run, on_sigterm)), run.sharing_errors():
@@ -48,7 +48,7 @@ def execute(
                 if run.reports.terminated_by is None:
                     raise
                 # Lightning's own exception would exit with 0.
-                error.code = _TERMINATED
+                error.code = TERMINATED
                 on_stopped()
                 has_trained = run.training and trainer.global_step and not trainer.sanity_checking
                 advice = f" {run.recovery.save_final_checkpoint()}" if has_trained else ""
@@ -72,11 +72,11 @@ def execute(
 
 
 def is_termination(error: BaseException) -> bool:
-    return isinstance(error, SystemExit) and error.code == _TERMINATED
+    return isinstance(error, SystemExit) and error.code == TERMINATED
 
 
 @cache
-def _keep_garbage_in_forks() -> None:
+def keep_garbage_in_forks() -> None:
     """Keep forked loader workers from collecting the parent's garbage.
 
     Freeing an earlier run's process groups or reduced gradients crashes a fork, which lacks their threads. Other fork

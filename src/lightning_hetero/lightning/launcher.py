@@ -1,34 +1,29 @@
 """Lightning's launcher hook on a rank. Every call of fit, validate, test or predict passes through it."""
 
-import os
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from lightning_hetero.base.interrupts import deferred_interrupt
-from lightning_hetero.comm import nccl
-from lightning_hetero.comm.backends import RankLocation, choose_backend, trusted_networks
+from lightning_hetero.comm.backends import RankLocation
 from lightning_hetero.comm.errors import Regrouped, is_secondary
 from lightning_hetero.comm.world import World
 from lightning_hetero.devices import choice
 from lightning_hetero.elastic.membership import Member, Membership, Quorum
-from lightning_hetero.launchers import assignment, start
+from lightning_hetero.launchers import start
 from lightning_hetero.launchers.command import is_interactive
-from lightning_hetero.launchers.environment import LaunchEnv, detect
 from lightning_hetero.launchers.failure_detector import FailureDetector
 from lightning_hetero.launchers.job import Job
 from lightning_hetero.launchers.job_membership import JobMembership
 from lightning_hetero.launchers.surviving_membership import SurvivingMembership
-from lightning_hetero.launchers.topology import RankSite
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
 from lightning_hetero.lightning.execution import execute
 from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.ranks import RankLocator, launch_env_of
 from lightning_hetero.lightning.recovery import rescue
 from lightning_hetero.lightning.run.recording import record_folder
 from lightning_hetero.lightning.run.run import Run
@@ -36,7 +31,6 @@ from lightning_hetero.lightning.strategy_base import StrategyBase
 from lightning_hetero.monitor.record import RecordWriter
 from lightning_hetero.parallel.sharding.state import is_sharded
 
-_STOCK_ENVIRONMENTS = ("LightningEnvironment", "TorchElasticEnvironment", "SLURMEnvironment", "MPIEnvironment")
 _AFTER_LOSS = (
     "{size} of the job's {starting} ranks are left, and the default global batch still counts all {starting}. If your "
     "code computes `batch_size` from `world_size`, the global batch has grown. Pass global_batch_size to prevent that."
@@ -48,30 +42,6 @@ def needs_workers(strategy: StrategyBase) -> bool:
     return strategy.num_processes > 1 and is_interactive() and not start.is_rank() and not launch_env_of(strategy)
 
 
-def launch_env_of(strategy: StrategyBase) -> LaunchEnv | None:
-    """Return what the launcher that started this process has told it, or ``None`` if no launcher did."""
-    environment = strategy.cluster_environment
-    assert environment is not None
-    name, found = type(environment).__name__, None
-    if name in _STOCK_ENVIRONMENTS:
-        # Passing a LightningEnvironment is Lightning's way to ignore SLURM.
-        ignored = name == "LightningEnvironment" and patches.sees_slurm(strategy)
-        found = detect(os.environ, slurm=not ignored)
-    if found and name == "MPIEnvironment" and found.launcher != "torchrun":
-        found = found._replace(size=environment.world_size())
-        if "MASTER_ADDR" not in os.environ:
-            found = found._replace(hosts=(environment.main_address, *found.hosts), port=environment.main_port)
-    if found or not environment.creates_processes_externally or name == "SLURMEnvironment":
-        return found
-    # Some environments count by the Trainer's `devices` and `num_nodes`, and the others ignore these calls.
-    node, local_rank = environment.node_rank(), environment.local_rank()
-    environment.set_global_rank(node * strategy.num_processes + local_rank)
-    environment.set_world_size(strategy.num_nodes * strategy.num_processes)
-    size, hosts = environment.world_size(), (environment.main_address,)
-    nodes = strategy.num_nodes if name == "LightningEnvironment" else None
-    return LaunchEnv(name, environment.global_rank(), size, local_rank, None, node, nodes, hosts, environment.main_port)
-
-
 class RankLauncher:
     """The launcher for ranks that each run the whole script."""
 
@@ -79,20 +49,14 @@ class RankLauncher:
 
     def __init__(self, strategy: StrategyBase) -> None:
         self._strategy = strategy
-        self._named = list(strategy.parallel_devices or [])
-        self._launch_env = None if start.has_job() else launch_env_of(strategy)
-        self._nodes_asked = strategy.num_nodes
+        self._locator = RankLocator(strategy)
         self._save: Callable[[], None] | None = None
         self._world: World | None = None
-        strategy.role = start.role_for([device.type for device in self._named], self._launch_env)
-        strategy.set_world_ranks()
-        self._size = strategy.role.size
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         """Run ``function``. Every rank calls this and waits for the others. An error raises on all or ends the job."""
         strategy = self._strategy
-        strategy.settings.check_world(self._size)
-        with self._recording(trainer), self._job() as job:
+        with self._recording(trainer), self._locator.job() as job:
             try:
                 return self._run(partial(function, *args, **kwargs), trainer, job)
             except BaseException as error:
@@ -140,16 +104,12 @@ class RankLauncher:
     def _run(self, function: Callable[[], Any], trainer: Trainer, job: Job | None) -> Any:
         strategy = self._strategy
         settings = strategy.settings
-        locations, extra_cpus, remarks = self._locate_ranks(job, trainer)
-        backend = choose_backend(settings.process_group_backend, locations)
-        assert strategy.accelerator is not None
-        strategy.accelerator.setup_device(strategy.root_device)
+        locations, backend, extra_cpus, remarks = self._locator.locate(
+            job, choice.adds_cpu(patches.devices_flag(trainer))
+        )
+        remarks += self._unused_devices(job, trainer)
         membership = self._membership(job, locations)
-        if job:
-            job.connect(membership.quorum.role, backend, settings.timeout)
-        elif not dist.is_initialized():
-            # Code written for "ddp" calls torch.distributed on one device too.
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        self._locator.connect(job, membership.quorum.role, backend)
         if membership.lost_slots:
             strategy.apply_quorum(membership)
             remarks.append(_AFTER_LOSS.format(size=strategy.world_size, starting=membership.starting_size))
@@ -204,58 +164,11 @@ class RankLauncher:
         finally:
             strategy.add_to_record = None
 
-    @contextmanager
-    def _job(self) -> Iterator[Job | None]:
-        """Yield this process's job, starting it if needed. A single rank gets ``None``, and its group ends on exit."""
-        if not self._launch_env and not start.is_rank():
-            if self._nodes_asked > 1:
-                raise ValueError(
-                    f"num_nodes is {self._nodes_asked}, but no launcher started this process. Use `hetero launch`, "
-                    "torchrun, srun or mpirun, or pass HeteroStrategy(cluster=RayCluster(...))."
-                )
-            # Devices that cannot form a group are refused before any rank is started.
-            sites = [RankSite(0, "", "", slot) for slot in range(len(self._named))]
-            locations = assignment.assign_devices(sites, [self._offer()] * len(sites))
-            choose_backend(self._strategy.settings.process_group_backend, locations)
-        job = start.current_job([device.type for device in self._named], self._launch_env)
-        lone = job is None and not dist.is_initialized()
-        try:
-            yield job
-        finally:
-            if lone and dist.is_initialized():
-                dist.destroy_process_group()
-
-    def _locate_ranks(self, job: Job | None, trainer: Trainer) -> tuple[list[RankLocation], int, list[str]]:
-        """Wait for all ranks, and return their locations, the number of added CPU ranks, and notes on idle devices."""
-        strategy = self._strategy
-        adds_cpu = job is not None and job.is_self_started and choice.adds_cpu(patches.devices_flag(trainer))
-        sites, offers = [RankSite(0, platform.node(), "", 0)], [self._offer()._replace(adds_cpu=adds_cpu)]
-        if job:
-            offers = [assignment.DeviceOffer(*each) for each in job.meet(offers[0], strategy.settings.timeout)]
-            sites, strategy.role = job.sites, job.role
-        locations = assignment.assign_devices(sites, offers)
-        if job and job.network_fault:
-            locations = [each._replace(networks=()) for each in locations]  # NCCL cannot use the relay.
-        node = locations[strategy.global_rank].node
-        strategy.parallel_devices = [torch.device(location.device) for location in locations if location.node == node]
-        strategy.num_nodes = len({location.node for location in locations})
-        strategy.set_world_ranks()
-        extra_cpus = len({site.node for site, offer in zip(sites, offers, strict=True) if offer.adds_cpu})
-        remarks = self._describe_unused(job, assignment.idle_gpus(sites, offers))
+    def _unused_devices(self, job: Job | None, trainer: Trainer) -> list[str]:
         if isinstance(patches.devices_flag(trainer), choice.AutoDevices):
-            remarks += [f"not using {device}: {reason}." for device, reason in choice.unusable().items()]
-        return locations, extra_cpus, remarks
-
-    def _describe_unused(self, job: Job | None, idle_gpus: list[str]) -> list[str]:
-        if idle_gpus:
-            return [f"not using {', '.join(idle_gpus)}. Have the launcher start a process for each GPU."]
+            return [f"not using {device}: {reason}." for device, reason in choice.unusable().items()]
         if isinstance(self._strategy.accelerator, HeteroAcceleratorMixin) or (job and not job.local):
             return []
-        unused = ", ".join(str(device) for device in choice.present() if device not in self._named)
+        unused = ", ".join(str(device) for device in choice.present() if device not in self._locator.named)
         remark = f"not using {unused}. Trainer(accelerator='hetero', devices='auto') uses every device here."
         return [remark] if unused else []
-
-    def _offer(self) -> assignment.DeviceOffer:
-        takes_cpu = isinstance(self._strategy.accelerator, HeteroAcceleratorMixin) or self._named[0].type == "cpu"
-        named = list(map(str, self._named))
-        return assignment.DeviceOffer(platform.system(), nccl.release(), trusted_networks(), named, takes_cpu)

@@ -1,4 +1,4 @@
-"""This module adapts the Trainer's precision to each rank's device.
+"""This module adapts the script's precision to each rank's device.
 
 Lightning's plugin is adjusted and not replaced, because checkpoints key its state by its class name.
 """
@@ -36,16 +36,14 @@ class RankPrecision:
     overflows, skip the same steps and keep the same scale.
     """
 
-    def __init__(self, trainer: Trainer, device: Device, channel: Channel) -> None:
-        self._plugin, self._device, self._channel = trainer.precision_plugin, device, channel
-        if any(channel.exchange("starting", self._plugin.precision == "16-mixed")):
-            restore_float16(trainer)
+    def __init__(self, plugin: Any, device: Device, channel: Channel) -> None:
+        self._plugin, self._device, self._channel = plugin, device, channel
         self._lacks_float64 = not device.has(torch.float64)
         self.name = asked = str(self._plugin.precision)
         """This rank computes in the precision of this name."""
         given = getattr(self._plugin, "scaler", None)
         settings = [each for each in channel.exchange("starting", given and given.state_dict()) if each]
-        if isinstance(self._plugin, patches.module(trainer, "plugins").MixedPrecision):
+        if any(kind.__name__ == "MixedPrecision" for kind in type(plugin).__mro__):
             self._plugin.device = device.kind
             self._plugin.scaler = _scaler_for(self._plugin.scaler, device)
             # float16 needs the scaler, so it is never a substitute.
@@ -80,6 +78,10 @@ class RankPrecision:
         is_changed = self.name != self._plugin.precision
         with patches.intercept_autocast(self._plugin, autocast, convert_input) if is_changed else nullcontext():
             yield
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return _AUTOCAST.get(self.name)
 
     def downcast_float64(self, batch: Any) -> Any:
         """Cast a batch's float64 tensors, as from NumPy or Python floats, to float32 if the device lacks float64."""

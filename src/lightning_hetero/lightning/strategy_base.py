@@ -1,7 +1,6 @@
 """This module implements Lightning's strategy hooks by passing them to the `Run` in progress."""
 
 import socket
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -21,17 +20,12 @@ from lightning_hetero.base.log import logger
 from lightning_hetero.comm.world import broadcast_over_bridge
 from lightning_hetero.data.batches import leaves
 from lightning_hetero.elastic import checkpoints
-from lightning_hetero.elastic.membership import Membership, RankInfo
-from lightning_hetero.engine.settings import (
-    Settings,
-    checked_memory,
-    checked_shares,
-    checked_timeout,
-    explain_unknown_arguments,
-)
+from lightning_hetero.elastic.membership import Membership
+from lightning_hetero.engine.settings import Settings, explain_unknown_arguments
 from lightning_hetero.launchers.failure_detector import FailureDetector
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.ranks import RankRole
 from lightning_hetero.lightning.recovery import rescue
 from lightning_hetero.lightning.run.run import Run
 from lightning_hetero.parallel.fused import fusing
@@ -46,7 +40,7 @@ else:
     _Base = object
 
 
-class StrategyBase(patches.StrategyInternals, _Base):
+class StrategyBase(patches.StrategyInternals, RankRole, _Base):
     """This class implements all of the strategy except its choice of launcher."""
 
     @explain_unknown_arguments
@@ -94,32 +88,23 @@ class StrategyBase(patches.StrategyInternals, _Base):
                 Any number above 1 departs from a single process's result.
             cluster: The Ray cluster to train on. By default this machine, or the ranks that a launcher started.
         """
-        if sys.platform == "win32":
-            raise RuntimeError(
-                "strategy='hetero' does not run on Windows, whose torch lacks parts of torch.distributed. "
-                "Run it in WSL 2, which can use an NVIDIA GPU."
-            )
         if cluster is not None and not isinstance(cluster, RayCluster):
             raise ValueError(f"cluster must be a RayCluster, such as RayCluster('auto'), but it is {cluster!r}.")
-        caps = tuple(max_batch_size) if isinstance(max_batch_size, Sequence) else max_batch_size
-        pinned, timeout = checked_shares(shares), checked_timeout(timeout)
-        compression = None if compression == "none" else compression
-        self.settings = Settings(
+        self.settings = Settings.of(
             global_batch_size,
-            pinned,
-            caps,
+            shares,
+            max_batch_size,
             loss_reduction,
             stream,
             timeout,
             process_group_backend,
             compression,
             sharding,
-            checked_memory(max_memory),
+            max_memory,
             local_steps,
         )
-        super().__init__(timeout=timeout, process_group_backend=process_group_backend)
+        super().__init__(timeout=self.settings.timeout, process_group_backend=process_group_backend)
         self.cluster = cluster
-        self.role = RankInfo(0, 1, 0, 0)
         self.is_driver = False
         """This flag is set if the process sends its runs to workers, and is not a rank itself."""
         self.has_driver = False
@@ -167,44 +152,8 @@ class StrategyBase(patches.StrategyInternals, _Base):
 
     @property
     @override
-    def global_rank(self) -> int:
-        return self.role.rank
-
-    @property
-    @override
     def is_global_zero(self) -> bool:
         return self.role.rank == 0 and not (self.is_joining or self.lacks_rank_zero)
-
-    @property
-    @override
-    def local_rank(self) -> int:
-        return self.role.local_rank
-
-    @property
-    @override
-    def node_rank(self) -> int:
-        return self.role.node or 0
-
-    @property
-    @override
-    def world_size(self) -> int:
-        return self.role.size
-
-    @property
-    @override
-    def root_device(self) -> torch.device:
-        assert self.parallel_devices is not None
-        # Until the rendezvous, a node may have more ranks than the Trainer names devices.
-        return self.parallel_devices[min(self.local_rank, len(self.parallel_devices) - 1)]
-
-    @property
-    @override
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.world_size, "rank": self.global_rank}
-
-    @override
-    def set_world_ranks(self) -> None:
-        patches.announce_rank(self)
 
     @contextmanager
     def alone(self) -> Iterator[None]:

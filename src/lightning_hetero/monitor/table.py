@@ -12,6 +12,12 @@ _LARGE_MOVE = 0.1  # The fraction of the global batch that has moved between ran
 _MIN_SECONDS_BETWEEN_TABLES = 30.0  # Where batches cost next to nothing, noise moves the split far.
 _AVERAGED_STEPS = 10
 _MAX_ROWS = 16
+REFERENCES = {
+    "global batch": "the loss is that of one process on each global batch",
+    "loader batch": 'the loss is averaged over the loader\'s batches, as under "ddp"',
+    "window": "the loss is weighted by loss_weight over all samples of an update",
+    "none": "with local steps, the result differs from that of one process",
+}
 
 
 class RankLabel(NamedTuple):
@@ -26,6 +32,10 @@ class RankLabel(NamedTuple):
 class _Speed(NamedTuple):
     samples_per_second: float
     waiting: float
+
+
+def reference_note(reference: str) -> str:
+    return f"reference: {reference} ({REFERENCES[reference]})"
 
 
 def sharding_columns(available: Sequence[int], owned: Sequence[int]) -> dict[str, list[str]]:

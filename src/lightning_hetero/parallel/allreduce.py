@@ -258,8 +258,8 @@ class AllReduce(ReplicaSync):
             if parameter.grad is not None and (parameter.grad.is_sparse or parameter.grad.any()):
                 raise RuntimeError(
                     f"{self._names[parameter]} has a gradient from a direct call of `backward()`, which is not "
-                    "shared between ranks. Call `self.manual_backward(loss)` instead, or use "
-                    "`torch.autograd.grad` for a gradient that the optimizer should not see."
+                    "shared between ranks. Call `self.manual_backward(loss)` or `fabric.backward(loss)` instead, or "
+                    "use `torch.autograd.grad` for a gradient that the optimizer should not see."
                 )
 
     @property

@@ -17,6 +17,13 @@ from lightning_hetero.lightning.patches.batches import (
     validation_follows,
 )
 from lightning_hetero.lightning.patches.batchnorm import synchronise_batchnorm
+from lightning_hetero.lightning.patches.fabric import (
+    BackwardSyncControl,
+    FabricStrategyInternals,
+    intercept_fabric,
+    launch_on_first_use,
+    set_fabric_autocast,
+)
 from lightning_hetero.lightning.patches.gradients import intercept_gradients
 from lightning_hetero.lightning.patches.hooks import intercept
 from lightning_hetero.lightning.patches.loader_workers import shield_loader_workers

@@ -5,8 +5,7 @@ import shlex
 import socket
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +74,7 @@ def save_alone(trainer: Trainer, rank: int, since: float, is_applying: bool, pat
     path, who = path or _path(trainer), f"rank {rank}, on {socket.gethostname()},"
     try:
         is_whole = collect_shards(trainer)
-        with _locked(os.path.dirname(path)), trainer.strategy.alone():
+        with checkpoints.locked(os.path.dirname(path)), trainer.strategy.alone():
             earlier = [path] if is_whole else [path, _weights_path(path)]
             if any(os.path.exists(each) and os.path.getmtime(each) > since for each in earlier):
                 return
@@ -98,7 +97,7 @@ def save_after_sitting_out(trainer: Trainer, since: float, step: int) -> None:
     """
     path = _path(trainer)
     time.sleep(timeouts().grace)
-    with _locked(os.path.dirname(path)), suppress(OSError):
+    with checkpoints.locked(os.path.dirname(path)), suppress(OSError):
         is_saved = os.path.exists(path) and os.path.getmtime(path) > since
         if trainer.is_global_zero and step and not (is_saved or any(map(is_sharded, trainer.optimizers))):
             # It has a name of its own, since a slow rank may yet save a later one.
@@ -124,20 +123,6 @@ def _weights_message(path: str) -> str:
         f"A part of the optimizer's state is lost, so {path} has only the weights. To go on with the same "
         "training, resume from the last whole checkpoint."
     )
-
-
-@contextmanager
-def _locked(folder: str) -> Iterator[None]:
-    """Take a file lock, since the ranks' store may have died with rank 0. If that fails, each rank saves."""
-    import fcntl  # It is imported here so that Windows reaches the strategy's own error.
-
-    with ExitStack() as stack:
-        if "://" not in folder:
-            os.makedirs(folder, exist_ok=True)
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
 
 
 def resume_command(path: str) -> str:

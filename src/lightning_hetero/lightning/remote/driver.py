@@ -15,8 +15,8 @@ from lightning_hetero.elastic.membership import RankInfo
 from lightning_hetero.launchers import shared_run, start
 from lightning_hetero.lightning import patches, precision
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
-from lightning_hetero.lightning.launcher import launch_env_of
 from lightning_hetero.lightning.patches import Trainer
+from lightning_hetero.lightning.ranks import launch_env_of
 from lightning_hetero.lightning.recovery import rescue
 from lightning_hetero.lightning.remote import state_diff
 from lightning_hetero.lightning.remote.driver_loop import DriverLoop

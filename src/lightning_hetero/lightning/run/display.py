@@ -10,14 +10,7 @@ from lightning_hetero.data.splitter import BatchSplitter, SplitMethod
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.monitor.step_timing import StepTiming
-from lightning_hetero.monitor.table import RankLabel, RankTable
-
-_REFERENCES = {
-    "global batch": "the loss is that of one process on each global batch",
-    "loader batch": 'the loss is averaged over the loader\'s batches, as under "ddp"',
-    "window": "the loss is weighted by loss_weight over all samples of an update",
-    "none": "with local steps, the result differs from that of one process",
-}
+from lightning_hetero.monitor.table import RankLabel, RankTable, reference_note
 
 
 class Display:
@@ -149,7 +142,7 @@ class Display:
                 if splitter.method is SplitMethod.SLICED
                 else "loader batch"
             )
-            note = f"reference: {reference} ({_REFERENCES[reference]})" if self._world.size > 1 else ""
+            note = reference_note(reference) if self._world.size > 1 else ""
             sizes = splitter.plan().batch_sizes
             self.show(self._table.start(sizes, self._connection, self._has_trained, splitter.window, note))
         self._has_trained = True

@@ -13,9 +13,8 @@ from lightning_hetero.balance.plan import Plan
 from lightning_hetero.balance.rounds import RoundLength
 from lightning_hetero.base.garbage import GarbageSchedule
 from lightning_hetero.base.state import Stateful, StateRegistry
-from lightning_hetero.comm.backends import choose_backend, teams
+from lightning_hetero.comm.backends import choose_backend
 from lightning_hetero.comm.world import World
-from lightning_hetero.control import network
 from lightning_hetero.data.step import Step
 from lightning_hetero.devices import device_for
 from lightning_hetero.elastic.accumulators import UserAccumulators
@@ -39,7 +38,7 @@ from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
 from lightning_hetero.lightning.patches import Trainer
 from lightning_hetero.lightning.patches.hooks import HookListener
-from lightning_hetero.lightning.precision import RankPrecision
+from lightning_hetero.lightning.precision import RankPrecision, restore_float16
 from lightning_hetero.lightning.recovery.manager import RecoveryManager
 from lightning_hetero.lightning.recovery.savepoints import Savepoints
 from lightning_hetero.lightning.recovery.state_transfer import StateTransfer
@@ -97,7 +96,7 @@ class Run(Stateful):
         self.world = World(self._device, settings.timeout, self._clock.waiting, membership.aborter)
         self.world.on_sending = self._clock.sending
         on_world(self.world)
-        self._open_world(backend)
+        self.membership.open_world(self.world, backend, self._settings.process_group_backend)
         channel = self.world.channel
         settings.check_agreement(channel.exchange("starting", settings))
         agreement.check_trainer(trainer, channel)
@@ -113,7 +112,9 @@ class Run(Stateful):
         self.metrics.on_partial = self._report_partial
         self.summed = settings.loss_reduction == "sum"
         self.reports = StepExchange(trainer, channel, self.metrics, self.summed, self._log_context, membership)
-        self.precision = RankPrecision(trainer, self._device, channel)
+        if any(channel.exchange("starting", trainer.precision_plugin.precision == "16-mixed")):
+            restore_float16(trainer)
+        self.precision = RankPrecision(trainer.precision_plugin, self._device, channel)
         self.recording = RunRecorder(TrainerRecordSource(trainer, settings.compression), trainer.strategy.add_to_record)
         self.display = Display(trainer, self.world, self.recording.note)
         self._advice = BottleneckAdvisor(trainer, self.world, self.display, settings)
@@ -295,7 +296,7 @@ class Run(Stateful):
         if self.standby and (backend, self._first_backend) == ("gloo", "bridge"):
             backend = "bridge"  # Gloo would listen at the address for other nodes, and it authenticates no one.
         self.membership.connect(backend, self._settings.timeout)
-        self._open_world(backend)
+        self.membership.open_world(self.world, backend, self._settings.process_group_backend)
 
     @override
     def on_ranks_changed(self, is_new: bool) -> None:
@@ -439,17 +440,6 @@ class Run(Stateful):
     @property
     def loop(self) -> Loop:
         return self.loops[patches.stage_of(self._trainer)]
-
-    def _open_world(self, backend: str) -> None:
-        membership, places, rank = self.membership, self.membership.quorum.places, self.membership.quorum.rank
-        uses_nccl = backend == "nccl" or any(rank in team for team in teams(backend, places))
-        if uses_nccl:
-            named = self._settings.process_group_backend
-            is_trusted = named == "nccl" or (named is None and places[rank].networks)
-            spans_nodes = backend == "nccl" and len({place.node for place in places}) > 1
-            network.bind_nccl(membership.address if is_trusted else network.LOOPBACK, spans_nodes)
-        self.world.channel.optional_ranks = [n for n, each in enumerate(membership.quorum.members) if each.is_optional]
-        self.world.open(backend, places)
 
     def _align_buffers(self) -> None:
         if self.training and not self.training.is_unreported:

@@ -1,0 +1,147 @@
+"""Finds out whether a hand-written step can be sliced, by replaying its tape on other choices of the same samples.
+
+A replay must keep the number of samples, since the loop may have put that number into its calls. So with halves A and
+B, it compares the batches AB, AA and BB. If no sample depends on another, twice AB's total is the sum of the others'.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from lightning_hetero.base.reachable import ReachableState
+from lightning_hetero.comm.guard import AllowedCollectives, BlockedCollective
+from lightning_hetero.comm.world import World
+from lightning_hetero.data.batches import leaves
+from lightning_hetero.data.step import Step
+from lightning_hetero.devices import device_for, rng
+from lightning_hetero.engine.effects import Snapshot
+from lightning_hetero.engine.findings import COLLECTIVE, Obstacle
+from lightning_hetero.engine.pooling import NotPoolable, SliceTerms, agree, learn
+from lightning_hetero.engine.sandbox import Sandbox
+from lightning_hetero.engine.tape import PIECES, Replay
+from lightning_hetero.engine.terms import Graph, Terms
+from lightning_hetero.engine.trace import Tracer
+from lightning_hetero.engine.written_terms import WrittenTerm, read_terms
+from lightning_hetero.parallel.batchnorm import batchnorm_in_eval_mode
+
+_MIN_TOLERANCE = 1e-4
+
+NOT_A_SUM = Obstacle("the loss cannot be seen to be a weighted sum of means and sums")
+_COUPLED = Obstacle("a sample's loss depends on the other samples in its batch")
+_EXPORTED = Obstacle(
+    "the loop turns values from the batch into Python values before it has the loss", "do that after `fabric.backward`"
+)
+_STATEFUL = Obstacle("the step changes a buffer or another tensor that outlasts it")
+_LOOPED = Obstacle("the loss has a term for each sample or chunk", "concatenate them, and take one sum or mean")
+
+
+def gradient_terms(operations: Any, loss: Tensor) -> Terms:
+    return Terms([term for term in Graph(operations).terms(loss) if term.has_grad])
+
+
+class ReplayProbe:
+    """Replays one step on this rank alone. Only the samples are loaded again, and every side effect is undone.
+
+    Args:
+        prepare: Makes a collated batch what the loop would be given.
+        is_compiled: Whether ``torch.compile`` is in use.
+    """
+
+    def __init__(
+        self, world: World, module: nn.Module, replay: Replay, prepare: Callable[[Any], Any], is_compiled: bool
+    ) -> None:
+        self._world, self._module, self._replay, self._prepare = world, module, replay, prepare
+        self._is_compiled, self._tolerance = is_compiled, _MIN_TOLERANCE
+
+    def find_obstacle(self, step: Step, terms: Sequence[WrittenTerm], has_read_sizes: bool) -> Obstacle | None:
+        """Return why the step, whose real loss has these ``terms``, cannot be sliced. This rank needs two samples."""
+        replay, rows, device = self._replay, step.portions[0].rows[0], device_for(self._world.device)
+        repeats = [count for count in Counter(each.value.key.site for each in terms).values() if count > 1]
+        if repeats and (any(e % len(rows) == 0 for e in repeats) or any(e.name in PIECES for e in replay.calls)):
+            return _LOOPED
+        if replay.uses_exported_values or replay.writes_constants:
+            return _EXPORTED if replay.uses_exported_values else _STATEFUL
+        reachable, state = ReachableState([self._module]), rng.capture(device)
+        with ExitStack() as stack:
+            stack.callback(rng.restore, state, device)
+            stack.callback(reachable.generators_savepoint())
+            assert step.first.samples is not None
+            samples = step.first.samples.held(rows)
+            stack.enter_context(torch.compiler.set_stance("force_eager") if self._is_compiled else nullcontext())
+            stack.enter_context(batchnorm_in_eval_mode(self._module))
+            stack.enter_context(self._world.guard.allowing(AllowedCollectives.NONE))
+            # The real step's activations are still held, so a replay keeps none.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
+            stack.callback(Snapshot(reachable).rollback)
+            sandbox = Sandbox([*reachable.small, *reachable.large], uniform=0.01)
+            stack.callback(sandbox.rollback)
+
+            def load(positions: Sequence[int]) -> Any:
+                rng.seed_host(0)
+                return self._prepare(samples.load([rows[each] for each in positions]).batch)
+
+            try:
+                with sandbox:
+                    obstacle = self._compare(load, len(rows), terms, sandbox, has_read_sizes)
+            except BlockedCollective:
+                return COLLECTIVE
+            except Exception as error:
+                cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
+                return Obstacle(f"the step fails when it is replayed on other samples or on fewer ({cause})")
+            return _STATEFUL if any(has_changed for _, has_changed in sandbox.written()) else obstacle
+
+    def _compare(
+        self,
+        load: Callable[[Sequence[int]], Any],
+        size: int,
+        real: Sequence[WrittenTerm],
+        sandbox: Sandbox,
+        has_read_sizes: bool,
+    ) -> Obstacle | None:
+        half, everyone = size // 2, list(range(size))
+        first, second, rest = everyone[:half], everyone[half : 2 * half], everyone[2 * half :]
+        whole, shapes, doubled = self._run(load(everyone)), _shapes(load(everyone)), []
+        for positions in (first + first + rest, second + second + rest):
+            try:
+                if _shapes(batch := load(positions)) != shapes:
+                    self._tolerance = max(self._tolerance, sandbox.precision)
+                doubled.append(self._run(batch))
+            except Exception:
+                # Other padding has broken a size on the tape. A loss that counts its items may keep the old padding.
+                if not (all(each.is_counted for each in real) and all(each[:1] == (size,) for each in shapes)):
+                    raise
+                doubled.append(self._run(apply_to_collection(load(everyone), Tensor, Tensor.__getitem__, positions)))
+        again = self._run(load(everyone))
+        forms = {tuple(each.written_as for each in one.term_values) for one in (whole, *doubled, again)}
+        if forms != {tuple(each.value.written_as for each in real)}:
+            return NOT_A_SUM
+        pairs = zip(whole.term_values, again.term_values, strict=True)
+        if not all(agree([before.total, after.total], self._tolerance) for before, after in pairs):
+            return _STATEFUL
+        try:
+            learn([[whole, whole], doubled], self._tolerance)
+        except NotPoolable as error:
+            return NOT_A_SUM if error.is_nonlinear else _COUPLED
+        if not has_read_sizes and size > 2:
+            self._run(load(everyone[1:]))  # This fails if the batch size is written in the code.
+        return None
+
+    def _run(self, batch: Any) -> SliceTerms:
+        with Tracer(None) as tracer:
+            loss = self._replay.run(batch)
+        terms = gradient_terms(tracer.operations, loss)
+        for value in (term.reduction.value for term in terms if term.reduction):
+            self._tolerance = max(self._tolerance, torch.finfo(value.dtype).eps if value.is_floating_point() else 0)
+        values = [each.value for each in read_terms(terms) or ()]
+        return SliceTerms(
+            1, [each._replace(key=each.key._replace(site=n, occurrence=0)) for n, each in enumerate(values)]
+        )
+
+
+def _shapes(batch: Any) -> list[torch.Size]:
+    return [each.shape for each in leaves(batch) if isinstance(each, Tensor)]

@@ -1,0 +1,161 @@
+"""Decides whether the steps on one loader's batches can be sliced, and weights their losses."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hetero.comm.world import World
+from lightning_hetero.data.step import Step
+from lightning_hetero.engine.findings import COLLECTIVE, Obstacle
+from lightning_hetero.engine.pooling import agree
+from lightning_hetero.engine.replay_probe import NOT_A_SUM, ReplayProbe, gradient_terms
+from lightning_hetero.engine.settings import Settings
+from lightning_hetero.engine.tape import Tape
+from lightning_hetero.engine.terms import Terms
+from lightning_hetero.engine.weights import mean
+from lightning_hetero.engine.written_terms import RankTerms, TermPooler, WrittenTerm, read_terms
+from lightning_hetero.fabric.rescue import CannotContinue
+from lightning_hetero.lightning import patches
+
+EQUAL_STEPS = 8
+"""A loader is sliced after this many steps, in which a loop is likely to take each of its branches."""
+
+_SAME_ON_ANY_DEVICE = 1e-2
+_UNTRACED = Obstacle("the loss was computed where it cannot be traced, as in a compiled function or another thread")
+_OTHER_SAMPLES = Obstacle(
+    "the loss uses a tensor that is not computed from the latest batch, and that differs between the ranks",
+    "take all tensors from one loader's latest batch, and tokenise in the collate function",
+)
+
+
+class LossReport(NamedTuple):
+    """What one rank tells the others of its loss, before backward."""
+
+    samples: int
+    value: float
+    terms: Sequence[WrittenTerm] = ()
+    obstacle: Obstacle | None = None
+    constants: Sequence[tuple[int, float]] | None = None
+    """If the step was probed, the size and the mean magnitude of each tensor that the loss reads besides the batch."""
+
+
+class WeightedLoss(NamedTuple):
+    root: Tensor | None
+    """The tensor to run backward on, or ``None`` if this rank's loss has no weight."""
+    value: float
+    """The loss of the global batch."""
+
+
+class LoaderLoss:
+    """Holds what is known about the losses on one loader's batches. No method communicates.
+
+    All ranks call `report`, exchange the results, and pass those to `weigh`.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        modules: nn.Module,
+        settings: Settings,
+        say: Callable[[str], None],
+        obstacle: Obstacle | None,
+    ) -> None:
+        self._world, self._modules, self._say, self._summed = world, modules, say, settings.loss_reduction == "sum"
+        self.obstacle, self.steps = obstacle, 0
+        """`steps` counts the batches that have had a backward pass."""
+        self._stays_equal = world.size == 1 or (settings.shares is not None and len(set(settings.shares)) == 1)
+        self._pooler, self._probed = TermPooler(), set[Hashable]()
+        self._terms: Terms | None = None
+
+    @property
+    def is_traced(self) -> bool:
+        return self.obstacle is None and self._world.size > 1
+
+    @property
+    def pools_terms(self) -> bool:
+        """Whether the loader is known to be for training, with the global batch as the reference."""
+        return self.obstacle is None and self.steps > 0
+
+    @property
+    def may_slice(self) -> bool:
+        return self.obstacle is None and self.steps >= EQUAL_STEPS and not self._stays_equal
+
+    def report(
+        self, loss: Tensor, step: Step, tape: Tape | None, prepare: Callable[[Any], Any], has_collective: bool
+    ) -> LossReport:
+        """Read the loss's terms, which waits for the device, and probe the step if it is of a new form.
+
+        Args:
+            prepare: Makes a collated batch what the loop would be given.
+            has_collective: Whether the loop has called ``torch.distributed`` since it took the batch.
+        """
+        own = LossReport(step.count, float(loss.detach().sum()))
+        if not self.is_traced:
+            return own
+        if tape is None or (replay := tape.replay_of(loss)) is None:
+            return own._replace(obstacle=_UNTRACED)
+        self._terms = gradient_terms(tape.operations, loss) if loss.numel() == 1 else None
+        if self._terms is None or (terms := read_terms(self._terms)) is None:
+            return own._replace(obstacle=NOT_A_SUM)
+        own = own._replace(terms=terms)
+        form = (
+            tuple(each.value.key for each in terms),
+            frozenset(each.name for each in replay.calls),
+            replay.uses_batch,
+        )
+        # State that a step carries over shows only in the second, and a layer that starts at zero hides coupling.
+        if step.count < 2 or (form in self._probed and self.steps not in (2, EQUAL_STEPS)):
+            return own
+        self._probed.add(form)
+        probe = ReplayProbe(self._world, self._modules, replay, prepare, patches.has_compiled_code(self._modules))
+        obstacle = COLLECTIVE if has_collective else probe.find_obstacle(step, terms, tape.has_read_sizes)
+        constants = [each for each in replay.constants if not isinstance(each, nn.Parameter)]
+        if len(set(step.sizes)) > 1:
+            constants = [each for each in constants if each.numel() > 1]  # A scalar may be the size of the slice.
+        return own._replace(obstacle=obstacle, constants=[(each.numel(), _magnitude(each)) for each in constants])
+
+    def weigh(self, loss: Tensor, reports: Sequence[LossReport], is_sliced: bool) -> WeightedLoss:
+        """Weight ``loss`` so that the ranks' gradients sum to the reference's. All raise if that is not possible."""
+        (terms, self._terms), own, total = (
+            (self._terms, None),
+            reports[self._world.rank],
+            sum(e.samples for e in reports),
+        )
+        pooled = None
+        if self.is_traced:
+            self.obstacle = _differing_constants(reports) or next(filter(None, (e.obstacle for e in reports)), None)
+            pooled = None if self.obstacle else self._pooler.pool([RankTerms(e.samples, e.terms) for e in reports])
+            self.obstacle = self.obstacle or (None if pooled else NOT_A_SUM)
+        if self.obstacle and is_sliced:
+            raise CannotContinue(
+                f"This step's batch was split unequally, and now {self.obstacle.cause}. A hand-written loop cannot run "
+                "a step again, so no update is made from it. Go on with equal batches, by passing "
+                f"lightning_hetero.fabric.HeteroStrategy(shares={[1] * len(reports)})."
+            )
+        if self.obstacle and self._world.size > 1:
+            remedy = f". To balance the ranks, {self.obstacle.remedy}" * bool(self.obstacle.remedy)
+            self._say(f'each rank runs whole loader batches, as under "ddp", because {self.obstacle.cause}{remedy}.')
+        values, sizes = [each.value for each in reports], [each.samples for each in reports]
+        if self._summed:
+            return WeightedLoss(loss if own.samples else None, sum(e.value for e in reports if e.samples))
+        if not (pooled and terms) or pooled[0].is_sample_weighted():
+            return WeightedLoss(loss * (own.samples / total) if own.samples else None, mean(values, sizes))
+        totals, slices = pooled
+        root = terms.reweighted(totals.divisors(slices[self._world.rank])) if own.samples else None
+        return WeightedLoss(root, totals.value())
+
+
+def _magnitude(tensor: Tensor) -> float:
+    """Return a number that shows whether two tensors differ, even if one is a permutation of the other."""
+    values = tensor.detach().to_dense().reshape(-1)[:4096].cpu().abs().float().nan_to_num(0, 0, 0)
+    return float((values * torch.linspace(0, 1, len(values) + 1)[1:]).sum())
+
+
+def _differing_constants(reports: Sequence[LossReport]) -> Obstacle | None:
+    probed = [each.constants for each in reports if each.constants is not None]
+    if len({tuple(size for size, _ in each) for each in probed}) > 1:
+        return _OTHER_SAMPLES
+    is_same = all(agree([value for _, value in each], _SAME_ON_ANY_DEVICE) for each in zip(*probed, strict=True))
+    return None if is_same else _OTHER_SAMPLES

@@ -1,0 +1,295 @@
+"""Follows a hand-written loop. Its step starts when it takes a batch, and lasts until it takes the next."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_hetero.balance.link import effective_working_seconds
+from lightning_hetero.balance.plan import Plan
+from lightning_hetero.comm.world import World
+from lightning_hetero.data.splitter import SplitMethod
+from lightning_hetero.data.step import Step
+from lightning_hetero.data.steps import StepSequence
+from lightning_hetero.engine.pooling import Pooling
+from lightning_hetero.engine.randomness import RngManager
+from lightning_hetero.engine.settings import Settings
+from lightning_hetero.engine.tape import Tape
+from lightning_hetero.engine.terms import Graph
+from lightning_hetero.engine.written_terms import RankTerms, TermPooler, read_terms
+from lightning_hetero.fabric.losses import LoaderLoss, LossReport
+from lightning_hetero.fabric.reporting import Reporter
+from lightning_hetero.fabric.rescue import CannotContinue
+from lightning_hetero.lightning.execution import TERMINATED
+from lightning_hetero.monitor.clock import Clock, StepTimer
+from lightning_hetero.monitor.gauge import MemoryGauge
+from lightning_hetero.monitor.step_timing import StepTiming, duration, stall
+
+_MEMORY_STEPS = 32  # A device's peak memory is read in this many steps at each larger share.
+_NO_LOADER = (
+    'the ranks count equally, as under "ddp", and are not balanced, because their batches do not come from a loader '
+    "that can be split. Pass a plain DataLoader to `fabric.setup_dataloaders`, and leave use_distributed_sampler on."
+)
+
+
+@dataclass
+class _OpenStep:
+    step: Step
+    sequence: StepSequence
+    loss: LoaderLoss
+    tape: Tape | None
+    direct_calls: int
+    """The count of the user's ``torch.distributed`` calls when the batch was taken."""
+    is_trained: bool = False
+
+    @property
+    def is_sliced(self) -> bool:
+        return self.step.method is SplitMethod.SLICED
+
+
+class _StepStatus(NamedTuple):
+    """What one rank tells the others before a backward pass."""
+
+    position: int | None
+    loss: LossReport
+    timing: StepTiming | None
+    frontier: int
+    cap: int | None
+    memory: tuple[int, int | None]
+    has_sigterm: bool
+
+
+class StepTracker:
+    """Hands out batches, weights their losses, and plans from their timings. All ranks call it together.
+
+    Args:
+        prepare: Makes a collated batch fit this rank's device.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        clock: Clock,
+        randomness: RngManager,
+        reporter: Reporter,
+        settings: Settings,
+        prepare: Callable[[Any], Any],
+    ) -> None:
+        self._world, self._device, self._randomness, self._reporter = world, clock.device, randomness, reporter
+        self._prepare, self._timer = prepare, StepTimer(clock)
+        self._gauge = MemoryGauge(clock.device, settings.memory_limits(world.size)[world.rank])
+        self._cap, self._summed = settings.caps(world.size)[world.rank], settings.loss_reduction == "sum"
+        self.thread, self.has_sigterm, self.all_ranks_seen_at = threading.current_thread(), False, time.time()
+        self.plan: Plan | None = None
+        self.seconds = 0.0
+        """The length of the latest training step."""
+        self._open: _OpenStep | None = None
+        self._skipped: _OpenStep | None = None
+        """A sliced step whose batch may still be in use, though another loader's has been taken since."""
+        self._seeded, self._is_recording = ExitStack(), True
+        self._fetches = 0
+        """The batches that have been taken since the last backward pass."""
+        self._memory_cap: int | None = None
+        self._largest = self._steps_at_largest = 0
+
+    @property
+    def is_training(self) -> bool:
+        """Whether a backward pass is likely to come soon."""
+        return self.seconds > 0 and time.time() - self.all_ranks_seen_at < 10 * max(self.seconds, 1)
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether this rank has no share of a training step, and runs other ranks' samples at weight zero."""
+        return self._open is not None and self._open.loss.pools_terms and not self._open.step.count
+
+    @property
+    def count(self) -> int:
+        """This rank's samples in the step, or 1 on every rank if that is not known."""
+        return self._open.step.count if self._open else 1
+
+    def walk(
+        self, sequence: StepSequence, loss: LoaderLoss, in_strategy: Callable[[], AbstractContextManager[None]]
+    ) -> Iterator[Any]:
+        """Yield this rank's batches of one pass over a loader."""
+        with in_strategy():
+            self._seeded.close()
+            seed = self._randomness.start_pass(trains=False)
+            steps = sequence.walk(None, seed, seed, 0, lambda *_: None)
+        latest: _OpenStep | None = None
+        while True:
+            with in_strategy():
+                if latest and not latest.is_trained and (balancer := latest.step.balancer):
+                    balancer.advance(None, 0)
+                self._seeded.close()
+                self._timer.stop()
+                # The first batch of a pass starts the loader's workers, which says nothing about a step.
+                if (is_timed := torch.is_grad_enabled() and (loss.steps > 0 or not self.seconds)) and latest:
+                    self._timer.start()
+                if (step := next(steps, None)) is None:
+                    self._timer.stop()
+                    self._randomness.seed_shared()
+                    return self.end_step() if self._open is latest else None
+                step.assign()
+                step.load()
+                batch = self._prepare(step.take_shown()[0])
+                self._timer.loaded() if latest or not is_timed else self._timer.start()
+                latest = self._begin(_OpenStep(step, sequence, loss, None, self._world.guard.direct_calls), batch)
+                self._randomness.start_step(seed, step.position)
+                self._seeded.enter_context(self._randomness.seeded_call(step.key_of(step.micro_batches[0])))
+            yield batch
+
+    def end_step(self) -> None:
+        if self._open and self._open.tape:
+            self._open.tape.stop()
+        self._open = None
+
+    @contextmanager
+    def recording(self, is_on: bool) -> Iterator[None]:
+        """Turn the step's tape on or off for the length of the block."""
+        before = self._is_recording
+        self._set_recording(is_on)
+        try:
+            yield
+        finally:
+            self._set_recording(before)
+
+    def call(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call ``function``, as one entry on the step's tape if there is one."""
+        tape = self._open and self._open.tape
+        return tape.call(name, function, *args, **kwargs) if tape else function(*args, **kwargs)
+
+    def weigh(self, loss: Tensor, is_reduced: bool) -> Tensor | None:
+        """Return the tensor to run backward on, or ``None`` if this rank's loss has no weight. May block for all ranks.
+
+        Args:
+            is_reduced: Whether the gradients are summed after this pass.
+        """
+        current, world = self._open, self._world
+        if self._skipped:
+            raise CannotContinue(
+                "The loop has taken a batch from another loader before this backward pass, and the batch before it was "
+                "split unequally. If that other loader is for evaluation, iterate it under `torch.no_grad()`. "
+                f"Otherwise pass lightning_hetero.fabric.HeteroStrategy(shares={[1] * world.size})."
+            )
+        if current is None:
+            if world.size > 1:
+                self._reporter.say(_NO_LOADER)
+            if is_reduced:
+                statuses = self._exchange(None, LossReport(0, float(loss.detach().sum())))
+                self._reporter.recorder.end_step([sum(each.loss.value for each in statuses) / world.size])
+            return loss if self._summed else loss / world.size
+        is_new, step = not current.is_trained, current.step
+        current.loss.steps += is_new
+        has_collective = world.guard.direct_calls > current.direct_calls
+        report = current.loss.report(loss, step, current.tape, self._prepare, has_collective)
+        statuses = self._exchange(current, report)
+        weighted = current.loss.weigh(loss, [each.loss for each in statuses], current.is_sliced)
+        current.is_trained, self.plan = True, step.plan
+        if not current.is_sliced:
+            current.sequence.review_splitters(step.position + 1)
+        self._reporter.show_reference(step, "loader batch" if current.loss.obstacle else "global batch")
+        self._reporter.recorder.end_step([weighted.value])
+        return weighted.root
+
+    def global_mean(self, value: Tensor) -> float | None:
+        """If ``value`` is a mean over this rank's part of a step, return it over the global batch. May block."""
+        current = self._open
+        if not (
+            current and current.tape and current.loss.pools_terms and value.numel() == 1 and value.is_floating_point()
+        ):
+            return None
+        terms = read_terms(Graph(current.tape.operations).terms(value))
+        is_mean = terms is not None and all(each.value.written_as is Pooling.MEAN for each in terms)
+        own = RankTerms(current.step.count, terms) if terms and is_mean else None
+        everyone = self._world.channel.exchange("reducing a value", own)
+        pooled = None if None in everyone else TermPooler().pool([each for each in everyone if each])
+        return pooled[0].value() if pooled else None
+
+    def hint(self, error: Exception) -> str | None:
+        """Return what to try if ``error`` may come from the size of this rank's slice."""
+        if not (self._open and self._open.is_sliced and not self._open.is_trained) or isinstance(error, CannotContinue):
+            return None
+        has = f"rank {self._world.rank} had {self._open.step.count} samples in this step."
+        if self._device.is_out_of_memory(error):
+            return f"{has} To limit that, pass max_batch_size to lightning_hetero.fabric.HeteroStrategy."
+        equal = f"lightning_hetero.fabric.HeteroStrategy(shares={[1] * self._world.size})"
+        return f"{has} If the loop needs batches of one size, pass {equal}."
+
+    def _begin(self, new: _OpenStep, batch: Any) -> _OpenStep:
+        before, self._fetches = self._open, self._fetches + 1
+        if before and before.sequence is not new.sequence and not torch.is_grad_enabled():
+            # An evaluation may run in the middle of a training step.
+            if before.tape:
+                before.tape.skips_evaluation = True
+            return new
+        if before and before.is_sliced and not before.is_trained:
+            self._skipped = before
+        if self._skipped and self._skipped.loss is new.loss:
+            self._skipped = None
+        self.end_step()
+        if torch.is_grad_enabled() or new.is_sliced:
+            new.tape = Tape(batch, self._device.kind) if new.loss.is_traced else None
+            self._open = new
+        if new.tape:
+            new.tape.skips_evaluation = not torch.is_grad_enabled()
+        return new
+
+    def _set_recording(self, is_on: bool) -> None:
+        if is_on != self._is_recording and self._open and (tape := self._open.tape):
+            tape.start() if is_on else tape.stop()
+        self._is_recording = is_on
+
+    def _exchange(self, current: _OpenStep | None, loss: LossReport) -> list[_StepStatus]:
+        """Block for all ranks' statuses. A step's first exchange carries the timings, and may change the plan."""
+        step, is_first = current.step if current else None, not (current and current.is_trained)
+        balancer = step.balancer if step and is_first else None
+        used, activations, free = self._gauge.read()
+        is_full = bool(step and step.full and self._fetches == 1 and loss.constants is None)
+        timing = StepTiming(loss.samples, self._timer.next_timing()(), is_full, used) if is_first else None
+        with balancer.frontier() if balancer else nullcontext(0) as frontier:
+            batch, cap = step.position if step else None, self._planner_cap(loss.samples)
+            own = _StepStatus(batch, loss, timing, frontier, cap, (activations, free), self.has_sigterm)
+            statuses = self._world.channel.exchange("starting a backward pass", own)
+            self.all_ranks_seen_at, self._fetches = time.time(), 0
+            if len({each.position for each in statuses}) > 1:
+                raise CannotContinue(
+                    "The ranks have called `fabric.backward` for different batches. If one rank skips a batch, have "
+                    "all of them skip it, for example with `fabric.all_reduce(is_bad, reduce_op='max')`."
+                )
+            if any(each.has_sigterm for each in statuses):
+                self._reporter.say("a rank has received SIGTERM; all ranks are stopping.")
+                raise SystemExit(TERMINATED)
+            if is_first:
+                self._learn(current, statuses)
+        return statuses
+
+    def _learn(self, current: _OpenStep | None, statuses: Sequence[_StepStatus]) -> None:
+        timings = [each.timing for each in statuses if each.timing]
+        self.seconds = duration(timings)
+        self._reporter.on_step(current.step if current else None, timings, bool(current and current.is_sliced))
+        if not (current and (splitter := current.step.cursor.splitter)):
+            return
+        seconds = None
+        if current.is_sliced:
+            splitter.set_caps(caps := [each.cap for each in statuses], [False] * len(statuses))
+            if splitter.balancer.slow:
+                splitter.limit_by_memory([e.memory[0] for e in statuses], [e.memory[1] for e in statuses], caps)
+            if all(each.full for each in timings) and current.step.plan == splitter.plan():
+                times = [each.timing for each in timings]
+                seconds = effective_working_seconds(
+                    [e.working for e in times], [e.sending for e in times], stall(timings)
+                )
+        splitter.balancer.advance(seconds, max(each.frontier for each in statuses))
+
+    def _planner_cap(self, held: int) -> int | None:
+        """Return the largest share that fits this rank, which cannot run micro-batches."""
+        if self._cap is None and held >= max(self._largest, 1):
+            self._largest, self._steps_at_largest = held, self._steps_at_largest * (held == self._largest) + 1
+            if self._steps_at_largest <= _MEMORY_STEPS and (headroom := self._device.headroom()) is not None:
+                self._memory_cap = max(held, int(held * headroom))
+        return self._cap or self._memory_cap
