@@ -9,7 +9,7 @@ import pytest
 
 import lightning_hetero
 from hetero_cli.__main__ import main
-from lightning_hetero import plain
+from lightning_hetero import fabric, plain
 from support.processes import ROOT, run_python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -72,12 +72,13 @@ REQUIRED = {
         *api_of(lightning_hetero),
         *(("HeteroStrategy", name) for name in ("plan", "batch_is_borrowed", "batch_offset")),
     },
+    "fabric": set(api_of(fabric)),
     "plain": set(api_of(plain)),
     "commands": set(commands_of(main, "hetero")),
 }
 
 
-@pytest.mark.parametrize("page", ["reference", "plain"])
+@pytest.mark.parametrize("page", ["reference", "fabric", "plain"])
 def test_every_public_name_and_argument_is_described(page):
     assert REQUIRED[page] - entries(text_of(page)) == set()
 
@@ -113,6 +114,13 @@ def test_the_plain_pytorch_example_runs(tmp_path):
     (tmp_path / "sums.py").write_text(re.search(r"```python\n(.*?)```", text_of("plain"), re.DOTALL)[1])
     assert float(run_python("sums.py", cwd=tmp_path).split()[-1]) < 0.01
     assert (tmp_path / "sums.pt").exists()
+
+
+@pytest.mark.external
+def test_the_fabric_example_runs(tmp_path):
+    (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", text_of("fabric"), re.DOTALL)[1])
+    assert float(run_python("train.py", cwd=tmp_path).split()[-1]) < 0.01
+    assert (tmp_path / "model.ckpt").exists()
 
 
 @pytest.mark.external

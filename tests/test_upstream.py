@@ -59,6 +59,7 @@ def patched_code(folder):
             patches.synchronise_batchnorm(None, None),
             patches.intercept_autocast(MixedPrecision("bf16-mixed", "cpu"), None, None),
             patches.intercept_gradients(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")), None),
+            patches.intercept_fabric(None, mock.Mock()),
             patches.hide_cuda(),
             patches.intercept_parameter_reads(None),
             patches.save_as_cpu_tensors(),

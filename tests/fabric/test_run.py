@@ -93,11 +93,16 @@ def test_a_checkpoint_is_an_ordinary_one_and_resumes_on_other_ranks(two_ranks, t
     torch.testing.assert_close(two_ranks.reference(lambda rig: scenario(rig, path, load=True)), expected)
 
 
-def test_the_collectives_and_the_loaders_look_as_under_ddp(ranks):
+def test_the_collectives_and_the_loaders_look_as_under_ddp(two_ranks, three_ranks):
     def scenario(rig):
         fabric = launched(rig)
         loader = fabric.setup_dataloaders(rig.loader(samples(23), 4, shuffle=True))
-        fabric.barrier()
+        with fabric.rank_zero_first():
+            assert fabric.is_global_zero or (rig.folder / "first").exists()
+            (rig.folder / "first").touch()
+        unmanaged = torch.ones((), requires_grad=True)
+        fabric.backward(unmanaged * 2)
+        assert unmanaged.grad == 2
         seen = [fabric.all_gather(batch[2]).cpu() for _ in range(2) for batch in loader]
         reduced = fabric.all_reduce({"sum": fabric.global_rank + 1.0}, reduce_op="sum")["sum"].item()
         return (
@@ -109,7 +114,8 @@ def test_the_collectives_and_the_loaders_look_as_under_ddp(ranks):
             len(loader.dataset),
         )
 
-    torch.testing.assert_close(ranks.run(scenario), ranks.run(lambda rig: scenario(rig.under_ddp())))
+    torch.testing.assert_close(two_ranks.run(scenario), two_ranks.run(lambda rig: scenario(rig.under_ddp())))
+    assert three_ranks.run(scenario)[2][1:] == (6, 1, 2, 4, 23)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])

@@ -47,7 +47,7 @@ class FabricRun:
         for earlier in list(_running):
             earlier.end(None)
         self.has_ended, self._strategy, self._pid = False, strategy, os.getpid()
-        self._stack = ExitStack()
+        self._stack, self._meetings = ExitStack(), 0
         self._failure: BaseException | None = None
         self._job = self._stack.enter_context(locator.job())
         _running.append(self)
@@ -179,13 +179,20 @@ class FabricRun:
     def on_log(self, metrics: Mapping[str, Any]) -> None:
         self._reporter.on_log(metrics)
 
-    def _finish(self) -> None:
-        # A rank that still expects another exchange gets an error from this one, and does not wait.
-        finishing = self.world.channel.post("ending its script", None)
+    def wait_for_all(self) -> None:
+        with self.in_strategy():
+            self._meet("in `rank_zero_first`")
+
+    def _meet(self, purpose: str) -> None:
+        """Block for all ranks with no time limit."""
+        # A rank that expects another exchange gets an error from this one, and does not wait.
+        pending, self._meetings = self.world.channel.post(purpose, None), self._meetings + 1
         if self._job:
-            # Rank 0 may go on alone for hours, for example to evaluate.
-            self._job.detector.all_gather("finished", None, _FOREVER)
-        finishing.result()
+            self._job.detector.all_gather(f"meeting {self._meetings}", None, _FOREVER)
+        pending.result()
+
+    def _finish(self) -> None:
+        self._meet("ending its script")  # Rank 0 may go on alone for hours, for example to evaluate.
         self.world.close()
         if self._job:
             self._job.detector.end()

@@ -92,6 +92,8 @@ class FabricTraining:
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
         """Run backward on ``loss`` at this rank's weight. Unless accumulating, gradients are then the global ones."""
+        if not self.modules:
+            return run(loss)  # Such a script shares its gradients itself, as it must under "ddp".
         if (ids := replicas.parameter_ids(self.modules, self._optimizers)) != self._ids:
             self._ids = ids
             self._sync.track(
@@ -110,8 +112,7 @@ class FabricTraining:
             self._sync.backward(lambda: run(loss if root is None else root), overlap=reduces, discard=root is None)
         finally:
             self._in_backward = False
-        if reduces:
-            self._reduce()
+        return self._reduce() if reduces else None
 
     def reduce_now(self) -> None:
         """Sum the gradients, if the last backward pass was under ``no_backward_sync``."""

@@ -92,8 +92,10 @@ class RunRecorder(Stateful):
 
     def set_owners(self, owned: Sequence[int]) -> None:
         """Note how many bytes of the optimizer's state each rank owns."""
-        self._ranks_line = self._ranks_line | {"optimizer_bytes": dict(zip(self._names, owned, strict=True))}
-        self._has_new_ranks = True
+        # A rank may have been lost since `set_ranks`. The owners are planned again after the next call of that.
+        if len(owned) == len(self._names):
+            self._ranks_line = self._ranks_line | {"optimizer_bytes": dict(zip(self._names, owned, strict=True))}
+            self._has_new_ranks = True
 
     @override
     def before_ranks_leave(self, is_leaving: bool) -> None:

@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 import torch
 from lightning.fabric import Fabric, wrappers
+from lightning.fabric import fabric as fabric_module
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 
-from lightning_hetero.lightning.patches.wrapping import wrapped
+from lightning_hetero.lightning.patches.wrapping import replaced, wrapped
 
 BackwardSyncControl = _BackwardSyncControl
 
@@ -19,6 +20,9 @@ class FabricListener(Protocol):
 
     def forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call the ``forward`` of a module that has been set up."""
+
+    def wait_for_all(self) -> None:
+        """Block for all ranks, however long they take."""
 
     def on_fabric(self, fabric: Fabric) -> None:
         """Take note of the strategy's Fabric object."""
@@ -80,6 +84,8 @@ def intercept_fabric(strategy: object, listener: FabricListener) -> Iterator[Non
         # A strategy has no other way to its Fabric's loggers, or to the values that they get.
         stack.enter_context(wrapped(Fabric, "_validate_launched", validate_launched))
         stack.enter_context(wrapped(Fabric, "log_dict", log_dict))
+        # `rank_zero_first` would open a Gloo group, which cannot join a Mac and authenticates no one.
+        stack.enter_context(replaced(fabric_module, "_InfiniteBarrier", lambda: nullcontext(listener.wait_for_all)))
         yield
 
 
