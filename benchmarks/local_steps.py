@@ -53,8 +53,9 @@ def link(targets, stack, args):
         }
 
     def local():
-        result = hetero.run("text decoder", 140, batch=half, hetero=AUTO)[0]
-        return {"local steps": speed(result, 44)}
+        """The cores' speed drifts within a minute, so the limit is measured on both sides of the run."""
+        before, result, after = limit(), hetero.run("text decoder", 200, batch=half, hetero=AUTO)[0], limit()
+        return {"local steps": speed(result, 44)} | {name: (before[name] + after[name]) / 2 for name in before}
 
     def to_goal():
         order = {
@@ -69,13 +70,16 @@ def link(targets, stack, args):
         print("Seconds and losses with local steps:", [(round(each, 1), round(loss, 4)) for each, loss in scores])
         return {"goal": goal, "seconds, alone": seconds, "seconds, local steps": seconds_until(scores, goal)}
 
-    seeds, cases = count(), [limit, local, to_goal, partial(timing, "ddp", plain, 2, 5)]
+    cases = [local, partial(timing, "ddp", plain, 2, 5)]
     cases += [partial(timing, "powersgd", hetero, 10, 15, hetero={"compression": "powersgd"})]
     rounds = interleaved(cases, args.rounds, "samples a second")
     targets.check("Local steps: of the limit", ratios(rounds, "local steps", "limit"), ".0%", 0.85)
     for other in ("fast core alone", "powersgd", "ddp"):
         print(f"{other}: {spread(ratios(rounds, other, 'limit'), '.0%')} of the limit.")
-    gains = ratios(rounds, "seconds, alone", "seconds, local steps")
+    if not args.goal_step:
+        return
+    seeds = count()
+    gains = ratios(interleaved([to_goal], args.rounds, "seconds"), "seconds, alone", "seconds, local steps")
     targets.check("Time to a validation loss: times as fast as the fast core alone", gains, ".2f", 1)
 
 
@@ -138,7 +142,9 @@ def main():
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batch", type=int, default=64, help="The global batch on the slow link.")
-    parser.add_argument("--goal-step", type=int, default=600, help="The fast core's loss at this step is the goal.")
+    parser.add_argument(
+        "--goal-step", type=int, default=600, help="The fast core's loss at this step is the goal, or 0."
+    )
     args = parser.parse_args()
     if not can_make_namespaces():
         sys.exit("This benchmark needs iproute2 and the right to make network and mount namespaces.")

@@ -105,7 +105,7 @@ class _Trials:
 
     def _run(self, what: str, where: Placement, is_equal: bool = False, notes: Sequence[Case] = ()) -> dict[str, Any]:
         click.echo(f"hetero: timing {what}{_on_hosts(where)}.", err=True)
-        timing = {"seconds": self._seconds, "is_equal": is_equal, "notes": notes}
+        timing = {"kind": "timing", "seconds": self._seconds, "is_equal": is_equal, "notes": notes}
         return running.run(
             replace(where, global_batch_size=self._batch_size_option), self._script, self._arguments, timing
         )

@@ -84,15 +84,17 @@ class _TrainerOverride:
                 changes["strategy"] = self._on_ray((given | changes)["strategy"], trainer)
                 notices.append(f"on the Ray cluster {self._placement.address!r}")
             if self._trial:
-                from hetero_cli.trials import timer
-
-                changes |= timer.arguments(given | changes, trainer, self._trial)
+                changes |= _trial_arguments(name, given | changes, trainer, self._trial)
             original(trainer, *args, **given | changes)
             self._other_nodes.mark_connected()
             if name == "Fabric" and changes:
                 from lightning_hetero.lightning import patches
 
                 patches.launch_on_first_use(trainer)
+            if name == "Fabric" and self._trial:
+                from hetero_cli.trials import updates
+
+                updates.follow_fabric(trainer, self._trial)
             hint = self._set_global_batch(trainer.strategy, notices) if self._is_ours(trainer.strategy) else ""
             if notices and trainer.local_rank == 0:
                 print(f"hetero: running the script's {name} with {', '.join(notices)}.{hint}", file=sys.stderr)
@@ -167,6 +169,16 @@ class _TrainerOverride:
         return any(kind.__name__ == "HeteroStrategy" for kind in type(strategy).__mro__)
 
 
+def _trial_arguments(name: str, given: dict[str, Any], owner: Any, trial: dict[str, Any]) -> dict[str, Any]:
+    from hetero_cli.trials import timer, updates
+
+    if name == "Trainer":
+        return (timer if trial["kind"] == "timing" else updates).trainer_arguments(given, owner, trial)  # type: ignore[no-any-return]
+    if trial["kind"] == "timing":
+        sys.exit("hetero: `hetero benchmark` times a Trainer, and the script uses Fabric. Run it without the script.")
+    return updates.fabric_arguments(given, owner, trial)
+
+
 def main() -> None:
     settings, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
     script = sys.argv[0] = os.path.abspath(sys.argv[0])
@@ -180,6 +192,10 @@ def main() -> None:
     override.install()
     if trial := settings.get("trial"):
         overlay.protect(trial["folder"])
+    if trial and trial["kind"] == "updates":
+        from hetero_cli.trials import updates
+
+        updates.prepare_script(trial)
     try:
         runpy.run_path(script, run_name="__main__")
     except BaseException as error:

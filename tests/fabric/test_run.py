@@ -46,6 +46,7 @@ def test_hetero_launch_balances_an_unedited_script(tmp_path):
         ("SIGKILL 1", "rank 1 was killed by SIGKILL"),
         ("SIGKILL 0", "rank 0 has gone"),
         ("SIGTERM 1", "received SIGTERM"),
+        ("SIGTERM-idle 0", "received SIGTERM"),
         ("exit 1", "rank 1 is ending its script"),
     ],
 )
@@ -142,6 +143,24 @@ def test_a_compiled_model_is_sliced(two_ranks):
     assert sizes[-1] == 6
 
 
+def test_no_rank_is_left_without_a_slice_and_an_evaluation_has_equal_batches(two_ranks):
+    def scenario(rig):
+        fabric, model = launched(rig, [99, 1]), mlp(torch.nn.BatchNorm1d(8))
+        model, loader, sizes = fabric.setup(model), fabric.setup_dataloaders(rig.loader(samples(400), 20)), []
+        for batch in loader:
+            fabric.backward(cross_entropy(model, batch))
+            sizes.append(len(batch[0]))
+        with torch.no_grad():
+            return sizes[-1], {len(batch[0]) for batch in loader}
+
+    assert two_ranks.run(scenario) == [(24, {20}), (16, {20})]
+
+
+def test_weights_are_initialised_even_if_a_script_asks_for_empty_ones():
+    with L.Fabric(strategy="hetero", accelerator="cpu").strategy.module_init_context(empty_init=True):
+        assert torch.nn.init.constant_(torch.zeros(3), 7).tolist() == [7] * 3
+
+
 def test_auto_adds_no_cpu_beside_a_gpu(monkeypatch):
     monkeypatch.setattr(
         "lightning_hetero.devices.choice.usable", lambda: [torch.device("cuda", 0), torch.device("cpu")]
@@ -174,6 +193,22 @@ def fixed_size(fabric, model, loader):
         fabric.backward(cross_entropy(model, (features.view(4, FEATURES), targets[: len(features)])))
 
 
+def own_count(fabric, model, loader):
+    optimizer = fabric.setup_optimizers(sgd(model))
+    for batch in loader:
+        fabric.backward(cross_entropy(model, batch))
+        for each in model.parameters():
+            each.grad /= len(batch[0])
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def on_rank_zero(fabric, model, loader):
+    if fabric.is_global_zero:
+        next(iter(loader))
+    fabric.all_reduce(1.0)
+
+
 def other_loader(fabric, model, loader):
     held_out = iter(fabric.setup_dataloaders(torch.utils.data.DataLoader(samples(8), 2)))
     for number, batch in enumerate(loader):
@@ -186,6 +221,8 @@ def other_loader(fabric, model, loader):
     ("loop", "phrase"),
     [
         (lambda _, model, loader: cross_entropy(model, next(iter(loader))).backward(), "fabric.backward(loss)"),
+        (own_count, "by the samples that each rank has had"),
+        (on_rank_zero, "a loop over one of Fabric's loaders"),
         (skip_one, "for different batches"),
         (other_loader, "torch.no_grad()"),
         (fixed_size, "needs batches of one size"),
@@ -199,14 +236,16 @@ def test_a_loop_that_would_go_wrong_is_stopped_with_the_remedy(two_ranks, loop, 
             with fabric.strategy.run.ending_on(Exception):
                 loop(fabric, *arguments)
         except RuntimeError as error:
-            return " ".join([str(error), *getattr(error, "__notes__", ())])
+            return str(error)
 
-    assert all(phrase in each for each in two_ranks.run(scenario))
+    assert all(phrase in each + two_ranks.output for each in two_ranks.run(scenario))
 
 
 def test_bad_settings_are_refused(two_ranks):
     with pytest.raises(ValueError, match="needs a Trainer"):
         HeteroStrategy(compression="powersgd")
+    with pytest.raises(ValueError, match="Leave that device out"):
+        HeteroStrategy(shares=[1, 0])
     with pytest.raises(TypeError, match="takes no local_steps"):
         HeteroStrategy(local_steps=4)
     two_ranks.refuse(

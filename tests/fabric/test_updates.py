@@ -1,7 +1,12 @@
 """The updates of a hand-written loop are a reference's, whatever its loss."""
 
+import gc
+import os
 import random
+import weakref
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -48,6 +53,14 @@ def clamped(model, batch):
     return rows(model, batch).sum() / positives.maximum(torch.ones_like(positives))
 
 
+def hooked(model, batch):
+    """The first term has other line numbers on rank 0."""
+    first = (
+        (lambda: cross_entropy(model, batch))() if os.environ.get("LOCAL_RANK") == "1" else cross_entropy(model, batch)
+    )
+    return first + model(batch[0]).square().mean()
+
+
 SLICED = {
     "a mean": cross_entropy,
     "ignored targets, set in place": in_place,
@@ -56,6 +69,8 @@ SLICED = {
     "selected rows": lambda model, batch: rows(model, batch)[batch[2] % 8 > 0].mean(),
     "a clamped count": clamped,
     "a sum over its length": lambda model, batch: rows(model, batch).sum() / len(batch[0]),
+    "a sum times a reciprocal": lambda model, batch: rows(model, batch).sum() * (1 / len(batch[0])),
+    "a hook on one rank": hooked,
     "a penalty": lambda model, batch: cross_entropy(model, batch) + 0.1 * model.module[0].weight.square().sum(),
 }
 
@@ -70,14 +85,15 @@ def test_a_weighted_sum_of_reductions_is_sliced_and_gives_the_global_batchs_upda
     assert "reference: global batch" in ranks.output
 
 
-def test_a_summed_term_has_the_scale_that_it_has_under_ddp_even_if_a_rank_has_no_share(ranks):
+@pytest.mark.parametrize("form", ["a sum", "a mean times the size"])
+def test_a_summed_term_has_the_scale_that_it_has_under_ddp(ranks, form):
     def scenario(rig):
         def loss(model, batch):
-            return cross_entropy(model, batch) + model(batch[0]).square().sum() / 50 / (
-                rig.size if rig.reference else 1
-            )
+            summed = model(batch[0]).square().sum() if form == "a sum" else in_place(model, batch) * len(batch[0])
+            return cross_entropy(model, batch) + summed / 50 / (rig.size if rig.reference else 1)
 
-        return train(launched(rig), mlp(), rig.loader(samples(40 * rig.size + 2), 4), loss)
+        # In the last batch of a sum, only one rank has a share.
+        return train(launched(rig), mlp(), rig.loader(samples(40 * rig.size + 2 * (form == "a sum")), 4), loss)
 
     assert is_sliced(compare(ranks, scenario))
 
@@ -86,7 +102,6 @@ def test_a_summed_term_has_the_scale_that_it_has_under_ddp_even_if_a_rank_has_no
     "options",
     [
         {"accumulate": 3, "max_norm": 0.3},
-        {"split": "idle first"},
         {"hetero": {"loss_reduction": "sum"}},
         {"hetero": {"global_batch_size": 11}, "split": "moving"},
         {"hetero": {"sharding": "optimizer"}, "optimizer": lambda model: torch.optim.AdamW(model.parameters(), 0.01)},
@@ -167,7 +182,34 @@ def gathered(model, batch):
     return cross_entropy(model, [batch[0] - torch.cat(features).mean(0), batch[1]])
 
 
+def from_a_hook(model, batch):
+    features = []
+    with model.module[1].register_forward_hook(lambda *args: features.append(args[2].abs() + 3)):
+        loss = cross_entropy(model, batch)
+    return loss + (features[0] @ features[0].T).mean() / 100
+
+
+@dataclass
+class Opaque:
+    features: torch.Tensor
+
+
+class Unpacking(nn.Sequential):
+    def forward(self, given):
+        return super().forward(given.features - given.features.mean(0))
+
+
+class Dividing(nn.Sequential):
+    def forward(self, features):
+        return super().forward(features) / len(features)
+
+
+MODELS = {"state": Recurrent, "an object": Unpacking, "a size in the model": Dividing}
 WHOLE = {
+    "a size before the sum": (lambda model, batch: (rows(model, batch) / len(batch[0])).sum(), "scaled by a number"),
+    "a size in the model": (lambda model, batch: model(batch[0]).sum(), "scaled by a number"),
+    "an object": (lambda model, batch: cross_entropy(model, [Opaque(batch[0]), batch[1]]), "inside an object"),
+    "features from a hook": (from_a_hook, "differs between the ranks"),
     "a root": (lambda *args: cross_entropy(*args).sqrt(), "cannot be seen"),
     "a root of a count": (
         lambda model, batch: rows(model, batch).sum() / (batch[1] + 1).sum().sqrt(),
@@ -178,7 +220,11 @@ WHOLE = {
     "mixup": (lambda model, batch: cross_entropy(model, [batch[0] + batch[0].flip(0) / 3, batch[1]]), "other samples"),
     "a Python maximum": (
         lambda model, batch: cross_entropy(model, [batch[0] / batch[0].max().item(), batch[1]]),
-        "Python",
+        "scaled by a number",
+    ),
+    "a branch": (
+        lambda model, batch: cross_entropy(model, [batch[0].abs() if batch[0].sum() > 0 else batch[0], batch[1]]),
+        "Python values",
     ),
     "a loop": (lambda model, batch: sum(each.square().mean() for each in model(batch[0])), "for each sample"),
     "a fixed size": (lambda model, batch: cross_entropy(model, [batch[0].view(4, FEATURES), batch[1]]), "on fewer"),
@@ -194,7 +240,7 @@ def test_any_other_step_runs_as_under_ddp_and_says_why(two_ranks, form):
 
     def scenario(rig):
         carried.__defaults__[0].clear()
-        model = Recurrent(*mlp()) if form == "state" else mlp()
+        model = MODELS.get(form, nn.Sequential)(*mlp())
         return train(launched(rig), model, rig.loader(samples(56 if form == "a fixed size" else 53), 4, True), loss)
 
     assert not is_sliced(compare(two_ranks, scenario, under_ddp=True))
@@ -255,6 +301,50 @@ def test_two_models_with_evaluation_inside_the_step_and_a_penalty_from_autograd(
         return [weights(encoder), weights(head), torch.stack(scores).cpu()], sizes
 
     assert is_sliced(compare(ranks, scenario))
+
+
+def test_a_break_logging_before_backward_and_an_iterator_that_one_rank_keeps_change_nothing(two_ranks):
+    def scenario(rig):
+        fabric, model, kept, sizes = launched(rig, "moving"), mlp(), [], []
+        model, optimizer = fabric.setup(model, sgd(model))
+        first, second = fabric.setup_dataloaders(*(rig.loader(samples(160, seed), 4) for seed in range(2)))
+        for loader in (first, first, second):
+            for number, batch in enumerate(iterator := iter(loader)):
+                if number == 14:
+                    break
+                loss = in_place(model, batch)
+                if number == 12:
+                    fabric.all_reduce(loss)
+                fabric.backward(loss)
+                optimizer.step()
+                optimizer.zero_grad()
+                sizes.append(len(batch[0]))
+            kept += [iterator] * (rig.rank == 0 and not kept)
+            del iterator
+        return weights(model), sizes
+
+    assert is_sliced(compare(two_ranks, scenario))
+
+
+def test_earlier_models_and_the_data_of_an_evaluation_are_freed(two_ranks):
+    def scenario(rig):
+        fabric, weights_seen, most = launched(rig), [], 0
+        for _ in range(3):
+            model = mlp()
+            weights_seen.append(weakref.ref(model[0].weight))
+            model, optimizer = fabric.setup(model, sgd(model))
+            for batch in fabric.setup_dataloaders(rig.loader(samples(16), 4)):
+                fabric.backward(cross_entropy(model, batch))
+                optimizer.step()
+                with torch.no_grad():
+                    held_out = [torch.from_numpy(np.ones((2, FEATURES), "float32")) for _ in range(200)]
+                    assert all(model(fabric.to_device(each)).shape == (2, CLASSES) for each in held_out)
+                    held_out = list(map(weakref.ref, held_out))
+                most = max(most, sum(each() is not None for each in held_out))
+        gc.collect()
+        return weights_seen[0]() is None, most <= 64
+
+    assert two_ranks.run(scenario) == [(True, True)] * 2
 
 
 def test_a_line_search_sees_the_global_loss(two_ranks):

@@ -25,7 +25,8 @@ def main(fault="", rank="0", logger=(), steps=60):
         if step == 12 and fault and int(rank) == fabric.global_rank:
             if fault == "exception":
                 raise KeyError("the original cause")
-            sys.exit(0) if fault == "exit" else os.kill(os.getpid(), getattr(signal, fault))
+            sys.exit(0) if fault == "exit" else os.kill(os.getpid(), getattr(signal, fault.removesuffix("-idle")))
+            time.sleep(60 * fault.endswith("-idle"))
         loss = torch.nn.functional.cross_entropy(model(features), targets.where(targets > 0, -100))
         fabric.backward(loss)
         optimizer.step()

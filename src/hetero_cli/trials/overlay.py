@@ -48,7 +48,7 @@ class Overlay:
         io.open = builtins.open
         self._redirect(os, "open", by_flags)
         self._redirect(os, "stat", lambda *_, **__: self._to_read)
-        for name in ("truncate", "remove", "unlink"):
+        for name in ("truncate", "remove", "unlink", "chmod", "utime"):
             self._redirect(os, name)
         for name in ("rename", "replace"):
             self._redirect(os, name, positions=(0, 1))

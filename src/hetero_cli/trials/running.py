@@ -7,9 +7,10 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from hetero_cli.node_commands import exit_on_signal
 from hetero_cli.placement import Placement
@@ -19,7 +20,7 @@ _LAST_LINES = 25
 
 
 class TrialFinished(BaseException):
-    """Every rank raises this exception to end a timed fit. Its argument is the result."""
+    """Every rank raises this exception to end a fit. Its argument is the result."""
 
 
 class TrialError(Exception):
@@ -33,7 +34,7 @@ def save(result: dict[str, Any], folder: str) -> None:
 
 
 def exit_after_trial(fit: Callable[..., None], folder: str) -> Callable[..., None]:
-    """Wrap ``fit`` to exit once it has been timed, since the script's ``finally`` might overwrite a trained model."""
+    """Wrap ``fit`` to save the trial's result and exit."""
 
     @wraps(fit)
     def fit_and_end(*args: Any, **kwargs: Any) -> None:
@@ -41,33 +42,47 @@ def exit_after_trial(fit: Callable[..., None], folder: str) -> Callable[..., Non
             return fit(*args, **kwargs)
         except TrialFinished as result:
             save(result.args[0], folder)
-        atexit._run_exitfuncs()
-        os._exit(0)
+        exit_now()
 
     return fit_and_end
 
 
-def run(placement: Placement, script: str, arguments: Sequence[str], timing: dict[str, Any] | None) -> dict[str, Any]:
-    """Run a script and return its result. ``timing`` times its first fit; without it, the script must call `save`.
+def exit_now() -> NoReturn:
+    """End the process without the rest of the script, whose ``finally`` might overwrite a trained model."""
+    atexit._run_exitfuncs()
+    os._exit(0)
 
-    The folder for `save` is the script's last argument.
+
+def run(placement: Placement, script: str, arguments: Sequence[str], trial: dict[str, Any] | None) -> dict[str, Any]:
+    """Run a script as a ``trial``, whose "kind" is "timing" or "updates", and return its result.
+
+    Without a ``trial`` the script must call `save` itself, and its last argument is the folder for that.
     """
     with tempfile.TemporaryDirectory(prefix="hetero-") as folder, tempfile.TemporaryFile("a+", errors="replace") as log:
-        if timing:
+        if trial:
             command = placement.command(
-                script, arguments, trial=timing | {"folder": folder, "is_on_ray": bool(placement.address)}
+                script, arguments, trial=trial | {"folder": folder, "is_on_ray": bool(placement.address)}
             )
         else:
             command = placement.command(script, [*arguments, folder])
         signal.signal(signal.SIGTERM, exit_on_signal)
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
-            try:
-                process.wait()
-            finally:
-                process.terminate()
-        if process.returncode or not (path := Path(folder, _RESULT)).exists():
+        with ExitStack() as stack:
+            processes = []
+            for variables in _environments(trial or {}):
+                options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                processes.append(stack.enter_context(subprocess.Popen(command, env=os.environ | variables, **options)))
+                stack.callback(processes[-1].terminate)
+            code = processes[0].wait()
+        if code or not (path := Path(folder, _RESULT)).exists():
             log.seek(0)
             ending = "\n".join(log.read().splitlines()[-_LAST_LINES:])
-            raise TrialError(ending if process.returncode else f"{ending}\nThe script ended without a call of `fit`.")
+            raise TrialError(ending if code else f"{ending}\nThe script ended without training.")
         result: dict[str, Any] = json.loads(path.read_text())
         return result
+
+
+def _environments(trial: dict[str, Any]) -> list[dict[str, str]]:
+    """Return the variables of each process to start. Only "ddp" cannot start its own ranks under the trial."""
+    seeds = {"PL_GLOBAL_SEED": "0", "PYTHONHASHSEED": "0"} if trial.get("kind") == "updates" else {}
+    ranks = [{"LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"} for rank in range(trial.get("ddp_ranks", 0))]
+    return [seeds | each for each in ranks or [{}]]

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hetero_cli.trials import overlay
+from hetero_cli.trials import quiet
 from hetero_cli.trials.running import TrialFinished
-from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.run.loop import PlanInUse
 from lightning_hetero.monitor.step_timing import StepTiming, duration
 
 _STEPS_ALONE, _STEPS_BALANCING = 3, 10  # This many steps warm up, and at least as many are timed.
-_WRITERS = ("Checkpoint", "SaveConfigCallback", "EarlyStopping", "ProgressBar")
 
 
-class TrialTimer:
+class TrialTimer(quiet.QuietCallback):
     """This ``Callback`` mixin times a fit. It uses the timings that ranks exchange, so all stop at the same step.
 
     Args:
@@ -22,7 +20,8 @@ class TrialTimer:
     """
 
     def __init__(self, seconds: float, is_equal: bool, notes: list[Any], folder: str) -> None:
-        self._seconds, self._is_equal, self._notes, self._folder = seconds, is_equal, notes, folder
+        super().__init__(folder)
+        self._seconds, self._is_equal, self._notes = seconds, is_equal, notes
         self._timings: list[Sequence[StepTiming]] = []
         self._spent = 0.0
         self._min_steps = self._warm_ups = 0
@@ -30,15 +29,10 @@ class TrialTimer:
         """The first step after the warm-up has this index."""
 
     def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
-        # A Ray worker has not run the script, and may be on another machine.
-        overlay.protect(self._folder)
-        trainer.callbacks = _without_writers(trainer.callbacks)
+        super().setup(trainer)
         if self._is_equal:
             # The number of ranks is not known before `setup`.
             trainer.strategy.run.loading.pin([1] * trainer.world_size)
-
-    def on_fit_start(self, *_: Any) -> None:
-        overlay.protect(self._folder).redirects_new_files = True
 
     def on_train_start(self, trainer: Any, *_: Any) -> None:
         run, several = trainer.strategy.run, trainer.world_size > 1
@@ -84,10 +78,6 @@ class TrialTimer:
             }
         )
 
-    def on_exception(self, trainer: Any, *_: Any) -> None:
-        if trainer.strategy.has_driver:
-            overlay.protect(self._folder).remove()
-
     def _record_timings(self, planned: PlanInUse, step_timings: Sequence[StepTiming]) -> None:
         self._timings.append(step_timings)
         self._spent += duration(step_timings) if len(self._timings) > 1 else 0.0
@@ -107,33 +97,8 @@ class TrialTimer:
         ]
 
 
-def arguments(given: dict[str, Any], trainer: Any, trial: dict[str, Any]) -> dict[str, Any]:
-    """Return the Trainer arguments that a timed trial overrides."""
-    strategy = given.get("strategy", "auto")
-    if isinstance(strategy, str):
-        strategy = patches.our_classes(trainer).HeteroStrategy()
-    if strategy.cluster and not trial["is_on_ray"]:
-        raise ValueError("The script names a Ray cluster, so pass its --address to `hetero benchmark` too.")
-    # The script's per-rank settings do not fit another set of devices.
-    settings, caps = strategy.settings, strategy.settings.max_batch_size
-    strategy.settings = replace(
-        settings,
-        shares=None,
-        max_batch_size=min(filter(None, caps), default=None) if isinstance(caps, tuple) else caps,
-    )
-    callbacks = given.get("callbacks") or []
-    kind = type("TrialTimer", (TrialTimer, patches.module(trainer, "callbacks").Callback), {})
-    timer = kind(trial["seconds"], trial["is_equal"], trial["notes"], trial["folder"])
-    dummy = patches.module(trainer, "loggers.logger").DummyLogger
-    return {
-        "strategy": strategy,
-        "callbacks": [*_without_writers(callbacks if isinstance(callbacks, list) else [callbacks]), timer],
-        "logger": type("DummyLogger", (dummy,), dict.fromkeys(["log_dir", "save_dir"], trial["folder"]))(),
-        "default_root_dir": trial["folder"],
-        "num_sanity_val_steps": 0,
-        **dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary", "barebones"], False),
-    }
-
-
-def _without_writers(callbacks: list[Any]) -> list[Any]:
-    return [each for each in callbacks if not any(kind.__name__ in _WRITERS for kind in type(each).__mro__)]
+def trainer_arguments(given: dict[str, Any], trainer: Any, trial: dict[str, Any]) -> dict[str, Any]:
+    timer = TrialTimer, (trial["seconds"], trial["is_equal"], trial["notes"], trial["folder"])
+    arguments = quiet.trainer_arguments(given, trainer, trial, *timer)
+    arguments["strategy"].settings = replace(arguments["strategy"].settings, shares=None)
+    return arguments

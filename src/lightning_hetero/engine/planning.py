@@ -31,6 +31,8 @@ class PlanConditions(NamedTuple):
     takes_local_steps: bool = False
     """Whether the ranks take local steps."""
     hooks_read_batch: bool = False
+    may_share_statistics: bool = True
+    """Whether BatchNorm can take its statistics from all ranks, in a step where some slice is too small for it."""
 
 
 class RankSpeeds(NamedTuple):
@@ -158,7 +160,7 @@ class SplitterFactory:
         asked_for_one = any(source.total < 2 or 1 in apportion(source.total, shares) for source in sources)
         minimum = 1 if self._size == 1 or 1 in caps or (asked_for_one and not conditions.has_local_batchnorm) else 2
         # Sharing statistics takes a single call on each rank, and would have a compiled model compiled again.
-        if any(caps) or conditions.is_compiled or conditions.takes_local_steps:
+        if any(caps) or conditions.is_compiled or conditions.takes_local_steps or not conditions.may_share_statistics:
             minimum = max(minimum, whole.floor)
         if conditions.takes_local_steps and self._settings.shares is None:
             minimum = max(minimum, min(whole.totals) // _MIN_SHARE_DIVISOR)

@@ -4,9 +4,11 @@ A replay must keep the number of samples, since the loop may have put that numbe
 B, it compares the batches AB, AA and BB. If no sample depends on another, twice AB's total is the sum of the others'.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from itertools import compress
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from lightning_hetero.base.reachable import ReachableState
 from lightning_hetero.comm.guard import AllowedCollectives, BlockedCollective
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.batches import leaves
+from lightning_hetero.data.splitter import SplitMethod
 from lightning_hetero.data.step import Step
 from lightning_hetero.devices import device_for, rng
 from lightning_hetero.engine.effects import Snapshot
@@ -36,6 +39,11 @@ _COUPLED = Obstacle("a sample's loss depends on the other samples in its batch")
 _EXPORTED = Obstacle(
     "the loop turns values from the batch into Python values before it has the loss", "do that after `fabric.backward`"
 )
+SIZE_DEPENDENT = Obstacle(
+    "an array is scaled by a number that depends on the batch", "divide by the batch size after the sum, or take a mean"
+)
+_OPAQUE = Obstacle("the model is given text, or tensors inside an object", "pass it tensors, as in model(**batch)")
+_GRADIENT = Obstacle("the loss is computed from a gradient")
 _STATEFUL = Obstacle("the step changes a buffer or another tensor that outlasts it")
 _LOOPED = Obstacle("the loss has a term for each sample or chunk", "concatenate them, and take one sum or mean")
 
@@ -64,8 +72,14 @@ class ReplayProbe:
         repeats = [count for count in Counter(each.value.key.site for each in terms).values() if count > 1]
         if repeats and (any(e % len(rows) == 0 for e in repeats) or any(e.name in PIECES for e in replay.calls)):
             return _LOOPED
-        if replay.uses_exported_values or replay.writes_constants:
-            return _EXPORTED if replay.uses_exported_values else _STATEFUL
+        # Once the slices differ, so would such a number, and the ranks compare those.
+        is_equal = step.full and step.method is SplitMethod.EQUAL
+        if is_equal and has_read_sizes and any(_is_multiple(each, len(rows)) for each in replay.factors):
+            return SIZE_DEPENDENT
+        has_gradient = any(each.name in ("grad", "backward") for each in replay.calls)
+        flags = (replay.uses_exported_values, replay.writes_constants, replay.has_opaque_argument, has_gradient)
+        if obstacle := next(compress((_EXPORTED, _STATEFUL, _OPAQUE, _GRADIENT), flags), None):
+            return obstacle
         reachable, state = ReachableState([self._module]), rng.capture(device)
         with ExitStack() as stack:
             stack.callback(rng.restore, state, device)
@@ -127,8 +141,27 @@ class ReplayProbe:
             learn([[whole, whole], doubled], self._tolerance)
         except NotPoolable as error:
             return NOT_A_SUM if error.is_nonlinear else _COUPLED
-        if not has_read_sizes and size > 2:
-            self._run(load(everyone[1:]))  # This fails if the batch size is written in the code.
+        return self._compare_halves(load, whole, [first, second + rest], sandbox, has_read_sizes) if half > 1 else None
+
+    def _compare_halves(
+        self,
+        load: Callable[[Sequence[int]], Any],
+        whole: SliceTerms,
+        halves: Sequence[Sequence[int]],
+        sandbox: Sandbox,
+        has_read_sizes: bool,
+    ) -> Obstacle | None:
+        """Try smaller batches, to find a model that uses their size, or a loop that has its size written in it."""
+        try:
+            parts = [self._run(load(each)) for each in halves]
+        except Exception:
+            if has_read_sizes:
+                return None  # The loop itself would have taken the new size.
+            raise
+        try:
+            learn([[whole], parts], max(self._tolerance, sandbox.precision))
+        except NotPoolable:
+            return SIZE_DEPENDENT
         return None
 
     def _run(self, batch: Any) -> SliceTerms:
@@ -141,6 +174,12 @@ class ReplayProbe:
         return SliceTerms(
             1, [each._replace(key=each.key._replace(site=n, occurrence=0)) for n, each in enumerate(values)]
         )
+
+
+def _is_multiple(factor: float, size: int) -> bool:
+    """Return whether ``factor`` or its reciprocal is a multiple of ``size``."""
+    ratio = max(abs(factor), 1 / abs(factor)) / size if 0 < abs(factor) < math.inf else 0
+    return ratio > 0.5 and math.isclose(ratio, round(ratio))
 
 
 def _shapes(batch: Any) -> list[torch.Size]:

@@ -33,14 +33,14 @@ class Sandbox(TorchDispatchMode):
             self._by_storage.setdefault(_storage(pair[1]), []).append(pair)
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._generators: dict[torch.Generator, Tensor] = {}
-        self._draws, self._uniform = 0, uniform
+        self._uniform, self.draws = uniform, 0
         self.has_drawn_uniform = False
         """Whether a uniform draw was made, so that another ``uniform`` might send the step down another path."""
 
     def constant_draw(self, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a uniform ``draw`` of Python or NumPy, and return the constant in the shape of its result."""
-        value, self._draws, self.has_drawn_uniform = draw(*args, **kwargs), self._draws + 1, True
-        return value if self._draws > _MAX_CONSTANT_DRAWS else value * 0 + self._uniform
+        value, self.draws, self.has_drawn_uniform = draw(*args, **kwargs), self.draws + 1, True
+        return value if self.draws > _MAX_CONSTANT_DRAWS else value * 0 + self._uniform
 
     def written(self) -> list[tuple[Tensor, bool]]:
         """Return the tensors that have been written to, each with whether its values have changed."""
@@ -89,8 +89,8 @@ class Sandbox(TorchDispatchMode):
         output = func(**named)
         if name in ("bernoulli", "bernoulli_"):
             return output.copy_(torch.as_tensor(named.get("p", named["self"] if name == "bernoulli" else 1)) > 0)
-        self._draws += not named.keys() & _DROPOUT_OFF.keys()
-        if self._draws > _MAX_CONSTANT_DRAWS:
+        self.draws += not named.keys() & _DROPOUT_OFF.keys()
+        if self.draws > _MAX_CONSTANT_DRAWS:
             return output
         if name in _FILLED_WITH_HALF:
             return output.fill_(0.5)

@@ -6,6 +6,8 @@ model is a single entry, which a replay calls again, so only the few operations 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Number
+from types import EllipsisType, FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +21,12 @@ from lightning_hetero.data.batches import leaves
 from lightning_hetero.engine.trace import EXPORTS, Tracer
 
 _MAX_CALLS = 50_000  # A loop that has stopped taking batches would otherwise fill the memory.
-_WHOLE_STACK: Any = object()  # No frame is the entry of a hand-written step.
+_WHOLE_STACK: Any = object()  # The tracer's walk up the stack stops at a step's frame, and a loop has none.
+_MAX_UNRELATED_CALLS = 64  # Of calls with no gradient and no part of the batch. More of them are an evaluation.
+_SCALINGS = {"mul", "multiply", "rmul", "imul", "div", "divide", "true_divide", "truediv", "itruediv", "rdiv"}
+_FILLS = {"full", "full_like", "new_full", "fill"}
+_TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.Generator, Tensor)
+_TRANSPARENT = (Number, str, slice, EllipsisType, NoneType, FunctionType, torch.nn.Module, *_TORCH_VALUES)
 _PROPERTIES = ("__get__", "__set__")
 _FROM_PYTHON = ("tensor", "as_tensor", "asarray")
 _TO_PYTHON = {*EXPORTS, "__bool__", "__index__"}
@@ -51,6 +58,7 @@ class _Call(NamedTuple):
     has_grad: bool
     autocast: torch.dtype | None
     reads_array: bool
+    """Whether some argument has several elements."""
 
 
 class Replay(NamedTuple):
@@ -62,10 +70,23 @@ class Replay(NamedTuple):
     constants: Sequence[Tensor]
     """The tensors that the calls read, and that do not come from the tape."""
     uses_batch: bool
+    has_opaque_argument: bool
+    """Whether a call takes an object that may hold samples, and that a replay cannot replace."""
     uses_exported_values: bool
     """Whether values from the batch became Python values before the last call on an array, which may have used them."""
     writes_constants: bool
     device_kind: str
+
+    @property
+    def factors(self) -> frozenset[float]:
+        """The Python numbers by which the calls scale or fill an array. One of them may be the batch size."""
+        calls = [
+            each
+            for each in self.calls
+            if (name := each.name.strip("_")) in _FILLS or (name in _SCALINGS and each.reads_array)
+        ]
+        numbers = ([one for one in each.arguments if type(one) in (int, float)] for each in calls)
+        return frozenset(each[-1] for each in numbers if each)
 
     def run(self, batch: Any) -> Tensor:
         values = dict(_paired(self.batch, batch))
@@ -89,13 +110,12 @@ class Tape(TorchFunctionMode):
         """Inside a call that is a single entry, this is the tracer alone."""
         self.has_read_sizes = False
         """Whether the loop has used the size of a tensor that comes from the batch."""
-        self.skips_evaluation = False
-        """If this is set, nothing is recorded until the next call that has gradients enabled."""
         self._kind, self._slots, self._count = device_kind, WeakIdKeyDictionary(), 0
         self._recorded: list[_Call] = []
         self._first_export: int | None = None
         self._is_started = False
-        self._batch = self._new_slots(batch, is_from_batch=True)
+        self._batch, self._unrelated_calls = self._new_slots(batch, is_from_batch=True), 0
+        self._texts = {id(each): each for each in leaves(batch) if isinstance(each, str)}
 
     @property
     def is_full(self) -> bool:
@@ -114,13 +134,17 @@ class Tape(TorchFunctionMode):
 
     def call(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call ``function``, and record that as one entry."""
-        if self._mode is not self or not self._is_started or self._is_skipping():
+        if self._mode is not self or not self._is_started or self.is_full:
             return function(*args, **kwargs)
-        self._switch_to(self._tracer)
-        try:
-            return self._record_call(name, function, args, kwargs, lambda: function(*args, **kwargs))
-        finally:
-            self._switch_to(self)
+
+        def run() -> Any:
+            self._switch_to(self._tracer)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._switch_to(self)
+
+        return self._record_call(name, function, args, kwargs, run)
 
     def replay_of(self, tensor: Tensor) -> Replay | None:
         """Return the calls that ``tensor`` depends on, or ``None`` if it does not come from the tape."""
@@ -141,6 +165,11 @@ class Tape(TorchFunctionMode):
             result,
             list(constants.values()),
             uses_batch=not needed.isdisjoint(self._batch),
+            has_opaque_argument=any(
+                id(each) in self._texts or not isinstance(each, (_Slot, *_TRANSPARENT))
+                for call in calls
+                for each in call.arguments
+            ),
             uses_exported_values=self._first_export is not None and self._first_export <= last_array,
             writes_constants=any(_storage(each) in written for each in constants.values()),
             device_kind=self._kind,
@@ -149,7 +178,7 @@ class Tape(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if torch.compiler.is_compiling() or self._is_skipping():
+        if torch.compiler.is_compiling() or self.is_full:
             return func(*args, **(kwargs or {}))
         trace = self._tracer.__torch_function__
         name, first = getattr(func, "__name__", ""), args[0] if args else None
@@ -171,21 +200,21 @@ class Tape(TorchFunctionMode):
             stack[:] = [mode if each is self._mode else each for each in stack]
         self._mode = mode
 
-    def _is_skipping(self) -> bool:
-        self.skips_evaluation &= not torch.is_grad_enabled()
-        return self.skips_evaluation or self.is_full
-
     def _record_call(
         self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], run: Callable[[], Any]
     ) -> Any:
-        given, spec = tree_flatten((args, kwargs))
         with torch._C.DisableTorchFunction():
+            given, spec = tree_flatten((args, kwargs))
             tensors = [(each, _version(each)) for each in given if isinstance(each, Tensor)]
             arguments = [self._slots.get(each, each) if isinstance(each, Tensor) else each for each in given]
+        is_from_batch = any(isinstance(each, _Slot) and each.is_from_batch for each in arguments)
+        if not (is_from_batch or torch.is_grad_enabled()):
+            self._unrelated_calls += 1
+            if self._unrelated_calls > _MAX_UNRELATED_CALLS:
+                return function(*args, **kwargs)
         output = run()
         with torch._C.DisableTorchFunction():
             written = {_storage(each) for each, version in tensors if _version(each) != version}
-            is_from_batch = any(isinstance(each, _Slot) and each.is_from_batch for each in arguments)
             # A constant that is returned unchanged, as by `to`, stays a constant.
             is_constant = any(output is each for each in arguments) and not written
             outputs = [] if is_constant else self._new_slots(output, is_from_batch)

@@ -5,7 +5,9 @@ summed term the scale that it has under "ddp". So the two need to be told apart 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from statistics import fmean
 from typing import NamedTuple
 
 from lightning_hetero.engine.pooling import BatchTotals, Pooling, SliceTerms, TermKey, TermValue, agree
@@ -20,12 +22,16 @@ _FILLS = ("ones_like", "full_like", "new_ones", "new_full", "new_tensor")
 
 class WrittenTerm(NamedTuple):
     value: TermValue
-    fixed_divisor: float
+    plain_divisor: float
     """The product of the divisors that are not computed from an array. It may be a batch size."""
     is_sum: bool
     """Whether the term is a sum that is divided by nothing else."""
     is_counted: bool
     """Whether it is divided by a count of the items that are not masked or ignored."""
+
+
+_Sized = tuple[int, WrittenTerm]
+"""A slice's number of samples, and a term's value on it."""
 
 
 class RankTerms(NamedTuple):
@@ -42,7 +48,7 @@ def read_terms(terms: Terms) -> list[WrittenTerm] | None:
         count = _count(counts[0]) if counts else None
         if counts and (count is None or len(counts) > 1 or not is_sum):
             return None
-        # A count of 0 may have been raised, but no other.
+        # A minimum or an epsilon may change a count of 0, which adds nothing to the batch's, but no other count.
         if count and abs(count - float(counts[0].value)) > _EPSILON + _rounding(counts[0]) * count:
             return None
         value = value._replace(is_clamped=count == 0, pooling=value.written_as)
@@ -52,48 +58,111 @@ def read_terms(terms: Terms) -> list[WrittenTerm] | None:
     return found
 
 
+class PooledTerms(NamedTuple):
+    totals: BatchTotals
+    divisors: list[list[float]]
+    """For each rank and term, the divisor that makes the slices sum to the whole batch's value."""
+    is_sample_weighted: bool
+
+
 class TermPooler:
     """Combines the ranks' terms of each step. All ranks give it the same values."""
 
     def __init__(self) -> None:
-        self._poolings: dict[TermKey, Pooling] = {}
-        """What steps in which all ranks had samples have shown about the terms that are sums."""
+        self._earlier: dict[TermKey, Sequence[_Sized]] = {}
+        self._constants: set[TermKey] = set()
+        """The sums that are equal on all ranks, as a penalty on the weights is."""
 
-    def pool(self, everyone: Sequence[RankTerms]) -> tuple[BatchTotals, list[SliceTerms]] | None:
-        """Return the totals and each rank's slice, or ``None`` if the ranks' terms do not fit together."""
-        everyone, by_key = _with_common_keys(everyone), dict[TermKey, list[tuple[int, WrittenTerm]]]()
-        for samples, terms in everyone:
+    def pool(self, everyone: Sequence[RankTerms]) -> PooledTerms | None:
+        """Return ``None`` if the ranks' terms do not fit together."""
+        if (relabelled := _with_common_keys(everyone)) is None:
+            return None
+        by_key: dict[TermKey, dict[int, _Sized]] = {}
+        for rank, (samples, terms) in enumerate(relabelled):
             for term in terms if samples else ():
-                by_key.setdefault(term.value.key, []).append((samples, term))
-        is_complete = all(each.samples for each in everyone)
-        for key, found in by_key.items():
-            is_sum, is_fixed = found[0][1].is_sum, agree([term.fixed_divisor for _, term in found], _SAME)
-            if not (is_fixed or (is_sum and agree([term.fixed_divisor / size for size, term in found], _SAME))):
+                by_key.setdefault(term.value.key, {})[rank] = (samples, term)
+        lacks_ranks, average = not all(each.samples for each in everyone), fmean(each.samples for each in everyone)
+        values: dict[tuple[int, TermKey], TermValue] = {}
+        for key, by_rank in by_key.items():
+            if (own := self._on_slices(key, list(by_rank.values()), average, lacks_ranks)) is None:
                 return None
-            if is_sum and is_complete and len(found) == len(everyone):
-                if agree([term.value.total for _, term in found], _SAME):
-                    self._poolings[key] = Pooling.CONSTANT
-                elif len({size for size, _ in found}) > 1:
-                    self._poolings[key] = Pooling.SUM if is_fixed else Pooling.MEAN
-                elif self._poolings.get(key) is Pooling.CONSTANT:
-                    del self._poolings[key]
-        known = {} if is_complete else self._poolings
+            values |= {(rank, key): each for rank, each in zip(by_rank, own, strict=True)}
+        written = [[each.value for each in terms] if samples else [] for samples, terms in relabelled]
         slices = [
-            SliceTerms(samples, [e.value._replace(pooling=known.get(e.value.key, e.value.pooling)) for e in terms])
-            for samples, terms in everyone
+            SliceTerms(everyone[rank].samples, [values[rank, e.key] for e in own]) for rank, own in enumerate(written)
         ]
         totals = BatchTotals([each for each in slices if each.samples], len(everyone))
-        return (totals, slices) if totals.is_consistent() else None
+        if not totals.is_consistent():
+            return None
+        # A rank rebuilds its loss with its own scales.
+        divisors = [
+            [
+                divisor * (old.scale / new.scale if new.scale else 1)
+                for divisor, old, new in zip(totals.divisors(each), own, each.term_values, strict=True)
+            ]
+            for each, own in zip(slices, written, strict=True)
+        ]
+        is_unchanged = all(list(each.term_values) == own for each, own in zip(slices, written, strict=True))
+        return PooledTerms(totals, divisors, is_unchanged and totals.is_sample_weighted())
+
+    def _on_slices(
+        self, key: TermKey, found: Sequence[_Sized], average: float, lacks_ranks: bool
+    ) -> list[TermValue] | None:
+        """Return a term's value on each slice. Where a factor is the slice's size, ``average`` replaces it."""
+        (size, first), earlier = found[0], self._earlier.get(key, ())
+        if len(found) > 1:
+            is_constant = first.is_sum and agree([term.value.total for _, term in found], _SAME)
+            (self._constants.add if is_constant else self._constants.discard)(key)
+        if not lacks_ranks:
+            self._earlier[key] = found
+        if _power_of_size(found, attrgetter("plain_divisor")) is None:
+            return None
+        # Slices of one size do not show which factors are sizes, but an earlier step's may.
+        evidence = found if any(each != size for each, _ in found) else [*found, *earlier]
+        above, below = (_power_of_size(evidence, attrgetter(name)) or 0 for name in ("value.scale", "plain_divisor"))
+        pooling = first.value.pooling
+        if first.is_sum and below == 1:
+            below = 0  # A sum over the size is a mean, whose divisors add up as they are.
+        elif first.is_sum and lacks_ranks and any(each != size for each, _ in evidence):
+            pooling = Pooling.SUM
+        pooling = Pooling.CONSTANT if lacks_ranks and key in self._constants else pooling
+        return [
+            value._replace(
+                scale=value.scale * (average / own) ** above,
+                weight=value.weight * (average / own) ** below,
+                pooling=pooling,
+            )
+            for own, (value, *_) in found
+        ]
 
 
-def _with_common_keys(everyone: Sequence[RankTerms]) -> list[RankTerms]:
-    """Give rank 0's keys to a rank that has as many terms and none of those keys. Its line numbers may differ."""
-    first, relabelled = [each.value.key for each in everyone[0].terms], []
+def _power_of_size(found: Sequence[_Sized], factor: Callable[[WrittenTerm], float]) -> int | None:
+    """Return 0, 1 or -1 if ``factor`` is proportional to that power of the slices' sizes."""
+    return next((n for n in (0, 1, -1) if agree([factor(term) / size**n for size, term in found], _SAME)), None)
+
+
+def _with_common_keys(everyone: Sequence[RankTerms]) -> list[RankTerms] | None:
+    """Give equal terms one key on all ranks, or return ``None`` if they cannot be matched.
+
+    A key holds line numbers, which a hook on one rank or another release of a library changes. A rank may also lack a
+    term, but then it has no key of its own.
+    """
+    fullest, relabelled = [each.value.key for each in max((e.terms for e in everyone), key=len)], []
     for samples, terms in everyone:
-        if len(terms) == len(first) and not any(each.value.key in first for each in terms):
-            terms = [each._replace(value=each.value._replace(key=key)) for each, key in zip(terms, first, strict=True)]
+        keys = [each.value.key for each in terms]
+        if not set(keys) <= set(fullest):
+            if list(map(_operation, keys)) != list(map(_operation, fullest)):
+                return None
+            terms = [
+                each._replace(value=each.value._replace(key=key)) for each, key in zip(terms, fullest, strict=True)
+            ]
         relabelled.append(RankTerms(samples, terms))
     return relabelled
+
+
+def _operation(key: TermKey) -> object:
+    assert isinstance(key.site, tuple)
+    return key.site[0]
 
 
 def _count(node: Node) -> float | None:

@@ -7,11 +7,14 @@ of "ddp", which are right for any step, and is sliced once its first steps have 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import count
 from typing import Any
 
+import torch
 from torch import nn
 
 from lightning_hetero.balance.balancer import Balancer
+from lightning_hetero.balance.plan import apportion
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.adapter import GlobalBatch, LoaderAdapter
 from lightning_hetero.data.loaders import LoaderSpec, spec_of, why_unsliced
@@ -25,7 +28,7 @@ from lightning_hetero.fabric.losses import LoaderLoss
 from lightning_hetero.fabric.steps import StepTracker
 from lightning_hetero.parallel.batchnorm import has_batchnorm
 
-_ONE_CALL = Findings(single_call=Obstacle("the loop is hand-written"))
+_NO_MICRO_BATCHES = Findings(single_call=Obstacle("the loop is hand-written"))
 _UNBATCHED = Obstacle("the loader yields ready-made batches, as with batch_size=None")
 _ONE_SAMPLE = Obstacle("a batch of one sample cannot be divided", "raise batch_size, and accumulate fewer batches")
 
@@ -77,9 +80,17 @@ class LoaderSplitter:
         global_batch = GlobalBatch(settings.global_batch_size, world.size)
         adapter = LoaderAdapter(world.channel, global_batch, world.size, settings.stream, True, self._say)
         prepared = adapter.prepare(loader, "train", world.channel.broadcast("checking a loader", rng.lightning_seed()))
-        spec = spec_of(prepared)
-        loss = LoaderLoss(world, self._modules, settings, self._say, self._obstacle(spec))
-        idle: list[StepSequence] = []
+        obstacle = self._obstacle(spec_of(prepared))
+        # A pass without gradients evaluates, and so keeps equal batches even if the loader is also trained on.
+        walks = {
+            mode: self._walker(prepared, LoaderLoss(world, self._modules, settings, self._say, obstacle))
+            for mode in (True, False)
+        }
+        return SplitLoader(prepared, lambda: walks[torch.is_grad_enabled()]())
+
+    def _walker(self, prepared: Any, loss: LoaderLoss) -> Callable[[], Iterator[Any]]:
+        """Return a function that starts a pass over the loader."""
+        world, numbers, idle = self._world, count(), dict[int, StepSequence]()
 
         def make_splitter(specs: Sequence[LoaderSpec], before: BatchSplitter | None) -> BatchSplitter:
             if not loss.may_slice:
@@ -92,16 +103,22 @@ class LoaderSplitter:
                     "A loader from `setup_dataloaders` must be iterated by the thread that trains. To prefetch, give "
                     "it num_workers."
                 )
-            # Each of several iterators needs steps of its own. One that has ended leaves its workers and its timings.
-            steps = (
-                idle.pop() if idle else StepSequence([prepared], "max_size_cycle", world.channel, make_splitter, False)
-            )
+            # Each of several iterators needs steps of its own. One that has ended leaves its workers and its timings,
+            # but garbage collection ends an iterator at another moment on each rank.
+            with self._in_strategy():
+                common = set(idle).intersection(*world.channel.exchange("starting a loop over a loader", set(idle)))
+                number = max(common) if common else next(numbers)
+                steps = (
+                    idle.pop(number)
+                    if common
+                    else StepSequence([prepared], "max_size_cycle", world.channel, make_splitter, False)
+                )
             try:
                 yield from self._tracker.walk(steps, loss, self._in_strategy)
             finally:
-                idle.append(steps)
+                idle[number] = steps
 
-        return SplitLoader(prepared, walk)
+        return walk
 
     def _obstacle(self, spec: LoaderSpec) -> Obstacle | None:
         size, settings = self._world.size, self._settings
@@ -122,9 +139,22 @@ class LoaderSplitter:
     def _slicing_splitter(self, specs: Sequence[LoaderSpec]) -> BatchSplitter:
         paces = [place.kind.relative_speed for place in self._world.places]
         speeds = RankSpeeds([max(paces) / pace for pace in paces], len(paces), extra_cpus=0)
-        # A compiled model's slices are never so small that BatchNorm would need the other ranks' statistics.
-        conditions = PlanConditions(_ONE_CALL, has_local_batchnorm=has_batchnorm(self._modules), is_compiled=True)
+        conditions = PlanConditions(
+            _NO_MICRO_BATCHES, has_local_batchnorm=has_batchnorm(self._modules), may_share_statistics=False
+        )
         factory = SplitterFactory(
             self._settings, speeds, "train", self._say, lambda: conditions, start=None, costs=None
         )
-        return factory.make_splitter(specs, None)
+        splitter, size = factory.make_splitter(specs, None), len(paces)
+        balancer = splitter.balancer
+        if (spare := balancer.total - size * balancer.minimum) <= 0:
+            self._say(
+                f"the batches stay equal, because a rank needs at least {balancer.minimum} samples. To "
+                "balance the ranks, raise batch_size."
+            )
+        if shares := self._settings.shares:
+            # A share below the minimum would become none, and the loop would count that rank's borrowed batch.
+            above = [max(each * balancer.total / sum(shares) - balancer.minimum, 0) for each in shares]
+            sizes = [balancer.minimum + each for each in apportion(spare, above)] if spare > 0 else [1] * size
+            splitter.balancer = Balancer(balancer.total, sizes, pinned=True, minimum=balancer.minimum)
+        return splitter

@@ -1,5 +1,6 @@
 """Decides whether the steps on one loader's batches can be sliced, and weights their losses."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,7 @@ from torch import Tensor, nn
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.step import Step
 from lightning_hetero.engine.findings import COLLECTIVE, Obstacle
-from lightning_hetero.engine.pooling import agree
-from lightning_hetero.engine.replay_probe import NOT_A_SUM, ReplayProbe, gradient_terms
+from lightning_hetero.engine.replay_probe import NOT_A_SUM, SIZE_DEPENDENT, ReplayProbe, gradient_terms
 from lightning_hetero.engine.settings import Settings
 from lightning_hetero.engine.tape import Tape
 from lightning_hetero.engine.terms import Terms
@@ -23,7 +23,8 @@ EQUAL_STEPS = 8
 """A loader is sliced after this many steps, in which a loop is likely to take each of its branches."""
 
 _SAME_ON_ANY_DEVICE = 1e-2
-_UNTRACED = Obstacle("the loss was computed where it cannot be traced, as in a compiled function or another thread")
+_SKETCHED_ELEMENTS, _PROJECTIONS = 4096, 8
+_UNTRACED = Obstacle("the loss was not seen to be computed from the latest batch, as in a compiled function")
 _OTHER_SAMPLES = Obstacle(
     "the loss uses a tensor that is not computed from the latest batch, and that differs between the ranks",
     "take all tensors from one loader's latest batch, and tokenise in the collate function",
@@ -37,8 +38,9 @@ class LossReport(NamedTuple):
     value: float
     terms: Sequence[WrittenTerm] = ()
     obstacle: Obstacle | None = None
-    constants: Sequence[tuple[int, float]] | None = None
-    """If the step was probed, the size and the mean magnitude of each tensor that the loss reads besides the batch."""
+    factors: frozenset[float] = frozenset()
+    constants: Sequence[list[float]] | None = None
+    """If the step was probed, a sketch of each tensor that the loss reads besides the batch and the parameters."""
 
 
 class WeightedLoss(NamedTuple):
@@ -99,7 +101,7 @@ class LoaderLoss:
         self._terms = gradient_terms(tape.operations, loss) if loss.numel() == 1 else None
         if self._terms is None or (terms := read_terms(self._terms)) is None:
             return own._replace(obstacle=NOT_A_SUM)
-        own = own._replace(terms=terms)
+        own = own._replace(terms=terms, factors=replay.factors)
         form = (
             tuple(each.value.key for each in terms),
             frozenset(each.name for each in replay.calls),
@@ -114,7 +116,7 @@ class LoaderLoss:
         constants = [each for each in replay.constants if not isinstance(each, nn.Parameter)]
         if len(set(step.sizes)) > 1:
             constants = [each for each in constants if each.numel() > 1]  # A scalar may be the size of the slice.
-        return own._replace(obstacle=obstacle, constants=[(each.numel(), _magnitude(each)) for each in constants])
+        return own._replace(obstacle=obstacle, constants=list(map(sketch, constants)))
 
     def weigh(self, loss: Tensor, reports: Sequence[LossReport], is_sliced: bool) -> WeightedLoss:
         """Weight ``loss`` so that the ranks' gradients sum to the reference's. All raise if that is not possible."""
@@ -125,14 +127,13 @@ class LoaderLoss:
         )
         pooled = None
         if self.is_traced:
-            self.obstacle = _differing_constants(reports) or next(filter(None, (e.obstacle for e in reports)), None)
+            self.obstacle = _differing_inputs(reports) or next(filter(None, (e.obstacle for e in reports)), None)
             pooled = None if self.obstacle else self._pooler.pool([RankTerms(e.samples, e.terms) for e in reports])
             self.obstacle = self.obstacle or (None if pooled else NOT_A_SUM)
         if self.obstacle and is_sliced:
             raise CannotContinue(
                 f"This step's batch was split unequally, and now {self.obstacle.cause}. A hand-written loop cannot run "
-                "a step again, so no update is made from it. Go on with equal batches, by passing "
-                f"lightning_hetero.fabric.HeteroStrategy(shares={[1] * len(reports)})."
+                f"a step again, so no update is made from it. To go on, {equal_batches(len(reports))}."
             )
         if self.obstacle and self._world.size > 1:
             remedy = f". To balance the ranks, {self.obstacle.remedy}" * bool(self.obstacle.remedy)
@@ -140,22 +141,33 @@ class LoaderLoss:
         values, sizes = [each.value for each in reports], [each.samples for each in reports]
         if self._summed:
             return WeightedLoss(loss if own.samples else None, sum(e.value for e in reports if e.samples))
-        if not (pooled and terms) or pooled[0].is_sample_weighted():
+        if not (pooled and terms) or pooled.is_sample_weighted:
             return WeightedLoss(loss * (own.samples / total) if own.samples else None, mean(values, sizes))
-        totals, slices = pooled
-        root = terms.reweighted(totals.divisors(slices[self._world.rank])) if own.samples else None
-        return WeightedLoss(root, totals.value())
+        root = terms.reweighted(pooled.divisors[self._world.rank]) if own.samples else None
+        return WeightedLoss(root, pooled.totals.value())
 
 
-def _magnitude(tensor: Tensor) -> float:
-    """Return a number that shows whether two tensors differ, even if one is a permutation of the other."""
-    values = tensor.detach().to_dense().reshape(-1)[:4096].cpu().abs().float().nan_to_num(0, 0, 0)
-    return float((values * torch.linspace(0, 1, len(values) + 1)[1:]).sum())
+def equal_batches(size: int) -> str:
+    """Return the remedy for any loop that cannot take slices."""
+    return f"keep the batches equal by passing lightning_hetero.fabric.HeteroStrategy(shares={[1] * size})"
 
 
-def _differing_constants(reports: Sequence[LossReport]) -> Obstacle | None:
-    probed = [each.constants for each in reports if each.constants is not None]
-    if len({tuple(size for size, _ in each) for each in probed}) > 1:
-        return _OTHER_SAMPLES
-    is_same = all(agree([value for _, value in each], _SAME_ON_ANY_DEVICE) for each in zip(*probed, strict=True))
+def sketch(tensor: Tensor) -> list[float]:
+    """Return a few random projections of a tensor, which are about as far from another's as the tensors are."""
+    flat = tensor.detach().to_dense().reshape(-1)
+    values = flat[:: len(flat) // _SKETCHED_ELEMENTS + 1].cpu().to(torch.complex64).real.nan_to_num(0, 0, 0)
+    directions = torch.randn(_PROJECTIONS, len(values), generator=torch.Generator().manual_seed(0), device="cpu")
+    return (directions.float() * values).sum(1).tolist()
+
+
+def _differing_inputs(reports: Sequence[LossReport]) -> Obstacle | None:
+    """Return an obstacle if the ranks' losses differ in anything but their batches."""
+    if len({each.factors for each in reports if each.terms}) > 1:
+        return SIZE_DEPENDENT
+    first, *others = [each.constants for each in reports if each.constants is not None] or [[]]
+    is_same = all(
+        len(other) == len(first)
+        and all(math.dist(a, b) <= _SAME_ON_ANY_DEVICE * math.hypot(*a) for a, b in zip(first, other, strict=True))
+        for other in others
+    )
     return None if is_same else _OTHER_SAMPLES

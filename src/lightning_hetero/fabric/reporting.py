@@ -29,7 +29,7 @@ class Reporter:
         self.reference: str | None = None
         self._writer = RecordWriter(lambda: local_log_folder(self.loggers, "lightning_logs"))
         self.recorder = RunRecorder(self, self._writer.add)
-        self._said: set[str] = set()
+        self.said: list[str] = []
         self._metrics: dict[str, Any] = {}
         self._columns: dict[str, list[str]] = {}
         self._batches = 0
@@ -43,8 +43,8 @@ class Reporter:
 
     def say(self, message: str) -> None:
         """Show ``message``, unless this run already has."""
-        if message not in self._said:
-            self._said.add(message)
+        if message not in self.said:
+            self.said.append(message)
             self.recorder.note(message)
             self._print(f"hetero: {message}")
 

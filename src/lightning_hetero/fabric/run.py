@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.base.log import logger
+from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.comm.errors import is_secondary
 from lightning_hetero.comm.world import World
 from lightning_hetero.devices import device_for
@@ -28,7 +29,7 @@ from lightning_hetero.fabric.training import FabricTraining
 from lightning_hetero.launchers.hangup import hangup_as_sigterm
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
-from lightning_hetero.lightning.execution import is_termination, keep_garbage_in_forks
+from lightning_hetero.lightning.execution import TERMINATED, is_termination, keep_garbage_in_forks
 from lightning_hetero.lightning.precision import RankPrecision
 from lightning_hetero.lightning.ranks import RankLocator, Strategy
 from lightning_hetero.monitor.clock import Clock
@@ -74,17 +75,17 @@ class FabricRun:
         settings.check_agreement(world.channel.exchange("starting", settings))
         precision, modules = RankPrecision(strategy.precision, device, world.channel), nn.ModuleList()
         randomness = RngManager(world, device)
-        self._reporter = Reporter(world, modules, settings.compression)
-        self.steps = StepTracker(world, clock, randomness, self._reporter, settings, precision.downcast_float64)
-        self._loaders = LoaderSplitter(world, settings, modules, self.steps, self._reporter.say, self.in_strategy)
+        self.reporter = Reporter(world, modules, settings.compression)
+        self.steps = StepTracker(world, clock, randomness, self.reporter, settings, precision.downcast_float64)
+        self._loaders = LoaderSplitter(world, settings, modules, self.steps, self.reporter.say, self.in_strategy)
         self.collectives = StepCollectives(world, lambda: self.steps.is_borrowed)
         self.training = FabricTraining(
-            self.collectives, membership, settings, modules, self.steps, self._reporter, precision, self._stack
+            self.collectives, membership, settings, modules, self.steps, self.reporter, precision, self._stack
         )
         self.training.plugin, self.training.randomness = strategy.precision, randomness
-        self._reporter.label_ranks(precision.name)
+        self.reporter.label_ranks(precision.name)
         for remark in remarks:
-            self._reporter.say(remark)
+            self.reporter.say(remark)
         if job:
             job.detector.step_seconds = lambda: self.steps.seconds
 
@@ -153,7 +154,7 @@ class FabricRun:
         with self._stack:
             if is_connected:
                 if isinstance(error, Exception) and not is_secondary(error) and (note := self.steps.hint(error)):
-                    error.add_note(f"hetero: {note}")
+                    logger.warning(note)  # The traceback may have been printed already.
                 self.steps.end_step()
                 self._stack.callback(self.training.close)
             try:
@@ -163,7 +164,7 @@ class FabricRun:
                 error = failure
             self._failure = error and self._fail(error, is_connected)
             if is_connected:
-                self._reporter.end(self._failure)
+                self.reporter.end(self._failure)
         return self._failure
 
     def split_loader(self, loader: Any, use_distributed_sampler: bool) -> Any:
@@ -174,10 +175,10 @@ class FabricRun:
         return self.steps.call("forward", forward, *args, **kwargs)
 
     def on_fabric(self, fabric: Fabric) -> None:
-        self._reporter.loggers = fabric.loggers
+        self.reporter.loggers = fabric.loggers
 
     def on_log(self, metrics: Mapping[str, Any]) -> None:
-        self._reporter.on_log(metrics)
+        self.reporter.on_log(metrics)
 
     def wait_for_all(self) -> None:
         with self.in_strategy():
@@ -207,10 +208,10 @@ class FabricRun:
                     rescue.save(self.training, self.world.rank, self.world.size, self.steps.all_ranks_seen_at)
 
         # Saving comes first, since telling the others takes seconds, and a launcher may kill this rank meanwhile.
-        if is_late := is_secondary(error) or isinstance(error, KeyboardInterrupt):
+        if saves_first := is_secondary(error) or isinstance(error, KeyboardInterrupt):
             save()
         raised = detector.fail(error, lambda: None) if detector else error
-        if not is_late:
+        if not saves_first:
             save()
         if detector:
             detector.acknowledge()
@@ -219,13 +220,20 @@ class FabricRun:
         return raised
 
     def _on_sigterm(self, *_: Any) -> None:
-        if os.getpid() == self._pid and self.steps.is_training:
-            self.steps.has_sigterm = True
-            if self._job:
-                self._job.detector.expect_termination()
-        else:
+        """Stop all ranks before the next backward pass. If none comes soon, as in a validation, stop here."""
+        if os.getpid() != self._pid or not self.training.updates:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
+        elif not self.steps.has_sigterm:
+            self.steps.has_sigterm = True
+            again = threading.Timer(timeouts().grace + 3 * self.steps.seconds, os.kill, (self._pid, signal.SIGTERM))
+            again.daemon = True
+            again.start()
+            self._stack.callback(again.cancel)
+        elif not (self.has_ended or self.training.is_updating):
+            self.reporter.say("a rank has received SIGTERM; all ranks are stopping.")
+            with self.ending_on(SystemExit):
+                raise SystemExit(TERMINATED)
 
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:

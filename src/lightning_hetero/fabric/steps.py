@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_hetero.balance.link import effective_working_seconds
 from lightning_hetero.balance.plan import Plan
 from lightning_hetero.comm.world import World
-from lightning_hetero.data.splitter import SplitMethod
+from lightning_hetero.data.splitter import BatchSplitter, SplitMethod
 from lightning_hetero.data.step import Step
 from lightning_hetero.data.steps import StepSequence
 from lightning_hetero.engine.pooling import Pooling
@@ -22,7 +22,7 @@ from lightning_hetero.engine.settings import Settings
 from lightning_hetero.engine.tape import Tape
 from lightning_hetero.engine.terms import Graph
 from lightning_hetero.engine.written_terms import RankTerms, TermPooler, read_terms
-from lightning_hetero.fabric.losses import LoaderLoss, LossReport
+from lightning_hetero.fabric.losses import LoaderLoss, LossReport, equal_batches
 from lightning_hetero.fabric.reporting import Reporter
 from lightning_hetero.fabric.rescue import CannotContinue
 from lightning_hetero.lightning.execution import TERMINATED
@@ -42,10 +42,13 @@ class _OpenStep:
     step: Step
     sequence: StepSequence
     loss: LoaderLoss
-    tape: Tape | None
+    batch: Any
     direct_calls: int
     """The count of the user's ``torch.distributed`` calls when the batch was taken."""
+    tape: Tape | None = None
     is_trained: bool = False
+    is_abandoned: bool = False
+    """Whether the loop has let go of the loader's iterator, as with ``break``."""
 
     @property
     def is_sliced(self) -> bool:
@@ -55,7 +58,8 @@ class _OpenStep:
 class _StepStatus(NamedTuple):
     """What one rank tells the others before a backward pass."""
 
-    position: int | None
+    split: tuple[int, tuple[int, ...]] | None
+    """The position of the global batch, and the samples that each rank has of it."""
     loss: LossReport
     timing: StepTiming | None
     frontier: int
@@ -86,21 +90,21 @@ class StepTracker:
         self._cap, self._summed = settings.caps(world.size)[world.rank], settings.loss_reduction == "sum"
         self.thread, self.has_sigterm, self.all_ranks_seen_at = threading.current_thread(), False, time.time()
         self.plan: Plan | None = None
+        self.splitter: BatchSplitter | None = None
+        self.global_batch_size: int | None = None
+        """These three describe the latest training step. The last is ``None`` if its loader makes its own batches."""
+        self.was_unequal = False
+        """Whether the ranks have ever had slices of different sizes."""
         self.seconds = 0.0
         """The length of the latest training step."""
         self._open: _OpenStep | None = None
-        self._skipped: _OpenStep | None = None
+        self._displaced: _OpenStep | None = None
         """A sliced step whose batch may still be in use, though another loader's has been taken since."""
         self._seeded, self._is_recording = ExitStack(), True
         self._fetches = 0
         """The batches that have been taken since the last backward pass."""
         self._memory_cap: int | None = None
         self._largest = self._steps_at_largest = 0
-
-    @property
-    def is_training(self) -> bool:
-        """Whether a backward pass is likely to come soon."""
-        return self.seconds > 0 and time.time() - self.all_ranks_seen_at < 10 * max(self.seconds, 1)
 
     @property
     def is_borrowed(self) -> bool:
@@ -121,27 +125,16 @@ class StepTracker:
             seed = self._randomness.start_pass(trains=False)
             steps = sequence.walk(None, seed, seed, 0, lambda *_: None)
         latest: _OpenStep | None = None
-        while True:
-            with in_strategy():
-                if latest and not latest.is_trained and (balancer := latest.step.balancer):
-                    balancer.advance(None, 0)
-                self._seeded.close()
-                self._timer.stop()
-                # The first batch of a pass starts the loader's workers, which says nothing about a step.
-                if (is_timed := torch.is_grad_enabled() and (loss.steps > 0 or not self.seconds)) and latest:
-                    self._timer.start()
-                if (step := next(steps, None)) is None:
-                    self._timer.stop()
-                    self._randomness.seed_shared()
-                    return self.end_step() if self._open is latest else None
-                step.assign()
-                step.load()
-                batch = self._prepare(step.take_shown()[0])
-                self._timer.loaded() if latest or not is_timed else self._timer.start()
-                latest = self._begin(_OpenStep(step, sequence, loss, None, self._world.guard.direct_calls), batch)
-                self._randomness.start_step(seed, step.position)
-                self._seeded.enter_context(self._randomness.seeded_call(step.key_of(step.micro_batches[0])))
-            yield batch
+        try:
+            while True:
+                with in_strategy():
+                    if (latest := self._next_step(steps, latest, sequence, loss, seed)) is None:
+                        return
+                    batch, latest.batch = latest.batch, None
+                yield batch
+        finally:
+            if latest:
+                latest.is_abandoned = True
 
     def end_step(self) -> None:
         if self._open and self._open.tape:
@@ -163,23 +156,23 @@ class StepTracker:
         tape = self._open and self._open.tape
         return tape.call(name, function, *args, **kwargs) if tape else function(*args, **kwargs)
 
-    def weigh(self, loss: Tensor, is_reduced: bool) -> Tensor | None:
-        """Return the tensor to run backward on, or ``None`` if this rank's loss has no weight. May block for all ranks.
+    def before_backward(self, loss: Tensor, sums_gradients: bool) -> Tensor | None:
+        """Exchange the ranks' losses and timings, and return the weighted loss, or ``None`` if it has no weight.
 
         Args:
-            is_reduced: Whether the gradients are summed after this pass.
+            sums_gradients: Whether the gradients are summed after this pass.
         """
         current, world = self._open, self._world
-        if self._skipped:
+        if self._displaced:
             raise CannotContinue(
                 "The loop has taken a batch from another loader before this backward pass, and the batch before it was "
                 "split unequally. If that other loader is for evaluation, iterate it under `torch.no_grad()`. "
-                f"Otherwise pass lightning_hetero.fabric.HeteroStrategy(shares={[1] * world.size})."
+                f"Otherwise {equal_batches(world.size)}."
             )
         if current is None:
             if world.size > 1:
                 self._reporter.say(_NO_LOADER)
-            if is_reduced:
+            if sums_gradients:
                 statuses = self._exchange(None, LossReport(0, float(loss.detach().sum())))
                 self._reporter.recorder.end_step([sum(each.loss.value for each in statuses) / world.size])
             return loss if self._summed else loss / world.size
@@ -189,7 +182,10 @@ class StepTracker:
         report = current.loss.report(loss, step, current.tape, self._prepare, has_collective)
         statuses = self._exchange(current, report)
         weighted = current.loss.weigh(loss, [each.loss for each in statuses], current.is_sliced)
-        current.is_trained, self.plan = True, step.plan
+        current.is_trained, self.plan, self.splitter = True, step.plan, step.cursor.splitter
+        self.was_unequal |= current.is_sliced and len(set(step.sizes)) > 1
+        (source,) = current.sequence.sources
+        self.global_batch_size = source.total if source.batch_size and not source.is_unbatched else None
         if not current.is_sliced:
             current.sequence.review_splitters(step.position + 1)
         self._reporter.show_reference(step, "loader batch" if current.loss.obstacle else "global batch")
@@ -197,47 +193,68 @@ class StepTracker:
         return weighted.root
 
     def global_mean(self, value: Tensor) -> float | None:
-        """If ``value`` is a mean over this rank's part of a step, return it over the global batch. May block."""
-        current = self._open
-        if not (
-            current and current.tape and current.loss.pools_terms and value.numel() == 1 and value.is_floating_point()
-        ):
-            return None
-        terms = read_terms(Graph(current.tape.operations).terms(value))
-        is_mean = terms is not None and all(each.value.written_as is Pooling.MEAN for each in terms)
-        own = RankTerms(current.step.count, terms) if terms and is_mean else None
+        """If ``value`` is a mean over this rank's part of a training step, return it over the global batch.
+
+        This always blocks for all ranks, so that one which has taken another path gets an error and does not hang.
+        """
+        current, own = self._open, None
+        if current and current.tape and current.loss.pools_terms and value.numel() == 1 and value.is_floating_point():
+            terms = read_terms(Graph(current.tape.operations).terms(value))
+            if terms and all(each.value.written_as is Pooling.MEAN for each in terms):
+                own = RankTerms(current.step.count, terms)
         everyone = self._world.channel.exchange("reducing a value", own)
         pooled = None if None in everyone else TermPooler().pool([each for each in everyone if each])
-        return pooled[0].value() if pooled else None
+        return pooled.totals.value() if pooled else None
 
     def hint(self, error: Exception) -> str | None:
         """Return what to try if ``error`` may come from the size of this rank's slice."""
-        if not (self._open and self._open.is_sliced and not self._open.is_trained) or isinstance(error, CannotContinue):
+        current = self._open
+        if not (current and current.is_sliced) or isinstance(error, CannotContinue):
             return None
-        has = f"rank {self._world.rank} had {self._open.step.count} samples in this step."
+        has = f"the ranks had {list(current.step.sizes)} samples in this step."
         if self._device.is_out_of_memory(error):
             return f"{has} To limit that, pass max_batch_size to lightning_hetero.fabric.HeteroStrategy."
-        equal = f"lightning_hetero.fabric.HeteroStrategy(shares={[1] * self._world.size})"
-        return f"{has} If the loop needs batches of one size, pass {equal}."
+        return f"{has} If the loop needs batches of one size, {equal_batches(self._world.size)}."
 
-    def _begin(self, new: _OpenStep, batch: Any) -> _OpenStep:
-        before, self._fetches = self._open, self._fetches + 1
-        if before and before.sequence is not new.sequence and not torch.is_grad_enabled():
-            # An evaluation may run in the middle of a training step.
-            if before.tape:
-                before.tape.skips_evaluation = True
-            return new
-        if before and before.is_sliced and not before.is_trained:
-            self._skipped = before
-        if self._skipped and self._skipped.loss is new.loss:
-            self._skipped = None
-        self.end_step()
-        if torch.is_grad_enabled() or new.is_sliced:
-            new.tape = Tape(batch, self._device.kind) if new.loss.is_traced else None
-            self._open = new
-        if new.tape:
-            new.tape.skips_evaluation = not torch.is_grad_enabled()
+    def _next_step(
+        self, steps: Iterator[Step], before: _OpenStep | None, sequence: StepSequence, loss: LoaderLoss, seed: int
+    ) -> _OpenStep | None:
+        """Load the pass's next batch and seed the generators for it, or return ``None`` at the end of the pass."""
+        if before and not before.is_trained and (balancer := before.step.balancer):
+            balancer.advance(None, 0)
+        self._seeded.close()
+        self._timer.stop()
+        may_train = torch.is_grad_enabled() and (loss.steps > 0 or not self.seconds)
+        # The first batch of a pass starts the loader's workers, so its timing starts only afterwards.
+        if may_train and before:
+            self._timer.start()
+        if (step := next(steps, None)) is None:
+            self._timer.stop()
+            self._randomness.seed_shared()
+            if self._open is before:
+                self.end_step()
+            return None
+        step.assign()
+        step.load()
+        new = _OpenStep(step, sequence, loss, self._prepare(step.take_shown()[0]), self._world.guard.direct_calls)
+        if may_train and not before:
+            self._timer.start()
+        self._timer.loaded()
+        self._begin(new)
+        self._randomness.start_step(seed, step.position)
+        self._seeded.enter_context(self._randomness.seeded_call(step.key_of(step.micro_batches[0])))
         return new
+
+    def _begin(self, new: _OpenStep) -> None:
+        before, self._fetches = self._open, self._fetches + 1
+        if not (torch.is_grad_enabled() or new.is_sliced):
+            return  # An evaluation may run in the middle of a training step, which stays open.
+        if before and before.is_sliced and not (before.is_trained or before.is_abandoned):
+            self._displaced = before
+        if self._displaced and self._displaced.loss is new.loss:
+            self._displaced = None
+        self.end_step()
+        self._open, new.tape = new, Tape(new.batch, self._device.kind) if new.loss.is_traced else None
 
     def _set_recording(self, is_on: bool) -> None:
         if is_on != self._is_recording and self._open and (tape := self._open.tape):
@@ -252,14 +269,15 @@ class StepTracker:
         is_full = bool(step and step.full and self._fetches == 1 and loss.constants is None)
         timing = StepTiming(loss.samples, self._timer.next_timing()(), is_full, used) if is_first else None
         with balancer.frontier() if balancer else nullcontext(0) as frontier:
-            batch, cap = step.position if step else None, self._planner_cap(loss.samples)
+            batch, cap = (step.position, step.sizes) if step else None, self._planner_cap(loss.samples)
             own = _StepStatus(batch, loss, timing, frontier, cap, (activations, free), self.has_sigterm)
             statuses = self._world.channel.exchange("starting a backward pass", own)
             self.all_ranks_seen_at, self._fetches = time.time(), 0
-            if len({each.position for each in statuses}) > 1:
+            if len({each.split for each in statuses}) > 1:
                 raise CannotContinue(
                     "The ranks have called `fabric.backward` for different batches. If one rank skips a batch, have "
-                    "all of them skip it, for example with `fabric.all_reduce(is_bad, reduce_op='max')`."
+                    "all of them skip it, for example with `fabric.all_reduce(is_bad, reduce_op='max')`. If the loop "
+                    f"skips short batches, {equal_batches(self._world.size)}."
                 )
             if any(each.has_sigterm for each in statuses):
                 self._reporter.say("a rank has received SIGTERM; all ranks are stopping.")

@@ -60,6 +60,10 @@ class HeteroStrategy(patches.FabricStrategyInternals, RankRole, DDPStrategy):
         )
         if self.settings.compression == "powersgd":
             raise ValueError("compression='powersgd' needs a Trainer. With Fabric, pass 'bf16' or leave it unset.")
+        if not all(self.settings.shares or ()):
+            raise ValueError(
+                "A share is 0, but every rank of a hand-written loop needs a batch. Leave that device out."
+            )
         super().__init__(timeout=self.settings.timeout, process_group_backend=process_group_backend)
         self.set_backward_sync_control(_NoBackwardSync(self))
         self._run: FabricRun | None = None
@@ -87,6 +91,11 @@ class HeteroStrategy(patches.FabricStrategyInternals, RankRole, DDPStrategy):
         """Start the other ranks, and block until all are connected."""
         if self._run is None or self._run.has_ended:
             self._run = FabricRun(self, self._locator)
+
+    @override
+    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+        """Always initialise the weights. With several ranks, LitGPT expects a sharded strategy to do that later."""
+        return super().module_init_context(empty_init=False)
 
     @override
     def setup_module(self, module: nn.Module) -> Any:
@@ -117,7 +126,7 @@ class HeteroStrategy(patches.FabricStrategyInternals, RankRole, DDPStrategy):
 
         if "closure" in kwargs:
             kwargs["closure"] = partial(with_global_loss, kwargs["closure"])
-        with run.in_strategy(), run.training.updating():
+        with run.in_strategy(), run.training.updating(optimizer):
             return super().optimizer_step(optimizer, **kwargs)
 
     @override
@@ -156,8 +165,8 @@ class HeteroStrategy(patches.FabricStrategyInternals, RankRole, DDPStrategy):
         name = str(getattr(reduce_op, "name", reduce_op)).lower()
 
         def reduce(tensor: Tensor) -> Tensor:
-            is_linear = name in ("mean", "avg", "sum") and group in (None, torch.distributed.group.WORLD)
-            if is_linear and (mean := run.steps.global_mean(tensor)) is not None:
+            mean = run.steps.global_mean(tensor) if group in (None, torch.distributed.group.WORLD) else None
+            if mean is not None and name in ("mean", "avg", "sum"):
                 tensor.data.fill_(mean * (self.world_size if name == "sum" else 1))
                 return tensor
             # Under mixed precision, another rank may hold the same value in float32.
@@ -166,7 +175,12 @@ class HeteroStrategy(patches.FabricStrategyInternals, RankRole, DDPStrategy):
                 tensor.data.copy_(original(tensor.detach().to(dtype, copy=True), group, reduce_op))
             return tensor
 
-        return run.collective(reduce, tensor) if isinstance(tensor, Tensor) else tensor
+        if not isinstance(tensor, Tensor):
+            return tensor
+        if tensor.requires_grad and tensor.numel() == 1:
+            with run.in_strategy():
+                return reduce(tensor)  # A loss that is reduced for logging keeps its graph, and its place on the tape.
+        return run.collective(reduce, tensor)
 
     @override
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:

@@ -1,7 +1,11 @@
 """Keeps the replicas of a hand-written loop equal: it sums gradients, synchronises buffers, and shards optimizers."""
 
+import gc
+import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +17,9 @@ from lightning_hetero.elastic.membership import Membership
 from lightning_hetero.elastic.sharding import OptimizerSharding
 from lightning_hetero.engine.randomness import RngManager
 from lightning_hetero.engine.settings import Settings
+from lightning_hetero.fabric.losses import equal_batches, sketch
 from lightning_hetero.fabric.reporting import Reporter
+from lightning_hetero.fabric.rescue import CannotContinue
 from lightning_hetero.fabric.steps import StepTracker
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.precision import RankPrecision
@@ -22,7 +28,11 @@ from lightning_hetero.parallel.buffers import BufferSync
 from lightning_hetero.parallel.collectives import StepCollectives
 from lightning_hetero.parallel.drift import DriftRepair
 from lightning_hetero.parallel.methods import SYNC_METHODS
+from lightning_hetero.parallel.sharding.optimizers import parameters_of
 from lightning_hetero.parallel.sharding.state import is_sharded
+
+_CHECKED_UPDATES = 64  # Once the ranks' slices have differed, this many updates are compared before they are made.
+_SAME, _SAME_IN_16_BITS = 1e-3, 2e-2
 
 
 class FabricTraining:
@@ -58,13 +68,15 @@ class FabricTraining:
         )
         self._optimizers: list[Optimizer] = []
         self._ids: list[int] = []
+        self._checked_updates = 0
         self._accumulating: list[nn.Module] = []
         self._samples, self._in_backward, self._syncs_batchnorm = 0, False, False
-        self.updates = 0
-        """The steps that the first optimizer has taken."""
+        self.updates, self.is_updating = 0, False
+        """The steps that the first optimizer has taken, and whether an optimizer is in a step."""
 
     def add_module(self, module: nn.Module) -> None:
         world, precision = self._world, self._precision
+        self._release_unused()
         precision.check_model(module)
         if hasattr(self.plugin, "scaler"):
             patches.set_fabric_autocast(self.plugin, precision.autocast_dtype)
@@ -86,8 +98,10 @@ class FabricTraining:
         self._optimizers.append(optimizer)
         names = replicas.named_parameters(self.modules, self._optimizers)
         replicas.copy_from_rank_zero(self._world, {each: name for each, name in names.items() if each not in known})
-        if len(self._optimizers) == 1:
-            self._stack.callback(optimizer.register_step_post_hook(self._count_update).remove)
+        self._stack.callback(optimizer.register_step_pre_hook(self._before_update).remove)
+        self._stack.callback(
+            optimizer.register_step_post_hook(partial(self._after_update, len(self._optimizers) == 1)).remove
+        )
         self._sharding.replan()
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
@@ -106,7 +120,7 @@ class FabricTraining:
             if module not in self._accumulating
             for each in module.parameters()
         )
-        root, self._samples = self._steps.weigh(loss, reduces), self._samples + self._steps.count
+        root, self._samples = self._steps.before_backward(loss, reduces), self._samples + self._steps.count
         self._in_backward = True
         try:
             self._sync.backward(lambda: run(loss if root is None else root), overlap=reduces, discard=root is None)
@@ -130,9 +144,11 @@ class FabricTraining:
             self._accumulating.remove(module)
 
     @contextmanager
-    def updating(self) -> Iterator[None]:
+    def updating(self, optimizer: Optimizer) -> Iterator[None]:
         """Prepare for an optimizer's step, which runs inside the block on random numbers that all ranks share."""
         self.reduce_now()
+        if self._steps.was_unequal and self._checked_updates < _CHECKED_UPDATES:
+            self._check_update(optimizer)
         if self._sharding.needs_replan():
             self._sharding.replan()
         self._sharding.before_update()
@@ -178,8 +194,46 @@ class FabricTraining:
         self._reporter.step += 1
         self._buffers.before_step()
 
-    def _count_update(self, *_: Any) -> None:
-        self.updates += 1
+    def _check_update(self, optimizer: Optimizer) -> None:
+        """Raise if the loop has scaled the gradients or the learning rate by its own rank's samples."""
+        self._checked_updates += 1
+        gradients = [each.grad for _, each in parameters_of(optimizer) if each.grad is not None]
+        sizes = [math.hypot(*sketch(each)) for each in gradients[:1] + gradients[-1:]]
+        own = [*sizes, *(float(group.get("lr", 0)) for group in optimizer.param_groups)]
+        everyone = self._world.channel.exchange("stepping the optimizer", own)
+        tolerance = _SAME_IN_16_BITS if any(each.element_size() < 4 for each in gradients) else _SAME
+        if not all(math.isclose(min(each), max(each), rel_tol=tolerance) for each in zip(*everyone, strict=False)):
+            raise CannotContinue(
+                "The ranks are about to step with different gradients or learning rates, so the loop seems to scale "
+                "those by the samples that each rank has had. Count the samples of all ranks with "
+                f"`fabric.all_reduce(count, reduce_op='sum')`, or {equal_batches(self._world.size)}."
+            )
+
+    def _release_unused(self) -> None:
+        """Forget the modules that the script has let go of, as after each fold of a cross-validation."""
+        if not self.modules:
+            return
+        references = list(map(weakref.ref, self.modules))
+        del self.modules[:]
+        gc.collect()
+        modules = [each() for each in references]
+        everyone = self._world.channel.exchange("setting up a module", [each is not None for each in modules])
+        self.modules.extend(
+            each for each, *alive in zip(modules, *everyone, strict=True) if each is not None and all(alive)
+        )
+        if len(self.modules) < len(modules):
+            kept = set(self.modules.parameters())
+            self._optimizers = [e for e in self._optimizers if any(p in kept for _, p in parameters_of(e))]
+            self.updates *= bool(self._optimizers)
+            self._sync.reset()
+            self._sharding.on_ranks_changed(is_new=False)
+            self._ids = []
+
+    def _before_update(self, *_: Any) -> None:
+        self.is_updating = True
+
+    def _after_update(self, is_first: bool, *_: Any) -> None:
+        self.updates, self.is_updating = self.updates + is_first, False
 
     def _refuse_direct_backward(self, _: Tensor) -> None:
         if not self._in_backward:

@@ -26,7 +26,8 @@ class Display:
         self.labels: list[RankLabel] = []
         self._absent: Sequence[RankLabel] = ()
         self._columns: dict[str, list[str]] = {}
-        self._said: set[str] = set()
+        self.said: list[str] = []
+        self.reference: str | None = None
         self._started: tuple[object, ...] | None = None
         self._has_trained = False
         self._table_shown = False
@@ -98,8 +99,8 @@ class Display:
 
     def say(self, message: str) -> None:
         """Show ``message``, unless this run already has."""
-        if message not in self._said:
-            self._said.add(message)
+        if message not in self.said:
+            self.said.append(message)
             self._on_message(message)
             if self._leads:
                 self.show(f"hetero: {message}")
@@ -128,21 +129,16 @@ class Display:
         """Print how training is split between the ranks, unless that has been printed already."""
         if splitter is None:
             self.say(f"starting{self._connection}")
-        elif self._leads and self._started != (
+            self._has_trained = True
+            return
+        by_method = "global batch" if splitter.method is SplitMethod.SLICED else "loader batch"
+        self.reference = "none" if self.takes_local_steps() else "window" if has_loss_weight else by_method
+        if self._leads and self._started != (
             shown := (splitter.method, splitter.window, has_loss_weight, self.takes_local_steps())
         ):
             self._started, self._table = shown, RankTable(self.labels, lambda: self._columns)
             self._table.absent = self._absent
-            reference = (
-                "none"
-                if self.takes_local_steps()
-                else "window"
-                if has_loss_weight
-                else "global batch"
-                if splitter.method is SplitMethod.SLICED
-                else "loader batch"
-            )
-            note = reference_note(reference) if self._world.size > 1 else ""
+            note = reference_note(self.reference) if self._world.size > 1 else ""
             sizes = splitter.plan().batch_sizes
             self.show(self._table.start(sizes, self._connection, self._has_trained, splitter.window, note))
         self._has_trained = True
