@@ -26,10 +26,11 @@ def log(tmp_path):
     assert nccl.breaches(path) == set()
 
 
-def on(rig, devices, shares, sharding="auto", **options):
+def on(rig, devices, shares, sharding="auto", local_steps=1, **options):
     if rig.reference:
         return rig.trainer(**options)
-    (strategy := HeteroStrategy(shares=shares, sharding=sharding, timeout=60)).parallel_devices = devices
+    strategy = HeteroStrategy(shares=shares, sharding=sharding, local_steps=local_steps, timeout=60)
+    strategy.parallel_devices = devices
     return rig.trainer(shares, strategy=strategy, accelerator="cpu", **options)
 
 
@@ -90,6 +91,18 @@ def test_a_sharded_optimizer_and_its_checkpoint(three_ranks, log, devices):
 
     three_ranks.match_reference(with_nccl(scenario, log))
     assert "optimizer state" in three_ranks.output
+
+
+@pytest.mark.parametrize("devices", [nccl.gpus(3), [torch.device("cpu"), *nccl.gpus(2)]], ids=["GPUs", "and a CPU"])
+def test_local_steps_give_the_weights_that_they_give_on_cpus(three_ranks, log, devices):
+    def train(rig, trainer):
+        return fitted(trainer, Net(), rig.loader(samples(120), 8, True))
+
+    found = three_ranks.run(with_nccl(lambda rig: train(rig, on(rig, devices, [1, 5, 2], local_steps=4)), log))
+    assert "nccl" in three_ranks.output or "sum among themselves" in three_ranks.output
+    assert "once in 4 steps" in three_ranks.output
+    expected = three_ranks.run(lambda rig: train(rig, rig.trainer([1, 5, 2], hetero={"local_steps": 4})))
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_subgroup_leaves_no_rank_waiting(three_ranks, log):

@@ -62,6 +62,21 @@ def test_a_machine_is_cut_off_from_a_sharded_run_that_has_only_one_port(home):
     home.assert_same_as_one_process()
 
 
+def test_local_steps_go_on_to_one_model_when_a_machine_is_killed(home):
+    alpha, beta, gamma, _ = home.lan.hosts
+    first, _, third = launch(home, [1, 1, 1], strategy={"local_steps": 4, "shares": [1, 2, 1]})
+    home.wait_for_ranks(3)
+    signal_all(beta, signal.SIGKILL)
+    home.wait_for_ranks(2)
+    home.stop()
+    home.finish(first, third)
+    results = [torch.load(each.files / "project/result0.pt") for each in (alpha, gamma)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    steps = [each[1] for each in home.steps(alpha)]
+    assert steps == list(range(5 * results[0]["epochs"])), "no step is run again"
+    assert "differed between ranks" not in first.output
+
+
 def test_a_survivor_saves_a_checkpoint_when_the_coordinators_machine_dies(home):
     alpha, beta, *_ = home.lan.hosts
     _, second = launch(home, [1, 1], trainer={"enable_checkpointing": False})

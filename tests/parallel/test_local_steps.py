@@ -13,6 +13,7 @@ import torchmetrics
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.nn import functional as F
@@ -441,6 +442,35 @@ def test_auto_takes_local_steps_on_a_slow_link(two_ranks):
         int(re.search(r"the ranks take local steps. They exchange their weights once in (\d+)", two_ranks.output)[1])
         > 2
     )
+
+
+def test_auto_goes_back_to_exact_steps_from_one_model(two_ranks):
+    def review(length):
+        length.reviews = getattr(length, "reviews", 0) + 1
+        length.steps = 4 if length.reviews in (2, 3) else 1
+
+    class Watched(Net):
+        def on_train_batch_start(self, *_):
+            self.history = [*getattr(self, "history", []), self.layers[0].weight.tolist()]
+
+    def scenario(rig):
+        with mock.patch.object(rounds.RoundLength, "review", review):
+            local(rig, "auto", max_epochs=1).fit(model := Watched(), rig.loader(samples(160), 4))
+        return model.history
+
+    differing = [step for step, (own, other) in enumerate(zip(*two_ranks.run(scenario), strict=True)) if own != other]
+    assert differing == [*range(differing[0], differing[0] + 7)]
+    assert "differed between ranks" not in two_ranks.output
+
+
+@pytest.mark.parametrize("value", [8, "auto"])
+def test_a_config_file_sets_them(tmp_path, monkeypatch, value):
+    (tmp_path / "run.yaml").write_text(
+        "trainer:\n  accelerator: cpu\n  logger: false\n  strategy:\n"
+        f"    class_path: lightning_hetero.HeteroStrategy\n    init_args:\n      local_steps: {value}\n"
+    )
+    monkeypatch.setattr("sys.argv", ["train.py", "--config", str(tmp_path / "run.yaml")])
+    assert LightningCLI(Net, run=False, seed_everything_default=False).trainer.strategy.settings.local_steps == value
 
 
 def test_one_rank_trains_exactly(tmp_path):
