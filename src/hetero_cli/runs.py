@@ -17,7 +17,7 @@ def find(path: Path) -> list[RunRecord]:
         except UnreadableRecord as error:
             errors.append(error)
     if not found:
-        missing = f"There is no record ({PATTERN}) in {path}. Name the log folder of a run under 'hetero'."
+        missing = f"There is no record ({PATTERN}) in {path}. Pass the log folder of a run with strategy='hetero'."
         raise errors[0] if errors else UnreadableRecord(missing)
     return sorted(found, key=lambda run: (1, run.started) if run.state == "running" else (0, run.updated), reverse=True)
 

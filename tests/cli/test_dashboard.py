@@ -206,7 +206,7 @@ def test_a_real_run_in_which_ranks_join_one_is_lost_and_one_sits_out(home, brows
         expect(rows.filter(has_text="gamma")).to_contain_text("Sits out. It slowed training down.", timeout=120_000)
         events = page.locator("#events")
         expect(events).to_contain_text(re.compile("on beta.* is joining"))
-        expect(events).to_contain_text(re.compile(r"going on without \d+ beta"))
+        expect(events).to_contain_text(re.compile(r"going on without rank \d+ beta"))
         home.stop()
         home.finish(run)
         expect(page.locator("#state")).to_have_text("Finished")

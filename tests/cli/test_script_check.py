@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from hetero_cli.trials.updates import lopsided_shares
 from hetero_cli.trials.verdict import compare
 from support.command import HETERO, LEGACY_APP, finished, json_in
 from support.processes import ROOT, Program
@@ -120,3 +121,10 @@ def test_values_that_are_not_finite_or_missing_never_match():
     assert compare([update(math.nan)], [update(math.nan)]).gradients == math.inf
     assert compare([update(2.0)], []).gradients == math.inf
     assert compare([update(2.0), update(3.0)], [update(2.0)] * 2).place == "weight, in update 2"
+
+
+@pytest.mark.parametrize(
+    ("slowness", "shares"), [([1, 1], [3, 1]), ([10, 1], [1, 3]), ([1, 10], [3, 1]), ([10, 1, 1, 1], [1, 3, 1, 3])]
+)
+def test_the_split_is_lopsided_in_any_order_of_the_devices(slowness, shares):
+    assert lopsided_shares(slowness) == shares

@@ -206,8 +206,11 @@ class Dividing(nn.Sequential):
 
 MODELS = {"state": Recurrent, "an object": Unpacking, "a size in the model": Dividing}
 WHOLE = {
-    "a size before the sum": (lambda model, batch: (rows(model, batch) / len(batch[0])).sum(), "scaled by a number"),
-    "a size in the model": (lambda model, batch: model(batch[0]).sum(), "scaled by a number"),
+    "a size before the sum": (
+        lambda model, batch: (rows(model, batch) / len(batch[0])).sum(),
+        "depends on the batch size",
+    ),
+    "a size in the model": (lambda model, batch: model(batch[0]).sum(), "depends on the batch size"),
     "an object": (lambda model, batch: cross_entropy(model, [Opaque(batch[0]), batch[1]]), "inside an object"),
     "features from a hook": (from_a_hook, "differs between the ranks"),
     "a root": (lambda *args: cross_entropy(*args).sqrt(), "cannot be seen"),
@@ -220,7 +223,7 @@ WHOLE = {
     "mixup": (lambda model, batch: cross_entropy(model, [batch[0] + batch[0].flip(0) / 3, batch[1]]), "other samples"),
     "a Python maximum": (
         lambda model, batch: cross_entropy(model, [batch[0] / batch[0].max().item(), batch[1]]),
-        "scaled by a number",
+        "depends on the batch size",
     ),
     "a branch": (
         lambda model, batch: cross_entropy(model, [batch[0].abs() if batch[0].sum() > 0 else batch[0], batch[1]]),

@@ -110,7 +110,7 @@ def test_rank_0_killed_in_forward_and_another_in_the_reduction(match, capsys, tm
     assert (summary["state"], summary["step"], summary["samples"]) == ("finished", 24, 3 * 93)
     changes = [each["text"] for each in summary["events"] if each["topic"] == "ranks"]
     assert "was killed by SIGKILL" in changes[0]
-    assert changes[1].startswith("going on without 0 ")
+    assert changes[1].startswith("going on without rank 0 ")
 
 
 def test_a_step_that_only_one_survivor_saw_agreed_and_a_loss_in_a_checkpoint_save(match):

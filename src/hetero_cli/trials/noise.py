@@ -15,7 +15,7 @@ from lightning_hetero.engine.sandbox import Sandbox
 
 
 class NoiseRemover:
-    """Constructing this makes samples and normalisation independent of the split, and `start` does so for draws."""
+    """Patches BatchNorm and data loading so that no result depends on the split. `start` turns off torch's draws."""
 
     def __init__(self) -> None:
         self.on_fetch: Callable[[], None] = lambda: None

@@ -38,7 +38,7 @@ def trainer_arguments(
     if strategy.cluster and not trial["is_on_ray"] and not trial.get("is_reference"):
         raise ValueError("The script names a Ray cluster, so pass its --address to this command too.")
     strategy.cluster = strategy.cluster if trial["is_on_ray"] else None
-    fit_any_ranks(strategy)
+    drop_per_rank_limits(strategy)
     callbacks = given.get("callbacks") or []
     callback = type(mixin.__name__, (mixin, patches.module(trainer, "callbacks").Callback), {})(*arguments)
     return {
@@ -51,7 +51,7 @@ def trainer_arguments(
     }
 
 
-def fit_any_ranks(strategy: Any) -> None:
+def drop_per_rank_limits(strategy: Any) -> None:
     """Replace the script's limits for each rank, which would not fit another set of devices."""
     caps, limits = strategy.settings.max_batch_size, strategy.settings.max_memory
     strategy.settings = replace(

@@ -46,7 +46,7 @@ class UpdateRecorder:
         self._is_16_bit = False
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
-        _fix_the_split(trial)
+        _force_unequal_split(trial)
 
     def result(self, world: World | None, precision: str) -> Result:
         """Return the updates of all ranks of ``world``, which blocks, or without one those of this process."""
@@ -131,7 +131,7 @@ def fabric_arguments(given: dict[str, Any], owner: Any, trial: dict[str, Any]) -
     strategy = (
         given["strategy"] if isinstance(given.get("strategy"), fabric.HeteroStrategy) else fabric.HeteroStrategy()
     )
-    quiet.fit_any_ranks(strategy)
+    quiet.drop_per_rank_limits(strategy)
     if trial.get("is_reference"):
         strategy.settings = replace(strategy.settings, max_batch_size=None)
     return {"loggers": quiet.dummy_logger(owner, trial["folder"]), **_strategy_arguments(strategy, trial)}
@@ -181,13 +181,19 @@ def _strategy_arguments(strategy: Any, trial: dict[str, Any]) -> dict[str, Any]:
     return {"strategy": strategy, **({"num_nodes": 1} if trial.get("is_reference") else {})}
 
 
-def _fix_the_split(trial: dict[str, Any]) -> None:
+def lopsided_shares(slowness: Sequence[float]) -> list[int]:
+    """Return a share of 3 for every second rank of the fastest kind of device, and of 1 for the other ranks."""
+    larger = [rank for rank, each in enumerate(slowness) if each == 1][::2]
+    return [3 if rank in larger else 1 for rank in range(len(slowness))]
+
+
+def _force_unequal_split(trial: dict[str, Any]) -> None:
     """Make the split lopsided without the `shares` argument, which also changes how some loaders are split."""
     make_balancer = SplitterFactory._balancer
 
     def lopsided(factory: Any, *args: Any) -> Any:
         settings = factory._settings
-        shares = [3 if slowness == 1 and not rank % 2 else 1 for rank, slowness in enumerate(factory._ranks.slowness)]
+        shares = lopsided_shares(factory._ranks.slowness)
         factory._settings = replace(settings, shares=settings.shares or tuple(shares))
         try:
             return make_balancer(factory, *args)

@@ -54,7 +54,7 @@ def check_script(placement: Placement, script: str, arguments: Sequence[str]) ->
             Check(
                 "updates",
                 f"were not compared, because {why}",
-                "Pass --devices, such as cpu,cpu." if first else "Let it train.",
+                "Pass --devices, such as cpu,cpu." if first else "Pass arguments with which it takes a step.",
             ),
         ]
     limit = LIMIT_IN_16_BITS if found["is_16_bit"] else LIMIT
@@ -67,7 +67,7 @@ def check_script(placement: Placement, script: str, arguments: Sequence[str]) ->
         compare(first, expected["updates"][0]),
     )
     if found["is_equal"] and _remedy(difference, limit):
-        # One process cannot stand for ranks that each call the step once, on a batch or a state of their own.
+        # With a batch or a state for each rank, the result can differ from one process's, so "ddp" is the reference.
         expected = run('under "ddp"', replace(alone, global_batch_size=None), is_reference=True, ddp_ranks=len(ranks))
         name, difference = (
             '"ddp" on as many ranks, with the loader batch as the reference',
@@ -115,7 +115,7 @@ def _remedy(difference: Difference, limit: float) -> str | None:
     if difference.gradients > limit:
         return f"The difference starts in {difference.place}. {_REMEDY}"
     return (
-        f"The gradients match, but the optimizer's steps or the first weights do not. {_REMEDY}"
+        f"The gradients match, but the optimizer's updates or the initial weights differ. {_REMEDY}"
         if difference.weights > limit
         else None
     )

@@ -1,7 +1,8 @@
 """Finds out whether a hand-written step can be sliced, by replaying its tape on other choices of the same samples.
 
-A replay must keep the number of samples, since the loop may have put that number into its calls. So with halves A and
-B, it compares the batches AB, AA and BB. If no sample depends on another, twice AB's total is the sum of the others'.
+The loop may have put the number of samples into its calls, so the main replays keep that number. With halves A and B,
+they compare the batches AB, AA and BB. If no sample depends on another, twice AB's total is the sum of the others'.
+A and B are then tried alone, to find code that depends on the batch size.
 """
 
 import math
@@ -29,7 +30,7 @@ from lightning_hetero.engine.sandbox import Sandbox
 from lightning_hetero.engine.tape import PIECES, Replay
 from lightning_hetero.engine.terms import Graph, Terms
 from lightning_hetero.engine.trace import Tracer
-from lightning_hetero.engine.written_terms import WrittenTerm, read_terms
+from lightning_hetero.engine.written_terms import TracedTerm, read_terms
 from lightning_hetero.parallel.batchnorm import batchnorm_in_eval_mode
 
 _MIN_TOLERANCE = 1e-4
@@ -40,7 +41,7 @@ _EXPORTED = Obstacle(
     "the loop turns values from the batch into Python values before it has the loss", "do that after `fabric.backward`"
 )
 SIZE_DEPENDENT = Obstacle(
-    "an array is scaled by a number that depends on the batch", "divide by the batch size after the sum, or take a mean"
+    "the loss or the model depends on the batch size", "divide by the batch size after the sum, or take a mean"
 )
 _OPAQUE = Obstacle("the model is given text, or tensors inside an object", "pass it tensors, as in model(**batch)")
 _GRADIENT = Obstacle("the loss is computed from a gradient")
@@ -66,7 +67,7 @@ class ReplayProbe:
         self._world, self._module, self._replay, self._prepare = world, module, replay, prepare
         self._is_compiled, self._tolerance = is_compiled, _MIN_TOLERANCE
 
-    def find_obstacle(self, step: Step, terms: Sequence[WrittenTerm], has_read_sizes: bool) -> Obstacle | None:
+    def find_obstacle(self, step: Step, terms: Sequence[TracedTerm], has_read_sizes: bool) -> Obstacle | None:
         """Return why the step, whose real loss has these ``terms``, cannot be sliced. This rank needs two samples."""
         replay, rows, device = self._replay, step.portions[0].rows[0], device_for(self._world.device)
         repeats = [count for count in Counter(each.value.key.site for each in terms).values() if count > 1]
@@ -113,7 +114,7 @@ class ReplayProbe:
         self,
         load: Callable[[Sequence[int]], Any],
         size: int,
-        real: Sequence[WrittenTerm],
+        real: Sequence[TracedTerm],
         sandbox: Sandbox,
         has_read_sizes: bool,
     ) -> Obstacle | None:

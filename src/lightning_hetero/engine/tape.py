@@ -22,7 +22,8 @@ from lightning_hetero.engine.trace import EXPORTS, Tracer
 
 _MAX_CALLS = 50_000  # A loop that has stopped taking batches would otherwise fill the memory.
 _WHOLE_STACK: Any = object()  # The tracer's walk up the stack stops at a step's frame, and a loop has none.
-_MAX_UNRELATED_CALLS = 64  # Of calls with no gradient and no part of the batch. More of them are an evaluation.
+_MAX_UNRELATED_CALLS = 64
+"""At most this many calls that use no gradient and no part of the batch are recorded. More are an evaluation."""
 _SCALINGS = {"mul", "multiply", "rmul", "imul", "div", "divide", "true_divide", "truediv", "itruediv", "rdiv"}
 _FILLS = {"full", "full_like", "new_full", "fill"}
 _TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.Generator, Tensor)

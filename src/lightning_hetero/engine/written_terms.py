@@ -1,7 +1,7 @@
-"""Pools a scalar's terms from the way in which they are written, for a loop whose step cannot be run on other sizes.
+"""Combines the ranks' terms into the global batch's loss from the traced operations alone, with no further runs.
 
-The whole batch's divisor is the sum of the slices' divisors. That is right for a count, and for a constant it gives a
-summed term the scale that it has under "ddp". So the two need to be told apart only if some rank has no slice.
+A term is a total over a divisor, and the ranks' divisors are summed. That is right for a count, and for a constant it
+gives a summed term the scale that it has under "ddp". The two need different handling only if a rank has no samples.
 """
 
 import math
@@ -20,9 +20,9 @@ _MINIMA = ("clamp", "clamp_min", "clip", "max", "maximum")
 _FILLS = ("ones_like", "full_like", "new_ones", "new_full", "new_tensor")
 
 
-class WrittenTerm(NamedTuple):
+class TracedTerm(NamedTuple):
     value: TermValue
-    plain_divisor: float
+    scalar_divisor: float
     """The product of the divisors that are not computed from an array. It may be a batch size."""
     is_sum: bool
     """Whether the term is a sum that is divided by nothing else."""
@@ -30,16 +30,16 @@ class WrittenTerm(NamedTuple):
     """Whether it is divided by a count of the items that are not masked or ignored."""
 
 
-_Sized = tuple[int, WrittenTerm]
+_Sized = tuple[int, TracedTerm]
 """A slice's number of samples, and a term's value on it."""
 
 
 class RankTerms(NamedTuple):
     samples: int
-    terms: Sequence[WrittenTerm]
+    terms: Sequence[TracedTerm]
 
 
-def read_terms(terms: Terms) -> list[WrittenTerm] | None:
+def read_terms(terms: Terms) -> list[TracedTerm] | None:
     """Return the terms' values, or ``None`` if one has a divisor that does not add up over slices. May block."""
     found = []
     for term, value in zip(terms, terms.read(), strict=True):
@@ -54,7 +54,7 @@ def read_terms(terms: Terms) -> list[WrittenTerm] | None:
         value = value._replace(is_clamped=count == 0, pooling=value.written_as)
         fixed = math.prod(float(each.value) for each in term.divisors if not each.reduces)
         is_counted = bool(counts) or (reduction is not None and isinstance(reduction.elements, Labels))
-        found.append(WrittenTerm(value, fixed, is_sum and not counts, is_counted))
+        found.append(TracedTerm(value, fixed, is_sum and not counts, is_counted))
     return found
 
 
@@ -115,11 +115,11 @@ class TermPooler:
             (self._constants.add if is_constant else self._constants.discard)(key)
         if not lacks_ranks:
             self._earlier[key] = found
-        if _power_of_size(found, attrgetter("plain_divisor")) is None:
+        if _power_of_size(found, attrgetter("scalar_divisor")) is None:
             return None
         # Slices of one size do not show which factors are sizes, but an earlier step's may.
         evidence = found if any(each != size for each, _ in found) else [*found, *earlier]
-        above, below = (_power_of_size(evidence, attrgetter(name)) or 0 for name in ("value.scale", "plain_divisor"))
+        above, below = (_power_of_size(evidence, attrgetter(name)) or 0 for name in ("value.scale", "scalar_divisor"))
         pooling = first.value.pooling
         if first.is_sum and below == 1:
             below = 0  # A sum over the size is a mean, whose divisors add up as they are.
@@ -136,7 +136,7 @@ class TermPooler:
         ]
 
 
-def _power_of_size(found: Sequence[_Sized], factor: Callable[[WrittenTerm], float]) -> int | None:
+def _power_of_size(found: Sequence[_Sized], factor: Callable[[TracedTerm], float]) -> int | None:
     """Return 0, 1 or -1 if ``factor`` is proportional to that power of the slices' sizes."""
     return next((n for n in (0, 1, -1) if agree([factor(term) / size**n for size, term in found], _SAME)), None)
 

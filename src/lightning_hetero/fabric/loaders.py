@@ -1,7 +1,8 @@
 """Splits the loaders that a script passes to ``setup_dataloaders``.
 
 Nothing says which loader is for training, and a step cannot be run again. So every loader starts with the equal batches
-of "ddp", which are right for any step, and is sliced once its first steps have shown that to be right too.
+of "ddp", which are right for any step, and is sliced once its first steps show that unequal batches give the same
+update.
 """
 
 import threading
@@ -103,8 +104,8 @@ class LoaderSplitter:
                     "A loader from `setup_dataloaders` must be iterated by the thread that trains. To prefetch, give "
                     "it num_workers."
                 )
-            # Each of several iterators needs steps of its own. One that has ended leaves its workers and its timings,
-            # but garbage collection ends an iterator at another moment on each rank.
+            # Each of several iterators needs steps of its own. A finished one's workers and timings are reused only
+            # once every rank has released it, since garbage collection runs at another moment on each.
             with self._in_strategy():
                 common = set(idle).intersection(*world.channel.exchange("starting a loop over a loader", set(idle)))
                 number = max(common) if common else next(numbers)
@@ -114,7 +115,7 @@ class LoaderSplitter:
                     else StepSequence([prepared], "max_size_cycle", world.channel, make_splitter, False)
                 )
             try:
-                yield from self._tracker.walk(steps, loss, self._in_strategy)
+                yield from self._tracker.iter_batches(steps, loss, self._in_strategy)
             finally:
                 idle[number] = steps
 

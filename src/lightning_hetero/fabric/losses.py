@@ -15,7 +15,7 @@ from lightning_hetero.engine.settings import Settings
 from lightning_hetero.engine.tape import Tape
 from lightning_hetero.engine.terms import Terms
 from lightning_hetero.engine.weights import mean
-from lightning_hetero.engine.written_terms import RankTerms, TermPooler, WrittenTerm, read_terms
+from lightning_hetero.engine.written_terms import RankTerms, TermPooler, TracedTerm, read_terms
 from lightning_hetero.fabric.rescue import CannotContinue
 from lightning_hetero.lightning import patches
 
@@ -24,7 +24,7 @@ EQUAL_STEPS = 8
 
 _SAME_ON_ANY_DEVICE = 1e-2
 _SKETCHED_ELEMENTS, _PROJECTIONS = 4096, 8
-_UNTRACED = Obstacle("the loss was not seen to be computed from the latest batch, as in a compiled function")
+_UNTRACED = Obstacle("the loss cannot be traced to the latest batch, as when a compiled function computes it")
 _OTHER_SAMPLES = Obstacle(
     "the loss uses a tensor that is not computed from the latest batch, and that differs between the ranks",
     "take all tensors from one loader's latest batch, and tokenise in the collate function",
@@ -36,7 +36,7 @@ class LossReport(NamedTuple):
 
     samples: int
     value: float
-    terms: Sequence[WrittenTerm] = ()
+    terms: Sequence[TracedTerm] = ()
     obstacle: Obstacle | None = None
     factors: frozenset[float] = frozenset()
     constants: Sequence[list[float]] | None = None

@@ -16,17 +16,17 @@ _NAME = "interrupted.ckpt"
 
 
 class CannotContinue(RuntimeError):
-    """All ranks raise this error in place of an update that would not be a reference's."""
+    """All ranks raise this error in place of an update that would match neither one process nor "ddp"."""
 
 
-class Trained(Protocol):
+class TrainingState(Protocol):
     modules: nn.ModuleList
     updates: int
 
     def optimizers(self) -> Sequence[Optimizer]: ...
 
 
-def save(trained: Trained, rank: int, world_size: int, since: float) -> None:
+def save(trained: TrainingState, rank: int, world_size: int, since: float) -> None:
     """Save in the working folder without the other ranks. Every live rank calls this, and one writes on each disk.
 
     Args:

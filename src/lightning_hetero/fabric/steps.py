@@ -32,7 +32,7 @@ from lightning_hetero.monitor.step_timing import StepTiming, duration, stall
 
 _MEMORY_STEPS = 32  # A device's peak memory is read in this many steps at each larger share.
 _NO_LOADER = (
-    'the ranks count equally, as under "ddp", and are not balanced, because their batches do not come from a loader '
+    'gradients are averaged as under "ddp", and the ranks are not balanced, because their batches come from no loader '
     "that can be split. Pass a plain DataLoader to `fabric.setup_dataloaders`, and leave use_distributed_sampler on."
 )
 
@@ -63,6 +63,7 @@ class _StepStatus(NamedTuple):
     loss: LossReport
     timing: StepTiming | None
     frontier: int
+    """The first step that this rank has not split yet."""
     cap: int | None
     memory: tuple[int, int | None]
     has_sigterm: bool
@@ -92,13 +93,13 @@ class StepTracker:
         self.plan: Plan | None = None
         self.splitter: BatchSplitter | None = None
         self.global_batch_size: int | None = None
-        """These three describe the latest training step. The last is ``None`` if its loader makes its own batches."""
+        """Like `plan` and `splitter`, it is the latest training step's. It is ``None`` for ready-made batches."""
         self.was_unequal = False
         """Whether the ranks have ever had slices of different sizes."""
         self.seconds = 0.0
         """The length of the latest training step."""
         self._open: _OpenStep | None = None
-        self._displaced: _OpenStep | None = None
+        self._unfinished: _OpenStep | None = None
         """A sliced step whose batch may still be in use, though another loader's has been taken since."""
         self._seeded, self._is_recording = ExitStack(), True
         self._fetches = 0
@@ -116,7 +117,7 @@ class StepTracker:
         """This rank's samples in the step, or 1 on every rank if that is not known."""
         return self._open.step.count if self._open else 1
 
-    def walk(
+    def iter_batches(
         self, sequence: StepSequence, loss: LoaderLoss, in_strategy: Callable[[], AbstractContextManager[None]]
     ) -> Iterator[Any]:
         """Yield this rank's batches of one pass over a loader."""
@@ -163,7 +164,7 @@ class StepTracker:
             sums_gradients: Whether the gradients are summed after this pass.
         """
         current, world = self._open, self._world
-        if self._displaced:
+        if self._unfinished:
             raise CannotContinue(
                 "The loop has taken a batch from another loader before this backward pass, and the batch before it was "
                 "split unequally. If that other loader is for evaluation, iterate it under `torch.no_grad()`. "
@@ -250,9 +251,9 @@ class StepTracker:
         if not (torch.is_grad_enabled() or new.is_sliced):
             return  # An evaluation may run in the middle of a training step, which stays open.
         if before and before.is_sliced and not (before.is_trained or before.is_abandoned):
-            self._displaced = before
-        if self._displaced and self._displaced.loss is new.loss:
-            self._displaced = None
+            self._unfinished = before
+        if self._unfinished and self._unfinished.loss is new.loss:
+            self._unfinished = None
         self.end_step()
         self._open, new.tape = new, Tape(new.batch, self._device.kind) if new.loss.is_traced else None
 

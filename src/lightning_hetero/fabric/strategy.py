@@ -160,7 +160,7 @@ class HeteroStrategy(patches.FabricStrategyInternals, RankRole, DDPStrategy):
 
     @override
     def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        """Reduce ``tensor`` in place. A mean over a rank's slice counts by the slice's size."""
+        """Reduce ``tensor`` in place. A scalar that is a mean over the batch gives the mean over the global batch."""
         original, run = super().all_reduce, self.run
         name = str(getattr(reduce_op, "name", reduce_op)).lower()
 

@@ -78,8 +78,8 @@ class RunRecorder(Stateful):
         self.flush()
         names = [_name(label._replace(rank=slot)) for slot, label in zip(slots, labels, strict=True)]
         if self._plan is not None and set(names) != set(self._names):
-            changes = [f"without {name}" for name in self._names if name not in names]
-            changes += [f"with {name}" for name in names if name not in self._names]
+            changes = [f"without rank {name}" for name in self._names if name not in names]
+            changes += [f"with rank {name}" for name in names if name not in self._names]
             self.note(f"going on {', '.join(changes)}", "ranks")
         self._names, self._slowdowns, self._has_new_ranks = names, dict.fromkeys(["equal", "alone"]), True
         self._ranks_line = {
