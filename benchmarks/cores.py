@@ -26,6 +26,8 @@ from harness import (
     two_cores,
 )
 
+from lightning_hetero.fabric.losses import EQUAL_STEPS
+
 MODELS = ("conv net", "transformer")
 SWEEP = (72, 76, 80, 84)  # The fast core's percentage.
 WARM_UP = 12  # Steps. The balancer starts each round from an equal split.
@@ -100,6 +102,17 @@ def unequal(targets, stack, args):
     for model in MODELS:
         rounds = interleaved([balanced(hetero, model, 36), limit(alone, model, 6)], args.rounds, model)
         against_the_limit(targets, f"One slow core, {model}", rounds, 0.95)
+
+
+def fabric(targets, stack, args):
+    hetero, plain = (together(stack, f"Fabric {name}", CORES) for name in ("hetero", "ddp"))
+    alone = apart(stack, CORES)
+    hogs(stack, CORES[1])
+    for model in MODELS:
+        cases = [timing("hetero", hetero, model, 36, EQUAL_STEPS + WARM_UP), timing("ddp", plain, model, 8)]
+        rounds = interleaved([*cases, limit(alone, model, 6)], args.rounds, f"Fabric, {model}")
+        show(rounds, ["ddp", "fast core alone", "hetero"])
+        targets.check(f"Fabric, {model}: times the fast core", ratios(rounds, "hetero", "fast core alone"), ".2f", 1)
 
 
 def others(targets, stack, args):
@@ -201,7 +214,8 @@ def pretrained(targets, stack, args):
 
 def main():
     parts = {
-        each.__name__: each for each in (unequal, others, changing, equal, tensors, validation, accuracy, pretrained)
+        each.__name__: each
+        for each in (unequal, fabric, others, changing, equal, tensors, validation, accuracy, pretrained)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

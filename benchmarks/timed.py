@@ -95,17 +95,33 @@ def run(make_trainer, workload, steps, *, batch=None, samples=None, seconds=None
     }
 
 
+def run_fabric(make_fabric, workload, steps):
+    """Train in a hand-written loop, and return the entries of `run` that `harness.speed` needs."""
+    (fabric := make_fabric()).launch()
+    build, batch = WORKLOADS[workload]
+    L.seed_everything(0, verbose=False)
+    module, data, *_ = build(steps * batch * fabric.world_size)
+    model, optimizer = fabric.setup(module.net, module.configure_optimizers())
+    ends = []
+    for inputs, targets in fabric.setup_dataloaders(DataLoader(data, batch, shuffle=True)):
+        fabric.backward(torch.nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets.flatten()))
+        optimizer.step()
+        optimizer.zero_grad()
+        ends.append(time.monotonic())
+    return {"batch": batch * fabric.world_size, "ends": ends}
+
+
 def _trained(model):
     return torch.cat([each.detach().flatten() for each in model.parameters() if each.requires_grad])
 
 
-def serve(address, number, make_trainer, measure=run, threads=1):
+def serve(address, number, make_trainer, measure=run, threads=1, first_fit=run):
     """Run what the `harness.Contestant` at ``address`` asks for. It orders its ranks by ``number``."""
     torch.set_num_threads(threads)
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     # The first fit starts the other rank.
-    first = run(make_trainer, **json.loads(os.environ["FIRST_FIT"]))
+    first = first_fit(make_trainer, **json.loads(os.environ["FIRST_FIT"]))
     with Client(address) as driver:
         driver.send((number, first))
         while order := driver.recv():

@@ -1,6 +1,7 @@
 """A contestant's script:  python worker.py ADDRESS STRATEGY CORE [CORE]
 
 STRATEGY is "hetero", "ddp", "tuned ddp" for that with our allocator setting, "FSDP2", or "bare" for `bare.run`.
+"Fabric hetero" and "Fabric ddp" train with `timed.run_fabric`.
 """
 
 import os
@@ -26,10 +27,17 @@ def make_trainer(hetero=None, **options):
     return L.Trainer(strategy=strategy, accelerator="cpu", devices=len(CORES), num_nodes=NODES, **options)
 
 
+def make_fabric():
+    return L.Fabric(strategy=STRATEGY.removeprefix("Fabric "), accelerator="cpu", devices=len(CORES))
+
+
 if __name__ == "__main__":
     # After the imports, which would take long on a slow core. Later threads inherit it.
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), {CORE})
-    if STRATEGY in ("tuned ddp", "bare"):
+    if STRATEGY in ("tuned ddp", "Fabric ddp", "bare"):
         keep_freed_memory()
-    timed.serve(ADDRESS, CORE, make_trainer, bare.run if STRATEGY == "bare" else timed.run)
+    if STRATEGY.startswith("Fabric "):
+        timed.serve(ADDRESS, CORE, make_fabric, timed.run_fabric, first_fit=timed.run_fabric)
+    else:
+        timed.serve(ADDRESS, CORE, make_trainer, bare.run if STRATEGY == "bare" else timed.run)
