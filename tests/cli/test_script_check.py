@@ -2,16 +2,18 @@
 
 import math
 import os
+import sys
 
 import pytest
 
+from hetero_cli.trials.overlay import remove_new_files
 from hetero_cli.trials.updates import lopsided_shares
 from hetero_cli.trials.verdict import compare
 from support.command import HETERO, LEGACY_APP, finished, json_in
 from support.processes import ROOT, Program
 
 SCRIPT = f"""
-import random, sys
+import os, random, sys
 sys.path.insert(0, {str(ROOT / "tests")!r})
 import lightning as L, torch
 from torch import nn
@@ -26,7 +28,15 @@ class Augmented(torch.utils.data.Dataset):
     def __getitem__(self, index):
         return self.data[index][0] * random.random() + torch.randn(6), self.data[index][1]
 
+if os.environ.get("LOCAL_RANK", "0") == "0":
+    os.makedirs("runs/first")
+    open("runs/first/arguments", "x").close()
+
 def loss_of(model, batch, world_size):
+    if "masked" in sys.argv:
+        batch = batch[0], batch[1].where(torch.rand(len(batch[1])) < 0.15, -100)
+    if "zero" in sys.argv or "nan" in sys.argv:
+        return model(batch[0]).mean() * (0 if "zero" in sys.argv else torch.nan)
     outputs = model(batch[0] + torch.randn_like(batch[0]))
     loss = nn.functional.cross_entropy(outputs, batch[1].where(batch[1] > 0, -100))
     return loss.sqrt() if "root" in sys.argv else loss * world_size if "scaled loss" in sys.argv else loss
@@ -99,6 +109,7 @@ def test_a_noisy_unseeded_script_matches_its_reference(tmp_path, arguments, refe
     [
         (["scaled rate"], "world_size"),
         pytest.param(["scaled loss"], "in update 1", marks=external),
+        pytest.param(["masked", "scaled loss"], "in update 1", marks=external),
         pytest.param(["fabric", "scaled loss"], "in update 1", marks=external),
     ],
 )
@@ -106,6 +117,35 @@ def test_a_script_that_depends_on_the_number_of_ranks_fails(tmp_path, arguments,
     checks = checked(tmp_path, *arguments, code=1)
     assert (checks["replicas"]["ok"], checks["updates"]["ok"]) == (True, False)
     assert remedy in checks["updates"]["remedy"]
+
+
+@external
+@pytest.mark.parametrize(("argument", "flaw"), [("zero", "all zero"), ("nan", "NaN or infinite")])
+def test_gradients_that_show_nothing_fail(tmp_path, argument, flaw):
+    assert flaw in checked(tmp_path, argument, code=1)["updates"]["found"]
+
+
+@pytest.mark.parametrize(("size", "left"), [(10, []), (1_000_000, ["data", "data/labels", "data/rows"])])
+def test_new_files_are_deleted_unless_they_are_as_large_as_a_download(tmp_path, monkeypatch, size, left):
+    (project := tmp_path / "project").mkdir()
+    (project / "old").touch()
+    (tmp_path / "trial").mkdir()
+    script = f"""
+import os, pathlib
+from hetero_cli.trials.overlay import Overlay
+Overlay({str(tmp_path / "trial")!r}).install()
+for name in ("data", "results"):
+    pathlib.Path(name).mkdir()
+for name, size in (("data/labels", 1), ("data/rows", {size}), ("old", 1), ("../outside", 1)):
+    pathlib.Path(name).write_bytes(bytes(size))
+"""
+    finished(Program(sys.executable, "-c", script, cwd=project))
+    (project / "results/of another program").touch()
+    monkeypatch.chdir(project)
+    remove_new_files(str(tmp_path / "trial"))
+    found = sorted(str(each.relative_to(project)) for each in project.rglob("*"))
+    assert found == [*left, "old", "results", "results/of another program"]
+    assert (tmp_path / "outside").exists()
 
 
 @external

@@ -133,7 +133,7 @@ open(OUT / "log.txt", "w").close()
 
 class Writing(BoringModel):
     def prepare_data(self):
-        (OUT / "download").write_text("data")
+        (OUT / "download").write_text("data" * 250_000)
 
     def on_train_batch_end(self, *_):
         torch.save(self.global_step, OUT / "best.pt")
@@ -158,7 +158,7 @@ def test_the_benchmark_leaves_the_scripts_real_outputs_as_they_are(tmp_path):
         (out.parent / name).write_text(text)
     finished(Program(HETERO, "benchmark", "--devices", "cpu", "--seconds", "0", "train.py", cwd=tmp_path))
     files = {str(each.relative_to(out.parent)): each.read_text() for each in out.parent.rglob("*") if each.is_file()}
-    assert files == real | {"download": "data"}
+    assert files == real | {"download": "data" * 250_000}
 
 
 @pytest.mark.external

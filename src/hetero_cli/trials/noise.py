@@ -15,9 +15,14 @@ from lightning_hetero.engine.sandbox import Sandbox
 
 
 class NoiseRemover:
-    """Patches BatchNorm and data loading so that no result depends on the split. `start` turns off torch's draws."""
+    """Patches BatchNorm and data loading so that no result depends on the split. `start` turns off torch's draws.
 
-    def __init__(self) -> None:
+    Args:
+        uniform: The constant that replaces a draw between 0 and 1.
+    """
+
+    def __init__(self, uniform: float) -> None:
+        self._uniform = uniform
         self.on_fetch: Callable[[], None] = lambda: None
         self._sandbox: Sandbox | None = None
         # TF32 keeps only 10 bits of a float32's fraction.
@@ -31,7 +36,7 @@ class NoiseRemover:
     def start(self) -> None:
         """Turn dropout off, and make torch's other draws constant. Call this once the weights have been drawn."""
         if self._sandbox is None:
-            self._sandbox = Sandbox((), uniform=0.5)
+            self._sandbox = Sandbox((), self._uniform)
             self._sandbox.__enter__()  # type: ignore[no-untyped-call]
 
     def end_update(self) -> None:

@@ -1,18 +1,22 @@
 """This module keeps a script's writes during a trial away from the user's files.
 
 A write goes to a copy in a scratch folder, where the script also reads it back. Until training starts, new files are
-still made in their real place, since those are downloads and caches that the next trial needs too.
+still made in their real place, since those may be downloads and caches that the next trial needs too. If they turn out
+to be small, `remove_new_files` deletes them afterwards.
 """
 
 import builtins
 import io
+import json
 import os
 import shutil
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -20,6 +24,8 @@ _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 _CACHES = ("/__pycache__/", "/.cache/", "/torchinductor_", "/.triton/", "/pymp-")
 # These functions open a file in compiled code, bypassing `open`. The number is the position of the path argument.
 _NATIVE_WRITERS = {"torch.serialization": ("_open_zipfile_writer", 0), "safetensors.torch": ("serialize_file", 1)}
+_NEW_PATHS = "new-paths.jsonl"
+_SMALLEST_DOWNLOAD = 1_000_000  # Bytes.
 
 PathMapper = Callable[[Any], Any]
 
@@ -41,7 +47,7 @@ class Overlay:
         def by_flags(path: Any, flags: int, *_: Any, **__: Any) -> PathMapper:
             if flags & os.O_EXCL:
                 # An exclusive create overwrites nothing, and other programs may need the temporary file's real name.
-                self._made.update([] if os.path.lexists(path) else [os.path.realpath(os.fsdecode(path))])
+                self._note_if_new(path)
             return self._to_write if flags & _WRITING else self._to_read
 
         self._redirect(builtins, "open", by_mode)
@@ -53,6 +59,7 @@ class Overlay:
         for name in ("rename", "replace"):
             self._redirect(os, name, positions=(0, 1))
         self._redirect(shutil, "rmtree")
+        self._redirect(os, "mkdir", lambda *_, **__: self._note_if_new)
 
     def install_native(self) -> None:
         """Redirect the `_NATIVE_WRITERS` of the libraries that the script has imported so far."""
@@ -106,12 +113,11 @@ class Overlay:
             or (real + os.sep).startswith(self._folder + os.sep)
             or any(e in given for e in _CACHES)
         )
-        if is_exempt or real in self._made:
+        if is_exempt or (real in self._made and not os.path.isdir(real)):
             return path
         copy = self._copy_of(given)
         if not (self.redirects_new_files or os.path.lexists(given) or os.path.exists(copy)):
-            self._made.add(real)
-            return path
+            return self._note_if_new(path)
         if not self.redirects_new_files and os.path.isdir(given) and self._holds_only_ours(real):
             return path
         os.makedirs(copy if os.path.isdir(given) else os.path.dirname(copy), exist_ok=True)
@@ -119,11 +125,35 @@ class Overlay:
             shutil.copyfile(given, copy)
         return copy
 
+    def _note_if_new(self, path: Any) -> Any:
+        """Note that this process is about to create ``path``, unless it exists, and return it."""
+        if not os.path.lexists(path):
+            real = os.path.realpath(os.fsdecode(path))
+            self._made.add(real)
+            # On another machine there is no such folder, and nobody to read the file.
+            with suppress(FileNotFoundError), open(os.path.join(self._folder, _NEW_PATHS), "a") as file:
+                file.write(json.dumps(real) + "\n")
+        return path
+
     def _holds_only_ours(self, folder: str) -> bool:
         return all(os.path.join(root, name) in self._made for root, _, names in os.walk(folder) for name in names)
 
     def _copy_of(self, path: str) -> str:
         return os.path.join(self._folder, "written", path.lstrip(os.sep))
+
+
+def remove_new_files(folder: str) -> None:
+    """Delete what the trial in ``folder`` has created in the working folder, such as a folder for the run's results.
+
+    If that is large, it is a download or prepared data. All of it is then kept, since one part may depend on another.
+    """
+    lines = log.read_text().splitlines() if (log := Path(folder, _NEW_PATHS)).exists() else []
+    new = {path for line in lines if (path := Path(json.loads(line))).is_relative_to(Path.cwd().resolve())}
+    files = {each for path in new for each in (path, *path.rglob("*")) if each.is_file()}
+    if sum(each.stat().st_size for each in files) < _SMALLEST_DOWNLOAD:
+        for path in sorted(new, reverse=True):
+            with suppress(OSError):  # It is gone already, or another program has put something into it.
+                path.rmdir() if path.is_dir() else path.unlink()
 
 
 installed: list[Overlay] = []

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from hetero_cli.node_commands import exit_on_signal
 from hetero_cli.placement import Placement
+from hetero_cli.trials import overlay
 
 _RESULT = "result.json"
 _LAST_LINES = 25
@@ -68,6 +69,7 @@ def run(placement: Placement, script: str, arguments: Sequence[str], trial: dict
         signal.signal(signal.SIGTERM, exit_on_signal)
         with ExitStack() as stack:
             processes = []
+            stack.callback(overlay.remove_new_files, folder)
             for variables in _environments(trial or {}):
                 options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 processes.append(stack.enter_context(subprocess.Popen(command, env=os.environ | variables, **options)))

@@ -42,7 +42,7 @@ class UpdateRecorder:
         """For each update and parameter, the sampled gradient, weights, and change in the weights since the start."""
         self.modules: list[nn.Module] = []
         self.on_update: Callable[[], None] = lambda: None
-        self.noise, self._starts = NoiseRemover(), dict[Tensor, Tensor]()
+        self.noise, self._starts = NoiseRemover(trial["uniform"]), dict[Tensor, Tensor]()
         self._is_16_bit = False
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)

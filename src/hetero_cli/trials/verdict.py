@@ -13,6 +13,8 @@ from hetero_cli.trials import running
 
 LIMIT, LIMIT_IN_16_BITS = 2e-3, 0.1
 _NEGLIGIBLE = 1e-4  # Adam turns a gradient that is only rounding error into a whole step.
+_UNIFORM_DRAWS = (0.5, 0.01, 0.99)
+"""The constants to try for a draw between 0 and 1. With the first, a mask such as ``rand() < 0.15`` is empty."""
 _UNBALANCED = ("whole loader batches", "balancing is off", "are not balanced", "batches stay equal")
 _REMEDY = (
     "Look for code that depends on `world_size`, on the rank or on the size of a batch, such as a scaled learning rate "
@@ -40,23 +42,26 @@ def check_script(placement: Placement, script: str, arguments: Sequence[str]) ->
     def run(what: str, where: Placement, **trial: Any) -> dict[str, Any]:
         click.echo(f"hetero: taking the script's first updates {what}.", err=True)
         try:
-            return running.run(where, script, arguments, {"kind": "updates", **trial})
+            return running.run(where, script, arguments, {"kind": "updates", "uniform": uniform, **trial})
         except running.TrialError as failure:
             raise running.TrialError(f"training {what} has failed. Its output ended as follows.\n\n{failure}") from None
 
-    found = run("on the ranks", placement)
+    flaw = None
+    for uniform in _UNIFORM_DRAWS:  # noqa: B007
+        found = run(
+            f"with other random numbers, since the gradients were {flaw}" if flaw else "on the ranks", placement
+        )
+        if not (flaw := _flaw(found["updates"][0])):
+            break
     (first, *others), ranks = found["updates"], found["ranks"]
     checks = [Check(f"rank {each['rank']}", "{device} on {host}, in {precision}".format(**each)) for each in ranks]
-    if len(ranks) == 1 or not first:
-        why = "there is only one rank" if first else "the script took no optimizer step"
-        return [
-            *checks,
-            Check(
-                "updates",
-                f"were not compared, because {why}",
-                "Pass --devices, such as cpu,cpu." if first else "Pass arguments with which it takes a step.",
-            ),
-        ]
+    for applies, cause, advice in (
+        (not first, "the script took no optimizer step", "Pass arguments with which it takes a step."),
+        (len(ranks) == 1, "there is only one rank", "Pass --devices, such as cpu,cpu."),
+        (flaw, f"the gradients are {flaw}", "Check whether they are so without this strategy too."),
+    ):
+        if applies:
+            return [*checks, Check("updates", f"were not compared, because {cause}", advice)]
     limit = LIMIT_IN_16_BITS if found["is_16_bit"] else LIMIT
     worst = max(compare(each, first) for each in others)
     checks.append(Check("replicas", f"between the ranks, {worst}", _remedy(worst, limit)))
@@ -70,15 +75,25 @@ def check_script(placement: Placement, script: str, arguments: Sequence[str]) ->
         # With a batch or a state for each rank, the result can differ from one process's, so "ddp" is the reference.
         expected = run('under "ddp"', replace(alone, global_batch_size=None), is_reference=True, ddp_ranks=len(ranks))
         name, difference = (
-            '"ddp" on as many ranks, with the loader batch as the reference',
+            '"ddp" on as many ranks, which are not those of one process',
             compare(first, expected["updates"][0]),
         )
     elif found["is_equal"]:
         name = "one process"
+    elif found["reference"] == "loader batch":
+        name += ', as under "ddp"'
     remedy = _remedy(difference, limit)
     verdict = f"the first {len(first)} {'differ from' if remedy else 'match'} those of {name}"
     checks.append(Check("updates", f"{verdict}: {difference}; the limit is {limit:.0e}", remedy))
     return [*checks, Check("balance", _balance(found))]
+
+
+def _flaw(updates: Sequence[Update]) -> str | None:
+    """Return what makes the gradients of these ``updates`` useless for a comparison, if anything does."""
+    values = [value for update in updates for each in update.values() for value in each[0]]
+    if not all(map(math.isfinite, values)):
+        return "NaN or infinite"
+    return "all zero" if values and not any(values) else None
 
 
 def compare(found: Sequence[Update], expected: Sequence[Update]) -> Difference:
