@@ -203,6 +203,14 @@ def test_the_self_test_passes_across_the_nodes(lan):
     assert re.search(r"ok +resuming inside an epoch", output)
 
 
+def test_a_script_is_checked_across_the_nodes(lan):
+    (lan.hosts[0].files / "stock.py").write_text(STOCK_SCRIPT)
+    output = hetero(lan.hosts[0], "test", "--address", "auto", "stock.py")
+    assert re.search(r"rank 1 +cpu on beta", output)
+    assert "the first 5 match those of one process" in output
+    assert "split its samples as [9, 3]" in output
+
+
 # The kernel may send one printed line as several outputs.
 RUN_NOTEBOOK = """
 import sys, nbclient, nbformat

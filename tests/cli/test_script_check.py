@@ -3,13 +3,15 @@
 import math
 import os
 import sys
+from contextlib import ExitStack
 
 import pytest
 
 from hetero_cli.trials.overlay import remove_new_files
 from hetero_cli.trials.updates import lopsided_shares
 from hetero_cli.trials.verdict import compare
-from support.command import HETERO, LEGACY_APP, finished, json_in
+from support.command import HETERO, LEGACY_APP, STOCK_SCRIPT, finished, json_in
+from support.lan import Lan, need_namespaces
 from support.processes import ROOT, Program
 
 SCRIPT = f"""
@@ -146,6 +148,20 @@ for name, size in (("data/labels", 1), ("data/rows", {size}), ("old", 1), ("../o
     found = sorted(str(each.relative_to(project)) for each in project.rglob("*"))
     assert found == [*left, "old", "results", "results/of another program"]
     assert (tmp_path / "outside").exists()
+
+
+@external
+def test_each_machine_of_a_coordinator_gets_the_verdict():
+    need_namespaces()
+    with Lan() as lan, ExitStack() as stack:
+        programs = []
+        for host in lan.hosts[:2]:
+            (host.files / "train.py").write_text(STOCK_SCRIPT)
+            line = [HETERO, "test", "--coordinator", "alpha:29400", "--nodes", "2", "--devices", "cpu", "train.py"]
+            programs.append(stack.enter_context(host.start(*line, env={"HETERO_TOKEN": "a secret"})))
+        for output in map(finished, programs):
+            assert "the first 5 match those of one process" in output
+            assert "split its samples as [9, 3]" in output
 
 
 @external
