@@ -5,14 +5,14 @@ import gc, os
 
 # As the standard library's hooks do, it runs in the child before ours, and may set off a collection.
 os.register_at_fork(after_in_child=lambda: [[] for _ in range(10_000)])
-from lightning_hetero.lightning.execution import _keep_garbage_in_forks
+from lightning_hetero.lightning.execution import keep_garbage_in_forks
 
 class Group:
     def __del__(self):
         if os.getpid() != parent:
             os._exit(3)
 
-_keep_garbage_in_forks()
+keep_garbage_in_forks()
 gc.collect()
 parent, group = os.getpid(), Group()
 group.cycle = group

@@ -18,7 +18,7 @@ def scripted(absent_at):
         wanted, slots = absent_at(self._constraints._trainer.global_step), self._membership.quorum.slots
         found = self._constraints.obstacles()
         obstacles.update(each for each, slot in zip(found, slots, strict=True) if each and slot in wanted)
-        self._remember([rank for rank, slot in enumerate(slots) if slot in wanted])
+        self._remember([rank for rank, slot in enumerate(slots) if slot in wanted], "The test says so.")
         blocked = {slot for each, slot in zip(found, slots, strict=True) if each}
         self._decided.schedule.reset(frozenset(wanted) - blocked)
 

@@ -161,8 +161,9 @@ class Channel:
                     f"The ranks are out of step: rank 0 is {messages[0][0]} while rank {rank} is {purpose}. "
                     "Whatever involves all ranks (saving a checkpoint, computing a metric, gathering, "
                     "reading `trainer.log_dir`, ending an epoch early) must be called on every rank. So must "
-                    "a loop over one of Fabric's loaders, a backward pass and each optimizer's step, equally often: "
-                    "pad ragged rows to one length, or take the number of calls from `self.all_gather(count).max()`."
+                    "a loop over one of Fabric's loaders, `fabric.backward`, `manual_backward` and each optimizer's "
+                    "step, equally often: pad ragged rows to one length, or take the number of calls from "
+                    "`self.all_gather(count).max()`."
                 )
         return [value for _, value in messages]
 
