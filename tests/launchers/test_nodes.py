@@ -165,7 +165,7 @@ class Warned(Net):
             os.kill(os.getpid(), signal.SIGUSR1)
 
     def on_train_start(self):
-        print("rank", self.global_rank, "starts at step", self.global_step)
+        print("rank %d starts at step %d" % (self.global_rank, self.global_step))
 
 for attempt in range(2):
     torch.manual_seed(0)
@@ -228,7 +228,7 @@ from support.models import Net, samples
 def fit(steps):
     trainer = L.Trainer(strategy="hetero", accelerator="cpu", max_steps=steps, barebones=True)
     trainer.fit(Net(), torch.utils.data.DataLoader(samples(53), 2))
-    print("fit on", trainer.world_size, "ranks")
+    print("fit on %d ranks" % trainer.world_size)
     return trainer.global_rank
 
 def once(name):
@@ -310,7 +310,7 @@ trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_steps=3
 trainer.fit(model := Net(), torch.utils.data.DataLoader(samples(53), 3))
 torch.save(model.state_dict(), "weights.pt")
 assert strategy.broadcast(socket.gethostname()) == "alpha"
-print("over", dist.get_backend(), "with NCCL on", nccl.process.interface)
+print(f"over {dist.get_backend()} with NCCL on {nccl.process.interface}")
 """
 
 
