@@ -11,8 +11,8 @@ import yaml
 from PIL import Image
 
 from hetero_cli.record import read
-from hetero_cli.runs import latest
 from support.processes import ROOT, run_python
+from support.records import latest
 
 pytestmark = pytest.mark.external
 

@@ -69,6 +69,10 @@ class Period(NamedTuple):
         return sum(each.samples for each in self.intervals)
 
     @property
+    def losses_not_finite(self) -> int:
+        return sum(count for each in self.intervals for count in each.not_finite.values())
+
+    @property
     def speed(self) -> float | None:
         return ratio(self.samples, sum(each.seconds for each in self.intervals))
 
@@ -141,7 +145,7 @@ class RunRecord:
             "backend": self.backend,
             "step": intervals[-1].step if intervals else 0,
             "loss": intervals[-1].loss if intervals else None,
-            "losses_not_finite": sum(count for each in intervals for count in each.not_finite.values()),
+            "losses_not_finite": whole.losses_not_finite,
             "metrics": intervals[-1].metrics if intervals else {},
             "samples": whole.samples,
             "samples_per_second": whole.speed,

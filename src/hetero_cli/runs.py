@@ -22,10 +22,6 @@ def find(path: Path) -> list[RunRecord]:
     return sorted(found, key=lambda run: (1, run.started) if run.state == "running" else (0, run.updated), reverse=True)
 
 
-def latest(path: Path) -> Path:
-    return find(path)[0].path
-
-
 def _records_below(folder: Path) -> Iterator[Path]:
     """Follow symbolic links, but enter each folder only once."""
     seen = set()

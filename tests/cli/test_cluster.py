@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from hetero_cli.record import read
-from hetero_cli.runs import latest
 from support import nodes, rays
 from support.command import HETERO, LEGACY_APP, STOCK_SCRIPT, finished, json_in
 from support.home import Home
 from support.lan import Lan, need_namespaces
 from support.processes import ROOT
+from support.records import latest
 from support.traffic import Capture
 
 pytestmark = pytest.mark.external

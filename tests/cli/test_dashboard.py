@@ -12,12 +12,11 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from hetero_cli.runs import latest
 from lightning_hetero.monitor.record import event
 from support.command import HETERO, invoke
 from support.home import signal_all
 from support.processes import ROOT, Program
-from support.records import spell, started
+from support.records import latest, spell, started
 from support.requirements import need_program
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"></script><b>bold</b> & $x$"

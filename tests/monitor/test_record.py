@@ -23,7 +23,7 @@ from lightning_hetero.monitor.clock import Timing
 from lightning_hetero.monitor.step_timing import StepTiming
 from lightning_hetero.monitor.table import RankLabel
 from support.models import Net, samples
-from support.records import read, spell, started
+from support.records import latest, read, spell, started
 
 
 def test_the_reader_knows_the_writers_format():
@@ -34,11 +34,11 @@ def test_the_reader_knows_the_writers_format():
 def test_a_silent_run_has_heartbeats_until_it_ends(tmp_path):
     with mock.patch.object(writer, "HEARTBEAT", 0.02):
         (record := writer.RecordWriter(lambda: tmp_path)).add(writer.heartbeat())
-        while runs.latest(tmp_path).read_text().count("heartbeat") < 4:
+        while latest(tmp_path).read_text().count("heartbeat") < 4:
             time.sleep(0.01)
         record.end(None)
         time.sleep(0.1)
-    assert '"end"' in runs.latest(tmp_path).read_text().splitlines()[-1]
+    assert '"end"' in latest(tmp_path).read_text().splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,9 @@ def test_a_silent_run_has_heartbeats_until_it_ends(tmp_path):
 )
 def test_a_run_has_died_if_it_is_silent_and_its_process_is_not_here(tmp_path, is_old, changes, state):
     started(tmp_path)
-    with mock.patch.object(reader, "SILENCE", 0 if is_old else 600):
-        found = reader.read(shutil.copy(runs.latest(tmp_path), tmp_path / "copy"))
+    # Times are rounded, so a new record's age may be just below 0.
+    with mock.patch.object(reader, "SILENCE", -1 if is_old else 600):
+        found = reader.read(shutil.copy(latest(tmp_path), tmp_path / "copy"))
         vars(found).update(changes)
         assert found.state == state
 
@@ -72,7 +73,7 @@ def test_the_latest_run_is_one_that_is_running_or_else_the_last_to_end(tmp_path)
     ]
     time.sleep(0.01)
     long.end(None)
-    assert runs.latest(tmp_path / "project").parent.name == "z"
+    assert latest(tmp_path / "project").parent.name == "z"
 
 
 def test_another_ranks_traceback_is_cut_to_its_error(tmp_path):
@@ -97,7 +98,7 @@ def test_a_long_record_stays_small_and_loses_no_sample(tmp_path_factory, ranks, 
             record.add(spell(10 * number, present))
             record.add(writer.event("plan", f"number {number}"))
             total += 200 + 100 * len(present)
-            assert runs.latest(folder).stat().st_size <= 100_000
+            assert latest(folder).stat().st_size <= 100_000
     found = read(folder)
     summary = found.summary()
     assert (summary["samples"], summary["step"], summary["backend"]) == (total, 10 * spells, "bridge")
@@ -115,12 +116,12 @@ def test_the_writer_keeps_no_line_in_memory(tmp_path):
         record.add(spell(number))
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held < runs.latest(tmp_path).stat().st_size / 10
+    assert held < latest(tmp_path).stat().st_size / 10
 
 
 def test_a_record_that_is_cut_off_anywhere_opens_with_its_whole_lines(tmp_path):
     started(tmp_path).end(None)
-    whole = (path := runs.latest(tmp_path)).read_bytes()
+    whole = (path := latest(tmp_path)).read_bytes()
     for length in range(whole.index(b"\n"), len(whole) - 1):
         path.write_bytes(whole[:length])
         summary = read(tmp_path).summary()
@@ -130,7 +131,7 @@ def test_a_record_that_is_cut_off_anywhere_opens_with_its_whole_lines(tmp_path):
 
 def test_a_full_disk_ends_the_record_and_nothing_else(tmp_path, capsys):
     record = started(tmp_path)
-    (path := runs.latest(tmp_path)).unlink()
+    (path := latest(tmp_path)).unlink()
     path.mkdir()
     record.add(spell(40))
     record.add(spell(50))

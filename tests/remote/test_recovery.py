@@ -19,7 +19,7 @@ from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, Model
 from torch import nn
 from torch.utils.data import DataLoader
 
-from hetero_cli import record, runs
+from hetero_cli import record
 from lightning_hetero.base.errors import RankFailure
 from lightning_hetero.parallel.local import outer
 from lightning_hetero.parallel.sharding import memory
@@ -31,6 +31,7 @@ from support.hidden_state import Shadow
 from support.local import Simulation
 from support.models import Net, Recorder, Stream, fitted, mlp, samples, weights
 from support.processes import STARTUP
+from support.records import latest
 from support.releases import since
 from support.rig import Rig
 
@@ -106,7 +107,7 @@ def test_rank_0_killed_in_forward_and_another_in_the_reduction(match, capsys, tm
     assert match.partial == [8, 16]
     assert "accuracy is partial" not in printed.out.replace("train_accuracy", "")
     assert printed.out.count("Epoch 2: 100%") > 1
-    summary = record.read(runs.latest(tmp_path / "ranks")).summary()
+    summary = record.read(latest(tmp_path / "ranks")).summary()
     assert (summary["state"], summary["step"], summary["samples"]) == ("finished", 24, 3 * 93)
     changes = [each["text"] for each in summary["events"] if each["topic"] == "ranks"]
     assert "was killed by SIGKILL" in changes[0]

@@ -6,8 +6,12 @@ from hetero_cli import record, runs
 from lightning_hetero.monitor.record import RecordWriter
 
 
+def latest(folder):
+    return runs.find(folder)[0].path
+
+
 def read(folder):
-    return record.read(runs.latest(folder))
+    return record.read(latest(folder))
 
 
 def spell(step, names=("0 tower cuda:0", "1 laptop cpu"), **changes):

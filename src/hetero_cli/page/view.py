@@ -68,7 +68,7 @@ def _state_details(record: RunRecord, state: str, is_live: bool) -> str:
 def _tiles(record: RunRecord) -> list[tuple[str, str, str]]:
     """Return each tile's title, value and footnote. All speeds and gains are those of the same last few seconds."""
     last, recent, whole = record.intervals[-1], record.recent, Period(record.intervals)
-    not_finite = sum(count for each in whole.intervals for count in each.not_finite.values())
+    not_finite = whole.losses_not_finite
     loss = ", ".join(last.not_finite).replace("nan", "NaN") if last.loss is None else f"{last.loss:.4g}"
     tiles = [
         ("Step", f"{last.step:,}", f"local steps, in rounds of {last.round}" * (last.round > 1)),

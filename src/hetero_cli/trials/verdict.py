@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import click
@@ -42,15 +43,14 @@ def check_script(placement: Placement, script: str, arguments: Sequence[str]) ->
     def run(what: str, where: Placement, **trial: Any) -> dict[str, Any]:
         click.echo(f"hetero: taking the script's first updates {what}.", err=True)
         try:
-            return running.run(where, script, arguments, {"kind": "updates", "uniform": uniform, **trial})
+            return running.run(where, script, arguments, {"kind": "updates", **trial})
         except running.TrialError as failure:
             raise running.TrialError(f"training {what} has failed. Its output ended as follows.\n\n{failure}") from None
 
     flaw = None
-    for uniform in _UNIFORM_DRAWS:  # noqa: B007
-        found = run(
-            f"with other random numbers, since the gradients were {flaw}" if flaw else "on the ranks", placement
-        )
+    for uniform in _UNIFORM_DRAWS:
+        what = f"with other random numbers, since the gradients were {flaw}" if flaw else "on the ranks"
+        found = run(what, placement, uniform=uniform)
         if not (flaw := _flaw(found["updates"][0])):
             break
     (first, *others), ranks = found["updates"], found["ranks"]
@@ -66,14 +66,15 @@ def check_script(placement: Placement, script: str, arguments: Sequence[str]) ->
     worst = max(compare(each, first) for each in others)
     checks.append(Check("replicas", f"between the ranks, {worst}", _remedy(worst, limit)))
     alone = Placement("1", global_batch_size=found["global_batch_size"])
-    expected = run("in one process", alone, is_reference=True, loader_batches=found["loader_batches"])
+    run_reference = partial(run, is_reference=True, uniform=uniform)
+    expected = run_reference("in one process", alone, loader_batches=found["loader_batches"])
     name, difference = (
         f"one process, with the {found['reference'] or 'loader batch'} as the reference",
         compare(first, expected["updates"][0]),
     )
     if found["is_equal"] and _remedy(difference, limit):
         # With a batch or a state for each rank, the result can differ from one process's, so "ddp" is the reference.
-        expected = run('under "ddp"', replace(alone, global_batch_size=None), is_reference=True, ddp_ranks=len(ranks))
+        expected = run_reference('under "ddp"', replace(alone, global_batch_size=None), ddp_ranks=len(ranks))
         name, difference = (
             '"ddp" on as many ranks, which are not those of one process',
             compare(first, expected["updates"][0]),

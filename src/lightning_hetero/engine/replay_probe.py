@@ -120,7 +120,8 @@ class ReplayProbe:
     ) -> Obstacle | None:
         half, everyone = size // 2, list(range(size))
         first, second, rest = everyone[:half], everyone[half : 2 * half], everyone[2 * half :]
-        whole, shapes, doubled = self._run(load(everyone)), _shapes(load(everyone)), []
+        shapes = _shapes(batch := load(everyone))
+        whole, doubled = self._run(batch), []
         for positions in (first + first + rest, second + second + rest):
             try:
                 if _shapes(batch := load(positions)) != shapes:
