@@ -24,7 +24,7 @@ from lightning_hetero.comm.world import World
 from lightning_hetero.elastic.selection import SubsetSelector
 from lightning_hetero.lightning.recovery.manager import RecoveryManager
 from lightning_hetero.lightning.remote import proxies
-from lightning_hetero.lightning.remote.worker import _Worker
+from lightning_hetero.lightning.remote.trainer_call import TrainerCall
 from lightning_hetero.lightning.run.run import Run
 from lightning_hetero.parallel.local.sync import LocalSteps
 from lightning_hetero.parallel.sharding.broadcasts import WeightBroadcasts
@@ -166,7 +166,7 @@ def _install():
     # With a model this small, no second rank pays.
     SubsetSelector.is_due = lambda *_: _TARGET[0].has(_TARGET[1], "review")
     before(SubsetSelector, "_agreed", at("review"))
-    before(_Worker, "_outcome", at("outcome"))
+    before(TrainerCall, "outcome", at("outcome"))
     before(RecoveryManager, "on_validated", at("validation end"))
     before(RecoveryManager, "on_gradients", at("commit pending"))
     before(World, "finish", at("reduction"))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lightning_hetero.comm import nccl
 from lightning_hetero.comm.backends import RankLocation, choose_backend, trusted_networks
 from lightning_hetero.elastic.membership import RankInfo
-from lightning_hetero.launchers import assignment, start
+from lightning_hetero.launchers import assignment, shared_run, start
 from lightning_hetero.launchers.environment import LaunchEnv, detect
 from lightning_hetero.launchers.job import Job
 from lightning_hetero.launchers.topology import RankSite
@@ -91,6 +91,17 @@ def launch_env_of(strategy: Strategy) -> LaunchEnv | None:
     size, hosts = environment.world_size(), (environment.main_address,)
     nodes = strategy.num_nodes if name == "LightningEnvironment" else None
     return LaunchEnv(name, environment.global_rank(), size, local_rank, None, node, nodes, hosts, environment.main_port)
+
+
+def check_can_drive(strategy: Strategy) -> None:
+    """Raise if this process cannot be the driver of the strategy's ``cluster``."""
+    if strategy.cluster and (start.has_job() or ((launch_env := launch_env_of(strategy)) and launch_env.size != 1)):
+        raise ValueError(
+            "This process is one of several ranks, and each would start its own workers on the Ray cluster. "
+            "Run the script once, with plain `python`, or leave `cluster` unset."
+        )
+    if strategy.cluster and shared_run.runs:
+        raise ValueError("The script names a Ray cluster, which `hetero launch --share` cannot use. Choose one.")
 
 
 class RankLocator:

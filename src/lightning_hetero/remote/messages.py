@@ -2,7 +2,6 @@
 
 import pickle
 import traceback
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from lightning_hetero.launchers.provider import WorkerPlacement
 from lightning_hetero.remote.ledger import KeptDataClaim
-from lightning_hetero.remote.process_state import GlobalSettings, ProcessEnvironment
+from lightning_hetero.remote.process_state import ProcessEnvironment
 from lightning_hetero.remote.sources import Sources
 
 
@@ -45,7 +44,10 @@ class MembershipRules(NamedTuple):
 
 
 class CallSetup(NamedTuple):
-    """The settings that a worker needs for a call before it imports any of the user's code."""
+    """The settings that a worker needs for a call before it imports any of the user's code.
+
+    The pickled `WorkerCall` and its shared objects follow. The worker answers "opened", and then asks for a quorum.
+    """
 
     sources: Sources
     environment: ProcessEnvironment
@@ -53,19 +55,6 @@ class CallSetup(NamedTuple):
     """The packages that the call uses. The worker's answer gives their versions."""
     claim: KeptDataClaim
     rules: MembershipRules
-
-
-class TrainerCall(NamedTuple):
-    """A pickled call, which its shared objects follow. The worker answers "opened", and then asks for a quorum."""
-
-    trainer: Any
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    datamodule: Any
-    compiler: Any
-    global_settings: GlobalSettings
-    in_notebook: bool
 
 
 class RemoteError(NamedTuple):
@@ -127,7 +116,6 @@ class CallResult(NamedTuple):
 
     result: Any
     changes: StateChanges
-    strategy: dict[str, Any]
-    precision: dict[str, Any]
     random: dict[str, Any]
-    is_fit: bool
+    extras: Any = None
+    """What this kind of call sends besides."""

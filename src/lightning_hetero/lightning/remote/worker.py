@@ -1,4 +1,4 @@
-"""The worker process, which is one rank and runs each call of the Trainer that its driver sends."""
+"""The worker process, which is one rank and runs each call that its driver sends."""
 
 import gc
 import multiprocessing.reduction
@@ -18,29 +18,16 @@ import torch
 
 from lightning_hetero.base import serialization
 from lightning_hetero.base.errors import RankFailure
-from lightning_hetero.base.log import logger
 from lightning_hetero.control.child import SCRATCH
 from lightning_hetero.control.quorum import QuorumRequest
-from lightning_hetero.devices import choice, rng
-from lightning_hetero.elastic.membership import RankInfo
-from lightning_hetero.lightning import patches
-from lightning_hetero.lightning.patches import Trainer
-from lightning_hetero.lightning.recovery import rescue
+from lightning_hetero.devices import choice
 from lightning_hetero.lightning.remote import proxies
-from lightning_hetero.lightning.remote.state_diff import StateDiff
-from lightning_hetero.lightning.remote.worker_launcher import WorkerLauncher, failure_of
-from lightning_hetero.parallel.sharding.state import is_sharded
+from lightning_hetero.lightning.remote.worker_launcher import failure_of
 from lightning_hetero.remote import process_state, sources
-from lightning_hetero.remote.ledger import Kept, KeptDataClaim
-from lightning_hetero.remote.messages import (
-    CallResult,
-    CallSetup,
-    MembershipRules,
-    RemoteError,
-    TrainerCall,
-    WorkerSetup,
-)
+from lightning_hetero.remote.ledger import Kept
+from lightning_hetero.remote.messages import CallSetup, RemoteError, WorkerSetup
 from lightning_hetero.remote.shared_objects import SharedObjects
+from lightning_hetero.remote.worker.call import WorkerCall, WorkerContext
 from lightning_hetero.remote.worker.connection import DriverConnection
 from lightning_hetero.remote.worker.membership import ElasticMembership
 
@@ -107,60 +94,47 @@ class _Worker:
         setup: CallSetup = link.receive()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         self._membership.begin(setup.rules)
-        call, shared_objects = self._load_call(setup)
-        trainer, launcher = call.trainer, self._adapt(call, setup.rules)
-        owners = [trainer.lightning_module, call.datamodule]
-        # Any rank may end as the one whose changes go back.
-        diff = StateDiff(trainer, shared_objects, call.datamodule, self._key)
-        self._restore_kept(owners, setup.claim)
+        call, global_settings = self._open_call(setup)
         link.send("opened", {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in setup.packages})
-        process_state.apply(call.global_settings)
-        result, failure, is_fit = None, None, trainer.state.fn == "fit"
-        sanity_steps = trainer.num_sanity_val_steps
-        trainer.num_sanity_val_steps = 0 if setup.rules.is_joining else sanity_steps
+        process_state.apply(global_settings)
+        result, failure = None, None
         try:
-            with proxies.drivers_files(trainer, link), patches.broadcasts_from_any_rank(trainer):
-                result = patches.run_stage(trainer, call.function, *call.args, **call.kwargs)
-                link.ask("answer")  # An error of a call that was not awaited comes back no later than this.
-                if launcher.must_start_again:
-                    link.send("again")
-                    return True
+            result = call.run()
+            link.ask("answer")  # An error of a call that was not awaited comes back no later than this.
+            if call.must_start_again:
+                link.send("again")
+                return True
         except BaseException as error:
             failure = failure_of(error)
         # From here on, an interrupt could only lose the result.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        trainer.num_sanity_val_steps = sanity_steps
-        if failure:
-            with suppress(OSError):
-                rescue.collect_shards(trainer)
-        kept = self._store_kept(owners, setup.claim, diff)
-        if trainer.is_global_zero:
-            self._send_result(trainer, result, diff, is_fit)
-        self.finish(failure, launcher.quorum_request, kept)
+        kept = call.close(failure is not None)
+        if call.is_global_zero:
+            self._send_result(call, result)
+        self.finish(failure, call.quorum_request, kept)
         if self._membership.wait_for("send_result", "release").op == "send_result":
-            self._send_result(trainer, result, diff, is_fit)
+            self._send_result(call, result)
             self._membership.wait_for("release")
         self._membership.leave_group()
         self._shared_objects, self._proxies = SharedObjects(), {}
         return failure is None
 
-    def _send_result(self, trainer: Trainer, result: Any, diff: StateDiff, is_fit: bool) -> None:
+    def _send_result(self, call: WorkerCall, result: Any) -> None:
         try:
-            outcome = self._outcome(trainer, result, diff, is_fit)
-            self._link.send("outcome", outcome, None, key=self._key)
+            self._link.send("outcome", call.outcome(result), None, key=self._key)
         except Exception as error:
             path = serialization.find_unpicklable({"the result": result}, self._key)
             named = TypeError(f"{path}, cannot be pickled, so it cannot go back to the driver.") if path else error
             self._link.send("outcome", None, RemoteError.of(named))
 
-    def _load_call(self, setup: CallSetup) -> tuple[TrainerCall, list[Any]]:
-        """Unpickle the next call, and return it with those of its shared objects that it may change."""
+    def _open_call(self, setup: CallSetup) -> tuple[WorkerCall, process_state.GlobalSettings]:
+        """Unpickle and open the next call, and return it with the driver's settings of torch and the like."""
         process_state.apply_environment(setup.environment, self._environment, self._setup.has_folder)
         self._environment = setup.environment
         sources.install(setup.sources, self._scratch)
         load = serialization.unpacker(self._link.next_payload(), self._find)
         try:
-            call, shared_objects, copied = load(), load(), load()
+            (call, global_settings), changeable, copied = load(), load(), load()
         except ImportError as error:
             if self._is_on_ray:
                 error.add_note("hetero: install it on that node, or name it in RayCluster(runtime_env=...).")
@@ -169,64 +143,10 @@ class _Worker:
             # A checkpoint names the script's classes, and pickle looks them up.
             if each.__module__ == "__main__" and each.__qualname__.isidentifier():
                 setattr(sys.modules["__main__"], each.__qualname__, each)
-        self._shared_objects = SharedObjects([*shared_objects, *copied])
-        return call, shared_objects
-
-    def _restore_kept(self, owners: list[Any], claim: KeptDataClaim) -> None:
-        """Restore the claimed attributes from earlier calls, and drop those whose owners no longer exist."""
-        self._kept = {number: kept for number, kept in self._kept.items() if number in claim.alive}
-        for owner, (number, names) in _claimed(owners, claim):
-            kept = self._kept.get(number, {})
-            vars(owner).update({name: kept[name][0] for name in names if name in kept})
-
-    def _store_kept(self, owners: list[Any], claim: KeptDataClaim, diff: StateDiff) -> list[Kept]:
-        """Store the attributes that stay on this worker, and return their names for the driver's ledger."""
-        for owner, (number, _) in _claimed(owners, claim):
-            self._kept[number] = diff.kept(owner)
-        kept = [self._kept[each[0]] if each else {} for each in claim.owners]
-        return [{name: is_data for name, (_, is_data) in each.items()} for each in kept]
-
-    def _adapt(self, call: TrainerCall, rules: MembershipRules) -> WorkerLauncher:
-        """Make the driver's Trainer into this rank's, and return its launcher."""
-        trainer, strategy = call.trainer, call.trainer.strategy
-        if not self._setup.placement.is_local:
-            strategy.accelerator = patches.our_classes(trainer).HeteroAccelerator()
-            strategy.accelerator.has_strategy = True
-        strategy.parallel_devices = [torch.device(self._setup.placement.device)]
-        strategy.cluster, strategy.num_nodes, strategy.has_driver, strategy.is_driver = None, 1, True, False
-        # Until it has joined, a worker acts as the last starting rank, on a node that is not rank 0's.
-        strategy.role = RankInfo(rules.starting_size - 1, rules.starting_size, int(not rules.prepares), 1)
-        strategy.is_joining, launcher = True, WorkerLauncher(strategy, self._membership, self._link.send)
-        strategy.add_to_record = partial(self._link.tell, "add_to_record")
-        # The state of a worker that joins comes from a live rank.
-        patches.prepare_for_worker(
-            trainer, launcher, _no_checkpoint if rules.is_joining else partial(self._link.ask, "find_checkpoint")
-        )
-        strategy.set_world_ranks()
-        if call.compiler is not None:
-            patches.compile_again(trainer.lightning_module, call.compiler)
-        bars = patches.module(trainer, "callbacks")
-        if call.in_notebook and type(bar := trainer.progress_bar_callback) is bars.RichProgressBar:
-            # Rich draws in a notebook only from the kernel's own process.
-            trainer.callbacks[trainer.callbacks.index(bar)] = plain = bars.TQDMProgressBar()
-            self._shared_objects.alias(plain, bar)
-        return launcher
-
-    def _outcome(self, trainer: Trainer, result: Any, diff: StateDiff, is_fit: bool) -> CallResult:
-        """Return the `CallResult`, after uploading the optimizers' state if the call was a fit."""
-        strategy = trainer.strategy
-        if is_fit and trainer.optimizers and not any(map(is_sharded, trainer.optimizers)):
-            state = {
-                "optimizer_states": [strategy.optimizer_state(each) for each in trainer.optimizers],
-                "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
-            }
-            try:
-                proxies.upload(self._link, None, state)
-            except Exception as error:
-                logger.warning(f"the optimizers' state cannot go back to the driver: {error!r}")
-        own = {name: getattr(strategy, name) for name in ("last_plan", "num_nodes", *["fit_state"] * is_fit)}
-        precision = trainer.precision_plugin.state_dict()
-        return CallResult(result, diff.changes(), own, precision, rng.capture(), is_fit and bool(trainer.optimizers))
+        self._shared_objects = shared = SharedObjects([*changeable, *copied])
+        connection = (self._link, self._membership, self._setup.placement)
+        call.open(WorkerContext(*connection, setup, shared, changeable, self._key, self._find, self._kept))
+        return call, global_settings
 
     def _is_rank_zero(self) -> bool:
         return self._membership.quorum.rank == 0 and not self._membership.is_joining
@@ -256,14 +176,6 @@ class _Worker:
             make = logger if what == "logger" else proxies.DriverCheckpointIO
             self._proxies[details[0]] = make(self._link, *details)
         return self._proxies[details[0]]
-
-
-def _no_checkpoint(*args: Any, **kwargs: Any) -> None:
-    return None
-
-
-def _claimed(owners: list[Any], claim: KeptDataClaim) -> list[tuple[Any, tuple[int, list[str]]]]:
-    return [(owner, each) for owner, each in zip(owners, claim.owners, strict=True) if each]
 
 
 def _check_device(device: torch.device) -> None:

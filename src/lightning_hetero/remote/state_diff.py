@@ -4,6 +4,7 @@ One rank sends back each changed attribute of a shared object. A shared object i
 index, so the caller's objects keep their identity. Data stays on the workers.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,16 +15,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_hetero.base import serialization
 from lightning_hetero.base.serialization import content_digest
-from lightning_hetero.lightning import patches
-from lightning_hetero.lightning.patches import Trainer
-from lightning_hetero.lightning.remote.shared_objects import CONTAINERS
 from lightning_hetero.remote.messages import AttributeChange, StateChanges
+from lightning_hetero.remote.shared_objects import CONTAINERS
 
-_MAX_BYTES = 1 << 20  # Bytes of a data module's attribute. A larger one is taken for the data itself.
 _CONTENTS = "[...]"  # The attribute name that stands for a container's items.
 
 
-class _IsData(Exception):
+class IsData(Exception):
     """Marks a value as data, which is not sent to the driver."""
 
 
@@ -34,14 +32,13 @@ class StateDiff:
         owners: The shared objects whose changes matter.
     """
 
-    def __init__(self, trainer: Trainer, owners: Sequence[Any], datamodule: Any, key: serialization.Key) -> None:
-        self._trainer, self._datamodule, self._key = trainer, datamodule, key
-        self._loops = set(map(id, patches.loop_parts(trainer)))
+    def __init__(self, owners: Sequence[Any], key: serialization.Key) -> None:
+        self._key = key
         self._tensors = [(each, content_digest(each.data, key)) for each in owners if isinstance(each, Tensor)]
         self._before = {
             id(owner): (owner, {name: (value, content_digest(value, key)) for name, value in self._attributes(owner)})
             for owner in owners
-            if not isinstance(owner, Tensor) and owner is not trainer.strategy
+            if not isinstance(owner, Tensor)
         }
 
     def changes(self) -> StateChanges:
@@ -58,31 +55,28 @@ class StateDiff:
             if left and not isinstance(owner, nn.Module) and hasattr(owner, "load_state_dict"):
                 # An error here must not lose the weights, and `left` already names the attributes.
                 with suppress(Exception):
-                    if self._obstacle(state := owner.state_dict(), limited=False) is None:
+                    if self._obstacle(state := owner.state_dict()) is None:
                         changes.states.append(AttributeChange(owner, "state_dict()", state, False))
-            changes.left.extend([] if patches.is_stock(owner) else left)
+            changes.left.extend(left if self._is_users(owner) else [])
         for tensor, digest in self._tensors:
             same = content_digest(tensor.data, self._key) == digest
             changes.tensors.append((tensor, tensor if same else tensor.data, tensor.requires_grad))
         return changes
 
-    def kept(self, owner: Any) -> dict[str, tuple[Any, bool]]:
-        """Return the attributes of ``owner`` that this rank keeps, and whether each is data that the driver lacks."""
-        return {
-            change.name: (change.value, obstacle is not None)
-            for change, obstacle in self._changed(owner)
-            if self._is_kept(change, obstacle)
-        }
-
     def _is_kept(self, change: AttributeChange, obstacle: Exception | None) -> bool:
-        if change.owner is self._datamodule:
-            # Small attributes are kept too, since they may name this rank's shard.
-            return self._key(change.value) is None
-        is_data = isinstance(obstacle, _IsData) and change.owner is self._trainer.lightning_module
-        # A dataset that holds the model would go on with this call's copy of it.
-        return is_data and not serialization.contains(
-            change.value, lambda each: isinstance(each, nn.Module) and self._key(each)
-        )
+        """Return whether the worker keeps this attribute for later calls."""
+        return False
+
+    def _is_users(self, owner: Any) -> bool:
+        """Return whether the user would miss an attribute of ``owner`` that cannot be sent."""
+        return True
+
+    def _is_followed(self, owner: Any, name: str, value: Any) -> bool:
+        return True
+
+    def _max_bytes(self, owner: Any) -> float:
+        """Return the size above which an attribute of ``owner`` is taken for data."""
+        return math.inf
 
     def _changed(self, owner: Any) -> Iterator[tuple[AttributeChange, Exception | None]]:
         """Yield each changed attribute, with the reason why it cannot be sent to the driver, if there is one."""
@@ -92,21 +86,21 @@ class StateDiff:
             in_place = value is old or name == _CONTENTS
             # A new object that stays on the worker is not hashed, since it may be a large dataset.
             if not in_place or content_digest(value, self._key) != old_digest:
-                obstacle = self._obstacle(value, owner is self._datamodule)
+                obstacle = self._obstacle(value, self._max_bytes(owner))
                 if in_place or obstacle or content_digest(value, self._key) != old_digest:
                     yield AttributeChange(owner, name, value, in_place), obstacle
 
-    def _obstacle(self, value: Any, limited: bool) -> Exception | None:
-        """Return the error that keeps ``value`` from being sent, if any. With ``limited``, a large value is data."""
+    def _obstacle(self, value: Any, max_bytes: float = math.inf) -> Exception | None:
+        """Return the error that keeps ``value`` from being sent, if any."""
 
         def key(each: Any) -> Any:
             found = self._key(each)
             if found is None and isinstance(each, Dataset | DataLoader):
-                raise _IsData
+                raise IsData
             return found
 
         try:
-            return _IsData() if serialization.pack(value, key).size > _MAX_BYTES and limited else None
+            return IsData() if serialization.pack(value, key).size > max_bytes else None
         except Exception as error:
             return error.with_traceback(None)
 
@@ -114,13 +108,7 @@ class StateDiff:
         if isinstance(owner, CONTAINERS):
             yield _CONTENTS, next(kind for kind in CONTAINERS if isinstance(owner, kind))(owner)
             return
-        for name, value in vars(owner).items():
-            if id(owner) in self._loops:
-                wanted = patches.is_progress(self._trainer, name, value)
-            else:
-                wanted = not patches.is_progress_bar_state(owner, name, value)
-            if wanted:
-                yield name, value
+        yield from ((name, value) for name, value in vars(owner).items() if self._is_followed(owner, name, value))
 
 
 def apply(changes: StateChanges, incomplete: bool) -> list[str]:

@@ -16,9 +16,9 @@ from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.control.versions import install_command
 from lightning_hetero.control.wire import Frame
 from lightning_hetero.launchers.hangup import hangup_as_sigterm
-from lightning_hetero.lightning.remote.services import DriverServices
 from lightning_hetero.monitor import record
 from lightning_hetero.remote.driver.joining import JoiningWorkers
+from lightning_hetero.remote.driver.services import DriverServices
 from lightning_hetero.remote.driver.session import Session
 from lightning_hetero.remote.driver.worker_group import WorkerMessage
 from lightning_hetero.remote.ledger import Kept
@@ -34,7 +34,7 @@ _COPY_DATA = (
 
 
 class DriverLoop:
-    """Serves one call of the Trainer.
+    """Serves one call.
 
     Args:
         send_call: Sends the call to these members.

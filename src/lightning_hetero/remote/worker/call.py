@@ -1,0 +1,60 @@
+"""The interface between a worker and the kinds of call that it runs."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from lightning_hetero.base import serialization
+from lightning_hetero.control.quorum import QuorumRequest
+from lightning_hetero.launchers.provider import WorkerPlacement
+from lightning_hetero.remote.ledger import Kept
+from lightning_hetero.remote.messages import CallResult, CallSetup
+from lightning_hetero.remote.shared_objects import SharedObjects
+from lightning_hetero.remote.worker.connection import DriverConnection
+from lightning_hetero.remote.worker.membership import ElasticMembership
+
+
+class WorkerContext(NamedTuple):
+    """What a worker gives a call."""
+
+    link: DriverConnection
+    membership: ElasticMembership
+    placement: WorkerPlacement
+    setup: CallSetup
+    shared: SharedObjects
+    changeable: list[Any]
+    """The shared objects that the call may change, which are all but the classes and functions."""
+    key: serialization.Key
+    find: serialization.Key
+    """These two turn a shared object into its key in a pickle, and back."""
+    kept: dict[int, dict[str, tuple[Any, bool]]]
+    """The data that earlier calls have left on this worker."""
+
+
+class WorkerCall(ABC):
+    """A driver makes and pickles this object. A worker calls `open`, `run`, `close`, and perhaps `outcome`."""
+
+    quorum_request = QuorumRequest()
+    """This rank's state once `run` has ended, for the coordinator."""
+    must_start_again = False
+    """Whether a rank was lost before any training, so that the driver has to send the call again."""
+
+    @property
+    @abstractmethod
+    def is_global_zero(self) -> bool:
+        """Whether this worker sends its outcome without being asked."""
+
+    @abstractmethod
+    def open(self, worker: WorkerContext) -> None:
+        """Adapt the driver's objects to this worker, and record their state. No other rank takes part."""
+
+    @abstractmethod
+    def run(self) -> Any:
+        """Run the call together with the other workers, and return its result."""
+
+    def close(self, has_failed: bool) -> list[Kept]:
+        """End the call, and return the names of the attributes that this worker keeps for later ones."""
+        return []
+
+    @abstractmethod
+    def outcome(self, result: Any) -> CallResult:
+        """Return what goes back to the driver, even after a failure. Any rank may be asked for it."""
