@@ -71,7 +71,10 @@ class _TrainerOverride:
     def _wrap(self, original: Callable[..., None], name: str) -> Callable[..., None]:
         @wraps(original)
         def make(trainer: Any, *args: Any, **given: Any) -> None:
-            if name == "Fabric" and (self._shared or self._placement.address):
+            is_plain = type(given.get("strategy")).__name__ == "ElasticStrategy"
+            if is_plain and self._trial:
+                sys.exit("hetero: this command cannot follow a DistributedTrainer. Run it without the script.")
+            if name == "Fabric" and not is_plain and (self._shared or self._placement.address):
                 sys.exit(f"hetero: {_NO_DRIVER}")
             if original.__module__.startswith("lightning_fabric"):
                 sys.exit("hetero: the script imports Fabric from `lightning_fabric`. Import it from `lightning`.")
@@ -87,7 +90,7 @@ class _TrainerOverride:
                 changes |= _trial_arguments(name, given | changes, trainer, self._trial)
             original(trainer, *args, **given | changes)
             self._other_nodes.mark_connected()
-            if name == "Fabric" and changes:
+            if name == "Fabric" and changes and not is_plain:
                 from lightning_hetero.lightning import patches
 
                 patches.launch_on_first_use(trainer)

@@ -5,26 +5,25 @@ The calling process is a driver, so the script runs once and needs no ``__main__
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-import lightning as L
 import torch
-from lightning.pytorch.loggers import Logger
+from lightning.fabric import Fabric
+from lightning.fabric.loggers.logger import Logger
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from lightning_hetero.base.log import logger
-from lightning_hetero.data import sampler_state
-from lightning_hetero.data.sketches import digest
-from lightning_hetero.devices import choice, rng
+from lightning_hetero.data.batch_source import BatchLoader, BatchSource
+from lightning_hetero.devices import choice
 from lightning_hetero.elastic import checkpoints
+from lightning_hetero.fabric.remote.steps import BatchResult
+from lightning_hetero.fabric.remote.strategy import ElasticStrategy
 from lightning_hetero.launchers.ray.placement import ANY_GPU
-from lightning_hetero.lightning.remote.driver import DriverLauncher
-from lightning_hetero.lightning.strategy import HeteroStrategy
 from lightning_hetero.remote.cluster import RayCluster
 from lightning_hetero.remote.driver import session
 
@@ -76,12 +75,6 @@ class _Factory(Protocol):
     def create_criterion(self) -> Callable[[Any, Any], Tensor]: ...
 
 
-class _Loader(Protocol):
-    def get_batch(self, batch_size: int, device: torch.device) -> tuple[Any, Any]: ...
-
-    def get_dataset_size(self) -> int: ...
-
-
 class DistributedTrainer:
     """This trainer runs on workers that start at the first `train`, and end with the ``with`` block or the process.
 
@@ -90,16 +83,20 @@ class DistributedTrainer:
     """
 
     def __init__(
-        self, model_factory: _Factory, data_loader: _Loader, config: TrainingConfig, cluster_address: str | None = None
+        self,
+        model_factory: _Factory,
+        data_loader: BatchLoader,
+        config: TrainingConfig,
+        cluster_address: str | None = None,
     ) -> None:
         _check_methods("model_factory", model_factory, _Factory)
-        _check_methods("data_loader", data_loader, _Loader)
+        _check_methods("data_loader", data_loader, BatchLoader)
         if not config.num_gpu_workers + config.num_cpu_workers:
             raise ValueError("num_gpu_workers and num_cpu_workers are both 0. Ask for at least one worker.")
         self.config = config
         self._default_iterations: int | None = None
         self._is_training = False
-        self._state = _PlainModule(model_factory, data_loader, config)
+        self._trained = _PlainState(model_factory, data_loader)
         self._in_eval = {name for name, part in self.model.named_modules() if not part.training}
         self._cluster, self._devices = None, _local_devices(config) if cluster_address is None else "auto"
         if cluster_address is not None:
@@ -111,7 +108,7 @@ class DistributedTrainer:
     @property
     def model(self) -> nn.Module:
         """Return the model, on the CPU, with the weights of the latest `train` or `load_checkpoint`."""
-        return self._module.model
+        return self._state.model
 
     def train(
         self,
@@ -125,44 +122,33 @@ class DistributedTrainer:
             progress_callback: This process calls it after each step, with the step's number in this call and its dict.
             checkpoint_path: Checkpoints are saved as ``{checkpoint_path}_iter_{iteration}.pt``.
         """
-        module, config = self._module, self.config
-        module.config = config
-        module.num_iterations = self._default_iterations if num_iterations is None else num_iterations
-        if module.num_iterations is not None:
-            _check_number("num_iterations", module.num_iterations, whole=True)
+        state, config = self._state, self.config
+        steps = self._default_iterations if num_iterations is None else num_iterations
+        if steps is not None:
+            _check_number("num_iterations", steps, whole=True)
         # The caller may have put the model in eval mode since the last call.
-        for name, part in self.model.named_modules():
+        for name, part in state.model.named_modules():
             part.training = name not in self._in_eval
-        module.checkpoint_path = checkpoint_path and Path(checkpoint_path).absolute()
-        is_sum = getattr(module.criterion, "reduction", None) == "sum"
-        strategy = _DriverStrategy(loss_reduction="sum" if is_sum else "mean", sharding="none", cluster=self._cluster)
-        trainer = L.Trainer(
-            strategy=strategy,
+        history = _HistoryLogger(progress_callback, config.num_gpu_workers if self._cluster else 0)
+        fabric = Fabric(
+            strategy=ElasticStrategy(self._cluster, getattr(state.criterion, "reduction", None) == "sum"),
             accelerator="hetero",
             devices=self._devices,
             precision="16-mixed" if config.use_mixed_precision else "32-true",
-            gradient_clip_val=config.gradient_clipping,
-            max_epochs=1,
-            logger=(history := _HistoryLogger(progress_callback, config.num_gpu_workers if self._cluster else 0)),
-            default_root_dir="lightning_logs",
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
+            loggers=history,
         )
+        loop = _TrainingLoop(config, state.iteration, steps, checkpoint_path and Path(checkpoint_path).absolute())
         try:
             self._is_training = True
-            trainer.fit(module)
+            fabric.launch(loop.run, state)  # type: ignore[arg-type]
         finally:
             self._is_training = False
-            if strategy.fit_optimizers:
-                (module.optimizer_state,) = strategy.fit_optimizers()["optimizer_states"]
-                module.scaler_state = trainer.precision_plugin.state_dict()
         return history.results
 
     def save_checkpoint(self, path: str | Path) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with checkpoints.atomic_write(path) as unfinished:
-            torch.save(self._module.checkpoint(self._module.optimizer_state, self._module.scaler_state), unfinished)
+            torch.save(self._state.checkpoint(), unfinished)
 
     def load_checkpoint(self, path: str | Path) -> None:
         saved = checkpoints.read(path, lambda: torch.load(path, "cpu", weights_only=True))
@@ -171,21 +157,21 @@ class DistributedTrainer:
                 f"{path} is not a DistributedTrainer's checkpoint of format {_FORMAT}. If a later release wrote it, "
                 "upgrade. For other weights, call trainer.model.load_state_dict."
             )
-        module, shapes = self._module, {name: each.shape for name, each in self.model.state_dict().items()}
+        state, shapes = self._state, {name: each.shape for name, each in self.model.state_dict().items()}
         if shapes != {name: each.shape for name, each in saved["model_state_dict"].items()}:
             raise ValueError(f"{path} holds another model than the factory makes. Use the factory that trained it.")
-        module.model.load_state_dict(saved["model_state_dict"])
-        module.optimizer_state, module.iteration = saved["optimizer_state_dict"], saved["iteration"]
-        module.seed, module.scaler_state = saved["seed"], saved["scaler"]
+        state.model.load_state_dict(saved["model_state_dict"])
+        state.optimizer, state.scaler = saved["optimizer_state_dict"], saved["scaler"]
+        state.batches = BatchSource(state.batches.loader, saved["seed"], saved["iteration"])
 
     @property
-    def _module(self) -> "_PlainModule":
+    def _state(self) -> "_PlainState":
         if self._is_training:
             raise RuntimeError(
                 "The weights are on the workers until `train` returns, so progress_callback cannot use or save them. "
                 "Pass checkpoint_path, or call train(n) in a loop and do that between the calls."
             )
-        return self._state
+        return self._trained
 
     def __enter__(self) -> "DistributedTrainer":
         return self
@@ -194,7 +180,7 @@ class DistributedTrainer:
         session.close(only=self._cluster)
 
 
-def quick_start(model_factory: _Factory, data_loader: _Loader, num_iterations: int = 10) -> DistributedTrainer:
+def quick_start(model_factory: _Factory, data_loader: BatchLoader, num_iterations: int = 10) -> DistributedTrainer:
     """Return a trainer on this machine's GPUs, or else its CPU, whose ``train()`` takes ``num_iterations`` steps."""
     gpus = len(choice.present()) - 1
     trainer = DistributedTrainer(
@@ -204,138 +190,104 @@ def quick_start(model_factory: _Factory, data_loader: _Loader, num_iterations: i
     return trainer
 
 
-class _DriverStrategy(HeteroStrategy):
-    """This strategy always makes the calling process a driver, even on one machine."""
+class _PlainState:
+    """This class implements `LoopState`. It holds the optimizer and the loss scaler as their ``state_dict``."""
 
-    @override
-    def make_launcher(self) -> DriverLauncher:
-        super().make_launcher()
-        self.is_driver = True
-        return DriverLauncher(self)
+    def __init__(self, factory: _Factory, loader: BatchLoader) -> None:
+        self.factory, self.model, self.criterion = factory, factory.create_model(), factory.create_criterion()
+        self.batches = BatchSource(loader, int(torch.randint(1 << 31, ())))
+        self.optimizer: dict[str, Any] | None = None
+        self.scaler: dict[str, Any] = {}
+
+    @property
+    def iteration(self) -> int:
+        return self.batches.iteration
+
+    def checkpoint(self) -> dict[str, Any]:
+        state = {"model_state_dict": self.model.state_dict(), "optimizer_state_dict": self.optimizer}
+        position = {"iteration": self.iteration, "seed": self.batches.seed}
+        return {"plain_format": _FORMAT, **state, "scaler": self.scaler, **position}
 
 
-class _PlainModule(L.LightningModule):
-    """This module wraps the user's model. A fit's changes to it, such as the loader's position, reach the driver."""
+@dataclass
+class _TrainingLoop:
+    """This class runs one call of `DistributedTrainer.train` on a worker, which calls `run` for each group of ranks."""
 
-    def __init__(self, factory: _Factory, loader: _Loader, config: TrainingConfig) -> None:
-        super().__init__()
-        self.model, self.criterion = factory.create_model(), factory.create_criterion()
-        self.factory, self.loader, self.config = factory, loader, config
-        self.iteration, self.seed = 0, int(torch.randint(1 << 31, ()))
-        self.optimizer_state: dict[str, Any] | None = None
-        self.scaler_state: dict[str, Any] = {}
-        self.num_iterations: int | None = None
-        self.checkpoint_path: Any = None
-        self._labels: list[tuple[str, str]] = []
-        self._norm: Tensor | None = None
+    config: TrainingConfig
+    start: int
+    num_iterations: int | None
+    checkpoint_path: Any
+    optimizer: Any = None
 
-    @override
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        optimizer = self.factory.create_optimizer(self.model, self.config)
-        if self.optimizer_state:
-            rates = [group["lr"] for group in optimizer.param_groups]
-            optimizer.load_state_dict(self.optimizer_state)
-            if (earlier := [group["lr"] for group in optimizer.param_groups]) != rates:
-                self.print(f"hetero: the learning rate was {earlier}, and the factory and the config make it {rates}.")
+    def run(self, fabric: Any, state: _PlainState) -> None:
+        config, steps, plugin = self.config, fabric.strategy.steps, fabric.strategy.precision
+        fabric.setup_module(
+            nn.ModuleList(each for each in (state.model, state.criterion) if isinstance(each, nn.Module))
+        )
+        if self.optimizer is None:
+            self.optimizer = self._make_optimizer(fabric, state)
+            plugin.load_state_dict(state.scaler or plugin.state_dict())
+        optimizer, total = fabric.setup_optimizers(self.optimizer), steps.total_for(config.batch_size)
+        count = self.num_iterations or math.ceil(config.num_epochs * state.batches.loader.get_dataset_size() / total)
+        try:
+            for batch in steps.batches(state.batches, config.batch_size, self.start + count):
+                optimizer.step(partial(self._backward, fabric, state, batch))
+                state.batches.advance()
+                self._log(fabric, state.iteration)
+                if self.checkpoint_path and state.iteration % config.checkpoint_interval == 0:
+                    state.optimizer, state.scaler = self.optimizer.state_dict(), plugin.state_dict()
+                    fabric.save(f"{self.checkpoint_path}_iter_{state.iteration}.pt", state.checkpoint())
+        finally:
+            state.optimizer, state.scaler = self.optimizer.state_dict(), plugin.state_dict()
+
+    def _make_optimizer(self, fabric: Fabric, state: _PlainState) -> torch.optim.Optimizer:
+        optimizer = state.factory.create_optimizer(state.model, self.config)
+        rates = [group["lr"] for group in optimizer.param_groups]
+        if state.optimizer:
+            optimizer.load_state_dict(state.optimizer)
+        if state.iteration == self.start and (earlier := [group["lr"] for group in optimizer.param_groups]) != rates:
+            fabric.print(f"hetero: the learning rate was {earlier}, and the factory and the config make it {rates}.")
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
         return optimizer
 
-    @override
-    def train_dataloader(self) -> DataLoader[Any]:
-        strategy: Any = self.trainer.strategy
-        # The global batch stays as it was, even if an earlier call has lost a worker.
-        size, workers = self.config.batch_size, strategy.run.membership.default_loader_batches
-        steps = self.num_iterations or math.ceil(
-            self.config.num_epochs * self.loader.get_dataset_size() / (size * workers)
-        )
-        iterations = range(self.iteration, self.iteration + steps)
-        return DataLoader(_SampleStream(self.loader, size * workers, iterations, self.seed), size)
+    def _backward(self, fabric: Any, state: _PlainState, batch: list[Any]) -> Tensor:
+        self.optimizer.zero_grad()
+        loss: Tensor = fabric.strategy.steps.loss_of(partial(_forward, fabric.strategy, state), batch)
+        fabric.backward(loss)
+        gradients = [
+            each.grad for each in state.model.parameters() if each.grad is not None and not each.grad.is_sparse
+        ]
+        scale = fabric.strategy.precision.state_dict().get("scale", 1)
+        self._norm = nn.utils.get_total_norm(gradients) / scale / math.sqrt(len(gradients) or 1)
+        if limit := self.config.gradient_clipping:
+            fabric.clip_gradients(state.model, self.optimizer, max_norm=limit, error_if_nonfinite=False)
+        return loss
 
-    @override
-    def training_step(self, batch: list[Any]) -> dict[str, Any]:
-        inputs, targets = batch
-        outputs = self.model(inputs)
-        result: dict[str, Any] = {"loss": self.criterion(outputs, targets)}
-        if isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss) and not targets.is_floating_point():
-            counted, weights = targets != self.criterion.ignore_index, self.criterion.weight
-            right = (outputs.argmax(1) == targets).sum() / counted.sum().clamp(min=1)
-            self.log("accuracy", right, batch_size=int(counted.sum()), logger=False)
-            if self.criterion.reduction == "mean":
-                result["loss_weight"] = counted.sum() if weights is None else weights[targets[counted]].sum()
-        return result
-
-    @override
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        gradients = [each.grad for each in self.parameters() if each.grad is not None and not each.grad.is_sparse]
-        self._norm = nn.utils.get_total_norm(gradients) / math.sqrt(len(gradients) or 1)
-
-    @override
-    def on_train_batch_end(self, outputs: Any, *_: Any) -> None:
-        self.iteration += 1
-        strategy: Any = self.trainer.strategy
-        history: Any = self.logger
-        if (labels := [(label.host, label.device) for label in strategy.run.display.labels]) != self._labels:
-            history.set_ranks(labels)
-            self._labels = labels
-        optimizer, times = self.trainer.optimizers[0], [each.timing.working for each in strategy.run.step_timings]
+    def _log(self, fabric: Any, iteration: int) -> None:
+        steps = fabric.strategy.steps
+        (right, counted), times = steps.counts or (math.nan, 1), [each.working for each in steps.timings]
         result = {
-            "iteration": self.iteration,
-            "avg_loss": float(outputs.get("loss", math.nan)),
-            "avg_accuracy": float(self.trainer.callback_metrics.get("accuracy", math.nan)),
-            "avg_grad_norm": float(math.nan if self._norm is None else self._norm),
-            "learning_rate": float(optimizer.param_groups[0]["lr"]),
-            "avg_worker_time": sum(times) / len(times) if times else math.nan,
-            "max_worker_time": max(times, default=math.nan),
+            "iteration": iteration,
+            "avg_loss": steps.loss,
+            "avg_accuracy": right / counted if counted else math.nan,
+            "avg_grad_norm": float(self._norm),
+            "learning_rate": float(self.optimizer.param_groups[0]["lr"]),
+            "avg_worker_time": sum(times) / len(times),
+            "max_worker_time": max(times),
         }
-        history.log_metrics(result, step=self.iteration)
-        if self.checkpoint_path and self.iteration % self.config.checkpoint_interval == 0 and strategy.is_global_zero:
-            path = f"{self.checkpoint_path}_iter_{self.iteration}.pt"
-            checkpoint = self.checkpoint(optimizer.state_dict(), strategy.precision_plugin.state_dict())
-            strategy.checkpoint_io.save_checkpoint(checkpoint, path)
-
-    @override
-    def on_train_start(self) -> None:
-        self._labels = []
-        if self.scaler_state:
-            self.trainer.precision_plugin.load_state_dict(self.scaler_state)
-
-    def checkpoint(self, optimizer_state: dict[str, Any] | None, scaler_state: dict[str, Any]) -> dict[str, Any]:
-        state = {"model_state_dict": self.model.state_dict(), "optimizer_state_dict": optimizer_state}
-        return {
-            "plain_format": _FORMAT,
-            **state,
-            "scaler": scaler_state,
-            "iteration": self.iteration,
-            "seed": self.seed,
-        }
+        fabric.log_dict(result, iteration)
 
 
-class _SampleStream(IterableDataset[Any]):
-    """Each worker draws whole global batches from this stream, so a loader with a position repeats no sample."""
-
-    def __init__(self, loader: _Loader, size: int, iterations: range, seed: int) -> None:
-        self._loader, self._size, self._iterations, self._seed = loader, size, iterations, seed
-        self._start = sampler_state.capture([loader])
-        self._digests: dict[int, int] = {}
-
-    def __iter__(self) -> Iterator[Any]:
-        # When the workers change, the stream is iterated again from its start.
-        sampler_state.restore([self._loader], self._start)
-        for iteration in self._iterations:
-            rng.seed_host(rng.derive_seed(self._seed, iteration))
-            inputs, targets = self._loader.get_batch(self._size, torch.device("cpu"))
-            if not len(inputs) == len(targets) == self._size:
-                raise ValueError(
-                    f"get_batch was asked for {self._size} samples, and gave {len(inputs)} inputs and {len(targets)} "
-                    "targets. At the end of the data, go on from its start."
-                )
-            if self._digests.setdefault(iteration, checksum := digest([inputs, targets])) != checksum:
-                raise ValueError(
-                    "The workers have changed, and get_batch does not give the same batches again. Keep its position "
-                    "as a number in the loader's own attributes. The steps so far are kept, so `train` can go on."
-                )
-            yield from zip(inputs, targets, strict=True)
+def _forward(strategy: ElasticStrategy, state: _PlainState, batch: list[Any]) -> BatchResult:
+    (inputs, targets), criterion = strategy.batch_to_device(batch), state.criterion
+    with strategy.precision.forward_context():
+        loss = criterion(outputs := strategy.steps.in_micro_batches(state.model, inputs), targets)
+    if not isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) or targets.is_floating_point():
+        return BatchResult(loss)
+    counted = targets != criterion.ignore_index
+    weight = counted.sum() if criterion.weight is None else (criterion.weight[targets * counted] * counted).sum()
+    return BatchResult(loss, weight, torch.stack([((outputs.argmax(1) == targets) & counted).sum(), counted.sum()]))
 
 
 class _HistoryLogger(Logger):
@@ -344,30 +296,26 @@ class _HistoryLogger(Logger):
     name, version = "history", 0
 
     def __init__(self, callback: Callable[[int, Result], None] | None, gpus_asked: int) -> None:
-        super().__init__()
         self.results: list[Result] = []
         self._callback, self._gpus_asked = callback, gpus_asked
         self._workers: Result = {}
         self._started = self._last = time.monotonic()
 
-    def set_ranks(self, labels: list[tuple[str, str]]) -> None:
+    @override
+    def log_hyperparams(self, params: Any, *_: Any, **__: Any) -> None:
+        hosts, devices = params["hosts"], params["devices"]
         if not self._workers:
-            _warn_of_missing_gpus(self._gpus_asked, sum(device != "cpu" for _, device in labels))
-        hosts, devices = (sorted(set(names)) for names in zip(*labels, strict=True))
-        self._workers = {"num_workers": len(labels), "devices_used": devices, "hostnames_used": hosts}
+            _warn_of_missing_gpus(self._gpus_asked, sum(each != "cpu" for each in devices))
+        used = {"devices_used": sorted(set(devices)), "hostnames_used": sorted(set(hosts))}
+        self._workers = {"num_workers": len(devices), **used}
 
     @override
     def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
-        if "iteration" in metrics:
-            before, self._last = self._last, time.monotonic()
-            times = {"total_step_time": self._last - before, "elapsed_time": self._last - self._started}
-            self.results.append(metrics | times | self._workers)
-            if self._callback:
-                self._callback(len(self.results), self.results[-1])
-
-    @override
-    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        """Log nothing, since the module has no hyperparameters."""
+        before, self._last = self._last, time.monotonic()
+        times = {"total_step_time": self._last - before, "elapsed_time": self._last - self._started}
+        self.results.append(metrics | times | self._workers)
+        if self._callback:
+            self._callback(len(self.results), self.results[-1])
 
 
 def _local_devices(config: TrainingConfig) -> Any:

@@ -160,14 +160,23 @@ class World:
         self, tensor: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype, source: int, target: int
     ) -> torch.Tensor | None:
         """Return the ``tensor`` of rank ``source`` on rank ``target``. All ranks call it, and it may block any."""
-        via, size = self.device if self.backend == "nccl" else "cpu", math.prod(shape) * dtype.itemsize
-        sent = [size * ((self.rank, rank) == (source, target)) for rank in range(self.size)]
-        due = [size * ((rank, self.rank) == (source, target)) for rank in range(self.size)]
+        sizes = [math.prod(shape) * dtype.itemsize * (rank == target) for rank in range(self.size)]
+        received = self.scatter(tensor, sizes, source)
+        return received.view(dtype).view(tuple(shape)) if self.rank == target else None
+
+    def scatter(self, tensor: torch.Tensor | None, sizes: Sequence[int], source: int) -> torch.Tensor:
+        """Return this rank's bytes of the ``tensor`` of rank ``source``, given the number that each rank gets.
+
+        All ranks call it, and it may block any.
+        """
+        via = self.device if self.backend == "nccl" else "cpu"
+        sent = [size * (self.rank == source) for size in sizes]
+        due = [sizes[self.rank] * (rank == source) for rank in range(self.size)]
         received = torch.empty(sum(due), dtype=torch.uint8, device=via)
         data = received.new_empty(0) if tensor is None else tensor.to(via).contiguous().view(-1).view(torch.uint8)
         self.finish(self._transfer(dist.all_to_all_single(received, data, due, sent, self._all_ranks, True)).wait)
         self.wait_for_nccl()
-        return received.view(dtype).view(tuple(shape)) if self.rank == target else None
+        return received
 
     def _transfer(self, work: dist.Work) -> Transfer:
         self._unconfirmed = work if self.backend == "nccl" else self._unconfirmed

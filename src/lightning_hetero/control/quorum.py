@@ -28,6 +28,8 @@ class QuorumRequest(NamedTuple):
     """Whether the rank is ready to send its state to new ranks."""
     is_stuck: bool = False
     """Whether the fault has ended the rank's call of the Trainer."""
+    repeats_step: bool = False
+    """Whether the rank has given up its step, to run it in another way. No connection is then at fault."""
     fault: str = ""
     suspect: int | None = None
     """The member that this rank could not reach, which may be itself."""
@@ -137,7 +139,7 @@ class QuorumTracker:
             return [*decisions, GiveUp("No worker is left.")]
         if all(each.is_planned for each in quorum_requests.values()):
             return decisions + self._decide_planned(remaining[0])
-        if not self._has_lost_member:
+        if not (self._has_lost_member or any(each.repeats_step for each in quorum_requests.values())):
             suspects = [each.suspect for each in remaining if each.suspect in self.members]
             self._failed_groups = 1 + self._failed_groups * (furthest.completed < _PROGRESS)
             if self._failed_groups > _RETRIES or (suspects and not remaining[0].is_training):

@@ -16,6 +16,7 @@ from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data import sampler_state
 from lightning_hetero.data.feed import Feed
 from lightning_hetero.data.fetched import Cursor, FetchedBatch
+from lightning_hetero.data.function_feed import FunctionFeed
 from lightning_hetero.data.indexed import IndexedFeed
 from lightning_hetero.data.loaders import FixedLength, LoaderKind, LoaderSpec, length_of, spec_of
 from lightning_hetero.data.splitter import BatchSplitter
@@ -33,6 +34,7 @@ _FEEDS: dict[LoaderKind, type[Feed]] = {
     LoaderKind.SHARED: StreamFeed,
     LoaderKind.SHARDED: StreamFeed,
     LoaderKind.UNSLICED: UnslicedFeed,
+    LoaderKind.FUNCTION: FunctionFeed,
 }
 
 

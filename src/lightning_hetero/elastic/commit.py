@@ -144,6 +144,10 @@ class CommitProtocol:
         self._metric_holders -= {*retiring, *departing}
         self._regroup(is_planned=True, retiring=retiring, departing=departing, admits=admits)
 
+    def abort(self, cause: str) -> None:
+        """End every rank's uncommitted work, so that all can roll it back. Blocks until a new group has formed."""
+        self._regroup(repeats_step=True, fault=cause)
+
     def reconnect(self) -> None:
         """Open the groups of a quorum that the membership has adopted by itself."""
         self._disconnect()

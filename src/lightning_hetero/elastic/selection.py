@@ -77,6 +77,8 @@ class _Timed(NamedTuple):
     seconds: float
     stalled: float
     batches: int
+    loading: float
+    """The part of ``seconds`` that the cost model does not cover, and that fewer ranks would not save."""
 
 
 class SubsetSelector(Stateful):
@@ -132,7 +134,8 @@ class SubsetSelector(Stateful):
         decided, slots = self._decided, self.planned_absent.difference(self._membership.quorum.slots)
         return {decided.labels[slot]._replace(rank=slot): decided.reasons[slot] for slot in sorted(slots)}
 
-    def record(self, step_timings: Sequence[StepTiming]) -> None:
+    def record(self, step_timings: Sequence[StepTiming], loads_shares: bool = True) -> None:
+        """Add a step's timings. ``loads_shares`` says whether a rank's loading time depends on its share."""
         seconds, self._warm_up = duration(step_timings), self._warm_up - 1
         self._epoch_seconds += seconds
         if self._change:
@@ -143,11 +146,12 @@ class SubsetSelector(Stateful):
             self._timed_slots, self._links, self._decided.period = slots, None, _SHORTEST
             self._decided.schedule.clear_intervals()
             self._start_interval()
-        self._timed.append(_Timed(seconds, stall(step_timings), step_timings[0].steps))
+        loading = [0.0 if loads_shares else each.timing.loading for each in step_timings]
+        self._timed.append(_Timed(seconds, stall(step_timings), step_timings[0].steps, max(loading)))
         self._seconds, self._batches = self._seconds + seconds, self._batches + step_timings[0].steps
         for rank, each in enumerate(step_timings):
             if not each.samples:
-                self._idle_seconds[rank].append(each.timing.working)
+                self._idle_seconds[rank].append(each.timing.working - loading[rank])
 
     def start_epoch(self) -> None:
         self._epoch_seconds = 0.0
@@ -191,7 +195,7 @@ class SubsetSelector(Stateful):
         decided.schedule.add_interval(elapsed / batches)
         decided.exchanging = decided.exchanging if decided.schedule.absent else exchanging
         costs = self._step_costs(balancer, exchanging, overheads)
-        costs = costs and replace(costs, measured=median(each.seconds for each in timed))
+        costs = costs and replace(costs, measured=median(each.seconds - each.loading for each in timed))
         has_candidate = self._agreed(bool(costs and costs.best_subset(range(self._world.size), 1)))
         obstacles = self._constraints.obstacles() if has_candidate else []
         message = None

@@ -136,6 +136,13 @@ class RngManager(Stateful):
         if not was_shared:
             self.seed_per_rank()
 
+    @contextmanager
+    def rank_seed(self) -> Iterator[None]:
+        """Run an optimizer's closure on this rank's own seed, inside `shared_seed`."""
+        self.seed_per_rank()
+        yield
+        self.seed_shared()
+
     def take_draws(self) -> RandomDraws:
         """Return what hooks and optimizers have drawn from torch since the last call, if ranks may disagree on it."""
         self._note_draws()

@@ -25,7 +25,7 @@ from lightning_hetero.data.step import Step
 from lightning_hetero.devices import device_for, rng
 from lightning_hetero.engine.effects import Snapshot
 from lightning_hetero.engine.findings import COLLECTIVE, Obstacle
-from lightning_hetero.engine.pooling import NotPoolable, SliceTerms, agree, learn
+from lightning_hetero.engine.pooling import NotPoolable, Pooling, SliceTerms, agree, learn
 from lightning_hetero.engine.sandbox import Sandbox
 from lightning_hetero.engine.tape import PIECES, Replay
 from lightning_hetero.engine.terms import Graph, Terms
@@ -66,6 +66,8 @@ class ReplayProbe:
     ) -> None:
         self._world, self._module, self._replay, self._prepare = world, module, replay, prepare
         self._is_compiled, self._tolerance = is_compiled, _MIN_TOLERANCE
+        self.poolings: list[Pooling] = []
+        """How each term pools, if the replays have shown that. A size that is on the tape passes for a constant."""
 
     def find_obstacle(self, step: Step, terms: Sequence[TracedTerm], has_read_sizes: bool) -> Obstacle | None:
         """Return why the step, whose real loss has these ``terms``, cannot be sliced. This rank needs two samples."""
@@ -161,9 +163,10 @@ class ReplayProbe:
                 return None  # The loop itself would have taken the new size.
             raise
         try:
-            learn([[whole], parts], max(self._tolerance, sandbox.precision))
+            rules = learn([[whole], parts], max(self._tolerance, sandbox.precision)).values()
         except NotPoolable:
             return SIZE_DEPENDENT
+        self.poolings = [each.pooling for each in rules] if all(each.is_sure for each in rules) else []
         return None
 
     def _run(self, batch: Any) -> SliceTerms:

@@ -7,7 +7,6 @@ gives a summed term the scale that it has under "ddp". The two need different ha
 import math
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from statistics import fmean
 from typing import NamedTuple
 
 from lightning_hetero.engine.pooling import BatchTotals, Pooling, SliceTerms, TermKey, TermValue, agree
@@ -28,6 +27,8 @@ class TracedTerm(NamedTuple):
     """Whether the term is a sum that is divided by nothing else."""
     is_counted: bool
     """Whether it is divided by a count of the items that are not masked or ignored."""
+    learned: Pooling | None = None
+    """How the term pools, if a step function has just shown that on batches of several sizes."""
 
 
 _Sized = tuple[int, TracedTerm]
@@ -66,9 +67,14 @@ class PooledTerms(NamedTuple):
 
 
 class TermPooler:
-    """Combines the ranks' terms of each step. All ranks give it the same values."""
+    """Combines the ranks' terms of each step. All ranks give it the same values.
 
-    def __init__(self) -> None:
+    Args:
+        loader_batches: The loader batches in a global batch, if there need not be one for each rank.
+    """
+
+    def __init__(self, loader_batches: int | None = None) -> None:
+        self._loader_batches, self._learned = loader_batches, dict[TermKey, Pooling]()
         self._earlier: dict[TermKey, Sequence[_Sized]] = {}
         self._constants: set[TermKey] = set()
         """The sums that are equal on all ranks, as a penalty on the weights is."""
@@ -81,7 +87,8 @@ class TermPooler:
         for rank, (samples, terms) in enumerate(relabelled):
             for term in terms if samples else ():
                 by_key.setdefault(term.value.key, {})[rank] = (samples, term)
-        lacks_ranks, average = not all(each.samples for each in everyone), fmean(each.samples for each in everyone)
+        count, sizes = self._loader_batches or len(everyone), [each.samples for each in everyone if each.samples]
+        lacks_ranks, average = len(sizes) != count, sum(sizes) / count
         values: dict[tuple[int, TermKey], TermValue] = {}
         for key, by_rank in by_key.items():
             if (own := self._on_slices(key, list(by_rank.values()), average, lacks_ranks)) is None:
@@ -91,7 +98,7 @@ class TermPooler:
         slices = [
             SliceTerms(everyone[rank].samples, [values[rank, e.key] for e in own]) for rank, own in enumerate(written)
         ]
-        totals = BatchTotals([each for each in slices if each.samples], len(everyone))
+        totals = BatchTotals([each for each in slices if each.samples], count)
         if not totals.is_consistent():
             return None
         # A rank rebuilds its loss with its own scales.
@@ -121,10 +128,16 @@ class TermPooler:
         evidence = found if any(each != size for each, _ in found) else [*found, *earlier]
         above, below = (_power_of_size(evidence, attrgetter(name)) or 0 for name in ("value.scale", "scalar_divisor"))
         pooling = first.value.pooling
+        if learned := next(filter(None, (term.learned for _, term in found)), None):
+            self._learned[key] = learned
+        if first.is_sum and key in self._learned:
+            return [term.value._replace(pooling=self._learned[key]) for _, term in found]
         if first.is_sum and below == 1:
             below = 0  # A sum over the size is a mean, whose divisors add up as they are.
         elif first.is_sum and lacks_ranks and any(each != size for each, _ in evidence):
             pooling = Pooling.SUM
+        elif first.is_sum and lacks_ranks and self._loader_batches:
+            return None  # The step can run again in whole loader batches, so there is no need to guess.
         pooling = Pooling.CONSTANT if lacks_ranks and key in self._constants else pooling
         return [
             value._replace(

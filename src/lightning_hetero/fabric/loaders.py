@@ -138,15 +138,14 @@ class LoaderSplitter:
         return BatchSplitter(SplitMethod.EQUAL, balancer, [spec.total], size, min(2, balancer.unit), pads=pads)
 
     def _slicing_splitter(self, specs: Sequence[LoaderSpec]) -> BatchSplitter:
-        paces = [place.kind.relative_speed for place in self._world.places]
-        speeds = RankSpeeds([max(paces) / pace for pace in paces], len(paces), extra_cpus=0)
+        speeds = RankSpeeds(slowness_of(self._world), self._world.size, extra_cpus=0)
         conditions = PlanConditions(
             _NO_MICRO_BATCHES, has_local_batchnorm=has_batchnorm(self._modules), may_share_statistics=False
         )
         factory = SplitterFactory(
             self._settings, speeds, "train", self._say, lambda: conditions, start=None, costs=None
         )
-        splitter, size = factory.make_splitter(specs, None), len(paces)
+        splitter, size = factory.make_splitter(specs, None), self._world.size
         balancer = splitter.balancer
         if (spare := balancer.total - size * balancer.minimum) <= 0:
             self._say(
@@ -159,3 +158,9 @@ class LoaderSplitter:
             sizes = [balancer.minimum + each for each in apportion(spare, above)] if spare > 0 else [1] * size
             splitter.balancer = Balancer(balancer.total, sizes, pinned=True, minimum=balancer.minimum)
         return splitter
+
+
+def slowness_of(world: World) -> list[float]:
+    """Return how many times slower each rank's kind of device is than the fastest kind."""
+    paces = [place.kind.relative_speed for place in world.places]
+    return [max(paces) / pace for pace in paces]

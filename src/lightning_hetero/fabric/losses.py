@@ -41,6 +41,9 @@ class LossReport(NamedTuple):
     factors: frozenset[float] = frozenset()
     constants: Sequence[list[float]] | None = None
     """If the step was probed, a sketch of each tensor that the loss reads besides the batch and the parameters."""
+    weight: float | None = None
+    """What the loss is a mean over, if that is not its samples and no terms say so."""
+    extra: Any = None
 
 
 class WeightedLoss(NamedTuple):
@@ -54,6 +57,9 @@ class LoaderLoss:
     """Holds what is known about the losses on one loader's batches. No method communicates.
 
     All ranks call `report`, exchange the results, and pass those to `weigh`.
+
+    Args:
+        loader_batches: The loader batches in a global batch. Pass it only if the step is one call of a function.
     """
 
     def __init__(
@@ -63,17 +69,21 @@ class LoaderLoss:
         settings: Settings,
         say: Callable[[str], None],
         obstacle: Obstacle | None,
+        loader_batches: int | None = None,
     ) -> None:
+        self._loader_batches = loader_batches
+        self.is_divided = max(world.size, loader_batches or 1) > 1
+        """Whether any global batch may be computed in parts, or be more than one loader batch."""
         self._world, self._modules, self._say, self._summed = world, modules, say, settings.loss_reduction == "sum"
         self.obstacle, self.steps = obstacle, 0
         """`steps` counts the batches that have had a backward pass."""
         self._stays_equal = world.size == 1 or (settings.shares is not None and len(set(settings.shares)) == 1)
-        self._pooler, self._probed = TermPooler(), set[Hashable]()
+        self._pooler, self._probed = TermPooler(loader_batches), set[Hashable]()
         self._terms: Terms | None = None
 
     @property
     def is_traced(self) -> bool:
-        return self.obstacle is None and self._world.size > 1
+        return self.obstacle is None and self.is_divided
 
     @property
     def pools_terms(self) -> bool:
@@ -94,7 +104,8 @@ class LoaderLoss:
             has_collective: Whether the loop has called ``torch.distributed`` since it took the batch.
         """
         own = LossReport(step.count, float(loss.detach().sum()))
-        if not self.is_traced:
+        self._terms = None
+        if not (self.is_traced and step.count):
             return own
         if tape is None or (replay := tape.replay_of(loss)) is None:
             return own._replace(obstacle=_UNTRACED)
@@ -113,6 +124,8 @@ class LoaderLoss:
         self._probed.add(form)
         probe = ReplayProbe(self._world, self._modules, replay, prepare, patches.has_compiled_code(self._modules))
         obstacle = COLLECTIVE if has_collective else probe.find_obstacle(step, terms, tape.has_read_sizes)
+        if self._loader_batches and len(probe.poolings) == len(terms):
+            own = own._replace(terms=[e._replace(learned=p) for e, p in zip(terms, probe.poolings, strict=True)])
         constants = [each for each in replay.constants if not isinstance(each, nn.Parameter)]
         if len(set(step.sizes)) > 1:
             constants = [each for each in constants if each.numel() > 1]  # A scalar may be the size of the slice.
@@ -120,12 +133,7 @@ class LoaderLoss:
 
     def weigh(self, loss: Tensor, reports: Sequence[LossReport], is_sliced: bool) -> WeightedLoss:
         """Weight ``loss`` so that the ranks' gradients sum to the reference's. All raise if that is not possible."""
-        (terms, self._terms), own, total = (
-            (self._terms, None),
-            reports[self._world.rank],
-            sum(e.samples for e in reports),
-        )
-        pooled = None
+        (terms, self._terms), own, pooled = (self._terms, None), reports[self._world.rank], None
         if self.is_traced:
             self.obstacle = _differing_inputs(reports) or next(filter(None, (e.obstacle for e in reports)), None)
             pooled = None if self.obstacle else self._pooler.pool([RankTerms(e.samples, e.terms) for e in reports])
@@ -138,12 +146,13 @@ class LoaderLoss:
         if self.obstacle and self._world.size > 1:
             remedy = f". To balance the ranks, {self.obstacle.remedy}" * bool(self.obstacle.remedy)
             self._say(f'each rank runs whole loader batches, as under "ddp", because {self.obstacle.cause}{remedy}.')
-        values, sizes = [each.value for each in reports], [each.samples for each in reports]
         if self._summed:
             return WeightedLoss(loss if own.samples else None, sum(e.value for e in reports if e.samples))
-        if not (pooled and terms) or pooled.is_sample_weighted:
-            return WeightedLoss(loss * (own.samples / total) if own.samples else None, mean(values, sizes))
-        root = terms.reweighted(pooled.divisors[self._world.rank]) if own.samples else None
+        if not pooled or pooled.is_sample_weighted:
+            weights = [each.samples if each.weight is None else each.weight for each in reports]
+            share = weights[self._world.rank] / (sum(weights) or 1)
+            return WeightedLoss(loss * share if share else None, mean([each.value for each in reports], weights))
+        root = terms.reweighted(pooled.divisors[self._world.rank]) if terms is not None else None
         return WeightedLoss(root, pooled.totals.value())
 
 

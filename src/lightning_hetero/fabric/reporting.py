@@ -1,7 +1,7 @@
 """Shows the messages and the table of ranks of a hand-written loop, and keeps its record."""
 
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.step import Step
 from lightning_hetero.lightning.run.recording import local_log_folder
-from lightning_hetero.monitor.record import RecordWriter
+from lightning_hetero.monitor.record import Line, RecordWriter
 from lightning_hetero.monitor.recorder import RunRecorder
 from lightning_hetero.monitor.step_timing import StepTiming
 from lightning_hetero.monitor.table import RankLabel, RankTable, reference_note, sharding_columns
@@ -17,29 +17,37 @@ from lightning_hetero.parallel.methods import SYNC_METHODS
 
 
 class Reporter:
-    """Prints and writes on rank 0, and implements `RecordSource`. Only `label_ranks` involves the other ranks."""
+    """Prints and writes on rank 0, and implements `RecordSource`. Only `label_ranks` involves the other ranks.
+
+    Args:
+        add_to_record: Takes the record's lines if a driver writes them.
+    """
 
     is_trial = False
 
-    def __init__(self, world: World, modules: nn.Module, compression: str | None) -> None:
+    def __init__(
+        self, world: World, modules: nn.Module, compression: str | None, add_to_record: Callable[[Line], None] | None
+    ) -> None:
         self._world, self._modules, self._method = world, modules, SYNC_METHODS[compression]
-        self.writes, self.step = world.rank == 0, 0
+        self.writes, self.step = False, 0
         """`step` counts the sums of the gradients, each of which is as a rule followed by an optimizer's step."""
         self.loggers: Sequence[Any] = ()
         self.reference: str | None = None
         self._writer = RecordWriter(lambda: local_log_folder(self.loggers, "lightning_logs"))
-        self.recorder = RunRecorder(self, self._writer.add)
+        self.recorder = RunRecorder(self, add_to_record or self._writer.add)
         self.said: list[str] = []
         self._metrics: dict[str, Any] = {}
         self._columns: dict[str, list[str]] = {}
         self._batches = 0
 
-    def label_ranks(self, precision: str) -> None:
-        world = self._world
+    def label_ranks(self, precision: str, slots: Sequence[int], absences: Mapping[RankLabel, str]) -> None:
+        """Start a table for the present ranks. `RunRecorder.set_ranks` describes the last two arguments."""
+        world, self.writes, self._is_shown = self._world, self._world.rank == 0, False
         own = RankLabel(world.rank, socket.gethostname(), str(world.device), precision)
         self.labels = world.channel.exchange("starting", own)
         self._table = RankTable(self.labels, lambda: self._columns)
-        self.recorder.set_ranks(self.labels, range(world.size), world.backend, {})
+        self._table.absent = list(absences)
+        self.recorder.set_ranks(self.labels, slots, world.backend, absences)
 
     def say(self, message: str) -> None:
         """Show ``message``, unless this run already has."""
@@ -56,8 +64,9 @@ class Reporter:
         self._metrics |= {name: each.detach() if isinstance(each, Tensor) else each for name, each in metrics.items()}
 
     def show_reference(self, step: Step, reference: str) -> None:
-        """Print the table at the first step, and again if the reference has changed."""
-        if step.plan and reference != self.reference:
+        """Print the table at the first step, and again if the ranks or the reference have changed."""
+        if step.plan and (reference != self.reference or not self._is_shown):
+            self._is_shown = True
             is_alone, is_again, self.reference = self._world.size == 1, self.reference is not None, reference
             connection, note = ("", "") if is_alone else (f", over {self._world.backend}", reference_note(reference))
             self._print(self._table.start(step.plan.batch_sizes, connection, is_again, note=note))
@@ -65,7 +74,7 @@ class Reporter:
     def on_step(self, step: Step | None, timings: Sequence[StepTiming], is_balanced: bool) -> None:
         self._batches += 1
         self.recorder.record(step.plan if step else None, step.balancer if step and is_balanced else None, timings)
-        if step and step.plan and is_balanced:
+        if step and step.plan and is_balanced and self._is_shown:
             samples, times = [each.samples for each in timings], [each.timing for each in timings]
             self._print(self._table.record(step.plan.batch_sizes, samples, times))
 

@@ -1,5 +1,6 @@
 """Follows a hand-written loop. Its step starts when it takes a batch, and lasts until it takes the next."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ from lightning_hetero.fabric.losses import LoaderLoss, LossReport, equal_batches
 from lightning_hetero.fabric.reporting import Reporter
 from lightning_hetero.fabric.rescue import CannotContinue
 from lightning_hetero.lightning.execution import TERMINATED
-from lightning_hetero.monitor.clock import Clock, StepTimer
+from lightning_hetero.monitor.clock import Clock, StepTimer, Timing
 from lightning_hetero.monitor.gauge import MemoryGauge
 from lightning_hetero.monitor.step_timing import StepTiming, duration, stall
 
@@ -38,7 +39,7 @@ _NO_LOADER = (
 
 
 @dataclass
-class _OpenStep:
+class OpenStep:
     step: Step
     sequence: StepSequence
     loss: LoaderLoss
@@ -54,8 +55,12 @@ class _OpenStep:
     def is_sliced(self) -> bool:
         return self.step.method is SplitMethod.SLICED
 
+    @property
+    def is_balanced(self) -> bool:
+        return self.step.method is not SplitMethod.EQUAL
 
-class _StepStatus(NamedTuple):
+
+class StepStatus(NamedTuple):
     """What one rank tells the others before a backward pass."""
 
     split: tuple[int, tuple[int, ...]] | None
@@ -76,6 +81,8 @@ class StepTracker:
         prepare: Makes a collated batch fit this rank's device.
     """
 
+    _has_micro_batches = False
+
     def __init__(
         self,
         world: World,
@@ -86,7 +93,7 @@ class StepTracker:
         prepare: Callable[[Any], Any],
     ) -> None:
         self._world, self._device, self._randomness, self._reporter = world, clock.device, randomness, reporter
-        self._prepare, self._timer = prepare, StepTimer(clock)
+        self._prepare, self._timer, self._settings = prepare, StepTimer(clock), settings
         self._gauge = MemoryGauge(clock.device, settings.memory_limits(world.size)[world.rank])
         self._cap, self._summed = settings.caps(world.size)[world.rank], settings.loss_reduction == "sum"
         self.thread, self.has_sigterm, self.all_ranks_seen_at = threading.current_thread(), False, time.time()
@@ -98,8 +105,10 @@ class StepTracker:
         """Whether the ranks have ever had slices of different sizes."""
         self.seconds = 0.0
         """The length of the latest training step."""
-        self._open: _OpenStep | None = None
-        self._unfinished: _OpenStep | None = None
+        self.loss = math.nan
+        """The global batch's loss in the latest backward pass."""
+        self._open: OpenStep | None = None
+        self._unfinished: OpenStep | None = None
         """A sliced step whose batch may still be in use, though another loader's has been taken since."""
         self._seeded, self._is_recording = ExitStack(), True
         self._fetches = 0
@@ -125,7 +134,7 @@ class StepTracker:
             self._seeded.close()
             seed = self._randomness.start_pass(trains=False)
             steps = sequence.walk(None, seed, seed, 0, lambda *_: None)
-        latest: _OpenStep | None = None
+        latest: OpenStep | None = None
         try:
             while True:
                 with in_strategy():
@@ -183,13 +192,16 @@ class StepTracker:
         report = current.loss.report(loss, step, current.tape, self._prepare, has_collective)
         statuses = self._exchange(current, report)
         weighted = current.loss.weigh(loss, [each.loss for each in statuses], current.is_sliced)
+        self.loss = weighted.value
         current.is_trained, self.plan, self.splitter = True, step.plan, step.cursor.splitter
         self.was_unequal |= current.is_sliced and len(set(step.sizes)) > 1
         (source,) = current.sequence.sources
         self.global_batch_size = source.total if source.batch_size and not source.is_unbatched else None
         if not current.is_sliced:
             current.sequence.review_splitters(step.position + 1)
-        self._reporter.show_reference(step, "loader batch" if current.loss.obstacle else "global batch")
+        reference = "loader batch" if current.loss.obstacle else "global batch"
+        is_weighted = current.loss.obstacle and any(each.loss.weight is not None for each in statuses)
+        self._reporter.show_reference(step, "window" if is_weighted else reference)
         self._reporter.recorder.end_step([weighted.value])
         return weighted.root
 
@@ -218,8 +230,8 @@ class StepTracker:
         return f"{has} If the loop needs batches of one size, {equal_batches(self._world.size)}."
 
     def _next_step(
-        self, steps: Iterator[Step], before: _OpenStep | None, sequence: StepSequence, loss: LoaderLoss, seed: int
-    ) -> _OpenStep | None:
+        self, steps: Iterator[Step], before: OpenStep | None, sequence: StepSequence, loss: LoaderLoss, seed: int
+    ) -> OpenStep | None:
         """Load the pass's next batch and seed the generators for it, or return ``None`` at the end of the pass."""
         if before and not before.is_trained and (balancer := before.step.balancer):
             balancer.advance(None, 0)
@@ -237,7 +249,7 @@ class StepTracker:
             return None
         step.assign()
         step.load()
-        new = _OpenStep(step, sequence, loss, self._prepare(step.take_shown()[0]), self._world.guard.direct_calls)
+        new = OpenStep(step, sequence, loss, self._prepare(step.take_shown()[0]), self._world.guard.direct_calls)
         if may_train and not before:
             self._timer.start()
         self._timer.loaded()
@@ -246,7 +258,7 @@ class StepTracker:
         self._seeded.enter_context(self._randomness.seeded_call(step.key_of(step.micro_batches[0])))
         return new
 
-    def _begin(self, new: _OpenStep) -> None:
+    def _begin(self, new: OpenStep) -> None:
         before, self._fetches = self._open, self._fetches + 1
         if not (torch.is_grad_enabled() or new.is_sliced):
             return  # An evaluation may run in the middle of a training step, which stays open.
@@ -262,7 +274,7 @@ class StepTracker:
             tape.start() if is_on else tape.stop()
         self._is_recording = is_on
 
-    def _exchange(self, current: _OpenStep | None, loss: LossReport) -> list[_StepStatus]:
+    def _exchange(self, current: OpenStep | None, loss: LossReport) -> list[StepStatus]:
         """Block for all ranks' statuses. A step's first exchange carries the timings, and may change the plan."""
         step, is_first = current.step if current else None, not (current and current.is_trained)
         balancer = step.balancer if step and is_first else None
@@ -271,7 +283,7 @@ class StepTracker:
         timing = StepTiming(loss.samples, self._timer.next_timing()(), is_full, used) if is_first else None
         with balancer.frontier() if balancer else nullcontext(0) as frontier:
             batch, cap = (step.position, step.sizes) if step else None, self._planner_cap(loss.samples)
-            own = _StepStatus(batch, loss, timing, frontier, cap, (activations, free), self.has_sigterm)
+            own = StepStatus(batch, loss, timing, frontier, cap, (activations, free), self.has_sigterm)
             statuses = self._world.channel.exchange("starting a backward pass", own)
             self.all_ranks_seen_at, self._fetches = time.time(), 0
             if len({each.split for each in statuses}) > 1:
@@ -287,26 +299,31 @@ class StepTracker:
                 self._learn(current, statuses)
         return statuses
 
-    def _learn(self, current: _OpenStep | None, statuses: Sequence[_StepStatus]) -> None:
+    def _learn(self, current: OpenStep | None, statuses: Sequence[StepStatus]) -> None:
         timings = [each.timing for each in statuses if each.timing]
         self.seconds = duration(timings)
-        self._reporter.on_step(current.step if current else None, timings, bool(current and current.is_sliced))
+        self._reporter.on_step(current.step if current else None, timings, bool(current and current.is_balanced))
         if not (current and (splitter := current.step.cursor.splitter)):
             return
         seconds = None
-        if current.is_sliced:
-            splitter.set_caps(caps := [each.cap for each in statuses], [False] * len(statuses))
+        if current.is_balanced:
+            can_split = self._has_micro_batches and current.is_sliced
+            splitter.set_caps(caps := [each.cap for each in statuses], [can_split] * len(statuses))
             if splitter.balancer.slow:
                 splitter.limit_by_memory([e.memory[0] for e in statuses], [e.memory[1] for e in statuses], caps)
             if all(each.full for each in timings) and current.step.plan == splitter.plan():
                 times = [each.timing for each in timings]
                 seconds = effective_working_seconds(
-                    [e.working for e in times], [e.sending for e in times], stall(timings)
+                    list(map(self._divisible_seconds, times)), [e.sending for e in times], stall(timings)
                 )
         splitter.balancer.advance(seconds, max(each.frontier for each in statuses))
 
+    def _divisible_seconds(self, timing: Timing) -> float:
+        """Return the part of a step's working time that the planner is to balance."""
+        return timing.working
+
     def _planner_cap(self, held: int) -> int | None:
-        """Return the largest share that fits this rank, which cannot run micro-batches."""
+        """Return the most samples that this rank can hold at once."""
         if self._cap is None and held >= max(self._largest, 1):
             self._largest, self._steps_at_largest = held, self._steps_at_largest * (held == self._largest) + 1
             if self._steps_at_largest <= _MEMORY_STEPS and (headroom := self._device.headroom()) is not None:

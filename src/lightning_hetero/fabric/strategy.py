@@ -20,6 +20,7 @@ from lightning_hetero.balance.plan import Plan
 from lightning_hetero.devices import choice
 from lightning_hetero.engine.settings import Settings, explain_unknown_arguments
 from lightning_hetero.fabric.run import FabricRun
+from lightning_hetero.fabric.script_run import ScriptRun
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.accelerator import HeteroAcceleratorMixin
 from lightning_hetero.lightning.ranks import RankLocator, RankRole
@@ -80,7 +81,7 @@ class HeteroStrategy(patches.FabricStrategyInternals, RankRole, DDPStrategy):
         return self._run
 
     @override
-    def make_launcher(self) -> "_FabricLauncher":
+    def make_launcher(self) -> object:
         if isinstance(self.accelerator, HeteroAcceleratorMixin):
             self.accelerator.has_strategy = True
         self._locator = RankLocator(self)
@@ -90,7 +91,7 @@ class HeteroStrategy(patches.FabricStrategyInternals, RankRole, DDPStrategy):
     def setup_environment(self) -> None:
         """Start the other ranks, and block until all are connected."""
         if self._run is None or self._run.has_ended:
-            self._run = FabricRun(self, self._locator)
+            self._run = ScriptRun(self, self._locator)
 
     @override
     def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
@@ -120,14 +121,17 @@ class HeteroStrategy(patches.FabricStrategyInternals, RankRole, DDPStrategy):
 
         def with_global_loss(closure: Callable[[], Any]) -> Any:
             """A line search must see the same loss on all ranks."""
-            with run.steps.recording(True):
+            with run.steps.recording(True), run.training.randomness.rank_seed():
                 loss = closure()
-                return self.all_reduce(loss.detach().clone()) if isinstance(loss, Tensor) else loss
+                return self._global_loss(loss.detach()) if isinstance(loss, Tensor) else loss
 
         if "closure" in kwargs:
             kwargs["closure"] = partial(with_global_loss, kwargs["closure"])
         with run.in_strategy(), run.training.updating(optimizer):
             return super().optimizer_step(optimizer, **kwargs)
+
+    def _global_loss(self, loss: Tensor) -> Tensor:
+        return self.all_reduce(loss.clone())
 
     @override
     def clip_gradients_norm(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -191,7 +195,7 @@ class HeteroStrategy(patches.FabricStrategyInternals, RankRole, DDPStrategy):
     @override
     def teardown(self) -> None:
         """End the run, as the end of the script does. All ranks call this, and it blocks."""
-        if self._run:
+        if isinstance(self._run, ScriptRun):
             self._run.end(None)
 
     @override
@@ -219,7 +223,9 @@ class _FabricLauncher:
 
     def launch(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         self._strategy.setup_environment()
-        with self._strategy.run.ending_on(BaseException):
+        run = self._strategy.run
+        assert isinstance(run, ScriptRun)
+        with run.ending_on(BaseException):
             return function(*args, **kwargs)
 
 

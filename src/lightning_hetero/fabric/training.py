@@ -11,9 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_hetero.base.state import StateRegistry
 from lightning_hetero.elastic.commit import CommitProtocol
-from lightning_hetero.elastic.membership import Membership
 from lightning_hetero.elastic.sharding import OptimizerSharding
 from lightning_hetero.engine.randomness import RngManager
 from lightning_hetero.engine.settings import Settings
@@ -48,7 +46,7 @@ class FabricTraining:
     def __init__(
         self,
         collectives: StepCollectives,
-        membership: Membership,
+        commits: CommitProtocol,
         settings: Settings,
         modules: nn.ModuleList,
         steps: StepTracker,
@@ -59,7 +57,6 @@ class FabricTraining:
         world = self._world = collectives.world
         self.modules, self._steps, self._reporter, self._stack = modules, steps, reporter, stack
         self._collectives, self._precision = collectives, precision
-        commits = CommitProtocol(world, membership, StateRegistry(), lambda: None, lambda: None)
         self._sync = SYNC_METHODS[settings.compression](world, commits.atomically)
         self._sharding = OptimizerSharding(self, settings, commits, reporter.say, reporter.on_owners)
         self._buffers, self._drift = (

@@ -31,6 +31,7 @@ class _Span(NamedTuple):
     end: Any
     waits: list[tuple[Any, Any]]
     loaded: Any = None
+    waits_while_loading: int = 0
 
 
 class Clock:
@@ -78,7 +79,9 @@ class StepTimer:
     def loaded(self) -> None:
         """Mark that the step's batch has been loaded."""
         if self._open is not None:
-            self._open = self._open._replace(loaded=self._clock.device.mark())
+            self._open = self._open._replace(
+                loaded=self._clock.device.mark(), waits_while_loading=len(self._open.waits)
+            )
 
     def stop(self) -> None:
         if self._open is not None:
@@ -105,6 +108,7 @@ class StepTimer:
             working = [between(span.start, span.end) - waited for span, waited in zip(spans, waiting, strict=True)]
             sending = 0.0 if first_all_reduce is None or not spans else between(first_all_reduce, spans[-1].end)
             loading = sum(between(span.start, span.loaded) for span in spans if span.loaded is not None)
+            loading -= sum(between(*wait) for span in spans for wait in span.waits[: span.waits_while_loading])
             return Timing(sum(working), sum(waiting), sum(working[:-1][:1]), sending, min(loading, sum(working)))
 
         return read

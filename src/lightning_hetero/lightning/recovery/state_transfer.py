@@ -1,12 +1,9 @@
 """Gives a joining rank the state of a live one, over the process group and without a file."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 from torchmetrics import Metric
@@ -14,7 +11,7 @@ from torchmetrics import Metric
 from lightning_hetero.base import attributes, serialization
 from lightning_hetero.base.attributes import Path
 from lightning_hetero.base.fingerprint import leaves
-from lightning_hetero.base.serialization import as_tensor
+from lightning_hetero.comm.payloads import send_payload
 from lightning_hetero.elastic import encoding
 from lightning_hetero.elastic.commit import CommitProtocol
 from lightning_hetero.elastic.late_objects import LateObjects
@@ -108,20 +105,11 @@ class StateTransfer:
         """Send the packed state from rank 0 to the new ranks. All ranks call this, and it blocks those involved."""
         world, newcomers = self._world, self._membership.quorum.newcomers
         frozen = self._common_frozen_weights()
-        group = world.new_subgroup([0, *newcomers])
-        if group is None:
-            return
-        if world.rank == 0:
-            names = {id(tensor): name for name, tensor in frozen.items()}
-            for chunk in serialization.pack(self._packed, lambda each: names.get(id(each))).chunks():
-                dist.broadcast(torch.tensor([len(chunk)], device="cpu"), 0, group)
-                dist.broadcast(as_tensor(chunk), 0, group)
-        else:
-            payload = next(filter(None, map(serialization.PayloadReader().feed, _receive_chunks(group))))
+        names = {id(tensor): name for name, tensor in frozen.items()}
+        if payload := send_payload(
+            world, newcomers, lambda: serialization.pack(self._packed, lambda e: names.get(id(e)))
+        ):
             state = serialization.unpacker(payload, frozen.get)()
-        dist.barrier(group)
-        dist.destroy_process_group(group)
-        if world.rank:
             with world.channel.alone(), self.own.preserved():
                 self._load(state)
 
@@ -258,10 +246,3 @@ def _is_self_contained(function: Any, owners: list[Any]) -> bool:
         )
     except Exception:
         return False
-
-
-def _receive_chunks(group: dist.ProcessGroup) -> Iterator[bytes]:
-    while True:
-        dist.broadcast(length := torch.zeros(1, dtype=torch.int64, device="cpu"), 0, group)
-        dist.broadcast(chunk := torch.empty(int(length), dtype=torch.uint8, device="cpu"), 0, group)
-        yield chunk.numpy().tobytes()

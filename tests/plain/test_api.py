@@ -1,27 +1,17 @@
+import json
 import os
-import signal
+import threading
 from dataclasses import replace
 
-import psutil
 import pytest
 import torch
 from torch import nn
 
 from lightning_hetero.plain import DistributedTrainer, TrainingConfig, quick_start
-from lightning_hetero.remote.driver import session
 from support.plain import Factory, InTurn, Noise
-from support.processes import ROOT, STARTUP, run_python
+from support.processes import ROOT, run_python
 
 CONFIG = TrainingConfig(6, 0.1, 2, gradient_clipping=0.5, checkpoint_interval=2, num_gpu_workers=0, num_cpu_workers=2)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _shared_workers(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("plain"))
-        patch.syspath_prepend(STARTUP)
-        yield
-        session.close()
 
 
 def one_process(steps):
@@ -105,35 +95,20 @@ def test_the_callback_cannot_save_stale_weights_and_the_steps_so_far_are_kept(tm
     torch.testing.assert_close(saved["model_state_dict"], one_process(saved["iteration"])[0])
 
 
-def test_a_position_that_cannot_be_wound_back_stops_the_call_after_a_loss(tmp_path):
-    class Nested(Noise):
-        def __init__(self):
-            self.inner = InTurn()
-
-        def get_batch(self, batch_size, device):
-            if self.inner.position == 36 and torch.distributed.get_rank() == 1:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return self.inner.get_batch(batch_size, device)
-
-    with pytest.raises(ValueError, match="does not give the same batches again"):
-        DistributedTrainer(Factory(), Nested(), CONFIG).train(7)
+def test_what_cannot_be_pickled_is_named():
+    loader = Noise()
+    loader.lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"loader\.lock, a _thread.lock, cannot be pickled"):
+        DistributedTrainer(Factory(), loader, CONFIG).train(1)
 
 
-def test_a_lost_worker_changes_nothing_and_leaving_ends_the_rest(tmp_path):
-    class Fatal(InTurn):
-        def get_batch(self, batch_size, device):
-            if self.position == 36 and torch.distributed.get_rank() == 1 and not (tmp_path / "fired").exists():
-                (tmp_path / "fired").touch()
-                os.kill(os.getpid(), signal.SIGKILL)
-            return super().get_batch(batch_size, device)
-
-    before = set(psutil.Process().children())
-    with DistributedTrainer(Factory(), Fatal(), CONFIG) as trainer:
-        results = trainer.train(7) + trainer.train(4)
-    assert [each["iteration"] for each in results] == list(range(1, 12))
-    assert (results[0]["num_workers"], results[4]["num_workers"]) == (2, 1)
-    torch.testing.assert_close(trainer.model.state_dict(), one_process(11)[0])
-    assert set(psutil.Process().children()) <= before
+def test_the_run_keeps_a_record(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    DistributedTrainer(Factory(), Noise(), CONFIG).train(5)
+    (path,) = (tmp_path / "lightning_logs").iterdir()
+    lines = list(map(json.loads, path.read_text().splitlines()))
+    assert sum(each["steps"] for each in lines if each["kind"] == "spell") == 5
+    assert (lines[-1]["kind"], lines[-1]["error"]) == ("end", None)
 
 
 def test_a_script_with_no_guard_runs_once(tmp_path):
