@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 BENCH := .venv/bench
-BENCHMARKS ?= cores steps lora overhead links local_steps scaling sharding bridge drift record subsets soak clusters
+BENCHMARKS ?= cores steps lora overhead links local_steps scaling sharding bridge drift record subsets soak clusters plain_loading
 # These need only the `test` extra, and nothing that is Linux's alone.
 QUICK := balance control comm/bridge comm/test_channel.py comm/test_loopback.py data/test_indexed.py monitor/test_table.py \
 	parallel/test_batchnorm.py parallel/test_gradients.py parallel/test_metrics.py test_stored.py

@@ -242,6 +242,14 @@ def test_plain_pytorch_on_a_cluster_without_gpus(lan):
     assert "['alpha', 'beta']" in output
 
 
+def test_launch_sends_plain_pytorch_to_the_cluster(lan):
+    (lan.hosts[0].files / "plain.py").write_text(PLAIN.replace(', cluster_address="auto"', ""))
+    output = hetero(lan.hosts[0], "launch", "--address", "auto", "--global-batch-size", "40", "plain.py", env=SUPPORT)
+    assert "starting with a global batch of 40" in output
+    assert "['alpha', 'beta']" in output
+    assert "cannot follow a DistributedTrainer" in hetero(lan.hosts[0], "test", "plain.py", env=SUPPORT, code=1)
+
+
 def test_down_clears_up_after_a_node_that_was_killed(lan):
     gamma = lan.hosts[2]
     hetero(gamma, "cluster", "join", "alpha:6379", "--cpus", "0", env=lan.token)

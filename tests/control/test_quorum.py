@@ -78,6 +78,11 @@ def test_groups_that_keep_failing_with_nobody_lost_are_given_up():
     assert kinds == [FormGroup, FormGroup, FormGroup, GiveUp]
 
 
+def test_a_step_may_be_given_up_and_repeated_any_number_of_times():
+    tracker = QuorumTracker([0, 1], 1)
+    assert [decided(tracker, {0: at(3), 1: at(3, repeats_step=True)}) for _ in range(9)] == [[FormGroup([])]] * 9
+
+
 def test_before_training_the_call_starts_again_unless_too_few_are_left():
     for fewest, expected in ((2, Restart()), (3, GiveUp("Only 2 worker(s) are left, and min_workers is 3."))):
         (tracker := QuorumTracker([0, 1, 2], fewest)).remove(0)

@@ -370,6 +370,20 @@ def test_a_line_search_sees_the_global_loss(two_ranks):
     assert 24 in compare(two_ranks, scenario)[0]
 
 
+def test_ranks_draw_their_own_dropout_masks_inside_a_closure(two_ranks):
+    def scenario(rig):
+        fabric, model, drawn = launched(rig), mlp(), []
+        model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+        for batch in fabric.setup_dataloaders(rig.loader(samples(24), 4)):
+            optimizer.step(
+                lambda b=batch: (drawn.append(torch.rand(()).item()), fabric.backward(cross_entropy(model, b)))
+            )
+        return drawn
+
+    first, second = two_ranks.run(scenario)
+    assert len({*first, *second}) == 6
+
+
 def test_a_step_that_cannot_be_sliced_any_more_stops_the_run_with_a_checkpoint(two_ranks):
     def scenario(rig, split="lopsided", count=200):
         steps = iter(range(99))

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from lightning_hetero.control.join_code import JoinCode
+from support.command import HETERO
 from support.home import signal_all
 from support.processes import ROOT, Program
 from support.requirements import need, need_program
@@ -43,6 +44,31 @@ def test_a_machine_joins_with_one_line_leaves_politely_and_stays_for_later_fits(
     assert {"written by rank 0", "validated by rank 0", "lightning_logs"} <= set(os.listdir(alpha.files / "project"))
     assert os.listdir(beta.files / "lent") == []
     home.lan.wait_until_quiet()
+
+
+PLAIN = """
+import os, time
+from functools import partial
+import torch.distributed as dist
+from support.plain import InTurn, Net, Parts, config, match_one_process, rank
+
+def before(_, inputs):
+    time.sleep(0 if rank() is None else 0.2 if dist.get_world_size() == 1 else 0.002 * len(inputs))
+
+factory = Parts(partial(Net, before=before))
+_, results = match_one_process(factory, InTurn, config(1, learning_rate=0.01), [150], tolerance=1e-4)
+print("hosts:", results[-1]["hostnames_used"])
+"""
+
+
+def test_a_machine_joins_a_distributed_trainer(home):
+    alpha, beta, *_ = home.lan.hosts
+    (alpha.files / "train.py").write_text(PLAIN)
+    run = home.start(alpha, HETERO, "launch", "--share", "train.py", env={"PYTHONPATH": str(ROOT / "tests")})
+    run.wait_for("hetero join ")
+    home.code = re.search(r"hetero join (\w+)\n", run.output)[1]
+    home.finish(run, home.join(beta))
+    assert "hosts: ['alpha', 'beta']" in run.output
 
 
 def connect_by_cable(home, *hosts):

@@ -54,3 +54,15 @@ def test_queued_work_counts_as_work_and_a_late_reading_does_not_wait():
 )
 def test_cudas_other_ways_to_run_out_of_memory(message, recognised):
     assert Cuda(torch.device("cuda", 0)).is_out_of_memory(RuntimeError(message)) == recognised
+
+
+def test_a_wait_for_other_ranks_does_not_count_as_loading():
+    device = Cuda(torch.device("cuda", 0))
+    device._api = Streams(host := SimulatedTime())
+    (timer := StepTimer(clock := Clock(device))).start()
+    host.sleep(1)
+    with clock.waiting():
+        host.sleep(2)
+    timer.loaded()
+    host.sleep(4)
+    assert timer.next_timing()() == pytest.approx((5, 2, 0, 0, 1))
