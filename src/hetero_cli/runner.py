@@ -73,7 +73,7 @@ class _TrainerOverride:
         def make(trainer: Any, *args: Any, **given: Any) -> None:
             is_plain = type(given.get("strategy")).__name__ == "ElasticStrategy"
             if is_plain and self._trial:
-                sys.exit("hetero: this command cannot follow a DistributedTrainer. Run it without the script.")
+                sys.exit("hetero: this command does not support a DistributedTrainer. Run it without a script.")
             if name == "Fabric" and not is_plain and (self._shared or self._placement.address):
                 sys.exit(f"hetero: {_NO_DRIVER}")
             if original.__module__.startswith("lightning_fabric"):

@@ -21,7 +21,8 @@ from lightning_hetero.base.log import logger
 from lightning_hetero.data.batch_source import BatchLoader, BatchSource
 from lightning_hetero.devices import choice
 from lightning_hetero.elastic import checkpoints
-from lightning_hetero.fabric.remote.steps import BatchResult
+from lightning_hetero.fabric.remote.findings import StepFindings
+from lightning_hetero.fabric.remote.losses import BatchResult
 from lightning_hetero.fabric.remote.strategy import ElasticStrategy
 from lightning_hetero.launchers.ray.placement import ANY_GPU
 from lightning_hetero.remote.cluster import RayCluster
@@ -159,7 +160,9 @@ class DistributedTrainer:
             )
         state, shapes = self._state, {name: each.shape for name, each in self.model.state_dict().items()}
         if shapes != {name: each.shape for name, each in saved["model_state_dict"].items()}:
-            raise ValueError(f"{path} holds another model than the factory makes. Use the factory that trained it.")
+            raise ValueError(
+                f"The tensors in {path} do not match the factory's model. Use the factory that trained it."
+            )
         state.model.load_state_dict(saved["model_state_dict"])
         state.optimizer, state.scaler = saved["optimizer_state_dict"], saved["scaler"]
         state.batches = BatchSource(state.batches.loader, saved["seed"], saved["iteration"])
@@ -196,6 +199,7 @@ class _PlainState:
     def __init__(self, factory: _Factory, loader: BatchLoader) -> None:
         self.factory, self.model, self.criterion = factory, factory.create_model(), factory.create_criterion()
         self.batches = BatchSource(loader, int(torch.randint(1 << 31, ())))
+        self.findings = StepFindings()
         self.optimizer: dict[str, Any] | None = None
         self.scaler: dict[str, Any] = {}
 
@@ -221,9 +225,10 @@ class _TrainingLoop:
 
     def run(self, fabric: Any, state: _PlainState) -> None:
         config, steps, plugin = self.config, fabric.strategy.steps, fabric.strategy.precision
-        fabric.setup_module(
-            nn.ModuleList(each for each in (state.model, state.criterion) if isinstance(each, nn.Module))
-        )
+        # The strategy rolls back the counters of whatever this module holds.
+        parts: Any = nn.Module()
+        parts.model, parts.criterion, parts.factory = state.model, state.criterion, state.factory
+        fabric.setup_module(parts)
         if self.optimizer is None:
             self.optimizer = self._make_optimizer(fabric, state)
             plugin.load_state_dict(state.scaler or plugin.state_dict())
@@ -246,7 +251,7 @@ class _TrainingLoop:
         if state.optimizer:
             optimizer.load_state_dict(state.optimizer)
         if state.iteration == self.start and (earlier := [group["lr"] for group in optimizer.param_groups]) != rates:
-            fabric.print(f"hetero: the learning rate was {earlier}, and the factory and the config make it {rates}.")
+            fabric.print(f"hetero: using the learning rate {rates} from create_optimizer, and not the saved {earlier}.")
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
         return optimizer
@@ -255,9 +260,8 @@ class _TrainingLoop:
         self.optimizer.zero_grad()
         loss: Tensor = fabric.strategy.steps.loss_of(partial(_forward, fabric.strategy, state), batch)
         fabric.backward(loss)
-        gradients = [
-            each.grad for each in state.model.parameters() if each.grad is not None and not each.grad.is_sparse
-        ]
+        gradients = [each.grad for each in state.model.parameters() if each.grad is not None]
+        gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
         scale = fabric.strategy.precision.state_dict().get("scale", 1)
         self._norm = nn.utils.get_total_norm(gradients) / scale / math.sqrt(len(gradients) or 1)
         if limit := self.config.gradient_clipping:
@@ -280,10 +284,12 @@ class _TrainingLoop:
 
 
 def _forward(strategy: ElasticStrategy, state: _PlainState, batch: list[Any]) -> BatchResult:
-    (inputs, targets), criterion = strategy.batch_to_device(batch), state.criterion
+    inputs, targets = strategy.batch_to_device(batch)
+    criterion: Any = state.criterion
     with strategy.precision.forward_context():
-        loss = criterion(outputs := strategy.steps.in_micro_batches(state.model, inputs), targets)
-    if not isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) or targets.is_floating_point():
+        loss = criterion(outputs := state.model(inputs), targets)
+    is_classifier = isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and isinstance(outputs, Tensor)
+    if not is_classifier or targets.is_floating_point():
         return BatchResult(loss)
     counted = targets != criterion.ignore_index
     weight = counted.sum() if criterion.weight is None else (criterion.weight[targets * counted] * counted).sum()
@@ -322,14 +328,14 @@ def _local_devices(config: TrainingConfig) -> Any:
     sharing = max(int(1 / config.gpus_per_worker), 1)
     gpus = (choice.present()[:-1] * sharing)[: config.num_gpu_workers]
     if not gpus and not config.num_cpu_workers:
-        raise ValueError("This machine has no GPU, and num_cpu_workers is 0. Raise that, or pass a cluster_address.")
+        raise ValueError("This machine has no GPU, and num_cpu_workers is 0. Set it to 1, or pass a cluster_address.")
     _warn_of_missing_gpus(config.num_gpu_workers, len(gpus))
     return [*gpus, *["cpu"] * config.num_cpu_workers]
 
 
 def _warn_of_missing_gpus(asked: int, found: int) -> None:
     if found < asked:
-        logger.warning(f"num_gpu_workers is {asked}, but there are GPUs for {found}, so {asked - found} are left out.")
+        logger.warning(f"num_gpu_workers is {asked}, but there are GPUs for {found}, so only those workers start.")
 
 
 def _check_number(name: str, value: Any, whole: bool) -> None:

@@ -247,7 +247,7 @@ def test_launch_sends_plain_pytorch_to_the_cluster(lan):
     output = hetero(lan.hosts[0], "launch", "--address", "auto", "--global-batch-size", "40", "plain.py", env=SUPPORT)
     assert "starting with a global batch of 40" in output
     assert "['alpha', 'beta']" in output
-    assert "cannot follow a DistributedTrainer" in hetero(lan.hosts[0], "test", "plain.py", env=SUPPORT, code=1)
+    assert "does not support a DistributedTrainer" in hetero(lan.hosts[0], "test", "plain.py", env=SUPPORT, code=1)
 
 
 def test_down_clears_up_after_a_node_that_was_killed(lan):

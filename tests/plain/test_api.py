@@ -67,7 +67,7 @@ def test_a_changed_learning_rate_applies_to_an_optimizer_that_has_state(capsys):
     trainer.config.learning_rate = 0
     assert trainer.train(2)[-1]["learning_rate"] == 0
     torch.testing.assert_close(trainer.model.state_dict(), one_process(2)[0])
-    assert capsys.readouterr().out.count("the learning rate was [0.1]") == 1
+    assert capsys.readouterr().out.count("and not the saved [0.1]") == 1
 
 
 def test_with_no_number_it_trains_for_its_epochs():
@@ -137,5 +137,5 @@ def test_bad_input_is_refused_before_any_worker_starts(tmp_path):
         trainer.load_checkpoint(tmp_path / "weights.pt")
     trainer.save_checkpoint(tmp_path / "saved.pt")
     trainer.model.append(nn.Linear(3, 3))
-    with pytest.raises(ValueError, match="holds another model"):
+    with pytest.raises(ValueError, match="do not match the factory's model"):
         trainer.load_checkpoint(tmp_path / "saved.pt")

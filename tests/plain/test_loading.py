@@ -2,13 +2,14 @@
 
 import os
 import random
+import threading
 import time
 
 import numpy as np
 import pytest
 import torch
 
-from lightning_hetero.data import function_feed
+from lightning_hetero.data import batch_source_feed
 from lightning_hetero.data.batch_source import BatchSource
 from lightning_hetero.plain import DistributedTrainer
 from support.plain import InTurn, Noise, Parts, config, match_one_process, note, noted, rank
@@ -79,6 +80,26 @@ def test_every_worker_loads_each_batch_of_a_loader_with_state(kind, tmp_path):
     assert list(map(len, noted(tmp_path, "calls"))) == [STEPS] * 3
 
 
+class InDataset(InTurn, torch.utils.data.Dataset):
+    pass
+
+
+class Generated(Noise):
+    """It opens what cannot be pickled."""
+
+    batches = None
+
+    def get_batch(self, batch_size, device):
+        source = InTurn()
+        self.batches = self.batches or (source.get_batch(batch_size, device) for _ in range(99))
+        return next(self.batches)
+
+
+@pytest.mark.parametrize("kind", [InDataset, Generated])
+def test_a_loader_goes_on_from_its_position_in_the_next_call(kind):
+    match_one_process(Parts(), kind, config(3), [2, 5, 2])
+
+
 def test_a_position_outside_the_loader_is_found(monkeypatch):
     class Outside(InTurn):
         position = property(
@@ -95,8 +116,12 @@ def test_a_loader_that_changes_only_now_and_then(seed, tmp_path):
     class Shards(Slow):
         shard = 1
 
+        def __getstate__(self):
+            return {"shard": self.shard}
+
         def get_batch(self, batch_size, device):
             inputs, targets = super().get_batch(batch_size, device)
+            self.lock = threading.Lock()
             if random.random() < 0.25:
                 self.shard += 1
             return inputs / self.shard, targets
@@ -109,15 +134,15 @@ def test_a_loader_that_changes_only_now_and_then(seed, tmp_path):
 def test_workers_stop_taking_turns_if_sending_is_slower_than_loading(tmp_path):
     class SlowLink(Noise):
         def get_batch(self, batch_size, device):
-            if rank() is not None and not hasattr(function_feed, "fast"):
-                function_feed.fast = function_feed.dumps
+            if rank() is not None and not hasattr(batch_source_feed, "fast"):
+                batch_source_feed.fast = batch_source_feed.dumps
 
                 def slowly(value):
-                    function_feed.dumps = vars(function_feed).pop("fast")
+                    batch_source_feed.dumps = vars(batch_source_feed).pop("fast")
                     time.sleep(0.1)
-                    return function_feed.dumps(value)
+                    return batch_source_feed.dumps(value)
 
-                function_feed.dumps = slowly
+                batch_source_feed.dumps = slowly
             return super().get_batch(batch_size, device)
 
     match_one_process(Parts(), counted(SlowLink, tmp_path), config(3), [STEPS])

@@ -221,3 +221,52 @@ def test_ctrl_c_during_an_update_lets_it_finish(tmp_path):
     assert trainer.train(3)[0]["iteration"] == 6
     model, _ = reference(factory, InTurn(), config(), seed_of(trainer), 8)
     torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
+
+
+@external
+def test_synchronised_batchnorm_goes_on_with_one_worker(tmp_path):
+    layers = iter([nn.SyncBatchNorm(8), nn.BatchNorm1d(8)])
+    factory = Parts(lambda: Net(next(layers)), optimizer=fault(tmp_path))
+    _, results = match_one_process(factory, Noise, config(), [8])
+    assert results[-1]["num_workers"] == 1
+
+
+@external
+def test_a_failure_in_a_later_call_saves_the_earlier_calls(tmp_path, monkeypatch):
+    def strike(place, steps):
+        if steps == 4 and rank() is not None:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.chdir(tmp_path)
+    trainer = DistributedTrainer(factory := Parts(optimizer=partial(Striking, strike)), Noise(), config())
+    trainer.train(3)
+    with pytest.raises(RankFailure, match="No worker is left"):
+        trainer.train(3)
+    assert resumed_steps(factory, Noise) == 3
+
+
+@external
+def test_a_first_update_that_fails_halfway_is_rolled_back(tmp_path):
+    def strike(place, steps):
+        if (place, rank()) == ("optimizer", 0) and once(tmp_path / "fired"):
+            raise torch.OutOfMemoryError("out of memory")
+
+    trainer = DistributedTrainer(factory := Parts(optimizer=partial(Striking, strike)), Noise(), config())
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer.train(3)
+    trainer.train(3)
+    model, _ = reference(factory, Noise(), config(), seed_of(trainer), 3)
+    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
+
+
+@external
+def test_a_worker_is_lost_in_the_second_closure_call_of_the_first_step(tmp_path):
+    class TwoCalls(torch.optim.SGD):
+        def step(self, closure):
+            super().step(closure)
+            if rank() == 1 and once(tmp_path / "fired"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().step(closure)
+
+    factory = Parts(optimizer=lambda model, _: TwoCalls(model.parameters(), 0.1, momentum=0.9))
+    assert match_one_process(factory, Noise, config(), [3])[1][0]["num_workers"] == 1

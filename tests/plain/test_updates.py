@@ -18,6 +18,7 @@ from support.plain import (
     match_one_process,
     note,
     noted,
+    once,
     rank,
     slow_last_rank,
 )
@@ -105,7 +106,7 @@ def test_ranks_and_calls_draw_their_own_dropout_masks(tmp_path):
     trainer = DistributedTrainer(Parts(partial(Net, before=draw)), Noise(), config())
     last = []
     for _ in range(2):
-        trainer.train(4)
+        trainer.train(3)
         last += [each[-1] for each in noted(tmp_path, "drawn")]
     assert len(set(last)) == 4
 
@@ -127,13 +128,80 @@ def limited(folder, where, most):
     return before
 
 
-@pytest.mark.parametrize("where", ["forward", "backward"])
-def test_a_rank_that_runs_out_of_memory_goes_on_in_micro_batches(where, tmp_path, capsys):
-    trainer, _ = match_one_process(
-        Parts(partial(Net, before=limited(tmp_path, where, 1))), Noise, config(batch_size=20), [4]
-    )
-    assert "rank 0 ran out of memory, and now holds at most 1 samples" in capsys.readouterr().err
-    assert trainer.model.calls == 4
+@pytest.mark.parametrize(("where", "most", "cap"), [("forward", 4, 2), ("backward", 1, 1)])
+def test_a_rank_that_runs_out_of_memory_goes_on_in_micro_batches(where, most, cap, tmp_path, capsys):
+    factory = Parts(partial(Net, before=limited(tmp_path, where, most)))
+    trainer, _ = match_one_process(factory, Noise, config(batch_size=20), [4, 2])
+    assert capsys.readouterr().err.count(f"rank 0 ran out of memory, and now holds at most {cap} samples") == 1
+    assert trainer.model.calls == 6
+
+
+class WithPenalty(Net):
+    def forward(self, inputs):
+        return (outputs := super().forward(inputs)), outputs.square().mean()
+
+
+class Annealed:
+    """It is no module, counts its calls, and takes a model's second output."""
+
+    calls = 0
+
+    def __call__(self, outputs, targets):
+        self.calls += 1
+        loss = (
+            errors(outputs[0], targets)[targets != 1].mean() if self.calls > 8 else F.cross_entropy(outputs[0], targets)
+        )
+        return loss + outputs[1] / self.calls
+
+
+@pytest.mark.parametrize("most", [99, 8])
+def test_a_criterion_counts_each_step_once_with_probes_and_micro_batches(most, tmp_path, capsys):
+    factory = Parts(partial(WithPenalty, before=limited(tmp_path, "forward", most)), Annealed)
+    match_one_process(factory, Noise, config(batch_size=24), [11])
+    assert WHOLE not in capsys.readouterr().out
+
+
+def test_spectral_normalisation_is_balanced(tmp_path, capsys):
+    def model():
+        torch.manual_seed(0)
+        return Net(nn.utils.spectral_norm(nn.Linear(8, 8)), before=slow_last_rank(tmp_path))
+
+    match_one_process(Parts(model), Noise, config(), [8], tolerance=1e-4)
+    assert WHOLE not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("criterion", [nn.CrossEntropyLoss, lambda: lambda out, y: errors(out, y).mean().sqrt()])
+def test_a_model_that_remembers_its_samples_keeps_equal_batches(criterion, tmp_path, capsys):
+    def before(model, inputs):
+        slow_last_rank(tmp_path)(model, inputs)
+        earlier, *later = model.means
+        model.means = (*later, inputs.mean(0)[None])
+        return inputs + earlier
+
+    def model():
+        (net := Net(before=before)).means = (torch.zeros(1, 10),) * next(ranks_in_process)
+        return net
+
+    ranks_in_process = iter([1, 2])  # The reference runs both ranks' batches in turn.
+    match_one_process(Parts(model, criterion), Noise, config(), [9], in_loader_batches(2))
+    assert WHOLE in capsys.readouterr().out
+
+
+def test_an_error_that_says_nothing_of_the_size_is_raised(tmp_path):
+    def before(_, inputs):
+        if rank() == 1 and len(inputs) == 12 and once(tmp_path / "fired"):
+            raise OSError("a file is gone")
+
+    with pytest.raises(OSError, match="a file is gone"):
+        DistributedTrainer(Parts(partial(Net, before=before)), Noise(), config()).train(3)
+
+
+def test_a_later_call_starts_from_the_split_that_was_learned(tmp_path):
+    trainer = DistributedTrainer(Parts(partial(Net, before=slow_last_rank(tmp_path))), Noise(), config())
+    trainer.train(12)
+    earlier = len(noted(tmp_path, "sizes")[0])
+    trainer.train(1)
+    assert max(noted(tmp_path, "sizes")[0][earlier:]) > 12
 
 
 @pytest.mark.parametrize("workers", [2, 1])
@@ -142,7 +210,7 @@ def test_micro_batches_do_not_hide_that_samples_depend_on_each_other(workers, tm
         limited(tmp_path, "forward", 6)(model, inputs)
         return inputs - inputs.mean(0)
 
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(torch.OutOfMemoryError, match="cannot be divided, because a sample's loss depends"):
         DistributedTrainer(Parts(partial(Net, before=before)), Noise(), config(workers)).train(3)
 
 

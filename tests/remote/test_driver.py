@@ -267,7 +267,9 @@ def test_modules_see_the_scripts_arguments_and_what_only_workers_can_open_loses_
     trainer, model = rig.trainer("equal", max_steps=2), Importing()
     trainer.fit(model, rig.loader(samples(16), 4))
     assert (trainer.global_step, model.argument, hasattr(model, "thing")) == (2, "--lr=0.5", False)
-    assert "Importing.thing cannot be pickled or opened here (No module named 'only_there')" in capsys.readouterr().err
+    assert (
+        "Importing.thing cannot be pickled, or cannot be unpickled on the driver (No module" in capsys.readouterr().err
+    )
 
 
 def test_a_data_modules_data_stays_on_the_workers_for_the_next_call(match):

@@ -36,8 +36,8 @@ class BatchSource:
 
     def __init__(self, loader: BatchLoader, seed: int, iteration: int = 0) -> None:
         self.loader, self.seed, self.iteration = loader, seed, iteration
-        self.unused: dict[tuple[int, int, int], Columns] = {}
-        """The batches that have moved the loader's position and await their update, by their `key`."""
+        self.pending: dict[tuple[int, int, int], Columns] = {}
+        """The batches that are loaded but not yet trained on, by `key`. A repeated step takes its batch from here."""
 
     def key(self, iteration: int, size: int) -> tuple[int, int, int]:
         return self.seed, iteration, size
@@ -45,21 +45,21 @@ class BatchSource:
     def advance(self) -> None:
         """Note that the update of the present iteration has been made."""
         self.iteration += 1
-        self.unused = {key: each for key, each in self.unused.items() if key[1] >= self.iteration}
+        self.pending = {key: each for key, each in self.pending.items() if key[1] >= self.iteration}
 
     def batch(self, iteration: int, size: int) -> Columns:
         """Return an iteration's batch. It is drawn only once, so that a repeated step does not move the position."""
-        if (key := self.key(iteration, size)) not in self.unused:
-            self.unused[key] = self.draw(iteration, size)
-        return self.unused[key]
+        if (key := self.key(iteration, size)) not in self.pending:
+            self.pending[key] = self.draw(iteration, size)
+        return self.pending[key]
 
     def draw(self, iteration: int, size: int) -> Columns:
         rng.seed_host(rng.derive_seed(self.seed, iteration))
         inputs, targets = self.loader.get_batch(size, torch.device("cpu"))
         if not len(inputs) == len(targets) == size:
             raise ValueError(
-                f"get_batch was asked for {size} samples, and gave {len(inputs)} inputs and {len(targets)} targets. At "
-                "the end of the data, go on from its start."
+                f"get_batch was asked for {size} samples, and gave {len(inputs)} inputs and {len(targets)} targets. "
+                "Return each as one tensor or list with an entry for each sample. At the end of the data, start again."
             )
         return [each if isinstance(each, Tensor) else list(each) for each in (inputs, targets)]
 

@@ -20,7 +20,7 @@ class LoaderKind(Enum):
     SHARED = "a shared stream"
     SHARDED = "a sharded stream"
     UNSLICED = "a loader that is not split"
-    FUNCTION = "a function that returns global batches"
+    SOURCE = "a source of global batches"
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from lightning_hetero.balance.plan import Plan
 from lightning_hetero.base.attributes import package_of
 from lightning_hetero.comm.channel import Channel
 from lightning_hetero.data import sampler_state
+from lightning_hetero.data.batch_source_feed import BatchSourceFeed
 from lightning_hetero.data.feed import Feed
 from lightning_hetero.data.fetched import Cursor, FetchedBatch
-from lightning_hetero.data.function_feed import FunctionFeed
 from lightning_hetero.data.indexed import IndexedFeed
 from lightning_hetero.data.loaders import FixedLength, LoaderKind, LoaderSpec, length_of, spec_of
 from lightning_hetero.data.splitter import BatchSplitter
@@ -34,7 +34,7 @@ _FEEDS: dict[LoaderKind, type[Feed]] = {
     LoaderKind.SHARED: StreamFeed,
     LoaderKind.SHARDED: StreamFeed,
     LoaderKind.UNSLICED: UnslicedFeed,
-    LoaderKind.FUNCTION: FunctionFeed,
+    LoaderKind.SOURCE: BatchSourceFeed,
 }
 
 

@@ -7,8 +7,8 @@ A and B are then tried alone, to find code that depends on the batch size.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import compress
 from typing import Any
 
@@ -17,6 +17,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_hetero.base.reachable import ReachableState
+from lightning_hetero.base.state import Rollback
 from lightning_hetero.comm.guard import AllowedCollectives, BlockedCollective
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.batches import leaves
@@ -45,7 +46,7 @@ SIZE_DEPENDENT = Obstacle(
 )
 _OPAQUE = Obstacle("the model is given text, or tensors inside an object", "pass it tensors, as in model(**batch)")
 _GRADIENT = Obstacle("the loss is computed from a gradient")
-_STATEFUL = Obstacle("the step changes a buffer or another tensor that outlasts it")
+STATEFUL = Obstacle("the step changes a buffer or another tensor that outlasts it")
 _LOOPED = Obstacle("the loss has a term for each sample or chunk", "concatenate them, and take one sum or mean")
 
 
@@ -53,50 +54,73 @@ def gradient_terms(operations: Any, loss: Tensor) -> Terms:
     return Terms([term for term in Graph(operations).terms(loss) if term.has_grad])
 
 
+def tape_obstacle(replay: Replay, step: Step, terms: Sequence[TracedTerm], has_read_sizes: bool) -> Obstacle | None:
+    """Return why the step, whose real loss has these ``terms``, cannot be sliced, if its tape alone shows that."""
+    size = len(step.portions[0].rows[0])
+    repeats = [count for count in Counter(each.value.key.site for each in terms).values() if count > 1]
+    if repeats and (any(e % size == 0 for e in repeats) or any(e.name in PIECES for e in replay.calls)):
+        return _LOOPED
+    # Once the slices differ, so would such a number, and the ranks compare those.
+    is_equal = step.full and step.method is SplitMethod.EQUAL
+    if is_equal and has_read_sizes and any(_is_multiple(each, size) for each in replay.factors):
+        return SIZE_DEPENDENT
+    has_gradient = any(each.name in ("grad", "backward") for each in replay.calls)
+    flags = (replay.uses_exported_values, replay.writes_constants, replay.has_opaque_argument, has_gradient)
+    return next(compress((_EXPORTED, STATEFUL, _OPAQUE, _GRADIENT), flags), None)
+
+
+@contextmanager
+def sandboxed(world: World, reachable: ReachableState, is_compiled: bool) -> Iterator[Sandbox]:
+    """Yield a `Sandbox` for this rank alone, and afterwards undo all changes to ``reachable`` and the generators."""
+    device = device_for(world.device)
+    with ExitStack() as stack:
+        stack.callback(rng.restore, rng.capture(device), device)
+        stack.callback(reachable.generators_savepoint())
+        stack.enter_context(torch.compiler.set_stance("force_eager") if is_compiled else nullcontext())
+        stack.enter_context(world.guard.allowing(AllowedCollectives.NONE))
+        # The real step's activations may still be held, so none are kept.
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
+        stack.callback(Snapshot(reachable).rollback)
+        sandbox = Sandbox([*reachable.small, *reachable.large], uniform=0.01)
+        stack.callback(sandbox.rollback)
+        yield sandbox
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
+
+
 class ReplayProbe:
     """Replays one step on this rank alone. Only the samples are loaded again, and every side effect is undone.
 
     Args:
+        replay: Returns the loss of a batch.
         prepare: Makes a collated batch what the loop would be given.
         is_compiled: Whether ``torch.compile`` is in use.
+        reset: Restores the state from before the step, for each replay. Without it, a step must change no tensor.
     """
 
     def __init__(
-        self, world: World, module: nn.Module, replay: Replay, prepare: Callable[[Any], Any], is_compiled: bool
+        self,
+        world: World,
+        module: nn.Module,
+        replay: Callable[[Any], Tensor],
+        prepare: Callable[[Any], Any],
+        is_compiled: bool,
+        reset: Rollback | None = None,
     ) -> None:
         self._world, self._module, self._replay, self._prepare = world, module, replay, prepare
-        self._is_compiled, self._tolerance = is_compiled, _MIN_TOLERANCE
+        self._is_compiled, self._reset, self._tolerance = is_compiled, reset, _MIN_TOLERANCE
         self.poolings: list[Pooling] = []
-        """How each term pools, if the replays have shown that. A size that is on the tape passes for a constant."""
+        """How each term pools, if the replays have shown that. A size that is on a tape passes for a constant."""
 
-    def find_obstacle(self, step: Step, terms: Sequence[TracedTerm], has_read_sizes: bool) -> Obstacle | None:
-        """Return why the step, whose real loss has these ``terms``, cannot be sliced. This rank needs two samples."""
-        replay, rows, device = self._replay, step.portions[0].rows[0], device_for(self._world.device)
-        repeats = [count for count in Counter(each.value.key.site for each in terms).values() if count > 1]
-        if repeats and (any(e % len(rows) == 0 for e in repeats) or any(e.name in PIECES for e in replay.calls)):
-            return _LOOPED
-        # Once the slices differ, so would such a number, and the ranks compare those.
-        is_equal = step.full and step.method is SplitMethod.EQUAL
-        if is_equal and has_read_sizes and any(_is_multiple(each, len(rows)) for each in replay.factors):
-            return SIZE_DEPENDENT
-        has_gradient = any(each.name in ("grad", "backward") for each in replay.calls)
-        flags = (replay.uses_exported_values, replay.writes_constants, replay.has_opaque_argument, has_gradient)
-        if obstacle := next(compress((_EXPORTED, _STATEFUL, _OPAQUE, _GRADIENT), flags), None):
-            return obstacle
-        reachable, state = ReachableState([self._module]), rng.capture(device)
-        with ExitStack() as stack:
-            stack.callback(rng.restore, state, device)
-            stack.callback(reachable.generators_savepoint())
+    def find_obstacle(
+        self, step: Step, rows: range, terms: Sequence[TracedTerm], has_read_sizes: bool
+    ) -> Obstacle | None:
+        """Return why the step, whose real loss has these ``terms``, cannot be sliced. It takes two ``rows`` or more."""
+        with sandboxed(self._world, ReachableState([self._module]), self._is_compiled) as sandbox:
             assert step.first.samples is not None
             samples = step.first.samples.held(rows)
-            stack.enter_context(torch.compiler.set_stance("force_eager") if self._is_compiled else nullcontext())
-            stack.enter_context(batchnorm_in_eval_mode(self._module))
-            stack.enter_context(self._world.guard.allowing(AllowedCollectives.NONE))
-            # The real step's activations are still held, so a replay keeps none.
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
-            stack.callback(Snapshot(reachable).rollback)
-            sandbox = Sandbox([*reachable.small, *reachable.large], uniform=0.01)
-            stack.callback(sandbox.rollback)
 
             def load(positions: Sequence[int]) -> Any:
                 rng.seed_host(0)
@@ -108,9 +132,9 @@ class ReplayProbe:
             except BlockedCollective:
                 return COLLECTIVE
             except Exception as error:
-                cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
-                return Obstacle(f"the step fails when it is replayed on other samples or on fewer ({cause})")
-            return _STATEFUL if any(has_changed for _, has_changed in sandbox.written()) else obstacle
+                return Obstacle(f"the step fails when it is replayed on other samples or on fewer ({describe(error)})")
+            has_written = any(has_changed for _, has_changed in sandbox.written())
+            return STATEFUL if has_written and not self._reset else obstacle
 
     def _compare(
         self,
@@ -140,7 +164,7 @@ class ReplayProbe:
             return NOT_A_SUM
         pairs = zip(whole.term_values, again.term_values, strict=True)
         if not all(agree([before.total, after.total], self._tolerance) for before, after in pairs):
-            return _STATEFUL
+            return STATEFUL
         try:
             learn([[whole, whole], doubled], self._tolerance)
         except NotPoolable as error:
@@ -170,8 +194,10 @@ class ReplayProbe:
         return None
 
     def _run(self, batch: Any) -> SliceTerms:
-        with Tracer(None) as tracer:
-            loss = self._replay.run(batch)
+        if self._reset:
+            self._reset()
+        with batchnorm_in_eval_mode(self._module), Tracer(None) as tracer:
+            loss = self._replay(batch)
         terms = gradient_terms(tracer.operations, loss)
         for value in (term.reduction.value for term in terms if term.reduction):
             self._tolerance = max(self._tolerance, torch.finfo(value.dtype).eps if value.is_floating_point() else 0)

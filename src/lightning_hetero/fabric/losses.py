@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.step import Step
 from lightning_hetero.engine.findings import COLLECTIVE, Obstacle
-from lightning_hetero.engine.replay_probe import NOT_A_SUM, SIZE_DEPENDENT, ReplayProbe, gradient_terms
+from lightning_hetero.engine.replay_probe import NOT_A_SUM, SIZE_DEPENDENT, ReplayProbe, gradient_terms, tape_obstacle
 from lightning_hetero.engine.settings import Settings
 from lightning_hetero.engine.tape import Tape
 from lightning_hetero.engine.terms import Terms
+from lightning_hetero.engine.trace import Operation
 from lightning_hetero.engine.weights import mean
 from lightning_hetero.engine.written_terms import RankTerms, TermPooler, TracedTerm, read_terms
 from lightning_hetero.fabric.rescue import CannotContinue
@@ -32,7 +33,7 @@ _OTHER_SAMPLES = Obstacle(
 
 
 class LossReport(NamedTuple):
-    """What one rank tells the others of its loss, before backward."""
+    """What one rank tells the others of one batch's loss, before backward."""
 
     samples: int
     value: float
@@ -42,8 +43,7 @@ class LossReport(NamedTuple):
     constants: Sequence[list[float]] | None = None
     """If the step was probed, a sketch of each tensor that the loss reads besides the batch and the parameters."""
     weight: float | None = None
-    """What the loss is a mean over, if that is not its samples and no terms say so."""
-    extra: Any = None
+    """The denominator of a whole loader batch's loss, or ``None`` for its sample count."""
 
 
 class WeightedLoss(NamedTuple):
@@ -57,9 +57,6 @@ class LoaderLoss:
     """Holds what is known about the losses on one loader's batches. No method communicates.
 
     All ranks call `report`, exchange the results, and pass those to `weigh`.
-
-    Args:
-        loader_batches: The loader batches in a global batch. Pass it only if the step is one call of a function.
     """
 
     def __init__(
@@ -69,21 +66,22 @@ class LoaderLoss:
         settings: Settings,
         say: Callable[[str], None],
         obstacle: Obstacle | None,
-        loader_batches: int | None = None,
     ) -> None:
-        self._loader_batches = loader_batches
-        self.is_divided = max(world.size, loader_batches or 1) > 1
-        """Whether any global batch may be computed in parts, or be more than one loader batch."""
         self._world, self._modules, self._say, self._summed = world, modules, say, settings.loss_reduction == "sum"
         self.obstacle, self.steps = obstacle, 0
         """`steps` counts the batches that have had a backward pass."""
         self._stays_equal = world.size == 1 or (settings.shares is not None and len(set(settings.shares)) == 1)
-        self._pooler, self._probed = TermPooler(loader_batches), set[Hashable]()
-        self._terms: Terms | None = None
+        self._pooler, self._probed = TermPooler(), set[Hashable]()
+        self._reported: list[tuple[Tensor, Terms | None]] = []
+        """This rank's loss for each of its reports, with its terms."""
 
     @property
     def is_traced(self) -> bool:
-        return self.obstacle is None and self.is_divided
+        return self.obstacle is None and self._world.size > 1
+
+    @property
+    def needs_tape(self) -> bool:
+        return self.is_traced
 
     @property
     def pools_terms(self) -> bool:
@@ -96,44 +94,35 @@ class LoaderLoss:
 
     def report(
         self, loss: Tensor, step: Step, tape: Tape | None, prepare: Callable[[Any], Any], has_collective: bool
-    ) -> LossReport:
+    ) -> list[LossReport]:
         """Read the loss's terms, which waits for the device, and probe the step if it is of a new form.
 
         Args:
             prepare: Makes a collated batch what the loop would be given.
             has_collective: Whether the loop has called ``torch.distributed`` since it took the batch.
         """
-        own = LossReport(step.count, float(loss.detach().sum()))
-        self._terms = None
-        if not (self.is_traced and step.count):
-            return own
-        if tape is None or (replay := tape.replay_of(loss)) is None:
-            return own._replace(obstacle=_UNTRACED)
-        self._terms = gradient_terms(tape.operations, loss) if loss.numel() == 1 else None
-        if self._terms is None or (terms := read_terms(self._terms)) is None:
-            return own._replace(obstacle=NOT_A_SUM)
-        own = own._replace(terms=terms, factors=replay.factors)
-        form = (
-            tuple(each.value.key for each in terms),
-            frozenset(each.name for each in replay.calls),
-            replay.uses_batch,
-        )
-        # State that a step carries over shows only in the second, and a layer that starts at zero hides coupling.
-        if step.count < 2 or (form in self._probed and self.steps not in (2, EQUAL_STEPS)):
-            return own
-        self._probed.add(form)
-        probe = ReplayProbe(self._world, self._modules, replay, prepare, patches.has_compiled_code(self._modules))
-        obstacle = COLLECTIVE if has_collective else probe.find_obstacle(step, terms, tape.has_read_sizes)
-        if self._loader_batches and len(probe.poolings) == len(terms):
-            own = own._replace(terms=[e._replace(learned=p) for e, p in zip(terms, probe.poolings, strict=True)])
+        self._reported = []
+        replay = tape.replay_of(loss) if tape and self.is_traced else None
+        own = self._read(loss, step.count, tape.operations if tape and replay else None)
+        if not (tape and replay):
+            return [own._replace(obstacle=_UNTRACED if self.is_traced else None)]
+        if own.obstacle:
+            return [own]
+        own = own._replace(factors=replay.factors)
+        if not self._is_probe_due(step, own.terms, frozenset(each.name for each in replay.calls), replay.uses_batch):
+            return [own]
+        probe = ReplayProbe(self._world, self._modules, replay.run, prepare, patches.has_compiled_code(self._modules))
+        obstacle = COLLECTIVE if has_collective else tape_obstacle(replay, step, own.terms, tape.has_read_sizes)
+        obstacle = obstacle or probe.find_obstacle(step, step.portions[0].rows[0], own.terms, tape.has_read_sizes)
         constants = [each for each in replay.constants if not isinstance(each, nn.Parameter)]
         if len(set(step.sizes)) > 1:
             constants = [each for each in constants if each.numel() > 1]  # A scalar may be the size of the slice.
-        return own._replace(obstacle=obstacle, constants=list(map(sketch, constants)))
+        return [own._replace(obstacle=obstacle, constants=list(map(sketch, constants)))]
 
-    def weigh(self, loss: Tensor, reports: Sequence[LossReport], is_sliced: bool) -> WeightedLoss:
-        """Weight ``loss`` so that the ranks' gradients sum to the reference's. All raise if that is not possible."""
-        (terms, self._terms), own, pooled = (self._terms, None), reports[self._world.rank], None
+    def weigh(self, everyone: Sequence[Sequence[LossReport]], is_sliced: bool) -> WeightedLoss:
+        """Weight the losses so that the ranks' gradients sum to the reference's. All raise if that is not possible."""
+        (own, self._reported), reports = (self._reported, []), [each for rank in everyone for each in rank]
+        pooled, first = None, sum(map(len, everyone[: self._world.rank]))
         if self.is_traced:
             self.obstacle = _differing_inputs(reports) or next(filter(None, (e.obstacle for e in reports)), None)
             pooled = None if self.obstacle else self._pooler.pool([RankTerms(e.samples, e.terms) for e in reports])
@@ -141,19 +130,43 @@ class LoaderLoss:
         if self.obstacle and is_sliced:
             raise CannotContinue(
                 f"This step's batch was split unequally, and now {self.obstacle.cause}. A hand-written loop cannot run "
-                f"a step again, so no update is made from it. To go on, {equal_batches(len(reports))}."
+                f"a step again, so no update is made from it. To go on, {equal_batches(len(everyone))}."
             )
         if self.obstacle and self._world.size > 1:
             remedy = f". To balance the ranks, {self.obstacle.remedy}" * bool(self.obstacle.remedy)
             self._say(f'each rank runs whole loader batches, as under "ddp", because {self.obstacle.cause}{remedy}.')
+        counted = [(number, *each) for number, each in enumerate(own, first) if reports[number].samples]
         if self._summed:
-            return WeightedLoss(loss if own.samples else None, sum(e.value for e in reports if e.samples))
-        if not pooled or pooled.is_sample_weighted:
-            weights = [each.samples if each.weight is None else each.weight for each in reports]
-            share = weights[self._world.rank] / (sum(weights) or 1)
-            return WeightedLoss(loss * share if share else None, mean([each.value for each in reports], weights))
-        root = terms.reweighted(pooled.divisors[self._world.rank]) if terms is not None else None
-        return WeightedLoss(root, pooled.totals.value())
+            return WeightedLoss(_sum([loss for _, loss, _ in counted]), sum(e.value for e in reports if e.samples))
+        if pooled and not pooled.is_sample_weighted:
+            parts = [terms.reweighted(pooled.divisors[number]) for number, _, terms in counted if terms is not None]
+            return WeightedLoss(_sum(parts), pooled.totals.value())
+        weights = [each.samples if each.weight is None else each.weight for each in reports]
+        root = _sum([loss * (weights[number] / sum(weights)) for number, loss, _ in counted if weights[number]])
+        return WeightedLoss(root, mean([each.value for each in reports], weights))
+
+    def _read(self, loss: Tensor, samples: int, operations: Sequence[Operation] | None) -> LossReport:
+        """Return the report on one loss, with its terms if it was traced, and keep the loss for `weigh`."""
+        own = LossReport(samples, float(loss.detach().sum()))
+        terms = gradient_terms(operations, loss) if operations is not None and loss.numel() == 1 else None
+        self._reported.append((loss, terms))
+        if operations is None:
+            return own
+        values = None if terms is None else read_terms(terms)
+        return own._replace(obstacle=NOT_A_SUM) if values is None else own._replace(terms=values)
+
+    def _is_probe_due(self, step: Step, terms: Sequence[TracedTerm], *details: Hashable) -> bool:
+        form = (tuple(each.value.key for each in terms), *details)
+        # State that a step carries over shows only in the second, and a layer that starts at zero hides coupling.
+        if step.count < 2 or (form in self._probed and self.steps not in (2, EQUAL_STEPS)):
+            return False
+        self._probed.add(form)
+        return True
+
+
+def _sum(parts: Sequence[Tensor | None]) -> Tensor | None:
+    present = [each for each in parts if each is not None]
+    return sum(present[1:], present[0]) if present else None
 
 
 def equal_batches(size: int) -> str:

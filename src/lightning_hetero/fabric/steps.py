@@ -65,13 +65,14 @@ class StepStatus(NamedTuple):
 
     split: tuple[int, tuple[int, ...]] | None
     """The position of the global batch, and the samples that each rank has of it."""
-    loss: LossReport
+    losses: Sequence[LossReport]
     timing: StepTiming | None
     frontier: int
     """The first step that this rank has not split yet."""
     cap: int | None
     memory: tuple[int, int | None]
     has_sigterm: bool
+    extra: Any
 
 
 class StepTracker:
@@ -183,15 +184,15 @@ class StepTracker:
             if world.size > 1:
                 self._reporter.say(_NO_LOADER)
             if sums_gradients:
-                statuses = self._exchange(None, LossReport(0, float(loss.detach().sum())))
-                self._reporter.recorder.end_step([sum(each.loss.value for each in statuses) / world.size])
+                statuses = self._exchange(None, [LossReport(0, float(loss.detach().sum()))])
+                self._reporter.recorder.end_step([sum(each.losses[0].value for each in statuses) / world.size])
             return loss if self._summed else loss / world.size
         is_new, step = not current.is_trained, current.step
         current.loss.steps += is_new
         has_collective = world.guard.direct_calls > current.direct_calls
-        report = current.loss.report(loss, step, current.tape, self._prepare, has_collective)
-        statuses = self._exchange(current, report)
-        weighted = current.loss.weigh(loss, [each.loss for each in statuses], current.is_sliced)
+        reports = current.loss.report(loss, step, current.tape, self._prepare, has_collective)
+        statuses = self._exchange(current, reports)
+        weighted = current.loss.weigh([each.losses for each in statuses], current.is_sliced)
         self.loss = weighted.value
         current.is_trained, self.plan, self.splitter = True, step.plan, step.cursor.splitter
         self.was_unequal |= current.is_sliced and len(set(step.sizes)) > 1
@@ -200,7 +201,7 @@ class StepTracker:
         if not current.is_sliced:
             current.sequence.review_splitters(step.position + 1)
         reference = "loader batch" if current.loss.obstacle else "global batch"
-        is_weighted = current.loss.obstacle and any(each.loss.weight is not None for each in statuses)
+        is_weighted = current.loss.obstacle and any(each.losses[0].weight is not None for each in statuses)
         self._reporter.show_reference(step, "window" if is_weighted else reference)
         self._reporter.recorder.end_step([weighted.value])
         return weighted.root
@@ -267,23 +268,24 @@ class StepTracker:
         if self._unfinished and self._unfinished.loss is new.loss:
             self._unfinished = None
         self.end_step()
-        self._open, new.tape = new, Tape(new.batch, self._device.kind) if new.loss.is_traced else None
+        self._open, new.tape = new, Tape(new.batch, self._device.kind) if new.loss.needs_tape else None
 
     def _set_recording(self, is_on: bool) -> None:
         if is_on != self._is_recording and self._open and (tape := self._open.tape):
             tape.start() if is_on else tape.stop()
         self._is_recording = is_on
 
-    def _exchange(self, current: OpenStep | None, loss: LossReport) -> list[StepStatus]:
+    def _exchange(self, current: OpenStep | None, losses: Sequence[LossReport], extra: Any = None) -> list[StepStatus]:
         """Block for all ranks' statuses. A step's first exchange carries the timings, and may change the plan."""
         step, is_first = current.step if current else None, not (current and current.is_trained)
         balancer = step.balancer if step and is_first else None
         used, activations, free = self._gauge.read()
-        is_full = bool(step and step.full and self._fetches == 1 and loss.constants is None)
-        timing = StepTiming(loss.samples, self._timer.next_timing()(), is_full, used) if is_first else None
+        is_full = bool(step and step.full and self._fetches == 1 and losses[0].constants is None)
+        samples = sum(each.samples for each in losses)
+        timing = StepTiming(samples, self._timer.next_timing()(), is_full, used) if is_first else None
         with balancer.frontier() if balancer else nullcontext(0) as frontier:
-            batch, cap = (step.position, step.sizes) if step else None, self._planner_cap(loss.samples)
-            own = StepStatus(batch, loss, timing, frontier, cap, (activations, free), self.has_sigterm)
+            batch, cap = (step.position, step.sizes) if step else None, self._planner_cap(losses[0].samples)
+            own = StepStatus(batch, losses, timing, frontier, cap, (activations, free), self.has_sigterm, extra)
             statuses = self._world.channel.exchange("starting a backward pass", own)
             self.all_ranks_seen_at, self._fetches = time.time(), 0
             if len({each.split for each in statuses}) > 1:

@@ -56,7 +56,7 @@ class FabricTraining:
     ) -> None:
         world = self._world = collectives.world
         self.modules, self._steps, self._reporter, self._stack = modules, steps, reporter, stack
-        self._collectives, self._precision = collectives, precision
+        self._collectives, self._precision, self._may_change = collectives, precision, commits.membership.may_change
         self._sync = SYNC_METHODS[settings.compression](world, commits.atomically)
         self._sharding = OptimizerSharding(self, settings, commits, reporter.say, reporter.on_owners)
         self._buffers, self._drift = (
@@ -81,7 +81,7 @@ class FabricTraining:
         replicas.copy_from_rank_zero(world, replicas.named_parameters(module, ()) | replicas.named_buffers(module))
         replicas.copy_non_persistent_buffers(world, module)
         self.modules.append(module)
-        if world.size > 1 and batchnorm.has_sync_batchnorm(module) and not self._syncs_batchnorm:
+        if (world.size > 1 or self._may_change) and batchnorm.has_sync_batchnorm(module) and not self._syncs_batchnorm:
             self._syncs_batchnorm = True
             self._stack.enter_context(patches.synchronise_batchnorm(self._collectives, lambda: True))
         trained = [each for each in module.parameters() if each.requires_grad] if world.size > 1 else []

@@ -63,13 +63,21 @@ class StateDiff:
             changes.tensors.append((tensor, tensor if same else tensor.data, tensor.requires_grad))
         return changes
 
+    def kept(self, owner: Any) -> dict[str, tuple[Any, bool]]:
+        """Return the attributes of ``owner`` that this rank keeps, and whether each is data that the driver lacks."""
+        return {
+            change.name: (change.value, obstacle is not None)
+            for change, obstacle in self._changed(owner)
+            if self._is_kept(change, obstacle)
+        }
+
     def _is_kept(self, change: AttributeChange, obstacle: Exception | None) -> bool:
         """Return whether the worker keeps this attribute for later calls."""
         return False
 
     def _is_users(self, owner: Any) -> bool:
         """Return whether the user would miss an attribute of ``owner`` that cannot be sent."""
-        return True
+        return not type(owner).__module__.startswith("torch.")
 
     def _is_followed(self, owner: Any, name: str, value: Any) -> bool:
         return True

@@ -13,7 +13,7 @@ from lightning_hetero.lightning.execution import TERMINATED
 
 
 class RankSignals(NamedTuple):
-    """What has reached one rank from outside the loop."""
+    """Says whether a rank or its driver has received SIGTERM, and whether workers are waiting to join."""
 
     has_sigterm: bool
     driver_has_sigterm: bool
@@ -21,7 +21,10 @@ class RankSignals(NamedTuple):
 
 
 class RankChanges:
-    """Implements the selector's `Constraints`. All ranks call `on_new_group` and `apply` together, and those block."""
+    """Adds and removes ranks between steps, and implements `Constraints` for the `SubsetSelector`.
+
+    All ranks call `on_new_group` and `apply` together, and those block.
+    """
 
     idles_first = False
 

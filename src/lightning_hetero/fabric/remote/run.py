@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from typing_extensions import override
 
@@ -19,7 +19,7 @@ from lightning_hetero.devices import rng, threads
 from lightning_hetero.elastic.commit import CommitProtocol
 from lightning_hetero.fabric.remote.findings import StepFindings
 from lightning_hetero.fabric.remote.rank_changes import RankChanges
-from lightning_hetero.fabric.remote.steps import ReplayableSteps
+from lightning_hetero.fabric.remote.steps import RepeatableSteps
 from lightning_hetero.fabric.run import FabricRun
 from lightning_hetero.lightning import patches
 from lightning_hetero.lightning.ranks import Strategy
@@ -28,32 +28,25 @@ from lightning_hetero.remote.state_diff import StateDiff
 from lightning_hetero.remote.worker.call import WorkerContext
 
 
-class LoopState(Protocol):
-    """All that a loop changes, in the attributes of one object and of the objects that it holds."""
-
-    @property
-    def iteration(self) -> int: ...
-
-    def checkpoint(self) -> dict[str, Any]: ...
-
-
 class WorkerRun(FabricRun):
-    """Lasts for one call from the driver.
+    """Runs one ``fabric.launch`` call on a worker, and restarts the loop when the ranks change or a step is repeated.
 
     Args:
         diff: Finds what the loop has changed since the driver sent it, which is what a joining rank lacks.
         loggers: Each gets the ``hosts`` and ``devices`` of every group as its hyperparameters.
     """
 
-    steps: ReplayableSteps
+    steps: RepeatableSteps
 
-    def __init__(self, strategy: Strategy, worker: WorkerContext, diff: StateDiff, loggers: Sequence[Any]) -> None:
+    def __init__(
+        self, strategy: Strategy, worker: WorkerContext, diff: StateDiff, loggers: Sequence[Any], findings: StepFindings
+    ) -> None:
         super().__init__(strategy)
         self._loggers = loggers
         self._worker, self._membership, self._diff = worker, worker.membership, diff
         self._make_world(self._membership, partial(worker.link.tell, "add_to_record"))
         self.commits = CommitProtocol(self.world, self._membership, StateRegistry(), self._disconnect, self._connect)
-        self._changes, self._findings = RankChanges(self.commits, self.reporter), StepFindings()
+        self._changes, self._findings = RankChanges(self.commits, self.reporter), findings
 
     def call(self, function: Callable[[], None]) -> None:
         """Join the other workers, and call ``function`` until it has returned. All of them call this."""
@@ -101,7 +94,7 @@ class WorkerRun(FabricRun):
                 state_diff.apply(serialization.unpacker(payload, self._worker.find)(), incomplete=False)
             # Until it has taken a step, a new rank's error does not stop the others.
             world.channel.optional_ranks = [*world.channel.optional_ranks, *newcomers]
-        self._findings.share(world.channel, membership.quorum.numbers)
+        self._findings.merge_across_ranks(world.channel, membership.quorum.numbers)
         self._changes.on_new_group()
         reporter = self.reporter
         own = (rng.capture(), reporter.step, reporter.reference, reporter.said)
@@ -116,7 +109,7 @@ class WorkerRun(FabricRun):
         commits, membership = self.commits, self._membership
         commits.begin(lambda: None)
         with ExitStack() as stack:
-            make_steps = partial(ReplayableSteps, modules=self._modules, changes=self._changes, findings=self._findings)
+            make_steps = partial(RepeatableSteps, modules=self._modules, changes=self._changes, findings=self._findings)
             self._make_training(commits, make_steps, stack)
             del self._modules[:]
             stack.callback(self.training.close)

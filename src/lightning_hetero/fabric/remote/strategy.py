@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from lightning.fabric import Fabric
@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_hetero.base import serialization
-from lightning_hetero.base.errors import PeerTimeout, RankFailure
 from lightning_hetero.base.log import logger
+from lightning_hetero.data.batch_source import BatchSource
 from lightning_hetero.devices import rng
 from lightning_hetero.devices.power import staying_awake
 from lightning_hetero.elastic import checkpoints
-from lightning_hetero.fabric.remote.run import LoopState, WorkerRun
-from lightning_hetero.fabric.remote.steps import ReplayableSteps
+from lightning_hetero.fabric.remote.findings import StepFindings
+from lightning_hetero.fabric.remote.run import WorkerRun
+from lightning_hetero.fabric.remote.steps import RepeatableSteps
 from lightning_hetero.fabric.strategy import HeteroAccelerator, HeteroStrategy
 from lightning_hetero.lightning import precision
 from lightning_hetero.lightning.execution import is_termination
@@ -27,7 +28,8 @@ from lightning_hetero.lightning.remote.worker_launcher import failure_of
 from lightning_hetero.remote.cluster import RayCluster
 from lightning_hetero.remote.driver import call
 from lightning_hetero.remote.driver.services import DriverServices
-from lightning_hetero.remote.messages import CallResult
+from lightning_hetero.remote.ledger import Kept
+from lightning_hetero.remote.messages import AttributeChange, CallResult
 from lightning_hetero.remote.shared_objects import candidates
 from lightning_hetero.remote.state_diff import StateDiff
 from lightning_hetero.remote.worker.call import WorkerCall, WorkerContext
@@ -35,10 +37,22 @@ from lightning_hetero.remote.worker.call import WorkerCall, WorkerContext
 _FOLDER, _RESCUE = "lightning_logs", "interrupted.pt"
 
 
+_STARTS_AGAIN = "so the loader has to make that again, and may start its data from the beginning."
+
+
+class LoopState(Protocol):
+    """This protocol describes a loop's state. All that the loop changes must be reachable from its attributes."""
+
+    batches: BatchSource
+    findings: StepFindings
+
+    def checkpoint(self) -> dict[str, Any]: ...
+
+
 class ElasticStrategy(HeteroStrategy):
     """This strategy runs ``fabric.launch(function, state)`` on workers, where ``state`` is a `LoopState`.
 
-    Whenever the ranks change or a step has to be repeated, it unwinds the function and calls it again. So the function
+    Whenever the ranks change or a step has to be repeated, it exits the function and calls it again. So the function
     must go on from ``state``, take its batches from `steps`, and make each update with ``optimizer.step(closure)``.
     The changes to ``state`` come back to the caller, even after an error.
     """
@@ -48,8 +62,8 @@ class ElasticStrategy(HeteroStrategy):
         self.cluster = cluster
 
     @property
-    def steps(self) -> ReplayableSteps:
-        assert isinstance(self.run.steps, ReplayableSteps)
+    def steps(self) -> RepeatableSteps:
+        assert isinstance(self.run.steps, RepeatableSteps)
         return self.run.steps
 
     @override
@@ -79,7 +93,12 @@ class ElasticStrategy(HeteroStrategy):
         self.steps.before_update(optimizer)
         if getattr(self.precision, "scaler", None):
             kwargs.pop("closure")()  # A loss scaler takes no closure.
-        result = super().optimizer_step(optimizer, **kwargs)
+        try:
+            result = super().optimizer_step(optimizer, **kwargs)
+        except Exception as error:
+            if self.steps.is_updating and not self.steps.commits.rollback:
+                error.add_note("hetero: the model may hold a part of this step's update.")
+            raise
         self.steps.after_update()
         return result
 
@@ -102,23 +121,45 @@ class _FunctionLauncher:
         self._strategy = strategy
 
     def launch(self, function: Callable[..., None], fabric: Fabric, state: LoopState) -> None:
-        """Block until ``function`` has ended on the workers. If a failure stops it, save a checkpoint here."""
-        strategy, folder, start = self._strategy, Path(_FOLDER).absolute(), state.iteration
+        """Block until ``function`` has ended on the workers. If it fails, save a checkpoint here."""
+        strategy, folder = self._strategy, Path(_FOLDER).absolute()
         precision.reenable_scaler(strategy.precision)
-        with staying_awake(), DriverServices(lambda: folder, is_fit=True) as services:
-            keys = call.lend(services, fabric.loggers, strategy.checkpoint_io)
-            try:
-                packed = call.pack(_FabricCall(state, fabric, function), candidates([state]), keys)
-            except Exception as error:
-                raise TypeError(
-                    f"{serialization.find_unpicklable(vars(state)) or 'A part of this call'}, cannot be pickled, so it "
-                    f"cannot go to the workers ({error}). Make it on first use, or leave it out in `__getstate__`."
-                ) from error
-            wanted = call.WantedWorkers(strategy.cluster, strategy.parallel_devices or [])
-            with call.running(packed, services, wanted, strategy.settings) as ending:
-                ending.apply()
-                if ending.error and state.iteration > start and _is_failure(ending.error):
-                    logger.warning(_save(state, str(folder / _RESCUE)))
+        try:
+            with staying_awake(), DriverServices(lambda: folder, is_fit=True) as services:
+                wanted = call.WantedWorkers(strategy.cluster, strategy.parallel_devices or [])
+                packed, owners = self._pack(_FabricCall(state, fabric, function), services), _owners(state)
+                with call.running(packed, services, wanted, strategy.settings, owners, _STARTS_AGAIN) as ending:
+                    ending.apply()
+        except BaseException:
+            state.findings = StepFindings()  # The error may have passed for an obstacle.
+            if state.batches.iteration:
+                logger.warning(_save(state, str(folder / _RESCUE)))
+            raise
+
+    def _pack(self, unpacked: "_FabricCall", services: DriverServices) -> call.PackedCall:
+        state, keys = (
+            unpacked.state,
+            call.register_proxies(services, unpacked.fabric.loggers, self._strategy.checkpoint_io),
+        )
+        try:
+            return call.pack(unpacked, candidates([state, *_owners(state)]), keys)
+        except Exception as error:
+            raise TypeError(
+                f"{serialization.find_unpicklable(vars(state)) or 'A part of this call'}, cannot be pickled, so it "
+                f"cannot go to the workers ({error}). Create it on first use, or omit it in `__getstate__`."
+            ) from error
+
+
+class _LoopDiff(StateDiff):
+    """Leaves on the worker what its loader has opened and cannot pickle, such as an iterator, for the next call."""
+
+    def __init__(self, worker: WorkerContext, loader: object) -> None:
+        super().__init__(worker.changeable, worker.key)
+        self._loader = loader
+
+    @override
+    def _is_kept(self, change: AttributeChange, obstacle: Exception | None) -> bool:
+        return change.owner is self._loader and obstacle is not None
 
 
 @dataclass
@@ -135,10 +176,11 @@ class _FabricCall(WorkerCall):
 
     @override
     def open(self, worker: WorkerContext) -> None:
-        self._worker, self._diff = worker, StateDiff(worker.changeable, worker.key)
+        self._worker, self._diff = worker, _LoopDiff(worker, self.state.batches.loader)
+        worker.restore_kept(_owners(self.state))
         strategy: Any = self.fabric.strategy
         strategy.parallel_devices = [torch.device(worker.placement.device)]
-        self._run = strategy._run = WorkerRun(strategy, worker, self._diff, self.fabric.loggers)
+        self._run = strategy._run = WorkerRun(strategy, worker, self._diff, self.fabric.loggers, self.state.findings)
 
     @override
     def run(self) -> None:
@@ -157,13 +199,18 @@ class _FabricCall(WorkerCall):
             self.quorum_request = self._run.commits.quorum_request()
 
     @override
+    def close(self, has_failed: bool) -> list[Kept]:
+        return self._worker.store_kept(_owners(self.state), self._diff)
+
+    @override
     def outcome(self, result: None) -> CallResult:
         return CallResult(None, self._diff.changes(), rng.capture())
 
 
-def _is_failure(error: BaseException) -> bool:
-    """Return whether a script is unlikely to expect ``error``, and so to save its model."""
-    return isinstance(error, RankFailure | PeerTimeout | MemoryError | torch.OutOfMemoryError) or is_termination(error)
+def _owners(state: LoopState) -> list[Any]:
+    """Return the loader, which is followed attribute by attribute even if it is a dataset, unless it has slots."""
+    loader = state.batches.loader
+    return [loader] if hasattr(loader, "__dict__") and hasattr(loader, "__weakref__") else []
 
 
 def _save(state: LoopState, path: str) -> str:
@@ -173,4 +220,4 @@ def _save(state: LoopState, path: str) -> str:
             torch.save(state.checkpoint(), unfinished)
     except OSError as error:
         return f"a checkpoint could not be saved: {error!r}"
-    return f"a checkpoint of iteration {state.iteration} is saved. To go on, call load_checkpoint({path!r})."
+    return f"a checkpoint of iteration {state.batches.iteration} is saved. To go on, call load_checkpoint({path!r})."

@@ -23,6 +23,9 @@ from lightning_hetero.monitor import record
 from lightning_hetero.remote.driver import call
 from lightning_hetero.remote.shared_objects import candidates
 
+_SETUP_AGAIN = (
+    "so `setup` has to make that data again. A random split comes out the same only if it has a seed of its own."
+)
 _DEVICES_IGNORED = (
     "on a Ray cluster, RayCluster(workers=...) picks the devices, and not the Trainer's `accelerator` or `devices`. "
     "Pass accelerator='hetero' alone."
@@ -96,7 +99,7 @@ class DriverLauncher:
             self._pack(trainer, services, function, args, kwargs, datamodule),
             [trainer.lightning_module, datamodule],
         )
-        with call.running(packed, services, self._wanted(trainer), strategy.settings, owners) as ending:
+        with call.running(packed, services, self._wanted(trainer), strategy.settings, owners, _SETUP_AGAIN) as ending:
             outcome, error = ending.outcome, ending.error
             is_loss = isinstance(error, RankFailure | PeerTimeout | MemoryError) and not isinstance(
                 error, rescue.TooFewRanks
@@ -127,7 +130,10 @@ class DriverLauncher:
     def _pack(
         self, trainer: Any, services: TrainerServices, function: Any, args: Any, kwargs: Any, datamodule: Any
     ) -> call.PackedCall:
-        model, keys = trainer.lightning_module, call.lend(services, trainer.loggers, self._strategy.checkpoint_io)
+        model, keys = (
+            trainer.lightning_module,
+            call.register_proxies(services, trainer.loggers, self._strategy.checkpoint_io),
+        )
         with patches.uncompiled(model) as compiler:
             parts = [*patches.loop_parts(trainer), trainer.strategy, datamodule]
             shared = candidates([model, *trainer.callbacks], parts, [*trainer.loggers, self._strategy.checkpoint_io])

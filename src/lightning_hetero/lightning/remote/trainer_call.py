@@ -53,7 +53,7 @@ class TrainerCall(WorkerCall):
         self._launcher, self._owners = self._adapt(), [self.trainer.lightning_module, self.datamodule]
         # Any rank may end as the one whose changes go back.
         self._diff = TrainerDiff(self.trainer, worker.changeable, self.datamodule, worker.key)
-        self._restore_kept()
+        worker.restore_kept(self._owners)
 
     @override
     def run(self) -> Any:
@@ -71,11 +71,7 @@ class TrainerCall(WorkerCall):
         if has_failed:
             with suppress(OSError):
                 rescue.collect_shards(self.trainer)
-        stored = self._worker.kept
-        for owner, (number, _) in self._claimed():
-            stored[number] = self._diff.kept(owner)
-        kept = [stored[each[0]] if each else {} for each in self._worker.setup.claim.owners]
-        return [{name: is_data for name, (_, is_data) in each.items()} for each in kept]
+        return self._worker.store_kept(self._owners, self._diff)
 
     @override
     def outcome(self, result: Any) -> CallResult:
@@ -93,19 +89,6 @@ class TrainerCall(WorkerCall):
         own = {name: getattr(strategy, name) for name in ("last_plan", "num_nodes", *["fit_state"] * is_fit)}
         extras = TrainerExtras(own, trainer.precision_plugin.state_dict(), is_fit and bool(trainer.optimizers))
         return CallResult(result, self._diff.changes(), rng.capture(), extras)
-
-    def _restore_kept(self) -> None:
-        """Restore the claimed attributes from earlier calls, and drop those whose owners no longer exist."""
-        stored = self._worker.kept
-        for number in stored.keys() - self._worker.setup.claim.alive:
-            del stored[number]
-        for owner, (number, names) in self._claimed():
-            kept = stored.get(number, {})
-            vars(owner).update({name: kept[name][0] for name in names if name in kept})
-
-    def _claimed(self) -> list[tuple[Any, tuple[int, list[str]]]]:
-        claims = self._worker.setup.claim.owners
-        return [(owner, each) for owner, each in zip(self._owners, claims, strict=True) if each]
 
     def _adapt(self) -> WorkerLauncher:
         """Make the driver's Trainer into this rank's, and return its launcher."""

@@ -22,14 +22,6 @@ class TrainerDiff(StateDiff):
         self._loops = set(map(id, patches.loop_parts(trainer)))
         super().__init__([each for each in owners if each is not trainer.strategy], key)
 
-    def kept(self, owner: Any) -> dict[str, tuple[Any, bool]]:
-        """Return the attributes of ``owner`` that this rank keeps, and whether each is data that the driver lacks."""
-        return {
-            change.name: (change.value, obstacle is not None)
-            for change, obstacle in self._changed(owner)
-            if self._is_kept(change, obstacle)
-        }
-
     @override
     def _is_kept(self, change: AttributeChange, obstacle: Exception | None) -> bool:
         if change.owner is self._datamodule:
@@ -43,7 +35,7 @@ class TrainerDiff(StateDiff):
 
     @override
     def _is_users(self, owner: Any) -> bool:
-        return not patches.is_stock(owner)
+        return super()._is_users(owner) and not patches.is_stock(owner)
 
     @override
     def _is_followed(self, owner: Any, name: str, value: Any) -> bool:

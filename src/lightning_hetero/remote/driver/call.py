@@ -22,9 +22,6 @@ from lightning_hetero.remote.messages import CallResult, CallSetup, MembershipRu
 from lightning_hetero.remote.shared_objects import SharedObjects
 from lightning_hetero.remote.worker.call import WorkerCall
 
-_SETUP_AGAIN = (
-    "so `setup` has to make that data again. A random split comes out the same only if it has a seed of its own."
-)
 _FIXED_RANKS = (
     "other machines cannot join, because `shares`, or a list for `max_batch_size` or `max_memory`, has a value for "
     "each rank. Leave it unset, or pass one value for all ranks."
@@ -65,7 +62,11 @@ class CallEnding(NamedTuple):
         left, missing = state_diff.apply(self.outcome.changes, incomplete=bool(self.missing)), self.missing
         rng.restore(self.outcome.random)
         if left:
-            why = f"cannot be pickled or opened here ({missing[0]})" if missing else "cannot be pickled, or is data"
+            why = (
+                f"cannot be pickled, or cannot be unpickled on the driver ({missing[0]})"
+                if missing
+                else "cannot be pickled, or holds a Dataset or a DataLoader"
+            )
             logger.warning(f"{', '.join(left)} {why}, and did not come back from the workers.")
 
     def result(self) -> Any:
@@ -75,7 +76,7 @@ class CallEnding(NamedTuple):
         return self.outcome.result
 
 
-def lend(services: DriverServices, loggers: Sequence[Any], checkpoint_io: Any) -> dict[int, Any]:
+def register_proxies(services: DriverServices, loggers: Sequence[Any], checkpoint_io: Any) -> dict[int, Any]:
     """Return the keys that replace these objects in a pickled call, by id. Workers get proxies for them."""
     keys: dict[int, Any] = {id(each): ("logger", services.lend(each), type(each)) for each in loggers}
     is_stock = type(checkpoint_io).__name__ == "TorchCheckpointIO"
@@ -83,7 +84,10 @@ def lend(services: DriverServices, loggers: Sequence[Any], checkpoint_io: Any) -
 
 
 def pack(call: WorkerCall, candidates: dict[int, Any], keys: dict[int, Any]) -> PackedCall:
-    """Pickle ``call`` with the ``keys`` from `lend`, and share those ``candidates`` that it holds."""
+    """Pickle ``call``, and replace the objects that stay on the driver by their ``keys``.
+
+    Each of the ``candidates`` that is found in the pickle becomes one of the `SharedObjects`.
+    """
     packed: list[Any] = []
 
     def key(value: Any) -> Any:
@@ -102,12 +106,20 @@ def pack(call: WorkerCall, candidates: dict[int, Any], keys: dict[int, Any]) -> 
 
 @contextmanager
 def running(
-    call: PackedCall, services: DriverServices, wanted: WantedWorkers, settings: Settings, owners: Sequence[Any] = ()
+    call: PackedCall,
+    services: DriverServices,
+    wanted: WantedWorkers,
+    settings: Settings,
+    owners: Sequence[Any],
+    if_lost: str,
 ) -> Iterator[CallEnding]:
-    """Block until the call has ended, and yield how. Its error is raised after the block, and ends the workers.
+    """Run the call on the workers, wait for it, and yield how it has ended.
+
+    If it has failed, its error is raised when the ``with`` body ends, and the workers are stopped.
 
     Args:
         owners: The objects whose data the workers may keep for later calls.
+        if_lost: The clause that tells the user what follows if that data has ended with its workers.
     """
     cluster, is_fixed = wanted.cluster, settings.has_per_rank_values
     found = sources.collect(with_data=bool(cluster or shared_run.runs))
@@ -117,7 +129,7 @@ def running(
         settings.check_world(current.starting_size)
         claim, lost = session.ledger.claim(owners, current.number)
         if lost:
-            logger.warning(f"the workers that held {', '.join(lost)} have ended, {_SETUP_AGAIN}")
+            logger.warning(f"the workers that held {', '.join(lost)} have ended, {if_lost}")
         grows = cluster.workers is None if cluster else bool(shared_run.runs)
         for remark in filter(None, (_FIXED_RANKS * bool(shared_run.runs and is_fixed), wanted.remark)):
             _warn_once(current, remark)
@@ -136,7 +148,7 @@ def running(
 
         def send_to_newcomer(worker: int, prepares: bool) -> None:
             if worker not in earlier and (held := session.ledger.claim(owners, None)[1]):
-                logger.warning(f"a new worker lacks {', '.join(held)} from an earlier call, {_SETUP_AGAIN}")
+                logger.warning(f"a new worker lacks {', '.join(held)} from an earlier call, {if_lost}")
             send_call([worker], setup._replace(sources=found, rules=rules._replace(is_joining=True, prepares=prepares)))
 
         joining = JoiningWorkers(current, services.is_fit, grows and not is_fixed, send_to_newcomer)

@@ -1,7 +1,8 @@
 """The feed for a `BatchSource`, in which the ranks take turns to load a global batch and send each other their rows.
 
-A call of ``get_batch`` for a rank's share alone would give samples that depend on the split. Whole batches can be
-loaded in turns only if each follows from its seed, so all ranks load the first two, and look for state.
+A call of ``get_batch`` for a rank's share alone would give samples that depend on the split. Ranks can take
+turns only if a batch depends on nothing but its seed. To check that, every rank loads the first two batches and tests
+whether the loader has changed.
 """
 
 import pickle
@@ -20,13 +21,13 @@ from lightning_hetero.data.fetched import FetchedBatch
 from lightning_hetero.data.sketches import differences, digest, sketch
 
 _CHECKED_STEPS = 2
-_NEGLIGIBLE = 1e-3  # Sending a batch may take this many seconds more than it saves.
-_MOST_WASTED = 0.05  # The ranks stop taking turns once it has cost this many seconds beyond that.
+_TOLERATED_SECONDS = 1e-3  # Sending a batch may cost this much more than the loading that it saves.
+_MAX_WASTED_SECONDS = 0.05  # Once the time lost beyond that adds up to this, every rank loads every batch.
 
 
 @dataclass
-class FunctionLoader:
-    """Stands for a loader of the source's batches of ``size`` samples, from its present iteration until ``stop``."""
+class BatchSourceLoader:
+    """Takes the place of a ``DataLoader``, for the source's batches from its present iteration up to ``stop``."""
 
     source: BatchSource
     size: int
@@ -47,8 +48,8 @@ class _Turn(NamedTuple):
     """The seconds that loading took, and the seconds that taking turns cost in the round before."""
 
 
-class FunctionFeed(Feed):
-    loader: FunctionLoader
+class BatchSourceFeed(Feed):
+    loader: BatchSourceLoader
     _last: Columns
     _sending = 0.0
     """The seconds that taking turns has cost this rank in the present round."""
@@ -58,7 +59,7 @@ class FunctionFeed(Feed):
         source, world, stop = self.loader.source, self.loader.world, self.loader.stop
         start, fingerprints = source.iteration, []
         if world.size > 1 and stop - start > _CHECKED_STEPS + 1:
-            # A loader's first call may only open its files.
+            # The first call may change a stateless loader, as by opening files, so its state is compared after that.
             for iteration in range(start, start := start + _CHECKED_STEPS):
                 yield self._load_on_all(iteration)
                 fingerprints.append(source.fingerprint())
@@ -82,13 +83,13 @@ class FunctionFeed(Feed):
     def _is_stateless(self, following: int, before: LoaderFingerprint | None, after: LoaderFingerprint | None) -> bool:
         """Return whether the last batch has left the loader as it was, and comes again from the same seed."""
         source, size = self.loader.source, self.loader.size
-        if not _is_same(before, after) or source.unused:
+        if not _is_same(before, after) or source.pending:
             return False
         expected, again = digest(self._last), source.draw(following - 1, size)
         if digest(again) == expected:
             return True
-        # The position is outside the loader, as in a global variable, and so this is the next batch.
-        source.unused[source.key(following, size)] = again
+        # The loader keeps a position elsewhere, such as in a global variable, so that call has taken the next batch.
+        source.pending[source.key(following, size)] = again
         return False
 
     def _load_in_turns(self, start: int, unchanged: LoaderFingerprint | None) -> Generator[FetchedBatch, None, int]:
@@ -108,8 +109,8 @@ class FunctionFeed(Feed):
             for owner in owners:
                 yield self._send_rows(owner, columns)
             saved = (world.size - 1) * max(each.loading for each in turns)
-            wasted = max(0.0, wasted + max(each.sending for each in turns) - saved - world.size * _NEGLIGIBLE)
-            if wasted > _MOST_WASTED:
+            wasted = max(0.0, wasted + max(each.sending for each in turns) - saved - world.size * _TOLERATED_SECONDS)
+            if wasted > _MAX_WASTED_SECONDS:
                 return first + len(owners)
         return stop
 
@@ -134,10 +135,11 @@ class FunctionFeed(Feed):
     def _adopt_loader(self, owner: int, first: int, columns: Columns) -> None:
         """Give all ranks the loader that the ``owner``'s batch has changed, and the round's batches up to that one."""
         source, rank, size = self.loader.source, self._rank, self.loader.size
-        own = (columns if rank <= owner else None, vars(source.loader) if rank == owner else None)
-        batches, states = zip(*self.cursor.channel.exchange("sharing a loader", own), strict=True)
-        vars(source.loader).update(states[owner])
-        source.unused |= {source.key(first + number, size): batches[number] for number in range(owner + 1)}
+        own = (columns if rank <= owner else None, source.loader if rank == owner else None)
+        batches, loaders = zip(*self.cursor.channel.exchange("sharing a loader", own), strict=True)
+        if rank != owner:
+            vars(source.loader).update(vars(loaders[owner]))
+        source.pending |= {source.key(first + number, size): batches[number] for number in range(owner + 1)}
 
 
 def _is_same(before: LoaderFingerprint | None, after: LoaderFingerprint | None) -> bool:
