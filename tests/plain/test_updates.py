@@ -128,7 +128,7 @@ def limited(folder, where, most):
     return before
 
 
-@pytest.mark.parametrize(("where", "most", "cap"), [("forward", 4, 2), ("backward", 1, 1)])
+@pytest.mark.parametrize(("where", "most", "cap"), [("forward", 3, 2), ("backward", 1, 1)])
 def test_a_rank_that_runs_out_of_memory_goes_on_in_micro_batches(where, most, cap, tmp_path, capsys):
     factory = Parts(partial(Net, before=limited(tmp_path, where, most)))
     trainer, _ = match_one_process(factory, Noise, config(batch_size=20), [4, 2])

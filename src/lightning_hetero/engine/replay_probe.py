@@ -111,6 +111,7 @@ class ReplayProbe:
     ) -> None:
         self._world, self._module, self._replay, self._prepare = world, module, replay, prepare
         self._is_compiled, self._reset, self._tolerance = is_compiled, reset, _MIN_TOLERANCE
+        self.is_out_of_memory = False
         self.poolings: list[Pooling] = []
         """How each term pools, if the replays have shown that. A size that is on a tape passes for a constant."""
 
@@ -132,6 +133,7 @@ class ReplayProbe:
             except BlockedCollective:
                 return COLLECTIVE
             except Exception as error:
+                self.is_out_of_memory = device_for(self._world.device).is_out_of_memory(error)
                 return Obstacle(f"the step fails when it is replayed on other samples or on fewer ({describe(error)})")
             has_written = any(has_changed for _, has_changed in sandbox.written())
             return STATEFUL if has_written and not self._reset else obstacle

@@ -104,6 +104,8 @@ class FunctionLoss(LoaderLoss):
         )
         rows = step.portions[0].rows[0][: min(max(report.samples, PROBED_ROWS // 2), PROBED_ROWS)]
         obstacle = probe.find_obstacle(step, rows, terms, has_read_sizes=False)
+        if probe.is_out_of_memory:
+            obstacle = probe.find_obstacle(step, rows[:2], terms, has_read_sizes=False)
         if len(probe.poolings) == len(terms):
             terms = [term._replace(learned=pooling) for term, pooling in zip(terms, probe.poolings, strict=True)]
         return report._replace(terms=terms, obstacle=obstacle, constants=())
