@@ -83,7 +83,7 @@ def test_the_short_time_that_gloo_has_to_connect_does_not_limit_later_waits(two_
         return total.item(), world.channel.exchange("testing", world.rank)
 
     def scenario(rig):
-        with mock.patch.dict("os.environ", HETERO_TIMEOUTS='{"gloo_connect": 2}'):
+        with mock.patch.dict("os.environ", HETERO_TIMEOUTS='{"gloo_connect": 10}'):
             torch.distributed.barrier()
             return in_world(late)(rig)
 

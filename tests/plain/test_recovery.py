@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_hetero.base.errors import RankFailure
+from lightning_hetero.comm.store import CoordinatorStore
 from lightning_hetero.plain import DistributedTrainer
+from lightning_hetero.remote.driver import session
 from support.plain import (
     InTurn,
     Net,
@@ -270,3 +272,23 @@ def test_a_worker_is_lost_in_the_second_closure_call_of_the_first_step(tmp_path)
 
     factory = Parts(optimizer=lambda model, _: TwoCalls(model.parameters(), 0.1, momentum=0.9))
     assert match_one_process(factory, Noise, config(), [3])[1][0]["num_workers"] == 1
+
+
+@external
+@pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="an older Gloo has one timeout for connecting and for collectives"
+)
+@pytest.mark.parametrize("second", [0, 1])
+def test_a_second_worker_is_lost_while_gloo_connects(second, tmp_path, monkeypatch):
+    def strike(place, steps):
+        if (place, rank(), steps) == ("optimizer", second, 2):
+            stock = CoordinatorStore.set
+            CoordinatorStore.set = lambda *args: (stock(*args), time.sleep(0.02), os.kill(os.getpid(), signal.SIGKILL))
+        if (place, rank(), steps) == ("forward", 2, 3) and once(tmp_path / "fired"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    session.close()
+    monkeypatch.setenv("HETERO_TIMEOUTS", '{"gloo_connect": 5}')
+    _, results = match_one_process(Parts(optimizer=partial(Striking, strike)), Noise, config(3), [5])
+    assert results[3]["num_workers"] == 1
+    assert results[3]["total_step_time"] < 20

@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from datetime import timedelta
 from weakref import WeakSet
 
 import torch.distributed as dist
 
+from lightning_hetero.base.timeouts import timeouts
 from lightning_hetero.comm import nccl
 from lightning_hetero.comm.bridge import handshake
 from lightning_hetero.comm.loopback import Loopback
@@ -29,6 +31,8 @@ class GroupAborter:
     def __init__(self) -> None:
         self.aborted: Future[None] = Future()
         """Done from `abort` until `destroy`."""
+        self.is_connecting = False
+        """Whether a Gloo group is being made."""
         self.loopbacks: WeakSet[Loopback] = WeakSet()
         self._gloo: dict[Socket, str] = {}
         """The name of the group that each connection belongs to."""
@@ -39,10 +43,17 @@ class GroupAborter:
 
         Gloo has no abort, but gives up when its connections end. They are the new ones whose other end is a rank's.
         """
-        before = _sockets()
-        if (group := make()) is None or group.size() == 1:
+        before, self.is_connecting = _sockets(), True
+        try:
+            group = make()
+        finally:
+            self.is_connecting = False
+        if group is None:
+            return None
+        (store := group.get_group_store()).set_timeout(timedelta(seconds=timeouts().gloo_connect))
+        if group.size() == 1:
             return group
-        now, store, peers, ends = _sockets(), group.get_group_store(), {}, []
+        now, peers, ends = _sockets(), {}, []
         for each in now - before:
             with suppress(OSError), socket.socket(fileno=os.dup(each[0])) as end:
                 if end.family != socket.AF_UNIX:

@@ -48,9 +48,9 @@ def _open(
 ) -> dist.ProcessGroup | None:
     if backend != "gloo":
         return make(timeout)
-    # Gloo waits for its whole timeout for a rank that dies just before it connects, so it starts with a short one.
+    # Gloo waits five times its timeout for a rank that dies just before it connects, so it starts with a short one.
     # Before torch 2.9, a group would keep that one.
-    limit = timedelta(seconds=timeouts().gloo_connect) if torch.__version__ >= "2.9" else timeout
+    limit = timedelta(seconds=timeouts().gloo_connect / 5) if torch.__version__ >= "2.9" else timeout
     if group := aborter.track_gloo(lambda: make(limit)):
         # The private name is deprecated in the releases that have the public one.
         (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)

@@ -59,6 +59,8 @@ class CoordinatorStore(dist.Store):
 
     def _request(self, op: str, body: bytes = b"", timeout: timedelta | None = None, **fields: Any) -> Frame:
         seconds = (timeout or self.timeout).total_seconds()  # type: ignore[attr-defined]
+        # Gloo gives the store its own short timeout, which is not meant for a rank that is only late.
+        seconds = max(seconds, timeouts().gloo_connect) if self._aborter.is_connecting else seconds
         try:
             return self._client.request(Frame(op, fields, body), seconds, self._aborter.aborted)
         except (CancelledError, ConnectionError):
