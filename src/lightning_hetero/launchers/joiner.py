@@ -146,17 +146,16 @@ class Joiner:
         assert self._link is not None
         # A tunnel that has closed refuses connections too, and so may a firewall, so the run may not be over.
         was_closed = ending is _Ending.CLOSED and (self._is_same_machine or not network.is_loopback(last[0]))
-        is_first = True
+        failures = 0
         while not (found := self._search())[0]:
-            fault = found[1].get(network.format_endpoint(*last))
-            if isinstance(fault, WrongSecret) or (
-                is_first and was_closed and isinstance(fault, ConnectionRefusedError)
-            ):
+            fault, failures = found[1].get(network.format_endpoint(*last)), failures + 1
+            # The first try may reach the port of a process that is still dying, and be reset and not refused.
+            has_ended = failures <= 2 and was_closed and isinstance(fault, ConnectionRefusedError)
+            if has_ended or isinstance(fault, WrongSecret):
                 return None
-            if is_first:
+            if failures == 1:
                 logger.warning("the run does not answer. Waiting to join it again; press Ctrl-C to stop.")
                 self._link.save_and_stop_workers(self._checkpoint)
-            is_first = False
             time.sleep(_PAUSE)
         return found[0]
 
