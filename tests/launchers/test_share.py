@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_hetero.control.join_code import JoinCode
 from support.command import HETERO
@@ -61,14 +62,22 @@ print("hosts:", results[-1]["hostnames_used"])
 """
 
 
-def test_a_machine_joins_a_distributed_trainer(home):
+@pytest.mark.parametrize("launcher_dies", [False, True])
+def test_a_machine_joins_a_distributed_trainer(home, launcher_dies):
     alpha, beta, *_ = home.lan.hosts
     (alpha.files / "train.py").write_text(PLAIN)
     run = home.start(alpha, HETERO, "launch", "--share", "train.py", env={"PYTHONPATH": str(ROOT / "tests")})
     run.wait_for("hetero join ")
     home.code = re.search(r"hetero join (\w+)\n", run.output)[1]
-    home.finish(run, home.join(beta))
-    assert "hosts: ['alpha', 'beta']" in run.output
+    joiner = home.join(beta)
+    if launcher_dies:
+        run.wait_for("  1  beta")
+        signal_all(alpha, signal.SIGKILL)
+        home.finish(joiner, code=1)
+        assert torch.load(beta.files / "lent/interrupted.pt")["iteration"] > 0
+    else:
+        home.finish(run, joiner)
+        assert "hosts: ['alpha', 'beta']" in run.output
 
 
 def connect_by_cable(home, *hosts):

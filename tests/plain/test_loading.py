@@ -31,13 +31,13 @@ class Arrays(Noise):
         self.inputs = np.random.default_rng(0).normal(size=(500, 10)).astype("float32")
 
     def get_batch(self, batch_size, device):
-        time.sleep(0.005)
+        time.sleep(0.03 * (rank() is not None))
         return self.inputs[np.random.randint(500, size=batch_size)], random.choices(range(3), k=batch_size)
 
 
 class Slow(Noise):
     def get_batch(self, batch_size, device):
-        time.sleep(0.005)
+        time.sleep(0.03 * (rank() is not None))
         return super().get_batch(batch_size, device)
 
 
