@@ -8,29 +8,15 @@ import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 sys.path[0] = str(Path(__file__).parents[1])
+from support.hardware import Hardware  # noqa: E402
 from support.models import Net, fitted, samples  # noqa: E402
 from support.rig import Rig  # noqa: E402
 
 
-class Hardware:
-    """Installs the stand-in where it is unpickled."""
-
-    def __reduce__(self):
-        return install, ()
-
-
-def install():
-    if KIND == "standin" and not hasattr(torch.backends, KIND):
-        from support import standin
-
-        standin.install(as_a_mac=False)
-    return Hardware()
-
-
 class Scored(Net):
-    def __init__(self):
+    def __init__(self, kind):
         super().__init__()
-        self.hardware, self.accuracy = Hardware(), torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.hardware, self.accuracy = Hardware(kind), torchmetrics.Accuracy("multiclass", num_classes=3)
 
     def validation_step(self, batch):
         self.last_loss, self.kind = self.loss(batch), self.device.type
@@ -39,7 +25,7 @@ class Scored(Net):
 
 
 def scenario(rig):
-    best, model = ModelCheckpoint(monitor="loss"), Scored()
+    best, model = ModelCheckpoint(monitor="loss"), Scored("cpu" if rig.reference else KIND)
     trainer = rig.trainer("lopsided", enable_checkpointing=True, callbacks=best, num_sanity_val_steps=0)
     found = [fitted(trainer, model, rig.loader(samples(29), 4), rig.loader(samples(13, 1), 4))]
     assert rig.reference or (model.kind, model.last_loss.device.type) == (KIND, "cpu")
@@ -48,6 +34,6 @@ def scenario(rig):
 
 KIND, sys.ps1 = sys.argv[1], ">>> "
 expected = Rig(2, Path("reference"), reference=True).play(scenario)
-install()
+Hardware(KIND)
 torch.testing.assert_close(Rig(2, Path.cwd(), devices=[KIND, "cpu"]).play(scenario), expected, rtol=1e-4, atol=1e-4)
 print("matches the reference")

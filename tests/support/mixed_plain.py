@@ -12,24 +12,14 @@ from torch import nn
 
 sys.path[0] = str(Path(__file__).parents[1])
 from lightning_hetero.plain import DistributedTrainer  # noqa: E402
+from support.hardware import Hardware  # noqa: E402
 from support.plain import Net, Noise, Parts, config, match_one_process, note, noted, rank  # noqa: E402
 
 KIND, FOLDER = sys.argv[1], Path.cwd()
 
 
-def install():
-    if KIND == "standin" and not hasattr(torch.backends, KIND):
-        from support import standin
-
-        standin.install(as_a_mac=False)
-    return Hardware()
-
-
-class Hardware(Noise):
-    """Installs the stand-in where it is unpickled."""
-
-    def __reduce__(self):
-        return install, ()
+class NoiseOnGpu(Hardware, Noise):
+    """Workers get the device with this loader."""
 
 
 def slow_cpu(_, inputs):
@@ -46,19 +36,20 @@ def summed(outputs, targets):
     return F.cross_entropy(outputs, targets, reduction="none").sum() / 12
 
 
-install()
+Hardware(KIND)
+loader = partial(NoiseOnGpu, KIND)
 settings = config(1, num_gpu_workers=1)
-trainer, results = match_one_process(Parts(partial(Net, before=slow_cpu)), Hardware, settings, [12], tolerance=1e-3)
+trainer, results = match_one_process(Parts(partial(Net, before=slow_cpu)), loader, settings, [12], tolerance=1e-3)
 assert results[-1]["devices_used"] == sorted(["cpu", f"{KIND}:0"])
 assert all(each.is_cpu for each in trainer.model.parameters())
 on_gpu, on_cpu = noted(FOLDER, "sizes")
 assert (on_gpu[-1], max(on_cpu)) == (24, 2), (on_gpu, on_cpu)
 assert len(on_cpu) < 20, on_cpu  # It is timed, with its replays, and then idles.
 factory = Parts(partial(Net, before=slow_cpu), lambda: summed)
-match_one_process(factory, Hardware, settings, [8], lambda of_rows: of_rows() / 2, tolerance=1e-3)
-match_one_process(Parts(partial(Net, before=small_gpu)), Hardware, settings, [5], tolerance=1e-3)
+match_one_process(factory, loader, settings, [8], lambda of_rows: of_rows() / 2, tolerance=1e-3)
+match_one_process(Parts(partial(Net, before=small_gpu)), loader, settings, [5], tolerance=1e-3)
 settings.use_mixed_precision, settings.gradient_clipping = True, 1.0
-results = DistributedTrainer(Parts(partial(Net, nn.Dropout(0.1)), nn.CrossEntropyLoss), Hardware(), settings).train(6)
+results = DistributedTrainer(Parts(partial(Net, nn.Dropout(0.1)), nn.CrossEntropyLoss), loader(), settings).train(6)
 assert all(math.isfinite(each["avg_loss"]) for each in results)
 assert 0 < results[-1]["avg_grad_norm"] < 10, results
 print("matches the reference")

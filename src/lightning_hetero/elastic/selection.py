@@ -15,7 +15,7 @@ from lightning_hetero.balance.trials import Proposal, Ranks, TrialResult, TrialS
 from lightning_hetero.base.state import Stateful
 from lightning_hetero.comm.link_timing import time_links
 from lightning_hetero.comm.world import World
-from lightning_hetero.elastic.membership import Membership
+from lightning_hetero.elastic.membership import Membership, Quorum
 from lightning_hetero.monitor.step_timing import StepTiming, duration, stall
 from lightning_hetero.monitor.table import RankLabel
 
@@ -374,6 +374,12 @@ class SubsetSelector(Stateful):
             )
         figures.append(f"A step takes {_ms(estimate.with_them)}, with {_ms(costs.exchanging)} of communication.")
         return " ".join(figures)
+
+
+def why_rank_zero_stays(quorum: Quorum) -> str | None:
+    """Return why rank 0 cannot sit out whatever the user's code does, as under ``hetero launch --share``."""
+    is_shared = any(each.is_optional for each in quorum.members)
+    return "rank 0 stays on the machine that launched the run" if is_shared else None
 
 
 def _is_worth_timing_links(step_costs: StepCosts) -> bool:

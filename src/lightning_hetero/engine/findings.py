@@ -50,6 +50,12 @@ CLAMPED = Obstacle("the loss divides by a count that may have been raised to a m
 SYNCHRONISED = Obstacle("batch normalisation is synchronised")
 
 
+def summarize_error(error: Exception) -> str:
+    """Return an error's type and the start of its message, to quote in an `Obstacle`."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:120] if lines else ''}"
+
+
 def for_hook_that_logs(name: str) -> Findings:
     cause = f"the logged value {name!r} comes from a batch hook, and cannot be put together from parts of a batch"
     return Findings(indivisible=Obstacle(cause, "log it in training_step, or log a torchmetrics metric"))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.plan import apportion
+from lightning_hetero.comm.backends import RankLocation
 from lightning_hetero.data.loaders import LoaderKind, LoaderSpec
 from lightning_hetero.data.splitter import BatchSplitter, SplitMethod
 from lightning_hetero.engine.findings import Findings, Obstacle
@@ -44,6 +45,12 @@ class RankSpeeds(NamedTuple):
     """The default global batch is this many loader batches."""
     extra_cpus: int
     """This counts the CPU ranks that were added automatically beside GPUs and are still in the run."""
+
+
+def slowness_of(places: Sequence[RankLocation]) -> list[float]:
+    """Return how many times slower each rank's kind of device is than the fastest kind among them."""
+    paces = [place.kind.relative_speed for place in places]
+    return [max(paces) / pace for pace in paces]
 
 
 class SplitterFactory:

@@ -21,7 +21,7 @@ from lightning_hetero.engine import verdict
 from lightning_hetero.engine.call import LOSS, Rules, StepCall
 from lightning_hetero.engine.caller import StepCaller
 from lightning_hetero.engine.effects import SideEffect, SideEffects, Snapshot
-from lightning_hetero.engine.findings import Findings, Obstacle, for_collective
+from lightning_hetero.engine.findings import Findings, Obstacle, for_collective, summarize_error
 from lightning_hetero.engine.sandbox import Sandbox
 from lightning_hetero.engine.verdict import DryRun, Observation
 from lightning_hetero.parallel.batchnorm import batchnorm_in_eval_mode
@@ -279,9 +279,8 @@ def _state_obstacle(name: str) -> Obstacle:
 
 
 def _failure_obstacle(error: Exception) -> Obstacle:
-    lines = str(error).strip().splitlines()
     return Obstacle(
-        f"the step fails on a smaller batch ({type(error).__name__}: {lines[0][:120] if lines else ''})",
+        f"the step fails on a smaller batch ({summarize_error(error)})",
         "have it take a batch of any size",
     )
 

@@ -25,7 +25,7 @@ from lightning_hetero.data.splitter import SplitMethod
 from lightning_hetero.data.step import Step
 from lightning_hetero.devices import device_for, rng
 from lightning_hetero.engine.effects import Snapshot
-from lightning_hetero.engine.findings import COLLECTIVE, Obstacle
+from lightning_hetero.engine.findings import COLLECTIVE, Obstacle, summarize_error
 from lightning_hetero.engine.pooling import NotPoolable, Pooling, SliceTerms, agree, learn
 from lightning_hetero.engine.sandbox import Sandbox
 from lightning_hetero.engine.tape import PIECES, Replay
@@ -86,10 +86,6 @@ def sandboxed(world: World, reachable: ReachableState, is_compiled: bool) -> Ite
         yield sandbox
 
 
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}"
-
-
 class ReplayProbe:
     """Replays one step on this rank alone. Only the samples are loaded again, and every side effect is undone.
 
@@ -113,7 +109,7 @@ class ReplayProbe:
         self._is_compiled, self._reset, self._tolerance = is_compiled, reset, _MIN_TOLERANCE
         self.is_out_of_memory = False
         self.poolings: list[Pooling] = []
-        """How each term pools, if the replays have shown that. A size that is on a tape passes for a constant."""
+        """How each term pools, if the replays have shown that. On a tape, a batch size looks like a constant."""
 
     def find_obstacle(
         self, step: Step, rows: range, terms: Sequence[TracedTerm], has_read_sizes: bool
@@ -134,7 +130,9 @@ class ReplayProbe:
                 return COLLECTIVE
             except Exception as error:
                 self.is_out_of_memory = device_for(self._world.device).is_out_of_memory(error)
-                return Obstacle(f"the step fails when it is replayed on other samples or on fewer ({describe(error)})")
+                return Obstacle(
+                    f"the step fails when it is replayed on other samples or on fewer ({summarize_error(error)})"
+                )
             has_written = any(has_changed for _, has_changed in sandbox.written())
             return STATEFUL if has_written and not self._reset else obstacle
 

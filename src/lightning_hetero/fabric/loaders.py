@@ -23,7 +23,7 @@ from lightning_hetero.data.splitter import BatchSplitter, SplitMethod
 from lightning_hetero.data.steps import StepSequence
 from lightning_hetero.devices import rng
 from lightning_hetero.engine.findings import Findings, Obstacle
-from lightning_hetero.engine.planning import PlanConditions, RankSpeeds, SplitterFactory
+from lightning_hetero.engine.planning import PlanConditions, RankSpeeds, SplitterFactory, slowness_of
 from lightning_hetero.engine.settings import Settings
 from lightning_hetero.fabric.losses import LoaderLoss
 from lightning_hetero.fabric.steps import StepTracker
@@ -138,7 +138,7 @@ class LoaderSplitter:
         return BatchSplitter(SplitMethod.EQUAL, balancer, [spec.total], size, min(2, balancer.unit), pads=pads)
 
     def _slicing_splitter(self, specs: Sequence[LoaderSpec]) -> BatchSplitter:
-        speeds = RankSpeeds(slowness_of(self._world), self._world.size, extra_cpus=0)
+        speeds = RankSpeeds(slowness_of(self._world.places), self._world.size, extra_cpus=0)
         conditions = PlanConditions(
             _NO_MICRO_BATCHES, has_local_batchnorm=has_batchnorm(self._modules), may_share_statistics=False
         )
@@ -158,9 +158,3 @@ class LoaderSplitter:
             sizes = [balancer.minimum + each for each in apportion(spare, above)] if spare > 0 else [1] * size
             splitter.balancer = Balancer(balancer.total, sizes, pinned=True, minimum=balancer.minimum)
         return splitter
-
-
-def slowness_of(world: World) -> list[float]:
-    """Return how many times slower each rank's kind of device is than the fastest kind."""
-    paces = [place.kind.relative_speed for place in world.places]
-    return [max(paces) / pace for pace in paces]

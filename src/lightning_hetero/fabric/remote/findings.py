@@ -17,6 +17,7 @@ class StepFindings:
     repeats_closure: bool | None = None
     """Whether the optimizer calls its closure several times in a step. Like `state`, it is ``None`` until known."""
     steps: int = 0
+    """The steps taken so far, by which the probes of the loss are scheduled."""
     caps: dict[int, int] = field(default_factory=dict)
     """The most samples that a worker holds at once, by its number, if it has run out of memory."""
     costs: dict[str, Any] | None = None

@@ -51,7 +51,7 @@ class FunctionLoss(LoaderLoss):
 
     def __init__(self, *args: Any, loader_batches: int, is_divided: bool) -> None:
         super().__init__(*args)
-        self._pooler, self.is_divided = TermPooler(loader_batches), is_divided
+        self._pooler, self._is_divided = TermPooler(loader_batches), is_divided
         self._results: list[tuple[BatchResult, Sequence[Operation] | None]] = []
         self.counts: list[list[float]] = []
         """The `BatchResult.counts` of each of this rank's own batches in the latest report."""
@@ -59,7 +59,7 @@ class FunctionLoss(LoaderLoss):
     @property
     @override
     def is_traced(self) -> bool:
-        return self.obstacle is None and self.is_divided
+        return self.obstacle is None and self._is_divided
 
     @property
     @override

@@ -10,10 +10,9 @@ from lightning_hetero.data.loaders import LoaderSpec
 from lightning_hetero.data.splitter import BatchSplitter, SplitMethod, micro_batches
 from lightning_hetero.data.step import Step
 from lightning_hetero.engine.findings import COLLECTIVE, SYNCHRONISED, Findings
-from lightning_hetero.engine.planning import PlanConditions, RankSpeeds, SplitterFactory
+from lightning_hetero.engine.planning import PlanConditions, RankSpeeds, SplitterFactory, slowness_of
 from lightning_hetero.engine.settings import Settings
 from lightning_hetero.engine.state_probe import CarriedState
-from lightning_hetero.fabric.loaders import slowness_of
 from lightning_hetero.fabric.remote.findings import StepFindings
 from lightning_hetero.parallel import batchnorm
 
@@ -42,7 +41,7 @@ class SplitRules:
             has_local_batchnorm=batchnorm.has_batchnorm(self._modules) and self.single_call is not SYNCHRONISED,
             may_share_statistics=False,
         )
-        speeds = RankSpeeds(slowness_of(self._world), self.loader_batches, extra_cpus=0)
+        speeds = RankSpeeds(slowness_of(self._world.places), self.loader_batches, extra_cpus=0)
         settings = replace(settings, global_batch_size=self._spec.total)
         # `LoaderLoss` already tells the user why a step is not sliced, so the factory's messages are dropped.
         factory = SplitterFactory(

@@ -7,7 +7,7 @@ from lightning_hetero.balance.balancer import Balancer
 from lightning_hetero.balance.trials import Ranks
 from lightning_hetero.comm.errors import Regrouped
 from lightning_hetero.elastic.commit import CommitProtocol
-from lightning_hetero.elastic.selection import SubsetSelector
+from lightning_hetero.elastic.selection import SubsetSelector, why_rank_zero_stays
 from lightning_hetero.fabric.reporting import Reporter
 from lightning_hetero.lightning.execution import TERMINATED
 
@@ -67,10 +67,8 @@ class RankChanges:
             raise Regrouped
 
     def obstacles(self) -> Sequence[str | None]:
-        members = self._membership.quorum.members
-        is_shared = any(each.is_optional for each in members)
-        first = "rank 0 stays on the machine that launched the run" if is_shared else None
-        return [self.fixed_reason or first, *[self.fixed_reason] * len(members[1:])]
+        quorum = self._membership.quorum
+        return [self.fixed_reason or why_rank_zero_stays(quorum), *[self.fixed_reason] * len(quorum.members[1:])]
 
     def can_spare(self, ranks: Sequence[int]) -> bool:
         return self.commits.world.size - len(ranks) >= self._membership.min_ranks and not self.fixed_reason

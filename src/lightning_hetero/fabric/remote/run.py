@@ -89,8 +89,9 @@ class WorkerRun(FabricRun):
         commits.note_adapting()
         commits.begin(lambda: None)
         if newcomers := membership.quorum.newcomers:
-            pack = partial(serialization.pack, key=self._worker.key)
-            if payload := send_payload(world, newcomers, lambda: pack(self._diff.changes())):
+            if payload := send_payload(
+                world, newcomers, lambda: serialization.pack(self._diff.changes(), self._worker.key)
+            ):
                 state_diff.apply(serialization.unpacker(payload, self._worker.find)(), incomplete=False)
             # Until it has taken a step, a new rank's error does not stop the others.
             world.channel.optional_ranks = [*world.channel.optional_ranks, *newcomers]

@@ -22,8 +22,8 @@ from lightning_hetero.data.batch_source_feed import BatchSourceLoader
 from lightning_hetero.data.loaders import LoaderKind, LoaderSpec, with_spec
 from lightning_hetero.data.step import Step
 from lightning_hetero.data.steps import StepSequence
-from lightning_hetero.engine.findings import COLLECTIVE, Obstacle
-from lightning_hetero.engine.replay_probe import STATEFUL, describe
+from lightning_hetero.engine.findings import COLLECTIVE, Obstacle, summarize_error
+from lightning_hetero.engine.replay_probe import STATEFUL
 from lightning_hetero.engine.state_probe import CarriedState, find_carried_state
 from lightning_hetero.fabric.losses import LoaderLoss, LossReport
 from lightning_hetero.fabric.remote.findings import StepFindings
@@ -78,12 +78,12 @@ class RepeatableSteps(StepTracker):
             raise RankFailure(f"The {world.size} rank(s) cannot go on, because {rules.fixed_reason}.")
         if rules.fixed_reason and world.size > rules.loader_batches and self._is_optional:
             raise ValueError(f"No more ranks can train, because {rules.fixed_reason}.")
-        is_divided = max(world.size, rules.loader_batches) > 1 or self._cap is not None
+        self._is_divided = max(world.size, rules.loader_batches) > 1 or self._cap is not None
         given = (world, self._modules, self._settings, self._reporter.say, findings.obstacle)
-        self._loss = FunctionLoss(*given, loader_batches=rules.loader_batches, is_divided=is_divided)
-        self._loss.steps, splitter = findings.steps, rules.make_splitter(self._settings)
+        loss = FunctionLoss(*given, loader_batches=rules.loader_batches, is_divided=self._is_divided)
+        loss.steps, splitter = findings.steps, rules.make_splitter(self._settings)
         sequence = StepSequence([self._loader], "max_size_cycle", world.channel, lambda *_: splitter, False)
-        yield from self.iter_batches(sequence, self._loss, nullcontext) if len(self._loader) else ()
+        yield from self.iter_batches(sequence, loss, nullcontext) if len(self._loader) else ()
 
     def loss_of(self, function: StepFunction, batch: Any) -> Tensor:
         """Return the loss for ``fabric.backward``, given the function for one batch and what `batches` has yielded."""
@@ -93,7 +93,7 @@ class RepeatableSteps(StepTracker):
             findings.repeats_closure = True
             self.commits.begin()
             self._save_model()
-        elif self._is_first and step.count and self._loss.is_divided:
+        elif self._is_first and step.count and self._is_divided:
             self._check_state(function, current)
         batches = [batch, *(self._prepare(step.take(each)[0]) for each in step.micro_batches[1:])]
         is_idle = not (step.count or step.runs_borrowed) and findings.state is CarriedState.NONE
@@ -116,11 +116,12 @@ class RepeatableSteps(StepTracker):
     def after_update(self) -> None:
         if not (self._open and self._open.is_trained):
             raise RuntimeError("The optimizer's `step` has not called its closure, which computes the gradients.")
+        steps = self._loss.steps
         self.end_step()
         self.commits.commit()
         self.commits.membership.finish_joining()
         findings, self._is_first = self._findings, False
-        findings.repeats_closure, findings.steps = bool(findings.repeats_closure), self._loss.steps
+        findings.repeats_closure, findings.steps = bool(findings.repeats_closure), steps
 
     def can_repeat_after(self, error: Exception) -> bool:
         """Return whether the step may succeed in another way after this rank's ``error``, and note which."""
@@ -139,9 +140,9 @@ class RepeatableSteps(StepTracker):
         if isinstance(error, BlockedCollective):
             findings.obstacle = COLLECTIVE
         # Later, or on a machine that has just joined, an error is more likely to have another cause than the size.
-        elif self._is_first and self._loss.is_divided and isinstance(error, _SHAPE_ERRORS) and not self._is_optional:
+        elif self._is_first and self._is_divided and isinstance(error, _SHAPE_ERRORS) and not self._is_optional:
             findings.obstacle = Obstacle(
-                f"the step fails on {current.step.micro_batches[0].size} samples ({describe(error)})"
+                f"the step fails on {current.step.micro_batches[0].size} samples ({summarize_error(error)})"
             )
         return findings.obstacle is not None
 
@@ -151,9 +152,15 @@ class RepeatableSteps(StepTracker):
         self.end_step()
         self._seeded.close()
         self._timer.stop()
-        vars(self).pop("_loss", None)  # It may hold the activations of a step that was given up.
         if self.splitter:
             self._findings.costs = self.splitter.balancer.state_dict()
+
+    @property
+    def _loss(self) -> FunctionLoss:
+        """The open step's loss. Keeping it any longer would keep the activations of a step that was given up."""
+        assert self._open is not None
+        assert isinstance(self._open.loss, FunctionLoss)
+        return self._open.loss
 
     @property
     def _is_optional(self) -> bool:
@@ -164,7 +171,7 @@ class RepeatableSteps(StepTracker):
         findings, step, found = self._findings, current.step, None
         samples, size = step.first.samples, step.micro_batches[0].size
         assert samples is not None
-        # Every rank has all rows of its first step. Two sizes show a count of the samples.
+        # Every rank has all rows of its first step. Batches of two sizes reveal state such as `seen += len(x)`.
         sizes = (min(size, PROBED_ROWS), min(size, PROBED_ROWS) + 1) if current.is_sliced else (size, size)
 
         def load(number: int) -> Any:
@@ -185,7 +192,7 @@ class RepeatableSteps(StepTracker):
     def _save_model(self) -> None:
         if self._reachable.is_stale():
             self._reachable = ReachableState([self._modules])
-        may_change_large = self._loss.is_divided and (self._is_first or self._findings.state is not CarriedState.NONE)
+        may_change_large = self._is_divided and (self._is_first or self._findings.state is not CarriedState.NONE)
         self._reset = save_model_state(self._reachable, may_change_large)
 
     @override

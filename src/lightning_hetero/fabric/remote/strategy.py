@@ -22,9 +22,8 @@ from lightning_hetero.fabric.remote.run import WorkerRun
 from lightning_hetero.fabric.remote.steps import RepeatableSteps
 from lightning_hetero.fabric.strategy import HeteroAccelerator, HeteroStrategy
 from lightning_hetero.lightning import precision
-from lightning_hetero.lightning.execution import is_termination
 from lightning_hetero.lightning.ranks import check_can_drive
-from lightning_hetero.lightning.remote.worker_launcher import failure_of
+from lightning_hetero.lightning.remote.worker_launcher import announce_failure
 from lightning_hetero.remote.cluster import RayCluster
 from lightning_hetero.remote.driver import call
 from lightning_hetero.remote.driver.services import DriverServices
@@ -35,8 +34,6 @@ from lightning_hetero.remote.state_diff import StateDiff
 from lightning_hetero.remote.worker.call import WorkerCall, WorkerContext
 
 _FOLDER, _RESCUE = "lightning_logs", "interrupted.pt"
-
-
 _STARTS_AGAIN = "so the loader has to make that again, and may start its data from the beginning."
 
 
@@ -131,16 +128,14 @@ class _FunctionLauncher:
                 with call.running(packed, services, wanted, strategy.settings, owners, _STARTS_AGAIN) as ending:
                     ending.apply()
         except BaseException:
-            state.findings = StepFindings()  # The error may have passed for an obstacle.
+            state.findings = StepFindings()  # The error may have been mistaken for a reason not to slice.
             if state.batches.iteration:
                 logger.warning(_save(state, str(folder / _RESCUE)))
             raise
 
     def _pack(self, unpacked: "_FabricCall", services: DriverServices) -> call.PackedCall:
-        state, keys = (
-            unpacked.state,
-            call.register_proxies(services, unpacked.fabric.loggers, self._strategy.checkpoint_io),
-        )
+        state = unpacked.state
+        keys = call.register_proxies(services, unpacked.fabric.loggers, self._strategy.checkpoint_io)
         try:
             return call.pack(unpacked, candidates([state, *_owners(state)]), keys)
         except Exception as error:
@@ -171,8 +166,7 @@ class _FabricCall(WorkerCall):
     @property
     @override
     def is_global_zero(self) -> bool:
-        membership = self._worker.membership
-        return membership.quorum.rank == 0 and not membership.is_joining
+        return self._worker.membership.is_rank_zero
 
     @override
     def open(self, worker: WorkerContext) -> None:
@@ -190,10 +184,7 @@ class _FabricCall(WorkerCall):
         except BaseException as error:
             if membership.rescue_path and self._run.commits.is_training:
                 logger.warning(_save(self.state, os.path.join(os.path.dirname(membership.rescue_path), _RESCUE)))
-            # After SIGTERM all ranks stop by themselves.
-            if not is_termination(error):
-                membership.report_failure(failure := failure_of(error))
-                self._worker.link.send("failed", failure)
+            announce_failure(error, membership, self._worker.link.send)
             raise
         finally:
             self.quorum_request = self._run.commits.quorum_request()

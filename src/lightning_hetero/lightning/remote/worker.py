@@ -148,9 +148,6 @@ class _Worker:
         call.open(WorkerContext(*connection, setup, shared, changeable, self._key, self._find, self._kept))
         return call, global_settings
 
-    def _is_rank_zero(self) -> bool:
-        return self._membership.quorum.rank == 0 and not self._membership.is_joining
-
     def _log_missed(self) -> None:
         for each in self._proxies.values():
             if type(each) is proxies.LoggerProxy:
@@ -172,7 +169,7 @@ class _Worker:
         if what == "shared":
             return self._shared_objects.objects[details[0]]
         if details[0] not in self._proxies:
-            logger = partial(proxies.LoggerProxy, is_rank_zero=self._is_rank_zero)
+            logger = partial(proxies.LoggerProxy, is_rank_zero=lambda: self._membership.is_rank_zero)
             make = logger if what == "logger" else proxies.DriverCheckpointIO
             self._proxies[details[0]] = make(self._link, *details)
         return self._proxies[details[0]]

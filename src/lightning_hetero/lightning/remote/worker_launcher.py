@@ -49,10 +49,7 @@ class WorkerLauncher:
                 if self._save and (path := self._membership.rescue_path):
                     self._strategy.checkpoint_io = patches.module(trainer, "plugins").TorchCheckpointIO()
                     self._save(path)
-                # After SIGTERM all ranks stop by themselves.
-                if not is_termination(error):
-                    self._membership.report_failure(failure := failure_of(error))
-                    self._send("failed", failure)
+                announce_failure(error, self._membership, self._send)
             raise
 
     def _run_or_regroup(self, function: Callable[[], Any], trainer: Trainer) -> Any:
@@ -107,6 +104,14 @@ class WorkerLauncher:
     def __reduce__(self) -> Any:
         # A spawned loader worker may get a pickle of the whole Trainer.
         return object, ()
+
+
+def announce_failure(error: BaseException, membership: ElasticMembership, send: Callable[..., None]) -> None:
+    """Tell the coordinator and the driver at once, so that no rank waits while this one sends its state."""
+    # After SIGTERM all ranks stop by themselves.
+    if not is_termination(error):
+        membership.report_failure(failure := failure_of(error))
+        send("failed", failure)
 
 
 def failure_of(error: BaseException) -> RemoteError:

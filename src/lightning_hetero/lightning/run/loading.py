@@ -17,7 +17,7 @@ from lightning_hetero.data.splitter import SplitMethod
 from lightning_hetero.data.steps import StepSequence
 from lightning_hetero.devices import rng, threads
 from lightning_hetero.elastic.membership import Membership
-from lightning_hetero.engine.planning import PlanConditions, RankSpeeds, SplitterFactory
+from lightning_hetero.engine.planning import PlanConditions, RankSpeeds, SplitterFactory, slowness_of
 from lightning_hetero.engine.randomness import RngManager
 from lightning_hetero.engine.settings import Settings
 from lightning_hetero.lightning import patches
@@ -237,10 +237,9 @@ class LoaderManager(Stateful):
 
     def _rank_speeds(self) -> RankSpeeds:
         membership = self._membership
-        paces = [place.kind.relative_speed for place in membership.quorum.places]
         on_cpu = sum(place.device == "cpu" for place in membership.quorum.places)
         extra_cpus = min(membership.extra_cpus, on_cpu)
-        return RankSpeeds([max(paces) / pace for pace in paces], membership.default_loader_batches, extra_cpus)
+        return RankSpeeds(slowness_of(membership.quorum.places), membership.default_loader_batches, extra_cpus)
 
     def _share_cores(self, loader_workers: int) -> None:
         """Divide a node's CPU cores between its current ranks, and the loader workers of those on GPUs."""

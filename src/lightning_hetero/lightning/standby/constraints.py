@@ -18,6 +18,7 @@ from lightning_hetero.base.state import Stateful
 from lightning_hetero.comm.world import World
 from lightning_hetero.data.loaders import LoaderKind
 from lightning_hetero.elastic.membership import Membership
+from lightning_hetero.elastic.selection import why_rank_zero_stays
 from lightning_hetero.elastic.sharding import OptimizerSharding
 from lightning_hetero.elastic.variables import Variables
 from lightning_hetero.engine.user_state import UserState
@@ -152,8 +153,7 @@ class TrainerConstraints(Stateful):
         needs, membership = self._needs, self._membership
         assert needs is not None
         first_is_zero = membership.has_driver or membership.quorum.slots[0] == 0
-        is_shared = any(each.is_optional for each in membership.quorum.members)
-        rank_zero = "rank 0 stays on the machine that launched the run" if is_shared else needs.rank_zero
+        rank_zero = why_rank_zero_stays(membership.quorum) or needs.rank_zero
         return [
             needs.all_ranks
             or (None if membership.extra_cpus and place.device == "cpu" else needs.named_ranks)

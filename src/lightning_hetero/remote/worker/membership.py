@@ -115,6 +115,11 @@ class ElasticMembership(Membership):
         self._client.send(request_frame("call_ended", request))
 
     @property
+    def is_rank_zero(self) -> bool:
+        """Whether this worker is rank 0 of the run, and not of the group that it is alone in before it joins."""
+        return self.quorum.rank == 0 and not self.is_joining
+
+    @property
     @override
     def is_broken(self) -> bool:
         generation = self._generation
