@@ -1,5 +1,6 @@
 """Running programs under a time limit, and making sure that they leave nothing behind."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -23,6 +24,8 @@ class Program:
 
     def __init__(self, *command, cwd, env=None):
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        # TemporaryFile does not set this flag. The program shares the offset, which `output` moves to the start.
+        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
         environment = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "", **(env or {})}
         if "PYTEST_CURRENT_TEST" in os.environ:
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(STARTUP)]))
